@@ -1,0 +1,1 @@
+"""A Charm4py pool that keeps every GPU of every host working."""

@@ -1,0 +1,1 @@
+"""Carries the core's commands out over Charm4py."""

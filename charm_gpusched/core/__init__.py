@@ -1,0 +1,1 @@
+"""Decisions. Events and the time go in, commands come out; nothing here does I/O."""

@@ -1,0 +1,55 @@
+"""Reading amounts as people type them, and wording shared by messages."""
+
+import difflib
+import math
+import re
+from collections.abc import Iterable
+
+from .errors import ConfigError
+
+_UNITS = "KMGTP"
+_SIZE = re.compile(rf"(\d+\.?\d*|\.\d+)\s*(?:([{_UNITS}])I?)?(?:B|BYTES?)?")
+
+
+def parse_size(value: object, name: str) -> int:
+    """Bytes from a number or a text. G, GB and GiB all mean 2**30, as they do to SLURM."""
+    amount = math.nan
+    if isinstance(value, str):
+        if match := _SIZE.fullmatch(value.strip().upper()):
+            amount = float(match[1]) * 1024 ** (_UNITS.index(match[2]) + 1 if match[2] else 0)
+    elif not isinstance(value, bool) and hasattr(value, "__float__"):
+        amount = float(value)
+    if not 1 <= amount < math.inf:
+        raise ConfigError(f"{name}={value!r} is not a size. Give bytes, or a text like '8GiB'.")
+    return math.ceil(amount)
+
+
+def format_size(size: float) -> str:
+    """A size in a form that `parse_size` reads back."""
+    power = max(0, min(len(_UNITS), (int(size).bit_length() - 1) // 10))
+    unit = f"{_UNITS[power - 1]}iB" if power else "B"
+    return f"{round(size / 1024**power, 1):g}{unit}"
+
+
+def format_duration(seconds: float) -> str:
+    if seconds < 59.95:
+        return f"{seconds:.1f}s"
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes}m{rest:02}s" if minutes < 60 else f"{minutes // 60}h{minutes % 60:02}m"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """A sentence that names the known word nearest to a misspelt one."""
+    choices = sorted(known)
+    if nearest := difflib.get_close_matches(word.lower(), choices, n=1):
+        return f"Did you mean {nearest[0]!r}?"
+    return f"Choose from: {', '.join(choices)}."
+
+
+def printable(text: str) -> str:
+    """One line of text with its control characters spelt out, so a terminal only shows it."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

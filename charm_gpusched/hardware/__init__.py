@@ -1,0 +1,1 @@
+"""What a host has: GPUs, the visible-device list, CPU and memory limits."""

@@ -1,0 +1,1 @@
+"""Files: settings, status, commands, the event log and checkpoints."""
