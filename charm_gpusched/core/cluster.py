@@ -1,0 +1,111 @@
+"""What the hosts have: first as each PE reports it, then as the pool will use it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """A whole card or a MIG slice, as NVML describes it."""
+
+    index: int
+    uuid: str
+    name: str = ""
+    memory: int = 0
+    """Bytes that programs can have: the total less the driver's reserve."""
+    bus_id: str = ""
+    exclusive_process: bool = False
+    near_cores: frozenset[int] = frozenset()
+    links: Mapping[str, int] = field(default_factory=dict)
+    """How well it is connected to each other card, by UUID. Higher is better."""
+    slice: int | None = None
+    aliases: tuple[str, ...] = ()
+    """Other names of a slice in CUDA_VISIBLE_DEVICES: its card's UUID, and the pre-R470 form."""
+    fault: str | None = None
+    """Why it cannot be used, if it cannot."""
+
+    @property
+    def label(self) -> str:
+        return str(self.index) if self.slice is None else f"{self.index}/{self.slice}"
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What one process sees of its host."""
+
+    pe: int
+    host: str
+    gpus: tuple[Gpu, ...] = ()
+    """All that NVML lists, inside the fence or not."""
+    driver_fault: str | None = None
+    environment: Mapping[str, str] = field(default_factory=dict)
+    """The CUDA_* and SLURM* variables."""
+    cores: frozenset[int] = frozenset()
+    cpus: float = 1
+    """What the cgroup and SLURM allow, which may be fewer than `cores`."""
+    memory: int = 0
+    cuda_initialised: bool = False
+    slurm_job_left_behind: str | None = None
+    """The SLURM job that charmrun runs in, where ssh has dropped that job's variables."""
+
+
+@dataclass(frozen=True)
+class Device:
+    """A worker PE with its GPU. Where there is no GPU at all, `gpu` is None: a CPU worker."""
+
+    id: str
+    host: str
+    pe: int
+    gpu: Gpu | None
+    cores: tuple[int, ...] = ()
+    """Its share of the host's cores."""
+    cuda_names: Mapping[str, str] = field(default_factory=dict)
+    """What CUDA_VISIBLE_DEVICES calls each GPU that this PE may use, by UUID."""
+    policy: str = "any"
+    cuda_initialised: bool = False
+
+
+@dataclass(frozen=True)
+class Host:
+    name: str
+    agent_pe: int
+    worker_pes: tuple[int, ...]
+    """Every PE but the agent, spare ones too: those still supervise tasks that need no GPU."""
+    devices: tuple[Device, ...]
+    cores: tuple[int, ...]
+    cpus: float
+    memory: int
+
+
+@dataclass(frozen=True)
+class Cluster:
+    hosts: tuple[Host, ...]
+
+    @property
+    def devices(self) -> list[Device]:
+        return [device for host in self.hosts for device in host.devices]
+
+
+def names_gpu(name: str, host: str, gpu: Gpu) -> bool:
+    """Whether a user's word means this GPU: `host:index`, an index, a UUID, or the host."""
+    name = name.strip().lower()
+    if name.startswith(("gpu-", "mig-")) and any(
+        uuid.lower().startswith(name) for uuid in (gpu.uuid, *gpu.aliases)
+    ):
+        return True
+    where, colon, label = name.rpartition(":")
+    if label in (gpu.label, str(gpu.index)):
+        return not colon or names_host(where, host)
+    return names_host(name, host)
+
+
+def names_host(name: str, host: str) -> bool:
+    """A host answers to its name with or without the domain."""
+    name, host = name.lower(), host.lower()
+    return name == host or name == host.partition(".")[0] or name.partition(".")[0] == host
+
+
+def names_device(name: str, device: Device) -> bool:
+    if device.gpu is not None:
+        return names_gpu(name, device.host, device.gpu)
+    return name.lower() == device.id.lower() or names_host(name, device.host)

@@ -1,0 +1,46 @@
+"""What the hosts report while a run lasts."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Stranger:
+    """A process on a GPU that is not part of this run."""
+
+    pid: int
+    user: str | None = None
+    memory: int | None = None
+    same_user: bool = False
+
+
+@dataclass(frozen=True)
+class GpuReading:
+    free: int | None = None
+    """Bytes, or None where NVML cannot tell."""
+    own: int = 0
+    """Bytes that this run's processes hold."""
+    strangers: tuple[Stranger, ...] = ()
+    attributed: bool = True
+    """False if the strangers, or the memory in use, might really be this run's."""
+    other_run: bool = False
+    """Whether another run of this user has taken the GPU, even without touching it yet."""
+    utilization: int | None = None
+    fault: str | None = None
+
+
+@dataclass(frozen=True)
+class MemoryReading:
+    """A host's real memory, within the cgroup limit that is nearest to being reached."""
+
+    available: int
+    limit: int
+    largest_runner: int = 0
+    """Bytes that the largest runner holds with its children. Measured only in a shortage."""
+
+    @property
+    def short(self) -> bool:
+        return self.available < min(self.limit // 7, 8 << 30)
+
+    @property
+    def critical(self) -> bool:
+        return self.available < min(self.limit // 10, 4 << 30)

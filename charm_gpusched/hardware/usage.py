@@ -1,0 +1,64 @@
+"""Who is using a GPU, and how much memory runners hold."""
+
+import os
+from collections.abc import Collection
+
+import psutil
+
+from ..core.cluster import Gpu
+from ..core.readings import GpuReading, Stranger
+from . import nvml
+from .gpu_locks import is_locked
+
+_FIRST_PID_NAMESPACE = "pid:[4026531836]"  # The kernel's fixed number for it.
+
+
+def read_gpu(gpu: Gpu, pe_pids: Collection[int]) -> GpuReading:
+    """The state of a GPU. A process is the run's own if it is or descends from one of its PEs."""
+    if fault := nvml.fault(gpu.uuid):
+        return GpuReading(fault=fault)
+    listed = nvml.processes(gpu.uuid)
+    own: list[int | None] = []
+    strangers = []
+    for pid, memory in (listed or {}).items():
+        try:
+            process = psutil.Process(pid)
+            if any(relative.pid in pe_pids for relative in (process, *process.parents())):
+                own.append(memory)
+            else:
+                same_user = process.uids().real == os.getuid()
+                strangers.append(Stranger(pid, process.username(), memory, same_user))
+        except psutil.Error:
+            strangers.append(Stranger(pid, None, memory))
+    if own:
+        attributed = None not in own
+    else:
+        # In a container NVML lists the host's pids, or none at all: these could be our runners.
+        attributed = listed is not None and not _in_container() and all(s.user for s in strangers)
+    return GpuReading(
+        nvml.free_memory(gpu.uuid),
+        sum(memory or 0 for memory in own),
+        tuple(strangers),
+        attributed,
+        is_locked(gpu.uuid),
+        nvml.utilization(gpu.uuid),
+    )
+
+
+def largest_child(parents: Collection[int]) -> int:
+    """The resident bytes of the largest child of these processes, with its descendants."""
+    sizes = [0]
+    for pid in parents:
+        try:
+            for child in psutil.Process(pid).children():
+                sizes.append(sum(p.memory_info().rss for p in child.children(recursive=True)))
+        except psutil.Error:
+            continue
+    return max(sizes)
+
+
+def _in_container() -> bool:
+    try:
+        return os.readlink("/proc/self/ns/pid") != _FIRST_PID_NAMESPACE
+    except OSError:
+        return True
