@@ -1,0 +1,38 @@
+"""Fixtures for end-to-end tests. See support/machines.py for what they offer."""
+
+import contextlib
+import shutil
+
+import pytest
+
+from support.conditions import require
+from support.driver import build_libraries
+from support.machines import Machines, TwoHosts
+from support.network import Network
+
+
+@pytest.fixture(scope="session")
+def driver_libraries(tmp_path_factory):
+    require(shutil.which("cc"), "the fake GPU driver needs a C compiler")
+    directory = tmp_path_factory.mktemp("driver-libraries")
+    build_libraries(directory)
+    return directory
+
+
+@pytest.fixture
+def local(tmp_path, driver_libraries):
+    with contextlib.closing(Machines(tmp_path, driver_libraries)) as machines:
+        yield machines
+
+
+@pytest.fixture
+def network(tmp_path):
+    """Fresh for each test. A module that keeps daemons running overrides this fixture."""
+    with Network(tmp_path) as hosts:
+        yield hosts
+
+
+@pytest.fixture
+def two_hosts(tmp_path, driver_libraries, network):
+    with contextlib.closing(TwoHosts(tmp_path, driver_libraries, network)) as machines:
+        yield machines

@@ -1,0 +1,86 @@
+"""Two hosts on this machine, joined by a switch and cut off from everything else.
+
+Each has its own address, host name, /etc/hosts, /run and /dev/shm. They share the file system
+and the process table. The namespaces have no names, so they vanish with their last process.
+"""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+from .conditions import require
+
+ADDRESSES = {"hosta": "10.77.0.1", "hostb": "10.77.0.2"}
+HOSTS = tuple(ADDRESSES)
+_MACS = {"hosta": "02:00:00:00:00:0a", "hostb": "02:00:00:00:00:0b"}
+
+
+class Network:
+    def __init__(self, directory: Path):
+        require(os.geteuid() == 0, "the test hosts need root")
+        require(shutil.which("ip"), "the test hosts need `ip`, from iproute2")
+        self._directory = directory
+        self._holders: dict[str, subprocess.Popen] = {}
+
+    def __enter__(self):
+        try:
+            self._build()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        for holder in self._holders.values():
+            holder.communicate(timeout=30)
+
+    def enter(self, host: str) -> list[str]:
+        """The words that, put before a command, run it on a host under the same pid, in `/`."""
+        return ["nsenter", f"--target={self._holders[host].pid}", "--net", "--uts", "--mount"]
+
+    def path(self, host: str, path: str) -> Path:
+        """Where this process finds a host's private file or folder, such as its /dev/shm."""
+        return Path(f"/proc/{self._holders[host].pid}/root{path}")
+
+    def cut(self, host: str = "hostb") -> None:
+        """Drop the host's packets at the switch, so that neither side is told."""
+        self._shell("switch", f"ip link set dev {host} nomaster")
+
+    def restore(self, host: str = "hostb") -> None:
+        self._shell("switch", f"ip link set dev {host} master switch")
+
+    def _build(self) -> None:
+        for name in ("switch", *HOSTS):
+            # `cat` ends when its pipe closes, even if pytest is killed.
+            holder = self._holders[name] = subprocess.Popen(
+                ["unshare", "--net", "--uts", "--mount", "sh", "-c", "echo ready; exec cat"],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+            )
+            require(holder.stdout.readline(), "this machine does not allow new namespaces")
+        names = self._directory / "etc-hosts"
+        names.write_text(
+            "127.0.0.1 localhost\n" + "".join(f"{ip} {host}\n" for host, ip in ADDRESSES.items())
+        )
+        self._shell("switch", "ip link add name switch up type bridge")
+        for host, other in (HOSTS, HOSTS[::-1]):
+            cable = f"type veth peer name eth0 netns {self._holders[host].pid}"
+            self._shell("switch", f"ip link add name {host} up master switch {cable}")
+            self._shell(
+                host,
+                f"""
+                hostname {host}
+                mount --bind '{names}' /etc/hosts
+                mount -t tmpfs tmpfs /dev/shm
+                mount -t tmpfs -o mode=755 tmpfs /run
+                ip address add {ADDRESSES[host]}/24 dev eth0
+                ip link set dev lo up
+                ip link set dev eth0 address {_MACS[host]} up
+                # Without ARP, a cut link gives no "no route to host" and heals at once.
+                ip neighbour add {ADDRESSES[other]} lladdr {_MACS[other]} dev eth0
+                """,
+            )
+
+    def _shell(self, host: str, script: str) -> None:
+        subprocess.run([*self.enter(host), "sh", "-ec", script], check=True, timeout=30)
