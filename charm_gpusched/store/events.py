@@ -1,0 +1,113 @@
+"""A run's event log: JSON lines, bounded however long the run lasts."""
+
+import json
+import operator
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from . import files
+
+Event = dict[str, Any]
+
+DETAILED_TASKS = 500_000
+MAX_BYTES = 64 * 2**20
+MAX_TEXT = 16_000
+_MICRO = 1e6
+
+
+class EventLog:
+    def __init__(self, path: Path) -> None:
+        self._file = files.create(path)
+        self._unwritten = bytearray()
+        self._size = 0
+        self._tasks = 0
+        self._full = False
+
+    def append(self, event: Event) -> None:
+        kind = event["event"]
+        if self._full and kind != "end":
+            return
+        if kind == "ran":
+            if not event["indices"]:
+                return
+            event = _packed(event) if self._tasks < DETAILED_TASKS else _folded(event)
+            self._tasks += len(event.get("indices", ()))
+        elif kind == "attempt":
+            event = {key: _shortened(value) for key, value in event.items()}
+        line = files.encode_json(event)
+        if self._size + len(line) > MAX_BYTES and kind != "end":
+            self._full = True
+            line = files.encode_json({"event": "full"})
+        self._size += len(line)
+        self._unwritten += line
+
+    def flush(self) -> None:
+        """What a full disk does not take is kept for the next try, so no line is torn."""
+        while self._unwritten:
+            del self._unwritten[: self._file.write(bytes(self._unwritten))]
+
+    def close(self) -> None:
+        with self._file:
+            self.flush()
+
+
+def read_events(path: Path) -> Iterator[Event]:
+    """The events as they were logged. A line that a kill has torn is left out."""
+    with files.open_private(path) as file:
+        for line in file:
+            try:
+                event = json.loads(line)
+                if event["event"] == "ran":
+                    event = _unpacked(event)
+            except (ValueError, KeyError, TypeError):
+                continue
+            yield event
+
+
+def _place(event: Event) -> Event:
+    return {"job": event["job"], "host": event["host"], "gpus": list(event["gpus"])}
+
+
+def _packed(event: Event) -> Event:
+    """Small integers are written several times faster than Unix times, in a third of the room."""
+    starts, ends = event["starts"], event["ends"]
+    origin = starts[0]
+    return {
+        "event": "ran",
+        **_place(event),
+        "time": origin,
+        "indices": list(event["indices"]),
+        "after_us": [int((start - origin) * _MICRO) for start in starts],
+        "took_us": [int(seconds * _MICRO) for seconds in map(operator.sub, ends, starts)],
+    }
+
+
+def _unpacked(event: Event) -> Event:
+    starts = [event["time"] + after / _MICRO for after in event["after_us"]]
+    ends = [start + took / _MICRO for start, took in zip(starts, event["took_us"], strict=True)]
+    return {
+        "event": "ran",
+        **_place(event),
+        "indices": event["indices"],
+        "starts": starts,
+        "ends": ends,
+    }
+
+
+def _folded(event: Event) -> Event:
+    return {
+        "event": "span",
+        **_place(event),
+        "index": event["indices"][0],
+        "count": len(event["indices"]),
+        "start": min(event["starts"]),
+        "end": max(event["ends"]),
+    }
+
+
+def _shortened(value: object) -> object:
+    """Both ends of a long traceback matter: where the call began, and what went wrong."""
+    if isinstance(value, str) and len(value) > MAX_TEXT:
+        return f"{value[: MAX_TEXT // 2]}\n[...]\n{value[-MAX_TEXT // 2 :]}"
+    return value

@@ -1,0 +1,121 @@
+"""Files that only their owner may touch, and that readers see whole or not at all."""
+
+import contextlib
+import json
+import os
+import shlex
+import stat
+import tempfile
+import time
+from pathlib import Path
+from typing import Any, BinaryIO
+
+
+class UntrustedFileError(OSError):
+    """Another user could have written this file, or it is no ordinary file."""
+
+
+def require_private(path: Path, info: os.stat_result) -> None:
+    if info.st_uid != os.geteuid():
+        raise UntrustedFileError(f"{path} belongs to another user (uid {info.st_uid})")
+    if info.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+        raise UntrustedFileError(
+            f"other users can write to {path} "
+            f"(if none of them has, run: chmod -R go-w {shlex.quote(str(path))})"
+        )
+
+
+def private_folder(path: Path) -> Path:
+    """Create a folder for this user alone, or check the one that is there."""
+    path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    require_private(path, path.stat())
+    return path
+
+
+def create(path: Path) -> BinaryIO:
+    """A new private file. It is unbuffered, so the system has whatever was written."""
+    return open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb", buffering=0)
+
+
+def open_private(path: Path) -> BinaryIO:
+    """Open for reading. The open file is checked, so it cannot be swapped after the check."""
+    # Without O_NONBLOCK, opening a named pipe waits for a writer.
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
+    try:
+        info = os.fstat(descriptor)
+        if not stat.S_ISREG(info.st_mode):
+            raise UntrustedFileError(f"{path} is not a regular file")
+        require_private(path, info)
+    except OSError:
+        os.close(descriptor)
+        raise
+    return open(descriptor, "rb")
+
+
+def write_all(file: BinaryIO, data: bytes | bytearray | memoryview) -> None:
+    """One system call writes at most 2 GiB, and less on a disk that is filling up."""
+    rest = memoryview(data)
+    while rest:
+        rest = rest[file.write(rest) :]
+
+
+def draft_of(path: Path) -> Path:
+    """A name beside `path` that `published` leaves out."""
+    return path.with_name(f".{path.name}.{os.urandom(4).hex()}")
+
+
+def published(folder: Path) -> list[Path]:
+    return [folder / name for name in sorted(os.listdir(folder)) if not name.startswith(".")]
+
+
+def remove(path: Path) -> None:
+    """Tidy up, where failing to does no harm."""
+    with contextlib.suppress(OSError):
+        path.unlink()
+
+
+def encode_json(value: object) -> bytes:
+    return json.dumps(value, separators=(",", ":"), default=str).encode() + b"\n"
+
+
+def write_json(path: Path, value: object, *, durable: bool = False) -> None:
+    draft = draft_of(path)
+    try:
+        with create(draft) as file:
+            write_all(file, encode_json(value))
+            if durable:
+                os.fsync(file.fileno())
+        draft.replace(path)
+    except BaseException:
+        remove(draft)
+        raise
+
+
+def read_json(path: Path, limit: int | None = None) -> dict[str, Any]:
+    """A JSON object from a private file, or ValueError."""
+    with open_private(path) as file:
+        if limit is not None and os.fstat(file.fileno()).st_size > limit:
+            raise ValueError(f"{path} is larger than {limit} bytes")
+        try:
+            value = json.load(file)
+        except (ValueError, RecursionError):
+            value = None
+    if not isinstance(value, dict):
+        raise ValueError(f"{path} is damaged")
+    return value
+
+
+def modified(path: Path) -> float:
+    """When a file last changed. Opening it makes an NFS client ask the server."""
+    with open_private(path) as file:
+        return os.fstat(file.fileno()).st_mtime
+
+
+def age(path: Path) -> float:
+    """Seconds since a file changed, by the file system's clock, which may not be this host's."""
+    try:
+        with tempfile.TemporaryFile(dir=path.parent, prefix=".") as probe:
+            now = os.fstat(probe.fileno()).st_mtime
+    except OSError:
+        now = time.time()
+    return now - modified(path)
