@@ -1,0 +1,81 @@
+"""The commands that look at a live run and steer it: status, drain, resume and cancel."""
+
+import argparse
+import json
+import sys
+import time
+from typing import TYPE_CHECKING
+
+from ..core.text import printable
+
+if TYPE_CHECKING:
+    from ..store.control import Connection
+
+_REFRESH_SECONDS = 1.0
+_GPU_HELP = "host:index, a UUID, a bare index on one host, or a host's name for all its GPUs"
+
+
+def add_commands(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    def add(name: str, purpose: str) -> argparse.ArgumentParser:
+        parser = subparsers.add_parser(name, help=purpose, description=purpose)
+        parser.add_argument("--run", metavar="ID", help="which run, when several are live")
+        return parser
+
+    status = add("status", "show what each GPU of a run is doing")
+    status.add_argument("task", nargs="?", metavar="TASK", help="only say where this task runs")
+    status.add_argument("--json", action="store_true", help="print JSON, for scripts")
+    status.add_argument("--watch", action="store_true", help="refresh until the run is over")
+    status.set_defaults(handler=_status)
+
+    drain = add("drain", "empty a GPU and keep it empty")
+    drain.add_argument("gpu", metavar="GPU", help=_GPU_HELP)
+    drain.add_argument("--graceful", action="store_true", help="let its tasks finish first")
+    drain.set_defaults(handler=lambda args: _done(_connect(args).drain(args.gpu, args.graceful)))
+
+    resume = add("resume", "let a drained or quarantined GPU take tasks again")
+    resume.add_argument("gpu", metavar="GPU", help=_GPU_HELP)
+    resume.set_defaults(handler=lambda args: _done(_connect(args).resume(args.gpu)))
+
+    cancel = add("cancel", "end one task")
+    cancel.add_argument("task", metavar="TASK", help="its id as `status` shows it, such as 1.3")
+    cancel.set_defaults(handler=lambda args: _done(_connect(args).cancel(args.task)))
+
+
+def _connect(args: argparse.Namespace) -> "Connection":
+    from ..store.control import connect
+
+    return connect(args.run)
+
+
+def _done(answer: str) -> int:
+    print(printable(answer))
+    return 0
+
+
+def _status(args: argparse.Namespace) -> int:
+    from rich.console import Console
+
+    from . import status_view
+
+    connection = _connect(args)
+    console = Console(width=None if sys.stdout.isatty() else 200, highlight=False)
+    status = connection.status()
+    while True:
+        if args.json:
+            shown = status_view.find_task(status, args.task) if args.task else status
+            print(json.dumps(shown, indent=None if args.watch else 2), flush=True)
+        else:
+            view = status_view.task(status, args.task) if args.task else status_view.run(status)
+            with console:  # One write, so that a refresh does not flicker.
+                if args.watch:
+                    console.clear()
+                console.print(view)
+        if not args.watch or status["state"] != "running":
+            return 0
+        try:
+            time.sleep(_REFRESH_SECONDS)
+        except KeyboardInterrupt:
+            return 0
+        status = connection.status()
+        if args.task and not status_view.attempts_of(status, args.task):
+            return 0

@@ -1,0 +1,41 @@
+"""The `report` command: a run's timeline as a web page, or as a trace for Perfetto."""
+
+import argparse
+from pathlib import Path
+
+from ...core.errors import ConfigError, ControlError
+from ...core.text import printable
+
+
+def add_commands(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    purpose = "write a run's timeline, slowest tasks and failures as one HTML file"
+    parser = subparsers.add_parser("report", help=purpose, description=purpose)
+    which = parser.add_mutually_exclusive_group()
+    which.add_argument("name", nargs="?", metavar="RUN", help="a run's id; the latest by default")
+    which.add_argument("--run", metavar="ID", help="the same as RUN")
+    parser.add_argument("--trace", action="store_true", help="write a Chrome trace instead")
+    parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="where to write it")
+    parser.set_defaults(handler=_report)
+
+
+def _report(args: argparse.Namespace) -> int:
+    from ...store.control import find_run
+    from ...store.settings import load_settings
+    from . import page, trace
+    from .timeline import Timeline
+
+    run = find_run(load_settings()[0].state_dir, args.name or args.run)
+    try:
+        timeline = Timeline(run.status(), run.events())
+    except OSError as error:
+        raise ControlError(f"The events of run {run.id} cannot be read: {error}.") from error
+    content = trace.render(timeline) if args.trace else page.render(timeline)
+    path = args.output or Path(f"gpusched-{run.id}.{'trace.json' if args.trace else 'html'}")
+    try:
+        path.write_text(content, encoding="utf-8")
+    except OSError as error:
+        raise ConfigError(
+            f"{path} cannot be written: {error.strerror}. Name another place with --output."
+        ) from error
+    print(printable(str(path.absolute())))
+    return 0

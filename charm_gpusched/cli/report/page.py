@@ -1,0 +1,108 @@
+"""A timeline as one HTML file. Users' text goes in as JSON, and is shown only as text nodes."""
+
+import base64
+import hashlib
+import json
+from importlib import resources
+from string import Template
+from typing import Any
+
+from ...core.text import counted
+from .timeline import Bar, Timeline
+
+_SLOWEST = 10
+_GRAVEST_FIRST = ["failed", "retried", "interrupted", "cancelled"]
+
+
+def render(timeline: Timeline) -> str:
+    script = "\n".join(map(_asset, ("text.js", "lanes.js", "page.js")))
+    data = json.dumps(_data(timeline), separators=(",", ":"))
+    return Template(_asset("page.html")).substitute(
+        style=_asset("page.css"),
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        data=data.replace("<", "\\u003c"),  # Or a "</script>" in a traceback would end the data.
+    )
+
+
+def _asset(name: str) -> str:
+    return resources.files(__package__).joinpath(name).read_text(encoding="utf-8")
+
+
+def _data(timeline: Timeline) -> dict[str, Any]:
+    def since_start(moment: float) -> float:
+        return round(moment - timeline.start, 6)
+
+    def relative(bar: Bar) -> dict[str, Any]:
+        return {**bar._asdict(), "start": since_start(bar.start), "end": since_start(bar.end)}
+
+    def columns(row: list[Bar]) -> dict[str, Any]:
+        """A list for each field, and only the bars that are not one plain success in full."""
+        return {
+            "starts": [since_start(bar.start) for bar in row],
+            "ends": [since_start(bar.end) for bar in row],
+            "jobs": [bar.job for bar in row],
+            "items": [bar.item for bar in row],
+            "special": {
+                position: {"outcome": bar.outcome, "tasks": bar.tasks, "setback": numbers.get(bar)}
+                for position, bar in enumerate(row)
+                if bar.outcome != "done" or bar.tasks > 1
+            },
+        }
+
+    setbacks = sorted(timeline.setbacks, key=lambda one: _GRAVEST_FIRST.index(one.bar.outcome))
+    numbers = {setback.bar: number for number, setback in enumerate(setbacks)}
+    return {
+        **{key: timeline.status[key] for key in ("run", "script", "state", "tasks")},
+        "started": timeline.start,
+        "seconds": since_start(timeline.end),
+        "notes": _notes(timeline),
+        "functions": timeline.functions,
+        "lanes": [
+            {
+                "id": lane.id,
+                "name": lane.name,
+                "isWorker": lane.is_worker,
+                "busy": lane.busy_seconds(),
+                "rows": [columns(row) for row in lane.rows()],
+                "outages": [
+                    gap._replace(start=since_start(gap.start), end=since_start(gap.end))._asdict()
+                    for gap in lane.outages
+                ],
+            }
+            for lane in timeline.lanes.values()
+        ],
+        "slowest": [
+            {**relative(bar), "place": ", ".join(dict.fromkeys(places))}
+            for bar, places in timeline.slowest(_SLOWEST)
+        ],
+        "setbacks": [
+            {
+                **relative(bar),
+                "attempt": attempt,
+                "place": place,
+                "message": message,
+                "traceback": traceback,
+            }
+            for bar, attempt, place, message, traceback in setbacks
+        ],
+    }
+
+
+def _notes(timeline: Timeline) -> list[str]:
+    notes = []
+    if timeline.status["state"] == "dead":
+        notes.append("This run was killed or crashed. The timeline ends where its record does.")
+    elif timeline.status["state"] == "running":
+        notes.append("This run was still going when the report was written.")
+    if timeline.folded_tasks:
+        notes.append(
+            f"To keep the log small, the last {counted(timeline.folded_tasks, 'task')} were "
+            "recorded in batches. A batch is drawn as one bar, and is not among the slowest tasks."
+        )
+    if timeline.log_is_full:
+        notes.append(
+            "The event log reached its size limit, so later tasks and failures are missing "
+            "from the timeline, the busy shares and the lists. The counts of tasks are complete."
+        )
+    return notes

@@ -1,0 +1,153 @@
+"""A run's status, laid out for a terminal."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from ..core.errors import ControlError
+from ..core.text import counted, format_duration, format_size, printable
+from ..store.runs import Status
+
+_MAX_ROWS = 12
+_MAX_TASKS_PER_GPU = 4
+_STYLES = {
+    "running": "green",
+    "busy": "green",
+    "drained": "yellow",
+    "occupied": "yellow",
+    "quarantined": "red",
+    "dead": "bold red",
+}
+
+Row = dict[str, Any]
+
+
+def run(status: Status) -> RenderableType:
+    return Group(*_sections(status))
+
+
+def task(status: Status, task_id: str) -> RenderableType:
+    verb = "is running" if status["state"] == "running" else "was running, when the run died,"
+    return Group(
+        *(
+            _text(
+                f"Task {row['task']} ({row['function']}) {verb} on "
+                f"{', '.join(row['gpus']) or row['host'] + ' without a GPU'}: "
+                f"attempt {row['attempt']}, {format_duration(row['seconds'])} so far."
+            )
+            for row in attempts_of(status, find_task(status, task_id)["task"])
+        )
+    )
+
+
+def attempts_of(status: Status, task_id: str) -> list[Row]:
+    """The rows of a running task. A group may have one for each rank."""
+    return [row for row in status["running"] if row["task"] == task_id]
+
+
+def find_task(status: Status, task_id: str) -> Row:
+    rows = attempts_of(status, task_id)
+    if not rows:
+        raise ControlError(
+            f"Task {task_id!r} is not running in run {status['run']}. It may be queued or over; "
+            "`charm-gpusched report` shows where past tasks ran."
+        )
+    return {**rows[0], "gpus": list(dict.fromkeys(gpu for row in rows for gpu in row["gpus"]))}
+
+
+def _sections(status: Status) -> Iterator[RenderableType]:
+    yield from _heading(status)
+    if status["gpus"]:
+        yield Text()
+        yield _gpu_table(status)
+    without_gpu = [row for row in status["running"] if not row["gpus"]]
+    notes = [
+        *_limited(_describe_job(job) for job in status["jobs"]),
+        *_limited(f"Running on {row['host']}: {_describe_task(row)}" for row in without_gpu),
+        *_limited(
+            f"Waiting: {counted(row['tasks'], 'task')} of job {row['job']} "
+            f"({row['function']}): {row['reason']}"
+            for row in status["waiting"]
+        ),
+    ]
+    if notes:
+        yield Text()
+        yield from map(_text, notes)
+
+
+def _heading(status: Status) -> Iterator[Text]:
+    state, age = status["state"], format_duration(status["age"])
+    yield Text("  ").join(
+        [
+            _text(f"Run {status['run']}", "bold"),
+            _text(status["script"]),
+            _text(state, _STYLES.get(state, "")),
+            _text(format_duration(status["time"] - status["started"])),
+        ]
+    )
+    if state == "dead":
+        yield _text(f"It was killed or crashed. This is its last status, from {age} ago.", "red")
+    elif state == "ended":
+        yield _text(f"It ended {age} ago.")
+    elif status["computing"]:
+        yield _text(
+            f"main() is computing, so nothing new is scheduled. This status is {age} old.", "yellow"
+        )
+    if status["computing"] and status["pending_commands"]:
+        yield _text(f"{counted(status['pending_commands'], 'command')} pending.", "yellow")
+    counts = status["tasks"]
+    yield _text(
+        "Tasks: {queued:,} queued, {running:,} running, {done:,} done, {failed:,} failed; "
+        "retries: {retries:,}".format_map(counts)
+    )
+
+
+def _gpu_table(status: Status) -> Table:
+    running = {row["task"]: row for row in status["running"]}
+    table = Table(box=None, pad_edge=False, header_style="dim")
+    table.add_column("GPU", no_wrap=True)
+    table.add_column("NAME")
+    table.add_column("STATE", no_wrap=True)
+    for heading in "MEMORY", "UTIL":
+        table.add_column(heading, justify="right", no_wrap=True)
+    table.add_column("TASKS", overflow="fold")
+    for gpu in status["gpus"]:
+        tasks = (_describe_task(running[id_]) if id_ in running else id_ for id_ in gpu["tasks"])
+        lines = [*_limited(tasks, _MAX_TASKS_PER_GPU), *filter(None, [gpu["reason"]])]
+        table.add_row(
+            _text(gpu["id"]),
+            _text(gpu["name"] or "-"),
+            _text(gpu["state"], _STYLES.get(gpu["state"], "")),
+            _text(_describe_memory(gpu["memory_used"], gpu["memory_total"])),
+            _text("-" if gpu["utilization"] is None else f"{gpu['utilization']:.0f}%"),
+            Text("\n").join(map(_text, lines)),
+        )
+    return table
+
+
+def _describe_memory(used: int | None, total: int | None) -> str:
+    return "-" if used is None or total is None else f"{format_size(used)}/{format_size(total)}"
+
+
+def _describe_task(row: Row) -> str:
+    again = f" (attempt {row['attempt']})" if row["attempt"] else ""
+    return f"{row['task']} {row['function']} {format_duration(row['seconds'])}{again}"
+
+
+def _describe_job(job: Row) -> str:
+    total = "" if job["total"] is None else f" of {job['total']:,}"
+    failed = f", {job['failed']:,} failed" if job["failed"] else ""
+    return f"Job {job['id']} ({job['function']}): {job['done']:,}{total} done{failed}"
+
+
+def _limited(lines: Iterable[str], limit: int = _MAX_ROWS) -> list[str]:
+    shown = list(lines)
+    return shown if len(shown) <= limit else [*shown[:limit], f"and {len(shown) - limit:,} more"]
+
+
+def _text(text: str, style: str = "") -> Text:
+    """Every string passes through here, so that neither markup nor an escape code takes effect."""
+    return Text(printable(text), style)
