@@ -1,0 +1,55 @@
+"""The options by which `run`, `plan` and `doctor` choose hosts and GPUs."""
+
+import argparse
+import os
+import socket
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ..core.errors import ConfigError
+
+if TYPE_CHECKING:
+    from ..core.settings import Settings
+    from ..launch.fleet import Fleet
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--nodelist", metavar="FILE", type=Path, help="use these hosts, over ssh")
+    parser.add_argument("--nodegroup", metavar="NAME", help="which group of the nodelist")
+    parser.add_argument("--devices", metavar="LIST", help="only these GPUs, as hosta:0,hostb:2")
+    parser.add_argument(
+        "--cpu-workers",
+        metavar="N",
+        type=positive,
+        help="workers on each host if there is no GPU at all (default: by its cores)",
+    )
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def read_settings(args: argparse.Namespace) -> "tuple[Settings, dict[str, str]]":
+    """Also leaves `--devices` in the environment, where the PEs will find it."""
+    from ..store.settings import load_settings
+
+    if args.devices is not None:
+        if not args.devices.replace(",", "").strip():
+            raise ConfigError("--devices is empty. Name GPUs as in hosta:0,hostb:2.")
+        os.environ["CHARM_GPUSCHED_DEVICES"] = args.devices
+    return load_settings()
+
+
+def fleet(args: argparse.Namespace, settings: "Settings") -> "Fleet":
+    from ..launch.fleet import Fleet
+    from ..launch.nodelist import read_nodelist
+    from ..launch.routes import Origin, choose_routes
+
+    if args.nodegroup and not args.nodelist:
+        raise ConfigError("--nodegroup chooses from a nodelist: give --nodelist too.")
+    nodes = read_nodelist(args.nodelist, args.nodegroup) if args.nodelist else []
+    origin = Origin(socket.gethostname(), os.getcwd(), sys.executable, dict(os.environ))
+    return Fleet(choose_routes(origin, nodes, settings.host_timeout))

@@ -1,0 +1,38 @@
+"""The `charm-gpusched` command. Each subcommand imports what it needs only when it runs."""
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from ..core.errors import GpuSchedError
+from . import control, doctor, jobscript, report, run
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="charm-gpusched", description="Start, watch and steer Charm4py programs on GPUs."
+    )
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for module in run, doctor, jobscript, control, report:
+        module.add_commands(subparsers)
+    args = parser.parse_args(argv)
+    try:
+        code: int = args.handler(args)
+        sys.stdout.flush()
+    except GpuSchedError as error:
+        print(f"charm-gpusched: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return _die_of(signal.SIGINT)
+    except BrokenPipeError:
+        return _die_of(signal.SIGPIPE)
+    return code
+
+
+def _die_of(number: signal.Signals) -> int:
+    """End without a traceback, and so that a shell stops the loop or script that called us."""
+    signal.signal(number, signal.SIG_DFL)
+    os.kill(os.getpid(), number)
+    return 128 + number

@@ -1,0 +1,101 @@
+"""What the launcher has to know about charmrun, and about how Charm++ 8's PEs find it."""
+
+import importlib.util
+import ipaddress
+import re
+import socket
+from collections.abc import Mapping
+from pathlib import Path
+
+import psutil
+
+from ..core.errors import ConfigError
+
+CONNECT_SECONDS = 600
+"""A script's imports come first, and may be slow on a shared file system."""
+
+_START_SCRIPT = re.compile(rb'NETSTART="\$CmiMyNode ([^"]+)".*\nExit 0\n', re.DOTALL)
+
+
+def find_binary() -> Path:
+    """charmrun itself. Its Python wrapper would second-guess the options and swallow signals."""
+    spec = importlib.util.find_spec("charmrun")
+    if spec and spec.origin and (binary := Path(spec.origin).with_name("charmrun")).exists():
+        return binary
+    raise ConfigError(
+        "This Python has no charmrun. Install Charm4py's standard build: pip install charm4py. "
+        "For an MPI build, see `charm-gpusched jobscript --template mpi_build`."
+    )
+
+
+def command(pes: int, one_host: bool) -> list[str]:
+    """Makes charmrun wait for PEs that it does not start.
+
+    It writes a script that starts a PE into its working directory, and hands that to what it
+    takes for mpiexec. With `cat` in that place, the script is the first thing that it prints.
+    """
+    return [
+        *(str(find_binary()), f"+p{pes}", "++quiet", "++timeout", str(CONNECT_SECONDS)),
+        *(("++useip", "127.0.0.1") if one_host else ()),
+        *("++mpiexec-no-n", "++remote-shell", "cat", "/bin/true"),
+    ]
+
+
+def contact_in(output: bytes) -> str | None:
+    """charmrun's address, port and pid, once its output holds the whole start script."""
+    match = _START_SCRIPT.search(output)
+    return match[1].decode() if match else None
+
+
+def pe_variables(contact: str, pe: int, pes: int) -> dict[str, str]:
+    """What the start script would have set."""
+    return {
+        "FROM_CHARMRUN": "1",
+        "NETSTART": f"{pe} {contact}",
+        "NETMAGIC": contact.split()[2],
+        "CmiMyNode": str(pe),
+        "CmiNumNodes": str(pes),
+        "CmiMyNodeSize": "1",
+        "CmiMyForks": "0",
+    }
+
+
+def announced_address() -> str | None:
+    """The address that Charm++ picks here: the only interface's, or else the host name's."""
+    interfaces = psutil.net_if_stats()
+    own = [
+        address.address
+        for name, addresses in psutil.net_if_addrs().items()
+        for address in addresses
+        if address.family == socket.AF_INET
+        and not _is_loopback(address.address)
+        and (name not in interfaces or "up" in interfaces[name].flags.split(","))
+    ]
+    if len(own) == 1:
+        return own[0]
+    try:
+        named = socket.gethostbyname(socket.gethostname())
+    except OSError:
+        return own[0] if own else "127.0.0.1"
+    return named if named in own or _is_loopback(named) else None
+
+
+def check_addresses(addresses: Mapping[str, str | None]) -> None:
+    """PEs that announce an address where the others cannot reach them wait for ever."""
+    for host, address in addresses.items():
+        if address is None:
+            problem = "an address that is not its own"
+        elif len(addresses) > 1 and _is_loopback(address):
+            problem = f"{address}, where no other host can reach it"
+        elif list(addresses.values()).count(address) > 1:
+            problem = f"{address}, as would another host"
+        else:
+            continue
+        raise ConfigError(
+            f"Charm++ would look for {host} at {problem}. In /etc/hosts on {host}, put the name "
+            f"{host} on a line with that host's address on the network."
+        )
+
+
+def _is_loopback(address: str) -> bool:
+    return ipaddress.ip_address(address).is_loopback

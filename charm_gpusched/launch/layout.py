@@ -1,0 +1,53 @@
+"""Decides how many PEs each host gets."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from ..core import fence
+from ..core.binding import bind, usable_gpus
+from ..core.cluster import Cluster, Survey
+from ..core.errors import ConfigError
+from ..core.settings import Settings
+from . import slurm
+
+_MOST_CPU_WORKERS = 8
+"""Unless SLURM or the user says how much of the machine is ours."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    pes: dict[str, range]
+    """By host name, PE 0's host first."""
+    cluster: Cluster
+    """What the pool will make of them."""
+    notices: list[str]
+
+    @property
+    def total(self) -> int:
+        return sum(map(len, self.pes.values()))
+
+
+def lay_out(hosts: Sequence[Survey], settings: Settings, cpu_workers: int | None = None) -> Layout:
+    """One PE for each GPU and one more. Raises ConfigError where the pool would."""
+    workers = [len(usable_gpus(host, settings)) for host in hosts]
+    if not any(workers):
+        workers = [cpu_workers or _cpu_workers(host, settings) for host in hosts]
+    # A host without a GPU still gets a worker, for the tasks that need none.
+    bounds = itertools.accumulate((1 + max(count, 1) for count in workers), initial=0)
+    ranges = [range(*pair) for pair in itertools.pairwise(bounds)]
+    surveys = [[replace(h, pe=pe) for pe in pes] for h, pes in zip(hosts, ranges, strict=True)]
+    try:
+        cluster, notices = bind(surveys, settings, expect_spares=True)
+    except ConfigError as error:
+        jobs = [host.environment for host in hosts if fence.in_slurm_job(host.environment)]
+        if jobs and not any(map(fence.slurm_gave_gpus, jobs)):
+            raise ConfigError(f"{error} To get GPUs:\n{slurm.request(jobs[0])}") from None
+        raise
+    return Layout({h.host: pes for h, pes in zip(hosts, ranges, strict=True)}, cluster, notices)
+
+
+def _cpu_workers(host: Survey, settings: Settings) -> int:
+    cpus = int(settings.host_cpus or min(len(host.cores), host.cpus))
+    granted = settings.host_cpus or fence.in_slurm_job(host.environment)
+    return cpus if granted else min(cpus, _MOST_CPU_WORKERS)

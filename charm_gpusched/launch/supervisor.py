@@ -1,0 +1,184 @@
+"""Runs charmrun and the PEs to their end, and says what went wrong if they do not get there."""
+
+import contextlib
+import functools
+import math
+import os
+import re
+import signal
+import subprocess
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from ..core.errors import ConfigError
+from ..core.text import printable
+from . import charmrun, processes
+from .fleet import Closed, Fleet, interruption
+from .layout import Layout
+from .messages import GRACE_SECONDS, Connected, Ended, Printed, Signal, Start
+
+_SLOW_START_SECONDS = 30
+# After a first sign of trouble, time for a better explanation to arrive.
+_SETTLE_SECONDS = 3
+_LOST_PE = re.compile(rb"Charmrun> error on request socket.*\n.*\n")
+
+
+class Output(Protocol):
+    merged: bool
+    """Both streams go to one place, so their order matters."""
+
+    def write(self, descriptor: int, data: bytes) -> None: ...
+
+
+@dataclass(frozen=True)
+class _CharmrunEnded:
+    code: int
+
+
+class Supervisor:
+    def __init__(self, fleet: Fleet, layout: Layout, argv: Sequence[str], output: Output) -> None:
+        self._fleet = fleet
+        self._layout = layout
+        self._argv = tuple(argv)
+        self._output = output
+        self._unconnected = list(layout.pes)
+        self._signal: int | None = None
+        self._charmrun_code: int | None = None
+        self._first_ended: Ended | None = None
+        self._closed: Closed | None = None
+        self._deadline = math.inf
+
+    def run(self, environment: Mapping[str, str], timeout: float = math.inf) -> int:
+        """The program's exit code. `environment` is added to that of the PEs."""
+        process, contact = self._start_charmrun()
+        pumps = [
+            processes.pump(pipe, functools.partial(self._relay, descriptor))
+            for descriptor, pipe in ((1, process.stdout), (2, process.stderr))
+            if pipe
+        ]
+        processes.in_background(lambda: self._fleet.inbox.put(_CharmrunEnded(process.wait())))
+        self._deadline = time.monotonic() + timeout
+        try:
+            self._fleet.send(Start(self._layout.pes, self._argv, contact, environment))
+            self._watch(address=contact.split()[0])
+        finally:
+            process.kill()
+            self._fleet.close()
+        # Whoever reads our output may be slow, but is not worth ignoring a signal for.
+        for pump in pumps:
+            while pump.is_alive():
+                pump.join(1)
+                self._take_last_events()
+                if self._signal:
+                    break
+        self._take_last_events()
+        if self._signal:
+            raise interruption(self._signal)
+        return self._verdict()
+
+    def _start_charmrun(self) -> tuple["subprocess.Popen[bytes]", str]:
+        with tempfile.TemporaryDirectory(prefix="charm-gpusched-") as folder:
+            process = subprocess.Popen(
+                charmrun.command(self._layout.total, len(self._layout.pes) == 1),
+                cwd=folder,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT if self._output.merged else subprocess.PIPE,
+                start_new_session=True,
+                preexec_fn=processes.die_with_parent,
+            )
+            printed = b""
+            for data in processes.chunks(process.stdout):
+                if contact := charmrun.contact_in(printed := printed + data):
+                    return process, contact
+        said = (printed + (process.communicate()[1] or b"")).decode(errors="replace").strip()
+        raise ConfigError(f"charmrun {processes.describe_exit(process.wait())} at once:\n{said}")
+
+    def _watch(self, address: str) -> None:
+        slow_start = time.monotonic() + _SLOW_START_SECONDS
+        for event in self._fleet.inbox.events(math.inf):
+            if isinstance(event, Signal):
+                again = event.number == self._signal == signal.SIGINT
+                self._fleet.send(Signal(signal.SIGKILL, fatal=True) if again else event)
+            self._note(event)
+            if self._charmrun_code is not None or time.monotonic() > self._deadline:
+                return
+            if self._unconnected and time.monotonic() > slow_start:
+                slow_start = math.inf
+                self._say(
+                    f"Still waiting for the PEs on {', '.join(self._unconnected)} to reach "
+                    f"charm.start() and connect to {address}. If they cannot reach that address, "
+                    "set CHARMRUN_IP to one of this host's that they can."
+                )
+
+    def _note(self, event: object) -> None:
+        match event:
+            case Printed(descriptor, data):
+                self._relay(descriptor, data)
+            case Connected(host):
+                self._unconnected.remove(host)
+            case Signal(number, fatal=True):
+                self._signal = self._signal or number
+                self._end_within(GRACE_SECONDS)
+            case Ended(pe=0, connected=False):
+                # The PEs usually all fail alike, and this one's output has been shown.
+                self._first_ended = event
+                self._end_within(0)
+            case Ended():
+                self._first_ended = self._first_ended or event
+                self._end_within(_SETTLE_SECONDS)
+            case Closed():
+                self._closed = self._closed or event
+                self._end_within(0 if self._unconnected else _SETTLE_SECONDS)
+            case _CharmrunEnded(code):
+                self._charmrun_code = code
+
+    def _take_last_events(self) -> None:
+        """What the starters said while they closed. Ends that we caused are not news."""
+        for event in self._fleet.inbox.events(0):
+            if isinstance(event, Signal) or (self._charmrun_code and isinstance(event, Ended)):
+                self._note(event)
+
+    def _verdict(self) -> int:
+        ended, code = self._first_ended, self._charmrun_code
+        if code == 0:
+            return 0
+        if ended and not ended.connected:
+            self._relay(2, ended.unseen_output)
+            self._say(
+                f"{printable(self._argv[0])} {processes.describe_exit(ended.code)} on "
+                f"{ended.host} (PE {ended.pe}) before charm.start() had started the program."
+            )
+            return _shell_code(ended.code) or int(ended.pe != 0)
+        if self._closed and self._closed.code:
+            self._say(f"Lost {self._closed.route.name}: {self._closed.describe()}")
+        elif ended and (ended.code < 0 or code is None):
+            self._say(f"PE {ended.pe} on {ended.host} {processes.describe_exit(ended.code)}.")
+        elif code is None:
+            self._say("The program did not end in time.")
+        elif code < 0:
+            self._say(f"charmrun {processes.describe_exit(code)}.")
+        return _shell_code(code or 1)
+
+    def _end_within(self, seconds: float) -> None:
+        self._deadline = min(self._deadline, time.monotonic() + seconds)
+
+    def _relay(self, descriptor: int, data: bytes) -> None:
+        try:
+            self._output.write(descriptor, _LOST_PE.sub(b"", data) if self._signal else data)
+        except BrokenPipeError:
+            self._fleet.inbox.put(Signal(signal.SIGTERM, fatal=True))
+        except OSError as error:  # A full disk must not pass for a run that printed nothing.
+            with contextlib.suppress(OSError):
+                os.write(2, f"charm-gpusched: Cannot write output: {error.strerror}.\n".encode())
+            self._fleet.inbox.put(Signal(signal.SIGTERM, fatal=True))
+
+    def _say(self, text: str) -> None:
+        self._relay(2, f"charm-gpusched: {text}\n".encode(errors="replace"))
+
+
+def _shell_code(code: int) -> int:
+    return 128 - code if code < 0 else code
