@@ -74,7 +74,8 @@ class Mailbox:
             except FileNotFoundError:
                 continue
             except (OSError, ValueError) as error:
-                shutil.rmtree(path, ignore_errors=True)
+                if path.is_dir():  # Given a named pipe, rmtree would wait for its writer.
+                    shutil.rmtree(path, ignore_errors=True)
                 files.remove(path)
                 self.answer(path.name, Answer(False, f"The command was refused: {error}."))
             else:

@@ -44,12 +44,14 @@ class EventLog:
 
     def flush(self) -> None:
         """What a full disk does not take is kept for the next try, so no line is torn."""
-        while self._unwritten:
+        while self._unwritten and not self._file.closed:
             del self._unwritten[: self._file.write(bytes(self._unwritten))]
 
     def close(self) -> None:
-        with self._file:
+        try:
             self.flush()
+        finally:
+            self._file.close()
 
 
 def read_events(path: Path) -> Iterator[Event]:

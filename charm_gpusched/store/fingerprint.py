@@ -183,7 +183,7 @@ class Hasher:
         if isinstance(value, set | frozenset):
             return self._record("set", set(value), getattr(value, "__dict__", None))
         wrapped = definitions.wrapped_by(value)
-        if wrapped is not None and is_library(cls):
+        if wrapped is not None and is_library(cls) and not isinstance(value, functools.partial):
             return self._record("wrapper", wrapped)  # The rest is caches and compiled code.
         try:
             reducer = copyreg.dispatch_table.get(cls)

@@ -12,6 +12,7 @@ from types import CellType, FunctionType, MethodType
 from typing import Any
 
 from ..core.errors import CheckpointError
+from ..core.text import printable
 from . import files
 from .definitions import class_parts, innermost, name_of
 from .fingerprint import cell_contents, digest, digest_with_classes
@@ -40,7 +41,7 @@ class Call:
         star: bool,
     ) -> "Call":
         inner = innermost(function)
-        name = getattr(inner, "__name__", type(inner).__name__)
+        name = printable(str(getattr(inner, "__name__", type(inner).__name__)))
         source, bound, cells = _take_apart(function)
         values = {
             "source": source,

@@ -1,0 +1,67 @@
+"""Made-up run records, written as the scheduler writes them. Times count from the run's start."""
+
+from pathlib import Path
+
+from charm_gpusched.store.runs import RunRecord
+
+START = 1_800_000_000.0
+
+
+class MadeUpRun:
+    def __init__(self, state_dir: Path, gpus=("a:0", "a:1"), function="train", run_id="made-up"):
+        self.record = RunRecord(state_dir, run_id)
+        self.function = function
+        idle = {"state": "idle", "reason": None, "tasks": [], "busy_share": 0}
+        unmeasured = dict.fromkeys(("memory_used", "memory_total", "utilization"))
+        cards = [{"id": gpu, "uuid": f"GPU-{gpu}", "name": "Fake H100"} for gpu in gpus]
+        self.status = {
+            "run": run_id,
+            "script": "/home/me/app.py",
+            "state": "running",
+            "started": START,
+            "time": START,
+            "tasks": dict.fromkeys(("queued", "running", "done", "failed", "retries"), 0),
+            "gpus": [{**card, **idle, **unmeasured} for card in cards],
+            "running": [],
+            "jobs": [],
+            "waiting": [],
+        }
+        self._log("run", time=START, run=run_id, script=self.status["script"], gpus=cards)
+        self._log("job", time=START, job=1, function=function)
+
+    def ran(self, gpus: list[str], tasks: dict[int, tuple[float, float]]) -> None:
+        starts, ends = ([START + span[side] for span in tasks.values()] for side in (0, 1))
+        self._log("ran", job=1, host="a", gpus=gpus, indices=list(tasks), starts=starts, ends=ends)
+        self.status["tasks"]["done"] += len(tasks)
+
+    def attempt(self, gpu, index, start, end, outcome, message="", traceback="") -> None:
+        where = {"job": 1, "index": index, "attempt": 0, "host": "a", "gpus": [gpu]}
+        what = {"outcome": outcome, "message": message, "traceback": traceback}
+        self._log("attempt", **where, start=START + start, end=START + end, **what)
+
+    def gpu(self, gpu, time, state, reason=None) -> None:
+        self._log("gpu", time=START + time, gpu=gpu, state=state, reason=reason)
+
+    def running(self, task, gpus, seconds) -> None:
+        row = {"task": task, "function": self.function, "host": "a", "gpus": gpus, "attempt": 0}
+        self.status["running"].append({**row, "seconds": seconds})
+        for gpu in self.status["gpus"]:
+            if gpu["id"] in gpus:
+                gpu.update(state="busy", tasks=[*gpu["tasks"], task])
+
+    def publish(self, time) -> None:
+        self.status["time"] = START + time
+        self.record.publish(self.status)
+
+    def end(self, time) -> None:
+        self._log("end", time=START + time)
+        self.publish(time)
+        self.record.close()
+
+    def die(self, time) -> None:
+        """Leave what a killed run leaves: a status that says "running", and nobody behind it."""
+        self.record.close()
+        self.publish(time)
+
+    def _log(self, event, **fields) -> None:
+        self.record.log({"event": event, **fields})

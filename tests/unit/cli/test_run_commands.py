@@ -1,0 +1,168 @@
+"""status, drain, resume, cancel and report, on made-up runs."""
+
+import argparse
+import json
+import os
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from charm_gpusched.cli import control, report
+from charm_gpusched.cli.report.timeline import Timeline
+from charm_gpusched.core.errors import ConfigError, ControlError
+from charm_gpusched.store import runs
+from charm_gpusched.store.runs import StoredRun
+from support.conditions import wait_until
+from support.records import START, MadeUpRun
+
+
+@pytest.fixture
+def state(tmp_path, monkeypatch):
+    monkeypatch.setenv("CHARM_GPUSCHED_STATE_DIR", str(tmp_path / "state"))
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+    monkeypatch.setattr(runs, "STALE_SECONDS", 600)  # These runs do not keep publishing.
+    monkeypatch.chdir(tmp_path)
+    return tmp_path / "state"
+
+
+@pytest.fixture
+def run(state):
+    made_up = MadeUpRun(state)
+    yield made_up
+    made_up.record.close()
+
+
+@pytest.fixture
+def command(state, capsys):
+    parser = argparse.ArgumentParser()
+    subparsers = parser.add_subparsers()
+    control.add_commands(subparsers)
+    report.add_commands(subparsers)
+
+    def call(*words):
+        args = parser.parse_args(words)
+        assert args.handler(args) == 0
+        return capsys.readouterr().out
+
+    return call
+
+
+def test_status_shows_gpus_tasks_and_why_others_wait(run, command):
+    run.running("1.3", ["a:0"], 75)
+    run.running("1.4", [], 2)
+    run.status["gpus"][0].update(memory_used=3 * 2**30, memory_total=80 * 2**30, utilization=97)
+    run.status["gpus"][1].update(state="occupied", reason="bob holds 70GiB")
+    run.status["tasks"].update(queued=7000, running=2)
+    run.status["jobs"] = [{"id": 1, "function": "train", "total": 7005, "done": 2, "failed": 1}]
+    run.status["waiting"] = [{"job": 1, "function": "train", "tasks": 7000, "reason": "all busy"}]
+    run.publish(90)
+    assert [" ".join(line.split()) for line in command("status").splitlines() if line] == [
+        "Run made-up /home/me/app.py running 1m30s",
+        "Tasks: 7,000 queued, 2 running, 0 done, 0 failed; retries: 0",
+        "GPU NAME STATE MEMORY UTIL TASKS",
+        "a:0 Fake H100 busy 3GiB/80GiB 97% 1.3 train 1m15s",
+        "a:1 Fake H100 occupied - - bob holds 70GiB",
+        "Job 1 (train): 2 of 7,005 done, 1 failed",
+        "Running on a: 1.4 train 2.0s",
+        "Waiting: 7,000 tasks of job 1 (train): all busy",
+    ]
+    assert json.loads(command("status", "--json")).items() >= run.status.items()
+
+
+def test_a_task_id_looks_up_its_gpus(run, command):
+    run.running("1.3", ["a:0", "a:1"], 5)
+    run.publish(9)
+    assert "Task 1.3 (train) is running on a:0, a:1" in command("status", "1.3")
+    assert json.loads(command("status", "1.3", "--json"))["gpus"] == ["a:0", "a:1"]
+    with pytest.raises(ControlError, match=r"'1\.4' is not running"):
+        command("status", "1.4")
+
+
+def test_users_text_stays_text_in_a_terminal(run, command):
+    run.function = run.status["script"] = "[red]x[/] :smile: \x1b[2J\n\ud800"
+    run.running("1.3", ["a:0"], 5)
+    run.publish(9)
+    for output, count in (command("status"), 2), (command("status", "1.3"), 1):
+        assert output.count(r"[red]x[/] :smile: \x1b[2J\n\ud800") == count
+        assert "\x1b" not in output
+
+
+def test_computing_and_dead_runs_are_told_apart(state, run, command):
+    run.publish(1)
+    os.utime(state / "run-made-up/status.json", (0, 0))
+    assert "main() is computing" in command("status")
+    run.die(1)
+    assert "killed or crashed" in command("status")
+    with pytest.raises(ControlError, match="is dead"):
+        command("drain", "0")
+
+
+def test_watch_refreshes_until_the_run_ends(run, command, monkeypatch):
+    steps = iter([run.publish, run.end])
+    monkeypatch.setattr("time.sleep", lambda _: next(steps)(5))
+    lines = command("status", "--watch", "--json").splitlines()
+    assert [json.loads(line)["state"] for line in lines] == ["running", "running", "ended"]
+
+
+@pytest.mark.parametrize("line", ["drain a:1", "drain a --graceful", "resume 0", "cancel 1.3"])
+def test_commands_reach_the_run_and_print_its_answer(run, command, line):
+    verb, target, *graceful = line.split()
+    with ThreadPoolExecutor(1) as thread:
+        sent = thread.submit(command, *line.split(), "--run", "made-up")
+        (taken,) = wait_until(run.record.take_commands)
+        run.record.answer(taken.id, True, "Done\a")
+        assert sent.result(30) == "Done\\x07\n"
+    assert (taken.verb, taken.target, taken.graceful) == (verb, target, bool(graceful))
+
+
+def test_the_timeline_stacks_overlaps_and_closes_what_a_kill_left_open(state, run):
+    run.ran(["a:0"], {0: (0, 2), 1: (2, 3)})
+    run.ran(["a:0", "a:1"], {2: (1, 5)})
+    run.ran([], {3: (0, 1)})
+    run.gpu("a:1", 5, "occupied")
+    run.gpu("a:1", 6, "usable")
+    run.gpu("a:1", 7, "drained")
+    run.running("1.4", ["a:0"], 2)
+    run.die(10)
+    stored = StoredRun(state, "made-up")
+    timeline = Timeline(stored.status(), stored.events())
+
+    assert list(timeline.lanes) == ["a:0", "a:1", "a (no GPU)"]
+    first, second, _ = timeline.lanes.values()
+    assert [[bar.item for bar in row] for row in first.rows()] == [[0, 1, 4], [2]]
+    assert first.rows()[0][-1] == (START + 8, START + 10, 1, 4, "unfinished", 1)
+    assert first.busy_seconds() == 7
+    assert [(gap.state, gap.end - gap.start) for gap in second.outages] == [
+        ("occupied", 1),
+        ("drained", 3),
+    ]
+    slowest = [(bar.item, places) for bar, places in timeline.slowest(2)]
+    assert slowest == [(2, ["a:0", "a:1"]), (0, ["a:0"])]
+
+
+def test_the_trace_has_a_slice_for_each_attempt_and_outage(run, command):
+    run.ran(["a:0"], {0: (1, 2.5)})
+    run.attempt("a:1", 1, 1, 2, "retried", "out of memory")
+    run.gpu("a:1", 2, "drained")
+    run.end(3)
+    path = Path(command("report", "--trace").strip())
+    assert path == Path.cwd() / "gpusched-made-up.trace.json"
+    events = json.loads(path.read_text())["traceEvents"]
+    names = {one["pid"]: one["args"]["name"] for one in events if one["name"] == "process_name"}
+    slices = [one for one in events if one["ph"] == "X"]
+    assert [(names[one["pid"]], one["name"], one["ts"], one["dur"]) for one in slices] == [
+        ("a:0 Fake H100", "train", 1_000_000, 1_500_000),
+        ("a:1 Fake H100", "drained", 2_000_000, 1_000_000),
+        ("a:1 Fake H100", "train (retried)", 1_000_000, 1_000_000),
+    ]
+    assert slices[2]["args"] == {"task": "1.1", "message": "out of memory"}
+
+
+def test_report_takes_the_latest_run_or_a_named_one(state, run, command):
+    MadeUpRun(state, run_id="newer").end(1)
+    assert command("report").endswith("gpusched-newer.html\n")
+    assert command("report", "made") == command("report", "--run", "made-up")
+    assert "still going" in Path("gpusched-made-up.html").read_text()
+    with pytest.raises(ConfigError, match="No such file or directory"):
+        command("report", "--output", "missing/report.html")

@@ -1,0 +1,47 @@
+import errno
+import fcntl
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+from charm_gpusched.store import presence
+from support.conditions import wait_until
+
+
+@pytest.fixture
+def background(tmp_path):
+    """Starts Python source, returns once it has run, and leaves its process alive."""
+    processes = []
+
+    def start(source, *args):
+        ready = tmp_path / f"ready-{len(processes)}"
+        source = f"{textwrap.dedent(source)}\nopen({str(ready)!r}, 'w').close()\ninput()"
+        command = [sys.executable, "-c", source, *map(str, args)]
+        process = subprocess.Popen(command, stdin=subprocess.PIPE)
+        processes.append(process)
+        wait_until(lambda: ready.exists() or process.poll() is not None)
+        assert ready.exists()
+        return process
+
+    yield start
+    for process in processes:
+        process.kill()
+        process.communicate(timeout=30)
+
+
+@pytest.fixture
+def without_flock(monkeypatch):
+    """This process sees a file system that has no flock, so only heartbeats can be seen."""
+
+    def refuse(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr(fcntl, "flock", refuse)
+
+
+@pytest.fixture
+def short_watch(monkeypatch):
+    """Call it once the owner is dead, to wait less for a heartbeat that cannot come."""
+    return lambda: monkeypatch.setattr(presence, "WATCH_SECONDS", 0.2)

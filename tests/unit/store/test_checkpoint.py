@@ -1,0 +1,366 @@
+import contextlib
+import os
+import pickle
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import textwrap
+import threading
+from argparse import Namespace
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from charm_gpusched.core.errors import CheckpointError
+from charm_gpusched.store.checkpoint import Checkpoint
+from charm_gpusched.store.runs import new_run_id
+from support.conditions import require
+
+HOLD = """
+    import sys
+    from charm_gpusched.store.checkpoint import Checkpoint
+    checkpoint = Checkpoint(sys.argv[1], "0-holder", abs)
+    checkpoint.save([(checkpoint.key(1), b"held")])
+"""
+
+
+def add(a, b):
+    return a + b
+
+
+def script(source):
+    namespace = {"__name__": "script"}
+    exec(compile(source, "script.py", "exec"), namespace)
+    return namespace
+
+
+def version(number):
+    return script(f"def train(x): return x * {number}")["train"]
+
+
+def closure(factor):
+    return lambda x: factor * x
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return tmp_path / "my results"
+
+
+def opened(folder, function=abs, run=None, **options):
+    return contextlib.closing(Checkpoint(folder, run or new_run_id(), function, **options))
+
+
+def fill(folder, results, function=abs, **options):
+    with opened(folder, function, **options) as checkpoint:
+        checkpoint.save((checkpoint.key(item), value) for item, value in results.items())
+
+
+def read(folder, items, function=abs, **options):
+    with opened(folder, function, **options) as checkpoint:
+        return [checkpoint.load(checkpoint.key(item)) for item in items]
+
+
+def refusal(folder, function=abs, items=(), **options):
+    with pytest.raises(CheckpointError) as caught:
+        read(folder, items, function, **options)
+    return str(caught.value)
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def only_segment(folder):
+    (segment,) = folder.rglob("*.results")
+    return segment
+
+
+def test_a_rerun_finds_results_by_content_in_any_order(folder):
+    large = os.urandom(3 * 2**20)
+    fill(folder, {1: b"one", 2: memoryview(large), 3: b""})
+    fill(folder, {4: memoryview(np.arange(2, dtype="<u2"))})
+    assert read(folder, [4, 3, 1.0, 2, 1]) == [b"\0\0\1\0", b"", None, large, b"one"]
+
+
+def test_equal_items_are_told_apart_by_occurrence(folder):
+    with opened(folder) as checkpoint:
+        keys = [checkpoint.key({"rate": 1}) for _ in range(3)]
+        checkpoint.save([(keys[0], b"first"), (keys[2], b"third")])
+        assert checkpoint.load(keys[2]) == b"third"
+    assert read(folder, [{"rate": 1}] * 4) == [b"first", None, b"third", None]
+
+
+def test_a_kill_at_any_byte_keeps_every_whole_record_and_says_nothing(folder):
+    results = {0: b"zero", 1: b"", 2: b"the second"}
+    fill(folder, results)
+    segment, notes = only_segment(folder), []
+    whole = segment.read_bytes()
+    ends = [48, 92, 146]
+    assert len(whole) == ends[-1]
+    for size in range(len(whole) + 1):
+        segment.write_bytes(whole[:size])
+        expected = [value if ends[item] <= size else None for item, value in results.items()]
+        assert read(folder, results, run="rerun", notify=notes.append) == expected
+    segment.write_bytes(whole + bytes(4096))
+    assert read(folder, results, notify=notes.append) == list(results.values())
+    assert notes == []
+
+
+def test_damage_to_any_byte_costs_one_record_and_is_reported(folder):
+    fill(folder, {0: b"zero", 1: b"one", 2: b"two"})
+    segment = only_segment(folder)
+    whole = segment.read_bytes()
+    for position in range(48, 48 + 47):
+        damaged, notes = bytearray(whole), []
+        damaged[position] ^= 0x40
+        segment.write_bytes(damaged)
+        assert read(folder, range(3), run="rerun", notify=notes.append) == [b"zero", None, b"two"]
+        assert len(notes) == 1 and f"{segment} has a damaged record at byte 48" in notes[0]
+    fill(folder, {1: b"again"})
+    assert read(folder, range(3)) == [b"zero", b"again", b"two"]
+    assert segment.read_bytes() == damaged
+
+
+def test_records_inside_a_damaged_value_are_not_taken_for_results(folder, tmp_path):
+    fill(tmp_path / "inner", {7: b"not a result"})
+    fill(folder, {0: only_segment(tmp_path / "inner").read_bytes() + bytes(2**21), 1: b"one"})
+    with only_segment(folder).open("r+b") as segment:
+        segment.write(b"!")
+    assert read(folder, [0, 7, 1]) == [None, None, b"one"]
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "change"),
+    [
+        ({"function": version(1)}, {"function": version(2)}, "source"),
+        ({"function": partial(add, 1)}, {"function": partial(add, 2)}, "bound arguments"),
+        ({"function": closure(1)}, {"function": closure(2)}, "bound arguments"),
+        ({"initializer": version(1)}, {"initializer": version(2)}, "initializer"),
+        ({"initargs": (1,)}, {"initargs": (2,)}, "initargs"),
+        ({}, {"star": True}, "way of taking items (map or starmap)"),
+        ({"version": 'v "1"/..'}, {}, "checkpoint_version"),
+        (
+            {"function": partial(version(1), 1)},
+            {"function": partial(version(2), 2)},
+            "source and the bound arguments",
+        ),
+    ],
+)
+def test_a_change_is_refused_and_both_ways_out_work(folder, before, after, change):
+    fill(folder, {1: b"old"}, **before)
+    saved = contents(folder)
+    message = refusal(folder, **after)
+    assert message.startswith(f"The {change} of ")
+    assert contents(folder) == saved
+
+    label = eval(re.search(r'checkpoint_version=(".*")', message)[1])
+    assert read(folder, [1], version=label, **after) == [b"old"]
+    subprocess.run(shlex.split(re.search("rm -r .*", message)[0]), check=True, timeout=30)
+    assert read(folder, [1], **after) == [None]
+
+
+def test_a_change_in_the_class_of_an_item_is_refused(folder):
+    def item(number):
+        return script(f"class Job:\n def run(self): return {number}")["Job"]()
+
+    assert read(folder, [item(0)]) == [None]
+    fill(folder, {item(1): b"old"})
+    assert read(folder, [item(1)]) == [b"old"]
+    message = refusal(folder, items=[item(2)])
+    assert message.startswith("The source of Job, a class in the items, changed")
+    label = re.search(r'checkpoint_version="(.*)"', message)[1]
+    assert read(folder, [item(2)], version=label) == [b"old"]
+
+
+def test_a_change_is_free_until_something_is_saved_even_by_a_task(folder):
+    read(folder, [1], version(1))
+    with opened(folder, version(2)) as checkpoint:
+        own = Path(checkpoint.task_directory(checkpoint.key(1)))
+    assert own.is_absolute() and not own.exists()
+    own.mkdir()
+    assert "source" in refusal(folder, version(3))
+    with opened(folder, version(2)) as checkpoint:
+        assert checkpoint.task_directory(checkpoint.key(1)) == str(own)
+        assert checkpoint.task_directory(checkpoint.key(1)) != str(own)
+
+
+def test_one_program_may_map_several_variants_and_resume(folder):
+    functions = [partial(add, 1), lambda x: x, abs, partial(add, 2), lambda x: -x]
+    for number, function in enumerate(functions[:3]):
+        fill(folder, {0: b"%d" % number}, function, run="killed")
+    found = [read(folder, [0], function, run="resumed")[0] for function in functions]
+    assert found == [b"0", b"1", b"2", None, None]
+
+
+def test_a_new_label_starts_afresh_beside_the_old_results(folder):
+    fill(folder, {1: b"old"}, version="1")
+    notes = []
+    fill(folder, {1: b"new"}, version=2, notify=notes.append)
+    assert read(folder, [1], version=1, notify=notes.append) == [b"old"]
+    assert read(folder, [1], version="2", notify=notes.append) == [b"new"]
+    assert len(notes) == 1 and 'checkpoint_version="2" is new for abs' in notes[0]
+
+
+def test_one_label_for_two_calls_in_a_run_is_refused(folder):
+    options = {"run": "one", "version": "v", "initargs": [threading.Lock()]}
+    fill(folder, {1: b"2"}, partial(add, 1), **options)
+    assert "its own label" in refusal(folder, partial(add, 2), **options)
+
+
+def test_a_label_stands_in_for_what_cannot_be_identified(folder):
+    function = partial(add, threading.Lock())
+    assert "vouch for the bound arguments of add" in refusal(folder, function)
+    fill(folder, {1: b"one"}, function, version="1")
+    assert read(folder, [1], function, version="1") == [b"one"]
+
+
+def test_a_live_run_keeps_others_out_but_not_itself_and_a_killed_one_nobody(folder, background):
+    holder = background(HOLD, folder)
+    assert f"in use by run 0-holder (process {holder.pid} on " in refusal(folder)
+    fill(folder, {2: b"mine"}, run="0-holder")
+    holder.kill()
+    holder.wait(30)
+    assert read(folder, [1, 2]) == [b"held", b"mine"]
+    assert not list((folder / ".live").iterdir())
+
+
+def test_without_flock_the_heartbeat_decides(folder, background, without_flock, short_watch):
+    holder = background(HOLD, folder)
+    assert "in use by run 0-holder" in refusal(folder)
+    holder.kill()
+    holder.wait(30)
+    short_watch()
+    (stale,) = (folder / ".live").iterdir()
+    os.utime(stale, (2**32, 2**32))  # Its host's clock was far ahead.
+    assert read(folder, [1]) == [b"held"]
+
+
+def test_two_runs_that_start_together_never_both_get_the_directory(folder):
+    start = threading.Barrier(2)
+
+    def attempt(run):
+        start.wait(30)
+        with contextlib.suppress(CheckpointError):
+            return Checkpoint(folder, run, abs)
+
+    with ThreadPoolExecutor(2) as threads:
+        winners = list(filter(None, threads.map(attempt, "ab", timeout=60)))
+    assert len(winners) == 1
+    winners[0].close()
+
+
+def test_everything_is_private_whatever_the_umask(folder):
+    previous = os.umask(0)
+    try:
+        fill(folder, {1: b"one"})
+    finally:
+        os.umask(previous)
+    assert {path.stat().st_mode & 0o777 for path in [folder, *folder.rglob("*")]} == {0o600, 0o700}
+
+
+@pytest.mark.parametrize("pattern", ["../my*", "abs", "abs/*", "abs/*/tasks", "abs/*/*.results"])
+def test_what_others_can_write_is_refused_with_the_cure(folder, pattern):
+    fill(folder, {1: b"one"})
+    (path,) = folder.glob(pattern)
+    path.chmod(0o775)
+    cure = re.search(r"run: (chmod .*)\)", refusal(folder))[1]
+    subprocess.run(shlex.split(cure), check=True, timeout=30)
+    assert read(folder, [1]) == [b"one"]
+
+
+def test_another_users_file_is_refused(folder):
+    require(os.geteuid() == 0, "only root can give a file away")
+    fill(folder, {1: b"one"})
+    os.chown(only_segment(folder), 12345, -1)
+    assert "belongs to another user (uid 12345)" in refusal(folder)
+
+
+def test_a_newer_format_is_refused_untouched(folder):
+    fill(folder, {1: b"one"})
+    (folder / "checkpoint-format.json").write_text('{"format": 2}')
+    saved = contents(folder)
+    assert "has format 2" in refusal(folder)
+    assert contents(folder) == saved
+
+
+def test_a_file_in_the_directorys_place_is_explained(folder):
+    folder.write_text("mine")
+    assert "File exists" in refusal(folder)
+
+
+def test_a_full_disk_is_reported_once_and_loses_nothing_saved(folder):
+    unshare = ["unshare", "--mount", "--map-root-user"]
+    mounted = [*unshare, "sh", "-c", 'mount -t tmpfs -o size=256k,mode=700 none "$0" && exec "$@"']
+    folder.mkdir()
+    probe = subprocess.run([*mounted, folder, "true"], capture_output=True, timeout=30)
+    require(probe.returncode == 0, "cannot mount a tmpfs")
+    source = """
+        import os, sys
+        from charm_gpusched.core.errors import CheckpointError
+        from charm_gpusched.store.checkpoint import Checkpoint
+
+        with open(f"{sys.argv[1]}/ballast", "wb") as ballast:
+            ballast.write(bytes(50_000))
+        checkpoint, failures = Checkpoint(sys.argv[1], "first", abs), []
+        for item in range(100):
+            try:
+                checkpoint.save([(checkpoint.key(item), bytes([item]) * 10_000)])
+            except CheckpointError as error:
+                failures.append(item)
+                print(error)
+        checkpoint.close()
+        os.remove(ballast.name)
+
+        (saved,) = failures
+        checkpoint = Checkpoint(sys.argv[1], "second", abs)
+        for item in range(100):
+            expected = bytes([item]) * 10_000 if item < saved else None
+            assert checkpoint.load(checkpoint.key(item)) == expected
+        assert saved > 10
+    """
+    command = [*mounted, folder, sys.executable, "-c", textwrap.dedent(source), folder]
+    (message,) = subprocess.check_output(command, text=True, timeout=60).splitlines()
+    assert "No space left on device. Those saved so far are intact" in message
+
+
+def test_the_disk_is_synced_at_most_once_a_second(folder, monkeypatch):
+    now, synced = [0.0], []
+    monkeypatch.setattr("time.monotonic", lambda: now[0])
+    with opened(folder) as checkpoint:
+        monkeypatch.setattr(os, "fsync", lambda _: synced.append(now[0]))
+        for item in range(11):
+            now[0] = item / 4
+            checkpoint.save([(checkpoint.key(item), b"")])
+    assert sorted(set(synced)) == [1, 2, 2.5]
+
+
+SAMPLE = [
+    (1, "85c76f57737ad873d064d7bf1c452514-0"),
+    (1, "85c76f57737ad873d064d7bf1c452514-1"),
+    (1.0, "a586d0db7f0487df42d0a82258e97514-0"),
+    (True, "12990c6ec5354866c025bb1d7f430bd2-0"),
+    (None, "e9f86cefcfd61558fe75da7d4ea48a6c-0"),
+    ("naïve" * 9, "a99af25735aa3ca511a4e35d52e560d3-0"),
+    ((b"a", [2j, -(2**70)]), "1d0911cd96269b56acbe9173a4f59093-0"),
+    ({"rate": 0.1, "tags": {"a", "b"}}, "5a3698fdc082ece9f8f9ead58114d014-0"),
+    (Path("data/a.npy"), "f97be398f588802eb1e614bec6a86558-0"),
+    (np.arange(6, dtype="<f4").reshape(2, 3), "e0eb5f7ace300780566d3aea609d97fc-0"),
+    (np.int64(1), "2b696c37fd200c71430d926662cac42a-0"),
+    (range(3), "72d9411b5bbd864bd8adad2ec0b33247-0"),
+    (Namespace(rate=0.1), "3428f84a4df0f3290c4957a4b83c1f15-0"),
+]
+
+
+def test_the_sample_of_format_1_stays_readable(folder):
+    shutil.copytree(Path(__file__).parents[2] / "data/checkpoint-format-1", folder)
+    subprocess.run(["chmod", "-R", "go-w", folder], check=True, timeout=30)
+    with opened(folder, version(1), version="sample") as checkpoint:
+        for number, (item, key) in enumerate(SAMPLE):
+            assert checkpoint.key(item) == key
+            assert pickle.loads(checkpoint.load(key)) == {"result": number}
