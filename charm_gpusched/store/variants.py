@@ -172,12 +172,20 @@ class Variant:
 
 
 def _changed(what: str, version: str, folder: Path, rest: Sequence[Path] = ()) -> CheckpointError:
-    return CheckpointError(
+    message = (
         f"{what} changed since results were saved in {folder}.\n"
         f"  To keep using those results, pass {_option(version)}.\n"
-        f"  To discard them, run: rm -r {shlex.join(map(str, [folder, *rest]))}\n"
+        f"  To discard them, run: rm -r {shlex.quote(str(folder))}\n"
         "  To start afresh beside them, pass a new label as checkpoint_version."
     )
+    if rest:
+        # Not offered for deletion: they may belong to calls that this program has yet to make.
+        names = ", ".join(other.name for other in rest[:5]) + (", ..." if len(rest) > 5 else "")
+        message += (
+            f"\n  That is only the nearest version. Results that this run has not used are also "
+            f"in {names} beside it. If they are still wanted, give this call a label."
+        )
+    return CheckpointError(message)
 
 
 def _option(version: str) -> str:

@@ -198,6 +198,17 @@ def test_one_program_may_map_several_variants_and_resume(folder):
     assert found == [b"0", b"1", b"2", None, None]
 
 
+def test_of_several_variants_only_the_nearest_is_offered(folder):
+    for bound in 1, 2, 3:
+        fill(folder, {0: b"%d" % bound}, partial(version(1), bound), run="first")
+    edited = partial(version(2), 2)
+    message = refusal(folder, edited)
+    label = re.search(r'checkpoint_version="(.*)"', message)[1]
+    assert read(folder, [0], edited, version=label) == [b"2"]
+    assert shlex.split(re.search("rm -r (.*)", message)[1]) == [str(folder / "train" / label)]
+    assert all(variant.name in message for variant in (folder / "train").iterdir())
+
+
 def test_a_new_label_starts_afresh_beside_the_old_results(folder):
     fill(folder, {1: b"old"}, version="1")
     notes = []
