@@ -26,4 +26,5 @@ export -f start_pes
 
 # A PE for each GPU, and one more on each node. charmrun ends before srun does: cat waits for both.
 set -o pipefail
-charmrun +p$(((GPUS + 1) * NODES)) "$@" ++mpiexec-no-n ++remote-shell "bash -c start_pes" | cat
+charmrun +p$(((GPUS + 1) * NODES)) "$@" \
+    ++mpiexec ++mpiexec-no-n ++remote-shell "bash -c start_pes" | cat

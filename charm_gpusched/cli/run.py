@@ -91,7 +91,7 @@ def _commands(layout: "Layout", routes: "Sequence[Route]", argv: Sequence[str]) 
     yield f"# {counted(layout.total, 'PE')} ({shares}), each of which runs:"
     yield f"#   {shlex.join([sys.executable, *argv])}"
     yield "# charmrun connects them:"
-    yield shlex.join(charmrun.command(layout.total, len(layout.pes) == 1))
+    yield shlex.join(charmrun.command(layout.total, layout.pes))
     yield "# One starter on each host starts them, once `run` has told it where charmrun listens:"
     yield from (shlex.join(route.command) for route in routes)
 

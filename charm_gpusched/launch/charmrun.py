@@ -1,10 +1,9 @@
 """What the launcher has to know about charmrun, and about how Charm++ 8's PEs find it."""
 
 import importlib.util
-import ipaddress
 import re
 import socket
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 import psutil
@@ -28,15 +27,16 @@ def find_binary() -> Path:
     )
 
 
-def command(pes: int, one_host: bool) -> list[str]:
+def command(pes: int, hosts: Collection[str]) -> list[str]:
     """Makes charmrun wait for PEs that it does not start.
 
     It writes a script that starts a PE into its working directory, and hands that to what it
     takes for mpiexec. With `cat` in that place, the script is the first thing that it prints.
     """
+    only_here = set(hosts) == {socket.gethostname()}
     return [
         *(str(find_binary()), f"+p{pes}", "++quiet", "++timeout", str(CONNECT_SECONDS)),
-        *(("++useip", "127.0.0.1") if one_host else ()),
+        *(("++useip", "127.0.0.1") if only_here else ()),
         *("++mpiexec-no-n", "++remote-shell", "cat", "/bin/true"),
     ]
 
@@ -61,7 +61,11 @@ def pe_variables(contact: str, pe: int, pes: int) -> dict[str, str]:
 
 
 def announced_address() -> str | None:
-    """The address that Charm++ picks here: the only interface's, or else the host name's."""
+    """The address that Charm++ picks here, or None if that is not one of this host's.
+
+    It takes the only interface's address, or else the host name's, or the first interface's if
+    the name stands for loopback. Without an answer for the name, it reaches only this host.
+    """
     interfaces = psutil.net_if_stats()
     own = [
         address.address
@@ -76,8 +80,10 @@ def announced_address() -> str | None:
     try:
         named = socket.gethostbyname(socket.gethostname())
     except OSError:
-        return own[0] if own else "127.0.0.1"
-    return named if named in own or _is_loopback(named) else None
+        return "127.0.0.1"
+    if _is_loopback(named):
+        return own[0] if own else named
+    return named if named in own else None
 
 
 def check_addresses(addresses: Mapping[str, str | None]) -> None:
@@ -97,5 +103,14 @@ def check_addresses(addresses: Mapping[str, str | None]) -> None:
         )
 
 
+def check_contact(contact: str, hosts: Collection[str]) -> None:
+    address = contact.split()[0]
+    if _is_loopback(address) and set(hosts) != {socket.gethostname()}:
+        raise ConfigError(
+            f"charmrun takes {address} for this host's address, where other hosts cannot reach "
+            "it. Set CHARMRUN_IP to this host's address on the network."
+        )
+
+
 def _is_loopback(address: str) -> bool:
-    return ipaddress.ip_address(address).is_loopback
+    return address.startswith("127.")

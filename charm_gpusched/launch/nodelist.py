@@ -50,7 +50,8 @@ def read_nodelist(path: Path, group: str | None = None) -> list[Node]:
 def parse_nodelist(text: str, group: str | None = None) -> list[Node]:
     """The hosts of a group, each once. By default that is `main`, or else the only group."""
     groups: dict[str, dict[str, Node]] = {}
-    current, defaults = "main", Node("")
+    current = "main"
+    everywhere = defaults = Node("")
     for number, line in enumerate(text.replace("\x1a", "").splitlines(), 1):
         words = re.sub(r"(^|\s)#.*", "", line).split()
         try:
@@ -58,9 +59,9 @@ def parse_nodelist(text: str, group: str | None = None) -> list[Node]:
             if keyword in ("group", "host") and (len(words) == 1 or words[1].startswith("+")):
                 raise ConfigError(f"{words[0]!r} needs a name after it.")
             if keyword == "group":
-                current, defaults = words[1], _with_options(Node(""), words[2:])
+                current, defaults = words[1], _with_options(everywhere, words[2:])
             elif keyword and keyword.startswith("+"):
-                defaults = _with_options(defaults, words)
+                everywhere, defaults = (_with_options(n, words) for n in (everywhere, defaults))
             elif keyword:
                 hosts = groups.setdefault(current, {})
                 for node, options in _hosts_on_line(words, defaults):

@@ -60,7 +60,7 @@ def choose_routes(origin: Origin, nodes: Sequence[Node], silence_seconds: float)
     if nodes:
         return [_to_node(origin, node, silence_seconds) for node in nodes]
     if count := slurm.nodes_to_reach(origin.environment):
-        return [_through_srun(origin, count)]
+        return [_through_srun(origin, step) for step in slurm.steps(origin.environment, count)]
     return [_direct(origin)]
 
 
@@ -68,16 +68,19 @@ def _direct(origin: Origin) -> Route:
     return Route(origin.host, (origin.python, *_STARTER), origin.environment, direct=True)
 
 
-def _through_srun(origin: Origin, nodes: int) -> Route:
+def _through_srun(origin: Origin, step: slurm.Step) -> Route:
     environment = slurm.without_task_layout(_without_gpu_lists(origin.environment))
     if slurm.on_allocated_node(origin.environment):
         environment |= _own_fence(origin)
-    command = (*slurm.srun(nodes), origin.python, *_STARTER)
+    # srun must not see this one, but people's programs read it.
+    cpus = origin.environment.get("SLURM_CPUS_PER_TASK")
+    restore = ("env", f"SLURM_CPUS_PER_TASK={cpus}") if cpus else ()
+    command = (*step.srun, *restore, origin.python, *_STARTER)
     advice = (
         f"The job must still be running, and every node must see {origin.python}. "
         f"This request is known to work:\n{slurm.request(origin.environment)}"
     )
-    return Route("the job's nodes", command, environment, nodes, advice=advice)
+    return Route(step.name, command, environment, step.nodes, advice=advice)
 
 
 def _to_node(origin: Origin, node: Node, silence_seconds: float) -> Route:

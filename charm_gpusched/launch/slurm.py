@@ -1,17 +1,28 @@
 """What a SLURM job's variables say, and the srun that gives one task all of each node's share."""
 
 import re
+import subprocess
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 from ..core import fence
 from ..core.errors import ConfigError
+from ..core.text import printable
 
 # srun would read these as wishes about its own tasks, and cut each node's share into pieces.
 _TASK_LAYOUT = re.compile(
-    r"(SLURM|SRUN)_(NTASKS\w*|NPROCS|\w+_PER_TASK|CPUS_PER_GPU|\w+_BIND\w*|HINT|DISTRIBUTION"
-    r"|DIST_PLANESIZE|HOSTFILE|EXACT|EXCLUSIVE|LABELIO|UNBUFFEREDIO|PTY_\w+)"
+    r"(SLURM|SRUN)_(NTASKS\w*|NPROCS|\w+_PER_TASK|CPUS_PER_GPU|GPUS|\w+_BIND\w*|HINT"
+    r"|GPUS_PER_SOCKET|DISTRIBUTION|DIST_PLANESIZE|HOSTFILE|EXACT|EXCLUSIVE|LABELIO|UNBUFFEREDIO|PTY_\w+)"
 )
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # Batch scripts and salloc's shells have step ids from here on.
+_SCONTROL_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class Step:
+    name: str
+    srun: tuple[str, ...]
+    nodes: int = 1
 
 
 def nodes_to_reach(environment: Mapping[str, str]) -> int:
@@ -40,12 +51,64 @@ def on_allocated_node(environment: Mapping[str, str]) -> bool:
     return "SLURMD_NODENAME" in environment
 
 
-def srun(nodes: int) -> list[str]:
-    return [
+def steps(environment: Mapping[str, str], nodes: int) -> list[Step]:
+    """Job steps that together put one task on each node, with all that the job has there.
+
+    A step inherits GPUs that were asked for by the node. Of those asked for by the job or the
+    task it gets only some, without a word, so then each node needs a step that asks for its own.
+    """
+    asked_otherwise = "SLURM_GPUS", "SLURM_GPUS_PER_TASK", "SLURM_GPUS_PER_SOCKET"
+    if not (
+        any(name in environment for name in (*asked_otherwise, "SLURM_NTASKS_PER_GPU"))
+        or "gpu" in environment.get("SLURM_TRES_PER_TASK", "")
+    ):
+        return [Step("the job's nodes", _srun(nodes), nodes)]
+
+    details = _scontrol(environment, "--details", "show", "job", environment["SLURM_JOB_ID"])
+    found = [
+        Step(node, (*_srun(1), f"--nodelist={node}", f"--gpus={gpus}" if gpus else "--gres=none"))
+        for names, gpus in gpus_by_hostlist(details).items()
+        for node in _scontrol(environment, "show", "hostnames", names).split()
+    ]
+    if len(found) != nodes:
+        raise _cannot_count_gpus(environment, "scontrol does not list them")
+    return found
+
+
+def gpus_by_hostlist(details: str) -> dict[str, int]:
+    """From lines of scontrol's such as `Nodes=n[1-2] CPU_IDs=0-3 GRES=gpu:a100:2(IDX:0-1)`."""
+    lines = re.findall(r"^\s+Nodes=(\S+) CPU_IDs=.* GRES=(.*)", details, re.MULTILINE)
+    return {
+        names: sum(map(int, re.findall(r"\bgpu(?::[^:(,]+)?:(\d+)(?![\w.:])", gres)))
+        for names, gres in lines
+    }
+
+
+def _srun(nodes: int) -> tuple[str, ...]:
+    return (
         *("srun", f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1"),
         *("--whole", "--overlap", "--cpu-bind=none", "--mpi=none", "--export=ALL"),
         *("--input=all", "--kill-on-bad-exit=1", "--wait=0"),
-    ]
+    )
+
+
+def _scontrol(environment: Mapping[str, str], *args: str) -> str:
+    try:
+        answer = subprocess.run(
+            ["scontrol", *args], env=environment, capture_output=True, timeout=_SCONTROL_SECONDS
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise _cannot_count_gpus(environment, str(error)) from None
+    if answer.returncode:
+        raise _cannot_count_gpus(environment, answer.stderr.decode(errors="replace").strip())
+    return answer.stdout.decode(errors="replace")
+
+
+def _cannot_count_gpus(environment: Mapping[str, str], reason: str) -> ConfigError:
+    return ConfigError(
+        f"Cannot tell how many GPUs the job has on each node: {printable(reason)}. "
+        f"Ask for them by the node:\n{request(environment)}"
+    )
 
 
 def without_task_layout(environment: Mapping[str, str]) -> dict[str, str]:

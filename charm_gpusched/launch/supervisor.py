@@ -62,6 +62,7 @@ class Supervisor:
         processes.in_background(lambda: self._fleet.inbox.put(_CharmrunEnded(process.wait())))
         self._deadline = time.monotonic() + timeout
         try:
+            charmrun.check_contact(contact, self._layout.pes)
             self._fleet.send(Start(self._layout.pes, self._argv, contact, environment))
             self._watch(address=contact.split()[0])
         finally:
@@ -82,7 +83,7 @@ class Supervisor:
     def _start_charmrun(self) -> tuple["subprocess.Popen[bytes]", str]:
         with tempfile.TemporaryDirectory(prefix="charm-gpusched-") as folder:
             process = subprocess.Popen(
-                charmrun.command(self._layout.total, len(self._layout.pes) == 1),
+                charmrun.command(self._layout.total, self._layout.pes),
                 cwd=folder,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,

@@ -1,7 +1,7 @@
 """A PE's first code. It runs the user's script as `python script args` would, except that:
 
 - Charm++ does not see the user's arguments, of which it would take any that start with `+`.
-- SIGINT and SIGTERM do what the script chose, by default end the PE, and print no C frames.
+- Signals reach the script's handlers, and fatal ones without a handler print no C frames.
 - The starter is told when the PE has connected to charmrun.
 
 It runs by path, and leaves importing charm4py to the script, which may have variables such as
@@ -51,8 +51,7 @@ class AdaptCharm4pyOnImport:
 
         def register_and_restore(charm: Any) -> None:
             sys.argv = list(whole_argv)
-            for number in signal.SIGINT, signal.SIGTERM:
-                signal.signal(number, signal.getsignal(number))  # Over Charm++'s own handler.
+            restore_signal_handlers()
             os.write(self._connected_pipe, b".")
             os.close(self._connected_pipe)
             register(charm)
@@ -63,6 +62,15 @@ class AdaptCharm4pyOnImport:
         Charm.start = start_without_arguments
         Charm.registerMainModule = register_and_restore
         Charm.buildMainchare = build_with_arguments
+
+
+def restore_signal_handlers() -> None:
+    """Charm++ has put its own in the place of those that Python believes it has."""
+    for number in signal.SIGINT, signal.SIGQUIT, signal.SIGTERM:
+        signal.signal(number, signal.getsignal(number))
+    for number in signal.SIGUSR1, signal.SIGUSR2:  # Its handler for these does no harm.
+        if callable(handler := signal.getsignal(number)):
+            signal.signal(number, handler)
 
 
 def run_as_main(path: str) -> None:

@@ -1,0 +1,127 @@
+from itertools import zip_longest
+
+import pytest
+
+from charm_gpusched.cli.run import _as_ranges
+from charm_gpusched.core.cluster import Gpu, Survey
+from charm_gpusched.core.errors import ConfigError
+from charm_gpusched.core.settings import Settings
+from charm_gpusched.launch import charmrun, messages, slurm
+from charm_gpusched.launch.checks import compare_with_cuda
+from charm_gpusched.launch.layout import lay_out
+from charm_gpusched.launch.nodelist import Node
+from charm_gpusched.launch.routes import Origin, choose_routes
+
+SALLOC = {"SLURM_JOB_ID": "5", "SLURM_JOB_NUM_NODES": "2"}
+SBATCH = {**SALLOC, "SLURMD_NODENAME": "a"}
+
+
+def host(name, gpus=0, cores=64, environment=None):
+    cards = tuple(Gpu(index, f"GPU-{name}{index}") for index in range(gpus))
+    return Survey(0, name, cards, None, environment or {}, frozenset(range(cores)), cores)
+
+
+def test_each_host_gets_a_pe_for_each_gpu_and_one_more():
+    layout = lay_out([host("a", 3), host("b", 0), host("c", 1)], Settings())
+    assert layout.pes == {"a": range(4), "b": range(4, 6), "c": range(6, 8)}
+    assert [device.id for device in layout.cluster.devices] == ["a:0", "a:1", "a:2", "c:0"]
+    assert layout.notices == []
+
+
+@pytest.mark.parametrize(
+    ("survey", "asked", "workers"),
+    [
+        (host("a", cores=1), None, 1),
+        (host("a"), None, 8),
+        (host("a"), 20, 20),
+        (host("a", environment=SBATCH), None, 64),
+    ],
+)
+def test_cpu_workers_take_a_whole_machine_only_if_it_was_given(survey, asked, workers):
+    assert lay_out([survey], Settings(), asked).total == workers + 1
+
+
+@pytest.mark.parametrize(
+    ("environment", "nodes"),
+    [
+        ({}, 0),
+        (SBATCH, 2),
+        ({**SBATCH, "SLURM_JOB_NUM_NODES": "1"}, 0),
+        ({**SALLOC, "SLURM_JOB_NUM_NODES": "1"}, 1),
+        ({**SBATCH, "SLURM_STEP_ID": "4294967290"}, 2),
+        ({**SBATCH, "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "1"}, 0),
+        ({**SBATCH, "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "2", "SLURM_PTY_PORT": "9"}, 2),
+    ],
+)
+def test_when_srun_is_needed(environment, nodes):
+    assert slurm.nodes_to_reach(environment) == nodes
+
+
+def test_gpu_counts_are_read_from_scontrol():
+    details = """JobId=5 JobName=Nodes=x
+       NumNodes=5 JOB_GRES=gpu:9
+         Nodes=n[1-2] CPU_IDs=0-3 Mem=0 GRES=gpu:2(IDX:0-1)
+         Nodes=n3 CPU_IDs=0 Mem=0 GRES=gpu:2080:1(IDX:0),gpu:1g.5gb:12(IDX:1-12),nic:1
+         Nodes=n4 CPU_IDs=0 Mem=0 GRES=
+    """
+    assert slurm.gpus_by_hostlist(details) == {"n[1-2]": 2, "n3": 13, "n4": 0}
+
+
+@pytest.mark.parametrize(
+    ("environment", "nodes", "message"),
+    [
+        (SBATCH, [Node("b")], "Leave --nodelist out"),
+        ({**SBATCH, "SLURM_HET_SIZE": "2"}, [], "#SBATCH --gpus=3"),
+        ({**SBATCH, "SLURM_GPUS": "3", "PATH": "/nowhere"}, [], "#SBATCH --gpus-per-node="),
+    ],
+)
+def test_a_job_that_cannot_work_is_refused(environment, nodes, message):
+    with pytest.raises(ConfigError, match=message):
+        choose_routes(Origin("a", "/work", "python", environment), nodes, 60)
+
+
+def test_ssh_carries_secrets_off_the_command_line_and_no_login_of_ours():
+    environment = {"TOKEN": "secret", "HOME": "/home/a", "ROCR_VISIBLE_DEVICES": "1", "f%%": ""}
+    here, there = choose_routes(
+        Origin("a.lab", "/w", "py", environment), [Node("a"), Node("b")], 60
+    )
+    assert here.direct and there.command[:2] == ("ssh", "b")
+    assert [line for line in there.script.splitlines() if "export" in line] == [
+        "export TOKEN=secret"
+    ]
+    assert "secret" not in str(there.command)
+
+
+@pytest.mark.parametrize(
+    ("addresses", "message"),
+    [
+        ({"a": None}, "not its own"),
+        ({"a": "10.0.0.1", "b": "127.0.1.1"}, "b at 127.0.1.1"),
+        ({"a": "10.0.0.1", "b": "10.0.0.1"}, "as would another host"),
+    ],
+)
+def test_addresses_that_would_hang_the_pes_are_refused(addresses, message):
+    with pytest.raises(ConfigError, match=message):
+        charmrun.check_addresses(addresses)
+
+
+def test_messages_survive_mixing_by_srun_and_a_talkative_login():
+    sent = [messages.Printed(1, bytes(range(256)) * 20), messages.Printed(2, b"x" * 9000)]
+    pairs = zip_longest(*(messages.encode(m).splitlines(True) for m in sent), fillvalue=b"\n")
+    lines = [line for pair in pairs for line in pair]
+    assert max(map(len, lines)) < 1024
+    stream, decoder = b"Welcome!\nNo newline" + b"".join(lines), messages.Decoder()
+    assert [m for at in range(0, len(stream), 7) for m in decoder.feed(stream[at : at + 7])] == sent
+
+
+@pytest.mark.parametrize(
+    ("seen", "verdict"),
+    [(["1"], "ok"), (["2"], "FAIL"), (["1", "2"], "FAIL"), ([], "FAIL"), ("no library", "FAIL")],
+)
+def test_doctor_wants_exactly_the_assigned_gpu(seen, verdict):
+    finding = compare_with_cuda("a:0", "GPU-1", seen)
+    assert (finding.verdict, bool(finding.fix)) == (verdict, verdict == "FAIL")
+
+
+def test_cores_are_written_as_ranges():
+    assert _as_ranges([0, 1, 2, 5, 7, 8]) == "0-2,5,7-8"
