@@ -1,1 +1,79 @@
-"""A Charm4py pool that keeps every GPU of every host working."""
+"""A Charm4py pool that keeps every GPU of every host working.
+
+Names are imported on first use, so the command line, `connect` and `context` never load Charm++.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from . import _startup
+
+if TYPE_CHECKING:
+    from .api.futures import Future, TaskFuture, as_completed
+    from .api.pool import pool
+    from .chares.scheduler import ConstantWorkersPerHostPoolScheduler
+    from .core.errors import (
+        CheckpointError,
+        ConfigError,
+        ControlError,
+        GpuSchedError,
+        SerializationError,
+        TaskCancelledError,
+        TaskCrashedError,
+        TaskTimeoutError,
+        UnschedulableError,
+    )
+    from .core.resources import PlacementGroup, Resources, requires
+    from .runner.context import Context, context
+    from .store.control import connect
+    from .store.settings import configure
+
+__all__ = [
+    "CheckpointError",
+    "ConfigError",
+    "ConstantWorkersPerHostPoolScheduler",
+    "Context",
+    "ControlError",
+    "Future",
+    "GpuSchedError",
+    "PlacementGroup",
+    "Resources",
+    "SerializationError",
+    "TaskCancelledError",
+    "TaskCrashedError",
+    "TaskFuture",
+    "TaskTimeoutError",
+    "UnschedulableError",
+    "as_completed",
+    "configure",
+    "connect",
+    "context",
+    "pool",
+    "requires",
+]
+
+_HOMES = {
+    ".api.futures": ("Future", "TaskFuture", "as_completed"),
+    ".api.pool": ("pool",),
+    ".chares.scheduler": ("ConstantWorkersPerHostPoolScheduler",),
+    ".core.errors": tuple(name for name in __all__ if name.endswith("Error")),
+    ".core.resources": ("PlacementGroup", "Resources", "requires"),
+    ".runner.context": ("Context", "context"),
+    ".store.control": ("connect",),
+    ".store.settings": ("configure",),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for home, names in _HOMES.items():
+        if name in names:
+            globals()[name] = getattr(importlib.import_module(home, __name__), name)
+            return globals()[name]
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+_startup.install()

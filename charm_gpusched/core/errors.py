@@ -22,7 +22,7 @@ class TaskCrashedError(GpuSchedError):
     """A task ended its process instead of returning or raising."""
 
 
-class TaskTimeoutError(GpuSchedError, TimeoutError):
+class TaskTimeoutError(GpuSchedError):
     """An attempt outlasted `timeout`, and its runner was killed."""
 
 

@@ -45,8 +45,9 @@ def counted(count: int, noun: str) -> str:
 def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence that names the known word nearest to a misspelt one."""
     choices = sorted(known)
-    if nearest := difflib.get_close_matches(word.lower(), choices, n=1):
-        return f"Did you mean {nearest[0]!r}?"
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    if nearest := difflib.get_close_matches(word.lower(), by_lower_case, n=1):
+        return f"Did you mean {by_lower_case[nearest[0]]!r}?"
     return f"Choose from: {', '.join(choices)}."
 
 

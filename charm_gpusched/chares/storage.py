@@ -1,0 +1,239 @@
+"""The blobs that a PE keeps, and how one reaches another host."""
+
+import os
+import resource
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from itertools import count
+from typing import NamedTuple
+
+from ..core.cluster import Host
+from ..runner import blobs
+from ..runner.blobs import Blob, BlobId, Buffer
+from ..runner.serialize import INLINE_BYTES, Packed, Parcel, Payload
+from .node import Node
+
+_PIECE = 1 << 20
+_PIECES_IN_FLIGHT = 4
+
+Local = Blob | bytes
+"""A blob that this host can open, or its content. Empty if its owner has let it go."""
+Then = Callable[[Local], None]
+
+
+class Fetch(NamedTuple):
+    blob: BlobId
+    offset: int
+
+
+class Piece(NamedTuple):
+    blob: BlobId
+    data: bytes
+
+
+class Locate(NamedTuple):
+    """A worker asks its agent for the host's one copy."""
+
+    blob: Blob
+
+
+class Located(NamedTuple):
+    blob: Blob
+    copy: Blob | None
+
+
+class Free(NamedTuple):
+    """To the owner, and from it to those with copies."""
+
+    blob: BlobId
+
+
+@dataclass
+class _Download:
+    blob: Blob
+    waiting: list[Then]
+    content: int | bytearray
+    """A memory file's descriptor, or plain memory where there is none to be had."""
+    received: int = 0
+    requested: int = 0
+
+
+@dataclass
+class _Kept:
+    blob: Blob
+    content: int | bytes
+    copied_by: set[int] = field(default_factory=set)
+
+
+class Storage:
+    def __init__(self, node: Node) -> None:
+        self.host: Host | None = None
+        self.on_freed: Callable[[BlobId], None] = lambda _: None
+        self._node = node
+        self._serial = count()
+        self._kept: dict[BlobId, _Kept] = {}
+        self._downloads: dict[BlobId, _Download] = {}
+        self._asked_agent: defaultdict[BlobId, list[Then]] = defaultdict(list)
+        self._most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4
+        node.on({Fetch: self._on_fetch, Piece: self._on_piece, Free: self._on_free})
+        node.on({Locate: self._on_locate, Located: self._on_located})
+
+    def keep(self, content: int | Sequence[Buffer]) -> Blob:
+        """Own these bytes, or this memory file, until `free`."""
+        held: int | bytes
+        if not isinstance(content, int):
+            file = blobs.file_holding(content) if self._has_spare_files else None
+            held = b"".join(content) if file is None else file
+        elif self._has_spare_files:
+            held = content
+        else:
+            with open(content, "rb") as reader:
+                reader.seek(0)
+                held = reader.read()
+        return self._register(BlobId(self._node.pe, next(self._serial)), held)
+
+    def parcel(self, packed: bytes | Packed, directory: str | None = None) -> Payload:
+        """The travelling form of a packed value. If its body is a blob, the caller frees that."""
+        if isinstance(packed, bytes):
+            return Parcel(packed, (), directory) if directory else packed
+        body = self.keep(packed.parts) if packed.size > INLINE_BYTES else b"".join(packed.parts)
+        return Parcel(body, tuple({s.blob.id: s.blob for s in packed.shared}.items()), directory)
+
+    def free(self, value: object) -> None:
+        """Let go of whatever blobs a payload or a result owns, on any PE."""
+        if isinstance(value, Parcel):
+            value = value.body
+        if isinstance(value, Blob):
+            self._node.send(value.id.owner, Free(value.id))
+        elif isinstance(value, list):
+            for part in value:
+                self.free(part)
+
+    def localize(self, blob: Blob, then: Then, for_whole_host: bool = True) -> None:
+        assert self.host is not None
+        if kept := self._kept.get(blob.id):
+            then(kept.content if isinstance(kept.content, bytes) else kept.blob)
+        elif blob.host == self.host.name and blob.is_readable_here():
+            then(blob)
+        elif for_whole_host and blob.host != self.host.name and self._node.pe != self.host.agent_pe:
+            if blob.id not in self._asked_agent:
+                self._node.send(self.host.agent_pe, Locate(blob))
+            self._asked_agent[blob.id].append(then)
+        else:
+            self._download(blob, then)
+
+    def localize_all(
+        self, wanted: Sequence[Blob], then: Callable[[dict[BlobId, Local]], None], shared: bool
+    ) -> None:
+        missing = {blob.id: blob for blob in wanted}
+        found: dict[BlobId, Local] = {}
+
+        def collect(name: BlobId) -> Then:
+            def on_local(local: Local) -> None:
+                found[name] = local
+                if len(found) == len(missing):
+                    then(found)
+
+            return on_local
+
+        if not missing:
+            then(found)
+        for name, blob in missing.items():
+            self.localize(blob, collect(name), shared)
+
+    @property
+    def _has_spare_files(self) -> bool:
+        return len(self._kept) + len(self._downloads) < self._most_files
+
+    def _register(self, name: BlobId, content: int | bytes) -> Blob:
+        assert self.host is not None
+        if isinstance(content, bytes):
+            blob = Blob(name, len(content), self.host.name)
+        else:
+            file = os.fstat(content)
+            path = f"/proc/{os.getpid()}/fd/{content}"
+            blob = Blob(name, file.st_size, self.host.name, path, file.st_ino)
+        self._kept[name] = _Kept(blob, content)
+        return blob
+
+    def _download(self, blob: Blob, then: Then) -> None:
+        if blob.id not in self._downloads:
+            file = blobs.file_holding([]) if self._has_spare_files else None
+            self._downloads[blob.id] = _Download(blob, [], bytearray() if file is None else file)
+            self._request_pieces(self._downloads[blob.id])
+        self._downloads[blob.id].waiting.append(then)
+
+    def _request_pieces(self, download: _Download) -> None:
+        limit = min(download.blob.size, download.received + _PIECES_IN_FLIGHT * _PIECE)
+        while download.requested < limit:
+            self._node.send(download.blob.id.owner, Fetch(download.blob.id, download.requested))
+            download.requested += _PIECE
+
+    def _on_fetch(self, request: Fetch) -> None:
+        data = b""
+        if kept := self._kept.get(request.blob):
+            kept.copied_by.add(self._node.sender)
+            if isinstance(kept.content, bytes):
+                data = kept.content[request.offset : request.offset + _PIECE]
+            else:
+                data = os.pread(kept.content, _PIECE, request.offset)
+        self._node.send(self._node.sender, Piece(request.blob, data))
+
+    def _on_piece(self, piece: Piece) -> None:
+        download = self._downloads.get(piece.blob)
+        if download is None:
+            return
+        self._append(download, piece.data)
+        if piece.data and download.received < download.blob.size:
+            self._request_pieces(download)
+            return
+        del self._downloads[piece.blob]
+        content = download.content if isinstance(download.content, int) else bytes(download.content)
+        copy = self._register(piece.blob, content)
+        local = copy if copy.path else content
+        if not piece.data:
+            self._drop(piece.blob)
+            local = b""
+        for then in download.waiting:
+            then(local)  # type: ignore[arg-type]
+
+    def _append(self, download: _Download, data: bytes) -> None:
+        if isinstance(download.content, int):
+            try:
+                blobs.write_all(download.content, data)
+            except OSError:
+                with open(download.content, "rb") as reader:
+                    reader.seek(0)
+                    download.content = bytearray(reader.read(download.received))
+        if isinstance(download.content, bytearray):
+            download.content += data
+        download.received += len(data)
+
+    def _on_locate(self, request: Locate) -> None:
+        asker = self._node.sender
+
+        def answer(local: Local) -> None:
+            self._node.send(
+                asker, Located(request.blob, local if isinstance(local, Blob) else None)
+            )
+
+        self.localize(request.blob, answer)
+
+    def _on_located(self, answer: Located) -> None:
+        for then in self._asked_agent.pop(answer.blob.id):
+            if answer.copy and answer.copy.is_readable_here():
+                then(answer.copy)
+            else:
+                self._download(answer.blob, then)
+
+    def _on_free(self, request: Free) -> None:
+        self._drop(request.blob)
+        self.on_freed(request.blob)
+
+    def _drop(self, name: BlobId) -> None:
+        if kept := self._kept.pop(name, None):
+            if isinstance(kept.content, int):
+                os.close(kept.content)
+            for pe in kept.copied_by:
+                self._node.send(pe, Free(name))

@@ -1,0 +1,167 @@
+"""A worker PE: supervises the runners that the scheduler puts here, and watches its GPU."""
+
+import os
+import socket
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import get_args
+
+from ..core import messages as m
+from ..core.cluster import Device
+from ..core.errors import GpuSchedError
+from ..core.readings import GpuReading
+from ..hardware import gpu_locks, usage
+from ..runner import environment, failures, protocol
+from ..runner.blobs import Blob, BlobId, Buffer
+from ..runner.execution import Executor
+from ..runner.handle import RunnerHandle
+from ..runner.serialize import Parcel, Payload, pack, parts_of
+from .inline import InlineRunner
+from .letters import Bind
+from .node import SCHEDULER_PE, Node, say
+from .storage import Local, Storage
+
+_READING_SECONDS = 0.4
+
+
+class Worker:
+    def __init__(self, node: Node, storage: Storage, bind: Bind) -> None:
+        self.node = node
+        self.loop, self.pe, self.pes, self.script = node.loop, node.pe, node.pes, node.script
+        self.label_output = bind.settings.label_output
+        endpoint = node.runtime.endpoint
+        self.address = endpoint[0] if endpoint else socket.gethostname()
+        self.device: Device | None = next((d for d in bind.host.devices if d.pe == self.pe), None)
+        self.initialised: dict[str, Executor] = {}
+        """By setup, for the tasks that run in this PE itself."""
+        self._storage = storage
+        self._pids = bind.pids
+        self._runners: dict[int, RunnerHandle | InlineRunner] = {}
+        self._globals: dict[tuple[str, str], protocol.UpdateGlobal] = {}
+        self._locks = _Locks()
+        self._shared_in_runners: set[BlobId] = set()
+        self._last_reading = 0.0
+        storage.on_freed = self._on_freed
+        node.on(dict.fromkeys(get_args(m.RunnerCommand), self._on_command))
+        if self.device and (gpu := self.device.gpu):
+            os.environ.update(environment.binding((self.device.cuda_names[gpu.uuid],)))
+            self.loop.every(_READING_SECONDS, self._observe_gpu)
+            self._observe_gpu()
+        elif bind.host.devices and bind.host.devices[0].gpu:
+            os.environ.update(environment.binding(()))  # A spare PE keeps off the others' GPUs.
+
+    def report(self, event: object) -> None:
+        if isinstance(event, m.Failed | m.Exited):
+            # The scheduler judges a failure by the state of the GPU at that moment.
+            routine = isinstance(event, m.Failed) and event.failure.cause is m.Cause.ERROR
+            if not routine or time.monotonic() - self._last_reading > 0.01:
+                self._observe_gpu()
+        if isinstance(event, m.Exited):
+            self._runners.pop(event.runner, None)
+            self._locks.release(event.runner)
+            if not any(isinstance(runner, InlineRunner) for runner in self._runners.values()):
+                self.initialised.clear()
+        self.node.send(SCHEDULER_PE, event)
+
+    def write(self, text: str, error: bool) -> None:
+        stream = sys.stderr if error else sys.stdout
+        stream.write(text)
+        stream.flush()
+
+    def keep_result(self, content: int | Sequence[Buffer]) -> Blob:
+        return self._storage.keep(content)
+
+    def localize(self, payloads: list[Payload], then: Callable[[list[Payload]], None]) -> None:
+        parcels = [payload for payload in payloads if isinstance(payload, Parcel)]
+        shared = [data for parcel in parcels for _, data in parcel.shared if isinstance(data, Blob)]
+        self._shared_in_runners.update(blob.id for blob in shared)
+
+        def substitute(found: dict[BlobId, Local]) -> None:
+            def local(parcel: Parcel) -> Parcel:
+                body = found[parcel.body.id] if isinstance(parcel.body, Blob) else parcel.body
+                values = tuple((name, found[name]) for name, _ in parcel.shared)
+                return Parcel(body, values, parcel.directory)
+
+            then([p if isinstance(p, bytes) else local(p) for p in payloads] if found else payloads)
+
+        bodies = [parcel.body for parcel in parcels if isinstance(parcel.body, Blob)]
+        self._storage.localize_all(bodies + shared, substitute, shared=True)
+
+    def update_global(self, module: str, name: str, value: object) -> None:
+        """Pass on what `updateGlobals` gave this PE, to today's runners and to later ones."""
+        try:
+            packed = pack(value)
+            if not isinstance(packed, bytes) and packed.shared:
+                raise GpuSchedError("it holds a handle from pool.put")
+        except Exception as error:
+            say(f"updateGlobals: {name} does not reach the runners, as {error}.")
+            return
+        order = protocol.UpdateGlobal(module, name, b"".join(parts_of(packed)))
+        self._globals[module, name] = order
+        self._tell_all(order)
+
+    def _on_command(self, command: m.RunnerCommand) -> None:
+        if isinstance(command, m.Start):
+            self._start(command.runner, command.spec)
+        elif runner := self._runners.get(command.runner):  # It may have exited meanwhile.
+            runner.obey(command)
+
+    def _start(self, runner: int, spec: m.RunnerSpec) -> None:
+        now = time.time()
+        try:
+            self._locks.acquire(runner, spec)
+            if not spec.isolate:
+                self._runners[runner] = InlineRunner(self, runner, spec)
+                return
+            self._runners[runner] = handle = RunnerHandle(self, runner, spec)
+        except gpu_locks.GpuTakenError:
+            # Another run was quicker. The reading that follows the exit keeps tasks away.
+            self.report(m.Exited(runner))
+            for device in spec.place.devices:
+                self.node.send(SCHEDULER_PE, m.GpuObserved(device, GpuReading(other_run=True)))
+        except (OSError, GpuSchedError) as error:
+            failure = failures.from_exception(error, m.Cause.SETUP, "no runner could be started: ")
+            self.report(m.Exited(runner, None, failure, now, now))
+        else:
+            for order in self._globals.values():
+                handle.tell(order)
+
+    def _on_freed(self, blob: BlobId) -> None:
+        if blob in self._shared_in_runners:
+            self._shared_in_runners.remove(blob)
+            self._tell_all(protocol.Forget(blob))
+
+    def _tell_all(self, order: protocol.Order) -> None:
+        for runner in self._runners.values():
+            runner.tell(order)
+
+    def _observe_gpu(self) -> None:
+        if self.device and self.device.gpu:
+            self._last_reading = time.monotonic()
+            reading = usage.read_gpu(self.device.gpu, self._pids)
+            self.node.send(SCHEDULER_PE, m.GpuObserved(self.device.id, reading))
+
+
+class _Locks:
+    """A GPU's lock is held while any runner of this worker is on it."""
+
+    def __init__(self) -> None:
+        self._descriptors: dict[str, int | None] = {}
+        self._users: Counter[str] = Counter()
+        self._held_by: dict[int, list[str]] = {}
+
+    def acquire(self, runner: int, spec: m.RunnerSpec) -> None:
+        held = self._held_by[runner] = []
+        for uuid in spec.gpu_uuids:
+            if not self._users[uuid]:
+                self._descriptors[uuid] = gpu_locks.lock(uuid, spec.lock_alone)
+            self._users[uuid] += 1
+            held.append(uuid)
+
+    def release(self, runner: int) -> None:
+        for uuid in self._held_by.pop(runner, ()):
+            self._users[uuid] -= 1
+            if not self._users[uuid] and (descriptor := self._descriptors.pop(uuid)) is not None:
+                os.close(descriptor)

@@ -1,0 +1,37 @@
+"""How many tasks a runner holds, so that it never waits and never hoards."""
+
+import math
+
+from .jobs import Job
+
+HORIZON = 0.04
+"""Seconds of work that a runner holds: long against a round trip, short against a person."""
+MAX_DEPTH = 1000
+MAX_BYTES = 1 << 20
+
+
+def depth(job: Job, task_size: int = 1) -> int:
+    """The tasks that one runner should hold, the running one included."""
+    spec = job.spec
+    if not spec.isolate:
+        return 1  # A task in the PE may wait for the very task behind it.
+    if spec.chunksize:
+        return min(spec.chunksize, MAX_DEPTH)
+    if job.task_seconds is None:
+        return 1
+    if job.task_seconds > HORIZON:
+        # Holding nothing back keeps the input order exact, and costs only a round trip.
+        return 2 if spec.caller_computes else 1
+    by_time = math.ceil(HORIZON / max(job.task_seconds, 1e-9)) + 1
+    return max(2, min(by_time, MAX_DEPTH, MAX_BYTES // max(task_size, 1), 4 * job.done))
+
+
+def patience(job: Job) -> float:
+    """How long one task may hold up those behind it."""
+    return 2 * (job.task_seconds or 0) + HORIZON / 2
+
+
+def appetite(job: Job, workers: int) -> int:
+    """How far a caller should read ahead. It grows with the work done, like TCP's window."""
+    width = max(job.active, workers) + 1
+    return min(2 * width * (depth(job) + 1), 4 * width + job.done)

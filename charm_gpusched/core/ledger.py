@@ -1,0 +1,261 @@
+"""The books: what is free on each host, and whether a bundle fits there."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from enum import Enum
+from itertools import combinations
+from math import ceil
+
+from .cluster import Cluster, Device, Host, names_device, names_host
+from .health import GpuHealth, HostHealth
+from .resources import WHOLE, Resources, units
+
+
+@dataclass(frozen=True)
+class Wishes:
+    """What a retry wants on top of the task's request."""
+
+    avoid: frozenset[str] = frozenset()
+    whole_card: bool = False
+    card_size: int = 0
+    free_bytes: int = 0
+    fresh_runner: bool = False
+
+
+NO_WISHES = Wishes()
+
+
+@dataclass(frozen=True)
+class Grant:
+    """What one runner holds. Hand it back to the ledger that it was taken from."""
+
+    host: str
+    devices: tuple[Device, ...]
+    share: int
+    """Of each of the devices."""
+    gpu_bytes: int
+    cpu_units: int
+    host_bytes: int
+    cores: tuple[int, ...]
+    threads: int
+
+    @property
+    def device_ids(self) -> tuple[str, ...]:
+        return tuple([device.id for device in self.devices])
+
+
+class Lack(Enum):
+    """Why a bundle does not fit on a host."""
+
+    GPUS = "a free GPU"
+    CPUS = "free CPUs"
+    MEMORY = "free memory in the host's budget"
+    REAL_MEMORY = "the host's real memory, which is short"
+    WORKERS = "a worker PE"
+
+
+@dataclass(eq=False)
+class CardAccount:
+    device: Device
+    health: GpuHealth
+    free_share: int = WHOLE
+    booked_bytes: int = 0
+
+
+@dataclass(eq=False)
+class HostAccount:
+    host: Host
+    health: HostHealth
+    cards: list[CardAccount]
+    free_cpu_units: int
+    free_bytes: int
+    core_load: dict[int, int] = field(default_factory=dict)
+
+    @property
+    def free_share(self) -> int:
+        return sum(card.free_share for card in self.cards)
+
+
+class Ledger:
+    """One set of books.
+
+    The scheduler keeps three over the same health records, and asks each the same question: the
+    live one (does it fit now?), an empty one (will it, once our own tasks end?), and an empty
+    one that is `hopeful` that drains and other people's processes will pass (can it ever?).
+    """
+
+    def __init__(
+        self,
+        cluster: Cluster,
+        gpus: dict[str, GpuHealth] | None = None,
+        hosts: dict[str, HostHealth] | None = None,
+        hopeful: bool = False,
+    ) -> None:
+        self._hopeful = hopeful
+        self.cards = {
+            device.id: CardAccount(device, gpus[device.id] if gpus else GpuHealth(device, 0))
+            for device in cluster.devices
+        }
+        self.hosts = {
+            host.name: HostAccount(
+                host,
+                hosts[host.name] if hosts else HostHealth(),
+                [self.cards[device.id] for device in host.devices],
+                units(host.cpus),
+                host.memory,
+                dict.fromkeys(host.cores, 0),
+            )
+            for host in cluster.hosts
+        }
+        # Both are in turn order, the host that was used longest ago first.
+        self._all_hosts = dict(self.hosts)
+        self._hosts_with_free_cards = {n: host for n, host in self.hosts.items() if host.cards}
+
+    def candidates(self, bundle: Resources) -> Iterable[HostAccount]:
+        """The hosts worth asking. Leaving out the full ones keeps a large cluster cheap."""
+        return (self._hosts_with_free_cards if bundle.cards else self._all_hosts).values()
+
+    def fit(
+        self,
+        account: HostAccount,
+        bundle: Resources,
+        wishes: Wishes = NO_WISHES,
+        preferred: Sequence[str] = (),
+    ) -> Grant | Lack:
+        """The grant that this host could give now, or what it lacks. Nothing is booked."""
+        host = account.host
+        if not host.worker_pes:
+            return Lack.WORKERS
+        cards = self._choose_cards(account, bundle, wishes, preferred)
+        if cards is None:
+            return Lack.GPUS
+        if bundle.cpu_units > max(0, account.free_cpu_units):
+            return Lack.CPUS
+        if bundle.host_bytes > max(0, account.free_bytes):
+            return Lack.MEMORY
+        if not account.health.has_room_for(account.health.working + 1):
+            return Lack.REAL_MEMORY
+        share = _share(cards[0], bundle, wishes) if cards else 0
+        devices = tuple([card.device for card in cards])
+        return Grant(
+            host.name,
+            devices,
+            share,
+            bundle.gpu_bytes,
+            bundle.cpu_units,
+            bundle.host_bytes,
+            *_cores(account, bundle, devices, share),
+        )
+
+    def has_free(self, grant: Grant) -> bool:
+        """Whether these very amounts are unbooked."""
+        account = self.hosts[grant.host]
+        return (
+            grant.cpu_units <= account.free_cpu_units
+            and grant.host_bytes <= account.free_bytes
+            and all(self.cards[d.id].free_share >= grant.share for d in grant.devices)
+        )
+
+    def take(self, grant: Grant) -> None:
+        self._book(grant, 1)
+
+    def release(self, grant: Grant) -> None:
+        self._book(grant, -1)
+
+    def _book(self, grant: Grant, sign: int) -> None:
+        account = self.hosts[grant.host]
+        account.free_cpu_units -= sign * grant.cpu_units
+        account.free_bytes -= sign * grant.host_bytes
+        for core in grant.cores:
+            account.core_load[core] += sign
+        for device in grant.devices:
+            card = self.cards[device.id]
+            card.free_share -= sign * grant.share
+            card.booked_bytes += sign * grant.gpu_bytes
+        if sign > 0:
+            self._all_hosts[grant.host] = self._all_hosts.pop(grant.host)
+            self._hosts_with_free_cards.pop(grant.host, None)
+        if any(card.free_share > 0 for card in account.cards):
+            self._hosts_with_free_cards[grant.host] = account
+
+    def _choose_cards(
+        self, account: HostAccount, bundle: Resources, wishes: Wishes, preferred: Sequence[str]
+    ) -> list[CardAccount] | None:
+        pin = None if bundle.device is None else str(bundle.device)
+        pinned = [c for c in account.cards if pin is None or names_device(pin, c.device)]
+        if not bundle.cards:
+            return [] if pin is None or pinned or names_host(pin, account.host.name) else None
+        pool = pinned if bundle.cards == 1 else account.cards
+        free = [card for card in pool if self._takes(card, bundle, wishes)]
+        free.sort(key=lambda card: (card.device.id not in preferred, -card.free_share))
+        if bundle.cards == 1:
+            return free[:1] or None
+        sets = [_closest(lead, free, bundle.cards) for lead in free if lead in pinned]
+        return max((s for s in sets if len(s) == bundle.cards), key=_connectedness, default=None)
+
+    def _takes(self, card: CardAccount, bundle: Resources, wishes: Wishes) -> bool:
+        health = card.health
+        if card.free_share <= 0 or health.quarantined or card.device.id in wishes.avoid:
+            return False
+        if card.device.gpu is None and bundle.needs_real_gpu:
+            return False
+        if not self._hopeful and not health.admits(bool(bundle.gpu_bytes)):
+            return False
+        room = health.size if self._hopeful else health.room
+        return (
+            _share(card, bundle, wishes) <= card.free_share
+            and (not bundle.gpu_bytes or bundle.gpu_bytes + card.booked_bytes <= room)
+            and wishes.card_size <= health.size
+            and wishes.free_bytes <= room
+        )
+
+
+def _share(card: CardAccount, bundle: Resources, wishes: Wishes) -> int:
+    gpu = card.device.gpu
+    if gpu is None or gpu.exclusive_process or wishes.whole_card:
+        return WHOLE
+    return bundle.share_of(gpu.memory)
+
+
+def _link(one: CardAccount, other: CardAccount) -> int:
+    assert one.device.gpu and other.device.gpu
+    return one.device.gpu.links.get(other.device.gpu.uuid, 0)
+
+
+def _closest(lead: CardAccount, free: list[CardAccount], count: int) -> list[CardAccount]:
+    """Grow a set from one card, always by the best-connected one that the lead's PE can see."""
+    # CUDA gives a process a single MIG slice, so slices cannot be combined.
+    others = [
+        card
+        for card in free
+        if card.device.gpu
+        and card.device.gpu.slice is None
+        and card.device.gpu.uuid in lead.device.cuda_names
+    ]
+    if lead not in others:
+        return []
+    chosen = [others.pop(others.index(lead))]
+    while others and len(chosen) < count:
+        chosen.append(max(others, key=lambda card: sum(_link(card, have) for have in chosen)))
+        others.remove(chosen[-1])
+    return chosen
+
+
+def _connectedness(cards: list[CardAccount]) -> tuple[int, int]:
+    links = [_link(one, other) for one, other in combinations(cards, 2)]
+    return min(links), sum(links)
+
+
+def _cores(
+    account: HostAccount, bundle: Resources, devices: tuple[Device, ...], share: int
+) -> tuple[tuple[int, ...], int]:
+    """The cores that a runner may use, and how many threads it should start."""
+    own = {core for device in devices for core in device.cores}
+    if not bundle.cpu_units:
+        fair = account.host.cpus * len(devices) / len(account.cards)
+        return tuple(sorted(own)), max(1, int(min(len(own), fair) * share / WHOLE))
+    near = {core for device in devices if device.gpu for core in device.gpu.near_cores}
+    load = account.core_load
+    best = sorted(load, key=lambda core: (load[core], core not in own, core not in near))
+    wanted = bundle.cpu_units / WHOLE
+    return tuple(sorted(best[: ceil(wanted)])), max(1, int(wanted))

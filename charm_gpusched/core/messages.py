@@ -1,0 +1,319 @@
+"""The core's vocabulary: the events that it takes and the commands that it gives.
+
+Functions, items and results are `object` here. The core passes them on without looking inside.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+from .readings import GpuReading, MemoryReading
+from .resources import Request
+
+
+class Cause(IntEnum):
+    """Why an attempt failed. When ranks of a group disagree, the lowest is the root cause."""
+
+    SETUP = 0
+    """The script, the function or the initializer cannot be loaded, so no task can run."""
+    CRASH = 1
+    OUT_OF_MEMORY = 2
+    BROKEN_CONTEXT = 3
+    TIMEOUT = 4
+    RETRY_ON = 5
+    ERROR = 6
+    UNSCHEDULABLE = 7
+    CANCELLED = 8
+
+    @property
+    def spoils_runner(self) -> bool:
+        return self in (Cause.SETUP, Cause.OUT_OF_MEMORY, Cause.BROKEN_CONTEXT)
+
+
+class Place(NamedTuple):
+    """Where an attempt ran."""
+
+    host: str
+    devices: tuple[str, ...] = ()
+    gpu_ids: tuple[int, ...] = ()
+
+    def __str__(self) -> str:
+        return f"{'GPU ' if self.gpu_ids else ''}{', '.join(self.devices) or self.host}"
+
+
+@dataclass(frozen=True)
+class Failure:
+    cause: Cause
+    message: str
+    traceback: str = ""
+    error: bytes | None = None
+    """The task's own exception, serialised."""
+    place: Place | None = None
+
+
+@dataclass(frozen=True)
+class JobSpec:
+    function: str
+    """A name for messages."""
+    program: object = None
+    setup: str = ""
+    """Equal for jobs whose initializer and initargs are, so that they can share runners."""
+    isolate: bool = True
+    ncores: int | None = None
+    chunksize: int | None = None
+    retries: int = 0
+    retry_timeouts: bool = False
+    maxtasksperchild: int | None = None
+    max_failures: int | None = None
+    stop_early: bool = False
+    """Whether to give up if the first several tasks all fail."""
+    caller_computes: bool = False
+    """Whether the caller may keep the scheduler waiting, so workers should hold a spare task."""
+    nesting: int = 0
+    total: int | None = None
+    progress: bool = True
+
+
+@dataclass(frozen=True)
+class Rank:
+    rank: int
+    world_size: int
+    mpi: bool
+
+
+@dataclass(frozen=True)
+class RunnerSpec:
+    place: Place
+    gpu_uuids: tuple[str, ...]
+    cuda_names: tuple[str, ...]
+    gpu_fraction: float
+    cores: tuple[int, ...]
+    threads: int
+    isolate: bool = True
+    lock_alone: bool = False
+    rank: Rank | None = None
+
+
+# Events from callers.
+
+
+class JobOpened(NamedTuple):
+    job: int
+    spec: JobSpec
+
+
+class Submitted(NamedTuple):
+    job: int
+    request: Request
+    indices: Sequence[int]
+    payloads: Sequence[object]
+    sizes: Sequence[int]
+
+
+class Rejected(NamedTuple):
+    """A task that failed before it could be submitted."""
+
+    job: int
+    task: int
+    failure: Failure
+
+
+class Restored(NamedTuple):
+    """Tasks that a checkpoint answered."""
+
+    job: int
+    tasks: int
+
+
+class JobClosed(NamedTuple):
+    """No more tasks will come."""
+
+    job: int
+
+
+class JobCancelled(NamedTuple):
+    job: int
+
+
+class Control(NamedTuple):
+    """A drain, resume or cancel. The `Answer` carries the same ticket."""
+
+    ticket: object
+    verb: str
+    target: str
+    graceful: bool = False
+
+
+# Events from workers. Their times are the Unix times of their host.
+
+
+class Finished(NamedTuple):
+    runner: int
+    indices: Sequence[int]
+    values: Sequence[object]
+    starts: Sequence[float]
+    ends: Sequence[float]
+
+
+class Failed(NamedTuple):
+    runner: int
+    task: int
+    failure: Failure
+    start: float
+    end: float
+
+
+class Returned(NamedTuple):
+    """Tasks that have not started, and now never will in this runner."""
+
+    runner: int
+    indices: Sequence[int]
+
+
+class Exited(NamedTuple):
+    """The runner and all its descendants have gone. Without a failure, it was asked to."""
+
+    runner: int
+    task: int | None = None
+    failure: Failure | None = None
+    start: float = 0
+    end: float = 0
+
+
+class RankReady(NamedTuple):
+    runner: int
+    rendezvous: object
+
+
+class Suspended(NamedTuple):
+    """A task in a worker PE waits for the pool, and needs nothing meanwhile."""
+
+    runner: int
+
+
+class Woken(NamedTuple):
+    """It would go on, once it has its resources back."""
+
+    runner: int
+
+
+class GpuObserved(NamedTuple):
+    device: str
+    reading: GpuReading
+
+
+class MemoryObserved(NamedTuple):
+    host: str
+    reading: MemoryReading
+
+
+class Tick(NamedTuple):
+    """Time has passed."""
+
+
+class Shutdown(NamedTuple):
+    """The program is ending."""
+
+
+# Commands for a worker, each about one runner.
+
+
+class Start(NamedTuple):
+    runner: int
+    spec: RunnerSpec
+
+
+class Join(NamedTuple):
+    runner: int
+    rendezvous: object
+
+
+class Assign(NamedTuple):
+    runner: int
+    job: int
+    program: object
+    cores: tuple[int, ...]
+
+
+class Feed(NamedTuple):
+    runner: int
+    tasks: Sequence[tuple[int, int, object]]
+    """The index, attempt and payload of each."""
+    expected: float
+    """Seconds that a task should take."""
+    patience: float
+    """Seconds that one may take before those behind it are returned."""
+
+
+class Recall(NamedTuple):
+    """Return the tasks behind the first. Always answered with `Returned`."""
+
+    runner: int
+
+
+class Evict(NamedTuple):
+    """Get rid of these tasks, killing the runner if it is inside one."""
+
+    runner: int
+    indices: frozenset[int]
+
+
+class Stop(NamedTuple):
+    runner: int
+    kill: bool
+    """False gives an idle runner a moment to close its files."""
+
+
+class Proceed(NamedTuple):
+    runner: int
+
+
+RunnerCommand = Start | Join | Assign | Feed | Recall | Evict | Stop | Proceed
+
+
+# Commands for the caller of a job.
+
+
+class Deliver(NamedTuple):
+    job: int
+    indices: Sequence[int]
+    values: Sequence[object]
+    """A group's value is a list by rank."""
+    place: Place | None
+    appetite: int
+    """How many unfinished tasks keep this job's runners busy."""
+
+
+class Fail(NamedTuple):
+    job: int
+    task: int
+    failure: Failure
+
+
+class Abort(NamedTuple):
+    """Every task of the job that has not ended yet ends with this."""
+
+    job: int
+    failure: Failure
+
+
+class Answer(NamedTuple):
+    ticket: object
+    ok: bool
+    message: str
+    pending: bool = False
+
+
+@dataclass
+class Commands:
+    """All that follows from some events, each list in order."""
+
+    for_workers: list[tuple[int, RunnerCommand]] = field(default_factory=list)
+    """Each with the worker's PE."""
+    for_callers: list[Deliver | Fail | Abort] = field(default_factory=list)
+    answers: list[Answer] = field(default_factory=list)
+    notices: list[str] = field(default_factory=list)
+    log: list[Mapping[str, Any]] = field(default_factory=list)
+    unwanted: list[object] = field(default_factory=list)
+    """Results that nobody will get, whose memory can go."""

@@ -1,0 +1,141 @@
+"""Finds hosts for a request, or says why there are none."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from .cluster import names_device, names_host
+from .health import GpuHealth
+from .ledger import NO_WISHES, Grant, HostAccount, Lack, Ledger, Wishes
+from .resources import PlacementGroup, Request, Resources
+from .text import counted, format_size
+
+_BACKTRACKS = 500
+"""Packing is hard in general, so the search gives up after this many second thoughts."""
+
+
+def place(
+    ledger: Ledger, request: Request, wishes: Wishes = NO_WISHES, like: Ledger | None = None
+) -> list[Grant] | None:
+    """One grant for each bundle, all or none. Nothing is booked.
+
+    With `like`, the hosts and cards that are freest in that other ledger are tried first.
+    """
+    if isinstance(request, Resources) and like is None:
+        for account in ledger.candidates(request):
+            if isinstance(grant := ledger.fit(account, request, wishes), Grant):
+                return [grant]
+        return None
+    group = request if isinstance(request, PlacementGroup) else PlacementGroup([request])
+    search = _Search(ledger, group, wishes, like or ledger)
+    if group.strategy.endswith("PACK"):
+        for account in search.hosts:
+            if grants := search.run([account]):
+                return grants
+    return None if group.strategy == "STRICT_PACK" else search.run(search.hosts)
+
+
+class _Search:
+    """Depth first, the hardest bundle first, booking as it goes and unbooking at the end."""
+
+    def __init__(self, ledger: Ledger, group: PlacementGroup, wishes: Wishes, like: Ledger) -> None:
+        self._ledger = ledger
+        self._group = group
+        self._wishes = wishes
+        self._like = like
+        self._ranks = sorted(range(len(group.bundles)), key=lambda r: _ease(group.bundles[r]))
+        self._booked: list[Grant] = []
+        by_room = sorted(like.hosts.values(), key=lambda h: (-h.free_share, -h.free_cpu_units))
+        self.hosts = [ledger.hosts[account.host.name] for account in by_room]
+
+    def run(self, hosts: Sequence[HostAccount]) -> list[Grant] | None:
+        choices = [self._choices(hosts)]
+        backtracks = 0
+        while choices and len(self._booked) < len(self._ranks) and backtracks < _BACKTRACKS:
+            if grant := next(choices[-1], None):
+                self._ledger.take(grant)
+                self._booked.append(grant)
+                choices.append(self._choices(hosts))
+            else:
+                choices.pop()
+                backtracks += 1
+                if self._booked:
+                    self._ledger.release(self._booked.pop())
+        by_rank = dict(zip(self._ranks, self._booked, strict=False))
+        while self._booked:
+            self._ledger.release(self._booked.pop())
+        complete = len(by_rank) == len(self._ranks)
+        return [by_rank[rank] for rank in range(len(by_rank))] if complete else None
+
+    def _choices(self, hosts: Sequence[HostAccount]) -> Iterator[Grant]:
+        """The places for the next bundle, in the strategy's order."""
+        bundle = self._group.bundles[self._ranks[len(self._booked)]]
+        used = Counter(grant.host for grant in self._booked)
+        direction = 1 if self._group.strategy.endswith("SPREAD") else -1
+        for account in sorted(hosts, key=lambda account: direction * used[account.host.name]):
+            name = account.host.name
+            if self._group.strategy == "STRICT_SPREAD" and used[name]:
+                return
+            free = [card.device.id for card in self._like.hosts[name].cards if card.free_share > 0]
+            if isinstance(grant := self._ledger.fit(account, bundle, self._wishes, free), Grant):
+                yield grant
+
+
+def _ease(bundle: Resources) -> tuple[float, ...]:
+    gpus = 1 if bundle.gpus is None else bundle.gpus
+    return bundle.device is None, -gpus, -bundle.gpu_bytes, -bundle.cpu_units, -bundle.host_bytes
+
+
+def why_never(hopeful: Ledger, request: Request) -> str | None:
+    """Why a request can never run, with the most that any host has; None if it can."""
+    if place(hopeful, request):
+        return None
+    hosts = [account for account in hopeful.hosts.values() if account.host.worker_pes]
+    cards = list(hopeful.cards.values())
+    for pin in (str(b.device) for b in request.bundles if b.device is not None):
+        known = any(names_device(pin, card.device) for card in cards)
+        if not known and not any(names_host(pin, name) for name in hopeful.hosts):
+            listing = ", ".join(hopeful.cards)
+            return f"{request!r} can never run: {pin!r} is none of this run's GPUs ({listing})."
+    working = [[c for c in h.cards if c.device.gpu and not c.health.quarantined] for h in hosts]
+    largest = max((card.health.size for host in working for card in host), default=0)
+    most = [
+        counted(max(map(len, working)), "GPU") + (f" of {format_size(largest)}" if largest else ""),
+        f"{max(account.host.cpus for account in hosts):g} CPUs",
+        f"{format_size(max(account.host.memory for account in hosts))} of memory",
+    ]
+    reason = f"{request!r} can never run: the most that any host has is {', '.join(most)}"
+    if isinstance(request, PlacementGroup):
+        reason += f"; in all there are {counted(len(hosts), 'host')}"
+        reason += f" and {counted(len(cards), 'worker')}"
+    lost = [f"{c.device.id} ({c.health.quarantined})" for c in cards if c.health.quarantined]
+    return reason + (f". Quarantined: {', '.join(lost)}." if lost else ".")
+
+
+def why_not_now(live: Ledger, request: Request, wishes: Wishes) -> str:
+    """What a request is waiting for."""
+    fits = [live.fit(h, b, wishes) for b in set(request.bundles) for h in live.hosts.values()]
+    lacks = [lack.value for lack in Lack if lack in fits and lack is not Lack.WORKERS]
+    if wishes.free_bytes:
+        reason = f"waits for a GPU with {format_size(wishes.free_bytes)} free, after others took it"
+    elif isinstance(request, PlacementGroup):
+        reason = "waits for room for all of its bundles at once"
+    elif any(isinstance(fit, Grant) for fit in fits):
+        reason = "waits for an earlier, larger request to start"
+    else:
+        reason = f"waits for {' or '.join(lacks)}"
+    bundles = [bundle for bundle in request.bundles if bundle.cards]
+    held = [_held_by(card.health, bundles) for card in live.cards.values()] if bundles else []
+    details = [detail for detail in held if detail]
+    more = f"; and {len(details) - 8} more" if len(details) > 8 else ""
+    return f"{request!r} {reason}" + (f": {'; '.join(details[:8])}{more}" if details else "")
+
+
+def _held_by(health: GpuHealth, bundles: list[Resources]) -> str | None:
+    name = health.device.id
+    if health.state == "drained":
+        return f"{name} is drained (undo with `charm-gpusched resume {name}`)"
+    if health.state != "usable":
+        return f"{name} is {health.state} ({health.reason})"
+    if any(health.room < bundle.gpu_bytes <= health.size for bundle in bundles):
+        return f"{name} has only {format_size(health.room)} that others do not use"
+    return None

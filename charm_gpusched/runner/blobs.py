@@ -1,0 +1,94 @@
+"""Large values in shared memory.
+
+A blob is an anonymous memory file, which other processes of the host open through /proc. It has
+no name in /dev/shm, so the size of that does not matter and no kill can leave a file behind.
+"""
+
+import ctypes
+import mmap
+import os
+import weakref
+from collections.abc import Iterable
+from typing import NamedTuple
+
+Buffer = bytes | bytearray | memoryview
+
+# Python's own mmap keeps a descriptor open for each mapping, and programs hold thousands.
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_ssize_t
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
+_libc.munmap.argtypes = [ctypes.c_ssize_t, ctypes.c_size_t]
+_MFD_CLOEXEC = 1
+
+
+class BlobId(NamedTuple):
+    owner: int
+    """The PE that keeps it, until it is told to let go."""
+    serial: int
+
+
+class Blob(NamedTuple):
+    id: BlobId
+    size: int
+    host: str
+    path: str | None = None
+    """None if shared memory was not to be had, and the bytes must be asked for."""
+    inode: int = 0
+
+    def is_readable_here(self) -> bool:
+        """For a blob of this host. Containers can hide the processes of a host from each other."""
+        try:
+            return self.path is not None and os.stat(self.path).st_ino == self.inode
+        except OSError:
+            return False
+
+    def view(self, writable: bool) -> memoryview:
+        """Map it. Writes, if allowed, go to private copies of the pages."""
+        descriptor = os.open(self.path or "", os.O_RDONLY | os.O_NONBLOCK)
+        try:
+            if os.fstat(descriptor).st_ino != self.inode:
+                raise FileNotFoundError("the shared data has been freed")
+            return map_file(descriptor, self.size, writable)
+        finally:
+            os.close(descriptor)
+
+
+def new_file() -> int:
+    descriptor = int(_libc.memfd_create(b"charm-gpusched", _MFD_CLOEXEC))
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
+
+
+def file_holding(parts: Iterable[Buffer]) -> int | None:
+    """A memory file with these bytes, or None if the system refuses one."""
+    try:
+        descriptor = new_file()
+    except OSError:
+        return None
+    try:
+        for part in parts:
+            write_all(descriptor, part)
+    except OSError:
+        os.close(descriptor)
+        return None
+    return descriptor
+
+
+def write_all(descriptor: int, data: Buffer) -> None:
+    written = os.write(descriptor, data)
+    while written < len(data):
+        written += os.write(descriptor, memoryview(data)[written:])
+
+
+def map_file(descriptor: int, size: int, writable: bool) -> memoryview:
+    access = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
+    address = _libc.mmap(None, size, access, mmap.MAP_PRIVATE, descriptor, 0)
+    if address == -1:  # Out of mappings: a copy will do.
+        with open(f"/proc/self/fd/{descriptor}", "rb") as file:
+            view = memoryview(bytearray(file.read()))
+    else:
+        region = (ctypes.c_char * size).from_address(address)
+        weakref.finalize(region, _libc.munmap, address, size).atexit = False
+        view = memoryview(region).cast("B")
+    return view if writable else view.toreadonly()

@@ -1,0 +1,216 @@
+"""The runner process: runs the script up to `charm.start`, then tasks until it is told to stop."""
+
+import atexit
+import contextlib
+import ctypes
+import faulthandler
+import gc
+import importlib
+import io
+import os
+import pickle
+import socket
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, NoReturn
+
+from ..core.messages import Cause, Failure
+from . import environment, failures, keeper, protocol, script
+from .blobs import file_holding, write_all
+from .context import Context
+from .execution import Executor
+from .group import Member, Rendezvous
+from .protocol import REPLY, TICKET, Batch, Boot, Descriptors, Forget, Load, Order, UpdateGlobal
+from .serialize import Packed, unpack
+
+_LINE_BUFFERED = 1
+
+
+def main(*descriptors: int) -> NoReturn:
+    Child(Descriptors(*descriptors)).boot()
+
+
+class Child:
+    def __init__(self, descriptors: Descriptors) -> None:
+        for descriptor in descriptors:
+            os.set_inheritable(descriptor, False)
+        self._descriptors = descriptors
+        self._socket = socket.socket(fileno=descriptors.orders)
+        self._orders = self._socket.makefile("rb")
+        self._outputs = os.dup(1), os.dup(2)  # A task may redirect the originals.
+        self._boot: Boot = self._next_order()
+        spec = self._boot.spec
+        place = spec.place
+        base = Context(place.host, self._boot.pe, list(place.gpu_ids), list(spec.gpu_uuids))
+        self._executor = Executor(base, spec.gpu_fraction)
+        self._member = spec.rank and Member(spec.rank, self._boot.address)
+        self._job = 0
+        self._to_load: Load | None = None
+        self._ticket: int | None = None
+        self._trouble: Failure | None = None
+        """A failure outside any task, which the next one reports."""
+        self._cores: tuple[int, ...] = ()
+        self._is_forked = False
+        self._guard = contextlib.ExitStack()
+
+    def boot(self) -> NoReturn:
+        faulthandler.enable(self._descriptors.stack)
+        faulthandler.register(keeper.DUMP_STACK_AND_KILL, self._descriptors.stack)
+        os.register_at_fork(after_in_child=lambda: setattr(self, "_is_forked", True))
+        libc = ctypes.CDLL(None)
+        libc.setvbuf(ctypes.c_void_p.in_dll(libc, "stdout"), None, _LINE_BUFFERED, 0)
+        self._pin(self._boot.spec.cores)
+        os.environ.update(self._boot.hidden_variables)
+        self._guard.enter_context(_fixed(environment.binding(self._boot.spec.cuda_names)))
+        script.instead_of_start = self._serve
+        script.position = self._boot.pe, self._boot.pes
+        if self._boot.script:
+            with self._noting_trouble("the script's top level failed in a runner: "):
+                self._boot.script.run()
+        self._serve()
+
+    def _serve(self) -> NoReturn:
+        """Called from inside `charm.start`, so whatever the script holds open there stays open."""
+        self._guard.close()
+        if self._boot.script:
+            script.mark_top_level()
+        # As in a PE. The script's handlers may tidy up what other runners still use.
+        atexit._clear()
+        with self._noting_trouble(""):
+            os.chdir(self._boot.directory)
+        if self._member:
+            offer = None
+            with self._noting_trouble(""):
+                offer = self._member.offer()
+            # The other ranks would wait in MPI for one that is in trouble, so it says so at once.
+            kind = protocol.FAILURE if self._trouble else protocol.OFFER
+            self._reply(kind, pickle.dumps(self._trouble or offer))
+        while True:
+            self._obey(self._next_order())
+
+    def _obey(self, order: Order) -> None:
+        if isinstance(order, Batch):
+            self._run(order)
+        elif isinstance(order, Load):
+            self._job, self._to_load = order.job, order
+            self._pin(order.cores)
+        elif isinstance(order, Forget):
+            self._executor.forget(order.blob)
+        elif isinstance(order, UpdateGlobal):
+            with self._noting_trouble(f"updateGlobals could not set {order.name} in a runner: "):
+                setattr(importlib.import_module(order.module), order.name, unpack(order.value))
+        elif isinstance(order, Rendezvous) and self._member and (rank := self._boot.spec.rank):
+            with self._noting_trouble("the group could not be joined: "):
+                comm, base = self._member.join(order), self._executor.base
+                self._executor.base = replace(
+                    base, rank=rank.rank, world_size=rank.world_size, comm=comm
+                )
+
+    def _run(self, batch: Batch) -> None:
+        for ticket, (index, attempt, payload) in enumerate(batch.tasks, batch.first_ticket):
+            if not self._claim(ticket):
+                return
+            if self._to_load and not self._trouble:
+                self._label(b"%d.setup" % self._job)
+                self._trouble = self._executor.load(self._job, self._to_load.program)
+                self._to_load = None
+                self._reply(protocol.LOADED)
+            self._label(b"%d.%d" % (self._job, index))
+            start = time.time()
+            outcome = self._trouble or self._executor.run(index, attempt, payload)
+            if self._is_forked:
+                os._exit(0)  # A child that the task forked has wandered back here.
+            if isinstance(outcome, bytes):
+                self._reply(protocol.VALUE, outcome, start)
+            elif isinstance(outcome, Packed):
+                self._reply_large(outcome, start)
+            else:
+                self._reply(protocol.FAILURE, pickle.dumps(outcome), start)
+                if outcome.cause.spoils_runner:
+                    threading.Event().wait()  # Start nothing more: the kill is on its way.
+
+    def _claim(self, ticket: int) -> bool:
+        """False if the worker has taken the task back."""
+        if self._ticket is None:
+            try:
+                (self._ticket,) = TICKET.unpack(os.read(self._descriptors.tickets, TICKET.size))
+            except BlockingIOError:
+                return False
+        if self._ticket != ticket & 0xFFFFFFFF:
+            return False  # It belongs to a later batch.
+        self._ticket = None
+        return True
+
+    def _label(self, label: bytes) -> None:
+        marker = protocol.LABEL_START + label + protocol.LABEL_END
+        for output in self._outputs:
+            os.write(output, marker)
+
+    def _reply(self, kind: int, data: bytes = b"", start: float = 0) -> None:
+        write_all(self._descriptors.replies, REPLY.pack(kind, len(data), start, time.time()) + data)
+
+    def _reply_large(self, packed: Packed, start: float) -> None:
+        file = file_holding(packed.parts)
+        if file is None:
+            self._reply(protocol.VALUE, b"".join(packed.parts), start)
+            return
+        socket.send_fds(self._socket, [b"."], [file])
+        os.close(file)
+        self._reply(protocol.VALUE_IN_FILE, start=start)
+
+    def _next_order(self) -> Any:
+        header = self._orders.read(protocol.LENGTH.size)
+        if not header:
+            _exit_gently()
+        return pickle.loads(self._orders.read(*protocol.LENGTH.unpack(header)))
+
+    def _pin(self, cores: tuple[int, ...]) -> None:
+        if cores != self._cores:
+            self._cores = cores
+            for thread in os.listdir("/proc/self/task"):
+                with contextlib.suppress(OSError):  # A cpuset may forbid the other PEs' cores.
+                    os.sched_setaffinity(int(thread), cores)
+
+    @contextlib.contextmanager
+    def _noting_trouble(self, doing: str) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            self._trouble = self._trouble or failures.from_exception(error, Cause.SETUP, doing)
+
+
+@contextlib.contextmanager
+def _fixed(variables: dict[str, str]) -> Iterator[None]:
+    """Ignore assignments to these variables.
+
+    A script that sets CUDA_VISIBLE_DEVICES at its top level has thereby chosen the pool's GPUs.
+    Doing so again in a runner would undo that runner's binding.
+    """
+    plain = type(os.environ)
+
+    class Guarded(plain):  # type: ignore[valid-type, misc]
+        def __setitem__(self, name: str, value: str) -> None:
+            super().__setitem__(name, variables.get(name, value))
+
+        def __delitem__(self, name: str) -> None:
+            if name not in variables:
+                super().__delitem__(name)
+
+    os.environ.__class__ = Guarded
+    try:
+        yield
+    finally:
+        os.environ.__class__ = plain
+
+
+def _exit_gently() -> NoReturn:
+    """Run the exit handlers that tasks registered, and flush the files that they left open."""
+    atexit._run_exitfuncs()
+    for candidate in (sys.stdout, sys.stderr, *gc.get_objects()):
+        if type(candidate) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):
+            with contextlib.suppress(OSError, ValueError):
+                candidate.flush()
+    os._exit(0)

@@ -1,0 +1,127 @@
+"""Loads a job's function and runs its tasks, in a runner or in a worker PE."""
+
+import functools
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from ..core.errors import GpuSchedError, SerializationError, TaskCrashedError
+from ..core.messages import Cause, Failure
+from . import context, failures
+from .blobs import Blob, BlobId
+from .context import Context
+from .serialize import Packed, Payload, pack, unpack
+
+CallStyle = Literal["item", "star", "apply", "pair"]
+
+
+@dataclass(frozen=True)
+class Program:
+    function: Payload
+    """The function and the `retry_on` types."""
+    style: CallStyle = "item"
+    setup: Payload | None = None
+    """The initializer and its arguments."""
+    setup_key: str = ""
+    nesting: int = 0
+    timeout: float | None = None
+
+
+class Executor:
+    """One runner's state: the initializer has run at most once, and shared values are kept."""
+
+    def __init__(self, base: Context, gpu_fraction: float = 1) -> None:
+        self.base = base
+        self._gpu_fraction = gpu_fraction
+        self._initialised = False
+        self._shared: dict[BlobId, Any] = {}
+        self._job = 0
+        self._used_by_function: set[BlobId] = set()
+        self._call: Callable[[Any], Any] = _identity
+        self._retry_on: tuple[type[BaseException], ...] = ()
+
+    def load(self, job: int, program: Program) -> Failure | None:
+        context.current = self.base, job, -1, 0, None
+        doing = "the function cannot be loaded: "
+        try:
+            function, self._retry_on = self._open(program.function)
+            if not self._initialised:
+                doing = "the initializer failed: "
+                initializer, arguments = self._open(program.setup) if program.setup else (None, ())
+                self._cap_torch()
+                if initializer is not None:
+                    self.base = replace(self.base, state=initializer(*arguments))
+        except BaseException as error:
+            return failures.from_exception(error, Cause.SETUP, doing)
+        self._initialised = True
+        self._job = job
+        self._used_by_function = {blob for blob, _ in getattr(program.function, "shared", ())}
+        style = program.style
+        self._call = function if style == "item" else functools.partial(_STYLES[style], function)
+        return None
+
+    def run(self, index: int, attempt: int, payload: Payload) -> bytes | Packed | Failure:
+        directory = None if isinstance(payload, bytes) else payload.directory
+        context.current = self.base, self._job, index, attempt, directory
+        try:
+            item = self._open(payload)
+        except Exception as error:
+            return _as(SerializationError(f"item {index} cannot be unpickled: {error}"), error)
+        try:
+            result = self._call(item)
+        except SystemExit as error:
+            return _as(TaskCrashedError(f"the task called sys.exit({error.code!r})"), error)
+        except BaseException as error:
+            cause = Cause.RETRY_ON if isinstance(error, self._retry_on) else Cause.ERROR
+            return failures.from_exception(error, cause)
+        try:
+            return pack(result, to_cpu=True)
+        except Exception as error:
+            what = f"the result of item {index} ({type(result).__name__})"
+            return _as(SerializationError(f"{what} cannot be pickled: {error}"), error)
+
+    def forget(self, blob: BlobId) -> None:
+        self._shared.pop(blob, None)
+        if blob in self._used_by_function:  # Its job is over, or the handle would still live.
+            self._call = _identity
+
+    def _open(self, payload: Payload) -> Any:
+        if isinstance(payload, bytes):
+            return unpack(payload)
+        for name, data in payload.shared:
+            if name not in self._shared:
+                view = data.view(writable=False) if isinstance(data, Blob) else memoryview(data)
+                self._shared[name] = unpack(_present(view))
+        body = payload.body
+        return unpack(
+            _present(body.view(writable=True) if isinstance(body, Blob) else body), self._shared
+        )
+
+    def _cap_torch(self) -> None:
+        """Other frameworks take their cap from the environment."""
+        torch = sys.modules.get("torch")
+        if 0 < self._gpu_fraction < 1 and torch and torch.cuda.is_available():
+            torch.cuda.set_per_process_memory_fraction(self._gpu_fraction)
+
+
+def _present(data: bytes | memoryview) -> bytes | memoryview:
+    if not data:
+        raise SerializationError("its data has been freed: keep the handle from pool.put alive")
+    return data
+
+
+def _as(error: GpuSchedError, cause: BaseException) -> Failure:
+    error.__cause__ = cause
+    return failures.from_exception(error)
+
+
+def _identity(item: Any) -> Any:
+    return item
+
+
+_STYLES: dict[str, Callable[[Any, Any], Any]] = {
+    "star": lambda function, item: function(*item),
+    "apply": lambda function, item: function(*item[0], **item[1]),
+    "pair": lambda _, item: item[0](item[1]),
+}

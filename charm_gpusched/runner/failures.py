@@ -1,0 +1,124 @@
+"""Turns an exception into a `Failure`, recognising GPU errors without importing any framework."""
+
+import os
+import re
+import signal
+import traceback
+from collections.abc import Iterator
+
+from ..core.messages import Cause, Failure
+from .serialize import INLINE_BYTES, pack, parts_of, unpack
+
+_OUT_OF_MEMORY_TYPES = re.compile(
+    r"(torch|cupy)\b.*\.OutOfMemoryError|(pycuda|pyopencl)\b.*\.MemoryError"
+    r"|tensorflow\b.*\.ResourceExhaustedError"
+)
+_OUT_OF_MEMORY_TEXTS = re.compile(
+    r"CUDA out of memory|CUDA error: out of memory|CU(BLAS|DNN)_STATUS_\w*ALLOC(ATION)?_FAILED"
+    r"|CUBLAS_STATUS_NOT_INITIALIZED|cudaErrorMemoryAllocation|CUDA_ERROR_OUT_OF_MEMORY"
+    r"|RESOURCE_EXHAUSTED: .*(Out of memory|allocat)|OOM when allocating tensor"
+    r"|Dst tensor is not initialized|cuMem\w+ failed: out of memory"
+    r"|MEM_OBJECT_ALLOCATION_FAILURE|failed: OUT_OF_RESOURCES"
+)
+# After these the CUDA context is dead, or the GPU is: only a new process can go on.
+_BROKEN_CODES = {46, 214, 220, 226, 700, 702, 710, *range(714, 720), 721, 810, 911}
+_BROKEN_NAMES = (
+    "Contained|Illegal_?Address|Launch_?Timeout|Assert|Hardware_?Stack_?Error"
+    "|Illegal_?Instruction|Misaligned_?Address|Invalid_?Address_?Space|Invalid_?Pc"
+    "|Launch_?Fail(ed|ure)|Tensor_?Memory_?Leak|Mps_?Client_?Terminated|External_?Device"
+    "|ECC_?Uncorrectable|Nvlink_?Uncorrectable|Devices?_?Unavailable"
+)
+_BROKEN_TEXTS = re.compile(
+    rf"cuda_?Error_?({_BROKEN_NAMES})\b"
+    r"|(CUDA[ _]error|\bcu\w+ failed).*(illegal memory access|device-side assert|launch timed out"
+    r"|hardware stack error|illegal instruction|misaligned address|invalid program counter"
+    r"|not supported on global/shared address space|unspecified launch failure"
+    r"|uncorrectable (ECC|NVLink) error|busy or unavailable|unknown error)",
+    re.IGNORECASE,
+)
+
+
+def from_exception(
+    error: BaseException, otherwise: Cause = Cause.ERROR, doing: str = ""
+) -> Failure:
+    frames = error.__traceback__
+    while frames and os.path.dirname(frames.tb_frame.f_code.co_filename) == os.path.dirname(
+        __file__
+    ):
+        frames = frames.tb_next
+    text = "".join(traceback.format_exception(type(error), error, frames))
+    message = doing + f"{type(error).__name__}: {_text(error)}"[:2000]
+    return Failure(gpu_cause(error) or otherwise, message, text[-INLINE_BYTES:], _portable(error))
+
+
+def gpu_cause(error: BaseException) -> Cause | None:
+    """Looks at the whole chain, as training code often wraps the error that it met."""
+    chain = list(_chain(error))
+    if any(_BROKEN_TEXTS.search(_text(e)) or _cuda_code(e) in _BROKEN_CODES for e in chain):
+        return Cause.BROKEN_CONTEXT
+    for link in chain:
+        names = [f"{kind.__module__}.{kind.__name__}" for kind in type(link).__mro__]
+        if (
+            any(map(_OUT_OF_MEMORY_TYPES.fullmatch, names))
+            or _OUT_OF_MEMORY_TEXTS.search(_text(link))
+            or _cuda_code(link) == 2
+        ):
+            return Cause.OUT_OF_MEMORY
+    return None
+
+
+def from_exit(code: int, evidence: str) -> Failure:
+    """For a runner that ended by itself. A negative code is a signal's number."""
+    if code >= 0:
+        how = f"exited with code {code}"
+    else:
+        name = next((s.name for s in signal.Signals if s == -code), f"signal {-code}")
+        how = f"was killed by {name}"
+        if -code == signal.SIGKILL:
+            how += ", which often means that the host ran out of memory"
+    return Failure(Cause.CRASH, f"its process {how}", evidence)
+
+
+def _chain(error: BaseException) -> Iterator[BaseException]:
+    seen, waiting = set(), [error]
+    while waiting:
+        link = waiting.pop()
+        if id(link) not in seen:
+            seen.add(id(link))
+            yield link
+            waiting += filter(None, (link.__cause__, link.__context__))
+            if type(link).__name__.endswith("ExceptionGroup"):
+                waiting += getattr(link, "exceptions", ())
+
+
+def _cuda_code(error: BaseException) -> int | None:
+    attribute = {"CudaAPIError": "code", "CUDARuntimeError": "status", "CUDADriverError": "status"}
+    code = getattr(error, attribute.get(type(error).__name__, ""), None)
+    return code if isinstance(code, int) else None
+
+
+def _text(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:
+        return "<unprintable>"
+
+
+def _portable(error: BaseException) -> bytes | None:
+    """The exception, serialised; without its attributes if only they are in the way."""
+    if not isinstance(error, Exception):
+        return None  # Raised in the caller, SystemExit or KeyboardInterrupt would end the program.
+    for strip in False, True:
+        try:
+            if strip:
+                kept = {k: v for k, v in vars(error).items() if type(v) in (str, int, float, bool)}
+                error.__dict__ = kept
+                error.args = tuple(
+                    a if type(a) in (str, int, float) else repr(a) for a in error.args
+                )
+            data = b"".join(parts_of(pack(error, to_cpu=True)))
+            if len(data) <= 16 * INLINE_BYTES and type(unpack(data)) is type(error):
+                return data
+        except Exception:
+            continue
+    return None

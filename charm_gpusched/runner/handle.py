@@ -1,0 +1,316 @@
+"""Supervises one runner for its worker: carries out the core's commands and reports events."""
+
+import math
+import os
+import pickle
+import signal
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Protocol, cast
+
+from ..core import messages as m
+from ..core.text import format_duration
+from . import environment, failures, group, protocol
+from .blobs import Buffer
+from .execution import Program
+from .loop import Loop
+from .output import Output
+from .process import RunnerProcess
+from .script import Script
+from .serialize import INLINE_BYTES, Payload
+
+GRACE = 2.0
+"""Seconds that an idle runner gets to exit by itself."""
+LEAST_SETUP_TIME = 600.0
+"""With a `timeout`, start-up and the initializer get ten times that, and at least this."""
+_LONGEST_REST = 0.01
+_PARTIAL_LINE_DELAY = 0.2
+
+Entry = tuple[int, int, Payload]
+
+
+class Worker(Protocol):
+    """What a handle needs from the PE that it lives in."""
+
+    loop: Loop
+    pe: int
+    pes: int
+    address: str
+    script: Script | None
+    label_output: bool
+
+    def report(self, event: object) -> None: ...
+    def write(self, text: str, error: bool) -> None: ...
+    def keep_result(self, content: int | Sequence[Buffer]) -> object: ...
+    def localize(self, payloads: list[Payload], then: Callable[[list[Payload]], None]) -> None: ...
+
+
+@dataclass(eq=False)
+class _Step:
+    """A program or a batch, which waits in line until its blobs have reached this host."""
+
+    send: Callable[[list[Payload]], None]
+    tasks: Sequence[Entry] = ()
+    payloads: list[Payload] | None = None
+
+
+class RunnerHandle:
+    def __init__(self, worker: Worker, runner: int, spec: m.RunnerSpec) -> None:
+        self._worker = worker
+        self._id = runner
+        self._is_mpi = bool(spec.rank and spec.rank.mpi)
+        variables = environment.for_runner(os.environ, spec)
+        # With these, mpiexec would start the runner through srun.
+        hidden = {k: variables.pop(k) for k in list(variables) if self._is_mpi and "SLURM" in k}
+        self._process = RunnerProcess(
+            worker.loop, variables, group.mpi_launcher() if self._is_mpi else []
+        )
+        place = ",".join(spec.place.devices) or spec.place.host
+        label = place if worker.label_output else None
+        self._outputs = {
+            self._process.stdout: Output(lambda text: worker.write(text, False), label),
+            self._process.stderr: Output(lambda text: worker.write(text, True), label),
+        }
+        self._line: deque[_Step] = deque()
+        self._sent: deque[Entry] = deque()
+        """Tasks that the runner has, in order. The first is running, or about to."""
+        self._next_ticket = 0
+        self._began = time.monotonic()
+        self._is_loading = True
+        self._timeout: float | None = None
+        self._expected = self._patience = 0.0
+        self._alarm = math.inf
+        self._verdict: tuple[int | None, m.Failure] | None = None
+        """Why we killed it, and in which task."""
+        self._is_ending = self._has_ended = self._is_muted = self._flush_is_due = False
+        self._process.listen(self._on_readable)
+        worker.loop.watch(self._process.exit_report, self._on_exit)
+        self.tell(
+            protocol.Boot(
+                worker.script, spec, worker.pe, worker.pes, worker.address, os.getcwd(), hidden
+            )
+        )
+
+    def tell(self, order: protocol.Order) -> None:
+        if not self._is_ending:
+            self._process.send(order)
+
+    def obey(self, command: m.RunnerCommand) -> None:
+        if isinstance(command, m.Stop):
+            self._stop(command.kill)
+        elif self._is_ending:
+            return  # Its exit will answer for all that it holds.
+        elif isinstance(command, m.Feed):
+            self._expected, self._patience = command.expected, command.patience
+            self._feed(cast(Sequence[Entry], command.tasks))
+        elif isinstance(command, m.Assign):
+            self._assign(command)
+        elif isinstance(command, m.Recall):
+            self._return_all_but_first()
+        elif isinstance(command, m.Evict):
+            self._evict(command.indices)
+        elif isinstance(command, m.Join):
+            self.tell(cast(group.Rendezvous, command.rendezvous))
+
+    def _assign(self, command: m.Assign) -> None:
+        program = cast(Program, command.program)
+        self._timeout, self._is_loading = program.timeout, True
+
+        def send(payloads: list[Payload]) -> None:
+            local = replace(program, function=payloads[0], setup=program.setup and payloads[1])
+            self.tell(protocol.Load(command.job, local, command.cores))
+
+        self._line_up(_Step(send), [program.function, program.setup or b""])
+
+    def _feed(self, tasks: Sequence[Entry]) -> None:
+        def send(payloads: list[Payload]) -> None:
+            if not self._sent:
+                self._began = time.monotonic()
+            self._sent += tasks
+            local = [(task[0], task[1], p) for task, p in zip(tasks, payloads, strict=True)]
+            self._process.issue_tickets(self._next_ticket, len(tasks))
+            self.tell(protocol.Batch(self._next_ticket, local))
+            self._next_ticket += len(tasks)
+
+        self._line_up(_Step(send, tasks), [task[2] for task in tasks])
+
+    def _line_up(self, step: _Step, payloads: list[Payload]) -> None:
+        def on_local(local: list[Payload]) -> None:
+            step.payloads = local
+            self._advance_line()
+
+        self._line.append(step)
+        self._worker.localize(payloads, on_local)
+
+    def _advance_line(self) -> None:
+        while self._line and self._line[0].payloads is not None and not self._is_ending:
+            step = self._line.popleft()
+            step.send(step.payloads or [])
+        self._set_alarm()
+
+    def _take_back(self) -> list[Entry]:
+        """Every task that has not started. Afterwards `_sent` holds at most the running one."""
+        unstarted = [self._sent.pop() for _ in range(self._process.revoke_tickets())][::-1]
+        unstarted += [task for step in self._line for task in step.tasks]
+        self._line = deque(step for step in self._line if not step.tasks)
+        self._collect()
+        return unstarted
+
+    def _return_all_but_first(self) -> None:
+        unstarted = self._take_back()
+        if unstarted and not self._sent:
+            self._feed([unstarted.pop(0)])
+        self._worker.report(m.Returned(self._id, [task[0] for task in unstarted]))
+
+    def _evict(self, indices: frozenset[int]) -> None:
+        unstarted = self._take_back()
+        if self._sent and self._sent[0][0] in indices:
+            self._stop(kill=True)
+        else:
+            self._worker.report(m.Returned(self._id, [task[0] for task in unstarted]))
+
+    def _stop(self, kill: bool) -> None:
+        if self._has_ended:
+            return
+        self._take_back()
+        self._is_ending = True
+        self._is_muted = self._is_mpi  # mpiexec would complain of how its process ended.
+        if kill:
+            self._process.kill()
+        else:
+            self._process.ask_to_exit()
+            self._worker.loop.call_later(GRACE, lambda: self._stop(kill=True))
+
+    def _deadlines(self) -> tuple[float, float]:
+        """When the tasks behind the running one go back, and when that one times out."""
+        if not self._sent or self._is_ending:
+            return math.inf, math.inf
+        limit = self._timeout or math.inf
+        if self._is_loading:
+            limit = max(10 * limit, LEAST_SETUP_TIME)
+        holds_up = len(self._sent) > 1 or any(step.tasks for step in self._line)
+        return self._began + self._patience if holds_up else math.inf, self._began + limit
+
+    def _set_alarm(self) -> None:
+        due = min(self._deadlines())
+        if due < self._alarm:
+            self._alarm = due
+            self._worker.loop.call_later(due - time.monotonic(), lambda: self._on_alarm(due))
+
+    def _on_alarm(self, due: float) -> None:
+        if due != self._alarm or self._is_ending:
+            return
+        self._alarm = math.inf
+        self._collect()
+        if time.monotonic() >= min(self._deadlines()):
+            self._return_all_but_first()
+        if time.monotonic() >= self._deadlines()[1]:
+            spent = format_duration(time.monotonic() - self._began)
+            what = "its start-up and initializer" if self._is_loading else "it"
+            message = f"{what} was killed after {spent} (timeout={self._timeout:g})"
+            self._verdict = self._sent[0][0], m.Failure(m.Cause.TIMEOUT, message)
+            self._is_ending = True
+            self._process.kill(dump_stack=True)
+        self._set_alarm()
+
+    def _on_readable(self) -> None:
+        """Collect, then rest while the runner has plenty to do: one wake-up then serves many."""
+        results = self._collect()
+        self._set_alarm()
+        rest = min(len(self._sent) * self._expected / 3, _LONGEST_REST)
+        if results and len(self._sent) > 2 and rest > 1e-4:
+            self._process.listen(None)
+            self._worker.loop.call_later(rest, self._on_rested)
+
+    def _on_rested(self) -> None:
+        if not self._has_ended:
+            self._process.listen(self._on_readable)
+            self._on_readable()
+
+    def _collect(self) -> bool:
+        """Report what the runner has replied and printed. True if there were results."""
+        replies = self._process.replies()
+        self._forward_output()  # Second, so that it covers every task that has replied.
+        columns: tuple[list[Any], ...] = [], [], [], []
+        indices, values, starts, ends = columns
+        any_reply = False
+        for kind, data, start, end in replies:
+            any_reply = True
+            if kind == protocol.VALUE and len(data) <= INLINE_BYTES:
+                values.append(data)
+            elif kind in (protocol.VALUE, protocol.VALUE_IN_FILE):
+                values.append(
+                    self._worker.keep_result([data] if data else self._process.receive_file())
+                )
+            else:
+                self._report_finished(columns)
+                self._on_other_reply(kind, data, start, end)
+                continue
+            indices.append(self._sent.popleft()[0])
+            starts.append(start)
+            ends.append(end)
+        if any_reply:
+            self._began = time.monotonic()
+            self._report_finished(columns)
+            if not self._sent:
+                for output in self._outputs.values():
+                    output.end_line()
+        return any_reply
+
+    def _report_finished(self, columns: tuple[list[Any], ...]) -> None:
+        if columns[0]:
+            self._worker.report(m.Finished(self._id, *(column.copy() for column in columns)))
+            for column in columns:
+                column.clear()
+
+    def _on_other_reply(self, kind: int, data: bytes, start: float, end: float) -> None:
+        if kind == protocol.LOADED:
+            self._is_loading = False
+        elif kind == protocol.OFFER:
+            self._worker.report(m.RankReady(self._id, pickle.loads(data)))
+        elif self._sent:
+            failure = pickle.loads(data)
+            self._worker.report(m.Failed(self._id, self._sent.popleft()[0], failure, start, end))
+        else:
+            self._verdict = None, pickle.loads(data)  # A rank could not even make its offer.
+            self._is_ending = True
+            self._process.kill()
+
+    def _forward_output(self) -> None:
+        for descriptor, output in self._outputs.items():
+            if (data := self._process.read(descriptor)) and not self._is_muted:
+                output.feed(data)
+                if output.holds_text and not self._flush_is_due:
+                    self._flush_is_due = True
+                    self._worker.loop.call_later(_PARTIAL_LINE_DELAY, self._flush_output)
+
+    def _flush_output(self) -> None:
+        self._flush_is_due = False
+        for output in self._outputs.values():
+            output.flush()
+
+    def _on_exit(self) -> None:
+        if not self._process.has_exited():
+            return
+        code = self._process.exit_code()
+        was_asked, self._is_ending, self._has_ended = self._is_ending, True, True
+        self._take_back()
+        for output in self._outputs.values():
+            output.end_line()
+        running = self._sent[0][0] if self._sent else None
+        evidence = self._process.stack()
+        failure = None
+        if self._verdict and self._verdict[0] == running:
+            failure = self._verdict[1]
+            failure = replace(failure, traceback=failure.traceback or evidence)
+        elif not was_asked or (code and running is not None and not self._is_mpi):
+            boot_text = self._outputs[self._process.stderr].boot_text if self._is_loading else ""
+            failure = failures.from_exit(
+                -signal.SIGTERM if code is None else code, evidence or boot_text
+            )
+        self._process.close()
+        end = time.time()
+        start = end - (time.monotonic() - self._began)
+        self._worker.report(m.Exited(self._id, running, failure, start, end))

@@ -1,0 +1,160 @@
+"""A runner as its worker's operating system sees it: a process tree and some descriptors."""
+
+import contextlib
+import fcntl
+import json
+import os
+import pickle
+import select
+import signal
+import socket
+import subprocess
+import sys
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+
+from . import keeper, protocol
+from .blobs import new_file
+from .loop import Callback, Loop
+
+_PIPE_BYTES = 1 << 20
+_ENTRY = (
+    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
+    "from charm_gpusched.runner.child import main; main(*map(int, sys.argv[2:]))"
+)
+
+
+class RunnerProcess:
+    """Never blocks: a PE that waits for its runner cannot enforce a timeout."""
+
+    def __init__(self, loop: Loop, environment: Mapping[str, str], launcher: Sequence[str]) -> None:
+        self._loop = loop
+        self._unsent: deque[memoryview] = deque()
+        self._unparsed = bytearray()
+        with contextlib.ExitStack() as ours, contextlib.ExitStack() as theirs:
+
+            def pipe(reader: contextlib.ExitStack, writer: contextlib.ExitStack) -> tuple[int, int]:
+                read_end, write_end = os.pipe()
+                reader.callback(os.close, read_end)
+                writer.callback(os.close, write_end)
+                os.set_blocking(read_end, False)
+                return read_end, write_end
+
+            self._orders, far_end = socket.socketpair()
+            ours.enter_context(self._orders).setblocking(False)
+            theirs.enter_context(far_end)
+            self._stack = new_file()
+            ours.callback(os.close, self._stack)
+            self._tickets, self._new_tickets = pipe(ours, ours)
+            # We keep the write ends as well, so that only the keeper's pipe ever reads as ended.
+            (self._replies, replies), (self.stdout, out), (self.stderr, err) = (
+                pipe(ours, ours) for _ in range(3)
+            )
+            self.exit_report, report = pipe(ours, theirs)
+            with contextlib.suppress(OSError):
+                fcntl.fcntl(self._replies, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+            inherited = protocol.Descriptors(far_end.fileno(), self._tickets, replies, self._stack)
+            flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+            runner = [sys.executable, *flags, "-c", _ENTRY, json.dumps(list(map(str, sys.path)))]
+            keep = [sys.executable, "-I", "-S", keeper.__file__, str(os.getpid()), str(report)]
+            self._keeper = subprocess.Popen(
+                [*keep, *launcher, *runner, *map(str, inherited)],
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=out,
+                stderr=err,
+                pass_fds=(*inherited, report),
+                start_new_session=True,
+            )
+            self._resources = ours.pop_all()
+
+    def listen(self, callback: Callback | None) -> None:
+        """Have the loop call this when there are replies or output. None stops that."""
+        for descriptor in self._replies, self.stdout, self.stderr:
+            if callback:
+                self._loop.watch(descriptor, callback)
+            else:
+                self._loop.unwatch(descriptor)
+
+    def send(self, order: protocol.Order) -> None:
+        data = pickle.dumps(order, 5)
+        self._unsent.append(memoryview(protocol.LENGTH.pack(len(data)) + data))
+        self._send_more()
+
+    def issue_tickets(self, first: int, count: int) -> None:
+        numbers = [protocol.TICKET.pack(n & 0xFFFFFFFF) for n in range(first, first + count)]
+        os.write(self._new_tickets, b"".join(numbers))
+
+    def revoke_tickets(self) -> int:
+        """How many of the last tasks had not started. Now they never will."""
+        return len(self.read(self._tickets)) // protocol.TICKET.size
+
+    def read(self, descriptor: int) -> bytes:
+        try:
+            return os.read(descriptor, _PIPE_BYTES if descriptor == self._replies else 1 << 16)
+        except BlockingIOError:
+            return b""
+
+    def replies(self) -> Iterator[tuple[int, bytes, float, float]]:
+        """Each whole reply that has arrived: its kind, its data, and the task's start and end."""
+        self._unparsed += self.read(self._replies)
+        at, header, found = 0, protocol.REPLY, []
+        with memoryview(self._unparsed) as view:
+            while at + header.size <= len(view):
+                kind, length, start, end = header.unpack_from(view, at)
+                if at + header.size + length > len(view):
+                    break
+                at += header.size + length
+                found.append((kind, bytes(view[at - length : at]), start, end))
+        del self._unparsed[:at]
+        return iter(found)
+
+    def receive_file(self) -> int:
+        (descriptor,) = socket.recv_fds(self._orders, 1, 1)[1]
+        os.set_inheritable(descriptor, False)
+        return descriptor
+
+    def ask_to_exit(self) -> None:
+        self._unsent.clear()
+        self._loop.unwatch(self._orders.fileno())
+        with contextlib.suppress(OSError):
+            self._orders.shutdown(socket.SHUT_WR)
+
+    def kill(self, dump_stack: bool = False) -> None:
+        self._keeper.send_signal(keeper.DUMP_STACK_AND_KILL if dump_stack else keeper.KILL)
+
+    def has_exited(self) -> bool:
+        poll = select.poll()
+        poll.register(self.exit_report)
+        return bool(poll.poll(0))
+
+    def exit_code(self) -> int | None:
+        """Once it has exited: how the runner ended, or None if it was by our hand."""
+        report = self.read(self.exit_report)
+        keeper_code = self._keeper.wait()
+        if keeper_code:  # Somebody killed the keeper itself, which may have left children.
+            with contextlib.suppress(OSError):
+                os.killpg(self._keeper.pid, signal.SIGKILL)
+        return int(report) if report else keeper_code or None
+
+    def stack(self) -> str:
+        return os.pread(self._stack, 1 << 15, 0).decode(errors="replace")
+
+    def close(self) -> None:
+        self.listen(None)
+        self._loop.unwatch(self.exit_report)
+        self._loop.unwatch(self._orders.fileno())
+        self._resources.close()
+
+    def _send_more(self) -> None:
+        try:
+            while self._unsent:
+                sent = self._orders.send(self._unsent[0], socket.MSG_NOSIGNAL)
+                if rest := self._unsent.popleft()[sent:]:
+                    self._unsent.appendleft(rest)
+        except BlockingIOError:
+            self._loop.watch(self._orders.fileno(), self._send_more, select.POLLOUT)
+            return
+        except OSError:
+            self._unsent.clear()  # The runner has died, which its keeper will report.
+        self._loop.unwatch(self._orders.fileno())

@@ -1,0 +1,69 @@
+"""What a worker and its runner say to each other.
+
+Orders go down a socket as length-prefixed pickles. Replies come up a pipe, one for each task the
+moment it ends, so a crash takes no finished result with it. To start a task, the runner must read
+the task's ticket from a second pipe. The worker takes tasks back by reading the tickets itself,
+which works even while the runner is stuck in native code, and leaves no doubt about what started.
+"""
+
+import struct
+from typing import NamedTuple
+
+from ..core.messages import RunnerSpec
+from .blobs import BlobId
+from .execution import Program
+from .group import Rendezvous
+from .script import Script
+from .serialize import Payload
+
+LENGTH = struct.Struct("<Q")
+TICKET = struct.Struct("<I")
+REPLY = struct.Struct("<BQdd")
+"""The kind, the length of what follows, and when the task started and ended."""
+VALUE, VALUE_IN_FILE, FAILURE, LOADED, OFFER = range(5)
+
+LABEL_START, LABEL_END = b"\0\x1e", b"\x1e"
+"""Around a task's id in stdout and stderr, where that task's output begins."""
+
+
+class Descriptors(NamedTuple):
+    orders: int
+    tickets: int
+    replies: int
+    stack: int
+    """Where the runner dumps its Python stack when it crashes or times out."""
+
+
+class Boot(NamedTuple):
+    script: Script | None
+    spec: RunnerSpec
+    pe: int
+    pes: int
+    address: str
+    directory: str
+    hidden_variables: dict[str, str]
+    """Those that mpiexec must not see, but the task should."""
+
+
+class Load(NamedTuple):
+    job: int
+    program: Program
+    cores: tuple[int, ...]
+
+
+class Batch(NamedTuple):
+    first_ticket: int
+    tasks: list[tuple[int, int, Payload]]
+
+
+class UpdateGlobal(NamedTuple):
+    module: str
+    name: str
+    value: bytes
+
+
+class Forget(NamedTuple):
+    blob: BlobId
+
+
+Order = Boot | Rendezvous | Load | Batch | UpdateGlobal | Forget

@@ -1,0 +1,96 @@
+"""The user's script: remembered by each PE, and run again by each runner up to `charm.start`."""
+
+import builtins
+import importlib.util
+import json
+import linecache
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NoReturn
+
+from ..core.errors import ConfigError
+
+_FIRST_DIRECTORY = os.getcwd()
+_FIRST_ARGUMENT = sys.argv[0] if sys.argv else ""
+
+top_level: dict[str, Any] | None = None
+"""The script's globals as they were at `charm.start`. Every PE and runner has these names."""
+
+position = -1, -1
+"""In a runner, the PE of its worker and the number of PEs."""
+
+instead_of_start: Callable[[], NoReturn] | None = None
+"""In a runner, what `charm.start` does."""
+
+
+@dataclass(frozen=True)
+class Script:
+    path: str
+    source: bytes
+    """Kept, so that editing the file in mid-run does not change what later runners execute."""
+    module: str | None
+    """Its name, if it was started with `python -m`."""
+    argv: list[str]
+    directory: str
+
+    def run(self) -> None:
+        os.chdir(self.directory)
+        sys.argv = list(self.argv)
+        main = ModuleType("__main__")
+        vars(main).update(__file__=self.path, __builtins__=builtins)
+        sys.modules["__main__"] = main
+        if self.module:
+            main.__spec__ = importlib.util.find_spec(self.module)
+            main.__package__ = self.module.rpartition(".")[0]
+        lines = importlib.util.decode_source(self.source).splitlines(keepends=True)
+        linecache.cache[self.path] = len(self.source), None, lines, self.path
+        exec(compile(self.source, self.path, "exec", dont_inherit=True), vars(main))
+
+
+def in_task_process() -> bool:
+    return instead_of_start is not None
+
+
+class OnlyInPes:
+    """Stands in for something that a runner does not have."""
+
+    def __init__(self, what: str) -> None:
+        self._what = what
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        raise ConfigError(
+            f"{self._what} cannot be used from a task's runner process. Mark the task's function "
+            "with charm4py's @coro, and it runs in the worker PE, where it can."
+        )
+
+
+def remember() -> Script | None:
+    """Call at `charm.start`. None if the program has no file, as in an interactive session."""
+    main = sys.modules["__main__"]
+    path = os.path.join(_FIRST_DIRECTORY, getattr(main, "__file__", None) or "")
+    if not os.path.isfile(path):
+        return None
+    mark_top_level()
+    module = getattr(main.__spec__, "name", None)
+    return Script(path, Path(path).read_bytes(), module, _true_argv(), _FIRST_DIRECTORY)
+
+
+def mark_top_level() -> None:
+    global top_level
+    top_level = dict(vars(sys.modules["__main__"]))
+
+
+def _true_argv() -> list[str]:
+    """The arguments as given: the top level may have consumed some, and will do so again."""
+    if launched_with := os.environ.get("_CHARM_GPUSCHED_ARGV"):
+        return list(json.loads(launched_with))
+    given = sys.orig_argv
+    if _FIRST_ARGUMENT in given[1:]:
+        return given[given.index(_FIRST_ARGUMENT, 1) :]
+    return [sys.argv[0], *given[given.index("-m") + 2 :]] if "-m" in given else list(sys.argv)
