@@ -99,9 +99,11 @@ def _heading(status: Status) -> Iterator[Text]:
     if status["computing"] and status["pending_commands"]:
         yield _text(f"{counted(status['pending_commands'], 'command')} pending.", "yellow")
     counts = status["tasks"]
+    restored = counts.get("restored")
     yield _text(
         "Tasks: {queued:,} queued, {running:,} running, {done:,} done, {failed:,} failed; "
         "retries: {retries:,}".format_map(counts)
+        + (f"; from a checkpoint: {restored:,}" if restored else "")
     )
 
 

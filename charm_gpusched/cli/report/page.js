@@ -19,12 +19,13 @@ function fillHeader() {
 }
 
 function fillFigures() {
-  const { done, failed, retries, queued, running } = run.tasks;
+  const { done, restored, failed, retries, queued, running } = run.tasks;
   const workers = run.lanes.filter((lane) => lane.isWorker);
   const busy = workers.reduce((sum, lane) => sum + lane.busy, 0) / (workers.length * wholeRun);
   const figures = [
     ["Duration", duration(run.seconds)],
     ["Tasks done", number(done)],
+    restored > 0 && ["From a checkpoint", number(restored)],
     ["Failed", number(failed), failed ? "failed" : ""],
     ["Retries", number(retries)],
     queued + running > 0 && ["Unfinished", number(queued + running)],

@@ -3,6 +3,8 @@
 import argparse
 import json
 import os
+import shutil
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -53,13 +55,13 @@ def test_status_shows_gpus_tasks_and_why_others_wait(run, command):
     run.running("1.4", [], 2)
     run.status["gpus"][0].update(memory_used=3 * 2**30, memory_total=80 * 2**30, utilization=97)
     run.status["gpus"][1].update(state="occupied", reason="bob holds 70GiB")
-    run.status["tasks"].update(queued=7000, running=2)
+    run.status["tasks"].update(queued=7000, running=2, restored=2)
     run.status["jobs"] = [{"id": 1, "function": "train", "total": 7005, "done": 2, "failed": 1}]
     run.status["waiting"] = [{"job": 1, "function": "train", "tasks": 7000, "reason": "all busy"}]
     run.publish(90)
     assert [" ".join(line.split()) for line in command("status").splitlines() if line] == [
         "Run made-up /home/me/app.py running 1m30s",
-        "Tasks: 7,000 queued, 2 running, 0 done, 0 failed; retries: 0",
+        "Tasks: 7,000 queued, 2 running, 0 done, 0 failed; retries: 0; from a checkpoint: 2",
         "GPU NAME STATE MEMORY UTIL TASKS",
         "a:0 Fake H100 busy 3GiB/80GiB 97% 1.3 train 1m15s",
         "a:1 Fake H100 occupied - - bob holds 70GiB",
@@ -166,3 +168,17 @@ def test_report_takes_the_latest_run_or_a_named_one(state, run, command):
     assert "still going" in Path("gpusched-made-up.html").read_text()
     with pytest.raises(ConfigError, match="No such file or directory"):
         command("report", "--output", "missing/report.html")
+
+
+def test_the_sample_of_format_1_stays_readable(state, command):
+    folder = state / "run-sample"
+    shutil.copytree(Path(__file__).parents[2] / "data/run-format-1", folder)
+    for path in folder.iterdir():
+        path.chmod(0o600)
+    assert "151 done, 1 failed; retries: 1" in command("status")
+    assert "the loss is NaN" in Path(command("report").strip()).read_text()
+    stored = StoredRun(state, "sample")
+    timeline = Timeline(stored.status(), stored.events())
+    outcomes = Counter(bar.outcome for lane in timeline.lanes.values() for bar in lane.bars)
+    assert outcomes == {"done": 151, "failed": 1, "retried": 1, "interrupted": 1}
+    assert [gap.state for gap in timeline.lanes["hostb:0"].outages] == ["drained"]
