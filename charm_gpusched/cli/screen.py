@@ -1,6 +1,5 @@
 """Where a running program's output goes: straight through, or above live progress bars."""
 
-import codecs
 import os
 import select
 import threading
@@ -12,6 +11,7 @@ from ..store.runs import Status, read_status
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
+    from rich.live import Live
 
 _REFRESH_SECONDS = 0.25
 _QUIET_SECONDS = 3
@@ -42,17 +42,11 @@ class LiveBars(Streams):
 
     def __init__(self, state_dir: Path, run_id: str) -> None:
         from rich.console import Console
-        from rich.live import Live
 
         self.merged = True
         self._run = state_dir, run_id
-        self._live = Live(
-            console=Console(),
-            auto_refresh=False,
-            transient=True,
-            redirect_stdout=False,
-            redirect_stderr=False,
-        )
+        self._console = Console()
+        self._live: Live | None = None
         self._lock = threading.Lock()
         self._over = threading.Event()
         self._painter = threading.Thread(target=self._paint, daemon=True)
@@ -71,14 +65,14 @@ class LiveBars(Streams):
         from rich.segment import Segment, Segments
 
         with self._lock:
-            if not self._live.is_started:
-                return self._pass_through(data)
+            if self._live is None:
+                self._pass_through(data)
+                return
             # The bars are redrawn over an unfinished line, so that has to wait for its end.
             lines, newline, self._held_back = (self._held_back + data).rpartition(b"\n")
             if newline:
-                text = codecs.decode(lines + newline, self._live.console.encoding, "replace")
-                self._live.console.print(Segments([Segment(text)]), crop=False, end="")
-        return None
+                text = (lines + newline).decode(self._console.encoding, "replace")
+                self._console.print(Segments([Segment(text)]), crop=False, end="")
 
     def _pass_through(self, data: bytes) -> None:
         if data:
@@ -87,20 +81,30 @@ class LiveBars(Streams):
 
     def _paint(self) -> None:
         while not self._over.wait(_REFRESH_SECONDS):
-            self._show(_bars(read_status(*self._run)))
-        self._show(None)
+            if bars := _bars(read_status(*self._run)):
+                self._show(bars)
+            else:
+                self._hide()
+        self._hide()
 
-    def _show(self, bars: "RenderableType | None") -> None:
+    def _show(self, bars: "RenderableType") -> None:
+        from rich.live import Live
+
         with self._lock:
-            if bars is None:
-                self._live.stop()
-                held_back, self._held_back = self._held_back, b""
-                self._pass_through(held_back)
-                return
-            if self._in_mid_line:
-                self._pass_through(b"\n")
-            self._live.start()
+            if self._live is None:
+                if self._in_mid_line:
+                    self._pass_through(b"\n")
+                # A new one, as a restarted one would erase as many lines as it last had.
+                self._live = Live(console=self._console, auto_refresh=False, transient=True)
+                self._live.start()
             self._live.update(bars, refresh=True)
+
+    def _hide(self) -> None:
+        with self._lock:
+            if self._live is not None:
+                self._live.stop()
+                self._pass_through(self._held_back)
+                self._live, self._held_back = None, b""
 
 
 def _bars(status: Status | None) -> "RenderableType | None":

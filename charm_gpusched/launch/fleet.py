@@ -13,7 +13,7 @@ from ..core.errors import ConfigError
 from ..core.text import printable
 from . import charmrun, messages, processes
 from .messages import Hello, Signal, Start
-from .routes import OWN_STDIN, Route
+from .routes import Route
 
 _ANSWER_SECONDS = 180
 _CLOSE_SECONDS = 15
@@ -41,16 +41,14 @@ class _Link:
         self.route = route
         self.hellos: list[Hello] = []
         self._complaints = b""
-        stdin = [os.dup(0)] if route.direct else []
         try:
             self.process = subprocess.Popen(
                 route.command,
-                env={**route.environment, **({OWN_STDIN: str(stdin[0])} if stdin else {})},
+                env=route.environment,
                 bufsize=0,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
-                pass_fds=stdin,
                 start_new_session=True,  # Ctrl-C is ours to pass on: it would just kill ssh.
             )
         except OSError as error:
@@ -58,9 +56,6 @@ class _Link:
                 f"{printable(route.command[0])}, which is needed to reach {route.name}, cannot be "
                 f"run: {error.strerror}. Install it, or put it on PATH."
             ) from None
-        finally:
-            for copy in stdin:
-                os.close(copy)
         self.reader = processes.in_background(lambda: self._read(deliver))
         self.write(os.fsencode(route.script))
 

@@ -12,8 +12,6 @@ from .nodelist import Node
 
 OWN_FENCE = "_CHARM_GPUSCHED_FENCE"
 """`host=value`: the launcher's CUDA_VISIBLE_DEVICES, for the starter on that host alone."""
-OWN_STDIN = "_CHARM_GPUSCHED_STDIN"
-"""The descriptor at which a direct starter finds the launcher's standard input."""
 
 _STARTER = ("-m", "charm_gpusched.launch.starter")
 _GPU_LISTS = re.compile(r"\w+_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|ZE_AFFINITY_MASK")
@@ -43,9 +41,8 @@ class Route:
     hosts: int = 1
     script: str = ""
     """Goes to the command's standard input first."""
-    direct: bool = False
-    """The starter is the launcher's own child."""
     node: Node | None = None
+    """Set for a route over ssh."""
     advice: str = ""
     """What to check if the command fails."""
 
@@ -65,7 +62,7 @@ def choose_routes(origin: Origin, nodes: Sequence[Node], silence_seconds: float)
 
 
 def _direct(origin: Origin) -> Route:
-    return Route(origin.host, (origin.python, *_STARTER), origin.environment, direct=True)
+    return Route(origin.host, (origin.python, *_STARTER), origin.environment)
 
 
 def _through_srun(origin: Origin, step: slurm.Step) -> Route:

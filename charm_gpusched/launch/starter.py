@@ -19,7 +19,7 @@ import psutil
 from ..hardware.survey import survey
 from . import charmrun, messages, processes
 from .messages import GRACE_SECONDS, Connected, Ended, Hello, Printed, Signal, Start
-from .routes import OWN_FENCE, OWN_STDIN
+from .routes import OWN_FENCE
 
 # How long PEs get to end by themselves once charmrun has.
 _EXIT_SECONDS = 1
@@ -41,7 +41,7 @@ def _send(message: object) -> None:
 
 
 class _Pe:
-    def __init__(self, number: int, order: Start, stdin: int) -> None:
+    def __init__(self, number: int, order: Start) -> None:
         self.number = number
         self._connected = False
         self._connected_pipe, childs_end = os.pipe()
@@ -57,7 +57,7 @@ class _Pe:
                 **charmrun.pe_variables(order.charmrun_contact, number, total),
                 "_CHARM_GPUSCHED_ARGV": json.dumps(order.argv),
             },
-            stdin=stdin if number == 0 else subprocess.DEVNULL,
+            stdin=subprocess.DEVNULL,
             stdout=self._log or subprocess.PIPE,
             stderr=self._log or subprocess.PIPE,
             pass_fds=[childs_end],
@@ -94,7 +94,6 @@ class _Pe:
 
 def main() -> None:
     host = socket.gethostname()
-    stdin = int(os.environ.pop(OWN_STDIN, subprocess.DEVNULL))
     fenced_host, _, fence = os.environ.pop(OWN_FENCE, "").partition("=")
     if fenced_host == host:
         os.environ["CUDA_VISIBLE_DEVICES"] = fence
@@ -108,7 +107,7 @@ def main() -> None:
         processes.adopt_orphans()
         pes: list[_Pe] = []
         try:
-            pes.extend(_Pe(number, order, stdin) for number in order.pes[host])
+            pes.extend(_Pe(number, order) for number in order.pes[host])
             _watch(pes, inbox)
         finally:
             _leave_nothing(pes)

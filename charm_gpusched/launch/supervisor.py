@@ -48,7 +48,7 @@ class Supervisor:
         self._signal: int | None = None
         self._charmrun_code: int | None = None
         self._first_ended: Ended | None = None
-        self._closed: Closed | None = None
+        self._lost: Closed | None = None
         self._deadline = math.inf
 
     def run(self, environment: Mapping[str, str], timeout: float = math.inf) -> int:
@@ -129,10 +129,13 @@ class Supervisor:
                 self._first_ended = event
                 self._end_within(0)
             case Ended():
-                self._first_ended = self._first_ended or event
+                # The PEs that exit because one was killed may be reported before it.
+                first = self._first_ended
+                if first is None or (first.connected and event.code < 0 <= first.code):
+                    self._first_ended = event
                 self._end_within(_SETTLE_SECONDS)
             case Closed():
-                self._closed = self._closed or event
+                self._lost = self._lost or (event if event.code else None)
                 self._end_within(0 if self._unconnected else _SETTLE_SECONDS)
             case _CharmrunEnded(code):
                 self._charmrun_code = code
@@ -140,7 +143,8 @@ class Supervisor:
     def _take_last_events(self) -> None:
         """What the starters said while they closed. Ends that we caused are not news."""
         for event in self._fleet.inbox.events(0):
-            if isinstance(event, Signal) or (self._charmrun_code and isinstance(event, Ended)):
+            explains_failure = self._charmrun_code and isinstance(event, Ended | Closed)
+            if explains_failure or isinstance(event, Signal):
                 self._note(event)
 
     def _verdict(self) -> int:
@@ -154,8 +158,8 @@ class Supervisor:
                 f"{ended.host} (PE {ended.pe}) before charm.start() had started the program."
             )
             return _shell_code(ended.code) or int(ended.pe != 0)
-        if self._closed and self._closed.code:
-            self._say(f"Lost {self._closed.route.name}: {self._closed.describe()}")
+        if self._lost:
+            self._say(f"Lost {self._lost.route.name}: {self._lost.describe()}")
         elif ended and (ended.code < 0 or code is None):
             self._say(f"PE {ended.pe} on {ended.host} {processes.describe_exit(ended.code)}.")
         elif code is None:

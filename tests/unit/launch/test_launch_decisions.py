@@ -85,7 +85,7 @@ def test_ssh_carries_secrets_off_the_command_line_and_no_login_of_ours():
     here, there = choose_routes(
         Origin("a.lab", "/w", "py", environment), [Node("a"), Node("b")], 60
     )
-    assert here.direct and there.command[:2] == ("ssh", "b")
+    assert here.command[0] == "py" and there.command[:2] == ("ssh", "b")
     assert [line for line in there.script.splitlines() if "export" in line] == [
         "export TOKEN=secret"
     ]
