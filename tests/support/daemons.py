@@ -1,0 +1,131 @@
+"""Real sshd and real SLURM on the two test hosts. Their clients work only on those hosts."""
+
+import contextlib
+import os
+import shutil
+import subprocess
+import textwrap
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from .conditions import require, wait_until
+from .network import HOSTS, Network
+
+GPUS_PER_NODE = 4
+CPUS_PER_NODE = 8
+
+_PATH = f"{os.environ['PATH']}:/usr/sbin:/sbin"
+
+
+class _Daemons(contextlib.ExitStack):
+    def __init__(self, network: Network, directory: Path, environment: dict[str, str]):
+        super().__init__()
+        self._network = network
+        self._log = directory / "daemons.log"
+        self._environment = {"PATH": _PATH, **environment}
+
+    def start(self, host: str, program: str, *args: object) -> None:
+        command = [*self._network.enter(host), shutil.which(program, path=_PATH), *map(str, args)]
+        with self._log.open("ab") as log:
+            process = subprocess.Popen(command, env=self._environment, stdout=log, stderr=log)
+        self.callback(_kill_tree, process)
+
+    def wait_until_it_prints(self, text: str, host: str, *command: str) -> None:
+        def prints() -> bool:
+            words = [*self._network.enter(host), *command]
+            result = subprocess.run(words, env=self._environment, capture_output=True, timeout=60)
+            return text in result.stdout.decode()
+
+        wait_until(prints, 60, self._log.read_text)
+
+
+def _kill_tree(process: subprocess.Popen) -> None:
+    with contextlib.suppress(psutil.NoSuchProcess):
+        for child in psutil.Process(process.pid).children(recursive=True):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                child.kill()
+    process.kill()
+    process.wait(30)
+
+
+def _require_programs(packages: str, *programs: str) -> None:
+    found = all(shutil.which(program, path=_PATH) for program in programs)
+    require(found, f"these packages are needed: {packages}")
+
+
+@contextlib.contextmanager
+def sshd(network: Network, directory: Path) -> Iterator[Path]:
+    """Yields a folder for the front of PATH, whose `ssh` is the real one with our key."""
+    _require_programs("openssh-server openssh-client", "sshd", "ssh", "ssh-keygen")
+    key = directory / "key"
+    subprocess.run(["ssh-keygen", "-qN", "", "-t", "ed25519", "-f", key], check=True, timeout=60)
+    (directory / "known_hosts").write_text(f"* {key.with_suffix('.pub').read_text()}")
+    (directory / "sshd_config").write_text(
+        f"HostKey {key}\nAuthorizedKeysFile {key}.pub\nStrictModes no\nPidFile none\n"
+        # With PAM, root may log in even where its password is locked.
+        "UsePAM yes\n"
+    )
+    client = directory / "bin" / "ssh"
+    client.parent.mkdir()
+    client.write_text(
+        f"#!/bin/sh\nexec {shutil.which('ssh')} -F none -i '{key}' "
+        f"-o 'UserKnownHostsFile={directory}/known_hosts' \"$@\"\n"
+    )
+    client.chmod(0o755)
+    with _Daemons(network, directory, {}) as daemons:
+        for host in HOSTS:
+            network.path(host, "/run/sshd").mkdir(exist_ok=True)
+            daemons.start(host, "sshd", "-De", "-f", directory / "sshd_config")
+        for host in HOSTS:
+            daemons.wait_until_it_prints(host, "hosta", str(client), host, "hostname")
+        yield client.parent
+
+
+@contextlib.contextmanager
+def slurm(network: Network, directory: Path) -> Iterator[Path]:
+    """Yields the path for SLURM_CONF. hosta is the controller, and both hosts are nodes."""
+    _require_programs("slurmctld slurmd slurm-client munge", "slurmctld", "slurmd", "munged")
+    for number in range(GPUS_PER_NODE):
+        (directory / f"nvidia{number}").symlink_to("/dev/null")  # SLURM only counts them.
+    files = {
+        "slurm.conf": f"""
+            ClusterName=test
+            SlurmctldHost=hosta
+            SlurmUser=root
+            StateSaveLocation={directory}/state
+            SlurmdSpoolDir={directory}/spool-%n
+            MailProg=/bin/true
+            MpiDefault=none
+            ProctrackType=proctrack/linuxproc
+            TaskPlugin=task/affinity
+            SelectType=select/cons_tres
+            SelectTypeParameters=CR_CPU
+            SchedulerParameters=batch_sched_delay=0,sched_interval=1,sched_min_interval=0
+            SlurmdParameters=config_overrides
+            GresTypes=gpu
+            NodeName=hosta,hostb CPUs={CPUS_PER_NODE} RealMemory=4000 Gres=gpu:{GPUS_PER_NODE}
+            PartitionName=all Nodes=ALL Default=YES State=UP
+        """,
+        "gres.conf": f"Name=gpu File={directory}/nvidia[0-{GPUS_PER_NODE - 1}]\n",
+        "cgroup.conf": "CgroupPlugin=cgroup/v1\n",
+    }
+    for name, text in files.items():
+        (directory / name).write_text(textwrap.dedent(text))
+    key = directory / "munge.key"
+    key.touch(0o600)
+    key.write_bytes(os.urandom(128))
+
+    configuration = directory / "slurm.conf"
+    with _Daemons(network, directory, {"SLURM_CONF": str(configuration)}) as daemons:
+        for host in HOSTS:
+            network.path(host, "/run/munge").mkdir(exist_ok=True)
+            seed = "--seed-file=/run/munge/seed"
+            daemons.start(host, "munged", "--foreground", "--force", f"--key-file={key}", seed)
+            daemons.wait_until_it_prints("MUNGE:", host, "munge", "--no-input")
+        daemons.start("hosta", "slurmctld", "-D")
+        for host in HOSTS:
+            daemons.start(host, "slurmd", "-D")
+        daemons.wait_until_it_prints("2 idle\n", "hosta", "sinfo", "--noheader", "--format=%D %t")
+        yield configuration
