@@ -8,7 +8,7 @@ demo: $(VENV)/.installed
 	$(BIN)/charm-gpusched run examples/quickstart.py
 
 test: $(VENV)/.installed-test
-	$(BIN)/pytest -n 2 $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 # The chaos test at full length. SEED picks another run.
 chaos: $(VENV)/.installed-test

@@ -39,8 +39,8 @@ class Applier:
     def __init__(self, client: Client) -> None:
         self._client = client
         self._streams: dict[object, _Stream] = {}
-        self._checkpoints: dict[object, Checkpoint | None] = {}
-        """Kept for the whole run, as they count how often each item has occurred."""
+        self._occurrences: dict[object, dict[bytes, int]] = {}
+        """How often each item has come, for checkpoints. It outlives the streams."""
 
     def apply(self, work: Work, args: tuple[Any, ...], kwds: Mapping[str, Any]) -> TaskFuture[Any]:
         client = self._client
@@ -61,9 +61,9 @@ class Applier:
         key = fingerprint(work.packed), work.setup_key, repr(options)
         stream = self._streams.pop(key, None)
         if stream is None or stream.call.is_closed:
-            if options.checkpoint and key not in self._checkpoints:
-                self._checkpoints[key] = work.open_checkpoint(self._client.welcome.run_id)
-            stream = _Stream(self._client, work, self._checkpoints.get(key))
+            occurrences = self._occurrences.setdefault(key, {}) if options.checkpoint else None
+            checkpoint = work.open_checkpoint(self._client.welcome.run_id, occurrences)
+            stream = _Stream(self._client, work, checkpoint)
         self._streams[key] = stream
         if len(self._streams) > _STREAMS_KEPT:
             self._streams.pop(next(iter(self._streams))).call.close()

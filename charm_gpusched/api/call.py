@@ -49,14 +49,18 @@ class Work:
         setup = _pack_or_explain((options.initializer, options.initargs), "The initializer")
         return cls(function, style, options, packed, setup, fingerprint(setup))
 
-    def open_checkpoint(self, run_id: str) -> Checkpoint | None:
+    def open_checkpoint(
+        self, run_id: str, occurrences: dict[bytes, int] | None = None
+    ) -> Checkpoint | None:
         options = self.options
         if options.checkpoint is None:
             return None
         setup = options.initializer, options.initargs
         star = self.style != "item"
         version = options.checkpoint_version
-        return Checkpoint(options.checkpoint, run_id, self.function, *setup, version, star, say)
+        return Checkpoint(
+            options.checkpoint, run_id, self.function, *setup, version, star, say, occurrences
+        )
 
 
 class _Hold(NamedTuple):
@@ -320,9 +324,7 @@ class Call:
         if self.is_over and self.id in self._client.calls:
             del self._client.calls[self.id]
             self._client.storage.free([self._program.function, self._program.setup])
-            self._with_checkpoint(
-                Checkpoint.sync if self._work.style == "apply" else Checkpoint.close
-            )
+            self._with_checkpoint(Checkpoint.close)
             self.on_over()
             del self._work, self.on_over  # They hold results, and handles from pool.put.
 

@@ -215,6 +215,9 @@ class ResultIterator:
             return failed.error
         if failed is self._call.abortion:
             self._call.abortion = None
+            if _is_cancellation(failed):  # The failure that caused it may be of a later item.
+                later = [result for result in self._ended.values() if type(result) is Failed]
+                failed = min([failed, *later], key=_is_cancellation)
         if isinstance(failed.error, StopIteration):  # It would end the caller's loop in silence.
             raise RuntimeError("a task raised StopIteration") from failed.error
         raise with_results(failed, self._ended)

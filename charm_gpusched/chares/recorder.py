@@ -24,6 +24,8 @@ class Recorder:
         self._about = {"run": run_id, "script": script, "started": time.time()}
         self._launcher_draws_bar = "_CHARM_GPUSCHED_LIVE_BAR" in os.environ
         self._next_progress: dict[int, float] = {}
+        self.shows_work = False
+        """Whether the status that others can read has tasks in it."""
         self._has_warned = False
         self._record = self._trying(lambda: RunRecord(settings.state_dir, run_id))
         gpus = [
@@ -46,6 +48,7 @@ class Recorder:
 
     def publish(self, status: Mapping[str, Any]) -> None:
         self._with_record(lambda record: record.publish(self.completed(status)))
+        self.shows_work = bool(status["jobs"])
         due = {
             job["id"]: self._next_progress.get(job["id"], _FIRST_PROGRESS_SECONDS)
             for job in status["jobs"]

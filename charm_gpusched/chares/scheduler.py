@@ -144,6 +144,9 @@ class ConstantWorkersPerHostPoolScheduler(Chare):  # type: ignore[misc]
         for notice in commands.notices:
             say(notice)
         self._recorder.log(commands.log)
+        if self._recorder.shows_work and not self._engine.has_work:
+            # main() is about to go on, and may leave no chance to say so for a long time.
+            self._recorder.publish(self._engine.status(time.monotonic()))
         if self._exit:
             node.loop.call_soon(self._leave_when_ready)
 
@@ -160,9 +163,8 @@ class ConstantWorkersPerHostPoolScheduler(Chare):  # type: ignore[misc]
 
     def _on_tick(self) -> None:
         assert self._engine is not None
-        work_is_waiting = any(job.tasks for job in self._engine.state.jobs.values())
         for pe in self._agents:
-            if self._vigils[pe].is_lost(must_answer=work_is_waiting):
+            if self._vigils[pe].is_lost(must_answer=self._engine.has_work):
                 self._give_up_on(self._vigils[pe].host)
             if not self._has_left:
                 self._node.send(pe, letters.Heartbeat())

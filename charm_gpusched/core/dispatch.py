@@ -193,8 +193,9 @@ class Dispatcher:
         job.last_served = next(self._serial)
         if isinstance(request, PlacementGroup):
             gang = Gang(lane.queue[0])
+            spans_hosts = len({grant.host for grant in grants}) > 1
             for number, grant in enumerate(grants):
-                rank = Rank(number, len(grants), request.mpi)
+                rank = Rank(number, len(grants), request.mpi, spans_hosts)
                 runner = self._fleet.hire(lane, grant, now, rank)
                 runner.gang, runner.since = gang, now
                 runner.tasks[gang.task.index] = gang.task

@@ -58,6 +58,10 @@ class Engine:
         self._controls.answer_what_is_done()
         return state.take_commands()
 
+    @property
+    def has_work(self) -> bool:
+        return any(job.tasks for job in self.state.jobs.values())
+
     def status(self, now: float) -> dict[str, Any]:
         return describe(self.state, self._dispatcher, now)
 

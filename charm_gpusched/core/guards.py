@@ -55,7 +55,7 @@ class Guards:
             host.crowd_limit = len(working) - 1
             state.crowded.add(event.host)
             state.out.notices.append(_eviction_notice(youngest, event.reading, len(working) - 1))
-            self._outcomes.interrupt(youngest)
+            self._outcomes.interrupt(youngest, f"{event.host} was short of memory")
 
     def on_tick(self, _: Tick) -> None:
         state = self._state

@@ -80,6 +80,7 @@ class Rank:
     rank: int
     world_size: int
     mpi: bool
+    spans_hosts: bool
 
 
 @dataclass(frozen=True)
@@ -183,7 +184,8 @@ class Exited(NamedTuple):
 
 class RankReady(NamedTuple):
     runner: int
-    rendezvous: object
+    offer: object
+    """Where the other ranks can meet it."""
 
 
 class Suspended(NamedTuple):
@@ -226,7 +228,7 @@ class Start(NamedTuple):
 
 class Join(NamedTuple):
     runner: int
-    rendezvous: object
+    offers: Sequence[object]
 
 
 class Assign(NamedTuple):

@@ -107,12 +107,12 @@ class Outcomes:
         runner = self._fleet.runners[event.runner]
         gang = runner.gang
         assert gang is not None
-        gang.rendezvous[runner] = event.rendezvous
-        if len(gang.rendezvous) < len(gang.runners) or any(r.stopping for r in gang.runners):
+        gang.offers[runner] = event.offer
+        if len(gang.offers) < len(gang.runners) or any(r.stopping for r in gang.runners):
             return
-        task = gang.task
+        task, offers = gang.task, [gang.offers[member] for member in gang.runners]
         for member in gang.runners:
-            self._fleet.send(member, Join(member.id, gang.rendezvous[gang.runners[0]]))
+            self._fleet.send(member, Join(member.id, offers))
             self._fleet.assign(member)
             self._fleet.send(
                 member, Feed(member.id, [(task.index, task.attempt, task.payload)], 0, 0)
@@ -167,14 +167,15 @@ class Outcomes:
                 runner.retiring = True
                 self._dispatcher.recall(runner)
             else:
-                self.interrupt(runner)
+                self.interrupt(runner, f"{name} was {self._state.gpus[name].state}")
 
-    def interrupt(self, runner: Runner) -> None:
+    def interrupt(self, runner: Runner, reason: str) -> None:
         """Kill a runner, and its whole group, through no fault of its task."""
         if gang := runner.gang:
             gang.interrupted |= not gang.failures
         for member in gang.runners if gang else [runner]:
             if member.id in self._fleet.runners:
+                member.stopped_because = member.stopped_because or reason
                 self._fleet.stop(member)
 
     def quarantine(self, gpu: GpuHealth, reason: str) -> None:
@@ -248,7 +249,7 @@ class Outcomes:
         if runner.gang:
             # Settled when all ranks have gone: the first to complain is often only a bystander.
             runner.gang.failures[runner] = failure
-            self.interrupt(runner)
+            self.interrupt(runner, "another rank failed")
         else:
             self._retry_or_fail(job, task, runner, failure)
 
@@ -276,7 +277,7 @@ class Outcomes:
 
     def _rank_exited(self, job: Job, runner: Runner, gang: Gang) -> None:
         if runner not in gang.results and job.is_live(gang.task):
-            self.interrupt(runner)
+            self.interrupt(runner, "another rank was stopped")
         if any(member.id in self._fleet.runners for member in gang.runners):
             return
         self._state.out.unwanted += gang.results.values()
@@ -291,7 +292,7 @@ class Outcomes:
 
     def _evict(self, runner: Runner, indices: Sequence[int]) -> None:
         if runner.gang or runner.unsent:
-            self.interrupt(runner)
+            self.interrupt(runner, "the task was cancelled")
         else:
             self._fleet.send(runner, Evict(runner.id, frozenset(indices)))
 
@@ -308,6 +309,10 @@ class Outcomes:
         self._state.out.log.append(
             {"event": "attempt", "job": job.id, "index": task.index, "attempt": task.attempt}
             | {"host": runner.place.host, "gpus": runner.place.devices, "outcome": outcome}
-            | {"start": start, "end": end, "message": failure.message if failure else ""}
+            | {
+                "start": start,
+                "end": end,
+                "message": failure.message if failure else runner.stopped_because,
+            }
             | {"traceback": failure.traceback if failure else ""}
         )

@@ -31,6 +31,7 @@ def summary_lines(status: Status) -> list[str]:
     lines = [
         f"{counted(tasks['done'], 'task')} done, {tasks['failed']:,} failed, "
         f"{tasks['retries']:,} retried"
+        + (f", {tasks['restored']:,} taken from a checkpoint" if tasks["restored"] else "")
         + (f", {unfinished:,} left unfinished" if unfinished else "")
         + f" in {format_duration(status['time'] - status['started'])} (run {status['run']})."
     ]

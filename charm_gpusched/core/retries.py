@@ -38,7 +38,7 @@ def plan_retry(
     left = spec.retries - spent
     if failure.cause is not Cause.OUT_OF_MEMORY or not cards:
         avoid = wishes.avoid | {card.device.id for card in cards}
-        return Retry(replace(wishes, avoid=avoid), costs=True) if left > 0 else None
+        return Retry(replace(wishes, avoid=avoid, free_bytes=0), costs=True) if left > 0 else None
     if left <= 0:
         return None
 

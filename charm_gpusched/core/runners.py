@@ -53,6 +53,7 @@ class Runner:
     """Set while more tasks would only wait: until it has proved itself by ending one."""
     suspended: bool = False
     stopping: bool = False
+    stopped_because: str = ""
     retiring: bool = False
     """To be stopped once it has no task."""
     blockers: set[Runner] = field(default_factory=set)
@@ -78,7 +79,7 @@ class Gang:
 
     task: Task
     runners: list[Runner] = field(default_factory=list)
-    rendezvous: dict[Runner, object] = field(default_factory=dict)
+    offers: dict[Runner, object] = field(default_factory=dict)
     results: dict[Runner, object] = field(default_factory=dict)
     failures: dict[Runner, Failure] = field(default_factory=dict)
     interrupted: bool = False

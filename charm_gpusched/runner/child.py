@@ -22,10 +22,11 @@ from . import environment, failures, keeper, protocol, script
 from .blobs import file_holding, write_all
 from .context import Context
 from .execution import Executor
-from .group import Member, Rendezvous
+from .group import Member
 from .protocol import REPLY, TICKET, Batch, Boot, Descriptors, Forget, Load, Order, UpdateGlobal
 from .serialize import Packed, unpack
 
+_JOIN_SECONDS = 120
 _LINE_BUFFERED = 1
 
 
@@ -102,9 +103,14 @@ class Child:
         elif isinstance(order, UpdateGlobal):
             with self._noting_trouble(f"updateGlobals could not set {order.name} in a runner: "):
                 setattr(importlib.import_module(order.module), order.name, unpack(order.value))
-        elif isinstance(order, Rendezvous) and self._member and (rank := self._boot.spec.rank):
+        elif isinstance(order, protocol.Meet) and self._member and (rank := self._boot.spec.rank):
             with self._noting_trouble("the group could not be joined: "):
-                comm, base = self._member.join(order), self._executor.base
+                # MPI waits for ever for a rank that it cannot reach. This makes that a crash.
+                faulthandler.dump_traceback_later(
+                    _JOIN_SECONDS, file=self._descriptors.stack, exit=True
+                )
+                comm, base = self._member.join(order.offers), self._executor.base
+                faulthandler.cancel_dump_traceback_later()
                 self._executor.base = replace(
                     base, rank=rank.rank, world_size=rank.world_size, comm=comm
                 )

@@ -37,4 +37,7 @@ def for_runner(inherited: Mapping[str, str], spec: RunnerSpec) -> dict[str, str]
         environment["CUPY_GPU_MEMORY_LIMIT"] = f"{spec.gpu_fraction * 100:g}%"
         environment.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
         environment.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+    if spec.rank and spec.rank.mpi and spec.rank.spans_hosts:
+        # UCX takes containers on one kernel for one host, and hangs on memory they do not share.
+        environment.setdefault("UCX_TLS", "^sm")
     return environment

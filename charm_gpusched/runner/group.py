@@ -4,6 +4,7 @@ import os
 import shutil
 import socket
 import sys
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from ..core.errors import ConfigError
@@ -12,7 +13,7 @@ from ..core.messages import Rank
 _INSTALL = "Install MPICH (`pip install mpich`), or load your cluster's MPICH module."
 
 
-class Rendezvous(NamedTuple):
+class Offer(NamedTuple):
     address: str
     port: int
     mpi_port: str | None
@@ -38,34 +39,36 @@ class Member:
         os.environ.update(LOCAL_RANK="0", LOCAL_WORLD_SIZE="1", WORLD_SIZE=str(rank.world_size))
         os.environ.update(dict.fromkeys(("RANK", "GROUP_RANK", "NODE_RANK"), str(rank.rank)))
 
-    def offer(self) -> Rendezvous:
-        """Where the others can meet this rank. Only rank 0's offer is taken."""
+    def offer(self) -> Offer:
+        """Where the others can meet this rank."""
         if self._rank.mpi:
             try:
                 from mpi4py import MPI
             except (ImportError, RuntimeError) as error:
                 raise ConfigError(f"mpi=True needs an MPI library: {error}. {_INSTALL}") from None
             self._mpi = MPI
-        self._port_keeper.bind(
-            (self._address, 0)
-        )  # Held until the join, so no other group gets it.
-        mpi_port = self._mpi.Open_port() if self._mpi and not self._rank.rank else None
-        return Rendezvous(self._address, self._port_keeper.getsockname()[1], mpi_port)
+        # Held until the join, so that no other group gets it.
+        self._port_keeper.bind((self._address, 0))
+        mpi_port = self._mpi.Open_port() if self._mpi else None
+        return Offer(self._address, self._port_keeper.getsockname()[1], mpi_port)
 
-    def join(self, rendezvous: Rendezvous) -> Any:
+    def join(self, offers: Sequence[Offer]) -> Any:
         """Set the variables, and give the group's communicator if it asked for one."""
-        comm = self._connect(rendezvous.mpi_port) if self._mpi else None
+        comm = self._connect([offer.mpi_port for offer in offers]) if self._mpi else None
         self._port_keeper.close()
-        address, port, _ = rendezvous
+        address, port, _ = offers[0]
         os.environ.update(MASTER_ADDR=address, MASTER_PORT=str(port))
         os.environ["JAX_COORDINATOR_ADDRESS"] = f"{address}:{port}"
         return comm
 
-    def _connect(self, port: str | None) -> Any:
-        """Rank 0 and whoever has joined it accept one newcomer after another."""
-        comm = self._mpi.COMM_SELF
-        if self._rank.rank:
-            comm = comm.Connect(port).Merge(high=True)
-        while comm.size < self._rank.world_size:
-            comm = comm.Accept(port, root=0).Merge(high=False)
-        return comm.Split(0, key=self._rank.rank)
+    def _connect(self, ports: list[str | None]) -> Any:
+        """The growing group calls on one rank after another.
+
+        MPICH hangs if several processes connect to one port at the same time.
+        """
+        rank, comm = self._rank.rank, self._mpi.COMM_SELF
+        if rank:
+            comm = comm.Accept(ports[rank]).Merge(high=True)
+        for port in ports[rank + 1 :]:
+            comm = comm.Connect(port, root=0).Merge(high=False)
+        return comm

@@ -112,7 +112,7 @@ class RunnerHandle:
         elif isinstance(command, m.Evict):
             self._evict(command.indices)
         elif isinstance(command, m.Join):
-            self.tell(cast(group.Rendezvous, command.rendezvous))
+            self.tell(protocol.Meet(cast(list[group.Offer], command.offers)))
 
     def _assign(self, command: m.Assign) -> None:
         program = cast(Program, command.program)
@@ -231,7 +231,9 @@ class RunnerHandle:
 
     def _collect(self) -> bool:
         """Report what the runner has replied and printed. True if there were results."""
-        replies = self._process.replies()
+        # The signal that dumps a timed-out stack can cut a system call short, and the task may
+        # then return something that only looks like its result.
+        replies = () if self._verdict else self._process.replies()
         self._forward_output()  # Second, so that it covers every task that has replied.
         columns: tuple[list[Any], ...] = [], [], [], []
         indices, values, starts, ends = columns

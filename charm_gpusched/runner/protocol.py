@@ -12,7 +12,7 @@ from typing import NamedTuple
 from ..core.messages import RunnerSpec
 from .blobs import BlobId
 from .execution import Program
-from .group import Rendezvous
+from .group import Offer
 from .script import Script
 from .serialize import Payload
 
@@ -45,6 +45,10 @@ class Boot(NamedTuple):
     """Those that mpiexec must not see, but the task should."""
 
 
+class Meet(NamedTuple):
+    offers: list[Offer]
+
+
 class Load(NamedTuple):
     job: int
     program: Program
@@ -66,4 +70,4 @@ class Forget(NamedTuple):
     blob: BlobId
 
 
-Order = Boot | Rendezvous | Load | Batch | UpdateGlobal | Forget
+Order = Boot | Meet | Load | Batch | UpdateGlobal | Forget

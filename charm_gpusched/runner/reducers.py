@@ -4,9 +4,10 @@ Checkpoints hold the names of the `rebuild_*` functions: never rename, move or c
 """
 
 import importlib
+import marshal
 import pickle
 import sys
-from types import CellType, CodeType, FunctionType
+from types import CellType, FunctionType
 from typing import Any
 
 from ..core.errors import SerializationError
@@ -96,10 +97,12 @@ def reduce_script_function(function: FunctionType) -> Any:
         except ValueError:
             continue  # Not assigned yet.
     state = contents, {name: getattr(function, name) for name in _FUNCTION_ATTRIBUTES}
-    return rebuild_function, (function.__code__,), state, None, None, rebuild_function_state
+    code = marshal.dumps(function.__code__)  # cloudpickle would drop the file name from tracebacks.
+    return rebuild_function, (code,), state, None, None, rebuild_function_state
 
 
-def rebuild_function(code: CodeType) -> FunctionType:
+def rebuild_function(marshalled: bytes) -> FunctionType:
+    code = marshal.loads(marshalled)
     cells = tuple(CellType() for _ in code.co_freevars)
     return FunctionType(code, vars(importlib.import_module("__main__")), closure=cells)
 

@@ -32,9 +32,11 @@ class Checkpoint:
         version: object = None,
         star: bool = False,
         notify: Callable[[str], object] = print,
+        occurrences: dict[bytes, int] | None = None,
     ) -> None:
+        """`occurrences` lets several calls in turn count their equal items as one sequence."""
         self._directory = Path(directory).expanduser().absolute()
-        self._occurrences: dict[bytes, int] = {}
+        self._occurrences = {} if occurrences is None else occurrences
         self._saving = True
         call = Call.of(function, initializer, initargs, version, star)
         writer = f"{run_id}.{os.urandom(4).hex()}"

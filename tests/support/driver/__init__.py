@@ -93,7 +93,9 @@ class FakeDriver:
         """Give a host, or every host, these GPUs or that many plain ones."""
         cards = [FakeGpu()] * gpus if isinstance(gpus, int) else gpus
         for name in [host] if host else self._hosts:
-            self._gpus[name] = [_identified(gpu, f"{name}:{i}") for i, gpu in enumerate(cards)]
+            # Runs lock GPUs by UUID, so tests that run side by side must not share any.
+            place = f"{self.directory}:{name}"
+            self._gpus[name] = [_identified(gpu, f"{place}:{i}") for i, gpu in enumerate(cards)]
             lines = [("init", init_error), *(x for gpu in self._gpus[name] for x in _lines(gpu))]
             draft = self.directory / "draft"
             draft.write_text("".join(" ".join(map(str, line)) + "\n" for line in lines))

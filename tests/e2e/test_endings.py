@@ -1,0 +1,76 @@
+"""However a run ends, it leaves nothing behind, and it never hangs."""
+
+import os
+import signal
+
+import psutil
+import pytest
+
+from support.apps import app, shown, started
+from support.conditions import wait_until
+
+FAMILY = """
+    def with_family(name):
+        os.system("setsid sleep 600 >/dev/null 2>&1 &")
+        return hold(name)
+
+    def start_families():
+        big = pool.put(bytes(2**20))
+        future = pool.map_async(lambda name: big and with_family(name), range(pool.size))
+        until(lambda: len(list(Path().glob("started.*"))) == pool.size, charm.sleep)
+        return future
+"""
+
+
+def tasks_and_their_children(machines):
+    commands = [" ".join(process.cmdline()) for process in machines.processes()]
+    return [command for command in commands if "runner" in command or command == "sleep 600"]
+
+
+@pytest.mark.parametrize(
+    ("ending", "code"), [("charm.exit()", 0), ("sys.exit(4)", 4), ("1 / 0", 1)]
+)
+def test_runners_have_gone_when_the_program_has(local, ending, code):
+    program = local.run(app(f"start_families()\n{ending}", FAMILY), 3, check=False)
+    assert program.returncode == code and not tasks_and_their_children(local)
+
+
+@pytest.mark.parametrize("victim", ["charmrun", "scheduler", "worker"])
+def test_sigkill_leaves_no_orphan_even_while_main_computes(two_hosts, victim):
+    two_hosts.driver.set(1)
+    body = "start_families()\nshow(os.getpid())\nwhile True: pass"
+    program = two_hosts.start(app(body, FAMILY), 4)
+    (scheduler,) = wait_until(lambda: shown(program))
+    (runner,) = started(two_hosts, "*.hostb.*").values()
+    worker = psutil.Process(runner).parent().ppid()
+    pids = {"charmrun": program.charmrun_pid, "scheduler": scheduler, "worker": worker}
+    os.kill(pids[victim], signal.SIGKILL)
+    two_hosts.wait_until_no_process_is_left(timeout=5)
+    assert program.wait().returncode != 0
+    for host in two_hosts.hosts:
+        assert two_hosts.spawn("ls", "-A", "/dev/shm", host=host).wait(check=True).output == ""
+
+
+@pytest.mark.parametrize("waiting_for", ["pool.map(hold, range(2))", "charm.sleep(600)"])
+def test_a_cut_link_ends_the_run_on_both_sides(two_hosts, waiting_for):
+    two_hosts.driver.set(1)
+    body = f"pool.size\ncharm.sleep(1)\nshow('up')\n{waiting_for}"
+    program = two_hosts.start(app(body, "configure(host_timeout=3)"), 4)
+    wait_until(lambda: shown(program))
+    two_hosts.network.cut("hostb")
+    assert program.wait().returncode != 0 and "Host hostb is lost" in program.output
+    two_hosts.wait_until_no_process_is_left()
+
+
+def test_a_main_that_computes_is_not_a_lost_host(two_hosts):
+    two_hosts.driver.set(1)
+    body = """
+        future = pool.map_async(hold, range(2))
+        until(lambda: len(list(Path().glob("started.*"))) == 2, charm.sleep)
+        import ctypes
+        ctypes.PyDLL(None).sleep(5)  # Longer than host_timeout, holding the GIL.
+        charm.sleep(0.5)
+        Path("release").touch()
+        show(future.get())
+    """
+    assert shown(two_hosts.run(app(body, "configure(host_timeout=3)"), 4)) == [[0, 1]]

@@ -1,0 +1,48 @@
+"""Checkpoints through the pool's calls. unit/store has the files themselves."""
+
+from support.apps import app, shown
+
+TASK = """
+    import numpy as np
+
+    def task(item):
+        with open("ran", "a") as log:
+            print(item, file=log)
+        note = context().directory / "note"
+        if item == 3 and not note.exists():
+            note.write_text("saved by the first attempt")
+            raise ValueError("the first time")
+        return np.full(20_000, item * FACTOR)
+"""
+CALLS = """
+    def first(results):
+        return [int(r[0]) if isinstance(r, np.ndarray) else "failed" for r in results]
+
+    items = json.loads(args[1])
+    options = {"checkpoint": "saved", "return_exceptions": True}
+    show(first(pool.map(task, items, **options)))
+    show(first(pool.imap(lambda n: task(n + 10), [0, 1], **options)))
+    show(first([pool.apply_async(task, [20], **options).get() for _ in range(2)]))
+    group = PlacementGroup([Resources(gpus=0, cpus=0.5)] * 2)
+    show(first(pool.map(lambda n: task(n), [30], resources=group, **options)[0]))
+"""
+
+
+def test_a_rerun_runs_only_what_is_missing_failed_or_new(local):
+    def run(items, pes, seed, factor="2"):
+        local.write("ran", "")
+        source = app(CALLS, TASK.replace("FACTOR", factor))
+        program = local.run(source, pes, {"PYTHONHASHSEED": seed}, [items], check=False)
+        return program, sorted(map(int, (local.directory / "ran").read_text().split()))
+
+    others = [[20, 22], [40, 40], [60, 60]]
+    program, ran = run("[1,1,2,3]", 3, seed=1)
+    assert shown(program) == [[2, 2, 4, "failed"], *others]
+    assert ran == [1, 1, 2, 3, 10, 11, 20, 20, 30, 30]
+
+    program, ran = run("[3,1,1,1,2,4]", 2, seed=2)
+    assert shown(program) == [[6, 2, 2, 2, 4, 8], *others] and ran == [1, 3, 4]
+    assert "8 taken from a checkpoint" in program.output
+
+    program, ran = run("[1]", 2, seed=2, factor="3")
+    assert program.returncode == 1 and not ran and "checkpoint_version=" in program.output

@@ -1,0 +1,52 @@
+"""Short Charm4py programs, written inside the test that runs them."""
+
+import json
+import re
+import textwrap
+
+_FRAME = """
+import json, os, sys, time
+from pathlib import Path
+from charm4py import Chare, Group, charm, coro
+from charm_gpusched import *
+from support import fake_cuda
+from support.cases import meet, raises, until
+
+def show(value):
+    print("SHOWN", json.dumps(value))
+
+def where(_):
+    return context().host, os.environ["CUDA_VISIBLE_DEVICES"]
+
+def hold(name):
+    '''Run until the test creates the file `release`, or `release.NAME`.'''
+    here = context()
+    Path(f"started.{{name}}.{{here.attempt}}.{{here.host}}.{{os.getpid()}}").touch()
+    until(lambda: Path("release").exists() or Path(f"release.{{name}}").exists(), timeout=200)
+    return name
+
+{top}
+
+def main(args):
+{body}
+    charm.exit()
+
+charm.start(main)
+"""
+
+
+def app(body, top=""):
+    """`body` is that of main(), and `top` stands at the script's top level."""
+    indented = textwrap.indent(textwrap.dedent(body), "    ")
+    return _FRAME.format(top=textwrap.dedent(top), body=indented)
+
+
+def shown(program):
+    """What the program has passed to `show`."""
+    return [json.loads(text) for text in re.findall(r"^SHOWN (.*)$", program.output, re.MULTILINE)]
+
+
+def started(machines, pattern="*"):
+    """The pids of the `hold` tasks that have started, by name.attempt.host."""
+    names = [path.name.split(".", 1)[1] for path in machines.directory.glob(f"started.{pattern}")]
+    return {name.rpartition(".")[0]: int(name.rpartition(".")[2]) for name in names}

@@ -1,0 +1,234 @@
+"""The core with pretend workers, whose every step a test (or chance) decides.
+
+Commands and events wait in per-PE queues, so they cross on the wire as real ones do. The
+invariants are checked against what the pretend workers see, not against the core's own books.
+"""
+
+from collections import Counter, defaultdict, deque
+from dataclasses import dataclass, field
+
+from charm_gpusched.core import messages as m
+from charm_gpusched.core.binding import bind
+from charm_gpusched.core.cluster import Gpu, Survey
+from charm_gpusched.core.engine import Engine
+from charm_gpusched.core.resources import Resources
+from charm_gpusched.core.settings import Settings
+
+GIB = 2**30
+
+
+def gpus(host, count, **traits):
+    traits = {"memory": 16 * GIB, **traits}
+    return tuple(Gpu(index, f"GPU-{host}-{index}", **traits) for index in range(count))
+
+
+def surveys(layout, cores=8, memory=64 * GIB, **traits):
+    """One PE more than GPUs on each host. `layout` maps a host to its GPUs, or to their number."""
+    hosts, pe = [], 0
+    for host, cards in layout.items():
+        cards = gpus(host, cards) if isinstance(cards, int) else tuple(cards)
+        seen = {"cores": frozenset(range(cores)), "cpus": cores, "memory": memory, **traits}
+        hosts.append([Survey(pe + n, host, cards, **seen) for n in range(max(len(cards), 1) + 1)])
+        pe += len(hosts[-1])
+    return hosts
+
+
+@dataclass
+class Process:
+    pe: int
+    spec: m.RunnerSpec
+    job: int = 0
+    tasks: deque = field(default_factory=deque)
+    dying: bool = False
+    offered: bool = False
+
+
+class Simulation:
+    def __init__(self, layout, cores=8, memory=64 * GIB, **settings):
+        self.settings = Settings(**settings)
+        self.cluster, _ = bind(surveys(layout, cores, memory), self.settings)
+        self.engine = Engine(self.cluster, self.settings, 0)
+        self.now = 0.0
+        self.processes: dict[int, Process] = {}
+        self.commands = defaultdict(deque)
+        self.events = defaultdict(deque)
+        self.requests = {}
+        self.outcomes = {}
+        """By (job, index): a result, or a Failure."""
+        self.starts = []
+        """(job, index, attempt, devices), in the order in which tasks began."""
+        self.notices, self.answers = [], []
+        self._jobs = 0
+
+    # The caller's side.
+
+    def submit(self, count, request=None, **spec):
+        """A closed job of `count` tasks. `request` may be a function of the index."""
+        self._jobs += 1
+        job = self._jobs
+        events = [m.JobOpened(job, m.JobSpec(f"job{job}", total=count, **spec))]
+        for index in range(count):
+            wanted = request(index) if callable(request) else request or Resources()
+            self.requests[job, index] = wanted
+            events.append(m.Submitted(job, wanted, [index], [b"item"], [4]))
+        self.tell(*events, m.JobClosed(job))
+        return job
+
+    def control(self, verb, target, graceful=False):
+        self.tell(m.Control(len(self.answers), verb, target, graceful))
+
+    def wait(self, seconds):
+        self.now += seconds
+        self.tell(m.Tick())
+
+    def tell(self, *events):
+        out = self.engine.handle(events, self.now)
+        for pe, command in out.for_workers:
+            self.commands[pe].append(command)
+        for outcome in out.for_callers:
+            if isinstance(outcome, m.Deliver):
+                ended = dict(zip(outcome.indices, outcome.values, strict=True))
+            elif isinstance(outcome, m.Fail):
+                ended = {outcome.task: outcome.failure}
+            else:
+                ended = {i: outcome.failure for j, i in self.unfinished() if j == outcome.job}
+            for index, value in ended.items():
+                assert (outcome.job, index) not in self.outcomes, "a task ended twice"
+                self.outcomes[outcome.job, index] = value
+        self.notices += out.notices
+        self.answers += out.answers
+
+    def unfinished(self):
+        return [task for task in self.requests if task not in self.outcomes]
+
+    # The wire.
+
+    def deliver_command(self, pe):
+        command = self.commands[pe].popleft()
+        runner = command.runner
+        if isinstance(command, m.Start):
+            self.processes[runner] = Process(pe, command.spec)
+        process = self.processes.get(runner)
+        if process is None or process.dying:
+            return
+        if isinstance(command, m.Assign):
+            process.job = command.job
+        elif isinstance(command, m.Feed):
+            was_idle = not process.tasks
+            process.tasks += command.tasks
+            if was_idle:
+                self._begin(process)
+        elif isinstance(command, m.Stop) or (
+            isinstance(command, m.Evict)
+            and process.tasks
+            and process.tasks[0][0] in command.indices
+        ):
+            process.dying = True
+        elif isinstance(command, m.Recall | m.Evict):
+            self.give_back(runner)
+        self.check()
+
+    def deliver_event(self, pe):
+        self.tell(self.events[pe].popleft())
+
+    def settle(self, exits=True):
+        """Deliver everything, and let stopped runners go, but end no task."""
+        while steps := self.wire_steps() + (self.exit_steps() if exits else []):
+            steps[0]()
+
+    def wire_steps(self):
+        waiting = [r for r, p in self.processes.items() if p.spec.rank and not p.offered]
+        return [
+            *(lambda pe=pe: self.deliver_command(pe) for pe, q in self.commands.items() if q),
+            *(lambda pe=pe: self.deliver_event(pe) for pe, q in self.events.items() if q),
+            *(lambda runner=runner: self._offer(runner) for runner in waiting),
+        ]
+
+    def exit_steps(self):
+        return [lambda r=r: self.exit(r) for r, process in self.processes.items() if process.dying]
+
+    # The workers' side.
+
+    def running(self):
+        """The runner of each running task, by (job, index). For a group, that of its last rank."""
+        return {(p.job, p.tasks[0][0]): runner for runner, p in self.busy().items()}
+
+    def busy(self):
+        return {r: p for r, p in self.processes.items() if p.tasks and not p.dying}
+
+    def devices_of(self, job, index):
+        return self.processes[self.running()[job, index]].spec.place.devices
+
+    def finish(self, runner, seconds=1.0):
+        process = self.processes[runner]
+        index = process.tasks.popleft()[0]
+        self._report(runner, m.Finished(runner, [index], [(process.job, index)], [0], [seconds]))
+        self._begin(process)
+
+    def fail(self, runner, cause):
+        process = self.processes[runner]
+        failure = m.Failure(cause, cause.name)
+        self._report(runner, m.Failed(runner, process.tasks.popleft()[0], failure, 0, 1))
+        if cause.spoils_runner:
+            process.tasks.clear()
+            process.dying = True
+        self._begin(process)
+
+    def exit(self, runner, cause=None):
+        process = self.processes[runner]
+        index = process.tasks[0][0] if process.tasks else None
+        self._report(
+            runner, m.Exited(runner, index, None if cause is None else m.Failure(cause, cause.name))
+        )
+        del self.processes[runner]
+
+    def give_back(self, runner):
+        tasks = self.processes[runner].tasks
+        behind = [tasks.pop()[0] for _ in range(len(tasks) - 1)]
+        self._report(runner, m.Returned(runner, behind[::-1]))
+
+    def run(self, behaviour=None, seconds=1.0, rounds=10_000):
+        """Round by round, end every running task. `behaviour(job, index, attempt, devices)` may
+        give the cause of its failure."""
+        for _ in range(rounds):
+            self.settle()
+            if not self.busy():
+                return
+            self.now += seconds
+            for runner, process in self.busy().items():
+                index, attempt, _ = process.tasks[0]
+                place = process.spec.place
+                cause = behaviour(process.job, index, attempt, place.devices) if behaviour else None
+                if cause is None:
+                    self.finish(runner, seconds)
+                elif cause in (m.Cause.CRASH, m.Cause.TIMEOUT):
+                    self.exit(runner, cause)
+                else:
+                    self.fail(runner, cause)
+        self.settle()
+
+    def check(self):
+        """No GPU has two owners, idle and dying ones included, and no budget is overdrawn."""
+        shares, cpus, memory = Counter(), Counter(), Counter()
+        for process in self.processes.values():
+            for device in process.spec.place.devices:
+                shares[device] += process.spec.gpu_fraction
+            if process.tasks:
+                request = self.requests[process.job, process.tasks[0][0]]
+                bundle = request.bundles[process.spec.rank.rank if process.spec.rank else 0]
+                cpus[process.spec.place.host] += bundle.cpus or (0 if bundle.cards else 1)
+                memory[process.spec.place.host] += bundle.host_bytes
+        assert all(share <= 1 + 1e-9 for share in shares.values()), shares
+        for host in self.cluster.hosts:
+            assert cpus[host.name] <= host.cpus + 1e-9 and memory[host.name] <= host.memory
+
+    def _begin(self, process):
+        if process.tasks:
+            self.starts.append((process.job, *process.tasks[0][:2], process.spec.place.devices))
+
+    def _offer(self, runner):
+        self.processes[runner].offered = True
+        self._report(runner, m.RankReady(runner, "here"))
+
+    def _report(self, runner, event):
+        self.events[self.processes[runner].pe].append(event)

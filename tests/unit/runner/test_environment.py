@@ -1,0 +1,27 @@
+from charm_gpusched.core.messages import Place, RunnerSpec
+from charm_gpusched.runner.environment import for_runner
+
+
+def environment(inherited, fraction=1):
+    return for_runner(inherited, RunnerSpec(Place("a"), ("GPU-1",), ("1",), fraction, (0, 1), 2))
+
+
+def test_rank_variables_go_and_the_job_stays():
+    gone = "SLURM_PROCID SLURM_NTASKS SLURM_LOCALID PMI_FD PMIX_RANK NETSTART OMPI_COMM_WORLD_RANK"
+    kept = "SLURM_JOB_ID SLURM_CPUS_ON_NODE OMPI_MCA_btl PATH"
+    found = environment(dict.fromkeys(f"{gone} {kept}".split(), "1"))
+    assert not found.keys() & set(gone.split()) and found.keys() >= set(kept.split())
+
+
+def test_thread_counts_match_the_cores_unless_the_user_set_them():
+    assert environment({})["MKL_NUM_THREADS"] == "2"
+    found = environment({"OMP_NUM_THREADS": "7", "NUMBA_NUM_THREADS": "3"})
+    assert [found[f"{name}_NUM_THREADS"] for name in ("OMP", "MKL", "NUMBA")] == ["7", "7", "3"]
+
+
+def test_jax_gets_exactly_one_of_its_two_caps():
+    found = environment({"XLA_CLIENT_MEM_FRACTION": ".9"}, fraction=0.5)
+    assert {k: v for k, v in found.items() if "FRACTION" in k} == {
+        "XLA_CLIENT_MEM_FRACTION": "0.4500"
+    }
+    assert not any("XLA" in name for name in environment({}))
