@@ -1,0 +1,80 @@
+"""Runs each example as its docstring says. The GPUs are fake, so torch computes on the CPU."""
+
+import re
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+from support.conditions import require
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+def require_modules(*names):
+    for name in names:
+        require(find_spec(name), f"this example needs {name}")
+
+
+def run_example(machines, name, *args, gpus):
+    machines.driver.set(gpus)
+    return machines.cli("run", EXAMPLES / name, *args, timeout=240).output
+
+
+def test_quickstart_uses_the_gpus_of_both_hosts_under_plain_charmrun(two_hosts):
+    two_hosts.driver.set(1)
+    output = two_hosts.run((EXAMPLES / "quickstart.py").read_text(), pes=4).output
+
+    trials = re.findall(r"learning rate (\S+): loss (\S+) on (\w+), GPUs \[0\]", output)
+    assert len(trials) == 5, output
+    assert {host for _, _, host in trials} == {"hosta", "hostb"}
+    for rate, loss, _ in trials:
+        assert float(loss) == pytest.approx(25 * (1 - 2 * float(rate)) ** 200, rel=0.01)
+
+
+def test_optuna_search_spends_its_budget_and_names_the_best_trial(local):
+    require_modules("optuna", "sklearn", "torch")
+    output = run_example(local, "optuna_search.py", 3, gpus=1)
+
+    trials = re.findall(r"^trial (\d): accuracy (\S+) on \S+, GPUs \[0\]", output, re.MULTILINE)
+    assert [number for number, _ in trials] == ["0", "1", "2"], output
+    best = max(float(accuracy) for _, accuracy in trials)
+    assert best > 0.8
+    assert f"best: accuracy {best:.3f} with {{'width': " in output
+
+
+def test_batch_inference_loads_its_model_once_for_all_batches(local):
+    require_modules("torch")
+    output = run_example(local, "batch_inference.py", gpus=1)
+
+    assert output.count("model loaded") == 1, output
+    assert "20 tasks done" in output
+    assert float(re.search(r"100000 samples, accuracy (\S+)", output)[1]) > 0.95
+
+
+def test_ensemble_computes_only_the_members_that_are_missing(local):
+    for count, computed in (4, ["0", "1", "2", "3"]), (6, ["4", "5"]):
+        output = run_example(local, "ensemble.py", count, gpus=2)
+
+        assert sorted(re.findall(r"simulated member (\d)", output)) == computed, output
+        estimate = re.search(rf"diffusion constant (\S+) from {count} members", output)[1]
+        assert float(estimate) == pytest.approx(0.5, abs=0.01)
+
+
+def test_data_parallel_ranks_agree_on_the_weights(local):
+    require_modules("torch")
+    output = run_example(local, "data_parallel.py", gpus=2)
+
+    ranks = re.findall(r"rank \d on \S+, GPUs \[(\d)\]: weights (\S+) (\S+)", output)
+    assert sorted(gpu for gpu, *_ in ranks) == ["0", "1"], output
+    first, second = ([float(weight) for weight in weights] for _, *weights in ranks)
+    assert first == second == pytest.approx([2, -3], abs=0.05)
+
+
+def test_cli_sweep_reports_good_and_failed_runs(local):
+    require_modules("torch")
+    output = run_example(local, "cli_sweep.py", "0.01", "fast", gpus=2)
+
+    assert float(re.search(r"learning rate 0.01: loss (\S+) on cpu", output)[1]) < 0.01
+    assert "invalid float value: 'fast'" in output
+    assert re.search(r"learning rate fast: failed.*exit status 2", output)
