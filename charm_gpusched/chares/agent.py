@@ -22,7 +22,8 @@ class Agent:
         self._next_report = 0.0
         node.loop.every(_READING_SECONDS, self._observe_memory)
         if node.pe != SCHEDULER_PE:
-            vigil = Vigil(bind.scheduler_host, bind.scheduler_endpoint, bind.settings.host_timeout)
+            ((scheduler_host, endpoint),) = bind.peers.items()
+            vigil = Vigil(scheduler_host, endpoint, bind.settings.host_timeout)
             node.on({Heartbeat: lambda _: vigil.heard()})
             node.loop.every(_HEARTBEAT_SECONDS, lambda: self._watch_scheduler(vigil))
 

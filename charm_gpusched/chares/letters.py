@@ -28,8 +28,8 @@ class Bind(NamedTuple):
     settings: Settings
     pids: frozenset[int]
     """Of the host's PEs."""
-    scheduler_host: str
-    scheduler_endpoint: Endpoint
+    peers: dict[str, Endpoint]
+    """The hosts that it depends on: the scheduler's, or for that one all the others."""
 
 
 class Bound(NamedTuple):

@@ -7,9 +7,10 @@ sleeps until a runner replies, a timer is due or a Charm++ datagram arrives.
 import contextlib
 import heapq
 import io
+import json
 import os
-import select
 import socket
+import subprocess
 import sys
 import threading
 import time
@@ -20,7 +21,7 @@ from charm4py import charm
 from greenlet import getcurrent, greenlet
 
 from ..runner.loop import Loop
-from . import libcharm
+from . import libcharm, sentinel
 
 _LONGEST_SLEEP = 0.02
 """Charm++ acknowledges and resends datagrams on timers of about this length."""
@@ -64,7 +65,20 @@ class Runtime:
             self.loop.watch(self._datagrams.fileno(), lambda: None)
         if self._charmrun:
             self._replace_streams()
-            threading.Thread(target=_die_with, args=[self._charmrun], daemon=True).start()
+
+    def post_sentinel(
+        self, peers: dict[str, str], timeout: float, charmrun_pid: int | None
+    ) -> None:
+        if self._charmrun:
+            connection = self._charmrun.fileno()
+            arguments = json.dumps([os.getpid(), connection, peers, timeout, charmrun_pid])
+            self._sentinel = subprocess.Popen(
+                [sys.executable, "-I", "-S", sentinel.__file__, arguments],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                pass_fds=[connection],
+            )
 
     def spawn(self, function: Callable[[], None]) -> None:
         """Run a function as a coroutine, now, until it first waits."""
@@ -152,11 +166,3 @@ def _guarded(function: Callable[[], None]) -> Callable[[], None]:
             charm.handleGeneralError()
 
     return guarded
-
-
-def _die_with(charmrun: socket.socket) -> None:
-    """A PE inside a long call would not notice that the job has been killed."""
-    poll = select.poll()
-    poll.register(charmrun, select.POLLRDHUP)
-    poll.poll()
-    os._exit(1)

@@ -91,12 +91,13 @@ class ConstantWorkersPerHostPoolScheduler(Chare):  # type: ignore[misc]
         self._greeting = letters.Welcome(cluster, settings, run_id)
         self._recorder = Recorder(run_id, script, cluster, settings)
         self._engine = Engine(cluster, settings, time.monotonic())
-        home = cluster.hosts[0].name, met[SCHEDULER_PE].endpoint
+        home, *away = [(host.name, met[host.agent_pe].endpoint) for host in cluster.hosts]
         self._agents = [host.agent_pe for host in cluster.hosts[1:]]
         for host, pes in zip(cluster.hosts, layout, strict=True):
             pids = frozenset(met[pe].pid for pe in pes)
+            peers = dict(away if host.agent_pe == SCHEDULER_PE else [home])
             for pe in pes:
-                node.send(pe, letters.Bind(host, settings, pids, *home))
+                node.send(pe, letters.Bind(host, settings, pids, peers))
             if host.agent_pe != SCHEDULER_PE:
                 vigil = Vigil(host.name, met[host.agent_pe].endpoint, settings.host_timeout)
                 self._vigils |= dict.fromkeys(pes, vigil)

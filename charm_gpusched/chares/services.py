@@ -12,7 +12,7 @@ from charm4py.chare import ARRAY, GROUP
 
 from ..core.errors import GpuSchedError
 from ..hardware.cuda import cuda_is_initialised
-from ..hardware.survey import survey
+from ..hardware.survey import find_charmrun, survey
 from ..runner import script
 from . import letters, libcharm, runtime
 from .agent import Agent
@@ -62,7 +62,13 @@ class Services:
 
     def _on_bind(self, bind: letters.Bind) -> None:
         self.storage.host = bind.host
-        if self.node.pe == bind.host.agent_pe:
+        is_agent = self.node.pe == bind.host.agent_pe
+        addresses = {host: endpoint[0] for host, endpoint in bind.peers.items() if endpoint}
+        charmrun = find_charmrun() if is_agent and addresses else None
+        self.node.runtime.post_sentinel(
+            addresses, bind.settings.host_timeout, charmrun.pid if charmrun else None
+        )
+        if is_agent:
             Agent(self.node, bind)
         else:
             self._worker = Worker(self.node, self.storage, bind)

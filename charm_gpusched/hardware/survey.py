@@ -1,5 +1,6 @@
 """Everything that binding needs to know about this process's host."""
 
+import contextlib
 import os
 import socket
 
@@ -27,17 +28,23 @@ def survey(pe: int = 0) -> Survey:
     )
 
 
-def _slurm_job_left_behind() -> str | None:
-    """The SLURM job of this PE's charmrun, if that is on this host and the PE has lost it."""
+def find_charmrun() -> psutil.Process | None:
+    """This PE's charmrun, if it runs on this host."""
     netstart = os.environ.get("NETSTART", "").split()
-    if "SLURM_JOB_ID" in os.environ or len(netstart) != 5:
+    if len(netstart) != 5:
         return None
     for pid in psutil.pids():
         if str(pid & 0x7FFF) == netstart[3]:  # charmrun passes on only these bits of its pid.
-            try:
+            with contextlib.suppress(psutil.Error, OSError):
                 process = psutil.Process(pid)
-                if process.name() == "charmrun" and process.uids().real == os.getuid():
-                    return process.environ().get("SLURM_JOB_ID")
-            except psutil.Error:
-                continue
+                ours = process.name() == "charmrun" and process.uids().real == os.getuid()
+                if ours and os.path.samefile(f"/proc/{pid}/ns/net", "/proc/self/ns/net"):
+                    return process
+    return None
+
+
+def _slurm_job_left_behind() -> str | None:
+    if "SLURM_JOB_ID" not in os.environ and (charmrun := find_charmrun()):
+        with contextlib.suppress(psutil.Error):
+            return charmrun.environ().get("SLURM_JOB_ID")
     return None

@@ -38,7 +38,7 @@ def test_runners_have_gone_when_the_program_has(local, ending, code):
 @pytest.mark.parametrize("victim", ["charmrun", "scheduler", "worker"])
 def test_sigkill_leaves_no_orphan_even_while_main_computes(two_hosts, victim):
     two_hosts.driver.set(1)
-    body = "start_families()\nshow(os.getpid())\nwhile True: pass"
+    body = "start_families()\nshow(os.getpid())\nimport ctypes; ctypes.PyDLL(None).sleep(600)"
     program = two_hosts.start(app(body, FAMILY), 4)
     (scheduler,) = wait_until(lambda: shown(program))
     (runner,) = started(two_hosts, "*.hostb.*").values()
@@ -58,6 +58,17 @@ def test_a_cut_link_ends_the_run_on_both_sides(two_hosts, waiting_for):
     program = two_hosts.start(app(body, "configure(host_timeout=3)"), 4)
     wait_until(lambda: shown(program))
     two_hosts.network.cut("hostb")
+    assert program.wait().returncode != 0 and "Host hostb is lost" in program.output
+    two_hosts.wait_until_no_process_is_left()
+
+
+@pytest.mark.parametrize(("host", "change"), [("hostb", "set eth0 down"), ("hosta", "del eth0")])
+def test_an_interface_that_goes_away_ends_the_run(two_hosts, host, change):
+    """Without a route, Charm++ itself never returns from sending."""
+    two_hosts.driver.set(1)
+    program = two_hosts.start(app("pool.map(hold, range(2))", "configure(host_timeout=3)"), 4)
+    wait_until(lambda: len(started(two_hosts)) == 2)
+    two_hosts.spawn("ip", "link", *change.split(), host=host).wait(check=True)
     assert program.wait().returncode != 0 and "Host hostb is lost" in program.output
     two_hosts.wait_until_no_process_is_left()
 
