@@ -1,0 +1,105 @@
+"""The workloads. Each takes a warm pool from pools.py, checks its results and gives one figure."""
+
+import os
+import statistics
+import time
+
+import numpy as np
+import psutil
+import tasks
+
+WORKERS = 4
+MIB = 2**20
+
+
+def timed(action):
+    start = time.perf_counter()
+    result = action()
+    return result, time.perf_counter() - start
+
+
+def no_op_rate(pool, **options):
+    items = list(range(pool.no_op_tasks))
+    results, seconds = timed(lambda: pool.map(tasks.nothing, items, **options))
+    assert results == items
+    return len(items) / seconds
+
+
+def no_op_rate_at_best_chunksize(pool):
+    return max(no_op_rate(pool, chunksize=size) for size in (10, 100, 1000, 7500))
+
+
+def busy_share(pool, seconds, count):
+    spent, wall = timed(lambda: pool.map(tasks.kernel, [seconds] * count))
+    return 100 * sum(spent) / (WORKERS * wall)
+
+
+def busy_1ms(pool):
+    return busy_share(pool, 0.001, 8000)
+
+
+def busy_10ms(pool):
+    return busy_share(pool, 0.01, 1200)
+
+
+def round_trip(pool):
+    return 1000 * statistics.median(
+        timed(lambda: pool.one(tasks.nothing, 0))[1] for _ in range(100)
+    )
+
+
+def shared_array(pool):
+    array = np.ones(64 * MIB // 8)
+    results, seconds = timed(lambda: pool.map(tasks.total, [pool.share(array)] * 8))
+    assert results == [array.size] * 8
+    return seconds
+
+
+def array_traffic(pool):
+    """Megabytes a second, items and results together. Every byte of both is read."""
+    arrays = [np.full(8 * MIB // 8, float(number)) for number in range(32)]
+    sums, seconds = timed(lambda: [array.sum() for array in pool.map(tasks.negate, arrays)])
+    assert sums == [-array.sum() for array in arrays]
+    return 2 * sum(array.nbytes for array in arrays) / 1e6 / seconds
+
+
+def waiting_cpu(pool):
+    """Percent of a core that the hungriest PE takes while every worker sleeps in a task."""
+    pes = [psutil.Process(pid) for pid in pool.pe_pids()]
+    before = [sum(pe.cpu_times()[:2]) for pe in pes]
+    _, seconds = timed(lambda: pool.map(tasks.kernel, [3] * WORKERS))
+    used = [sum(pe.cpu_times()[:2]) - earlier for pe, earlier in zip(pes, before, strict=True)]
+    return 100 * max(used) / seconds
+
+
+def stragglers(pool):
+    return timed(lambda: pool.map(tasks.kernel, [0] * 5000 + [1] * 8))[1]
+
+
+def slow_consumer(pool):
+    spent, start = [], time.perf_counter()
+    for seconds in pool.imap_unordered(tasks.kernel, [0.2] * 200):
+        spent.append(seconds)
+        last_result = time.perf_counter()
+        while time.perf_counter() < last_result + 0.02:
+            pass
+    return 100 * sum(spent) / (WORKERS * (last_result - start))
+
+
+def _stream(pool, count):
+    """The time that it takes, and the most memory that the caller's PE holds meanwhile."""
+    me, peak, start = psutil.Process(os.getpid()), 0, time.perf_counter()
+    for expected, result in enumerate(pool.imap(tasks.nothing, iter(range(count)))):
+        assert result == expected
+        if not expected % 10_000:
+            peak = max(peak, me.memory_info().rss)
+    return time.perf_counter() - start, peak
+
+
+def stream_time_ratio(pool):
+    return _stream(pool, 1_000_000)[0] / _stream(pool, 100_000)[0]
+
+
+def stream_memory_ratio(pool):
+    few = _stream(pool, 100_000)[1]
+    return _stream(pool, 1_000_000)[1] / few
