@@ -134,7 +134,11 @@ class Call:
                     payloads.append(prepared[0])
                     sizes.append(prepared[1])
                 most -= 1
-                if most <= 0 or time.monotonic() > deadline or (lazily and not self.has_room):
+                if (
+                    most <= 0
+                    or time.monotonic() > deadline
+                    or (self.bytes_out and lazily and not self.has_room)
+                ):
                     return True
             return False
         finally:
@@ -239,6 +243,10 @@ class Call:
 
     def _on_results(self, delivery: m.Deliver) -> None:
         values: Sequence[Any] = delivery.values
+        if self._checkpoint is None and (results := _unpack_plain(values)):
+            self.bytes_back += sum(map(len, values))
+            self._end(delivery.indices, results, delivery.place)
+            return
         parts = (p for v in values if type(v) is not bytes for p in (v if type(v) is list else [v]))
         remote = [part for part in parts if isinstance(part, Blob)]
         self._arriving.update(delivery.indices if remote else ())
@@ -335,6 +343,14 @@ class Call:
                 action(self._checkpoint)
         except CheckpointError as error:
             say(f"{error} This run goes on.")
+
+
+def _unpack_plain(values: Sequence[Any]) -> list[Any] | None:
+    """The quick way for a batch of small results. None if any of them needs the long one."""
+    try:
+        return list(map(unpack, values)) if set(map(type, values)) == {bytes} else None
+    except Exception:
+        return None
 
 
 def fingerprint(packed: bytes | Packed) -> str:

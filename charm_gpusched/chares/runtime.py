@@ -45,7 +45,7 @@ class Runtime:
                 if descriptor in sockets_before_start:
                     pass
                 elif found.type == socket.SOCK_DGRAM:
-                    self._datagrams = self._datagrams or found
+                    self._datagrams = found  # The last: a forked PE also has its parent's.
                 elif [str(found.getpeername()[1])] == charmrun_port:
                     self._charmrun = found
             if found not in (self._datagrams, self._charmrun):
@@ -79,6 +79,8 @@ class Runtime:
                 stderr=subprocess.DEVNULL,
                 pass_fds=[connection],
             )
+            with contextlib.suppress(OSError):  # Its start should not slow the first runners' down.
+                os.setpriority(os.PRIO_PROCESS, self._sentinel.pid, 10)
 
     def spawn(self, function: Callable[[], None]) -> None:
         """Run a function as a coroutine, now, until it first waits."""

@@ -3,6 +3,7 @@
 import os
 import sys
 import traceback
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NoReturn
 
@@ -16,11 +17,12 @@ from ..hardware.survey import find_charmrun, survey
 from ..runner import script
 from . import letters, libcharm, runtime
 from .agent import Agent
-from .node import SCHEDULER_PE, Node, PoolMailbox
+from .node import SCHEDULER_PE, Node, PoolMailbox, say
 from .scheduler import ConstantWorkersPerHostPoolScheduler
 from .storage import Storage
 from .worker import Worker
 
+_REMINDER_SECONDS = 3
 _LIBRARY_FOLDERS = os.path.dirname(charm4py.__file__), os.path.dirname(os.path.dirname(__file__))
 
 
@@ -103,8 +105,18 @@ def _hook_creation() -> None:
     def create_internal_chares() -> None:
         stock()
         Group(PoolMailbox)
+        if main := charm.entry_func:
+            charm.entry_func = lambda args: _run_main(main, args)
 
     charm._createInternalChares = create_internal_chares
+
+
+def _run_main(main: Callable[[list[str]], object], args: list[str]) -> None:
+    """Chares may go on working after main(), but more often the exit has been forgotten."""
+    main(args)
+    if Node.here and Node.here.is_awake:
+        reminder = "main() has returned. The program goes on until something calls charm.exit()."
+        Node.here.loop.call_later(_REMINDER_SECONDS, lambda: say(reminder))
 
 
 def _hook_update_globals() -> None:
@@ -142,7 +154,11 @@ def _report_uncaught() -> None:
         frames = frames.tb_next
     if remote := getattr(error, "remote_stacktrace", None):
         print(f"Traceback on PE {remote[0]}:\n{remote[1]}", file=sys.stderr)
-    traceback.print_exception(type(error), error, frames or error.__traceback__)
+    report = traceback.TracebackException(type(error), error, frames or error.__traceback__)
+    if frames and (isinstance(error, GpuSchedError) or hasattr(error, "partial_results")):
+        while _is_library_frame(report.stack[-1].filename):  # Raised on purpose: how is no news.
+            report.stack.pop()
+    print("".join(report.format()), end="", file=sys.stderr)
     if frames is None:
         os._exit(1)  # The pool itself has failed, and cannot be trusted to end the program.
     _exit(1)

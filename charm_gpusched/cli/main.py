@@ -1,6 +1,7 @@
 """The `charm-gpusched` command. Each subcommand imports what it needs only when it runs."""
 
 import argparse
+import functools
 import os
 import signal
 import sys
@@ -14,7 +15,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="charm-gpusched", description="Start, watch and steer Charm4py programs on GPUs."
     )
-    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    # With abbreviations, argparse would refuse a script's own `--n` as ambiguous.
+    exact = functools.partial(argparse.ArgumentParser, allow_abbrev=False)
+    subparsers = parser.add_subparsers(
+        title="commands", metavar="COMMAND", required=True, parser_class=exact
+    )  # type: ignore[call-overload]
     for module in run, doctor, jobscript, control, report:
         module.add_commands(subparsers)
     args = parser.parse_args(argv)

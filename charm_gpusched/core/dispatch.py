@@ -60,17 +60,18 @@ class Dispatcher:
             return
         job, held = lane.job, len(runner.tasks)
         depth = batching.depth(job, lane.queue[0].size if lane.queue else 1)
+        low = 2 * depth // 3
         left = (job.spec.maxtasksperchild or 1 << 62) - runner.tasks_run - held
         runner.retiring |= left <= 0
         lane.hungry.pop(runner, None)
         if held > 4 * depth:
             self.recall(runner)  # The tasks have become slower since it got them.
-        elif held <= depth // 2 and not (held and runner.held_up) and self._may_go_on(runner, lane):
+        elif held <= low and not (held and runner.held_up) and self._may_go_on(runner, lane):
             fair_part = -(-len(lane.queue) // len(lane.runners))
             if wanted := min(1 if runner.held_up else depth - held, left, fair_part):
                 self._feed(runner, job.pop(lane, wanted, self._state.now))
                 self._state.needs_pass |= not lane.queue
-            if len(runner.tasks) <= depth // 2:
+            if len(runner.tasks) <= low:
                 lane.hungry[runner] = None
         if len(runner.tasks) <= 1:
             lane.stocked.pop(runner, None)

@@ -107,6 +107,10 @@ def why_never(hopeful: Ledger, request: Request) -> str | None:
     if isinstance(request, PlacementGroup):
         reason += f"; in all there are {counted(len(hosts), 'host')}"
         reason += f" and {counted(len(cards), 'worker')}"
+    if not any(card.device.gpu for card in cards) and any(
+        b.needs_real_gpu for b in request.bundles
+    ):
+        reason += ". Leave out gpus and gpu_memory to take a CPU worker where there is no GPU"
     lost = [f"{c.device.id} ({c.health.quarantined})" for c in cards if c.health.quarantined]
     return reason + (f". Quarantined: {', '.join(lost)}." if lost else ".")
 

@@ -18,7 +18,8 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
 _libc.munmap.argtypes = [ctypes.c_ssize_t, ctypes.c_size_t]
-_MFD_CLOEXEC = 1
+_libc.madvise.argtypes = [ctypes.c_ssize_t, ctypes.c_size_t, ctypes.c_int]
+_MFD_CLOEXEC, _MADV_POPULATE_READ = 1, 22
 
 
 class BlobId(NamedTuple):
@@ -88,6 +89,8 @@ def map_file(descriptor: int, size: int, writable: bool) -> memoryview:
         with open(f"/proc/self/fd/{descriptor}", "rb") as file:
             view = memoryview(bytearray(file.read()))
     else:
+        # One call instead of a fault every few pages. Older kernels just refuse it.
+        _libc.madvise(address, size, _MADV_POPULATE_READ)
         region = (ctypes.c_char * size).from_address(address)
         weakref.finalize(region, _libc.munmap, address, size).atexit = False
         view = memoryview(region).cast("B")

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Protocol, cast
 
 from ..core import messages as m
+from ..core.batching import HORIZON
 from ..core.text import format_duration
 from . import environment, failures, group, protocol
 from .blobs import Buffer
@@ -217,10 +218,10 @@ class RunnerHandle:
 
     def _on_readable(self) -> None:
         """Collect, then rest while the runner has plenty to do: one wake-up then serves many."""
-        results = self._collect()
+        self._collect()
         self._set_alarm()
         rest = min(len(self._sent) * self._expected / 3, _LONGEST_REST)
-        if results and len(self._sent) > 2 and rest > 1e-4:
+        if len(self._sent) > 1 and rest > 1e-4 and self._expected < HORIZON:
             self._process.listen(None)
             self._worker.loop.call_later(rest, self._on_rested)
 
@@ -229,8 +230,8 @@ class RunnerHandle:
             self._process.listen(self._on_readable)
             self._on_readable()
 
-    def _collect(self) -> bool:
-        """Report what the runner has replied and printed. True if there were results."""
+    def _collect(self) -> None:
+        """Report what the runner has replied and printed."""
         # The signal that dumps a timed-out stack can cut a system call short, and the task may
         # then return something that only looks like its result.
         replies = () if self._verdict else self._process.replies()
@@ -259,7 +260,6 @@ class RunnerHandle:
             if not self._sent:
                 for output in self._outputs.values():
                     output.end_line()
-        return any_reply
 
     def _report_finished(self, columns: tuple[list[Any], ...]) -> None:
         if columns[0]:

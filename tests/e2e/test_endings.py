@@ -35,6 +35,10 @@ def test_runners_have_gone_when_the_program_has(local, ending, code):
     assert program.returncode == code and not tasks_and_their_children(local)
 
 
+def test_a_forgotten_exit_is_pointed_out(local):
+    local.start(app("pool.map(abs, [1])\nreturn"), 2).wait_for_output("main() has returned")
+
+
 @pytest.mark.parametrize("victim", ["charmrun", "scheduler", "worker"])
 def test_sigkill_leaves_no_orphan_even_while_main_computes(two_hosts, victim):
     two_hosts.driver.set(1)

@@ -55,6 +55,7 @@ def test_without_a_gpu_there_is_a_worker_for_each_cpu(local):
 
 def test_the_script_is_run_as_python_would_run_it(local):
     arguments = ["two words", "it's", '"$HOME" `id`', "+p9", "++quiet", "", "--", "-h", "é\n\udcff"]
+    arguments.insert(0, "--n")
     local.write("a folder/beside.py", "")
     source = """
         import json, sys

@@ -60,7 +60,8 @@ def test_failures_are_printed_even_if_nobody_awaits_them(pool_calls):
 def test_a_run_ends_with_a_summary(pool_calls):
     assert pool_calls.returncode == 0
     assert re.search(
-        r"tasks done, \d+ failed, 0 retried.*\n.*Busy: \S+:0 \d+%, \S+:1 \d+%", pool_calls.output
+        r"tasks done, \d+ failed, 0 retried.*\n.*Time in tasks: \S+:0 \d+%, \S+:1 \d+%",
+        pool_calls.output,
     )
 
 
