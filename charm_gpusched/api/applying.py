@@ -11,9 +11,10 @@ from typing import Any
 
 from ..core.messages import Place
 from ..store.checkpoint import Checkpoint
-from .call import Call, Work, fingerprint
+from .call import Call
 from .client import Client
 from .futures import TaskFuture
+from .work import Work, fingerprint
 
 _STREAMS_KEPT = 8
 

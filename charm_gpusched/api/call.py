@@ -1,66 +1,28 @@
 """One job, from the caller's side: packs and submits its items, and unpacks what comes back."""
 
-import hashlib
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ..chares.inline import InlineRunner
 from ..chares.node import say
 from ..chares.storage import Local
 from ..core import messages as m
-from ..core.errors import CheckpointError, SerializationError, TaskTimeoutError
+from ..core.errors import CheckpointError, SerializationError
 from ..core.resources import Request
-from ..core.text import counted, printable
 from ..runner import failures
 from ..runner.blobs import Blob, BlobId, Buffer
-from ..runner.execution import CallStyle, Program
-from ..runner.serialize import Packed, Payload, pack, parts_of, unpack
+from ..runner.serialize import Payload, pack, parts_of, unpack
 from ..store.checkpoint import Checkpoint
 from .client import Client
-from .options import Options, name_of
-from .raising import Failed, rebuild, whereabouts
+from .raising import Failed, Reporter
+from .work import Work
 
 _SLICE_SECONDS = 0.005
 _MOST_BYTES_OUT = 256 << 20
-_FAILURES_SHOWN = 20
 
 Sink = Callable[[Sequence[int], Sequence[Any], m.Place | None], None]
 """Takes the indices of tasks that have ended, their results or `Failed`, and where they ran."""
-
-
-@dataclass(frozen=True)
-class Work:
-    """A function with its options, packed."""
-
-    function: Any
-    style: CallStyle
-    options: Options
-    packed: bytes | Packed
-    packed_setup: bytes | Packed | None
-    setup_key: str
-
-    @classmethod
-    def of(cls, function: Any, style: CallStyle, options: Options) -> "Work":
-        packed = _pack_or_explain((function, options.retry_on), f"The function {name_of(function)}")
-        if options.initializer is None:
-            return cls(function, style, options, packed, None, "")
-        setup = _pack_or_explain((options.initializer, options.initargs), "The initializer")
-        return cls(function, style, options, packed, setup, fingerprint(setup))
-
-    def open_checkpoint(
-        self, run_id: str, occurrences: dict[bytes, int] | None = None
-    ) -> Checkpoint | None:
-        options = self.options
-        if options.checkpoint is None:
-            return None
-        setup = options.initializer, options.initargs
-        star = self.style != "item"
-        version = options.checkpoint_version
-        return Checkpoint(
-            options.checkpoint, run_id, self.function, *setup, version, star, say, occurrences
-        )
 
 
 class _Hold(NamedTuple):
@@ -99,9 +61,10 @@ class Call:
         self._arriving: set[int] = set()
         """Tasks that have ended well, but whose results are still being fetched."""
         self._is_busy = False
-        self._failures = 0
-        self._name = name_of(work.function)
-        self._program = self._open(total, caller_computes)
+        self._reporter = Reporter(self.id, work)
+        parent = InlineRunner.current()
+        self._program = work.program(client.storage.parcel, parent.nesting + 1 if parent else 0)
+        client.send(m.JobOpened(self.id, work.job_spec(self._program, total, caller_computes)))
         client.calls[self.id] = self
 
     @property
@@ -124,6 +87,8 @@ class Call:
         restored: dict[int, Any] = {}
         try:
             for item, request in items:
+                if self.is_closed:  # Aborted while the source was waiting.
+                    break
                 index = self.submitted
                 self.submitted += 1
                 if prepared := self._prepare(index, item, restored):
@@ -164,43 +129,13 @@ class Call:
             self.appetite = outcome.appetite
             self._on_results(outcome)
         elif isinstance(outcome, m.Fail):
-            self._end(
-                [outcome.task], [self._failed(outcome.task, outcome.failure)], outcome.failure.place
-            )
+            failed = self._reporter.failed(outcome.task, outcome.failure)
+            self._end([outcome.task], [failed], outcome.failure.place)
         else:
             self._on_abort(outcome.failure)
 
     def sync_checkpoint(self) -> None:
         self._with_checkpoint(Checkpoint.sync)
-
-    def _open(self, total: int | None, caller_computes: bool) -> Program:
-        work, options, parcel = self._work, self._work.options, self._client.storage.parcel
-        parent = InlineRunner.current()
-        nesting = parent.nesting + 1 if parent else 0
-        setup = work.packed_setup and parcel(work.packed_setup)
-        program = Program(
-            parcel(work.packed), work.style, setup, work.setup_key, nesting, options.timeout
-        )
-        is_map = work.style != "apply"
-        spec = m.JobSpec(
-            printable(self._name),
-            program,
-            work.setup_key,
-            options.isolate,
-            options.ncores,
-            options.chunksize,
-            options.retries,
-            TaskTimeoutError in options.retry_on,
-            options.maxtasksperchild,
-            options.max_failures if is_map else None,
-            is_map and not options.return_exceptions and options.max_failures is None,
-            caller_computes,
-            nesting,
-            total,
-            options.progress and not nesting,
-        )
-        self._client.send(m.JobOpened(self.id, spec))
-        return program
 
     def _prepare(
         self, index: int, item: Any, restored: dict[int, Any]
@@ -277,7 +212,7 @@ class Call:
         except Exception as cause:
             error = SerializationError(f"the result of item {index} cannot be unpickled: {cause}")
             error.__cause__ = cause
-            return self._failed(index, failures.from_exception(error))
+            return self._reporter.failed(index, failures.from_exception(error))
         if self._checkpoint and (hold := self._out[index]) and hold.key:
             records.append((hold.key, data))
         return result
@@ -288,33 +223,10 @@ class Call:
         self.bytes_back += len(data)
         return data
 
-    def _failed(self, index: int, failure: m.Failure) -> Failed:
-        subject = f"task {self.id}.{index} ({self._name}, item {index})"
-        if not self._work.options.return_exceptions and failure.cause is not m.Cause.CANCELLED:
-            self._failures += 1
-            if self._failures <= _FAILURES_SHOWN or self._work.style == "apply":
-                say(printable(f"{whereabouts(subject, failure)} failed: {failure.message}"))
-            elif self._failures == _FAILURES_SHOWN + 1:
-                say(f"{printable(self._name)}: further failures are in `charm-gpusched report`.")
-            if self._failures == 1 and failure.traceback:
-                say(
-                    "\n  ".join(
-                        ["Where it failed:", *map(printable, failure.traceback.splitlines())]
-                    )
-                )
-        return rebuild(subject, failure)
-
     def _on_abort(self, failure: m.Failure) -> None:
         self.is_closed = True
-        self.abortion = rebuild(f"job {self.id} ({self._name})", failure)
         indices = [index for index in self._out if index not in self._arriving]
-        if self._failures or (
-            failure.cause is not m.Cause.CANCELLED and self._work.style == "apply"
-        ):
-            left = counted(len(indices), "task")
-            say(
-                printable(f"{whereabouts(self._name, failure)}, with {left} out: {failure.message}")
-            )
+        self.abortion = self._reporter.aborted(failure, len(indices))
         self._end(indices, [self.abortion] * len(indices), failure.place)
 
     def _end(self, indices: Sequence[int], results: Sequence[Any], place: m.Place | None) -> None:
@@ -351,20 +263,3 @@ def _unpack_plain(values: Sequence[Any]) -> list[Any] | None:
         return list(map(unpack, values)) if set(map(type, values)) == {bytes} else None
     except Exception:
         return None
-
-
-def fingerprint(packed: bytes | Packed) -> str:
-    digest = hashlib.sha256()
-    for part in parts_of(packed):
-        digest.update(part)
-    return digest.hexdigest()
-
-
-def _pack_or_explain(value: object, what: str) -> bytes | Packed:
-    try:
-        return pack(value)
-    except Exception as error:
-        raise SerializationError(
-            f"{what} cannot be pickled, with what it holds: {error}. "
-            "Create such objects inside the task or the initializer."
-        ) from error

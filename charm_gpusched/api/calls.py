@@ -3,15 +3,17 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from charm4py import charm
+
 from ..chares.services import Services
 from ..core.errors import ConfigError
 from ..runner.execution import CallStyle
 from . import mapping, options
 from .applying import applier_of
-from .call import Work
 from .client import Client, client_of
 from .futures import Future, TaskFuture
 from .sharing import put
+from .work import Work
 
 __all__ = ["apply_async", "connected", "imap", "map_async", "prepare", "put"]
 
@@ -23,6 +25,11 @@ def client() -> Client:
         raise ConfigError(
             "The pool works inside a Charm4py program: import charm_gpusched at the top of the "
             "script, and call the pool from the main(args) that you give to charm.start."
+        )
+    if charm.options.profiling:
+        raise ConfigError(
+            "The pool cannot run under charm.options.profiling, which expects all work to happen "
+            "in entry methods. Turn it off, and see `charm-gpusched report` for a timeline."
         )
     return client_of(Services.here)
 

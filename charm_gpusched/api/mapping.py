@@ -3,18 +3,19 @@
 import weakref
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence, Sized
-from itertools import repeat
+from itertools import chain, repeat
 from typing import Any
 
 from ..core.errors import TaskCancelledError
 from ..core.messages import Place
 from ..core.resources import Request
-from .call import Call, Sink, Work
+from .call import Call, Sink
 from .client import Client
 from .futures import Future, TaskFuture
 from .options import declaration
 from .raising import Failed, with_results
 from .waiting import Signal
+from .work import Work
 
 _SLICE = 2000
 _MOST_RESULTS_HELD = 10_000
@@ -46,8 +47,9 @@ def _submit_all(
     checkpoint = work.open_checkpoint(client.welcome.run_id)
     call = Call(client, work, sink, checkpoint, len(tasks), caller_computes=room is None)
     source = iter(tasks)
+    slices = chain([call.appetite], repeat(_SLICE))  # A small one first gets the GPUs going.
     try:
-        while not call.is_closed and call.submit(source, _SLICE, lazily=room is not None):
+        while not call.is_closed and call.submit(source, next(slices), lazily=room is not None):
             client.node.breathe()
             if room:
                 room.wait_until(lambda: call.has_room or call.is_closed)

@@ -1,5 +1,6 @@
 """Teaches Charm4py's own `charm.pool`, `charm.iwait` and `charm.waitQD` about this pool."""
 
+import contextlib
 import copy
 import functools
 from collections.abc import Callable, Iterable, Iterator
@@ -7,11 +8,13 @@ from typing import Any
 
 from charm4py import charm
 from charm4py.pool import Pool as StockPool
+from charm4py.threads import LocalFuture
 
 from ..chares import runtime, services
 from ..chares.node import Node
 from . import calls, mapping, options
 from .futures import Future, as_completed
+from .waiting import lending_resources
 
 
 def install() -> None:
@@ -105,6 +108,7 @@ def _task(
 
 
 def _iwait(objs: Iterable[Any]) -> Iterator[Any]:
+    """As Charm4py's, but the loop's body may use the pool, and the pool's futures may be waited."""
     waited = list(objs)
     ours = [obj for obj in waited if isinstance(obj, Future)]
     if len(ours) == len(waited):
@@ -114,8 +118,16 @@ def _iwait(objs: Iterable[Any]) -> Iterator[Any]:
     stand_ins = {charm.Future(): future for future in ours}
     for stand_in, future in stand_ins.items():
         future._when_ended(lambda _, ended=stand_in: ended.send())  # type: ignore[misc]
-    theirs = [obj for obj in waited if not isinstance(obj, Future)]
-    for ready in type(charm).iwait(charm, [*theirs, *stand_ins]):
+    pending = 0
+    for obj in [*(obj for obj in waited if not isinstance(obj, Future)), *stand_ins]:
+        if obj.ready():
+            yield stand_ins.get(obj, obj)
+        else:
+            obj.waitReady(LocalFuture())
+            pending += 1
+    for _ in range(pending):
+        with lending_resources() if ours else contextlib.nullcontext():
+            ready = runtime.next_ready()
         yield stand_ins.get(ready, ready)
 
 

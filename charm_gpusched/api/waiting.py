@@ -1,7 +1,8 @@
 """Suspends only the calling coroutine, until something has happened."""
 
+import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from ..chares import runtime
 from ..chares.inline import InlineRunner
@@ -31,14 +32,21 @@ class Signal:
         if timeout is not None:
             deadline = time.monotonic() + timeout
             self._node.loop.call_later(timeout, self.notify)
-        task = InlineRunner.current()
-        if task:
-            task.suspend()
-        while True:
-            self._waiting.append(runtime.current_coroutine())
-            runtime.pause()
-            if condition() or (deadline is not None and time.monotonic() >= deadline):
-                break
-        if task:
-            task.wait_for_resources()
+        with lending_resources():
+            while True:
+                self._waiting.append(runtime.current_coroutine())
+                runtime.pause()
+                if condition() or (deadline is not None and time.monotonic() >= deadline):
+                    break
         return bool(condition())
+
+
+@contextlib.contextmanager
+def lending_resources() -> Iterator[None]:
+    """A task in a worker PE gives up its GPU while it waits, as what it waits for may need it."""
+    task = InlineRunner.current()
+    if task:
+        task.suspend()
+    yield
+    if task:
+        task.wait_for_resources()

@@ -105,10 +105,13 @@ class InlineRunner:
             return None
         self.nesting = program.nesting
         # Nested tasks each have a runner, but share this process: initialise it only once.
-        self._executor = copy.copy(self._worker.initialised.get(program.setup_key, self._executor))
+        initialised = self._worker.initialised
+        if program.setup_key and program.setup_key not in initialised:
+            initialised.clear()  # This initializer may overwrite the others' globals.
+        self._executor = copy.copy(initialised.get(program.setup_key, self._executor))
         trouble = self._executor.load(assign.job, program)
         if trouble is None:
-            self._worker.initialised[program.setup_key] = self._executor
+            initialised[program.setup_key] = self._executor
         return trouble
 
     def _exit_if_asked(self) -> None:

@@ -149,7 +149,18 @@ def current_coroutine() -> Any:
 
 
 def pause() -> None:
-    charm.threadMgr.pauseThread()
+    """Until `Runtime.resume`. What `charm.iwait` is owed meanwhile is kept for it."""
+    while (ready := charm.threadMgr.pauseThread()) is not None:
+        _owed().append(ready)
+
+
+def next_ready() -> Any:
+    """The next future or channel that this coroutine has asked to hear of, by `waitReady`."""
+    return _owed().pop(0) if _owed() else charm.threadMgr.pauseThread()
+
+
+def _owed() -> list[object]:
+    return vars(getcurrent()).setdefault("owed_to_iwait", [])  # type: ignore[no-any-return]
 
 
 def park_for_ever() -> NoReturn:

@@ -101,8 +101,7 @@ class Child:
         elif isinstance(order, Forget):
             self._executor.forget(order.blob)
         elif isinstance(order, UpdateGlobal):
-            with self._noting_trouble(f"updateGlobals could not set {order.name} in a runner: "):
-                setattr(importlib.import_module(order.module), order.name, unpack(order.value))
+            self._update_global(order)
         elif isinstance(order, protocol.Meet) and self._member and (rank := self._boot.spec.rank):
             with self._noting_trouble("the group could not be joined: "):
                 # MPI waits for ever for a rank that it cannot reach. This makes that a crash.
@@ -114,6 +113,17 @@ class Child:
                 self._executor.base = replace(
                     base, rank=rank.rank, world_size=rank.world_size, comm=comm
                 )
+
+    def _update_global(self, order: UpdateGlobal) -> None:
+        """What cannot be loaded here, such as a proxy, goes: a stale value would mislead."""
+        module = sys.modules.get(order.module)
+        try:
+            setattr(importlib.import_module(order.module), order.name, unpack(order.value))
+        except Exception as error:
+            if module:
+                vars(module).pop(order.name, None)
+            self._label(b"%d.setup" % self._job)
+            print(f"updateGlobals: {order.name} does not reach runners: {error}", file=sys.stderr)
 
     def _run(self, batch: Batch) -> None:
         for ticket, (index, attempt, payload) in enumerate(batch.tasks, batch.first_ticket):

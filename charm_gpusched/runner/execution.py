@@ -4,7 +4,7 @@ import functools
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 from ..core.errors import GpuSchedError, SerializationError, TaskCrashedError
 from ..core.messages import Cause, Failure
@@ -38,7 +38,7 @@ class Executor:
         self._shared: dict[BlobId, Any] = {}
         self._job = 0
         self._used_by_function: set[BlobId] = set()
-        self._call: Callable[[Any], Any] = _identity
+        self._call: Callable[[Any], Any] = _freed
         self._retry_on: tuple[type[BaseException], ...] = ()
 
     def load(self, job: int, program: Program) -> Failure | None:
@@ -83,8 +83,8 @@ class Executor:
 
     def forget(self, blob: BlobId) -> None:
         self._shared.pop(blob, None)
-        if blob in self._used_by_function:  # Its job is over, or the handle would still live.
-            self._call = _identity
+        if blob in self._used_by_function:
+            self._call = _freed
 
     def _open(self, payload: Payload) -> Any:
         if isinstance(payload, bytes):
@@ -106,9 +106,7 @@ class Executor:
 
 
 def _present(data: bytes | memoryview) -> bytes | memoryview:
-    if not data:
-        raise SerializationError("its data has been freed: keep the handle from pool.put alive")
-    return data
+    return data or _freed(None)
 
 
 def _as(error: GpuSchedError, cause: BaseException) -> Failure:
@@ -116,8 +114,8 @@ def _as(error: GpuSchedError, cause: BaseException) -> Failure:
     return failures.from_exception(error)
 
 
-def _identity(item: Any) -> Any:
-    return item
+def _freed(_: object) -> NoReturn:
+    raise SerializationError("its data has been freed: keep the handle from pool.put alive")
 
 
 _STYLES: dict[str, Callable[[Any, Any], Any]] = {

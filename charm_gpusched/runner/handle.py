@@ -162,7 +162,9 @@ class RunnerHandle:
     def _return_all_but_first(self) -> None:
         unstarted = self._take_back()
         if unstarted and not self._sent:
+            began = self._began
             self._feed([unstarted.pop(0)])
+            self._began = began  # Or a runner that never takes its task would never time out.
         self._worker.report(m.Returned(self._id, [task[0] for task in unstarted]))
 
     def _evict(self, indices: frozenset[int]) -> None:

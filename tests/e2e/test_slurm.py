@@ -5,6 +5,7 @@ import re
 import pytest
 
 from support import daemons
+from support.apps import app
 from support.conditions import wait_until
 from support.launched import ALL_AT_ONCE, ASK_EVERY_PE, ENDLESS, gpus, result
 from support.machines import TESTS
@@ -122,6 +123,21 @@ def test_a_multi_node_template_uses_its_gpus_and_never_another_jobs(cluster, tem
     assert result(job.log) == gpus(cluster, hosta=[0, 1], hostb=[1, 2])
     assert "CANCELLED" not in job.log and "srun:" not in job.log
     assert not list(cluster.directory.glob("charmrun.*"))
+
+
+def test_an_mpi_group_across_nodes_and_what_its_runners_inherit(cluster):
+    body = """
+        def rank(_):
+            names = {"SLURM_JOB_ID", "SLURM_PROCID", "SLURM_NTASKS"} & os.environ.keys()
+            return context().comm.allgather(context().host), sorted(names)
+
+        group = PlacementGroup([Resources()] * 2, "STRICT_SPREAD", mpi=True)
+        print("result", json.dumps(pool.map(rank, [0], resources=group)))
+    """
+    cluster.write("app.py", app(body))
+    for template in "multi_node", "multi_node_charmrun":
+        job = Job(cluster, TEMPLATES / f"{template}.sbatch").wait()
+        assert result(job.log) == [[[["hosta", "hostb"], ["SLURM_JOB_ID"]]] * 2]
 
 
 def test_the_single_node_template(cluster):

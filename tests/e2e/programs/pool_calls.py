@@ -5,6 +5,7 @@ import functools
 import itertools
 import multiprocessing
 import os
+import pickle
 import subprocess
 import sys
 import threading
@@ -413,6 +414,68 @@ def check_futures_work_with_wait_and_iwait():
     more = [pool.apply_async(echo, [n]) for n in range(3)]
     charm.wait(more)
     assert all(future.ready() for future in more)
+
+
+def check_the_pool_can_be_used_inside_iwait():
+    counters = Group(Counter)
+    theirs = [counters[pe].double(pe, ret=True) for pe in range(3)]
+    assert sorted(pool.map(echo, [ready.get()]) for ready in charm.iwait(theirs)) == [[0], [2], [4]]
+
+
+def check_a_coroutine_lends_its_gpu_in_a_mixed_wait():
+    @coro
+    def parent(name):
+        meet("parents", name, 2)
+        child, other = pool.apply_async(echo, [name]), charm.Future()
+        other.send()
+        charm.wait([child, other])
+        return child.get()
+
+    assert pool.map(parent, "ab") == ["a", "b"]
+
+
+def check_nested_initializers_run_again_after_another():
+    @coro
+    def parent(_):
+        options = {"isolate": False, "initializer": load_model}
+        return [set(pool.map(lambda _: model, range(4), initargs=[n], **options)) for n in "aba"]
+
+    assert pool.map(parent, [0]) == [[{"a"}, {"b"}, {"a"}]]
+
+
+def check_an_abort_while_the_source_waits():
+    def slow_source():
+        yield 1
+        yield from pool.imap(echo, [2])
+        until(lambda: not pool.status()["jobs"], charm.sleep)
+        yield from range(99)
+
+    with raises(gpusched.TaskCancelledError):
+        list(pool.imap(fail_on_odd, slow_source(), return_exceptions=True, max_failures=1))
+
+
+def check_a_global_that_runners_cannot_load_costs_only_itself():
+    charm.thisProxy.updateGlobals({"remote": charm.thisProxy}, awaitable=True).get()
+    assert pool.map(lambda _: "remote" in globals(), range(2)) == [False, False]
+
+
+def check_data_freed_in_mid_map_is_an_error():
+    handles = [pool.put([7])]
+    borrowed = pickle.loads(pickle.dumps(handles[0]))  # As a message to a chare would copy it.
+    future = pool.map_async(
+        lambda path: borrowed[0] if wait_for(path) else 0,
+        [".", "freed", "."],
+        ncores=1,
+        chunksize=1,
+        return_exceptions=True,
+    )
+    until(lambda: pool.status()["jobs"][-1]["done"], charm.sleep)
+    handles.clear()
+    charm.sleep(0)
+    pool.map(echo, [0])
+    Path("freed").touch()
+    first, _, last = future.get()
+    assert first == 7 and type(last) is SerializationError
 
 
 def check_quiescence_waits_for_tasks_that_nobody_awaits():
