@@ -1,5 +1,6 @@
 """The pool's presence on every PE: it carries messages, and wakes coroutines that wait."""
 
+import gc
 import os
 import pickle
 import sys
@@ -26,6 +27,10 @@ class PoolMailbox(Chare):  # type: ignore[misc]
 
     def __init__(self) -> None:
         Node.on_creation(self)
+
+    def thaw(self) -> None:
+        """As a message, this arrives when Charm4py has finished starting."""
+        gc.unfreeze()
 
     def deliver(self, sender: int, number: int, letters: bytes) -> None:
         assert Node.here is not None

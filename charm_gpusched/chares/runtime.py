@@ -42,10 +42,10 @@ class Runtime:
         charmrun_port = os.environ.get("NETSTART", "").split()[2:3]
         for descriptor, found in libcharm.open_sockets().items():
             with contextlib.suppress(OSError):
-                if descriptor in sockets_before_start:
+                if descriptor in sockets_before_start or _is_parents(descriptor):
                     pass
                 elif found.type == socket.SOCK_DGRAM:
-                    self._datagrams = found  # The last: a forked PE also has its parent's.
+                    self._datagrams = found
                 elif [str(found.getpeername()[1])] == charmrun_port:
                     self._charmrun = found
             if found not in (self._datagrams, self._charmrun):
@@ -167,6 +167,16 @@ def park_for_ever() -> NoReturn:
     """Never return to the caller, but keep the PE working, as `charm.exit` does."""
     while True:
         pause() if in_coroutine() else libcharm.schedule_for_ever()
+
+
+def _is_parents(descriptor: int) -> bool:
+    """A forked PE still has the socket of the PE that it was forked from."""
+    try:
+        return os.path.samestat(
+            os.stat(f"/proc/{os.getppid()}/fd/{descriptor}"), os.fstat(descriptor)
+        )
+    except OSError:
+        return False
 
 
 def _guarded(function: Callable[[], None]) -> Callable[[], None]:

@@ -1,5 +1,6 @@
 """Puts the pool's parts on a PE, and hooks into Charm4py's start, exit and globals."""
 
+import gc
 import os
 import sys
 import traceback
@@ -87,7 +88,14 @@ def install() -> None:
     for duplicate in old_sockets.values():
         duplicate.close()
 
+    # Charm4py collects garbage several times as it starts, which in forked PEs copies every page.
+    must_thaw = gc.get_freeze_count() < 1000  # Python 3.12 freezes a few; more are the script's.
+    if must_thaw:
+        gc.freeze()
+
     def on_creation(mailbox: PoolMailbox) -> None:
+        if must_thaw:
+            mailbox.thisProxy[charm.myPe()].thaw()
         Services(Node(mailbox, remembered, set(old_sockets)), cuda_initialised)
 
     Node.on_creation = on_creation

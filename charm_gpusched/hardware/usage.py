@@ -17,7 +17,11 @@ def read_gpu(gpu: Gpu, pe_pids: Collection[int]) -> GpuReading:
     """The state of a GPU. A process is the run's own if it is or descends from one of its PEs."""
     if fault := nvml.fault(gpu.uuid):
         return GpuReading(fault=fault)
+    utilization = nvml.utilization(gpu.uuid)
+    # On both sides of the list, or what a runner allocates or frees in between looks foreign.
+    free_before = nvml.free_memory(gpu.uuid)
     listed = nvml.processes(gpu.uuid)
+    free_after = nvml.free_memory(gpu.uuid)
     own: list[int | None] = []
     strangers = []
     for pid, memory in (listed or {}).items():
@@ -36,12 +40,12 @@ def read_gpu(gpu: Gpu, pe_pids: Collection[int]) -> GpuReading:
         # In a container NVML lists the host's pids, or none at all: these could be our runners.
         attributed = listed is not None and not _in_container() and all(s.user for s in strangers)
     return GpuReading(
-        nvml.free_memory(gpu.uuid),
+        None if free_before is None else max(free_before, free_after or 0),
         sum(memory or 0 for memory in own),
         tuple(strangers),
         attributed,
         is_locked(gpu.uuid),
-        nvml.utilization(gpu.uuid),
+        utilization,
     )
 
 

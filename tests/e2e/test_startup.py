@@ -64,6 +64,22 @@ def test_round_robin_pes_that_each_inherit_their_own_gpu(two_hosts):
     ]
 
 
+@pytest.mark.parametrize("machines", ["local", "two_hosts"])
+def test_each_forked_pe_sleeps_on_its_own_socket(machines, request):
+    """On its parent's, it would hear of a message only when its sleep runs out."""
+    top = """
+        class Asked(Chare):
+            def socket(self):
+                from charm_gpusched.chares.node import Node
+
+                return os.fstat(Node.here.runtime._datagrams.fileno()).st_ino
+    """
+    program = request.getfixturevalue(machines).run(
+        app("show(Group(Asked).socket(ret=True).get())", top), 6
+    )
+    assert len(set(shown(program)[0])) == 6
+
+
 def test_cuda_at_import_under_a_list_that_the_script_sets(local):
     local.driver.set(3)
     top = """
@@ -109,7 +125,7 @@ def test_plain_python_is_told_the_right_command(local):
 def test_a_stock_program_that_gains_the_import_behaves_as_before(local, order):
     local.driver.set(2)
     source = f"""
-        import os, threading, {order}
+        import gc, os, threading, {order}
         from charm4py import charm
 
         def add(a, b):
@@ -117,7 +133,7 @@ def test_a_stock_program_that_gains_the_import_behaves_as_before(local, order):
 
         def main(args):
             print(charm.pool.map(add, [(1, 2)]), os.path.exists({str(local.state_dir)!r}))
-            print("charm_gpusched speaks only from here")
+            assert gc.get_freeze_count() < 1000
             print(charm.pool.map(len, [(1, 2)], scheduler="per_host"))
             charm.exit(7)
 
