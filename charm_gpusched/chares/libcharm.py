@@ -93,15 +93,13 @@ class Stream(io.RawIOBase):
         return len(data)
 
 
-def open_sockets() -> dict[int, socket.socket]:
-    """Duplicates of this process's internet sockets, by the original's descriptor."""
-    found = {}
-    for descriptor in sorted(map(int, os.listdir("/proc/self/fd"))):
+def internet_sockets() -> set[int]:
+    """The descriptors of this process's IPv4 sockets."""
+    found = set()
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
         with contextlib.suppress(OSError):
             probe = socket.socket(fileno=descriptor)
-            try:
-                if probe.family == socket.AF_INET:
-                    found[descriptor] = socket.socket(fileno=os.dup(descriptor))
-            finally:
-                probe.detach()
+            if probe.family == socket.AF_INET:
+                found.add(descriptor)
+            probe.detach()
     return found

@@ -40,14 +40,14 @@ class Runtime:
         self._datagrams: socket.socket | None = None
         self._charmrun: socket.socket | None = None
         charmrun_port = os.environ.get("NETSTART", "").split()[2:3]
-        for descriptor, found in libcharm.open_sockets().items():
+        for descriptor in libcharm.internet_sockets() - sockets_before_start:
+            found = socket.socket(fileno=os.dup(descriptor))
             with contextlib.suppress(OSError):
-                if descriptor in sockets_before_start or _is_parents(descriptor):
-                    pass
-                elif found.type == socket.SOCK_DGRAM:
+                if found.type != socket.SOCK_DGRAM:
+                    if [str(found.getpeername()[1])] == charmrun_port:
+                        self._charmrun = found
+                elif not _is_parents(descriptor):
                     self._datagrams = found
-                elif [str(found.getpeername()[1])] == charmrun_port:
-                    self._charmrun = found
             if found not in (self._datagrams, self._charmrun):
                 found.close()
 

@@ -84,9 +84,7 @@ def install() -> None:
     """Call just before `charm.start`, which forks the PEs."""
     remembered = script.remember()
     cuda_initialised = cuda_is_initialised()
-    old_sockets = libcharm.open_sockets()
-    for duplicate in old_sockets.values():
-        duplicate.close()
+    old_sockets = libcharm.internet_sockets()
 
     # Charm4py collects garbage several times as it starts, which in forked PEs copies every page.
     must_thaw = gc.get_freeze_count() < 1000  # Python 3.12 freezes a few; more are the script's.
@@ -96,7 +94,7 @@ def install() -> None:
     def on_creation(mailbox: PoolMailbox) -> None:
         if must_thaw:
             mailbox.thisProxy[charm.myPe()].thaw()
-        Services(Node(mailbox, remembered, set(old_sockets)), cuda_initialised)
+        Services(Node(mailbox, remembered, old_sockets), cuda_initialised)
 
     Node.on_creation = on_creation
     charm.register(PoolMailbox, (GROUP,))
