@@ -69,7 +69,7 @@ class ConstantWorkersPerHostPoolScheduler(Chare):  # type: ignore[misc]
 
     def _on_introduction(self, introduction: letters.Introduction) -> None:
         self._introductions[introduction.survey.pe] = introduction
-        if len(self._introductions) == charm.numPes():
+        if len(self._introductions) == charm.numPes() and not self._exit:
             try:
                 self._bind_hosts()
             except GpuSchedError as error:
