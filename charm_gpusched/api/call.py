@@ -29,7 +29,7 @@ class _Hold(NamedTuple):
     """What must stay alive while a task is out."""
 
     payload: Payload
-    packed_shared: object
+    handles: object
     size: int
     key: str | None
 
@@ -54,7 +54,7 @@ class Call:
         self.on_over: Callable[[], None] = lambda: None
         self.bytes_out = self.bytes_back = 0
         self._client = client
-        self._work = work
+        self._work = work  # Keeps its handles from pool.put alive.
         self._sink = sink
         self._checkpoint = checkpoint
         self._out: dict[int, _Hold | None] = {}

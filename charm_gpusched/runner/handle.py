@@ -306,8 +306,8 @@ class RunnerHandle:
         running = self._sent[0][0] if self._sent else None
         evidence = self._process.stack()
         failure = None
-        if self._verdict and self._verdict[0] == running:
-            failure = self._verdict[1]
+        if self._verdict:
+            running, failure = self._verdict  # Also a task that the runner never got to take.
             failure = replace(failure, traceback=failure.traceback or evidence)
         elif not was_asked or (code and running is not None and not self._is_mpi):
             boot_text = self._outputs[self._process.stderr].boot_text if self._is_loading else ""

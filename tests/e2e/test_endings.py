@@ -35,6 +35,17 @@ def test_runners_have_gone_when_the_program_has(local, ending, code):
     assert program.returncode == code and not tasks_and_their_children(local)
 
 
+def test_a_runner_that_never_takes_its_task_times_out(local):
+    body = """
+        import signal
+        os.kill(pool.apply_async(os.getpid, timeout=1).get(), signal.SIGSTOP)
+        with raises(TaskTimeoutError):
+            pool.apply_async(os.getpid, timeout=1).get()
+        show(pool.map(abs, [-1]))
+    """
+    assert shown(local.run(app(body), 2)) == [[1]]
+
+
 def test_a_forgotten_exit_is_pointed_out(local):
     local.start(app("pool.map(abs, [1])\nreturn"), 2).wait_for_output("main() has returned")
 
