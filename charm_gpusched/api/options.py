@@ -158,9 +158,7 @@ def _exception_types(value: object, name: str) -> tuple[Any, ...]:
 
 
 def _path(value: object, name: str) -> str:
-    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
-        raise ConfigError(f"{name}={value!r} cannot be: give a directory's path.")
-    return os.path.abspath(os.path.expanduser(value))
+    return os.path.abspath(os.path.expanduser(values.directory(value, name)))
 
 
 _CHECKS: dict[str, values.Check[Any]] = {

@@ -1,6 +1,5 @@
 """The settings of a run, and how their values are read."""
 
-import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -89,12 +88,6 @@ def _devices(value: object, name: str) -> tuple[str, ...]:
     return tuple(text.replace(",", " ").split())
 
 
-def _directory(value: object, name: str) -> Path:
-    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
-        raise ConfigError(f"{name}={value!r} cannot be: give a directory's path.")
-    return Path(value)
-
-
 _SECONDS = {"s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
 _CHECKS: dict[str, values.Check[Any]] = {
     "require_gpus": values.optional(_flag),
@@ -106,7 +99,7 @@ _CHECKS: dict[str, values.Check[Any]] = {
     "host_memory": values.optional(parse_size),
     "idle_timeout": _also_as_text(values.number, _SECONDS),
     "host_timeout": _also_as_text(values.positive, _SECONDS),
-    "state_dir": _directory,
+    "state_dir": values.directory,
     "label_output": _flag,
     "retries": _also_as_text(values.count),
     "timeout": _also_as_text(values.optional(values.positive), _SECONDS),

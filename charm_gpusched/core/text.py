@@ -3,6 +3,7 @@
 import difflib
 import math
 import re
+import signal
 from collections.abc import Iterable
 
 from .errors import ConfigError
@@ -36,6 +37,14 @@ def format_duration(seconds: float) -> str:
         return f"{seconds:.1f}s"
     minutes, rest = divmod(round(seconds), 60)
     return f"{minutes}m{rest:02}s" if minutes < 60 else f"{minutes // 60}h{minutes % 60:02}m"
+
+
+def describe_exit(code: int) -> str:
+    """How a process ended. A negative code is a signal's number."""
+    if code < 0:
+        names = {number.value: number.name for number in signal.Signals}
+        return f"was killed by {names.get(-code, f'signal {-code}')}"
+    return f"exited with code {code}"
 
 
 def counted(count: int, noun: str) -> str:

@@ -2,7 +2,9 @@
 
 import math
 import numbers
+import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import TypeVar
 
 from .errors import ConfigError
@@ -41,6 +43,12 @@ def flag(value: object, name: str) -> bool:
     if value not in (True, False):
         raise ConfigError(f"{name}={value!r} cannot be: give true or false.")
     return bool(value)
+
+
+def directory(value: object, name: str) -> Path:
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
+        raise ConfigError(f"{name}={value!r} cannot be: give a directory's path.")
+    return Path(value)
 
 
 def optional(check: Check[T]) -> Check[T | None]:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ..core.errors import ConfigError
-from ..core.text import printable
+from ..core.text import describe_exit, printable
 from . import charmrun, messages, processes
 from .messages import Hello, Signal, Start
 from .routes import Route
@@ -32,7 +32,7 @@ class Closed:
 
     def describe(self) -> str:
         said = "".join(f"\n  {printable(line)}" for line in self.complaints.splitlines())
-        ending = f"{os.path.basename(self.route.command[0])} {processes.describe_exit(self.code)}"
+        ending = f"{os.path.basename(self.route.command[0])} {describe_exit(self.code)}"
         return ending + (f":{said}" if said else ".")
 
 

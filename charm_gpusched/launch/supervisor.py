@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from ..core.errors import ConfigError
-from ..core.text import printable
+from ..core.text import describe_exit, printable
 from . import charmrun, processes
 from .fleet import Closed, Fleet, interruption
 from .layout import Layout
@@ -96,7 +96,7 @@ class Supervisor:
                 if contact := charmrun.contact_in(printed := printed + data):
                     return process, contact
         said = (printed + (process.communicate()[1] or b"")).decode(errors="replace").strip()
-        raise ConfigError(f"charmrun {processes.describe_exit(process.wait())} at once:\n{said}")
+        raise ConfigError(f"charmrun {describe_exit(process.wait())} at once:\n{said}")
 
     def _watch(self, address: str) -> None:
         slow_start = time.monotonic() + _SLOW_START_SECONDS
@@ -154,18 +154,18 @@ class Supervisor:
         if ended and not ended.connected:
             self._relay(2, ended.unseen_output)
             self._say(
-                f"{printable(self._argv[0])} {processes.describe_exit(ended.code)} on "
+                f"{printable(self._argv[0])} {describe_exit(ended.code)} on "
                 f"{ended.host} (PE {ended.pe}) before charm.start() had started the program."
             )
             return _shell_code(ended.code) or int(ended.pe != 0)
         if self._lost:
             self._say(f"Lost {self._lost.route.name}: {self._lost.describe()}")
         elif ended and (ended.code < 0 or code is None):
-            self._say(f"PE {ended.pe} on {ended.host} {processes.describe_exit(ended.code)}.")
+            self._say(f"PE {ended.pe} on {ended.host} {describe_exit(ended.code)}.")
         elif code is None:
             self._say("The program did not end in time.")
         elif code < 0:
-            self._say(f"charmrun {processes.describe_exit(code)}.")
+            self._say(f"charmrun {describe_exit(code)}.")
         return _shell_code(code or 1)
 
     def _end_within(self, seconds: float) -> None:

@@ -7,6 +7,7 @@ import traceback
 from collections.abc import Iterator
 
 from ..core.messages import Cause, Failure
+from ..core.text import describe_exit
 from .serialize import INLINE_BYTES, pack, parts_of, unpack
 
 _OUT_OF_MEMORY_TYPES = re.compile(
@@ -68,14 +69,10 @@ def gpu_cause(error: BaseException) -> Cause | None:
 
 
 def from_exit(code: int, evidence: str) -> Failure:
-    """For a runner that ended by itself. A negative code is a signal's number."""
-    if code >= 0:
-        how = f"exited with code {code}"
-    else:
-        name = next((s.name for s in signal.Signals if s == -code), f"signal {-code}")
-        how = f"was killed by {name}"
-        if -code == signal.SIGKILL:
-            how += ", which often means that the host ran out of memory"
+    """For a runner that ended by itself."""
+    how = describe_exit(code)
+    if code == -signal.SIGKILL:
+        how += ", which often means that the host ran out of memory"
     return Failure(Cause.CRASH, f"its process {how}", evidence)
 
 
