@@ -55,7 +55,7 @@ def _hook_start(charm4py: ModuleType) -> None:
                 importlib.import_module(name)
             script.instead_of_start()
         if not charm.started:
-            from .api import plugin
+            from .chares import plugin
 
             plugin.install()
         stock(entry, classes, modules, **more)

@@ -6,7 +6,7 @@ import functools
 from itertools import count
 from typing import TYPE_CHECKING, Any
 
-from ..chares import letters, libcharm
+from ..chares import libcharm, messages
 from ..chares.node import SCHEDULER_PE, say
 from ..chares.scheduler import JOBS_PER_PE
 from ..chares.services import Services
@@ -31,18 +31,18 @@ class Client:
         self.fell_idle = Signal(node)
         self._job_ids = count(node.pe * JOBS_PER_PE + 1)
         self._tickets = count()
-        self._greeting: letters.Welcome | letters.Refusal | None = None
+        self._greeting: messages.Welcome | messages.Refusal | None = None
         self._replies: dict[object, Any] = {}
         self._replied = Signal(node)
         self._busy_calls = 0
         self._why_never = functools.lru_cache(1024)(
             lambda request: why_never(self._ledger, request)
         )
-        node.on(dict.fromkeys((letters.Welcome, letters.Refusal), self._on_greeting))
-        node.on(dict.fromkeys((m.Answer, letters.Status), self._on_reply))
+        node.on(dict.fromkeys((messages.Welcome, messages.Refusal), self._on_greeting))
+        node.on(dict.fromkeys((m.Answer, messages.Status), self._on_reply))
         node.on(dict.fromkeys((m.Deliver, m.Fail, m.Abort), self._on_outcome))
         node.loop.every(_SYNC_SECONDS, self._sync_checkpoints)
-        self.send(letters.Hello())
+        self.send(messages.Hello())
 
     @property
     def is_connected(self) -> bool:
@@ -53,10 +53,10 @@ class Client:
         return not self._busy_calls
 
     @property
-    def welcome(self) -> letters.Welcome:
+    def welcome(self) -> messages.Welcome:
         """Waits for the pool to start, and raises if it could not."""
         self._replied.wait_until(lambda: self._greeting)
-        if not isinstance(self._greeting, letters.Welcome):
+        if not isinstance(self._greeting, messages.Welcome):
             assert self._greeting is not None
             raise self._greeting.error.with_traceback(None)
         return self._greeting
@@ -81,7 +81,7 @@ class Client:
 
     def status(self) -> dict[str, Any]:
         ticket = self._new_ticket()
-        return dict(self._ask(letters.AskStatus(ticket), ticket).status)
+        return dict(self._ask(messages.AskStatus(ticket), ticket).status)
 
     def control(self, verb: str, target: object, graceful: bool = False) -> str:
         ticket = self._new_ticket()
@@ -106,11 +106,11 @@ class Client:
         self._replied.wait_until(lambda: ticket in self._replies)
         return self._replies.pop(ticket)
 
-    def _on_greeting(self, greeting: letters.Welcome | letters.Refusal) -> None:
+    def _on_greeting(self, greeting: messages.Welcome | messages.Refusal) -> None:
         self._greeting = greeting
         self._replied.notify()
 
-    def _on_reply(self, reply: m.Answer | letters.Status) -> None:
+    def _on_reply(self, reply: m.Answer | messages.Status) -> None:
         if reply.ticket == (self.node.pe, None):
             return
         if isinstance(reply, m.Answer) and reply.pending:

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from ..core.messages import MemoryObserved
 from ..hardware import limits, usage
-from .letters import Bind, Heartbeat, Quit
+from .liveness import Liveness
+from .messages import Bind, Heartbeat, Quit
 from .node import SCHEDULER_PE, Node, say
-from .vigil import Vigil
 
 _READING_SECONDS = 0.1
 _HEARTBEAT_SECONDS = 0.5
@@ -23,7 +23,7 @@ class Agent:
         node.loop.every(_READING_SECONDS, self._observe_memory)
         if node.pe != SCHEDULER_PE:
             ((scheduler_host, endpoint),) = bind.peers.items()
-            vigil = Vigil(scheduler_host, endpoint, bind.settings.host_timeout)
+            vigil = Liveness(scheduler_host, endpoint, bind.settings.host_timeout)
             node.on({Heartbeat: lambda _: vigil.heard()})
             node.loop.every(_HEARTBEAT_SECONDS, lambda: self._watch_scheduler(vigil))
 
@@ -37,7 +37,7 @@ class Agent:
             self._next_report = 0 if reading.short else time.monotonic() + _HEARTBEAT_SECONDS
             self._node.send(SCHEDULER_PE, MemoryObserved(self._bind.host.name, reading))
 
-    def _watch_scheduler(self, vigil: Vigil) -> None:
+    def _watch_scheduler(self, vigil: Liveness) -> None:
         if vigil.is_lost(must_answer=False):
             # If charmrun can still be reached it ends the job. If not, this host frees its GPUs.
             say(f"{vigil.host} cannot be reached from {self._bind.host.name}. Ending the run.")

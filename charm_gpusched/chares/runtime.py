@@ -21,7 +21,7 @@ from charm4py import charm
 from greenlet import getcurrent, greenlet
 
 from ..runner.loop import Loop
-from . import libcharm, sentinel
+from . import libcharm, watchdog
 
 _LONGEST_SLEEP = 0.02
 """Charm++ acknowledges and resends datagrams on timers of about this length."""
@@ -66,21 +66,21 @@ class Runtime:
         if self._charmrun:
             self._replace_streams()
 
-    def post_sentinel(
+    def post_watchdog(
         self, peers: dict[str, str], timeout: float, charmrun_pid: int | None
     ) -> None:
         if self._charmrun:
             connection = self._charmrun.fileno()
             arguments = json.dumps([os.getpid(), connection, peers, timeout, charmrun_pid])
-            self._sentinel = subprocess.Popen(
-                [sys.executable, "-I", "-S", sentinel.__file__, arguments],
+            self._watchdog = subprocess.Popen(
+                [sys.executable, "-I", "-S", watchdog.__file__, arguments],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
                 pass_fds=[connection],
             )
             with contextlib.suppress(OSError):  # Its start should not slow the first runners' down.
-                os.setpriority(os.PRIO_PROCESS, self._sentinel.pid, 10)
+                os.setpriority(os.PRIO_PROCESS, self._watchdog.pid, 10)
 
     def spawn(self, function: Callable[[], None]) -> None:
         """Run a function as a coroutine, now, until it first waits."""

@@ -13,10 +13,10 @@ from ..core.errors import GpuSchedError
 from ..core.text import printable
 from ..store.runs import new_run_id
 from ..store.settings import settle_settings
-from . import letters
+from . import messages
+from .liveness import Liveness
 from .node import SCHEDULER_PE, Node, say
 from .recorder import Recorder
-from .vigil import Vigil
 
 JOBS_PER_PE = 10**9
 """A job's id tells the PE that called it: PE 0 counts from 1, the next from this, and so on."""
@@ -41,39 +41,39 @@ class ConstantWorkersPerHostPoolScheduler(Chare):  # type: ignore[misc]
         assert Node.here is not None
         self.setMigratable(False)
         self._node = node = Node.here
-        self._introductions: dict[int, letters.Introduction] = {}
+        self._introductions: dict[int, messages.Introduction] = {}
         self._unbound = charm.numPes()
         self._callers: list[int] = []
-        self._greeting: letters.Welcome | letters.Refusal | None = None
+        self._greeting: messages.Welcome | messages.Refusal | None = None
         self._engine: Engine | None = None
         self._events: list[object] = []
-        self._vigils: dict[int, Vigil] = {}
+        self._vigils: dict[int, Liveness] = {}
         """By the PEs of each other host."""
         self._wants_summary = False
         self._exit: tuple[int, float] | None = None
         """The exit code, and how long to wait for the runners to go."""
         self._has_left = False
         node.on(dict.fromkeys(_EVENTS, self._on_event))
-        node.on({letters.Introduction: self._on_introduction, letters.Bound: self._on_bound})
-        node.on({letters.AskStatus: self._on_ask_status, letters.Exit: self._on_exit})
+        node.on({messages.Introduction: self._on_introduction, messages.Bound: self._on_bound})
+        node.on({messages.AskStatus: self._on_ask_status, messages.Exit: self._on_exit})
         node.before_flush = self._decide
         for pe in range(charm.numPes()):
-            node.send(pe, letters.Introduce())
+            node.send(pe, messages.Introduce())
 
     def greet(self, pe: int) -> None:
         """Tell a PE that wants to use the pool how it has turned out, as soon as that is known."""
-        if self._greeting and (self._unbound == 0 or isinstance(self._greeting, letters.Refusal)):
+        if self._greeting and (self._unbound == 0 or isinstance(self._greeting, messages.Refusal)):
             self._node.send(pe, self._greeting)
         else:
             self._callers.append(pe)
 
-    def _on_introduction(self, introduction: letters.Introduction) -> None:
+    def _on_introduction(self, introduction: messages.Introduction) -> None:
         self._introductions[introduction.survey.pe] = introduction
         if len(self._introductions) == charm.numPes() and not self._exit:
             try:
                 self._bind_hosts()
             except GpuSchedError as error:
-                self._greeting = letters.Refusal(error)
+                self._greeting = messages.Refusal(error)
                 self._greet_callers()
 
     def _bind_hosts(self) -> None:
@@ -88,7 +88,7 @@ class ConstantWorkersPerHostPoolScheduler(Chare):  # type: ignore[misc]
         for notice in notices:
             say(notice)
         run_id = launched_as or new_run_id()
-        self._greeting = letters.Welcome(cluster, settings, run_id)
+        self._greeting = messages.Welcome(cluster, settings, run_id)
         self._recorder = Recorder(run_id, script, cluster, settings)
         self._engine = Engine(cluster, settings, time.monotonic())
         home, *away = [(host.name, met[host.agent_pe].endpoint) for host in cluster.hosts]
@@ -97,14 +97,14 @@ class ConstantWorkersPerHostPoolScheduler(Chare):  # type: ignore[misc]
             pids = frozenset(met[pe].pid for pe in pes)
             peers = dict(away if host.agent_pe == SCHEDULER_PE else [home])
             for pe in pes:
-                node.send(pe, letters.Bind(host, settings, pids, peers))
+                node.send(pe, messages.Bind(host, settings, pids, peers))
             if host.agent_pe != SCHEDULER_PE:
-                vigil = Vigil(host.name, met[host.agent_pe].endpoint, settings.host_timeout)
+                vigil = Liveness(host.name, met[host.agent_pe].endpoint, settings.host_timeout)
                 self._vigils |= dict.fromkeys(pes, vigil)
         node.loop.every(_TICK_SECONDS, self._on_tick)
         node.loop.every(_COMMAND_SECONDS, self._poll_commands)
 
-    def _on_bound(self, _: letters.Bound) -> None:
+    def _on_bound(self, _: messages.Bound) -> None:
         self._unbound -= 1
         if not self._unbound:
             self._greet_callers()
@@ -141,7 +141,7 @@ class ConstantWorkersPerHostPoolScheduler(Chare):  # type: ignore[misc]
                 self._recorder.publish(self._engine.status(time.monotonic()))
                 self._recorder.answer(answer)
         if commands.unwanted:
-            node.send(node.pe, letters.Discard(commands.unwanted))
+            node.send(node.pe, messages.Discard(commands.unwanted))
         for notice in commands.notices:
             say(notice)
         self._recorder.log(commands.log)
@@ -151,11 +151,11 @@ class ConstantWorkersPerHostPoolScheduler(Chare):  # type: ignore[misc]
         if self._exit:
             node.loop.call_soon(self._leave_when_ready)
 
-    def _on_ask_status(self, request: letters.AskStatus) -> None:
+    def _on_ask_status(self, request: messages.AskStatus) -> None:
         assert self._engine is not None
         self._decide()
         status = self._recorder.completed(self._engine.status(time.monotonic()))
-        self._node.send(self._node.sender, letters.Status(request.ticket, status))
+        self._node.send(self._node.sender, messages.Status(request.ticket, status))
 
     def _poll_commands(self) -> None:
         if commands := self._recorder.take_commands():
@@ -168,7 +168,7 @@ class ConstantWorkersPerHostPoolScheduler(Chare):  # type: ignore[misc]
             if self._vigils[pe].is_lost(must_answer=self._engine.has_work):
                 self._give_up_on(self._vigils[pe].host)
             if not self._has_left:
-                self._node.send(pe, letters.Heartbeat())
+                self._node.send(pe, messages.Heartbeat())
         if self._exit is None:
             self._recorder.publish(self._engine.status(time.monotonic()))
         self._events.append(m.Tick())
@@ -185,7 +185,7 @@ class ConstantWorkersPerHostPoolScheduler(Chare):  # type: ignore[misc]
             self._recorder.publish(self._engine.status(time.monotonic()))
         os._exit(1)  # An orderly exit would wait for that host.
 
-    def _on_exit(self, request: letters.Exit) -> None:
+    def _on_exit(self, request: messages.Exit) -> None:
         if self._exit is not None:
             return
         self._exit = request.code, time.monotonic() + _EXIT_SECONDS

@@ -16,7 +16,7 @@ from ..core.errors import GpuSchedError
 from ..hardware.cuda import cuda_is_initialised
 from ..hardware.survey import find_charmrun, survey
 from ..runner import script
-from . import letters, libcharm, runtime
+from . import libcharm, messages, runtime
 from .agent import Agent
 from .node import SCHEDULER_PE, Node, PoolMailbox, say
 from .scheduler import ConstantWorkersPerHostPoolScheduler
@@ -40,10 +40,10 @@ class Services:
         self._scheduler: Any = None
         self._worker: Worker | None = None
         self._globals: dict[tuple[str, str], object] = {}
-        node.on({letters.Hello: self._on_hello, letters.Introduce: self._on_introduce})
-        node.on({letters.Bind: self._on_bind, letters.Quit: lambda _: os._exit(1)})
-        node.on({letters.Discard: lambda discard: self.storage.free(discard.values)})
-        node.on({letters.Exit: lambda exit: node.loop.call_soon(lambda: node.exit_now(exit.code))})
+        node.on({messages.Hello: self._on_hello, messages.Introduce: self._on_introduce})
+        node.on({messages.Bind: self._on_bind, messages.Quit: lambda _: os._exit(1)})
+        node.on({messages.Discard: lambda discard: self.storage.free(discard.values)})
+        node.on({messages.Exit: lambda exit: node.loop.call_soon(lambda: node.exit_now(exit.code))})
 
     def note_globals(self, module: str, values: dict[str, object]) -> None:
         for name, value in values.items():
@@ -52,23 +52,23 @@ class Services:
             else:
                 self._worker.update_global(module, name, value)
 
-    def _on_hello(self, _: letters.Hello) -> None:
+    def _on_hello(self, _: messages.Hello) -> None:
         if self._scheduler is None:
             self._scheduler = Chare(ConstantWorkersPerHostPoolScheduler, onPE=SCHEDULER_PE)
         self._scheduler.greet(self.node.sender)
 
-    def _on_introduce(self, _: letters.Introduce) -> None:
+    def _on_introduce(self, _: messages.Introduce) -> None:
         seen = survey(self.node.pe)
         seen = replace(seen, cuda_initialised=seen.cuda_initialised or self._cuda_initialised)
-        introduction = letters.Introduction(seen, os.getpid(), self.node.runtime.endpoint)
+        introduction = messages.Introduction(seen, os.getpid(), self.node.runtime.endpoint)
         self.node.send(SCHEDULER_PE, introduction)
 
-    def _on_bind(self, bind: letters.Bind) -> None:
+    def _on_bind(self, bind: messages.Bind) -> None:
         self.storage.host = bind.host
         is_agent = self.node.pe == bind.host.agent_pe
         addresses = {host: endpoint[0] for host, endpoint in bind.peers.items() if endpoint}
         charmrun = find_charmrun() if is_agent and addresses else None
-        self.node.runtime.post_sentinel(
+        self.node.runtime.post_watchdog(
             addresses, bind.settings.host_timeout, charmrun.pid if charmrun else None
         )
         if is_agent:
@@ -77,7 +77,7 @@ class Services:
             self._worker = Worker(self.node, self.storage, bind)
             for (module, name), value in self._globals.items():
                 self._worker.update_global(module, name, value)
-        self.node.send(SCHEDULER_PE, letters.Bound())
+        self.node.send(SCHEDULER_PE, messages.Bound())
 
 
 def install() -> None:
@@ -144,7 +144,7 @@ def _exit(exit_code: int = 0) -> NoReturn:
     if node is None or not node.is_awake:
         type(charm).exit(charm, exit_code)
     else:
-        node.send(SCHEDULER_PE, letters.Exit(exit_code))
+        node.send(SCHEDULER_PE, messages.Exit(exit_code))
     runtime.park_for_ever()
 
 

@@ -19,7 +19,7 @@ from ..runner.execution import Executor
 from ..runner.handle import RunnerHandle
 from ..runner.serialize import Parcel, Payload, pack, parts_of
 from .inline import InlineRunner
-from .letters import Bind
+from .messages import Bind
 from .node import SCHEDULER_PE, Node, say
 from .storage import Local, Storage
 

@@ -3,11 +3,20 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from . import fence, launch_checks
+from . import launch_checks
 from .cluster import Cluster, Device, Gpu, Host, Survey, names_gpu
 from .errors import ConfigError
 from .settings import Settings
 from .text import counted
+from .visible_devices import (
+    VISIBLE,
+    allowed_gpus,
+    cuda_name,
+    in_slurm_job,
+    slurm_gave_gpus,
+    slurm_job_wants_gpus,
+    visible_gpus,
+)
 
 
 def usable_gpus(survey: Survey, settings: Settings) -> list[Gpu]:
@@ -17,19 +26,19 @@ def usable_gpus(survey: Survey, settings: Settings) -> list[Gpu]:
 
 def _permitted_gpus(survey: Survey, settings: Settings) -> list[Gpu]:
     environment = survey.environment
-    unallocated = fence.in_slurm_job(environment) and not fence.slurm_gave_gpus(environment)
-    hidden = environment.get(fence.VISIBLE, "0").strip() in ("", "-1", "NoDevFiles")
+    unallocated = in_slurm_job(environment) and not slurm_gave_gpus(environment)
+    hidden = environment.get(VISIBLE, "0").strip() in ("", "-1", "NoDevFiles")
     if hidden or (unallocated and not settings.devices):
         return []
     if survey.driver_fault:
         raise ConfigError(
             f"The NVIDIA driver on {survey.host} does not work: {survey.driver_fault}. See what "
-            f"nvidia-smi says there. To run without GPUs, set {fence.VISIBLE} to an empty string."
+            f"nvidia-smi says there. To run without GPUs, set {VISIBLE} to an empty string."
         )
     if unallocated:
-        gpus = fence.visible_gpus(environment.get(fence.VISIBLE), survey.gpus)
+        gpus = visible_gpus(environment.get(VISIBLE), survey.gpus)
     else:
-        gpus = fence.inside_fence(survey.gpus, environment)
+        gpus = allowed_gpus(survey.gpus, environment)
 
     def among(names: Sequence[str], gpu: Gpu) -> bool:
         return any(names_gpu(name, survey.host, gpu) for name in names)
@@ -124,14 +133,14 @@ class _HostView:
 
     def _device(self, survey: Survey, gpu: Gpu) -> Device:
         environment = survey.environment
-        default_policy = "any" if fence.slurm_gave_gpus(environment) else "free_memory"
+        default_policy = "any" if slurm_gave_gpus(environment) else "free_memory"
         return Device(
             self.gpu_ids[gpu.uuid],
             self.name,
             survey.pe,
             gpu,
             cuda_names={
-                seen.uuid: fence.cuda_name(seen, survey.gpus, environment)
+                seen.uuid: cuda_name(seen, survey.gpus, environment)
                 for seen in self.seen[survey.pe]
             },
             policy=self.settings.gpu_policy or default_policy,
@@ -211,15 +220,15 @@ def _without_gpus(hosts: list[_HostView], settings: Settings, faults: list[str])
     if not any(survey.gpus for survey in surveys):
         cause = "No NVIDIA GPU was found"
     elif settings.devices or settings.exclude_devices:
-        cause = f"devices, exclude_devices and {fence.VISIBLE} leave no GPU"
-    elif fence.in_slurm_job(environment) and not fence.slurm_gave_gpus(environment):
+        cause = f"devices, exclude_devices and {VISIBLE} leave no GPU"
+    elif in_slurm_job(environment) and not slurm_gave_gpus(environment):
         cause = "SLURM allocated no GPU to this job (ask with --gres=gpu:N)"
     else:
-        cause = f"{fence.VISIBLE}={environment.get(fence.VISIBLE, '')!r} shows no GPU to use"
+        cause = f"{VISIBLE}={environment.get(VISIBLE, '')!r} shows no GPU to use"
     required = settings.require_gpus
     if required is None:
         required = bool(settings.devices) or any(
-            fence.slurm_job_wants_gpus(survey.environment) for survey in surveys
+            slurm_job_wants_gpus(survey.environment) for survey in surveys
         )
     if required:
         raise ConfigError(f"{cause}. Set require_gpus to false to run on the CPU instead.")

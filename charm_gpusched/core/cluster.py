@@ -36,7 +36,7 @@ class Survey:
     pe: int
     host: str
     gpus: tuple[Gpu, ...] = ()
-    """All that NVML lists, inside the fence or not."""
+    """All that NVML lists, visible or not."""
     driver_fault: str | None = None
     environment: Mapping[str, str] = field(default_factory=dict)
     """The CUDA_* and SLURM* variables."""

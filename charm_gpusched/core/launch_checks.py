@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from . import fence
 from .cluster import Survey
 from .errors import ConfigError
+from .visible_devices import VISIBLE, in_slurm_job
 
 
 def check(surveys_by_host: Sequence[Sequence[Survey]], right_pes: int, script: str) -> list[str]:
@@ -30,7 +30,7 @@ def check(surveys_by_host: Sequence[Sequence[Survey]], right_pes: int, script: s
     node_names = [host[0].environment.get("SLURMD_NODENAME") for host in surveys_by_host]
     if node_names[0] and node_names.count(node_names[0]) > 1:
         raise ConfigError(
-            f"mpiexec copied {node_names[0]}'s {fence.VISIBLE} to other nodes, where it may name "
+            f"mpiexec copied {node_names[0]}'s {VISIBLE} to other nodes, where it may name "
             f"another job's GPUs. Use {launcher}."
         )
 
@@ -49,7 +49,7 @@ def check(surveys_by_host: Sequence[Sequence[Survey]], right_pes: int, script: s
         )
     if unsure := sorted({survey.host for survey in surveys if _order_is_unsure(survey)}):
         warnings.append(
-            f"{', '.join(unsure)} has GPUs of several models, and {fence.VISIBLE} is read in "
+            f"{', '.join(unsure)} has GPUs of several models, and {VISIBLE} is read in "
             "nvidia-smi's order. Set CUDA_DEVICE_ORDER=PCI_BUS_ID to confirm that, or use UUIDs."
         )
     return warnings
@@ -59,8 +59,8 @@ def _order_is_unsure(survey: Survey) -> bool:
     """By default CUDA numbers the fastest card first, where NVML goes by the PCI bus."""
     environment = survey.environment
     return (
-        environment.get(fence.VISIBLE, "").strip()[:1].isdigit()
+        environment.get(VISIBLE, "").strip()[:1].isdigit()
         and environment.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID"
-        and not fence.in_slurm_job(environment)
+        and not in_slurm_job(environment)
         and len({gpu.name for gpu in survey.gpus if not gpu.fault and gpu.slice is None}) > 1
     )

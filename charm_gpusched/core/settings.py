@@ -1,67 +1,17 @@
 """The settings of a run, and how their values are read."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
 
 from . import values
 from .errors import ConfigError
+from .options import CallDefaults
 from .text import parse_size, suggest
+from .values import declare, flag_from_text, number_from_text, optional, seconds_from_text
 
 GPU_POLICIES = ("any", "free_memory", "no_own_process", "exclusive")
-
-
-@dataclass(frozen=True)
-class Settings:
-    """docs/api.md explains each. None means: no limit, or decided by what the hosts report."""
-
-    require_gpus: bool | None = None
-    devices: tuple[str, ...] = ()
-    exclude_devices: tuple[str, ...] = ()
-    gpu_policy: str | None = None
-    min_free_percent: float = 90
-    host_cpus: float | None = None
-    host_memory: int | None = None
-    idle_timeout: float = 300
-    host_timeout: float = 60
-    state_dir: Path = Path()
-    label_output: bool = True
-    retries: int = 2
-    timeout: float | None = None
-    maxtasksperchild: int | None = None
-    max_failures: int | None = None
-    progress: bool = True
-
-
-def read_setting(key: str, value: object) -> tuple[str, Any]:
-    """A setting's proper name and value, from the forms that files and variables hold."""
-    name = key.strip().lower().replace("-", "_")
-    if name not in _CHECKS:
-        raise ConfigError(f"{key!r} is not a setting. {suggest(name, _CHECKS)}")
-    return name, _CHECKS[name](value, name)
-
-
-def _also_as_text(check: values.Check[Any], units: dict[str, int] | None = None) -> Any:
-    def read(value: object, name: str) -> Any:
-        if not isinstance(value, str):
-            return check(value, name)
-        text = value.strip().lower()
-        if text in ("none", "unlimited", "auto"):
-            return check(None, name)
-        match = re.fullmatch(r"([-+]?(?:\d+\.?\d*|\.\d+))\s*(\D*)", text)
-        scale = {"": 1, **(units or {})}.get(match[2]) if match else None
-        return check(float(match[1]) * scale if match and scale else value, name)
-
-    return read
-
-
-def _flag(value: object, name: str) -> bool:
-    words = {"true": True, "yes": True, "on": True, "1": True}
-    words |= {"false": False, "no": False, "off": False, "0": False}
-    if isinstance(value, str):
-        value = words.get(value.strip().lower(), value)
-    return values.flag(value, name)
 
 
 def _percent(value: object, name: str) -> float:
@@ -88,22 +38,37 @@ def _devices(value: object, name: str) -> tuple[str, ...]:
     return tuple(text.replace(",", " ").split())
 
 
-_SECONDS = {"s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
-_CHECKS: dict[str, values.Check[Any]] = {
-    "require_gpus": values.optional(_flag),
-    "devices": _devices,
-    "exclude_devices": _devices,
-    "gpu_policy": values.optional(_policy),
-    "min_free_percent": _also_as_text(_percent, {"%": 1}),
-    "host_cpus": _also_as_text(values.optional(values.positive)),
-    "host_memory": values.optional(parse_size),
-    "idle_timeout": _also_as_text(values.number, _SECONDS),
-    "host_timeout": _also_as_text(values.positive, _SECONDS),
-    "state_dir": values.directory,
-    "label_output": _flag,
-    "retries": _also_as_text(values.count),
-    "timeout": _also_as_text(values.optional(values.positive), _SECONDS),
-    "maxtasksperchild": _also_as_text(values.optional(values.positive_count)),
-    "max_failures": _also_as_text(values.optional(values.positive_count)),
-    "progress": _flag,
-}
+def _folders(value: object, name: str) -> tuple[str, ...]:
+    entries = value.split(":") if isinstance(value, str) else value
+    if not isinstance(entries, list | tuple):
+        entries = [] if value is None else [value]
+    return tuple(str(values.directory(entry, name)) for entry in entries)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(CallDefaults):
+    """docs/api.md explains each. None means: no limit, or decided by what the hosts report."""
+
+    require_gpus: bool | None = declare(None, optional(values.flag), flag_from_text)
+    devices: tuple[str, ...] = declare((), _devices)
+    exclude_devices: tuple[str, ...] = declare((), _devices)
+    gpu_policy: str | None = declare(None, optional(_policy))
+    min_free_percent: float = declare(90, _percent, lambda text: number_from_text(text, {"%": 1}))
+    host_cpus: float | None = declare(None, optional(values.positive), number_from_text)
+    host_memory: int | None = declare(None, optional(parse_size))
+    idle_timeout: float = declare(300, values.number, seconds_from_text)
+    host_timeout: float = declare(60, values.positive, seconds_from_text)
+    state_dir: Path = declare(Path(), values.directory)
+    trusted_folders: tuple[str, ...] = declare((), _folders)
+    label_output: bool = declare(True, values.flag, flag_from_text)
+
+
+def read_setting(key: str, value: object) -> tuple[str, Any]:
+    """A setting's proper name and value, from the forms that files and variables hold."""
+    name = key.strip().lower().replace("-", "_")
+    declared = {setting.name: setting.metadata for setting in fields(Settings)}
+    if name not in declared:
+        raise ConfigError(f"{key!r} is not a setting. {suggest(name, declared)}")
+    if isinstance(value, str):
+        value = declared[name]["from_text"](value)
+    return name, declared[name]["check"](value, name)

@@ -1,16 +1,46 @@
 """Checks for the values of options and settings. Each takes a value and its name."""
 
+import dataclasses
 import math
 import numbers
 import os
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from .errors import ConfigError
 
 T = TypeVar("T")
 Check = Callable[[object, str], T]
+
+_FLAGS = dict.fromkeys(("true", "yes", "on", "1"), True)
+_FLAGS |= dict.fromkeys(("false", "no", "off", "0"), False)
+
+
+def declare(default: T, check: Check[Any], from_text: Callable[[str], object] = str) -> T:
+    """A dataclass field for an option or a setting. `from_text` reads it from a file or variable.
+
+    Text that `from_text` cannot read is passed on, for the check to refuse.
+    """
+    return dataclasses.field(default=default, metadata={"check": check, "from_text": from_text})
+
+
+def number_from_text(text: str, units: Mapping[str, int] | None = None) -> object:
+    word = text.strip().lower()
+    if word in ("none", "unlimited", "auto"):
+        return None
+    match = re.fullmatch(r"([-+]?(?:\d+\.?\d*|\.\d+))\s*(\D*)", word)
+    scale = {"": 1, **(units or {})}.get(match[2]) if match else None
+    return float(match[1]) * scale if match and scale else text
+
+
+def seconds_from_text(text: str) -> object:
+    return number_from_text(text, {"s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600})
+
+
+def flag_from_text(text: str) -> object:
+    return _FLAGS.get(text.strip().lower(), text)
 
 
 def number(value: object, name: str) -> float:

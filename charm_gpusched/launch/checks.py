@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from ..core import fence
+from ..core import visible_devices
 from ..core.cluster import Survey
 from ..core.errors import ConfigError
 from ..core.settings import Settings
@@ -72,7 +72,7 @@ def check_mpi() -> Finding:
 
 def check_slurm(environment: Mapping[str, str]) -> Finding:
     installed = shutil.which("srun")
-    if not fence.in_slurm_job(environment):
+    if not visible_devices.in_slurm_job(environment):
         if not installed:
             return Finding("ok", "SLURM", "not installed, and not needed")
         fix = "To check a cluster's GPUs: salloc --gpus-per-node=1 charm-gpusched doctor"

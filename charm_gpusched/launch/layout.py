@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from ..core import fence
+from ..core import visible_devices
 from ..core.binding import bind, usable_gpus
 from ..core.cluster import Cluster, Survey
 from ..core.errors import ConfigError
@@ -40,8 +40,10 @@ def lay_out(hosts: Sequence[Survey], settings: Settings, cpu_workers: int | None
     try:
         cluster, notices = bind(surveys, settings, expect_spares=True)
     except ConfigError as error:
-        jobs = [host.environment for host in hosts if fence.in_slurm_job(host.environment)]
-        if jobs and not any(map(fence.slurm_gave_gpus, jobs)):
+        jobs = [
+            host.environment for host in hosts if visible_devices.in_slurm_job(host.environment)
+        ]
+        if jobs and not any(map(visible_devices.slurm_gave_gpus, jobs)):
             raise ConfigError(f"{error} To get GPUs:\n{slurm.request(jobs[0])}") from None
         raise
     return Layout({h.host: pes for h, pes in zip(hosts, ranges, strict=True)}, cluster, notices)
@@ -49,5 +51,5 @@ def lay_out(hosts: Sequence[Survey], settings: Settings, cpu_workers: int | None
 
 def _cpu_workers(host: Survey, settings: Settings) -> int:
     cpus = int(settings.host_cpus or min(len(host.cores), host.cpus))
-    granted = settings.host_cpus or fence.in_slurm_job(host.environment)
+    granted = settings.host_cpus or visible_devices.in_slurm_job(host.environment)
     return cpus if granted else min(cpus, _MOST_CPU_WORKERS)

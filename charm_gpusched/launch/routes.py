@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from ..core.errors import ConfigError
-from ..core.fence import VISIBLE, in_slurm_job
+from ..core.visible_devices import VISIBLE, in_slurm_job
 from . import slurm
 from .nodelist import Node
 
-OWN_FENCE = "_CHARM_GPUSCHED_FENCE"
+OWN_VISIBLE_DEVICES = "_CHARM_GPUSCHED_VISIBLE_DEVICES"
 """`host=value`: the launcher's CUDA_VISIBLE_DEVICES, for the starter on that host alone."""
 
 _STARTER = ("-m", "charm_gpusched.launch.starter")
@@ -68,7 +68,7 @@ def _direct(origin: Origin) -> Route:
 def _through_srun(origin: Origin, step: slurm.Step) -> Route:
     environment = slurm.without_task_layout(_without_gpu_lists(origin.environment))
     if slurm.on_allocated_node(origin.environment):
-        environment |= _own_fence(origin)
+        environment |= _own_visible_devices(origin)
     # srun must not see this one, but people's programs read it.
     cpus = origin.environment.get("SLURM_CPUS_PER_TASK")
     restore = ("env", f"SLURM_CPUS_PER_TASK={cpus}") if cpus else ()
@@ -113,7 +113,7 @@ def _login_script(origin: Origin, node: Node) -> str:
         name: value
         for name, value in _without_gpu_lists(origin.environment).items()
         if name.isascii() and name.isidentifier() and not _OF_ONE_LOGIN.fullmatch(name)
-    } | _own_fence(origin)
+    } | _own_visible_devices(origin)
     nice = () if node.nice is None else ("nice", "-n", str(node.nice))
     steps = [
         *(f"export {name}={shlex.quote(value)}" for name, value in carried.items()),
@@ -129,6 +129,6 @@ def _without_gpu_lists(environment: Mapping[str, str]) -> dict[str, str]:
     return {name: value for name, value in environment.items() if not _GPU_LISTS.fullmatch(name)}
 
 
-def _own_fence(origin: Origin) -> dict[str, str]:
-    fence = origin.environment.get(VISIBLE)
-    return {} if fence is None else {OWN_FENCE: f"{origin.host}={fence}"}
+def _own_visible_devices(origin: Origin) -> dict[str, str]:
+    visible = origin.environment.get(VISIBLE)
+    return {} if visible is None else {OWN_VISIBLE_DEVICES: f"{origin.host}={visible}"}

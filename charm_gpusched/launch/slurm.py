@@ -5,7 +5,7 @@ import subprocess
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from ..core import fence
+from ..core import visible_devices
 from ..core.errors import ConfigError
 from ..core.text import printable
 
@@ -27,7 +27,7 @@ class Step:
 
 def nodes_to_reach(environment: Mapping[str, str]) -> int:
     """How many nodes srun must start on. 0 where this host is all there is to use."""
-    if not fence.in_slurm_job(environment):
+    if not visible_devices.in_slurm_job(environment):
         return 0
     if "SLURM_HET_SIZE" in environment:
         raise ConfigError(

@@ -19,7 +19,7 @@ import psutil
 from ..hardware.survey import survey
 from . import charmrun, messages, processes
 from .messages import GRACE_SECONDS, Connected, Ended, Hello, Printed, Signal, Start
-from .routes import OWN_FENCE
+from .routes import OWN_VISIBLE_DEVICES
 
 # How long PEs get to end by themselves once charmrun has.
 _EXIT_SECONDS = 1
@@ -94,9 +94,9 @@ class _Pe:
 
 def main() -> None:
     host = socket.gethostname()
-    fenced_host, _, fence = os.environ.pop(OWN_FENCE, "").partition("=")
-    if fenced_host == host:
-        os.environ["CUDA_VISIBLE_DEVICES"] = fence
+    launcher_host, _, visible = os.environ.pop(OWN_VISIBLE_DEVICES, "").partition("=")
+    if launcher_host == host:
+        os.environ["CUDA_VISIBLE_DEVICES"] = visible
     for name in [name for name in os.environ if name.startswith(("PMI_", "PMIX_"))]:
         del os.environ[name]  # They describe one rank, which the PEs cannot share.
 

@@ -18,7 +18,7 @@ from dataclasses import replace
 from typing import Any, NoReturn
 
 from ..core.messages import Cause, Failure
-from . import environment, failures, keeper, protocol, script
+from . import environment, failures, protocol, reaper, script
 from .blobs import file_holding, write_all
 from .context import Context
 from .execution import Executor
@@ -59,7 +59,7 @@ class Child:
 
     def boot(self) -> NoReturn:
         faulthandler.enable(self._descriptors.stack)
-        faulthandler.register(keeper.DUMP_STACK_AND_KILL, self._descriptors.stack)
+        faulthandler.register(reaper.DUMP_STACK_AND_KILL, self._descriptors.stack)
         os.register_at_fork(after_in_child=lambda: setattr(self, "_is_forked", True))
         libc = ctypes.CDLL(None)
         libc.setvbuf(ctypes.c_void_p.in_dll(libc, "stdout"), None, _LINE_BUFFERED, 0)

@@ -33,7 +33,7 @@ class Member:
         self._rank = rank
         self._address = address
         self._mpi: Any = None
-        self._port_keeper = socket.socket()
+        self._reserved_port = socket.socket()
         # A rank sees only its own GPUs, and scripts use LOCAL_RANK as the device's index. To them
         # every rank is therefore a node of one process.
         os.environ.update(LOCAL_RANK="0", LOCAL_WORLD_SIZE="1", WORLD_SIZE=str(rank.world_size))
@@ -48,14 +48,14 @@ class Member:
                 raise ConfigError(f"mpi=True needs an MPI library: {error}. {_INSTALL}") from None
             self._mpi = MPI
         # Held until the join, so that no other group gets it.
-        self._port_keeper.bind((self._address, 0))
+        self._reserved_port.bind((self._address, 0))
         mpi_port = self._mpi.Open_port() if self._mpi else None
-        return Offer(self._address, self._port_keeper.getsockname()[1], mpi_port)
+        return Offer(self._address, self._reserved_port.getsockname()[1], mpi_port)
 
     def join(self, offers: Sequence[Offer]) -> Any:
         """Set the variables, and give the group's communicator if it asked for one."""
         comm = self._connect([offer.mpi_port for offer in offers]) if self._mpi else None
-        self._port_keeper.close()
+        self._reserved_port.close()
         address, port, _ = offers[0]
         os.environ.update(MASTER_ADDR=address, MASTER_PORT=str(port))
         os.environ["JAX_COORDINATOR_ADDRESS"] = f"{address}:{port}"

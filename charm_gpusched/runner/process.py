@@ -13,7 +13,7 @@ import sys
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 
-from . import keeper, protocol
+from . import protocol, reaper
 from .blobs import new_file
 from .loop import Callback, Loop
 
@@ -46,7 +46,7 @@ class RunnerProcess:
             self._stack = new_file()
             ours.callback(os.close, self._stack)
             self._tickets, self._new_tickets = pipe(ours, ours)
-            # We keep the write ends as well, so that only the keeper's pipe ever reads as ended.
+            # We keep the write ends as well, so that only the reaper's pipe ever reads as ended.
             (self._replies, replies), (self.stdout, out), (self.stderr, err) = (
                 pipe(ours, ours) for _ in range(3)
             )
@@ -56,9 +56,9 @@ class RunnerProcess:
             inherited = protocol.Descriptors(far_end.fileno(), self._tickets, replies, self._stack)
             flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
             runner = [sys.executable, *flags, "-c", _ENTRY, json.dumps(list(map(str, sys.path)))]
-            keep = [sys.executable, "-I", "-S", keeper.__file__, str(os.getpid()), str(report)]
-            self._keeper = subprocess.Popen(
-                [*keep, *launcher, *runner, *map(str, inherited)],
+            reap = [sys.executable, "-I", "-S", reaper.__file__, str(os.getpid()), str(report)]
+            self._reaper = subprocess.Popen(
+                [*reap, *launcher, *runner, *map(str, inherited)],
                 env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=out,
@@ -121,7 +121,7 @@ class RunnerProcess:
             self._orders.shutdown(socket.SHUT_WR)
 
     def kill(self, dump_stack: bool = False) -> None:
-        self._keeper.send_signal(keeper.DUMP_STACK_AND_KILL if dump_stack else keeper.KILL)
+        self._reaper.send_signal(reaper.DUMP_STACK_AND_KILL if dump_stack else reaper.KILL)
 
     def has_exited(self) -> bool:
         poll = select.poll()
@@ -131,11 +131,11 @@ class RunnerProcess:
     def exit_code(self) -> int | None:
         """Once it has exited: how the runner ended, or None if it was by our hand."""
         report = self.read(self.exit_report)
-        keeper_code = self._keeper.wait()
-        if keeper_code:  # Somebody killed the keeper itself, which may have left children.
+        reaper_code = self._reaper.wait()
+        if reaper_code:  # Somebody killed the reaper itself, which may have left children.
             with contextlib.suppress(OSError):
-                os.killpg(self._keeper.pid, signal.SIGKILL)
-        return int(report) if report else keeper_code or None
+                os.killpg(self._reaper.pid, signal.SIGKILL)
+        return int(report) if report else reaper_code or None
 
     def stack(self) -> str:
         return os.pread(self._stack, 1 << 15, 0).decode(errors="replace")
@@ -156,5 +156,5 @@ class RunnerProcess:
             self._loop.watch(self._orders.fileno(), self._send_more, select.POLLOUT)
             return
         except OSError:
-            self._unsent.clear()  # The runner has died, which its keeper will report.
+            self._unsent.clear()  # The runner has died, which its reaper will report.
         self._loop.unwatch(self._orders.fileno())

@@ -9,10 +9,10 @@ from typing import Any
 
 from ..core.errors import CheckpointError
 from ..core.text import printable
-from . import files, presence
+from . import files, lease
 from .fingerprint import Hasher
 from .segments import Segments
-from .variants import Call, Variant
+from .versions import Signature, Version
 
 FORMAT = 1
 _FORMAT_FILE = "checkpoint-format.json"
@@ -38,7 +38,7 @@ class Checkpoint:
         self._directory = Path(directory).expanduser().absolute()
         self._occurrences = {} if occurrences is None else occurrences
         self._saving = True
-        call = Call.of(function, initializer, initargs, version, star)
+        call = Signature.of(function, initializer, initargs, version, star)
         writer = f"{run_id}.{os.urandom(4).hex()}"
 
         def tell(message: str) -> None:
@@ -47,11 +47,11 @@ class Checkpoint:
         with self._explained(), contextlib.ExitStack() as undo:
             _check_format(files.private_folder(self._directory))
             live = files.private_folder(self._directory / ".live")
-            self._presence = presence.Presence(live / writer)
-            undo.callback(self._presence.close)
+            self._lease = lease.Lease(live / writer)
+            undo.callback(self._lease.close)
             _refuse_other_runs(live, run_id)
-            self._variant = Variant(self._directory, call, run_id, tell)
-            self._segments = Segments(self._variant.folder, writer, tell)
+            self._version = Version(self._directory, call, run_id, tell)
+            self._segments = Segments(self._version.folder, writer, tell)
             undo.pop_all()
 
     def key(self, item: object) -> str:
@@ -60,7 +60,7 @@ class Checkpoint:
         content = hasher.digest(item)[:16]
         if hasher.classes:
             with self._explained():
-                self._variant.check_classes(hasher.classes)
+                self._version.check_classes(hasher.classes)
         occurrence = self._occurrences.get(content, 0)
         self._occurrences[content] = occurrence + 1
         return f"{content.hex()}-{occurrence}"
@@ -82,7 +82,7 @@ class Checkpoint:
                 self._segments.sync()
 
     def task_directory(self, key: str) -> str:
-        return os.path.join(self._variant.tasks, key)
+        return os.path.join(self._version.tasks, key)
 
     def close(self) -> None:
         try:
@@ -91,7 +91,7 @@ class Checkpoint:
             self._saving = False
             with contextlib.suppress(OSError):  # Syncing has reported whatever this could.
                 self._segments.close()
-            self._presence.close()
+            self._lease.close()
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
@@ -144,14 +144,14 @@ def _refuse_other_runs(live: Path, run_id: str) -> None:
     deadline = time.monotonic() + _YIELD_SECONDS
     while True:
         others = [path for path in files.published(live) if path.stem != run_id]
-        rival = presence.find_alive(others)
+        rival = lease.find_alive(others)
         if rival is None:
             break
         # Of two that start together the younger gives way, and the older waits for it to.
         if rival.stem < run_id or time.monotonic() > deadline:
             raise CheckpointError(
                 f"The checkpoint in {live.parent} is in use by run {rival.stem} "
-                f"({presence.describe_owner(rival)}). Wait for it, or give another directory."
+                f"({lease.describe_owner(rival)}). Wait for it, or give another directory."
             )
         time.sleep(0.02)
     for path in others:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..core.errors import ControlError
-from . import files, presence
+from . import files, lease
 from .commands import Answer, Command, Mailbox
 from .events import Event, EventLog, read_events
 
@@ -26,7 +26,7 @@ STALE_SECONDS = 1.5
 _PREFIX = "run-"
 _STATUS = "status.json"
 _EVENTS = "events.jsonl"
-_PRESENCE = "alive"
+_LEASE = "alive"
 _SILENCE_NOT_WORTH_WATCHING = 120
 _SILENCE_BEFORE_PRUNING = 7 * 86400
 
@@ -48,12 +48,12 @@ class RunRecord:
         self._status = _blank_status(run_id, time.time())
         self._mailbox = Mailbox(self._folder, run_id)
         self._mailbox.create()
-        self._presence = presence.Presence(self._folder / _PRESENCE)
+        self._lease = lease.Lease(self._folder / _LEASE)
         try:
             # Last, because the log is what makes the folder count as a run.
             self._log = EventLog(self._folder / _EVENTS)
         except OSError:
-            self._presence.close()
+            self._lease.close()
             raise
 
     def publish(self, status: Status) -> None:
@@ -73,7 +73,7 @@ class RunRecord:
         self._mailbox.answer(command_id, Answer(ok, message, pending))
 
     def close(self) -> None:
-        with contextlib.closing(self._presence), contextlib.closing(self._log):
+        with contextlib.closing(self._lease), contextlib.closing(self._log):
             self.publish({**self._status, "state": "ended"})
 
 
@@ -86,17 +86,17 @@ class StoredRun:
         self.mailbox = Mailbox(self.folder, run_id)
 
     def is_alive(self) -> bool:
-        path = self.folder / _PRESENCE
-        alive = presence.alive_by_lock(path)
+        path = self.folder / _LEASE
+        alive = lease.alive_by_lock(path)
         if alive is not None:
             return alive
         try:
             silence = files.age(path)
         except OSError:
             return False
-        if abs(silence) < 2 * presence.BEAT_SECONDS:
+        if abs(silence) < 2 * lease.BEAT_SECONDS:
             return True
-        return silence < _SILENCE_NOT_WORTH_WATCHING and presence.find_alive([path]) is not None
+        return silence < _SILENCE_NOT_WORTH_WATCHING and lease.find_alive([path]) is not None
 
     def status(self) -> Status:
         """The last status, with what only a reader can know: its age, and whether the run died."""
@@ -126,8 +126,8 @@ class StoredRun:
             return _blank_status(self.id, files.modified(log)), files.age(log)
 
     def _is_surely_over(self) -> bool:
-        path = self.folder / _PRESENCE
-        alive = presence.alive_by_lock(path)
+        path = self.folder / _LEASE
+        alive = lease.alive_by_lock(path)
         return files.age(path) > _SILENCE_BEFORE_PRUNING if alive is None else not alive
 
 

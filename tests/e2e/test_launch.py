@@ -39,7 +39,7 @@ def start(local, source, *args):
     return local.spawn("charm-gpusched", "run", "--cpu-workers=1", "app.py", *args)
 
 
-def test_every_gpu_inside_the_fence_and_the_device_list_works(local):
+def test_every_gpu_that_is_visible_and_in_the_device_list_works(local):
     local.driver.set(4)
     local.write("app.py", ALL_AT_ONCE)
     run = local.cli("run", "--devices", "0,1,3", "app.py", env={"CUDA_VISIBLE_DEVICES": "1,2,3"})

@@ -34,7 +34,7 @@ def hosts(two_hosts, ssh_folder):
     return two_hosts
 
 
-def test_the_template_uses_unequal_hosts_and_keeps_a_fence_to_its_own(hosts):
+def test_the_template_uses_unequal_hosts_and_keeps_a_gpu_list_to_its_own(hosts):
     hosts.driver.set(3, "hosta")
     hosts.driver.set(2, "hostb")
     hosts.write("app.py", ALL_AT_ONCE)

@@ -17,7 +17,7 @@ def visible_devices(program):
     return [names for _, names in shown(program)[0]]
 
 
-def test_an_inherited_list_is_a_fence_and_spare_pes_idle(local):
+def test_an_inherited_list_is_kept_to_and_spare_pes_idle(local):
     local.driver.set(4)
     program = local.run(app(EVERY_WORKER), 5, env={"CUDA_VISIBLE_DEVICES": "3,1,-1,0"})
     assert visible_devices(program) == ["1", "3"] and "2 PEs without a GPU" in program.output

@@ -48,7 +48,7 @@ class Outage(NamedTuple):
 
 
 @dataclass
-class Lane:
+class Track:
     """A GPU, or the tasks of one host that use none."""
 
     id: str
@@ -85,7 +85,7 @@ class Timeline:
         self.status = status
         self.start: float = status["started"]
         self.end: float = status["time"]
-        self.lanes: dict[str, Lane] = {}
+        self.lanes: dict[str, Track] = {}
         self.functions: dict[int, str] = {}
         self.setbacks: list[Setback] = []
         self.folded_tasks = 0
@@ -109,9 +109,9 @@ class Timeline:
                 longest[bar.job, bar.item] = max(known, bar, key=_seconds), [*places, lane.id]
         return heapq.nlargest(count, longest.values(), key=lambda entry: _seconds(entry[0]))
 
-    def _lane(self, lane_id: str) -> Lane:
+    def _lane(self, lane_id: str) -> Track:
         if lane_id not in self.lanes:
-            self.lanes[lane_id] = Lane(lane_id)
+            self.lanes[lane_id] = Track(lane_id)
         return self.lanes[lane_id]
 
     def _place(self, where: Event, bars: list[Bar]) -> str:
@@ -124,7 +124,7 @@ class Timeline:
         match event["event"]:
             case "run":
                 for gpu in event["gpus"]:
-                    self.lanes[gpu["id"]] = Lane(gpu["id"], gpu["name"] or "", is_worker=True)
+                    self.lanes[gpu["id"]] = Track(gpu["id"], gpu["name"] or "", is_worker=True)
             case "job":
                 self.functions[event["job"]] = event["function"]
             case "ran":

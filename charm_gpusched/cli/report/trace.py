@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from .timeline import Lane, Timeline
+from .timeline import Timeline, Track
 
 _STATE_THREAD = 0
 
@@ -18,7 +18,7 @@ def render(timeline: Timeline) -> str:
     return json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}, separators=(",", ":"))
 
 
-def _lane_events(timeline: Timeline, lane: Lane) -> Iterator[dict[str, Any]]:
+def _lane_events(timeline: Timeline, lane: Track) -> Iterator[dict[str, Any]]:
     def microseconds(moment: float) -> int:
         return round((moment - timeline.start) * 1e6)
 

@@ -33,9 +33,9 @@ int cuInit(unsigned flags) {
     if (!initialized_in) {
         initialized_in = getpid();
         load_state();
-        const char *fence = getenv("CUDA_VISIBLE_DEVICES");
-        if (fence) {
-            char *list = strdup(fence), *rest, *entry = strtok_r(list, ", ", &rest);
+        const char *visible = getenv("CUDA_VISIBLE_DEVICES");
+        if (visible) {
+            char *list = strdup(visible), *rest, *entry = strtok_r(list, ", ", &rest);
             while (entry && make_visible(named_by(entry))) entry = strtok_r(NULL, ", ", &rest);
             free(list);
         } else {

@@ -5,8 +5,8 @@ import pytest
 from charm_gpusched import ConfigError
 from charm_gpusched.core.binding import bind
 from charm_gpusched.core.cluster import Gpu, Survey
-from charm_gpusched.core.fence import inside_fence, visible_gpus
 from charm_gpusched.core.settings import Settings
+from charm_gpusched.core.visible_devices import allowed_gpus, visible_gpus
 from support.simulation import gpus, surveys
 
 CARDS = [
@@ -73,7 +73,7 @@ def test_mig_slices_by_each_of_their_names(value, slices):
     ],
 )
 def test_a_slurm_job_uses_only_what_it_was_allocated(cards, variables, indices):
-    assert [gpu.index for gpu in inside_fence(CARDS[:cards], JOB | variables)] == indices
+    assert [gpu.index for gpu in allowed_gpus(CARDS[:cards], JOB | variables)] == indices
 
 
 def test_a_job_without_gpus_uses_those_that_devices_names():
@@ -101,11 +101,11 @@ def test_too_few_pes_and_too_many():
     assert len(names) == 4 and "2 PEs without a GPU" in notice
 
 
-def test_each_pe_stays_inside_its_own_fence():
-    fences = ["3", "0,1", "0", "3"]
+def test_each_pe_stays_inside_its_own_visible_devices():
+    lists = ["3", "0,1", "0", "3"]
     host = [
         Survey(pe, "a", tuple(CARDS), None, {"CUDA_VISIBLE_DEVICES": f})
-        for pe, f in enumerate(fences)
+        for pe, f in enumerate(lists)
     ]
     assert bound([host])[0] == {"a:1": (1, "1"), "a:0": (2, "0"), "a:3": (3, "3")}
 

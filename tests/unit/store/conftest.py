@@ -6,7 +6,7 @@ import textwrap
 
 import pytest
 
-from charm_gpusched.store import presence
+from charm_gpusched.store import lease
 from support.conditions import wait_until
 
 
@@ -44,4 +44,4 @@ def without_flock(monkeypatch):
 @pytest.fixture
 def short_watch(monkeypatch):
     """Call it once the owner is dead, to wait less for a heartbeat that cannot come."""
-    return lambda: monkeypatch.setattr(presence, "WATCH_SECONDS", 0.2)
+    return lambda: monkeypatch.setattr(lease, "WATCH_SECONDS", 0.2)

@@ -190,7 +190,7 @@ def test_a_change_is_free_until_something_is_saved_even_by_a_task(folder):
         assert checkpoint.task_directory(checkpoint.key(1)) != str(own)
 
 
-def test_one_program_may_map_several_variants_and_resume(folder):
+def test_one_program_may_map_several_versions_and_resume(folder):
     functions = [partial(add, 1), lambda x: x, abs, partial(add, 2), lambda x: -x]
     for number, function in enumerate(functions[:3]):
         fill(folder, {0: b"%d" % number}, function, run="killed")
@@ -198,7 +198,7 @@ def test_one_program_may_map_several_variants_and_resume(folder):
     assert found == [b"0", b"1", b"2", None, None]
 
 
-def test_of_several_variants_only_the_nearest_is_offered(folder):
+def test_of_several_versions_only_the_nearest_is_offered(folder):
     for bound in 1, 2, 3:
         fill(folder, {0: b"%d" % bound}, partial(version(1), bound), run="first")
     edited = partial(version(2), 2)

@@ -1,6 +1,6 @@
 """Stands between a worker and its runner, so that no descendant of a task outlives it.
 
-Run as a file, with only the standard library: keeper.py PARENT_PID REPORT_FD COMMAND...
+Run as a file, with only the standard library: reaper.py PARENT_PID REPORT_FD COMMAND...
 It ends the whole tree when the runner exits, when it is told to, or when the worker dies. Then it
 writes the runner's exit code to REPORT_FD, or nothing if the runner ended by its hand.
 """
@@ -19,7 +19,7 @@ _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _AWAITED = {KILL, DUMP_STACK_AND_KILL, signal.SIGINT, signal.SIGHUP, signal.SIGCHLD}
 
 
-def keep(parent: int, report: int, command: list[str]) -> None:
+def supervise(parent: int, report: int, command: list[str]) -> None:
     prctl = ctypes.CDLL(None).prctl
     signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
     prctl(_PR_SET_PDEATHSIG, KILL)
@@ -77,5 +77,5 @@ def _descendants() -> list[int]:
 
 
 if __name__ == "__main__":
-    keep(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3:])
+    supervise(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3:])
     os._exit(0)

@@ -10,11 +10,11 @@ from charm4py import charm
 from charm4py.pool import Pool as StockPool
 from charm4py.threads import LocalFuture
 
-from ..chares import runtime, services
-from ..chares.node import Node
-from . import calls, mapping, options
-from .futures import Future, as_completed
-from .waiting import lending_resources
+from ..api import calls, mapping, options
+from ..api.futures import Future, as_completed
+from ..api.waiting import lending_resources
+from . import runtime, services
+from .node import Node
 
 
 def install() -> None:

@@ -5,10 +5,10 @@ import select
 import socket
 import time
 
-from .letters import Endpoint
+from .messages import Endpoint
 
 
-class Vigil:
+class Liveness:
     """Silence alone proves little, since a PE that computes says nothing either.
 
     So a silent host is asked for a TCP connection on a port where nothing listens. A live kernel

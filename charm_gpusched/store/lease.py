@@ -21,7 +21,7 @@ BEAT_SECONDS = 0.5
 WATCH_SECONDS = 3.0
 
 
-class Presence:
+class Lease:
     """Announces this process at `path` until it is closed or the process ends."""
 
     def __init__(self, path: Path) -> None:
@@ -40,7 +40,7 @@ class Presence:
             files.remove(draft)
             raise
         _held.add(self)
-        self._heart = threading.Thread(target=self._beat, name="gpusched-presence", daemon=True)
+        self._heart = threading.Thread(target=self._beat, name="gpusched-lease", daemon=True)
         self._heart.start()
 
     def close(self) -> None:
@@ -69,13 +69,13 @@ class Presence:
         self._file.close()
 
 
-_held: "weakref.WeakSet[Presence]" = weakref.WeakSet()
+_held: "weakref.WeakSet[Lease]" = weakref.WeakSet()
 
 
 def _disown_after_fork() -> None:
     """A forked child shares the lock, and would keep a killed parent looking alive."""
-    for presence in _held:
-        presence._disown()
+    for lease in _held:
+        lease._disown()
 
 
 os.register_at_fork(after_in_child=_disown_after_fork)

@@ -68,7 +68,7 @@ def slurm_job_wants_gpus(environment: Mapping[str, str]) -> bool:
     return slurm_gave_gpus(environment) or any(environment.get(n, "0") != "0" for n in asked)
 
 
-def inside_fence(gpus: Sequence[Gpu], environment: Mapping[str, str]) -> list[Gpu]:
+def allowed_gpus(gpus: Sequence[Gpu], environment: Mapping[str, str]) -> list[Gpu]:
     """The visible GPUs, less any that the SLURM job was not allocated."""
     value = environment.get(VISIBLE)
     shown = visible_gpus(value, gpus)

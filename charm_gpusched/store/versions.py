@@ -23,7 +23,7 @@ _PYTHON = "Python version"
 
 
 @dataclass(frozen=True)
-class Call:
+class Signature:
     """What, beside the item, decides a result."""
 
     name: str
@@ -39,7 +39,7 @@ class Call:
         initargs: Sequence[object],
         label: object,
         star: bool,
-    ) -> "Call":
+    ) -> "Signature":
         inner = innermost(function)
         name = printable(str(getattr(inner, "__name__", type(inner).__name__)))
         source, bound, cells = _take_apart(function)
@@ -91,11 +91,11 @@ def _take_apart(function: Any) -> tuple[list[object], list[object], list[CellTyp
     return [*source, function], [*bound, *map(cell_contents, cells)], cells
 
 
-class Variant:
+class Version:
     """The folder of a call's results. Opening it refuses a change that nobody has vouched for."""
 
     def __init__(
-        self, directory: Path, call: Call, run_id: str, notify: Callable[[str], object]
+        self, directory: Path, call: Signature, run_id: str, notify: Callable[[str], object]
     ) -> None:
         self._call = call
         self._run = _file_name(run_id)
@@ -145,7 +145,7 @@ class Variant:
         return files.read_json(path).get("digest") == value
 
     def _unclaimed(self, family: Path) -> list[Path]:
-        """The variants with work in them that this run has not opened, the latest first."""
+        """The versions with work in them that this run has not opened, the latest first."""
         folders = [
             folder
             for folder in files.published(family)
