@@ -46,7 +46,8 @@ class AdaptCharm4pyOnImport:
         def start_without_arguments(*args: Any, **kwargs: Any) -> None:
             whole_argv[:] = sys.argv
             added = [word for word in sys.argv[1:] if word not in self._users_arguments]
-            sys.argv = [sys.executable, *added, "++quiet"]
+            from_launcher = json.loads(os.environ.get("_CHARM_GPUSCHED_CHARM_ARGS") or "[]")
+            sys.argv = [sys.executable, *added, *from_launcher, "++quiet"]
             start(*args, **kwargs)
 
         def register_and_restore(charm: Any) -> None:
