@@ -5,37 +5,16 @@ import importlib
 import sys
 import time
 from collections.abc import Sequence
-from importlib.machinery import ModuleSpec
 from types import FrameType, ModuleType
 from typing import Any
 
+from ._interpreter import after_import
 from .runner import script
 
 
 def install() -> None:
-    if module := sys.modules.get("charm4py"):
-        _hook_start(module)
-    else:
-        sys.meta_path.insert(0, _Watcher())
-
-
-class _Watcher:
-    """Waits for the import of charm4py, which the command line must never cause itself."""
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name != "charm4py":
-            return None
-        finders = [finder for finder in sys.meta_path if not isinstance(finder, _Watcher)]
-        spec = next(filter(None, (finder.find_spec(name, path) for finder in finders)), None)
-        if spec and spec.loader:
-            execute = spec.loader.exec_module
-
-            def execute_and_hook(module: ModuleType) -> None:
-                execute(module)
-                _hook_start(module)
-
-            spec.loader.exec_module = execute_and_hook  # type: ignore[method-assign]
-        return spec
+    # Importing it here would load Charm++ into the command line too.
+    after_import("charm4py", _hook_start)
 
 
 def _hook_start(charm4py: ModuleType) -> None:

@@ -1,11 +1,13 @@
 """The commands that work out a program's PEs: run and plan."""
 
 import argparse
+import importlib.util
 import itertools
 import os
 import shlex
 import sys
 from collections.abc import Iterator, Sequence
+from importlib.machinery import PathFinder
 from typing import TYPE_CHECKING
 
 from ..core.errors import ConfigError
@@ -20,9 +22,8 @@ if TYPE_CHECKING:
 
 def add_commands(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     purpose = "run a program with one PE for each GPU, and one more on each host"
-    run = subparsers.add_parser(
-        "run", help=purpose, description=purpose, usage="%(prog)s [options] SCRIPT [ARGS ...]"
-    )
+    usage = "%(prog)s [options] (SCRIPT | -m MODULE) [ARGS ...]"
+    run = subparsers.add_parser("run", help=purpose, description=purpose, usage=usage)
     hosts.add_options(run)
     run.add_argument("--dry-run", action="store_true", help="print the commands, and run nothing")
     add_program(run)
@@ -39,6 +40,12 @@ def add_commands(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser
 
 def add_program(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
+        "-m",
+        dest="module",
+        nargs=argparse.REMAINDER,
+        help="MODULE [ARGS ...]: run a module as `python -m` does, in place of a script",
+    )
+    parser.add_argument(
         "program",
         nargs=argparse.REMAINDER,
         metavar="SCRIPT [ARGS ...]",
@@ -47,7 +54,13 @@ def add_program(parser: argparse.ArgumentParser) -> None:
 
 
 def program(args: argparse.Namespace) -> list[str]:
+    """What would follow `python`: a script or -m and a module, and then its arguments."""
     argv: list[str] = args.program[1:] if args.program[:1] == ["--"] else args.program
+    if args.module is not None:
+        # argparse ends an option's words at a `--`, and takes the rest for the script's.
+        argv = ["-m", *args.module, *args.program]
+    if argv == ["-m"]:
+        raise ConfigError("Name the module to run, such as pkg.train, after -m.")
     if not argv:
         raise ConfigError("Name the script to run, such as app.py, after the options.")
     if argv[0].startswith("+") or os.path.basename(argv[0]) in ("python", "python3", "charmrun"):
@@ -58,6 +71,21 @@ def program(args: argparse.Namespace) -> list[str]:
     return argv
 
 
+def check_program_exists(argv: Sequence[str]) -> None:
+    here = printable(os.getcwd())
+    if argv[0] != "-m":
+        if not os.path.isfile(argv[0]):
+            raise ConfigError(f"There is no script {printable(argv[0])} in {here}.")
+        return
+    # Only the outermost package: to look inside it, Python would run the user's code here.
+    top = argv[1].partition(".")[0]
+    if not (top and (PathFinder.find_spec(top, [os.getcwd()]) or importlib.util.find_spec(top))):
+        raise ConfigError(
+            f"There is no module {printable(argv[1])}, in {here} or installed. "
+            "After -m, give a name such as pkg.train."
+        )
+
+
 def _run(args: argparse.Namespace) -> int:
     from ..launch.layout import lay_out
     from ..launch.supervisor import Supervisor
@@ -65,8 +93,7 @@ def _run(args: argparse.Namespace) -> int:
     from . import screen
 
     argv = program(args)
-    if not os.path.isfile(argv[0]):
-        raise ConfigError(f"There is no script {printable(argv[0])} in {printable(os.getcwd())}.")
+    check_program_exists(argv)
     settings, _ = hosts.read_settings(args)
     with hosts.fleet(args, settings) as fleet:
         surveys = [hello.survey for hello in fleet.greet()]

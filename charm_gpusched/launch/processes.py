@@ -1,29 +1,26 @@
 """Child processes: reading them, and making sure that they end."""
 
-import ctypes
 import os
 import queue
-import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import IO
 
-_PR_SET_PDEATHSIG = 1
-_PR_SET_CHILD_SUBREAPER = 36
+from ..runner.reaper import adopt_orphans, die_with_parent, end_descendants, reap
+
+__all__ = [
+    "Inbox",
+    "adopt_orphans",
+    "chunks",
+    "die_with_parent",
+    "end_descendants",
+    "in_background",
+    "pump",
+    "reap",
+]
+
 _TICK_SECONDS = 0.2
-
-_prctl = ctypes.CDLL(None).prctl
-
-
-def die_with_parent() -> None:
-    """For `preexec_fn`."""
-    _prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
-
-
-def adopt_orphans() -> None:
-    """Keep every descendant a descendant, also one whose parent has died."""
-    _prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
 
 
 def in_background(work: Callable[[], object]) -> threading.Thread:

@@ -14,8 +14,6 @@ import threading
 import time
 from pathlib import Path
 
-import psutil
-
 from ..hardware.survey import survey
 from . import charmrun, messages, processes
 from .messages import GRACE_SECONDS, Connected, Ended, Hello, Printed, Signal, Start
@@ -48,9 +46,10 @@ class _Pe:
         os.set_blocking(self._connected_pipe, False)
         self._log = None if number == 0 else tempfile.TemporaryFile()  # noqa: SIM115
         total = sum(map(len, order.pes.values()))
+        name = order.argv[1] if order.argv[0] == "-m" else order.argv[0]
         self.process = subprocess.Popen(
             # The script's name is there for `ps`. The arguments travel in the variable.
-            [sys.executable, "-u", _BOOTSTRAP, str(childs_end), order.argv[0]],
+            [sys.executable, "-u", _BOOTSTRAP, str(childs_end), name],
             env={
                 **os.environ,
                 **order.environment,
@@ -148,7 +147,10 @@ def _watch(pes: list[_Pe], inbox: processes.Inbox) -> None:
             deadline = time.monotonic() + _EXIT_SECONDS
         if not announced and (announced := all(pe.connected for pe in pes)):
             _send(Connected(socket.gethostname()))
-        _reap(pes)
+        codes: dict[int, int] = {}
+        processes.reap(codes)
+        for pe in living:  # Popen has collected the code itself if it was asked to send a signal.
+            pe.process.returncode = codes.get(pe.process.pid, pe.process.returncode)
         for pe in [pe for pe in living if pe.process.returncode is not None]:
             living.remove(pe)
             _send(pe.ending())
@@ -156,29 +158,11 @@ def _watch(pes: list[_Pe], inbox: processes.Inbox) -> None:
             return
 
 
-def _reap(pes: list[_Pe]) -> bool:
-    """Collect the children that have ended, adopted ones too. False once there is none left."""
-    known = {pe.process.pid: pe.process for pe in pes if pe.process.returncode is None}
-    try:
-        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-            if process := known.get(ended[0]):
-                process.returncode = os.waitstatus_to_exitcode(ended[1])
-    except ChildProcessError:
-        return False
-    return True
-
-
 def _leave_nothing(pes: list[_Pe]) -> None:
     for pe in pes:
         pe.process.kill()
-    patience = time.monotonic() + _ORPHAN_SECONDS
     # A process stuck in a driver survives SIGKILL, so the waiting has an end too.
-    while _reap(pes) and (now := time.monotonic()) < patience + GRACE_SECONDS:
-        if now > patience:
-            for process in psutil.Process().children(recursive=True):
-                with contextlib.suppress(psutil.Error):
-                    process.kill()
-        time.sleep(0.02)
+    processes.end_descendants({}, _ORPHAN_SECONDS, _ORPHAN_SECONDS + GRACE_SECONDS)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,9 @@
 
 Run as a file, with only the standard library: reaper.py PARENT_PID REPORT_FD COMMAND...
 It ends the whole tree when the runner exits, when it is told to, or when the worker dies. Then it
-writes the runner's exit code to REPORT_FD, or nothing if the runner ended by its hand.
+writes the runner's exit code to REPORT_FD, or nothing if it had to kill the runner.
+
+The launcher's starter does the same for a host's PEs, with the functions here.
 """
 
 import contextlib
@@ -18,17 +20,18 @@ DUMP_STACK_AND_KILL = signal.SIGUSR2
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
 _AWAITED = {KILL, DUMP_STACK_AND_KILL, signal.SIGINT, signal.SIGHUP, signal.SIGCHLD}
 
+_prctl = ctypes.CDLL(None).prctl
+
 
 def supervise(parent: int, report: int, command: list[str]) -> None:
-    prctl = ctypes.CDLL(None).prctl
     signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
-    prctl(_PR_SET_PDEATHSIG, KILL)
-    prctl(_PR_SET_CHILD_SUBREAPER, 1)  # Orphans come to us, even those that left the session.
+    die_with_parent(KILL)
+    adopt_orphans()
     if os.getppid() != parent:
         return
     os.set_inheritable(report, False)
     if (runner := os.fork()) == 0:
-        prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        die_with_parent()
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         # When memory runs out the kernel should take a runner: a PE's death ends the whole job.
         with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
@@ -37,24 +40,43 @@ def supervise(parent: int, report: int, command: list[str]) -> None:
 
     codes: dict[int, int] = {}
     while runner not in codes and (received := signal.sigwait(_AWAITED)) == signal.SIGCHLD:
-        _reap(codes)
+        reap(codes)
     if received == DUMP_STACK_AND_KILL:
         os.kill(runner, DUMP_STACK_AND_KILL)
         time.sleep(0.05)
-    _reap(codes)
+    reap(codes)
     died_by_itself = runner in codes
-    while _reap(codes):
-        for pid in _descendants():
-            with contextlib.suppress(OSError):
-                os.kill(pid, signal.SIGKILL)
-        signal.sigtimedwait({signal.SIGCHLD}, 0.02)
+    end_descendants(codes)
     if died_by_itself or codes[runner] != -signal.SIGKILL:
         with contextlib.suppress(OSError):
             os.write(report, str(codes[runner]).encode())
 
 
-def _reap(codes: dict[int, int]) -> bool:
-    """Collect the children that have ended. True while there are others."""
+def die_with_parent(number: int = signal.SIGKILL) -> None:
+    """Have the kernel send this signal when the parent dies. Fit for `preexec_fn`."""
+    _prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(number))
+
+
+def adopt_orphans() -> None:
+    """Keep every descendant a descendant, also one whose parent died or that left the session."""
+    _prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
+
+
+def end_descendants(
+    codes: dict[int, int], kill_after: float = 0, give_up_after: float = float("inf")
+) -> None:
+    """Wait until no descendant is left, and kill those that take over `kill_after` seconds."""
+    start = time.monotonic()
+    while reap(codes) and (waited := time.monotonic() - start) < give_up_after:
+        if waited >= kill_after:
+            for pid in _descendants():
+                with contextlib.suppress(OSError):
+                    os.kill(pid, signal.SIGKILL)
+        signal.sigtimedwait({signal.SIGCHLD}, 0.02)
+
+
+def reap(codes: dict[int, int]) -> bool:
+    """Put the exit codes of ended children into `codes`, by pid. True while there are others."""
     try:
         while (ended := os.waitpid(-1, os.WNOHANG))[0]:
             codes[ended[0]] = os.waitstatus_to_exitcode(ended[1])

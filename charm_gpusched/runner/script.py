@@ -1,17 +1,14 @@
 """The user's script: remembered by each PE, and run again by each runner up to `charm.start`."""
 
-import builtins
-import importlib.util
 import json
-import linecache
 import os
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from types import ModuleType
 from typing import Any, NoReturn
 
+from .._interpreter import run_as_main
 from ..core.errors import ConfigError
 
 _FIRST_DIRECTORY = os.getcwd()
@@ -40,15 +37,7 @@ class Script:
     def run(self) -> None:
         os.chdir(self.directory)
         sys.argv = list(self.argv)
-        main = ModuleType("__main__")
-        vars(main).update(__file__=self.path, __builtins__=builtins)
-        sys.modules["__main__"] = main
-        if self.module:
-            main.__spec__ = importlib.util.find_spec(self.module)
-            main.__package__ = self.module.rpartition(".")[0]
-        lines = importlib.util.decode_source(self.source).splitlines(keepends=True)
-        linecache.cache[self.path] = len(self.source), None, lines, self.path
-        exec(compile(self.source, self.path, "exec", dont_inherit=True), vars(main))
+        run_as_main(self.path, self.source, self.module)
 
 
 def in_task_process() -> bool:

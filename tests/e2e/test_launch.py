@@ -79,6 +79,57 @@ def test_the_script_is_run_as_python_would_run_it(local):
     assert run.returncode == 7
 
 
+@pytest.mark.parametrize(("module", "file"), [("pkg.train", "train.py"), ("pkg", "__main__.py")])
+def test_a_module_is_run_as_python_would_run_it(local, module, file):
+    local.write("pkg/__init__.py", "import sys; early = list(sys.argv)")
+    local.write("pkg/model.py", "SCALE = 3")
+    source = """
+        import json, os, sys
+        from . import early, model
+
+        def seen():
+            names = [__name__, __package__, __spec__.name, __file__]
+            return [sys.argv, sys.path[0], model.SCALE, *names]
+
+        loaded = [name in sys.modules for name in ("numpy", "charm4py", "charm_gpusched")]
+        if "PLAIN" in os.environ:
+            sys.exit(print("result", json.dumps([early, loaded, seen(), seen()])))
+        from charm4py import charm
+        from charm_gpusched import pool
+
+        def main(args):
+            print("result", json.dumps([early, loaded, seen(), pool.apply_async(seen).get()]))
+            charm.exit()
+
+        charm.start(main)
+    """
+    local.write(f"pkg/{file}", source)
+    words = ["-m", module, "--devices", "+p9", "-m", "--", "two words", "-h"]
+    plain = local.spawn("python", *words, env={"PLAIN": 1}).wait(check=True)
+    assert result(local.cli("run", "--cpu-workers=1", *words).output) == result(plain.output)
+
+
+def test_a_module_goes_through_plan_dry_run_and_jobscript(local):
+    local.write("pkg/train.py", "open('ran', 'w')")
+    words = ["-m", "pkg.train", "a b"]
+    assert "scheduler" in local.cli("plan", *words).output
+    assert " -m pkg.train 'a b'\n" in local.cli("run", "--dry-run", *words).output
+    assert "set -- -m pkg.train 'a b' " in local.cli("jobscript", *words).output
+    assert not (local.directory / "ran").exists()
+    run = local.cli("run", "--cpu-workers=1", "-m", "pkg.missing", check=False)
+    assert run.returncode == 1 and run.output.count("No module named pkg.missing") == 1
+    assert "Traceback" not in run.output
+
+
+def test_the_launchers_options_reach_charm_but_not_the_script(local):
+    local.write("app.py", ASK_EVERY_PE)
+    core = min(os.sched_getaffinity(0))
+    env = {"_CHARM_GPUSCHED_CHARM_ARGS": f'["+setcpuaffinity", "+pemap", "{core}"]'}
+    asked = "[len(__import__('sys').argv), *__import__('os').sched_getaffinity(0)]"
+    run = local.cli("run", "--cpu-workers=1", "app.py", asked, env=env)
+    assert result(run.output) == [[2, core]] * 2
+
+
 def test_the_two_output_streams_stay_apart(local):
     source = """
         import sys
@@ -235,6 +286,9 @@ def test_plan_and_dry_run_start_nothing(local):
     [
         ([], "Name the script"),
         (["missing.py"], "There is no script missing.py"),
+        (["-m"], "Name the module"),
+        (["-m", "missing.train"], "There is no module missing.train"),
+        (["-m", ".train"], "There is no module .train"),
         (["python", "app.py"], "Leave python out"),
         (["+p4", "app.py"], "Leave +p4 out"),
         (["--devices", "7", "app.py"], "names 7"),

@@ -4,65 +4,60 @@
 - Signals reach the script's handlers, and fatal ones without a handler print no C frames.
 - The starter is told when the PE has connected to charmrun.
 
-It runs by path, and leaves importing charm4py to the script, which may have variables such as
-OMP_NUM_THREADS to set first.
+It runs by path, and imports neither charm4py nor this package. That is left to the script, which
+may have variables such as OMP_NUM_THREADS to set first.
 """
 
-import builtins
+import functools
+import importlib.util
 import json
 import os
+import runpy
 import signal
 import sys
-from collections.abc import Sequence
-from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
-from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from charm_gpusched import _interpreter
+else:
+    _spec = importlib.util.spec_from_file_location(
+        "_interpreter", os.path.normpath(f"{__file__}/../../../_interpreter.py")
+    )
+    _interpreter = importlib.util.module_from_spec(_spec)
+    _spec.loader.exec_module(_interpreter)
+
+_ARGV = "_CHARM_GPUSCHED_ARGV"
+"""What would follow `python` on a command line, as a JSON list."""
+_CHARM_ARGS = "_CHARM_GPUSCHED_CHARM_ARGS"
+"""The launcher's options for Charm++, as a JSON list."""
 
 
-class AdaptCharm4pyOnImport:
-    def __init__(self, connected_pipe: int, users_arguments: Sequence[str]) -> None:
-        self._connected_pipe = connected_pipe
-        self._users_arguments = set(users_arguments)
+def adapt_charm4py(connected_pipe: int, users_arguments: set[str], module: Any) -> None:
+    """Charm++ reads sys.argv in `start`, and calls the other two once it is connected."""
+    Charm = module.Charm
+    start, register, build = Charm.start, Charm.registerMainModule, Charm.buildMainchare
+    whole_argv: list[str] = []
 
-    def find_spec(self, name: str, path: Sequence[str] | None, _: Any = None) -> ModuleSpec | None:
-        spec: Any = PathFinder.find_spec(name, path) if name == "charm4py.charm" else None
-        if spec is None:
-            return None
-        execute = spec.loader.exec_module
+    def start_without_arguments(*args: Any, **kwargs: Any) -> None:
+        whole_argv[:] = sys.argv
+        added = [word for word in sys.argv[1:] if word not in users_arguments]
+        from_launcher = json.loads(os.environ.get(_CHARM_ARGS) or "[]")
+        sys.argv = [sys.executable, *added, *from_launcher, "++quiet"]
+        start(*args, **kwargs)
 
-        def execute_and_adapt(module: ModuleType) -> None:
-            execute(module)
-            self._adapt(module)
+    def register_and_restore(charm: Any) -> None:
+        sys.argv = list(whole_argv)
+        restore_signal_handlers()
+        os.write(connected_pipe, b".")
+        os.close(connected_pipe)
+        register(charm)
 
-        spec.loader.exec_module = execute_and_adapt
-        return spec  # type: ignore[no-any-return]
+    def build_with_arguments(charm: Any, pe: int, pointer: int, entry: int, _: Any) -> None:
+        build(charm, pe, pointer, entry, list(whole_argv))
 
-    def _adapt(self, module: Any) -> None:
-        """Charm++ reads sys.argv in `start`, and calls the other two once it is connected."""
-        Charm = module.Charm
-        start, register, build = Charm.start, Charm.registerMainModule, Charm.buildMainchare
-        whole_argv: list[str] = []
-
-        def start_without_arguments(*args: Any, **kwargs: Any) -> None:
-            whole_argv[:] = sys.argv
-            added = [word for word in sys.argv[1:] if word not in self._users_arguments]
-            from_launcher = json.loads(os.environ.get("_CHARM_GPUSCHED_CHARM_ARGS") or "[]")
-            sys.argv = [sys.executable, *added, *from_launcher, "++quiet"]
-            start(*args, **kwargs)
-
-        def register_and_restore(charm: Any) -> None:
-            sys.argv = list(whole_argv)
-            restore_signal_handlers()
-            os.write(self._connected_pipe, b".")
-            os.close(self._connected_pipe)
-            register(charm)
-
-        def build_with_arguments(charm: Any, pe: int, pointer: int, entry: int, _: Any) -> None:
-            build(charm, pe, pointer, entry, list(whole_argv))
-
-        Charm.start = start_without_arguments
-        Charm.registerMainModule = register_and_restore
-        Charm.buildMainchare = build_with_arguments
+    Charm.start = start_without_arguments
+    Charm.registerMainModule = register_and_restore
+    Charm.buildMainchare = build_with_arguments
 
 
 def restore_signal_handlers() -> None:
@@ -74,26 +69,51 @@ def restore_signal_handlers() -> None:
             signal.signal(number, handler)
 
 
-def run_as_main(path: str) -> None:
-    module = sys.modules["__main__"] = ModuleType("__main__")
-    loader = SourceFileLoader("__main__", path)
-    vars(module).update(__file__=path, __cached__=None, __loader__=loader, __builtins__=builtins)
-    if not getattr(sys.flags, "safe_path", False):
-        sys.path[0] = os.path.dirname(os.path.realpath(path))
+def run_script() -> None:
+    path = os.path.abspath(sys.argv[0])
+    _search_first(os.path.dirname(os.path.realpath(path)))
+    with open(path, "rb") as file:
+        source = file.read()
+    _interpreter.run_as_main(path, source)
+
+
+def run_module() -> None:
+    name = sys.argv.pop(1)
+    _search_first(os.getcwd())
+    # As pdb does: runpy has no public way to find what `python -m` would run.
+    private: Any = runpy
     try:
-        exec(compile(loader.get_data(path), path, "exec", dont_inherit=True), vars(module))
-    except Exception as error:
-        own_frame = error.__traceback__
-        error.__traceback__ = own_frame.tb_next if own_frame else None
-        sys.excepthook(type(error), error, error.__traceback__)
-        sys.exit(1)
+        name, spec, _ = private._get_module_details(name, private._Error)
+    except private._Error as error:
+        sys.exit(f"{sys.executable}: {error}")
+    sys.argv[0] = spec.origin
+    os.environ[_ARGV] = json.dumps([spec.origin, *json.loads(os.environ[_ARGV])[2:]])
+    _interpreter.run_as_main(spec.origin, spec.loader.get_data(spec.origin), name)
+
+
+def _search_first(folder: str) -> None:
+    if not getattr(sys.flags, "safe_path", False):
+        sys.path[0] = folder
+
+
+def report_without_own_frames(error: Exception) -> None:
+    own = [globals(), vars(_interpreter), vars(runpy)]
+    while (entry := error.__traceback__) and any(entry.tb_frame.f_globals is g for g in own):
+        error.__traceback__ = entry.tb_next
+    sys.excepthook(type(error), error, error.__traceback__)
 
 
 if __name__ == "__main__":
     this_module = sys.modules["__main__"]  # Keeps it alive when the script takes its place.
     pipe = int(sys.argv[1])
     os.set_inheritable(pipe, False)
-    sys.argv = json.loads(os.environ["_CHARM_GPUSCHED_ARGV"])
+    sys.argv = json.loads(os.environ[_ARGV])
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    sys.meta_path.insert(0, AdaptCharm4pyOnImport(pipe, sys.argv[1:]))
-    run_as_main(os.path.abspath(sys.argv[0]))
+    adapt = functools.partial(adapt_charm4py, pipe, set(sys.argv[1:]))
+    _interpreter.after_import("charm4py.charm", adapt)
+    run = run_module if sys.argv[0] == "-m" else run_script
+    try:
+        run()
+    except Exception as error:
+        report_without_own_frames(error)
+        sys.exit(1)
