@@ -1,8 +1,15 @@
-"""Results kept on disk, so that a rerun computes only what is missing."""
+"""Results kept on disk, so that a rerun computes only what is missing.
+
+Any thread may call any method. `save` and `close` hold no lock that `open`, `key` or `load` need
+while the disk is at work, and only `CheckpointStore.close` waits for an fsync.
+"""
 
 import contextlib
 import os
-import time
+import shlex
+import tempfile
+import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,13 +17,87 @@ from typing import Any
 from ..core.errors import CheckpointError
 from ..core.text import printable
 from . import files, lease
+from .directory import CheckpointDirectory, DirectoryAccess, has_format
 from .fingerprint import Hasher
 from .segments import Segments
+from .syncer import Syncer
 from .versions import Signature, Version
 
-FORMAT = 1
-_FORMAT_FILE = "checkpoint-format.json"
-_YIELD_SECONDS = 1.0
+
+class CheckpointStore:
+    """All checkpoints of one caller. `notify` may be called from any thread."""
+
+    def __init__(
+        self,
+        run_id: str,
+        notify: Callable[[str], object] = print,
+        trusted_folders: Sequence[str] = (),
+    ) -> None:
+        self._run_id = run_id
+        self._notify: Callable[[str], object] = lambda message: notify(printable(message))
+        self._trusted_folders = files.resolved(trusted_folders)
+        self._syncer = Syncer(self._notify)
+        self._renewer = lease.LeaseRenewer()
+        self._lock = threading.Lock()
+        self._directories: dict[Path, CheckpointDirectory] = {}
+        self._open: set[Checkpoint] = set()
+        self._told: weakref.WeakKeyDictionary[object, set[str]] = weakref.WeakKeyDictionary()
+        self._is_closed = False
+
+    def open(
+        self,
+        directory: str | os.PathLike[str],
+        function: Callable[..., Any],
+        initializer: Callable[..., Any] | None = None,
+        initargs: Sequence[object] = (),
+        version: object = None,
+        star: bool = False,
+        occurrences: dict[bytes, int] | None = None,
+    ) -> "Checkpoint":
+        """`occurrences` lets several calls count their equal items as one sequence."""
+        call = Signature.of(function, initializer, initargs, version, star)
+        with _explained(directory):
+            path = files.with_trust(directory, self._trusted_folders)
+        if not self._is_closed:
+            with _explained(path):
+                opened = self._directory(path).open(call)
+            checkpoint = Checkpoint(self, path, *opened, {} if occurrences is None else occurrences)
+            with self._lock:
+                if not self._is_closed:
+                    self._open.add(checkpoint)
+                    return checkpoint
+            checkpoint.close()
+        raise CheckpointError(f"The checkpoint in {path} cannot be opened: its pool has closed.")
+
+    def close(self) -> None:
+        """Close every call's checkpoint, and wait until the disk itself has what was saved."""
+        with self._lock:
+            self._is_closed = True
+            still_open = list(self._open)
+        for checkpoint in still_open:
+            try:
+                checkpoint.close()
+            except CheckpointError as error:
+                self._notify(str(error))
+        self._renewer.close()
+        self._syncer.close()
+        self._directories.clear()
+
+    def _directory(self, path: Path) -> CheckpointDirectory:
+        with self._lock:
+            if path not in self._directories:
+                self._directories[path] = CheckpointDirectory(
+                    path, self._run_id, self._renewer, self._syncer, self._notify
+                )
+            return self._directories[path]
+
+    def _is_news(self, subject: object, trouble: str) -> bool:
+        """True only the first time, so that trouble which hits many calls is told once."""
+        with self._lock:
+            told = self._told.setdefault(subject, set())
+            is_news = trouble not in told
+            told.add(trouble)
+        return is_news
 
 
 class Checkpoint:
@@ -24,135 +105,202 @@ class Checkpoint:
 
     def __init__(
         self,
-        directory: str | os.PathLike[str],
-        run_id: str,
-        function: Callable[..., Any],
-        initializer: Callable[..., Any] | None = None,
-        initargs: Sequence[object] = (),
-        version: object = None,
-        star: bool = False,
-        notify: Callable[[str], object] = print,
-        occurrences: dict[bytes, int] | None = None,
+        store: CheckpointStore,
+        directory: Path,
+        access: DirectoryAccess,
+        version: Version,
+        segments: Segments,
+        occurrences: dict[bytes, int],
     ) -> None:
-        """`occurrences` lets several calls in turn count their equal items as one sequence."""
-        self._directory = Path(directory).expanduser().absolute()
-        self._occurrences = {} if occurrences is None else occurrences
+        self._store = store
+        self._directory = directory
+        self._access = access
+        self._version = version
+        self._segments = segments
+        self._occurrences = occurrences
+        self._claimed: set[str] = set()
+        self._lock = store._lock  # Calls may share `occurrences`.
         self._saving = True
-        call = Signature.of(function, initializer, initargs, version, star)
-        writer = f"{run_id}.{os.urandom(4).hex()}"
-
-        def tell(message: str) -> None:
-            notify(printable(message))
-
-        with self._explained(), contextlib.ExitStack() as undo:
-            _check_format(files.private_folder(self._directory))
-            live = files.private_folder(self._directory / ".live")
-            self._lease = lease.Lease(live / writer)
-            undo.callback(self._lease.close)
-            _refuse_other_runs(live, run_id)
-            self._version = Version(self._directory, call, run_id, tell)
-            self._segments = Segments(self._version.folder, writer, tell)
-            undo.pop_all()
+        self._has_saved = False
+        self._is_closed = False
 
     def key(self, item: object) -> str:
-        """Names the item by its content, and by how many equal items came before it."""
+        """Names the item by its content, and by how many equal items came before it.
+
+        An item without a result is claimed until it is saved or the call closes. If another live
+        run has claimed it, that is a CheckpointError.
+        """
         hasher = Hasher()
         content = hasher.digest(item)[:16]
         if hasher.classes:
-            with self._explained():
+            # If the folder has been deleted, `save` says so.
+            with _explained(self._directory), contextlib.suppress(FileNotFoundError):
                 self._version.check_classes(hasher.classes)
-        occurrence = self._occurrences.get(content, 0)
-        self._occurrences[content] = occurrence + 1
-        return f"{content.hex()}-{occurrence}"
+        with self._lock:
+            occurrence = self._occurrences.get(content, 0)
+            self._occurrences[content] = occurrence + 1
+        key = f"{content.hex()}-{occurrence}"
+        try:
+            if _packed(key) not in self._segments:
+                self._claim(key)
+        except CheckpointError:
+            with self._lock:  # Or a second try would pass for another occurrence.
+                if self._occurrences[content] == occurrence + 1:
+                    self._occurrences[content] = occurrence
+            raise
+        return key
 
     def load(self, key: str) -> bytes | None:
-        with self._explained():
-            return self._segments.load(_packed(key))
+        packed = _packed(key)
+        if packed not in self._segments:
+            return None
+        with _explained(self._directory):
+            value = self._segments.load(packed, self._access.readers)
+        if value is None:
+            self._claim(key)
+        return value
 
     def save(self, records: Iterable[tuple[str, bytes | memoryview]]) -> None:
-        """Hand results to the system at once. After one failure, nothing more is saved."""
-        if self._saving:
+        """Hand results to the system at once. After one failure, the call saves nothing more."""
+        results = list(records)
+        if results and self._saving:
+            self._saving = False
             with self._writing():
-                self._segments.append((_packed(key), value) for key, value in records)
-
-    def sync(self) -> None:
-        """Wait until the disk itself has what was saved."""
-        if self._saving:
-            with self._writing():
-                self._segments.sync()
+                self._version.check_exists()
+                packed = [(_packed(key), value) for key, value in results]
+                self._segments.append(packed, self._access.writers)
+                self._has_saved = True
+                self._saving = not self._is_closed
+                self._check_lease()
+        self._release([key for key, _ in results])
 
     def task_directory(self, key: str) -> str:
         return os.path.join(self._version.tasks, key)
 
     def close(self) -> None:
+        with self._lock:
+            if self._is_closed:
+                return
+            self._is_closed = True
+            self._store._open.discard(self)
         try:
-            self.sync()
+            if self._saving and self._has_saved:
+                with self._writing():
+                    self._segments.flush(self._access.writers)
         finally:
             self._saving = False
-            with contextlib.suppress(OSError):  # Syncing has reported whatever this could.
-                self._segments.close()
-            self._lease.close()
+            self._release(list(self._claimed))
+            self._access.leave()
 
-    @contextlib.contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _claim(self, key: str) -> None:
+        if self._is_closed or key in self._claimed:
+            return
         try:
-            yield
-        except CheckpointError:
-            raise
-        except files.UntrustedFileError as error:
-            raise CheckpointError(
-                f"The checkpoint is refused, because loading a result can run code: {error}."
-            ) from None
-        except (OSError, ValueError) as error:
-            raise CheckpointError(
-                f"The checkpoint in {self._directory} cannot be used: {error}. "
-                "Put that right, or give another directory."
-            ) from error
+            self._access.claims.take(self._claim_name(key))
+        except FileNotFoundError:
+            return  # The directory has been deleted, which `save` says.
+        except OSError as error:
+            # A full disk must not end a run whose results can still reach the caller.
+            if self._store._is_news(self._access, "claims"):
+                self._store._notify(
+                    f"Items cannot be claimed in {self._directory}: {error}. This run goes on, "
+                    "but another that is given the same items would work on them too."
+                )
+            return
+        with self._lock:
+            self._claimed.add(key)
+        if self._is_closed:
+            self._release([key])
+
+    def _release(self, keys: Sequence[str]) -> None:
+        with self._lock:
+            claimed = self._claimed.intersection(keys)
+            self._claimed -= claimed
+        self._access.claims.release([self._claim_name(key) for key in claimed])
+
+    def _claim_name(self, key: str) -> str:
+        return f"{self._version.id}-{key}"
+
+    def _check_lease(self) -> None:
+        if not self._access.claims.has_lease and self._store._is_news(self._access, "gone"):
+            self._store._notify(
+                f"This run's lease on {self._directory} was deleted, perhaps by a run that took "
+                "it for dead. Results are still saved, but both may work on the same items."
+            )
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
-        self._saving = False  # Whatever interrupts a write may leave half a record.
         try:
             yield
         except OSError as error:
-            raise CheckpointError(
-                f"Results can no longer be saved in {self._directory}: {error.strerror}. "
-                "Those saved so far are intact. Make room there, and a rerun goes on from them."
-            ) from error
-        self._saving = True
+            if not isinstance(error, FileNotFoundError) and self._version.exists():
+                raise CheckpointError(
+                    f"Results can no longer be saved in {self._directory}: {error.strerror}. "
+                    "Those saved so far are intact. Make room there, and a rerun goes on from them."
+                ) from error
+            whole = not self._access.claims.has_lease
+            if self._store._is_news(self._access if whole else self._segments, "gone"):
+                raise CheckpointError(
+                    f"The checkpoint in {self._directory if whole else self._version.folder} was "
+                    "deleted or moved while in use. The calls that had it open save nothing more."
+                ) from error
+
+
+def check_folder(path: str | os.PathLike[str], trusted_folders: Sequence[str]) -> str | None:
+    """What would keep a checkpoint out of `path`, with the fix. Leaves nothing behind."""
+    folder = Path(path)
+    try:
+        folder = files.with_trust(path, files.resolved(trusted_folders))
+        nearest = next(place for place in (folder, *folder.parents) if os.path.lexists(place))
+        if nearest == folder:
+            has_format(files.private_folder(folder))
+        # Some file systems ignore the mode or the owner that a new file is given.
+        with tempfile.TemporaryDirectory(prefix=".", dir=nearest) as name:
+            probe = type(folder)(name, "probe")
+            files.write_json(probe, {})
+            try:
+                files.private_folder(probe.parent)
+                files.read_json(probe)
+            except files.NotPrivateError:
+                raise files.NotPrivateError(
+                    f"the file system of {folder} does not keep new files private"
+                ) from None
+    except files.NotPrivateError as error:
+        return printable(f"{folder} is refused: {error}. {_how_to_trust(folder)}")
+    except (OSError, ValueError) as error:
+        return printable(
+            f"{folder} cannot be used: {error}. Put that right, or give another directory."
+        )
+    except CheckpointError as error:
+        return printable(str(error))
+    return None
+
+
+@contextlib.contextmanager
+def _explained(directory: str | os.PathLike[str]) -> Iterator[None]:
+    try:
+        yield
+    except CheckpointError:
+        raise
+    except files.UntrustedFileError as error:
+        way_on = f" {_how_to_trust(directory)}" if isinstance(error, files.NotPrivateError) else ""
+        raise CheckpointError(
+            f"The checkpoint is refused, because loading a result can run code: {error}.{way_on}"
+        ) from None
+    except (OSError, ValueError) as error:
+        raise CheckpointError(
+            f"The checkpoint in {directory} cannot be used: {error}. "
+            "Put that right, or give another directory."
+        ) from error
+
+
+def _how_to_trust(directory: str | os.PathLike[str]) -> str:
+    return (
+        "If you trust everyone who can write there, list it in the setting trusted_folders: "
+        f"export CHARM_GPUSCHED_TRUSTED_FOLDERS={shlex.quote(os.fspath(directory))}"
+    )
 
 
 def _packed(key: str) -> bytes:
     content, _, occurrence = key.partition("-")
     return bytes.fromhex(content) + int(occurrence).to_bytes(8, "little")
-
-
-def _check_format(directory: Path) -> None:
-    path = directory / _FORMAT_FILE
-    if not path.exists():
-        files.write_json(path, {"format": FORMAT}, durable=True)
-    found = files.read_json(path).get("format")
-    if found != FORMAT:
-        raise CheckpointError(
-            f"The checkpoint in {directory} has format {found!r}, and this charm_gpusched reads "
-            f"format {FORMAT}. Upgrade charm_gpusched, or give another directory."
-        )
-
-
-def _refuse_other_runs(live: Path, run_id: str) -> None:
-    """Each run announces itself before it looks, so two can never miss each other."""
-    deadline = time.monotonic() + _YIELD_SECONDS
-    while True:
-        others = [path for path in files.published(live) if path.stem != run_id]
-        rival = lease.find_alive(others)
-        if rival is None:
-            break
-        # Of two that start together the younger gives way, and the older waits for it to.
-        if rival.stem < run_id or time.monotonic() > deadline:
-            raise CheckpointError(
-                f"The checkpoint in {live.parent} is in use by run {rival.stem} "
-                f"({lease.describe_owner(rival)}). Wait for it, or give another directory."
-            )
-        time.sleep(0.02)
-    for path in others:
-        files.remove(path)

@@ -7,7 +7,8 @@ import shlex
 import stat
 import tempfile
 import time
-from pathlib import Path
+from collections.abc import Iterable
+from pathlib import Path, PosixPath
 from typing import Any, BinaryIO
 
 
@@ -15,11 +16,34 @@ class UntrustedFileError(OSError):
     """Another user could have written this file, or it is no ordinary file."""
 
 
+class NotPrivateError(UntrustedFileError):
+    """Its owner or mode is the reason, so trusting its folder would let it pass."""
+
+
+class TrustedPath(PosixPath):
+    """A path whose owner and mode are not checked. Paths made from it are of this type too."""
+
+
+def resolved(folders: Iterable[str]) -> list[str]:
+    return [os.path.realpath(os.path.expanduser(folder)) for folder in folders if folder]
+
+
+def with_trust(path: str | os.PathLike[str], trusted_folders: Iterable[str]) -> Path:
+    """The absolute path, as a `TrustedPath` if it leads to or into one of those folders."""
+    absolute = Path(os.path.expanduser(path)).absolute()
+    for folder in resolved(trusted_folders):
+        if Path(os.path.realpath(absolute)).is_relative_to(folder):
+            return TrustedPath(absolute)
+    return absolute
+
+
 def require_private(path: Path, info: os.stat_result) -> None:
+    if isinstance(path, TrustedPath):
+        return
     if info.st_uid != os.geteuid():
-        raise UntrustedFileError(f"{path} belongs to another user (uid {info.st_uid})")
+        raise NotPrivateError(f"{path} belongs to another user (uid {info.st_uid})")
     if info.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
-        raise UntrustedFileError(
+        raise NotPrivateError(
             f"other users can write to {path} "
             f"(if none of them has, run: chmod -R go-w {shlex.quote(str(path))})"
         )
@@ -35,6 +59,11 @@ def private_folder(path: Path) -> Path:
 def create(path: Path) -> BinaryIO:
     """A new private file. It is unbuffered, so the system has whatever was written."""
     return open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb", buffering=0)
+
+
+def open_for_writing(path: Path) -> BinaryIO:
+    """Open again what `create` has made."""
+    return open(os.open(path, os.O_WRONLY | os.O_NONBLOCK | os.O_NOFOLLOW), "wb", buffering=0)
 
 
 def open_private(path: Path) -> BinaryIO:
@@ -78,13 +107,11 @@ def encode_json(value: object) -> bytes:
     return json.dumps(value, separators=(",", ":"), default=str).encode() + b"\n"
 
 
-def write_json(path: Path, value: object, *, durable: bool = False) -> None:
+def write_json(path: Path, value: object) -> None:
     draft = draft_of(path)
     try:
         with create(draft) as file:
             write_all(file, encode_json(value))
-            if durable:
-                os.fsync(file.fileno())
         draft.replace(path)
     except BaseException:
         remove(draft)
@@ -103,6 +130,19 @@ def read_json(path: Path, limit: int | None = None) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise ValueError(f"{path} is damaged")
     return value
+
+
+def read_note(path: Path) -> dict[str, Any] | None:
+    """As `read_json`, but None if the file is missing or a power cut has left it blank."""
+    try:
+        return read_json(path)
+    except FileNotFoundError:
+        return None
+    except ValueError:
+        with open_private(path) as file:
+            if any(file.read()):
+                raise
+        return None
 
 
 def modified(path: Path) -> float:

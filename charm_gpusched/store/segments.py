@@ -3,21 +3,24 @@
 import contextlib
 import os
 import struct
-import time
+import threading
 import zlib
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from . import files
+from .open_files import OpenFiles
+from .syncer import Syncer
 
 _MAGIC = b"\xc7GR1"
 _FIELDS = struct.Struct("<4s24sQI")  # magic, key, the value's length, the value's CRC-32
 _HEADER_SIZE = _FIELDS.size + 4
 _SUFFIX = ".results"
 _CHUNK = 2**20
-_SYNC_SECONDS = 1.0
-_MAX_OPEN_FILES = 32
+_FEW_SEGMENTS = 8
+_READER_FILE = ".read-by"
+"""Names the last reader of a folder of many segments. Any other that saves there removes it."""
 
 
 class _Record(NamedTuple):
@@ -37,80 +40,138 @@ def holds_results(folder: Path) -> bool:
 
 
 class Segments:
-    """The results in one folder. Only headers are read at first; a value is checked on loading."""
+    """The results in one folder. Only headers are read at first; a value is checked on loading.
 
-    def __init__(self, folder: Path, writer: str, notify: Callable[[str], object]) -> None:
+    One thread at a time may `refresh`. Any number may load and append meanwhile.
+    """
+
+    def __init__(
+        self, folder: Path, run_id: str, syncer: Syncer, notify: Callable[[str], object]
+    ) -> None:
+        self._folder = folder
+        self._name = f"{run_id}.{os.urandom(4).hex()}"
+        self._syncer = syncer
         self._notify = notify
+        self._indexing = threading.Lock()
         self._records: dict[bytes, _Record] = {}
         self._spares: dict[bytes, list[_Record]] = {}
-        self._readers: dict[Path, BinaryIO] = {}
         self._damaged: set[Path] = set()
-        self._own = folder / f"{writer}{_SUFFIX}"
-        self._file: BinaryIO | None = None
-        self._size = self._synced_size = 0
-        self._synced_at = time.monotonic()
-        for path in files.published(folder):
-            if path.suffix == _SUFFIX:
-                with files.open_private(path) as file:
-                    self._scan(path, file)
+        self._scanned: dict[str, tuple[int, int]] = {}
+        """For each segment of another writer, its size and where its last whole record ends."""
+        self._listed_at: int | None = None
+        """The folder's modification time when we last put our name into `_READER_FILE`."""
+        self._appending = threading.Lock()
+        self._own: tuple[Path, ...] = ()
+        """The segments that we have written. Only the last one grows."""
+        self._size = 0
+        self._may_be_torn = False
 
-    def load(self, key: bytes) -> bytes | None:
-        first = self._records.get(key)
-        if first is None:
-            return None
+    def __contains__(self, key: bytes) -> bool:
+        return key in self._records
+
+    def refresh(self) -> bool:
+        """Read what others have added. False if results have gone, and the index is wrong."""
+        if self._is_last_reader() and self._listed_at == self._folder.stat().st_mtime_ns:
+            return True
+        if len(self._scanned) > _FEW_SEGMENTS:
+            self._listed_at = None
+            with contextlib.suppress(OSError):  # It only saves time.
+                files.write_json(self._folder / _READER_FILE, {"reader": self._name})
+                self._listed_at = self._folder.stat().st_mtime_ns
+        known = {*self._scanned, *(path.name for path in self._own)}
+        names = {name for name in os.listdir(self._folder) if name.endswith(_SUFFIX)}
+        others = [name for name in sorted(names) if not name.startswith((".", self._name))]
+        if known <= names and all(map(self._scan, others)):
+            return True
+        self._listed_at = None
+        return False
+
+    def load(self, key: bytes, readers: OpenFiles) -> bytes | None:
+        first = self._records[key]
         for record in (first, *self._spares.get(key, ())):
-            file = self._reader(record.segment)
-            file.seek(record.offset + _HEADER_SIZE)
-            value = file.read(record.length)
+            try:
+                with readers.borrow(record.segment) as file:
+                    file.seek(record.offset + _HEADER_SIZE)
+                    value = file.read(record.length)
+            except FileNotFoundError:
+                return None
             if len(value) == record.length and zlib.crc32(value) == record.checksum:
                 return value
         self._report_damage(first.segment, first.offset)
         return None
 
-    def append(self, results: Iterable[tuple[bytes, bytes | memoryview]]) -> None:
-        """After an OSError the segment may end in a torn record, and must not be added to."""
-        batch = bytearray()
-        for key, value in results:
-            view = memoryview(value).cast("B")
-            record = _Record(self._own, self._size + len(batch), len(view), zlib.crc32(view))
-            fields = _FIELDS.pack(_MAGIC, key, record.length, record.checksum)
-            batch += fields + _seal(fields, record.offset)
+    def append(
+        self, results: Iterable[tuple[bytes, bytes | memoryview]], writers: OpenFiles
+    ) -> None:
+        """Raises FileNotFoundError if the segment has been deleted."""
+        with self._appending:
+            path = self._segment_to_extend()
+            self._may_be_torn = True
+            with writers.borrow(path) as file:
+                records, size = _write_records(path, file, self._size, results)
+            self._size, self._may_be_torn = size, False
+        for key, record in records:
             self._index(key, record)
-            if len(batch) + len(view) < _CHUNK:
-                batch += view
-            else:
-                self._write(batch)
-                self._write(view)
-                batch = bytearray()
-        if batch:
-            self._write(batch)
-        if time.monotonic() - self._synced_at >= _SYNC_SECONDS:
-            self.sync()
+        self._syncer.add(path)
+        self._alert_readers()
 
-    def sync(self) -> None:
-        if self._file and self._synced_size < self._size:
-            os.fsync(self._file.fileno())
-            if not self._synced_size:
-                _sync_folder(self._own.parent)
-            self._synced_size, self._synced_at = self._size, time.monotonic()
+    def flush(self, writers: OpenFiles) -> None:
+        """Let other hosts see what was appended: an NFS client sends it when the file closes."""
+        with self._appending:
+            try:
+                writers.discard(self._own[-1])
+            except OSError:
+                self._may_be_torn = True
+                raise
+        self._alert_readers()
 
-    def close(self) -> None:
-        self._close_readers()
-        if self._file:
-            self._file.close()
+    def _segment_to_extend(self) -> Path:
+        if self._own:
+            last = self._own[-1]
+            # Asked first, because `stat` makes an NFS client send all that it has buffered.
+            if os.access(last, os.F_OK) and not self._may_be_torn:
+                return last
+            if last.stat().st_size == self._size:
+                return last
+        # Whatever followed a torn record would be taken for the rest of its value.
+        number = f"-{len(self._own)}" if self._own else ""
+        path = self._folder / f"{self._name}{number}{_SUFFIX}"
+        files.create(path).close()
+        self._own, self._size = (*self._own, path), 0
+        self._syncer.add(self._folder)
+        return path
 
-    def _write(self, data: bytearray | memoryview) -> None:
-        self._file = self._file or files.create(self._own)
-        files.write_all(self._file, data)
-        self._size += len(data)
+    def _is_last_reader(self) -> bool:
+        if self._listed_at is not None:
+            with contextlib.suppress(OSError, ValueError):
+                return files.read_json(self._folder / _READER_FILE).get("reader") == self._name
+        return False
+
+    def _alert_readers(self) -> None:
+        if not self._is_last_reader():
+            files.remove(self._folder / _READER_FILE)
 
     def _index(self, key: bytes, record: _Record) -> None:
-        if self._records.setdefault(key, record) is not record:
-            self._spares.setdefault(key, []).append(record)
+        with self._indexing:
+            if self._records.setdefault(key, record) is not record:
+                self._spares.setdefault(key, []).append(record)
 
-    def _scan(self, path: Path, file: BinaryIO) -> None:
-        size = os.fstat(file.fileno()).st_size
-        offset, in_damage = 0, False
+    def _scan(self, name: str) -> bool:
+        """Index the records that a segment has gained. False if it has shrunk."""
+        path = self._folder / name
+        known_size, end = self._scanned.get(name, (0, 0))
+        with files.open_private(path) as file:
+            size = os.fstat(file.fileno()).st_size
+            if size > known_size:
+                end = self._index_records(path, file, end, size)
+        if size < known_size:
+            return False
+        self._scanned[name] = size, end
+        return True
+
+    def _index_records(self, path: Path, file: BinaryIO, offset: int, size: int) -> int:
+        """Returns where the last whole record ends. Its writer may be at work on the next."""
+        end, in_damage = offset, False
         while offset + _HEADER_SIZE <= size:
             file.seek(offset)
             header = file.read(_HEADER_SIZE)
@@ -119,6 +180,7 @@ class Segments:
                 _, key, length, checksum = _FIELDS.unpack(fields)
                 if offset + _HEADER_SIZE + length <= size:
                     self._index(key, _Record(path, offset, length, checksum))
+                    end = offset + _HEADER_SIZE + length
                 offset, in_damage = offset + _HEADER_SIZE + length, False
                 continue
             following = _find_magic(file, offset + 1)
@@ -126,17 +188,7 @@ class Segments:
             if not in_damage and (following is not None or any(header)):
                 self._report_damage(path, offset)
             offset, in_damage = size if following is None else following, True
-
-    def _reader(self, path: Path) -> BinaryIO:
-        if path not in self._readers:
-            if len(self._readers) >= _MAX_OPEN_FILES:
-                self._close_readers()
-            self._readers[path] = files.open_private(path)
-        return self._readers[path]
-
-    def _close_readers(self) -> None:
-        while self._readers:
-            self._readers.popitem()[1].close()
+        return end
 
     def _report_damage(self, path: Path, offset: int) -> None:
         if path not in self._damaged:
@@ -145,6 +197,29 @@ class Segments:
                 f"{path} has a damaged record at byte {offset}. Results that cannot be read are "
                 "computed again; the others still count."
             )
+
+
+def _write_records(
+    path: Path, file: BinaryIO, offset: int, results: Iterable[tuple[bytes, bytes | memoryview]]
+) -> tuple[list[tuple[bytes, _Record]], int]:
+    """Returns the records by key, and where they end. Large values are written without a copy."""
+    file.seek(offset)
+    records, batch = [], bytearray()
+    for key, value in results:
+        view = memoryview(value).cast("B")
+        record = _Record(path, offset, len(view), zlib.crc32(view))
+        records.append((key, record))
+        fields = _FIELDS.pack(_MAGIC, key, record.length, record.checksum)
+        batch += fields + _seal(fields, offset)
+        offset += _HEADER_SIZE + len(view)
+        if len(batch) + len(view) < _CHUNK:
+            batch += view
+        else:
+            files.write_all(file, batch)
+            files.write_all(file, view)
+            batch = bytearray()
+    files.write_all(file, batch)
+    return records, offset
 
 
 def _find_magic(file: BinaryIO, offset: int) -> int | None:
@@ -156,13 +231,3 @@ def _find_magic(file: BinaryIO, offset: int) -> int | None:
         if len(chunk) < _CHUNK:
             return None
         offset += _CHUNK - len(_MAGIC)
-
-
-def _sync_folder(folder: Path) -> None:
-    """Make a new file's name last. Not every file system can, or needs to."""
-    with contextlib.suppress(OSError):
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)

@@ -1,7 +1,9 @@
-"""Which saved results belong to a call: a folder per function, and in it one per variant."""
+"""Which saved results belong to a call: a folder per function, and in it one per version."""
 
+import errno
 import functools
 import json
+import os
 import re
 import shlex
 import sys
@@ -17,6 +19,7 @@ from . import files
 from .definitions import class_parts, innermost, name_of
 from .fingerprint import cell_contents, digest, digest_with_classes
 from .segments import holds_results
+from .syncer import Syncer
 
 _DESCRIPTION = "variant.json"
 _PYTHON = "Python version"
@@ -62,7 +65,7 @@ class Signature:
                     ) from error
         return cls(name, parts, None if label is None else str(label))
 
-    @property
+    @functools.cached_property
     def fingerprint(self) -> str:
         return digest(self.parts).hex()[:16]
 
@@ -92,34 +95,25 @@ def _take_apart(function: Any) -> tuple[list[object], list[object], list[CellTyp
 
 
 class Version:
-    """The folder of a call's results. Opening it refuses a change that nobody has vouched for."""
+    """The folder of a call's results."""
 
-    def __init__(
-        self, directory: Path, call: Signature, run_id: str, notify: Callable[[str], object]
-    ) -> None:
+    def __init__(self, folder: Path, call: Signature, syncer: Syncer) -> None:
+        self.folder = folder
+        self.tasks = folder / "tasks"
+        self.id = digest(folder.parts[-2:]).hex()[:16]
+        """Tells it from the other versions of all functions in the directory."""
+        self._description = folder / _DESCRIPTION
         self._call = call
-        self._run = _file_name(run_id)
+        self._syncer = syncer
         self._checked_classes: set[type] = set()
-        family = files.private_folder(directory / _file_name(call.name.strip("<>")))
-        self.folder = family / _file_name(call.version)
-        is_new = not (self.folder / _DESCRIPTION).exists()
-        if is_new and (others := self._unclaimed(family)):
-            if call.label is None:
-                raise self._refusal(others)
-            notify(
-                f"{_option(call.version)} is new for {call.name}, so it starts afresh. "
-                f"The results of other versions stay in {family}."
-            )
-        files.private_folder(self.folder)
-        self.tasks = files.private_folder(self.folder / "tasks")
-        if is_new:
-            description = {"version": call.version, "parts": call.parts, _PYTHON: _python()}
-            files.write_json(self.folder / _DESCRIPTION, description, durable=True)
-        if not self._agrees("runs", self._run, call.fingerprint):
-            raise CheckpointError(
-                f"This run has already used {_option(call.version)} for a {call.name} with other "
-                "code or arguments, and their results would be mixed up. Give each its own label."
-            )
+
+    def exists(self) -> bool:
+        # The folder itself proves nothing: a task makes it again along with its own directory.
+        return os.access(self._description, os.F_OK)
+
+    def check_exists(self) -> None:
+        if not self.exists():
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(self.folder))
 
     def check_classes(self, classes: set[type]) -> None:
         """Items name their classes, whose code is as much a part of the call as the function's."""
@@ -127,48 +121,106 @@ class Version:
             return
         for cls in classes - self._checked_classes:
             if "<locals>" not in cls.__qualname__:  # Those are part of the item's own digest.
-                code = digest_with_classes(cls).hex()
-                name = _file_name(name_of(cls))
-                if not self._agrees("classes", name, code, replace=not _holds_work(self.folder)):
-                    raise _changed(
-                        f"The source of {cls.__qualname__}, a class in the items,",
-                        self._call.version,
-                        self.folder,
-                    )
+                self._check_class(cls)
             self._checked_classes.add(cls)
 
-    def _agrees(self, kind: str, name: str, value: str, replace: bool = False) -> bool:
-        """Note a digest under a name, and say whether it is the one first noted there."""
-        path = files.private_folder(self.folder / kind) / name
-        if replace or not path.exists():
-            files.write_json(path, {"digest": value}, durable=True)
-        return files.read_json(path).get("digest") == value
+    def _check_class(self, cls: type) -> None:
+        self.check_exists()
+        path = files.private_folder(self.folder / "classes") / _file_name(name_of(cls))
+        note, noted = {"digest": digest_with_classes(cls).hex()}, files.read_note(path)
+        if noted == note:
+            return
+        if noted is not None and _holds_work(self.folder):
+            what = f"The source of {cls.__qualname__}, a class in the items,"
+            raise _changed(what, self._call.version, self.folder)
+        files.write_json(path, note)
+        self._syncer.add(path)
 
-    def _unclaimed(self, family: Path) -> list[Path]:
-        """The versions with work in them that this run has not opened, the latest first."""
-        folders = [
-            folder
-            for folder in files.published(family)
-            if (folder / _DESCRIPTION).exists()
+
+class Versions:
+    """Opens the versions of one directory for one run, one at a time."""
+
+    def __init__(
+        self, directory: Path, run_id: str, syncer: Syncer, notify: Callable[[str], object]
+    ) -> None:
+        self._directory = directory
+        self._run = _file_name(run_id)
+        self._syncer = syncer
+        self._notify = notify
+        self._unchecked: dict[Path, list[Path]] = {}
+        """For each function's folder, the versions that may still be unused. Listed only once."""
+
+    def open(self, call: Signature) -> Version:
+        """Refuses a change that nobody has vouched for."""
+        family = files.private_folder(self._directory / _file_name(call.name.strip("<>")))
+        version = Version(family / _file_name(call.version), call, self._syncer)
+        folder, description = version.folder, version.folder / _DESCRIPTION
+        if not version.exists() and self._has_unused(family):
+            if call.label is not None:
+                self._notify(
+                    f"{_option(call.version)} is new for {call.name}, so it starts afresh. "
+                    f"The results of other versions stay in {family}."
+                )
+            else:
+                others = list(filter(self._is_unused, files.published(family)))
+                # Our own folder is among them if a run that started with us has just made it.
+                if others and folder not in others:
+                    raise _refusal(call, others)
+        files.private_folder(folder)
+        files.private_folder(version.tasks)
+        if files.read_note(description) is None:
+            files.write_json(
+                description, {"version": call.version, "parts": call.parts, _PYTHON: _python()}
+            )
+            self._syncer.add(description)
+        self._note_use(folder, call)
+        return version
+
+    def _note_use(self, folder: Path, call: Signature) -> None:
+        """Not synced: the note matters only to this run, which a power cut would end."""
+        path = files.private_folder(folder / "runs") / self._run
+        note, noted = {"digest": call.fingerprint}, files.read_note(path)
+        if noted is None:
+            files.write_json(path, note)
+        elif noted != note:
+            raise CheckpointError(
+                f"This run has already used {_option(call.version)} for a {call.name} with other "
+                "code or arguments, and their results would be mixed up. Give each its own label."
+            )
+
+    def _has_unused(self, family: Path) -> bool:
+        if family not in self._unchecked:
+            self._unchecked[family] = files.published(family)
+        unchecked = self._unchecked[family]
+        while unchecked and not self._is_unused(unchecked[-1]):
+            unchecked.pop()
+        return bool(unchecked)
+
+    def _is_unused(self, folder: Path) -> bool:
+        """Whether a version has work in it, and this run has not opened it."""
+        return (
+            (folder / _DESCRIPTION).exists()
             and not (folder / "runs" / self._run).exists()
             and _holds_work(folder)
-        ]
-        return sorted(folders, key=lambda folder: folder.stat().st_mtime, reverse=True)
+        )
 
-    def _refusal(self, others: list[Path]) -> CheckpointError:
-        described = {folder: files.read_json(folder / _DESCRIPTION) for folder in others}
-        nearest = min(others, key=lambda folder: len(self._differences(described[folder])))
-        version = str(described[nearest].get("version", nearest.name))
-        changes = " and the ".join(self._differences(described[nearest])) or "checkpoint_version"
-        rest = [folder for folder in others if folder != nearest]
-        return _changed(f"The {changes} of {self._call.name}", version, nearest, rest)
 
-    def _differences(self, description: dict[str, Any]) -> list[str]:
-        old = description.get("parts", {})
-        changed = [part for part, new in self._call.parts.items() if old.get(part, new) != new]
-        if "source" in changed and description.get(_PYTHON) != _python():
-            changed[changed.index("source")] = f"{_PYTHON} (and perhaps the source)"
-        return changed
+def _refusal(call: Signature, others: list[Path]) -> CheckpointError:
+    others = sorted(others, key=lambda folder: folder.stat().st_mtime, reverse=True)
+    described = {folder: files.read_note(folder / _DESCRIPTION) or {} for folder in others}
+    nearest = min(others, key=lambda folder: len(_differences(call, described[folder])))
+    version = str(described[nearest].get("version", nearest.name))
+    changes = " and the ".join(_differences(call, described[nearest])) or "checkpoint_version"
+    rest = [folder for folder in others if folder != nearest]
+    return _changed(f"The {changes} of {call.name}", version, nearest, rest)
+
+
+def _differences(call: Signature, description: dict[str, Any]) -> list[str]:
+    old = description.get("parts", {})
+    changed = [part for part, new in call.parts.items() if old.get(part, new) != new]
+    if "source" in changed and description.get(_PYTHON) != _python():
+        changed[changed.index("source")] = f"{_PYTHON} (and perhaps the source)"
+    return changed
 
 
 def _changed(what: str, version: str, folder: Path, rest: Sequence[Path] = ()) -> CheckpointError:

@@ -7,7 +7,30 @@ import textwrap
 import pytest
 
 from charm_gpusched.store import lease
+from charm_gpusched.store.checkpoint import CheckpointStore
+from charm_gpusched.store.runs import new_run_id
 from support.conditions import wait_until
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return tmp_path / "my results"
+
+
+@pytest.fixture
+def new_store():
+    """Makes the stores of further runs. What each says is in its `notes`."""
+    stores = []
+
+    def make():
+        notes = []
+        stores.append(CheckpointStore(new_run_id(), notes.append))
+        stores[-1].notes = notes
+        return stores[-1]
+
+    yield make
+    for store in stores:
+        store.close()
 
 
 @pytest.fixture

@@ -1,4 +1,3 @@
-import contextlib
 import os
 import pickle
 import re
@@ -9,28 +8,15 @@ import sys
 import textwrap
 import threading
 from argparse import Namespace
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from charm_gpusched.core.errors import CheckpointError
-from charm_gpusched.store.checkpoint import Checkpoint
-from charm_gpusched.store.runs import new_run_id
+from charm_gpusched.store.checkpoint import check_folder
+from support.checkpoints import add, fill, opened, read, refusal
 from support.conditions import require
-
-HOLD = """
-    import sys
-    from charm_gpusched.store.checkpoint import Checkpoint
-    checkpoint = Checkpoint(sys.argv[1], "0-holder", abs)
-    checkpoint.save([(checkpoint.key(1), b"held")])
-"""
-
-
-def add(a, b):
-    return a + b
 
 
 def script(source):
@@ -45,31 +31,6 @@ def version(number):
 
 def closure(factor):
     return lambda x: factor * x
-
-
-@pytest.fixture
-def folder(tmp_path):
-    return tmp_path / "my results"
-
-
-def opened(folder, function=abs, run=None, **options):
-    return contextlib.closing(Checkpoint(folder, run or new_run_id(), function, **options))
-
-
-def fill(folder, results, function=abs, **options):
-    with opened(folder, function, **options) as checkpoint:
-        checkpoint.save((checkpoint.key(item), value) for item, value in results.items())
-
-
-def read(folder, items, function=abs, **options):
-    with opened(folder, function, **options) as checkpoint:
-        return [checkpoint.load(checkpoint.key(item)) for item in items]
-
-
-def refusal(folder, function=abs, items=(), **options):
-    with pytest.raises(CheckpointError) as caught:
-        read(folder, items, function, **options)
-    return str(caught.value)
 
 
 def contents(folder):
@@ -231,41 +192,6 @@ def test_a_label_stands_in_for_what_cannot_be_identified(folder):
     assert read(folder, [1], function, version="1") == [b"one"]
 
 
-def test_a_live_run_keeps_others_out_but_not_itself_and_a_killed_one_nobody(folder, background):
-    holder = background(HOLD, folder)
-    assert f"in use by run 0-holder (process {holder.pid} on " in refusal(folder)
-    fill(folder, {2: b"mine"}, run="0-holder")
-    holder.kill()
-    holder.wait(30)
-    assert read(folder, [1, 2]) == [b"held", b"mine"]
-    assert not list((folder / ".live").iterdir())
-
-
-def test_without_flock_the_heartbeat_decides(folder, background, without_flock, short_watch):
-    holder = background(HOLD, folder)
-    assert "in use by run 0-holder" in refusal(folder)
-    holder.kill()
-    holder.wait(30)
-    short_watch()
-    (stale,) = (folder / ".live").iterdir()
-    os.utime(stale, (2**32, 2**32))  # Its host's clock was far ahead.
-    assert read(folder, [1]) == [b"held"]
-
-
-def test_two_runs_that_start_together_never_both_get_the_directory(folder):
-    start = threading.Barrier(2)
-
-    def attempt(run):
-        start.wait(30)
-        with contextlib.suppress(CheckpointError):
-            return Checkpoint(folder, run, abs)
-
-    with ThreadPoolExecutor(2) as threads:
-        winners = list(filter(None, threads.map(attempt, "ab", timeout=60)))
-    assert len(winners) == 1
-    winners[0].close()
-
-
 def test_everything_is_private_whatever_the_umask(folder):
     previous = os.umask(0)
     try:
@@ -314,11 +240,11 @@ def test_a_full_disk_is_reported_once_and_loses_nothing_saved(folder):
     source = """
         import os, sys
         from charm_gpusched.core.errors import CheckpointError
-        from charm_gpusched.store.checkpoint import Checkpoint
+        from charm_gpusched.store.checkpoint import CheckpointStore
 
         with open(f"{sys.argv[1]}/ballast", "wb") as ballast:
             ballast.write(bytes(50_000))
-        checkpoint, failures = Checkpoint(sys.argv[1], "first", abs), []
+        checkpoint, failures = CheckpointStore("first").open(sys.argv[1], abs), []
         for item in range(100):
             try:
                 checkpoint.save([(checkpoint.key(item), bytes([item]) * 10_000)])
@@ -329,7 +255,7 @@ def test_a_full_disk_is_reported_once_and_loses_nothing_saved(folder):
         os.remove(ballast.name)
 
         (saved,) = failures
-        checkpoint = Checkpoint(sys.argv[1], "second", abs)
+        checkpoint = CheckpointStore("second").open(sys.argv[1], abs)
         for item in range(100):
             expected = bytes([item]) * 10_000 if item < saved else None
             assert checkpoint.load(checkpoint.key(item)) == expected
@@ -340,15 +266,81 @@ def test_a_full_disk_is_reported_once_and_loses_nothing_saved(folder):
     assert "No space left on device. Those saved so far are intact" in message
 
 
-def test_the_disk_is_synced_at_most_once_a_second(folder, monkeypatch):
-    now, synced = [0.0], []
-    monkeypatch.setattr("time.monotonic", lambda: now[0])
-    with opened(folder) as checkpoint:
-        monkeypatch.setattr(os, "fsync", lambda _: synced.append(now[0]))
-        for item in range(11):
-            now[0] = item / 4
-            checkpoint.save([(checkpoint.key(item), b"")])
-    assert sorted(set(synced)) == [1, 2, 2.5]
+@pytest.mark.parametrize("blank", [b"", bytes(20)])
+def test_notes_that_a_power_cut_left_blank_are_written_again(folder, blank):
+    item = script("class Job: pass")["Job"]()
+    fill(folder, {item: b"one"}, run="cut")
+    saved = contents(folder)
+    for path in saved.keys() - {only_segment(folder)}:
+        path.write_bytes(blank)
+    assert read(folder, [item], run="cut") == [b"one"]
+    assert contents(folder) == saved
+
+
+def give_away(folder):
+    require(os.geteuid() == 0, "only root can give a file away")
+    os.chown(folder, 12345, -1)
+
+
+@pytest.mark.parametrize("listed", ["~/my results", "~", "~/link/"])
+@pytest.mark.parametrize(
+    "spoil", [lambda folder: folder.chmod(0o2770), lambda folder: folder.chmod(0o777), give_away]
+)
+def test_a_shared_folder_works_once_it_is_trusted(folder, tmp_path, monkeypatch, spoil, listed):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "link").symlink_to(folder)
+    (tmp_path / "my").mkdir()
+    folder.mkdir()
+    spoil(folder)
+    others = ["", "~/my", "~/my results/below"]
+    for message in refusal(folder, trusted=others), check_folder(folder, others):
+        assert "trusted_folders" in message
+        assert shlex.split(message.partition("TRUSTED_FOLDERS=")[2]) == [str(folder)]
+    assert check_folder(folder, [listed]) is None and not list(folder.iterdir())
+    fill(folder, {1: b"one"}, trusted=[listed])
+    assert read(folder, [1], trusted=[listed]) == [b"one"]
+
+
+def test_a_link_that_leads_out_of_a_trusted_folder_is_not_trusted(folder, tmp_path):
+    folder.mkdir()
+    folder.chmod(0o777)
+    (tmp_path / "trusted").mkdir()
+    (tmp_path / "trusted/link").symlink_to(folder)
+    assert "trusted_folders" in refusal(tmp_path / "trusted/link", trusted=[f"{tmp_path}/trusted"])
+
+
+def test_a_file_system_that_ignores_modes_and_owners_can_be_trusted(folder, tmp_path, monkeypatch):
+    def ignoring(stat):
+        def changed(*args, **keywords):
+            mode, inode, device, links, _, *rest = (info := stat(*args, **keywords))
+            times = {"st_mtime": info.st_mtime, "st_mtime_ns": info.st_mtime_ns}
+            return os.stat_result((mode | 0o777, inode, device, links, 12345, *rest), times)
+
+        return changed
+
+    monkeypatch.setattr(Path, "stat", ignoring(Path.stat))
+    monkeypatch.setattr(os, "fstat", ignoring(os.fstat))
+    assert "does not keep new files private" in check_folder(folder / "new", [])
+    assert check_folder(folder / "new", [str(tmp_path)]) is None
+    assert not list(tmp_path.iterdir())
+    assert "trusted_folders" in refusal(folder)
+
+    item, trusted = script("class Job: pass")["Job"](), [str(tmp_path)]
+    with opened(folder, trusted=trusted) as checkpoint:
+        checkpoint.save([(checkpoint.key(item), b"one")])
+        checkpoint.key(2)
+        assert "in use by run" in refusal(folder, items=[2], trusted=trusted)
+    assert read(folder, [item], trusted=trusted) == [b"one"]
+
+
+def test_checking_a_folder_changes_nothing(folder, tmp_path):
+    assert check_folder(folder / "a/b", []) is None and not list(tmp_path.iterdir())
+    fill(folder, {1: b"one"})
+    before = sorted(folder.rglob("*"))
+    assert check_folder(folder, []) is None and sorted(folder.rglob("*")) == before
+    (folder / "checkpoint-format.json").write_text('{"format": 2}')
+    assert "has format 2" in check_folder(folder, [])
+    assert "Not a directory" in check_folder(only_segment(folder) / "below", [])
 
 
 SAMPLE = [

@@ -1,0 +1,35 @@
+"""Whole runs on a checkpoint, each in one call."""
+
+import contextlib
+
+import pytest
+
+from charm_gpusched.core.errors import CheckpointError
+from charm_gpusched.store.checkpoint import CheckpointStore
+from charm_gpusched.store.runs import new_run_id
+
+
+def add(a, b):
+    return a + b
+
+
+@contextlib.contextmanager
+def opened(folder, function=abs, run=None, notify=print, trusted=(), **options):
+    with contextlib.closing(CheckpointStore(run or new_run_id(), notify, trusted)) as store:
+        yield store.open(folder, function, **options)
+
+
+def fill(folder, results, function=abs, **options):
+    with opened(folder, function, **options) as checkpoint:
+        checkpoint.save((checkpoint.key(item), value) for item, value in results.items())
+
+
+def read(folder, items, function=abs, **options):
+    with opened(folder, function, **options) as checkpoint:
+        return [checkpoint.load(checkpoint.key(item)) for item in items]
+
+
+def refusal(folder, function=abs, items=(), **options):
+    with pytest.raises(CheckpointError) as caught:
+        read(folder, items, function, **options)
+    return str(caught.value)
