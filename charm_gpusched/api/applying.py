@@ -63,7 +63,7 @@ class Applier:
         stream = self._streams.pop(key, None)
         if stream is None or stream.call.is_closed:
             occurrences = self._occurrences.setdefault(key, {}) if options.checkpoint else None
-            checkpoint = work.open_checkpoint(self._client.welcome.run_id, occurrences)
+            checkpoint = work.open_checkpoint(self._client.checkpoints, occurrences)
             stream = _Stream(self._client, work, checkpoint)
         self._streams[key] = stream
         if len(self._streams) > _STREAMS_KEPT:

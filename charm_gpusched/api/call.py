@@ -134,9 +134,6 @@ class Call:
         else:
             self._on_abort(outcome.failure)
 
-    def sync_checkpoint(self) -> None:
-        self._with_checkpoint(Checkpoint.sync)
-
     def _prepare(
         self, index: int, item: Any, restored: dict[int, Any]
     ) -> tuple[Payload, int] | None:

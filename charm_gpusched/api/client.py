@@ -15,12 +15,11 @@ from ..core.errors import ControlError, UnschedulableError
 from ..core.ledger import Ledger
 from ..core.placement import why_never
 from ..core.resources import Request
+from ..store.checkpoint import CheckpointStore
 from .waiting import Signal
 
 if TYPE_CHECKING:
     from .call import Call
-
-_SYNC_SECONDS = 1
 
 
 class Client:
@@ -41,7 +40,6 @@ class Client:
         node.on(dict.fromkeys((messages.Welcome, messages.Refusal), self._on_greeting))
         node.on(dict.fromkeys((m.Answer, messages.Status), self._on_reply))
         node.on(dict.fromkeys((m.Deliver, m.Fail, m.Abort), self._on_outcome))
-        node.loop.every(_SYNC_SECONDS, self._sync_checkpoints)
         self.send(messages.Hello())
 
     @property
@@ -95,6 +93,10 @@ class Client:
         self.send(m.Control((self.node.pe, None), "cancel", task_id))
 
     @functools.cached_property
+    def checkpoints(self) -> CheckpointStore:
+        return CheckpointStore(self.welcome.run_id, say, self.welcome.settings.trusted_folders)
+
+    @functools.cached_property
     def _ledger(self) -> Ledger:
         return Ledger(self.welcome.cluster, hopeful=True)
 
@@ -124,10 +126,6 @@ class Client:
             call.receive(outcome)
         elif isinstance(outcome, m.Deliver):
             self.storage.free(list(outcome.values))
-
-    def _sync_checkpoints(self) -> None:
-        for call in self.calls.values():
-            call.sync_checkpoint()
 
 
 @functools.cache

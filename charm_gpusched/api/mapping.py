@@ -44,7 +44,7 @@ def _submit_all(
 ) -> Call:
     """With `room`, a signal of results, it waits as it goes; without, it packs everything now."""
     tasks = list(with_requests(client, work, items))
-    checkpoint = work.open_checkpoint(client.welcome.run_id)
+    checkpoint = work.open_checkpoint(client.checkpoints)
     call = Call(client, work, sink, checkpoint, len(tasks), caller_computes=room is None)
     source = iter(tasks)
     slices = chain([call.appetite], repeat(_SLICE))  # A small one first gets the GPUs going.
@@ -154,7 +154,7 @@ class ResultIterator:
             changed.notify()
 
         total = len(items) if isinstance(items, Sized) else None
-        self._call = Call(client, work, sink, work.open_checkpoint(client.welcome.run_id), total)
+        self._call = Call(client, work, sink, work.open_checkpoint(client.checkpoints), total)
         weakref.finalize(self, node.loop.call_soon, self._call.cancel).atexit = False
         self._feed(self._call.appetite)
 

@@ -5,13 +5,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from ..chares.node import say
 from ..core.errors import SerializationError, TaskTimeoutError
 from ..core.messages import JobSpec
 from ..core.text import printable
 from ..runner.execution import CallStyle, Program
 from ..runner.serialize import Packed, Payload, pack, parts_of
-from ..store.checkpoint import Checkpoint
+from ..store.checkpoint import Checkpoint, CheckpointStore
 from .options import Options, name_of
 
 
@@ -35,7 +34,7 @@ class Work:
         return cls(function, style, options, packed, setup, fingerprint(setup))
 
     def open_checkpoint(
-        self, run_id: str, occurrences: dict[bytes, int] | None = None
+        self, store: CheckpointStore, occurrences: dict[bytes, int] | None = None
     ) -> Checkpoint | None:
         options = self.options
         if options.checkpoint is None:
@@ -43,9 +42,7 @@ class Work:
         setup = options.initializer, options.initargs
         star = self.style != "item"
         version = options.checkpoint_version
-        return Checkpoint(
-            options.checkpoint, run_id, self.function, *setup, version, star, say, occurrences
-        )
+        return store.open(options.checkpoint, self.function, *setup, version, star, occurrences)
 
     def program(self, parcel: Callable[[bytes | Packed], Payload], nesting: int) -> Program:
         setup = parcel(self.packed_setup) if self.packed_setup else None
