@@ -1,6 +1,7 @@
 """Checkpoints through the pool's calls. unit/store has the files themselves."""
 
-from support.apps import app, shown
+from support.apps import app, shown, started
+from support.conditions import wait_until
 
 TASK = """
     import numpy as np
@@ -46,3 +47,34 @@ def test_a_rerun_runs_only_what_is_missing_failed_or_new(local):
 
     program, ran = run("[1]", 2, seed=2, factor="3")
     assert program.returncode == 1 and not ran and "checkpoint_version=" in program.output
+
+
+def test_runs_share_a_trusted_folder_but_never_an_item(local):
+    (local.directory / "project").mkdir()
+    (local.directory / "project").chmod(0o2770)
+    source = app('show(pool.map(hold, args[1:], checkpoint="project"))')
+    assert "trusted_folders" in local.run(source, 2, args=["a"], check=False).output
+
+    def start(*items):
+        env = {"CHARM_GPUSCHED_TRUSTED_FOLDERS": f"/nowhere:{local.directory}"}
+        return local.spawn("charmrun", "+p2", "app.py", *items, "++local", env=env)
+
+    elements = [start("a"), start("b")]
+    wait_until(lambda: len(started(local)) == 2, 60)
+    assert "in use by run" in start("b").wait().output
+    local.write("release", "")
+    assert [shown(element.wait(check=True)) for element in elements] == [[["a"]], [["b"]]]
+    whole = start("a", "b").wait(check=True)
+    assert shown(whole) == [["a", "b"]] and len(list(local.directory.glob("started.*"))) == 2
+
+
+def test_a_folder_that_goes_in_mid_run_is_named_once(local):
+    top = """
+        def task(item):
+            if item == 0:
+                os.rename("saved", "moved")
+            return item
+    """
+    program = local.run(app('show(pool.map(task, range(4), checkpoint="saved"))', top), 2)
+    assert shown(program) == [[0, 1, 2, 3]]
+    assert program.output.count("was deleted or moved while in use") == 1
