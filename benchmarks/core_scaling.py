@@ -1,4 +1,4 @@
-"""The core alone, with workers that exist only as a queue: its cost per task by cluster size."""
+"""The core alone, with workers that exist only as a queue: its cost per task."""
 
 import time
 from collections import deque
@@ -10,19 +10,15 @@ from charm_gpusched.core.resources import Resources
 from charm_gpusched.core.settings import Settings
 from support.simulation import surveys
 
-TASKS = 200_000
 
-
-def microseconds_per_task(hosts):
+def microseconds_per_task(hosts, calls=1, tasks_per_call=200_000):
     """One-second tasks, so nothing is batched: each is an event and a command of its own."""
     cluster, _ = bind(surveys({f"host{n}": 8 for n in range(hosts)}, cores=64), Settings())
     engine = Engine(cluster, Settings(), 0)
-    items = range(TASKS), [b""] * TASKS, [1] * TASKS
-    events = [
-        m.JobOpened(1, m.JobSpec("task")),
-        m.Submitted(1, Resources(), *items),
-        m.JobClosed(1),
-    ]
+    items = range(tasks_per_call), [b""] * tasks_per_call, [1] * tasks_per_call
+    spec, events = m.JobSpec(function="task"), []
+    for job in range(calls):
+        events += m.JobOpened(job, spec), m.Submitted(job, Resources(), *items), m.JobClosed(job)
     running, done, now = deque(), 0, 0.0
     start = time.process_time()
     while events:
@@ -35,5 +31,15 @@ def microseconds_per_task(hosts):
         if running:
             runner, index, now = running.popleft()
             events = [m.Finished(runner, [index], [b""], [now - 1], [now])]
-    assert done == TASKS
-    return (time.process_time() - start) / TASKS * 1e6
+    assert done == calls * tasks_per_call
+    return (time.process_time() - start) / done * 1e6
+
+
+def table():
+    rows = [(1, 1, 200_000), (1024, 1, 200_000)]
+    rows += [(1, 1000, 1), (1, 10_000, 1), (1, 100_000, 1), (1024, 100_000, 1)]
+    yield "| GPUs | Open calls | Tasks in each | The core's time for a task (µs) |"
+    yield "| --- | --- | --- | --- |"
+    for hosts, calls, tasks in rows:
+        figure = microseconds_per_task(hosts, calls, tasks)
+        yield f"| {8 * hosts:,} | {calls:,} | {tasks:,} | {figure:.1f} |"

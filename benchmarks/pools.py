@@ -34,6 +34,7 @@ class OurPool(StockPool):
     def __init__(self):
         self.map, self.share = pool.map, pool.put
         self.imap, self.imap_unordered = pool.imap, pool.imap_unordered
+        self.apply_async, self.map_async = pool.apply_async, pool.map_async
 
     def one(self, function, item):
         return pool.apply_async(function, [item]).get()

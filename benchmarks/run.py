@@ -17,7 +17,7 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 sys.path.insert(0, str(HERE.parent / "tests"))
 
-from core_scaling import microseconds_per_task  # noqa: E402
+import core_scaling  # noqa: E402
 
 from support.driver import build_libraries  # noqa: E402
 from support.machines import TwoHosts  # noqa: E402
@@ -42,6 +42,13 @@ ROWS = [
     ("first_result", 1, "launch to first result (s)", POOLS),
     ("stragglers", 1, "5,000 instant tasks, then 8 of 1 s (s)", [OURS]),
     ("slow_consumer", 1, "busy share, `main()` 20 ms on each 200 ms task (%)", [OURS]),
+    ("long_pauses", 1, "busy share, `main()` 2 s in Python on each 8th 1 s task (%)", [OURS]),
+    ("partials_growth", 1, "CPU, 10,000 `apply_async` of own partials over 1,000", [OURS]),
+    ("partials_over_one_function", 1, "the same 10,000, over as many of one function", [OURS]),
+    ("maps_growth", 1, "CPU, 10,000 `map_async` of own lambdas over 1,000", [OURS]),
+    ("maps_over_one_function", 1, "the same 10,000, over as many of one function", [OURS]),
+    ("checkpoint_growth", 1, "CPU, 10,000 `map_async` into one checkpoint over 1,000", [OURS]),
+    ("cancel_order", 1, "CPU, cancelling 20,000 futures newest first over oldest first", [OURS]),
     ("stream_time_ratio", 1, "`imap`, time of 1,000,000 items over 100,000", [OURS]),
     ("stream_memory_ratio", 1, "`imap`, memory at 1,000,000 items over 100,000", [OURS]),
 ]
@@ -104,8 +111,7 @@ def main():
     for name, hosts, title, _ in rows:
         print(f"| {title} | {' | '.join(cell(figures.get((name, hosts, p))) for p in args.only)} |")
     if not args.workloads or "core" in args.workloads:
-        small, large = microseconds_per_task(1), microseconds_per_task(1024)
-        print(f"\nThe core alone: {small:.1f} µs a task with 8 GPUs, {large:.1f} µs with 8,192.")
+        print("", *core_scaling.table(), sep="\n")
 
 
 if __name__ == "__main__":

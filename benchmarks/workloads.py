@@ -2,7 +2,9 @@
 
 import os
 import statistics
+import tempfile
 import time
+from functools import partial
 
 import numpy as np
 import psutil
@@ -84,6 +86,70 @@ def slow_consumer(pool):
         while time.perf_counter() < last_result + 0.02:
             pass
     return 100 * sum(spent) / (WORKERS * (last_result - start))
+
+
+def long_pauses(pool):
+    spent, start = [], time.perf_counter()
+    for seconds in pool.imap_unordered(tasks.kernel, [1] * 36):
+        spent.append(seconds)
+        last_result = time.perf_counter()
+        while len(spent) % 8 == 1 and len(spent) < 32 and time.perf_counter() < last_result + 2:
+            pass
+    return 100 * sum(spent) / (WORKERS * (last_result - start))
+
+
+def _cpu_of_open_calls(count, call):
+    """PE 0's CPU seconds, for calls that are all made before any result is asked for."""
+    start = time.process_time()
+    futures = [call(number) for number in range(count)]
+    assert all(future.get() in (number, [number]) for number, future in enumerate(futures))
+    return time.process_time() - start
+
+
+def _growth(call):
+    return _cpu_of_open_calls(10_000, call) / statistics.mean(
+        _cpu_of_open_calls(1000, call) for _ in range(5)
+    )
+
+
+def partials_growth(pool):
+    return _growth(lambda n: pool.apply_async(partial(tasks.nothing, n)))
+
+
+def partials_over_one_function(pool):
+    own = _cpu_of_open_calls(10_000, lambda n: pool.apply_async(partial(tasks.nothing, n)))
+    return own / _cpu_of_open_calls(10_000, lambda n: pool.apply_async(tasks.nothing, [n]))
+
+
+def maps_growth(pool):
+    return _growth(lambda n: pool.map_async(lambda _: n, [0]))
+
+
+def maps_over_one_function(pool):
+    own = _cpu_of_open_calls(10_000, lambda n: pool.map_async(lambda _: n, [0]))
+    return own / _cpu_of_open_calls(10_000, lambda n: pool.map_async(tasks.nothing, [n]))
+
+
+def checkpoint_growth(pool):
+    def cost(count):
+        with tempfile.TemporaryDirectory() as folder:
+            call = partial(pool.map_async, tasks.nothing, checkpoint=folder)
+            return _cpu_of_open_calls(count, lambda n: call([n]))
+
+    return cost(10_000) / statistics.mean(cost(1000) for _ in range(5))
+
+
+def cancel_order(pool):
+    def cost(step):
+        running = [pool.apply_async(tasks.kernel, [600]) for _ in range(WORKERS)]
+        queued = [pool.apply_async(tasks.kernel, [600]) for _ in range(20_000)]
+        start = time.process_time()
+        assert all(future.cancel() for future in queued[::step])
+        seconds = time.process_time() - start
+        assert all(future.cancel() for future in running)
+        return seconds
+
+    return cost(-1) / cost(1)
 
 
 def _stream(pool, count):

@@ -11,7 +11,7 @@ from . import _startup
 if TYPE_CHECKING:
     from .api.futures import Future, TaskFuture, as_completed
     from .api.pool import pool
-    from .chares.scheduler import ConstantWorkersPerHostPoolScheduler
+    from .chares.startup import ConstantWorkersPerHostPoolScheduler
     from .core.errors import (
         CheckpointError,
         ConfigError,
@@ -55,7 +55,7 @@ __all__ = [
 _HOMES = {
     ".api.futures": ("Future", "TaskFuture", "as_completed"),
     ".api.pool": ("pool",),
-    ".chares.scheduler": ("ConstantWorkersPerHostPoolScheduler",),
+    ".chares.startup": ("ConstantWorkersPerHostPoolScheduler",),
     ".core.errors": tuple(name for name in __all__ if name.endswith("Error")),
     ".core.resources": ("PlacementGroup", "Resources", "requires"),
     ".runner.context": ("Context", "context"),

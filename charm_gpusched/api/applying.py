@@ -1,76 +1,94 @@
-"""`apply_async`. Calls of one function with the same options join one job.
+"""`apply_async`. Calls of the same code with the same options join one job.
 
-So the function is shipped once, short tasks are batched, and a thousand of them together get the
-same share of the GPUs as one map.
+So short tasks are batched, and a thousand of them together get the same share of the GPUs as one
+map. The job's function is shipped once; a partial or closure that differs goes with its item.
 """
 
-import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from ..core.messages import Place
-from ..store.checkpoint import Checkpoint
+from ..core.resources import Request
 from .call import Call
-from .client import Client
 from .futures import TaskFuture
+from .options import code_of
+from .results import Arrived
 from .work import Work, fingerprint
 
-_STREAMS_KEPT = 8
-
-
-class _Stream:
-    def __init__(self, client: Client, work: Work, checkpoint: Checkpoint | None) -> None:
-        self.futures: dict[int, TaskFuture[Any]] = {}
-        self._return_exceptions = work.options.return_exceptions
-        # An open job keeps its function alive, which must not pin large or shared data.
-        self._is_heavy = not all(
-            isinstance(p, bytes | None) for p in (work.packed, work.packed_setup)
-        )
-        self.call = Call(client, work, self._sink, checkpoint)
-
-    def _sink(self, indices: Sequence[int], values: Sequence[Any], place: Place | None) -> None:
-        for index, value in zip(indices, values, strict=True):
-            self.futures.pop(index)._settle_task(value, place, self._return_exceptions)
-        if self._is_heavy and indices and not self.futures:
-            self.call.close()
+_JOBS_KEPT_OPEN = 8
 
 
 class Applier:
-    def __init__(self, client: Client) -> None:
-        self._client = client
-        self._streams: dict[object, _Stream] = {}
-        self._occurrences: dict[object, dict[bytes, int]] = {}
-        """How often each item has come, for checkpoints. It outlives the streams."""
+    """For one thread at a time."""
 
-    def apply(self, work: Work, args: tuple[Any, ...], kwds: Mapping[str, Any]) -> TaskFuture[Any]:
-        client = self._client
-        request = work.options.request_for(work.function, args)
-        client.refuse_if_impossible(request)
-        stream = self._stream_for(work)
-        call, index = stream.call, stream.call.submitted
-        future: TaskFuture[Any] = TaskFuture(
-            client.node, f"{call.id}.{index}", client.cancel_quietly
-        )
-        stream.futures[index] = future
-        call.submit(iter([((args, dict(kwds)), request)]), 1)
-        client.node.breathe()
+    def __init__(self) -> None:
+        self._jobs: dict[object, _OpenJob] = {}
+        self._occurrences: dict[object, dict[bytes, int]] = {}
+        """How often each item has come, for checkpoints. It outlives the jobs."""
+
+    def apply(self, work: Work, request: Request, item: object) -> TaskFuture[Any]:
+        options = replace(work.options, resources=None, initializer=None, initargs=())
+        function = code_of(work.function) if work.may_share_job else fingerprint(work.packed)
+        key = function, work.setup_key, repr(options), work.client.connection.nesting()
+        job = self._jobs.pop(key, None)
+        future = job.reserve(work) if job else None
+        while job is None or future is None:
+            if job:
+                job.call.close()
+            occurrences = self._occurrences.setdefault(key[:3], {}) if options.checkpoint else None
+            job = _OpenJob(work, occurrences)
+            future = job.reserve(work)
+        self._jobs[key] = job
+        if len(self._jobs) > _JOBS_KEPT_OPEN:
+            self._jobs.pop(next(iter(self._jobs))).call.close()
+        job.submit(work, request, item)
+        work.client.flush_unless_backlogged(job.call.unfinished)
         return future
 
-    def _stream_for(self, work: Work) -> _Stream:
-        options = replace(work.options, resources=None, initializer=None, initargs=())
-        key = fingerprint(work.packed), work.setup_key, repr(options)
-        stream = self._streams.pop(key, None)
-        if stream is None or stream.call.is_closed:
-            occurrences = self._occurrences.setdefault(key, {}) if options.checkpoint else None
-            checkpoint = work.open_checkpoint(self._client.checkpoints, occurrences)
-            stream = _Stream(self._client, work, checkpoint)
-        self._streams[key] = stream
-        if len(self._streams) > _STREAMS_KEPT:
-            self._streams.pop(next(iter(self._streams))).call.close()
-        return stream
 
+class _OpenJob:
+    def __init__(self, work: Work, occurrences: dict[bytes, int] | None) -> None:
+        self._lock = work.client.lock
+        self._futures: dict[int, TaskFuture[Any]] = {}
+        self._function = work.packed if work.may_share_job else None
+        self._closes_when_idle = not work.is_light  # An open job keeps its function's data alive.
+        self.call = Call(work, self, occurrences=occurrences)
 
-@functools.cache
-def applier_of(client: Client) -> Applier:
-    return Applier(client)
+    def reserve(self, work: Work) -> TaskFuture[Any] | None:
+        """The future of the next task, or None if that had better go into a new job."""
+        call = self.call
+        with self._lock:
+            if call.is_closed or (self._own_function(work) and not self._futures):
+                return None
+            future: TaskFuture[Any] = TaskFuture(
+                work.client, call.results, call.submitted, work.options.return_exceptions
+            )
+            self._futures[call.submitted] = future
+        return future
+
+    def submit(self, work: Work, request: Request, item: object) -> None:
+        index = self.call.submitted
+        try:
+            self.call.submit(iter([(item, request)]), 1, function=self._own_function(work))
+        except BaseException:
+            with self._lock:
+                if self.call.submitted == index:
+                    self._futures.pop(index, None)
+            raise
+
+    def on_results(
+        self, indices: Sequence[int], results: Sequence[Arrived], place: Place | None
+    ) -> None:
+        for index, result in zip(indices, results, strict=True):
+            self._futures.pop(index)._settle(result, place)
+
+    def on_progress(self) -> None:
+        call = self.call
+        if call.abortion and (reserved := self._futures.pop(call.submitted, None)):
+            reserved._settle(call.abortion, None)
+        if self._closes_when_idle and not self._futures:
+            call.close()
+
+    def _own_function(self, work: Work) -> bytes | None:
+        return None if self._function in (None, work.packed) else cast(bytes, work.packed)

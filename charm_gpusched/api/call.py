@@ -1,249 +1,287 @@
-"""One job, from the caller's side: packs and submits its items, and unpacks what comes back."""
+"""One job, from the caller's side: it packs and submits items, and fetches and saves results."""
 
+import contextlib
+import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from itertools import groupby, islice
+from typing import Any, NamedTuple, Protocol, cast
 
-from ..chares.inline import InlineRunner
-from ..chares.node import say
-from ..chares.storage import Local
 from ..core import messages as m
 from ..core.errors import CheckpointError, SerializationError
 from ..core.resources import Request
+from ..core.text import printable
+from ..notices import say
 from ..runner import failures
 from ..runner.blobs import Blob, BlobId, Buffer
-from ..runner.serialize import Payload, pack, parts_of, unpack
+from ..runner.execution import Program
+from ..runner.serialize import Parcel, Payload, blobs_in, pack, parts_of, unpack
 from ..store.checkpoint import Checkpoint
-from .client import Client
-from .raising import Failed, Reporter
+from .client import Outcome
+from .results import Arrived, FailedResult, Results, Unpacked, size_of
 from .work import Work
 
 _SLICE_SECONDS = 0.005
 _MOST_BYTES_OUT = 256 << 20
 
-Sink = Callable[[Sequence[int], Sequence[Any], m.Place | None], None]
-"""Takes the indices of tasks that have ended, their results or `Failed`, and where they ran."""
+
+class Consumer(Protocol):
+    """Where a call's results go. It is called under the client's lock, on any thread."""
+
+    def on_results(
+        self, indices: Sequence[int], results: Sequence[Arrived], place: m.Place | None
+    ) -> None: ...
+
+    def on_progress(self) -> None:
+        """The call has fewer unfinished tasks, wants more, or is over."""
 
 
-class _Hold(NamedTuple):
-    """What must stay alive while a task is out."""
+class _Held(NamedTuple):
+    """An item that is more than a few bytes to send, with what must live while its task is out."""
 
     payload: Payload
-    handles: object
     size: int
-    key: str | None
+    handles: object = None
+    key: str | None = None
+
+
+_Item = bytes | _Held | Unpacked | Exception
+"""Ready to be sent, answered by the checkpoint, or unable to travel."""
 
 
 class Call:
+    """One thread at a time may `submit`. All else is safe from any."""
+
     def __init__(
         self,
-        client: Client,
         work: Work,
-        sink: Sink,
-        checkpoint: Checkpoint | None,
+        consumer: Consumer,
         total: int | None = None,
-        caller_computes: bool = True,
+        prefetch: bool = True,
+        occurrences: dict[bytes, int] | None = None,
     ) -> None:
-        self.id = client.new_job_id()
+        self._client = client = work.client
         self.submitted = 0
-        self._workers = sum(len(host.devices) for host in client.welcome.cluster.hosts)
-        self.appetite = 4 * (self._workers + 1)
+        self.read_ahead = 4 * (client.workers + 1)
+        """How many unfinished tasks keep its runners busy."""
+        self.bytes_back = 0
         self.is_closed = False
         """Whether it takes no more items."""
-        self.abortion: Failed | None = None
-        self.on_over: Callable[[], None] = lambda: None
-        self.bytes_out = self.bytes_back = 0
-        self._client = client
+        self.is_over = False
+        """Whether the consumer has had every result."""
+        self.abortion: FailedResult | None = None
         self._work = work  # Keeps its handles from pool.put alive.
-        self._sink = sink
-        self._checkpoint = checkpoint
-        self._out: dict[int, _Hold | None] = {}
-        self._arriving: set[int] = set()
-        """Tasks that have ended well, but whose results are still being fetched."""
+        self._consumer = consumer
+        self._checkpoint = work.open_checkpoint(occurrences)
+        self._out: dict[int, _Held | None] = {}
+        self._bytes_out = 0
+        self._in_transit = 0
+        """Batches of results that are being fetched or saved."""
         self._is_busy = False
-        self._reporter = Reporter(self.id, work)
-        parent = InlineRunner.current()
-        self._program = work.program(client.storage.parcel, parent.nesting + 1 if parent else 0)
-        client.send(m.JobOpened(self.id, work.job_spec(self._program, total, caller_computes)))
-        client.calls[self.id] = self
+        spec = work.job_spec(total, prefetch)
+        self._program = cast(Program, spec.program)
+        with client.lock:
+            self.id = client.open_job(spec, self._receive)
+            is_quiet, may_go_unseen = work.options.return_exceptions, work.style == "apply"
+            self.results = Results(self.id, spec.function, is_quiet, may_go_unseen)
 
     @property
     def unfinished(self) -> int:
         return len(self._out)
 
     @property
-    def is_over(self) -> bool:
-        return self.is_closed and not self._out
-
-    @property
     def has_room(self) -> bool:
         """Large items are packed as the workers get to them, not all at once."""
-        return self.bytes_out < _MOST_BYTES_OUT or len(self._out) < 2 * self._workers
+        return self._bytes_out < _MOST_BYTES_OUT or len(self._out) < 2 * self._client.workers
 
-    def submit(self, items: Iterator[tuple[Any, Request]], most: int, lazily: bool = True) -> bool:
-        """Take up to `most` items, for a few milliseconds at most. False when there are no more."""
+    def submit(
+        self,
+        source: Iterator[tuple[Any, Request]],
+        most: int,
+        lazily: bool = True,
+        function: bytes | None = None,
+    ) -> bool:
+        """Take up to `most` items, for a few milliseconds at most. False when there are no more.
+
+        `function` is theirs, if that is not the job's.
+        """
         deadline = time.monotonic() + _SLICE_SECONDS
-        runs: list[tuple[Request, list[int], list[Payload], list[int]]] = []
-        restored: dict[int, Any] = {}
+        room = _MOST_BYTES_OUT - self._bytes_out if lazily else math.inf
+        items: list[_Item] = []
+        requests: list[Request] = []
         try:
-            for item, request in items:
+            for value, request in source:
                 if self.is_closed:  # Aborted while the source was waiting.
                     break
-                index = self.submitted
-                self.submitted += 1
-                if prepared := self._prepare(index, item, restored):
-                    if not runs or (runs[-1][0] is not request and runs[-1][0] != request):
-                        runs.append((request, [], [], []))
-                    _, indices, payloads, sizes = runs[-1]
-                    indices.append(index)
-                    payloads.append(prepared[0])
-                    sizes.append(prepared[1])
-                most -= 1
-                if (
-                    most <= 0
-                    or time.monotonic() > deadline
-                    or (self.bytes_out and lazily and not self.has_room)
-                ):
+                item = self._prepare(value, self.submitted + len(items), function)
+                items.append(item)
+                requests.append(request)
+                if type(item) is not bytes:
+                    room -= getattr(item, "size", 0)
+                if len(items) >= most or time.monotonic() > deadline or room <= 0:
                     return True
             return False
         finally:
-            for run in runs:
-                self._client.send(m.Submitted(self.id, *run))
-            if restored:
-                self._client.send(m.Restored(self.id, len(restored)))
-                self._sink(list(restored), list(restored.values()), None)
-            self._note_progress()
+            with self._client.lock:
+                self._add(items, requests)
 
     def close(self) -> None:
-        if not self.is_closed:
-            self.is_closed = True
-            self._client.send(m.JobClosed(self.id))
-            self._note_progress()
+        with self._client.lock:
+            if not self.is_closed:
+                self.is_closed = True
+                self._client.connection.send(m.JobClosed(self.id))
+                self._note_progress()
 
     def cancel(self) -> None:
+        """It takes no lock, as a finalizer may call it."""
         if not self.is_over:
-            self._client.send(m.JobCancelled(self.id))
+            self._client.connection.send(m.JobCancelled(self.id))
 
-    def receive(self, outcome: m.Deliver | m.Fail | m.Abort) -> None:
-        if isinstance(outcome, m.Deliver):
-            self.appetite = outcome.appetite
-            self._on_results(outcome)
-        elif isinstance(outcome, m.Fail):
-            failed = self._reporter.failed(outcome.task, outcome.failure)
-            self._end([outcome.task], [failed], outcome.failure.place)
-        else:
-            self._on_abort(outcome.failure)
+    # Items, on their way out.
 
-    def _prepare(
-        self, index: int, item: Any, restored: dict[int, Any]
-    ) -> tuple[Payload, int] | None:
-        """The item's payload and size, unless the checkpoint answers it or it cannot travel."""
+    def _prepare(self, value: Any, index: int, function: bytes | None) -> _Item:
         try:
-            packed = pack(item)
+            packed = pack(value)
         except Exception as cause:
-            error = SerializationError(
-                f"item {index} ({type(item).__name__}) cannot be pickled: {cause}"
-            )
-            self._out[index] = None
-            self._client.send(m.Rejected(self.id, index, failures.from_exception(error)))
-            return None
-        if self._checkpoint is None and isinstance(packed, bytes):
-            self._out[index] = None
-            return packed, len(packed)
+            what = f"item {index} ({type(value).__name__})"
+            return SerializationError(f"{what} cannot be pickled: {cause}")
+        if type(packed) is bytes and self._checkpoint is None and function is None:
+            return packed
         key = directory = None
-        if self._checkpoint:
-            key = self._checkpoint.key(item)
-            directory = self._checkpoint.task_directory(key)
-            if self._restore(index, self._checkpoint.load(key), restored):
-                return None
+        if checkpoint := self._checkpoint:
+            key = checkpoint.key(value)
+            directory = checkpoint.task_directory(key)
+            if restored := _restore(index, checkpoint.load(key)):
+                return restored
         size = len(packed) if isinstance(packed, bytes) else packed.size
-        payload = self._client.storage.parcel(packed, directory)
-        self._out[index] = _Hold(payload, getattr(packed, "shared", None), size, key)
-        self.bytes_out += size
-        return payload, size
+        payload = self._client.parcel(packed, directory)
+        if function:
+            payload = Parcel(payload) if isinstance(payload, bytes) else payload
+            payload, size = payload._replace(function=function), size + len(function)
+        return _Held(payload, size, getattr(packed, "shared", None), key)
 
-    def _restore(self, index: int, saved: bytes | None, restored: dict[int, Any]) -> bool:
-        if saved is None:
-            return False
-        try:
-            restored[index] = unpack(saved)
-        except Exception as error:
-            say(f"The saved result of item {index} cannot be loaded ({error!r}), so it runs again.")
-            return False
-        self.bytes_back += len(saved)
-        return True
-
-    def _on_results(self, delivery: m.Deliver) -> None:
-        values: Sequence[Any] = delivery.values
-        if self._checkpoint is None and (results := _unpack_plain(values)):
-            self.bytes_back += sum(map(len, values))
-            self._end(delivery.indices, results, delivery.place)
+    def _add(self, items: list[_Item], requests: list[Request]) -> None:
+        if self.is_closed:  # Aborted meanwhile, so they are left out like those not yet read.
+            self._client.free([item.payload for item in items if isinstance(item, _Held)])
             return
-        parts = (p for v in values if type(v) is not bytes for p in (v if type(v) is list else [v]))
-        remote = [part for part in parts if isinstance(part, Blob)]
-        self._arriving.update(delivery.indices if remote else ())
-
-        def on_local(found: dict[BlobId, Local]) -> None:
-            self._arriving.difference_update(delivery.indices if remote else ())
-            records: list[tuple[str, Any]] = []
-            results = [
-                self._load(i, v, found, records)
-                for i, v in zip(delivery.indices, values, strict=True)
-            ]
-            if records:
-                self._with_checkpoint(lambda checkpoint: checkpoint.save(records))
-            self._client.storage.free(remote)
-            self._end(delivery.indices, results, delivery.place)
-
-        self._client.storage.localize_all(remote, on_local, shared=False)
-
-    def _load(
-        self, index: int, value: Any, found: dict[BlobId, Local], records: list[tuple[str, Any]]
-    ) -> Any:
-        try:
-            if isinstance(value, list):
-                result = [unpack(self._bytes_of(part, found)) for part in value]
-                data = b"".join(parts_of(pack(result))) if self._checkpoint else b""
+        first, send, rest = self.submitted, self._client.connection.send, iter(items)
+        self.submitted += len(items)
+        for (request, kind), group in groupby(zip(requests, map(type, items), strict=True)):
+            indices = range(first, first + len(list(group)))
+            alike: list[Any] = list(islice(rest, len(indices)))
+            first = indices.stop
+            if kind is bytes:
+                self._out.update(dict.fromkeys(indices))
+                send(m.Submitted(self.id, request, indices, alike, list(map(len, alike))))
+            elif kind is _Held:
+                self._out.update(zip(indices, alike, strict=True))
+                payloads, sizes = [held.payload for held in alike], [held.size for held in alike]
+                self._bytes_out += sum(sizes)
+                send(m.Submitted(self.id, request, indices, payloads, sizes))
+            elif kind is Unpacked:
+                send(m.Restored(self.id, len(indices)))
+                self.bytes_back += size_of(alike)
+                self._consumer.on_results(indices, alike, None)
             else:
-                result = unpack(data := self._bytes_of(value, found))  # type: ignore[assignment]
-        except Exception as cause:
-            error = SerializationError(f"the result of item {index} cannot be unpickled: {cause}")
-            error.__cause__ = cause
-            return self._reporter.failed(index, failures.from_exception(error))
-        if self._checkpoint and (hold := self._out[index]) and hold.key:
-            records.append((hold.key, data))
-        return result
-
-    def _bytes_of(self, value: bytes | Blob, found: dict[BlobId, Local]) -> Buffer:
-        local = value if isinstance(value, bytes) else found[value.id]
-        data = local if isinstance(local, bytes) else local.view(writable=True)
-        self.bytes_back += len(data)
-        return data
-
-    def _on_abort(self, failure: m.Failure) -> None:
-        self.is_closed = True
-        indices = [index for index in self._out if index not in self._arriving]
-        self.abortion = self._reporter.aborted(failure, len(indices))
-        self._end(indices, [self.abortion] * len(indices), failure.place)
-
-    def _end(self, indices: Sequence[int], results: Sequence[Any], place: m.Place | None) -> None:
-        for index in indices:
-            if hold := self._out.pop(index):
-                self.bytes_out -= hold.size
-                self._client.storage.free(hold.payload)
-        self._sink(indices, results, place)
+                self._out.update(dict.fromkeys(indices))
+                for index, error in zip(indices, alike, strict=True):
+                    send(m.Rejected(self.id, index, failures.from_exception(error)))
         self._note_progress()
 
+    # Results, on their way back.
+
+    def _receive(self, outcome: Outcome) -> None:
+        if isinstance(outcome, m.Deliver):
+            self.read_ahead = outcome.read_ahead
+            self._on_delivery(outcome)
+        elif isinstance(outcome, m.Fail):
+            self._release([outcome.task])
+            failed = self.results.failed(outcome.task, outcome.failure)
+            self._consumer.on_results([outcome.task], [failed], outcome.failure.place)
+        else:
+            indices = list(self._out)
+            self._release(indices)
+            self.is_closed = True
+            self.abortion = self.results.aborted(outcome.failure, len(indices))
+            self._consumer.on_results(
+                indices, [self.abortion] * len(indices), outcome.failure.place
+            )
+        self._note_progress()
+
+    def _release(self, indices: Sequence[int]) -> list[_Held | None]:
+        released = list(map(self._out.pop, indices))
+        for held in filter(None, released):
+            self._bytes_out -= held.size
+            self._client.free(held.payload)
+        return released
+
+    def _on_delivery(self, delivery: m.Deliver) -> None:
+        released = self._release(delivery.indices)
+        values: Sequence[Any] = delivery.values
+        if self._checkpoint is None and set(map(type, values)) <= {bytes}:
+            self.bytes_back += sum(map(len, values))
+            self._consumer.on_results(delivery.indices, values, delivery.place)
+            return
+        self.bytes_back += size_of(list(values))
+        self._in_transit += 1
+        blobs, checkpoint = list(blobs_in(list(values))), self._checkpoint
+
+        def on_fetched(contents: dict[BlobId, Buffer]) -> None:
+            results = [_with_contents(value, contents) for value in values]
+            self._client.free(blobs)
+            if checkpoint is None:
+                self._arrive(delivery, results)
+            else:
+                keys = [held.key for held in released if held and held.key]
+                self._client.writer.submit(lambda: self._save(delivery, keys, results))
+
+        self._client.connection.fetch(blobs, on_fetched) if blobs else on_fetched({})
+
+    def _save(self, delivery: m.Deliver, keys: list[str], results: list[Any]) -> None:
+        """On the writer's thread. The caller sees a result only once a kill cannot lose it."""
+        records = []
+        for key, result in zip(keys, results, strict=True):
+            with contextlib.suppress(
+                Exception
+            ):  # It will fail the task when the caller unpacks it.
+                records.append((key, _as_one_value(result) if type(result) is list else result))
+        self._with_checkpoint(lambda checkpoint: checkpoint.save(records))
+        self._arrive(delivery, results)
+
+    def _arrive(self, delivery: m.Deliver, results: list[Arrived]) -> None:
+        with self._client.lock:
+            self._in_transit -= 1
+            self._consumer.on_results(delivery.indices, results, delivery.place)
+            self._note_progress()
+
     def _note_progress(self) -> None:
-        if self._is_busy != bool(self._out):
-            self._is_busy = not self._is_busy
-            self._client.note_busy(1 if self._is_busy else -1)
-        if self.is_over and self.id in self._client.calls:
-            del self._client.calls[self.id]
-            self._client.storage.free([self._program.function, self._program.setup])
-            self._with_checkpoint(Checkpoint.close)
-            self.on_over()
-            del self._work, self.on_over  # They hold results, and handles from pool.put.
+        if self.is_over:
+            return
+        if self.is_closed and not self._out and not self._in_transit:
+            if self._checkpoint is None:
+                self._end()
+            else:
+                self._in_transit += 1
+                self._client.writer.submit(self._close_checkpoint)
+        was_busy, self._is_busy = self._is_busy, bool(self._out or self._in_transit)
+        change, consumer = self._is_busy - was_busy, self._consumer
+        if self.is_over:
+            del self._work, self._consumer  # They hold results, and handles from pool.put.
+        consumer.on_progress()
+        if change:
+            self._client.count_busy(change)
+
+    def _close_checkpoint(self) -> None:
+        self._with_checkpoint(Checkpoint.close)
+        with self._client.lock:
+            self._checkpoint = None
+            self._in_transit -= 1
+            self._note_progress()
+
+    def _end(self) -> None:
+        self.is_over = True
+        self._client.forget_job(self.id)
+        self._client.free([self._program.function, self._program.setup])
 
     def _with_checkpoint(self, action: Callable[[Checkpoint], None]) -> None:
         """A full disk must not cost the results that are still coming."""
@@ -252,11 +290,23 @@ class Call:
                 action(self._checkpoint)
         except CheckpointError as error:
             say(f"{error} This run goes on.")
+        except Exception as error:
+            say(printable(f"Results of job {self.id} are not saved: {error!r}. This run goes on."))
 
 
-def _unpack_plain(values: Sequence[Any]) -> list[Any] | None:
-    """The quick way for a batch of small results. None if any of them needs the long one."""
+def _restore(index: int, saved: bytes | None) -> Unpacked | None:
     try:
-        return list(map(unpack, values)) if set(map(type, values)) == {bytes} else None
-    except Exception:
+        return None if saved is None else Unpacked(unpack(saved), len(saved))
+    except Exception as error:
+        say(f"The saved result of item {index} cannot be loaded ({error!r}), so it runs again.")
         return None
+
+
+def _with_contents(value: Any, contents: dict[BlobId, Buffer]) -> Any:
+    if type(value) is list:
+        return [_with_contents(part, contents) for part in value]
+    return contents[value.id] if isinstance(value, Blob) else value
+
+
+def _as_one_value(by_rank: list[Buffer]) -> bytes:
+    return b"".join(parts_of(pack(list(map(unpack, by_rank)))))

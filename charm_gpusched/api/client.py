@@ -1,133 +1,160 @@
-"""A PE's connection to the scheduler."""
+"""A caller's end of its connection: the one owner of all that it has asked for and not yet got.
 
-from __future__ import annotations
+`lock` guards that state, in every call too. It is held only for bookkeeping, never while the user's
+code runs (pickling, a generator) or a file is touched, because messages are received under it.
+"""
 
 import functools
+import threading
+from collections.abc import Callable, Iterator
 from itertools import count
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from ..chares import libcharm, messages
-from ..chares.node import SCHEDULER_PE, say
-from ..chares.scheduler import JOBS_PER_PE
-from ..chares.services import Services
+from ..connection import AskStatus, Connection, Receiver, Refusal, Status, Welcome
 from ..core import messages as m
-from ..core.errors import ControlError, UnschedulableError
+from ..core.errors import ConfigError, ControlError, UnschedulableError
 from ..core.ledger import Ledger
 from ..core.placement import why_never
 from ..core.resources import Request
+from ..notices import say
+from ..runner.serialize import INLINE_BYTES, Packed, Parcel, Payload, blobs_in
 from ..store.checkpoint import CheckpointStore
-from .waiting import Signal
+from .background import Background
+from .waiting import Condition
 
-if TYPE_CHECKING:
-    from .call import Call
+Outcome = m.Deliver | m.Fail | m.Abort
 
 
 class Client:
-    def __init__(self, services: Services) -> None:
-        self.node = node = services.node
-        self.storage = services.storage
-        self.calls: dict[int, Call] = {}
-        self.fell_idle = Signal(node)
-        self._job_ids = count(node.pe * JOBS_PER_PE + 1)
-        self._tickets = count()
-        self._greeting: messages.Welcome | messages.Refusal | None = None
+    def __init__(self, connect: Callable[[Receiver], Connection]) -> None:
+        self.lock = threading.RLock()
+        self.writer = Background("gpusched-checkpoint")
+        self.feeder = Background("gpusched-imap")
+        self._jobs: dict[int, Callable[[Outcome], None]] = {}
+        self._greeting: Welcome | Refusal | None = None
         self._replies: dict[object, Any] = {}
-        self._replied = Signal(node)
-        self._busy_calls = 0
-        self._why_never = functools.lru_cache(1024)(
-            lambda request: why_never(self._ledger, request)
-        )
-        node.on(dict.fromkeys((messages.Welcome, messages.Refusal), self._on_greeting))
-        node.on(dict.fromkeys((m.Answer, messages.Status), self._on_reply))
-        node.on(dict.fromkeys((m.Deliver, m.Fail, m.Abort), self._on_outcome))
-        self.send(messages.Hello())
+        self._busy = 0
+        self._why_never = functools.lru_cache(1024)(self._check_request)
+        with self.lock:  # The greeting may come at once.
+            self.connection = connect(self._receive)
+            self._changed = Condition(self.connection)
+            self.count_busy(1)
 
     @property
     def is_connected(self) -> bool:
         return self._greeting is not None
 
     @property
-    def is_idle(self) -> bool:
-        return not self._busy_calls
+    def can_wait(self) -> bool:
+        try:
+            self.connection.waiter()
+        except ConfigError:
+            return False
+        return True
 
     @property
-    def welcome(self) -> messages.Welcome:
+    def welcome(self) -> Welcome:
         """Waits for the pool to start, and raises if it could not."""
-        self._replied.wait_until(lambda: self._greeting)
-        if not isinstance(self._greeting, messages.Welcome):
-            assert self._greeting is not None
+        if self._greeting is None:
+            self._changed.wait_for(lambda: self._greeting)
+        if isinstance(self._greeting, Refusal):
             raise self._greeting.error.with_traceback(None)
+        assert self._greeting is not None
         return self._greeting
 
-    def send(self, message: object) -> None:
-        self.node.send(SCHEDULER_PE, message)
+    def open_job(self, spec: m.JobSpec, receive: Callable[[Outcome], None]) -> int:
+        """`receive` is called under the lock, until `forget_job`."""
+        job = next(self._job_ids)
+        self._jobs[job] = receive
+        self.connection.send(m.JobOpened(job, spec))
+        return job
 
-    def new_job_id(self) -> int:
-        return next(self._job_ids)
+    def forget_job(self, job: int) -> None:
+        del self._jobs[job]
+
+    def parcel(self, packed: bytes | Packed, directory: str | None = None) -> Payload:
+        """The travelling form of a packed value, which is to be given to `free`."""
+        if isinstance(packed, bytes):
+            return Parcel(packed, (), directory) if directory else packed
+        is_large = packed.size > INLINE_BYTES
+        body = self.connection.keep(packed.parts) if is_large else b"".join(packed.parts)
+        return Parcel(body, tuple({s.blob.id: s.blob for s in packed.shared}.items()), directory)
+
+    def free(self, value: object) -> None:
+        for blob in blobs_in(value):
+            self.connection.free(blob)
 
     def refuse_if_impossible(self, request: Request) -> None:
         if reason := self._why_never(request):
             raise UnschedulableError(reason)
 
-    def note_busy(self, change: int) -> None:
-        """While any call has tasks out, the program is not quiescent."""
-        was_idle = self.is_idle
-        self._busy_calls += change
-        if was_idle != self.is_idle:
-            libcharm.hold_quiescence(was_idle)
-            self.fell_idle.notify()
+    def count_busy(self, change: int) -> None:
+        """One more, or one fewer, of the things for which the scheduler owes an answer."""
+        with self.lock:
+            was_busy = self._busy > 0
+            self._busy += change
+            if was_busy != (self._busy > 0):
+                self.connection.note_busy(not was_busy)
+                self._changed.notify()
+
+    def flush_unless_backlogged(self, tasks: int = 0) -> None:
+        """After a call. With many calls or tasks out, the next ones can wait to travel together."""
+        if max(tasks, self._busy) <= 4 * (self.workers + 1):
+            self.connection.flush()
+
+    def wait_until_idle(self) -> None:
+        self._changed.wait_for(lambda: not self._busy)
 
     def status(self) -> dict[str, Any]:
-        ticket = self._new_ticket()
-        return dict(self._ask(messages.AskStatus(ticket), ticket).status)
+        return dict(self._ask(AskStatus).status)
 
     def control(self, verb: str, target: object, graceful: bool = False) -> str:
-        ticket = self._new_ticket()
-        answer = self._ask(m.Control(ticket, verb, str(target), graceful), ticket)
+        answer = self._ask(lambda request: m.Control(request, verb, str(target), graceful))
         if not answer.ok:
             raise ControlError(answer.message)
         return str(answer.message)
 
-    def cancel_quietly(self, task_id: str) -> None:
-        """Without waiting, and without an answer."""
-        self.send(m.Control((self.node.pe, None), "cancel", task_id))
+    def finish_saving(self) -> None:
+        """Before the program ends: get the results that have arrived onto the disk."""
+        self.writer.wait()
+        if isinstance(self._greeting, Welcome):
+            self.checkpoints.close()
 
-    @functools.cached_property
-    def checkpoints(self) -> CheckpointStore:
-        return CheckpointStore(self.welcome.run_id, say, self.welcome.settings.trusted_folders)
+    def _ask(self, question: Callable[[int], object]) -> Any:
+        _ = self.welcome, self.connection.waiter()  # What cannot wait for the answer may not ask.
+        request = next(self._request_ids)
+        self.count_busy(1)
+        self.connection.send(question(request))
+        self._changed.wait_for(lambda: request in self._replies)
+        return self._replies.pop(request)
 
-    @functools.cached_property
-    def _ledger(self) -> Ledger:
-        return Ledger(self.welcome.cluster, hopeful=True)
+    def _check_request(self, request: Request) -> str | None:
+        with self.lock:  # The search books and unbooks as it goes.
+            return why_never(self._ledger, request)
 
-    def _new_ticket(self) -> tuple[int, int]:
-        return self.node.pe, next(self._tickets)
+    def _receive(self, message: Any) -> None:
+        with self.lock:
+            if isinstance(message, Outcome):
+                if receive := self._jobs.get(message.job):
+                    receive(message)
+                elif isinstance(message, m.Deliver):
+                    self.free(list(message.values))
+            elif isinstance(message, m.Answer) and message.pending:
+                say(message.message)
+            else:
+                if isinstance(message, m.Answer | Status):
+                    self._replies[message.request] = message
+                else:
+                    self._on_greeting(message)
+                self._changed.notify()
+                self.count_busy(-1)
 
-    def _ask(self, question: object, ticket: object) -> Any:
-        self.send(question)
-        self._replied.wait_until(lambda: ticket in self._replies)
-        return self._replies.pop(ticket)
-
-    def _on_greeting(self, greeting: messages.Welcome | messages.Refusal) -> None:
+    def _on_greeting(self, greeting: Welcome | Refusal) -> None:
+        if isinstance(greeting, Welcome):
+            self._job_ids: Iterator[int] = count(greeting.first_job)
+            self._request_ids: Iterator[int] = count(greeting.first_job)
+            self._ledger = Ledger(greeting.cluster, at_best=True)
+            self.workers = len(greeting.cluster.devices)
+            trusted = greeting.settings.trusted_folders
+            self.checkpoints = CheckpointStore(greeting.run_id, say, trusted)
         self._greeting = greeting
-        self._replied.notify()
-
-    def _on_reply(self, reply: m.Answer | messages.Status) -> None:
-        if reply.ticket == (self.node.pe, None):
-            return
-        if isinstance(reply, m.Answer) and reply.pending:
-            say(reply.message)
-        else:
-            self._replies[reply.ticket] = reply
-            self._replied.notify()
-
-    def _on_outcome(self, outcome: m.Deliver | m.Fail | m.Abort) -> None:
-        if call := self.calls.get(outcome.job):
-            call.receive(outcome)
-        elif isinstance(outcome, m.Deliver):
-            self.storage.free(list(outcome.values))
-
-
-@functools.cache
-def client_of(services: Services) -> Client:
-    return Client(services)

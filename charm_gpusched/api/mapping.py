@@ -1,234 +1,131 @@
-"""`map` and `imap`: one call over many items."""
+"""`map` and its kin: one call over items that are all known at the start."""
 
-import weakref
-from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Sequence, Sized
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
 from itertools import chain, repeat
 from typing import Any
 
-from ..core.errors import TaskCancelledError
 from ..core.messages import Place
 from ..core.resources import Request
-from .call import Call, Sink
-from .client import Client
+from .call import Call
 from .futures import Future, TaskFuture
-from .options import declaration
-from .raising import Failed, with_results
-from .waiting import Signal
+from .results import Arrived, FailedResult
 from .work import Work
 
 _SLICE = 2000
-_MOST_RESULTS_HELD = 10_000
-_MOST_BYTES_HELD = 1 << 30
-"""How far an ordered `imap` runs ahead of one slow task."""
+
+Tasks = list[tuple[Any, Request]]
 
 
-def with_requests(
-    client: Client, work: Work, items: Iterable[Any]
-) -> Iterator[tuple[Any, Request]]:
-    """Each item with what it asks for. Raises where that can never be had."""
-    options = work.options
+def run_map(work: Work, items: Iterable[Any]) -> list[Any]:
+    """It packs large items as the workers get to them."""
+    work.client.connection.waiter()  # Code that may not wait is refused before anything starts.
+    return _MapFuture(work, items, is_blocking=True).get()
 
-    def request_for(item: Any) -> Request:
-        request = options.request_for(*(item if work.style == "pair" else (work.function, item)))
-        client.refuse_if_impossible(request)
-        return request
 
-    if work.style == "pair" or callable(options.resources or declaration(work.function)):
-        return ((item, request_for(item)) for item in items)
-    return zip(items, repeat(request_for(None)))
+def start_map(work: Work, items: Iterable[Any]) -> Future[list[Any]]:
+    """It packs every item now, as the caller may go on to change them."""
+    return _MapFuture(work, items, is_blocking=False)
+
+
+def start_tasks(work: Work, items: Iterable[Any]) -> list[TaskFuture[Any]]:
+    """One call, with a future for each item."""
+    return _TaskFutures(work, items).futures
 
 
 def _submit_all(
-    client: Client, work: Work, items: Iterable[Any], sink: Sink, room: Signal | None
-) -> Call:
-    """With `room`, a signal of results, it waits as it goes; without, it packs everything now."""
-    tasks = list(with_requests(client, work, items))
-    checkpoint = work.open_checkpoint(client.checkpoints)
-    call = Call(client, work, sink, checkpoint, len(tasks), caller_computes=room is None)
-    source = iter(tasks)
-    slices = chain([call.appetite], repeat(_SLICE))  # A small one first gets the GPUs going.
+    work: Work, call: Call, tasks: Tasks, wait_for_room: Callable[[], None] | None = None
+) -> None:
+    client, source = work.client, iter(tasks)
+    slices = chain([call.read_ahead], repeat(_SLICE))  # A small one first gets the GPUs going.
     try:
-        while not call.is_closed and call.submit(source, next(slices), lazily=room is not None):
-            client.node.breathe()
-            if room:
-                room.wait_until(lambda: call.has_room or call.is_closed)
+        while call.submit(source, next(slices), lazily=bool(wait_for_room)) and not call.is_closed:
+            client.connection.flush()
+            client.connection.yield_to_loop()
+            if wait_for_room:
+                wait_for_room()
     except BaseException:
         call.cancel()
         raise
     else:
         call.close()
     finally:
-        client.node.flush()
-    if call.abortion:
-        rest = range(call.submitted, len(tasks))
-        sink(rest, [call.abortion] * len(rest), None)
-    return call
+        client.flush_unless_backlogged()
+    client.connection.yield_to_loop()
 
 
-def start_map(
-    client: Client, work: Work, items: Iterable[Any], blocking: bool
-) -> Future[list[Any]]:
-    results: dict[int, Any] = {}
-    room = Signal(client.node)
-
-    def sink(indices: Sequence[int], values: Sequence[Any], _: Place | None) -> None:
-        results.update(zip(indices, values, strict=True))
-        room.notify()
-
-    call = _submit_all(client, work, items, sink, room if blocking else None)
-    future: Future[list[Any]] = Future(client.node, call.cancel)
-    return_exceptions = work.options.return_exceptions
-
-    def settle() -> None:
-        was_cancelled = call.abortion is not None and _is_cancellation(call.abortion)
-        future._settle(_gathered(results, call.abortion, return_exceptions), was_cancelled)
-
-    if call.is_over:
-        settle()
-    else:
-        call.on_over = settle
-    return future
-
-
-def start_tasks(client: Client, work: Work, items: Sequence[Any]) -> list[TaskFuture[Any]]:
-    """One call, with a future for each item."""
-    futures: list[TaskFuture[Any]] = []
-    early: list[tuple[int, Any, Place | None]] = []
-    return_exceptions = work.options.return_exceptions
-
-    def sink(indices: Sequence[int], values: Sequence[Any], place: Place | None) -> None:
-        for index, value in zip(indices, values, strict=True):
-            if futures:
-                futures[index]._settle_task(value, place, return_exceptions)
-            else:
-                early.append((index, value, place))
-
-    call = _submit_all(client, work, items, sink, None)
-    futures += (
-        TaskFuture(client.node, f"{call.id}.{i}", client.cancel_quietly) for i in range(len(items))
-    )
-    for index, value, place in early:
-        sink([index], [value], place)
-    return futures
-
-
-def _is_cancellation(failed: Failed) -> bool:
-    return isinstance(failed.error, TaskCancelledError)
-
-
-def _gathered(results: dict[int, Any], abortion: Failed | None, return_exceptions: bool) -> Any:
-    """The list of results, or the failure to raise instead."""
-    ordered = [results[index] for index in range(len(results))]
-    failures = [result for result in ordered if type(result) is Failed]
-    # A job that cannot be loaded has no results to put failures among.
-    fatal = abortion if abortion and not _is_cancellation(abortion) else None
-    if not failures:
-        return ordered
-    if return_exceptions and not fatal:
-        return [result.error if type(result) is Failed else result for result in ordered]
-    first = fatal or min(failures, key=_is_cancellation)
-    return Failed(with_results(first, dict(enumerate(ordered))))
-
-
-class ResultIterator:
-    """Reads its items as it is read. After a task's exception it can be read further.
-
-    Dropping it, or `close()`, cancels the tasks that are still out.
-    """
-
-    def __init__(self, client: Client, work: Work, items: Iterable[Any], ordered: bool) -> None:
-        self._node = node = client.node
-        self._ordered = ordered
+class _MapFuture(Future[list[Any]]):
+    def __init__(self, work: Work, items: Iterable[Any], is_blocking: bool) -> None:
+        super().__init__(work.client)
+        tasks = list(work.with_requests(items))  # Every refusal comes before anything runs.
+        self._total = len(tasks)
         self._return_exceptions = work.options.return_exceptions
-        self._source = with_requests(client, work, items)
-        self._source_error: Exception | None = None
-        self._yielded = 0
-        self._is_closed = False
-        self._ended: OrderedDict[int, Any] = OrderedDict()
-        self._changed = changed = Signal(node)
-        ended = self._ended
+        self._batches: deque[tuple[Sequence[int], Sequence[Arrived]]] = deque()
+        self._unpacked: dict[int, Any] = {}
+        self._call = Call(work, self, len(tasks), prefetch=not is_blocking)
+        _submit_all(work, self._call, tasks, self._wait_for_room if is_blocking else None)
 
-        def sink(indices: Sequence[int], values: Sequence[Any], _: Place | None) -> None:
-            ended.update(zip(indices, values, strict=True))
-            changed.notify()
+    def on_results(self, indices: Sequence[int], results: Sequence[Arrived], _: object) -> None:
+        self._batches.append((indices, results))
 
-        total = len(items) if isinstance(items, Sized) else None
-        self._call = Call(client, work, sink, work.open_checkpoint(client.checkpoints), total)
-        weakref.finalize(self, node.loop.call_soon, self._call.cancel).atexit = False
-        self._feed(self._call.appetite)
-
-    def __iter__(self) -> "ResultIterator":
-        return self
-
-    def __next__(self) -> Any:
+    def on_progress(self) -> None:
         call = self._call
-        if self._is_closed:
-            raise StopIteration
-        if self._has_next():
-            room = call.appetite - call.unfinished - len(self._ended)
-            if 4 * room >= call.appetite or not call.unfinished:
-                self._feed(room)
-            self._node.breathe()
-        while not self._has_next():
-            if call.is_over:
-                return self._finish()
-            if room := self._room_while_waiting():
-                self._feed(room)
-            else:
-                self._changed.wait_until(
-                    lambda: self._has_next() or call.is_over or self._room_while_waiting()
-                )
-        result = self._ended.pop(self._yielded) if self._ordered else self._ended.popitem(False)[1]
-        self._yielded += 1
-        return self._report(result) if type(result) is Failed else result
+        if call.is_over:
+            self._end(call.abortion is not None and call.abortion.is_cancellation)
+        else:
+            self._changed.notify()
 
-    def close(self) -> None:
-        self._is_closed = True
+    def _wait_for_room(self) -> None:
+        self._changed.wait_for(lambda: self._poll() or self._call.has_room or self._call.is_closed)
+
+    def _poll(self) -> bool:
+        """Unpacks what has come, while the GPUs work on the rest."""
+        has_ended = self._has_ended
+        with self._unpacking:
+            while self._batches:
+                indices, results = self._batches[0]
+                values = self._call.results.unpack_all(indices, results)
+                self._unpacked.update(zip(indices, values, strict=True))
+                self._batches.popleft()  # Only now, so that an interrupt loses nothing.
+        return has_ended
+
+    def _unpack(self) -> list[Any] | FailedResult:
+        abortion = self._call.abortion
+        ordered = list(map(self._unpacked.get, range(self._total), repeat(abortion)))
+        self._unpacked = {}
+        failures = [result for result in ordered if type(result) is FailedResult]
+        if not failures:
+            return ordered
+        # A job that cannot be loaded has no results to put failures among.
+        fatal = abortion if abortion and not abortion.is_cancellation else None
+        if self._return_exceptions and not fatal:
+            return [r.error if type(r) is FailedResult else r for r in ordered]
+        first = fatal or min(failures, key=lambda failed: failed.is_cancellation)
+        first.error_with(dict(enumerate(ordered)))
+        return first
+
+    def _send_cancel(self) -> None:
         self._call.cancel()
-        self._node.flush()
 
-    def _has_next(self) -> bool:
-        return self._yielded in self._ended if self._ordered else bool(self._ended)
 
-    def _room_while_waiting(self) -> int:
-        call, held = self._call, len(self._ended)
-        average = call.bytes_back / max(1, call.submitted - call.unfinished)
-        if call.is_closed or held >= _MOST_RESULTS_HELD or held * average > _MOST_BYTES_HELD:
-            return 0
-        return max(0, call.appetite - call.unfinished) if call.has_room else 0
+class _TaskFutures:
+    def __init__(self, work: Work, items: Iterable[Any]) -> None:
+        tasks = list(work.with_requests(items))
+        self._call = call = Call(work, self, len(tasks))
+        self.futures: list[TaskFuture[Any]] = [
+            TaskFuture(work.client, call.results, index, work.options.return_exceptions)
+            for index in range(len(tasks))
+        ]
+        _submit_all(work, call, tasks)
 
-    def _feed(self, most: int) -> None:
+    def on_results(
+        self, indices: Sequence[int], results: Sequence[Arrived], place: Place | None
+    ) -> None:
+        for index, result in zip(indices, results, strict=True):
+            self.futures[index]._settle(result, place)
+
+    def on_progress(self) -> None:
         call = self._call
-        if call.is_closed or most <= 0 or not call.has_room:
-            return
-        try:
-            if not call.submit(self._source, most):
-                call.close()
-        except Exception as error:
-            self._source_error = error  # Raised after the results of the items before it.
-            call.close()
-        self._node.breathe()
-
-    def _report(self, failed: Failed) -> Any:
-        if self._return_exceptions and (
-            failed is not self._call.abortion or _is_cancellation(failed)
-        ):
-            return failed.error
-        if failed is self._call.abortion:
-            self._call.abortion = None
-            if _is_cancellation(failed):  # The failure that caused it may be of a later item.
-                later = [result for result in self._ended.values() if type(result) is Failed]
-                failed = min([failed, *later], key=_is_cancellation)
-        if isinstance(failed.error, StopIteration):  # It would end the caller's loop in silence.
-            raise RuntimeError("a task raised StopIteration") from failed.error
-        raise with_results(failed, self._ended)
-
-    def _finish(self) -> Any:
-        error, self._source_error = self._source_error, None
-        if error:
-            raise error
-        abortion, self._call.abortion = self._call.abortion, None
-        if abortion:  # Items were left unread, which must not look like their end.
-            raise with_results(abortion, {})
-        raise StopIteration
+        if call.is_over and call.abortion:
+            for never_submitted in self.futures[call.submitted :]:
+                never_submitted._settle(call.abortion, None)

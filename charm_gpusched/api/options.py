@@ -8,19 +8,21 @@ from typing import Any, TypedDict
 
 from ..core import values
 from ..core.errors import ConfigError
+from ..core.options import CallDefaults, JobOptions
 from ..core.resources import PlacementGroup, Request, RequestSource, Resources, check_source
 from ..core.resources import declared_by as declared_resources
 from ..core.settings import Settings
 from ..core.text import suggest
+from ..core.values import declare
 
 SCHEDULER = "per_host"
-_FROM_SETTINGS = ("retries", "timeout", "maxtasksperchild", "max_failures", "progress")
+_FROM_SETTINGS = [option.name for option in fields(CallDefaults)]
 _NEED_A_RUNNER = ("timeout", "maxtasksperchild")
 _DEFAULT_REQUEST = Resources()
 
 
 class Keywords(TypedDict, total=False):
-    """What every call of the pool takes. docs/api.md explains each."""
+    """`Options` as type checkers and editors see them. docs/api.md explains each."""
 
     scheduler: str
     resources: RequestSource | None
@@ -38,23 +40,40 @@ class Keywords(TypedDict, total=False):
     isolate: bool
 
 
-@dataclass(frozen=True)
-class Options:
-    chunksize: int | None = None
-    ncores: int | None = None
-    resources: RequestSource | None = None
-    initializer: Callable[..., Any] | None = None
-    initargs: tuple[Any, ...] = ()
-    maxtasksperchild: int | None = None
-    timeout: float | None = None
-    retries: int = 0
-    retry_on: tuple[type[BaseException], ...] = ()
-    return_exceptions: bool = False
-    max_failures: int | None = None
-    checkpoint: str | None = None
-    checkpoint_version: str | int | None = None
-    progress: bool = True
-    isolate: bool = True
+def _function(value: object, name: str) -> object:
+    if not callable(value):
+        raise ConfigError(f"{name}={value!r:.80} cannot be: give a function, without calling it.")
+    return value
+
+
+def _arguments(value: object, name: str) -> tuple[Any, ...]:
+    if not isinstance(value, tuple | list):
+        raise ConfigError(f"{name} must be a tuple. For one argument write {name}=(value,).")
+    return tuple(value)
+
+
+def _exception_types(value: object, name: str) -> tuple[Any, ...]:
+    types = tuple(value) if isinstance(value, tuple | list | set) else (value,)
+    if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in types):
+        raise ConfigError(f"{name}={value!r} cannot be: give exception types, as in (OSError,).")
+    return types
+
+
+def _path(value: object, name: str) -> str:
+    return os.path.abspath(os.path.expanduser(values.directory(value, name)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options(JobOptions):
+    """With those that the scheduler does not act on."""
+
+    resources: RequestSource | None = declare(None, values.optional(check_source))
+    initializer: Callable[..., Any] | None = declare(None, values.optional(_function))
+    initargs: tuple[Any, ...] = declare((), _arguments)
+    retry_on: tuple[type[BaseException], ...] = declare((), _exception_types)
+    return_exceptions: bool = declare(False, values.flag)
+    checkpoint: str | None = declare(None, values.optional(_path))
+    checkpoint_version: str | int | None = declare(None, lambda value, _: value)
 
     def request_for(self, function: object, item: object) -> Request:
         """The call's `resources`, else the function's own declaration, else the default."""
@@ -73,6 +92,9 @@ class Options:
         return request
 
 
+_CHECKS = {option.name: option.metadata["check"] for option in fields(Options)}
+
+
 def check_keywords(keywords: Mapping[str, Any]) -> dict[str, Any]:
     """Each given option in its proper form."""
     given = dict(keywords)
@@ -81,11 +103,10 @@ def check_keywords(keywords: Mapping[str, Any]) -> dict[str, Any]:
         raise ConfigError(
             f"{scheduler!r} is not a scheduler. {suggest(str(scheduler), [SCHEDULER])}"
         )
-    known = [field.name for field in fields(Options)]
-    for name in given.keys() - set(known):
+    for name in given.keys() - _CHECKS.keys():
         if name in (field.name for field in fields(Resources)):
             raise ConfigError(f"{name!r} is not an option. Write resources=Resources({name}=...).")
-        raise ConfigError(f"{name!r} is not an option. {suggest(name, [*known, 'scheduler'])}")
+        raise ConfigError(f"{name!r} is not an option. {suggest(name, [*_CHECKS, 'scheduler'])}")
     if given.get("ncores") == -1:
         del given["ncores"]
     if given.get("progress", True) is None:
@@ -127,6 +148,12 @@ def name_of(function: object) -> str:
     return str(getattr(inner, "__name__", type(inner).__name__))
 
 
+def code_of(function: object) -> object:
+    """What its partials and closures have in common."""
+    *_, inner = _layers(function)
+    return name_of(inner), getattr(inner, "__code__", None)
+
+
 def _layers(function: object) -> Iterator[object]:
     yield function
     while isinstance(function, functools.partial):
@@ -136,45 +163,3 @@ def _layers(function: object) -> Iterator[object]:
 
 def _is_one_gpu(request: Resources) -> bool:
     return request.gpus == 1 or (request.gpus is None and not request.gpu_memory)
-
-
-def _function(value: object, name: str) -> object:
-    if not callable(value):
-        raise ConfigError(f"{name}={value!r:.80} cannot be: give a function, without calling it.")
-    return value
-
-
-def _arguments(value: object, name: str) -> tuple[Any, ...]:
-    if not isinstance(value, tuple | list):
-        raise ConfigError(f"{name} must be a tuple. For one argument write {name}=(value,).")
-    return tuple(value)
-
-
-def _exception_types(value: object, name: str) -> tuple[Any, ...]:
-    types = tuple(value) if isinstance(value, tuple | list | set) else (value,)
-    if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in types):
-        raise ConfigError(f"{name}={value!r} cannot be: give exception types, as in (OSError,).")
-    return types
-
-
-def _path(value: object, name: str) -> str:
-    return os.path.abspath(os.path.expanduser(values.directory(value, name)))
-
-
-_CHECKS: dict[str, values.Check[Any]] = {
-    "chunksize": values.optional(values.positive_count),
-    "ncores": values.optional(values.positive_count),
-    "resources": values.optional(check_source),
-    "initializer": values.optional(_function),
-    "initargs": _arguments,
-    "maxtasksperchild": values.optional(values.positive_count),
-    "timeout": values.optional(values.positive),
-    "retries": values.count,
-    "retry_on": _exception_types,
-    "return_exceptions": values.flag,
-    "max_failures": values.optional(values.positive_count),
-    "checkpoint": values.optional(_path),
-    "checkpoint_version": lambda value, _: value,
-    "progress": values.flag,
-    "isolate": values.flag,
-}

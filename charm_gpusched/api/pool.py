@@ -1,21 +1,28 @@
-"""The pool. Every runner imports this file too, and is spared the machinery behind it."""
+"""The pool's calls."""
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from ..core.errors import ConfigError
 from ..runner import script
+from . import default
 
+# Every runner imports this file too, and starts sooner without what it may not use.
 if TYPE_CHECKING or not script.in_task_process():
-    from . import calls
-else:
-    calls = script.OnlyInPes("The pool")
+    from . import mapping, sharing
+    from .applying import Applier
+    from .iterator import ResultIterator
+    from .work import Work
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
+    from ..runner.execution import CallStyle
     from ..runner.serialize import Shared
+    from .client import Client
     from .futures import Future, TaskFuture
     from .options import Keywords
 
@@ -25,9 +32,15 @@ T = TypeVar("T")
 class Pool:
     """Runs functions on every GPU of every host.
 
-    Calls work from any coroutine on any PE, and suspend only that coroutine. All take the options
-    that docs/api.md lists. `chunksize=None` batches by itself; `ncores` caps the tasks running.
+    Calls work from any coroutine or thread on any PE, and hold up only that one. docs/api.md lists
+    their options. `chunksize=None` batches by itself; `ncores` caps the tasks running.
     """
+
+    def __init__(self, client: Callable[[], Client]) -> None:
+        """`client` gives the same one each time, and connects at the first."""
+        self._client = client
+        self._applier: Applier | None = None
+        self._applying = threading.RLock()
 
     def map(
         self,
@@ -38,7 +51,8 @@ class Pool:
         **options: Unpack[Keywords],
     ) -> list[T]:
         """`[fn(item) for item in items]`."""
-        return calls.map_async(fn, items, "item", _all(options, chunksize, ncores), True).get()
+        work = self._work(fn, "item", options, chunksize=chunksize, ncores=ncores)
+        return mapping.run_map(work, items)
 
     def starmap(
         self,
@@ -49,7 +63,8 @@ class Pool:
         **options: Unpack[Keywords],
     ) -> list[T]:
         """`[fn(*item) for item in items]`."""
-        return calls.map_async(fn, items, "star", _all(options, chunksize, ncores), True).get()
+        work = self._work(fn, "star", options, chunksize=chunksize, ncores=ncores)
+        return mapping.run_map(work, map(tuple, items))
 
     def map_async(
         self,
@@ -60,7 +75,8 @@ class Pool:
         **options: Unpack[Keywords],
     ) -> Future[list[T]]:
         """`map` as a future. The items are copied now."""
-        return calls.map_async(fn, items, "item", _all(options, chunksize, ncores), False)
+        work = self._work(fn, "item", options, chunksize=chunksize, ncores=ncores)
+        return mapping.start_map(work, items)
 
     def imap(
         self,
@@ -71,7 +87,8 @@ class Pool:
         **options: Unpack[Keywords],
     ) -> Iterator[T]:
         """The results in input order, reading `items` only a bounded way ahead."""
-        return calls.imap(fn, items, _all(options, chunksize, ncores), ordered=True)
+        work = self._work(fn, "item", options, chunksize=chunksize, ncores=ncores)
+        return ResultIterator(work, items, ordered=True)
 
     def imap_unordered(
         self,
@@ -82,7 +99,8 @@ class Pool:
         **options: Unpack[Keywords],
     ) -> Iterator[T]:
         """The results as they come, reading `items` only a bounded way ahead."""
-        return calls.imap(fn, items, _all(options, chunksize, ncores), ordered=False)
+        work = self._work(fn, "item", options, chunksize=chunksize, ncores=ncores)
+        return ResultIterator(work, items, ordered=False)
 
     def apply_async(
         self,
@@ -92,42 +110,51 @@ class Pool:
         **options: Unpack[Keywords],
     ) -> TaskFuture[T]:
         """`fn(*args, **kwds)` as a future."""
-        return calls.apply_async(fn, args, kwds or {}, options)
+        if isinstance(args, str | bytes | Mapping) or not isinstance(args, Iterable):
+            raise ConfigError("args must be a tuple. For one argument write args=(value,).")
+        work, args = self._work(fn, "apply", options), tuple(args)
+        request = work.request_for(args)
+        with self._applying:
+            self._applier = self._applier or Applier()
+            future = self._applier.apply(work, request, (args, dict(kwds or {})))
+        work.client.connection.yield_to_loop()
+        return future
 
     @property
     def size(self) -> int:
         """The number of workers."""
-        return len(calls.connected().welcome.cluster.devices)
+        return len(self._client().welcome.cluster.devices)
 
     def put(self, value: object) -> Shared:
         """A handle that arrives in tasks as the value, which each host then holds once.
 
         Arrays arrive read-only. The memory is freed when the handle is dropped.
         """
-        return calls.put(calls.connected(), value)
+        client = self._client()
+        return sharing.put(client, value)
 
     def status(self) -> dict[str, Any]:
         """What `charm-gpusched status --json` shows."""
-        return calls.connected().status()
+        return self._client().status()
 
     def drain(self, gpu: str | int, graceful: bool = False) -> str:
         """Empty a GPU, or all of a host's, and keep it empty. `graceful` lets its tasks finish."""
-        return calls.connected().control("drain", gpu, graceful)
+        return self._client().control("drain", gpu, graceful)
 
     def resume(self, gpu: str | int) -> str:
         """Let a drained or quarantined GPU take tasks again."""
-        return calls.connected().control("resume", gpu)
+        return self._client().control("resume", gpu)
 
     def cancel(self, task_id: str) -> str:
         """End one task, running or queued."""
-        return calls.connected().control("cancel", task_id)
+        return self._client().control("cancel", task_id)
 
     def __reduce__(self) -> str:
         return "pool"
 
+    def _work(self, fn: Any, style: CallStyle, options: Mapping[str, Any], **more: Any) -> Work:
+        client = self._client()
+        return Work.of(client, fn, style, {**options, **more})
 
-pool = Pool()
 
-
-def _all(options: Mapping[str, Any], chunksize: int | None, ncores: int) -> dict[str, Any]:
-    return {**options, "chunksize": chunksize, "ncores": ncores}
+pool = Pool(default.client)

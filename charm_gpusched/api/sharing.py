@@ -3,16 +3,14 @@
 import functools
 import weakref
 
-from ..chares.storage import Free
 from ..core.errors import SerializationError
-from ..runner.blobs import Blob
 from ..runner.serialize import Packed, Shared, pack, parts_of, unpack
 from ..store.fingerprint import digest
 from .client import Client
 
 
 def put(client: Client, value: object) -> Shared:
-    hosts = client.welcome.cluster.hosts
+    _, connection = client.welcome, client.connection
     try:
         packed = pack(value)
     except Exception as error:
@@ -21,21 +19,13 @@ def put(client: Client, value: object) -> Shared:
         raise SerializationError(
             "The value for pool.put holds a handle from pool.put. Pass the two side by side."
         )
-    blob = client.storage.keep(parts_of(packed))
+    blob = connection.keep(parts_of(packed))
 
     @functools.cache
     def content_digest() -> bytes:
-        kept: list[Blob | bytes] = []
-        client.storage.localize(blob, kept.append)
-        return digest(
-            unpack(kept[0].view(writable=False) if isinstance(kept[0], Blob) else kept[0])
-        )
-
-    def free() -> None:
-        # Workers read it without asking its owner, who therefore does not know which of them have.
-        for pe in {client.node.pe, *(pe for host in hosts for pe in host.worker_pes)}:
-            client.node.send(pe, Free(blob.id))
+        """Of the value as it was put, which the caller may have changed since."""
+        return digest(unpack(connection.read(blob)))
 
     handle = Shared(blob, content_digest)
-    weakref.finalize(handle, client.node.loop.call_soon, free).atexit = False
+    weakref.finalize(handle, connection.free, blob, is_shared=True).atexit = False
     return handle

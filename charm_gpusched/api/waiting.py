@@ -1,52 +1,37 @@
-"""Suspends only the calling coroutine, until something has happened."""
+"""Waiting for something to become true, alike for threads and coroutines."""
 
-import contextlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
-from ..chares import runtime
-from ..chares.inline import InlineRunner
-from ..chares.node import Node
-from ..core.errors import ConfigError
+from ..connection import Connection, Waiter
 
 
-class Signal:
-    def __init__(self, node: Node) -> None:
-        self._node = node
-        self._waiting: list[object] = []
+class Condition:
+    """It has no lock. A waiter signs up before it looks, so it cannot miss a change."""
+
+    __slots__ = "_connection", "_waiters"
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._waiters: list[Waiter] = []
 
     def notify(self) -> None:
-        while self._waiting:
-            self._node.resume_soon(self._waiting.pop(0))
+        for waiter in tuple(self._waiters):
+            waiter.wake()
 
-    def wait_until(self, condition: Callable[[], object], timeout: float | None = None) -> bool:
+    def wait_for(self, predicate: Callable[[], object], timeout: float | None = None) -> bool:
         """False if the time ran out first."""
-        if condition():
+        if predicate():
             return True
-        if not runtime.in_coroutine():
-            raise ConfigError(
-                "Only a coroutine can wait for the pool. Call it from main(), "
-                "or from a method marked @coro, and not from another thread."
-            )
-        deadline = None
-        if timeout is not None:
-            deadline = time.monotonic() + timeout
-            self._node.loop.call_later(timeout, self.notify)
-        with lending_resources():
-            while True:
-                self._waiting.append(runtime.current_coroutine())
-                runtime.pause()
-                if condition() or (deadline is not None and time.monotonic() >= deadline):
-                    break
-        return bool(condition())
-
-
-@contextlib.contextmanager
-def lending_resources() -> Iterator[None]:
-    """A task in a worker PE gives up its GPU while it waits, as what it waits for may need it."""
-    task = InlineRunner.current()
-    if task:
-        task.suspend()
-    yield
-    if task:
-        task.wait_for_resources()
+        deadline = None if timeout is None else time.monotonic() + timeout
+        with self._connection.waiter() as waiter:
+            self._waiters.append(waiter)
+            try:
+                while not predicate():
+                    left = None if deadline is None else max(0, deadline - time.monotonic())
+                    waiter.sleep(left)  # Even without time left, so that polling gets somewhere.
+                    if left == 0:
+                        return bool(predicate())
+                return True
+            finally:
+                self._waiters.remove(waiter)

@@ -1,23 +1,28 @@
-"""A call's function and options, packed once, and what the scheduler is told about them."""
+"""A call's function and options, checked and packed before anything is sent."""
 
 import hashlib
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, fields
+from itertools import repeat
 from typing import Any
 
 from ..core.errors import SerializationError, TaskTimeoutError
 from ..core.messages import JobSpec
+from ..core.options import JobOptions
+from ..core.resources import Request
 from ..core.text import printable
 from ..runner.execution import CallStyle, Program
-from ..runner.serialize import Packed, Payload, pack, parts_of
-from ..store.checkpoint import Checkpoint, CheckpointStore
-from .options import Options, name_of
+from ..runner.serialize import Packed, pack, parts_of
+from ..store.checkpoint import Checkpoint
+from .client import Client
+from .options import Options, check_keywords, declaration, name_of, resolve
+
+_JOB_OPTIONS = [option.name for option in fields(JobOptions)]
 
 
 @dataclass(frozen=True)
 class Work:
-    """A function with its options, packed."""
-
+    client: Client
     function: Any
     style: CallStyle
     options: Options
@@ -26,50 +31,91 @@ class Work:
     setup_key: str
 
     @classmethod
-    def of(cls, function: Any, style: CallStyle, options: Options) -> "Work":
+    def of(
+        cls,
+        client: Client,
+        function: Any,
+        style: CallStyle,
+        keywords: Mapping[str, Any],
+        others: Iterable[Any] = (),
+    ) -> "Work":
+        """`others` are further functions that the items will bring along."""
+        checked = check_keywords(keywords)
+        options = resolve(checked, [function, *others], client.welcome.settings)
         packed = _pack_or_explain((function, options.retry_on), f"The function {name_of(function)}")
         if options.initializer is None:
-            return cls(function, style, options, packed, None, "")
+            return cls(client, function, style, options, packed, None, "")
         setup = _pack_or_explain((options.initializer, options.initargs), "The initializer")
-        return cls(function, style, options, packed, setup, fingerprint(setup))
+        return cls(client, function, style, options, packed, setup, fingerprint(setup))
 
-    def open_checkpoint(
-        self, store: CheckpointStore, occurrences: dict[bytes, int] | None = None
-    ) -> Checkpoint | None:
+    @property
+    def is_light(self) -> bool:
+        """Whether it holds neither large nor shared data."""
+        return isinstance(self.packed, bytes) and not isinstance(self.packed_setup, Packed)
+
+    @property
+    def may_share_job(self) -> bool:
+        """Whether its tasks may join those of another partial or closure of the same code.
+
+        A checkpoint and `ncores` belong to one function with its bound arguments.
+        """
+        options = self.options
+        return (
+            self.style == "apply"
+            and isinstance(self.packed, bytes)
+            and not (options.checkpoint or options.ncores)
+        )
+
+    def request_for(self, item: Any) -> Request:
+        """Raises where that can never be had."""
+        function, item = item if self.style == "pair" else (self.function, item)
+        request = self.options.request_for(function, item)
+        self.client.refuse_if_impossible(request)
+        return request
+
+    def with_requests(self, items: Iterable[Any]) -> Iterator[tuple[Any, Request]]:
+        if self.style == "pair" or callable(self.options.resources or declaration(self.function)):
+            return ((item, self.request_for(item)) for item in items)
+        return zip(items, repeat(self.request_for(None)))
+
+    def open_checkpoint(self, occurrences: dict[bytes, int] | None) -> Checkpoint | None:
         options = self.options
         if options.checkpoint is None:
             return None
-        setup = options.initializer, options.initargs
-        star = self.style != "item"
-        version = options.checkpoint_version
-        return store.open(options.checkpoint, self.function, *setup, version, star, occurrences)
-
-    def program(self, parcel: Callable[[bytes | Packed], Payload], nesting: int) -> Program:
-        setup = parcel(self.packed_setup) if self.packed_setup else None
-        return Program(
-            parcel(self.packed), self.style, setup, self.setup_key, nesting, self.options.timeout
+        setup, version = (options.initializer, options.initargs), options.checkpoint_version
+        return self.client.checkpoints.open(
+            options.checkpoint, self.function, *setup, version, self.style != "item", occurrences
         )
 
-    def job_spec(self, program: Program, total: int | None, caller_computes: bool) -> JobSpec:
-        options = self.options
-        # Calls of apply_async share a job, but one's failure must not cancel the others.
+    def job_spec(self, total: int | None, prefetch: bool) -> JobSpec:
+        """Its program's payloads are to be freed."""
+        client, options = self.client, self.options
+        nesting = client.connection.nesting()
+        program = Program(
+            client.parcel(self.packed),
+            self.style,
+            client.parcel(self.packed_setup) if self.packed_setup else None,
+            self.setup_key,
+            nesting,
+            options.timeout,
+            self.may_share_job,
+        )
+        chosen = {name: getattr(options, name) for name in _JOB_OPTIONS}
+        chosen["progress"] &= not nesting
         is_map = self.style != "apply"
+        if not is_map:  # Its calls share a job, but one's failure must not cancel the others.
+            chosen["max_failures"] = None
         return JobSpec(
+            **chosen,
             function=printable(name_of(self.function)),
             program=program,
             setup=self.setup_key,
-            isolate=options.isolate,
-            ncores=options.ncores,
-            chunksize=options.chunksize,
-            retries=options.retries,
             retry_timeouts=TaskTimeoutError in options.retry_on,
-            maxtasksperchild=options.maxtasksperchild,
-            max_failures=options.max_failures if is_map else None,
             stop_early=is_map and not options.return_exceptions and options.max_failures is None,
-            caller_computes=caller_computes,
-            nesting=program.nesting,
+            prefetch=prefetch,
+            nesting=nesting,
             total=total,
-            progress=options.progress and not program.nesting,
+            checkpoint=options.checkpoint,
         )
 
 

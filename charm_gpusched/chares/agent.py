@@ -6,26 +6,26 @@ from dataclasses import replace
 
 from ..core.messages import MemoryObserved
 from ..hardware import limits, usage
-from .liveness import Liveness
+from ..notices import say
+from ..runner.loop import Loop
+from .liveness import watch_hosts
 from .messages import Bind, Heartbeat, Quit
-from .node import SCHEDULER_PE, Node, say
+from .router import SCHEDULER_PE, Router
 
 _READING_SECONDS = 0.1
 _HEARTBEAT_SECONDS = 0.5
 
 
 class Agent:
-    def __init__(self, node: Node, bind: Bind) -> None:
-        self._node = node
+    def __init__(self, loop: Loop, router: Router, bind: Bind) -> None:
+        self._router = router
         self._bind = bind
         self._cgroups = limits.Cgroups()
         self._next_report = 0.0
-        node.loop.every(_READING_SECONDS, self._observe_memory)
-        if node.pe != SCHEDULER_PE:
-            ((scheduler_host, endpoint),) = bind.peers.items()
-            vigil = Liveness(scheduler_host, endpoint, bind.settings.host_timeout)
-            node.on({Heartbeat: lambda _: vigil.heard()})
-            node.loop.every(_HEARTBEAT_SECONDS, lambda: self._watch_scheduler(vigil))
+        loop.every(_READING_SECONDS, self._observe_memory)
+        if router.pe != SCHEDULER_PE:
+            router.on({Heartbeat: lambda _: None})
+            watch_hosts(loop, router, bind.peers, bind.settings.host_timeout, self._on_cut_off)
 
     def _observe_memory(self) -> None:
         readings = self._cgroups.memory()
@@ -35,12 +35,11 @@ class Agent:
             reading = replace(reading, largest_runner=usage.largest_child(workers))
         if reading.short or time.monotonic() >= self._next_report:
             self._next_report = 0 if reading.short else time.monotonic() + _HEARTBEAT_SECONDS
-            self._node.send(SCHEDULER_PE, MemoryObserved(self._bind.host.name, reading))
+            self._router.send(SCHEDULER_PE, MemoryObserved(self._bind.host.name, reading))
 
-    def _watch_scheduler(self, vigil: Liveness) -> None:
-        if vigil.is_lost(must_answer=False):
-            # If charmrun can still be reached it ends the job. If not, this host frees its GPUs.
-            say(f"{vigil.host} cannot be reached from {self._bind.host.name}. Ending the run.")
-            for pe in (*self._bind.host.worker_pes, self._node.pe):
-                self._node.send(pe, Quit())
-            self._node.flush()
+    def _on_cut_off(self, scheduler_host: str) -> None:
+        """If charmrun can still be reached it ends the job. If not, this host frees its GPUs."""
+        host = self._bind.host
+        say(f"{scheduler_host} cannot be reached from {host.name}. Ending the run.")
+        for pe in (*host.worker_pes, host.agent_pe):
+            self._router.send(pe, Quit())

@@ -1,11 +1,10 @@
 """The parts of the Charm++ library that Charm4py does not expose, reached through ctypes."""
 
-import contextlib
 import ctypes
 import functools
 import io
 import os
-import socket
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -15,18 +14,21 @@ import charm4py
 BEGIN_IDLE, STILL_IDLE = 2, 3
 
 _CALLBACK = ctypes.CFUNCTYPE(None)
+_HANDLER = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+_HEADER_BYTES = 128  # More than Converse's header takes in any build.
 _PRINT_BYTES = 8000  # CmiPrintf formats into a buffer of 16 KiB.
-_callbacks: list[object] = []  # C holds no reference to them.
+_kept: list[object] = []  # What C still uses, without holding a reference.
 
 
 @functools.cache
 def _library() -> ctypes.PyDLL:
+    """PyDLL keeps the GIL during a call, which is what lets several threads use the library."""
     return ctypes.PyDLL(os.path.join(os.path.dirname(charm4py.__file__), ".libs", "libcharm.so"))
 
 
 def call_on(condition: int, function: Callable[[], None]) -> None:
-    _callbacks.append(_CALLBACK(function))
-    _library().CcdCallOnConditionKeep(condition, _callbacks[-1], None)
+    _kept.append(callback := _CALLBACK(function))
+    _library().CcdCallOnConditionKeep(condition, callback, None)
 
 
 def call_every(seconds: float, function: Callable[[], None]) -> None:
@@ -40,7 +42,7 @@ def call_every(seconds: float, function: Callable[[], None]) -> None:
         function()
 
     callback = _CALLBACK(repeat)
-    _callbacks.append(callback)
+    _kept.append(callback)
     arm()
 
 
@@ -48,8 +50,29 @@ def fire_timers() -> None:
     _library().CcdCallBacks()
 
 
-def flush_network() -> None:
-    """A sent message otherwise leaves only when the PE is back in the scheduler."""
+def set_handler(number: int, function: Callable[[int], None]) -> None:
+    """It is called with the address of each message, which it must `free`."""
+    _kept.append(handler := _HANDLER(function))
+    _library().CmiNumberHandler(number, handler)
+
+
+def header_for(handler: int) -> bytes:
+    """The layout differs between builds, and CldSwitchHandler is the only setter not a macro."""
+    header = ctypes.create_string_buffer(_HEADER_BYTES)
+    _library()["_Z16CldSwitchHandlerPci"](header, handler)
+    return header.raw
+
+
+def send(pe: int, message: bytes) -> None:
+    _library().CmiSyncSendFn(pe, len(message), message)
+
+
+def free(message: int) -> None:
+    _library().CmiFree(ctypes.c_void_p(message))
+
+
+def drive_network() -> None:
+    """Send and receive datagrams, which otherwise happens only in Charm++'s scheduler."""
     _library().CmiMachineProgressImpl()
 
 
@@ -93,13 +116,12 @@ class Stream(io.RawIOBase):
         return len(data)
 
 
-def internet_sockets() -> set[int]:
-    """The descriptors of this process's IPv4 sockets."""
-    found = set()
-    for descriptor in map(int, os.listdir("/proc/self/fd")):
-        with contextlib.suppress(OSError):
-            probe = socket.socket(fileno=descriptor)
-            if probe.family == socket.AF_INET:
-                found.add(descriptor)
-            probe.detach()
-    return found
+def replace_streams() -> None:
+    """Put a `Stream` under sys.stdout and sys.stderr, unless the user has redirected them."""
+    for descriptor, name in (1, "stdout"), (2, "stderr"):
+        stream = getattr(sys, name)
+        if type(stream) is io.TextIOWrapper and stream.name == descriptor:
+            stream.flush()
+            _kept.append(stream)  # Collected, it would close the descriptor.
+            buffer = io.BufferedWriter(Stream(descriptor))
+            setattr(sys, name, io.TextIOWrapper(buffer, "utf-8", "replace", line_buffering=True))

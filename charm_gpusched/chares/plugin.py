@@ -1,139 +1,171 @@
-"""Teaches Charm4py's own `charm.pool`, `charm.iwait` and `charm.waitQD` about this pool."""
+"""Joins api/ to the PEs, and both to Charm4py's start, exit and globals."""
 
-import contextlib
-import copy
 import functools
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+import gc
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from typing import Any, NoReturn
 
-from charm4py import charm
-from charm4py.pool import Pool as StockPool
-from charm4py.threads import LocalFuture
+import charm4py
+from charm4py import Chare, Group, charm
+from charm4py.chare import ARRAY, GROUP
 
-from ..api import calls, mapping, options
-from ..api.futures import Future, as_completed
-from ..api.waiting import lending_resources
-from . import runtime, services
-from .node import Node
+from ..api import default
+from ..api.client import Client
+from ..core.errors import ConfigError, GpuSchedError
+from ..hardware.cuda import cuda_is_initialised
+from ..notices import say
+from ..runner import script
+from . import coroutines, stock_pool
+from .messages import Exit
+from .pe import Pe
+from .router import SCHEDULER_PE
+from .startup import ConstantWorkersPerHostPoolScheduler
+from .transport import internet_sockets
+
+_REMINDER_SECONDS = 3
+_FAILED_EXIT_SECONDS = 5
+_LIBRARY_FOLDERS = os.path.dirname(charm4py.__file__), os.path.dirname(os.path.dirname(__file__))
+
+
+class Unfreezer(Chare):  # type: ignore[misc]
+    """A group that undoes `gc.freeze`, by a message: that arrives when Charm4py has started."""
+
+    def __init__(self) -> None:
+        self.thisProxy[charm.myPe()].unfreeze()
+
+    def unfreeze(self) -> None:
+        gc.unfreeze()
 
 
 def install() -> None:
-    services.install()
-    replacements: dict[str, Any] = {"map": _map, "map_async": _map_async, "Task": _task}
-    replacements |= {"submit": _submit, "submit_async": _submit_async}
-    for name, replacement in replacements.items():
-        setattr(StockPool, name, _by_scheduler(getattr(StockPool, name), replacement))
-    charm.iwait = _iwait
-    charm.waitQD = _wait_for_quiescence
+    """Call just before `charm.start`, which forks the PEs."""
+    make_pe = functools.partial(Pe, script.remember(), internet_sockets(), cuda_is_initialised())
+    # Charm4py collects garbage several times as it starts, which in forked PEs copies every page.
+    is_freezing = gc.get_freeze_count() < 1000  # Python 3.12 freezes a few; more are the script's.
+    if is_freezing:
+        gc.freeze()
+    charm.register(Unfreezer, (GROUP,))
+    charm.register(ConstantWorkersPerHostPoolScheduler, (GROUP, ARRAY))
+    register = charm.registerMainModule
+
+    def register_and_plug_in() -> None:
+        """Charm++ calls this on each PE, before `main()` starts on any."""
+        register()
+        _Plugin(make_pe(), is_freezing)
+
+    charm.registerMainModule = register_and_plug_in
+    stock_pool.extend_calls()
 
 
-def _by_scheduler(stock: Callable[..., Any], per_host: Any) -> Callable[..., Any]:
-    @functools.wraps(stock)
-    def method(self: object, *args: Any, scheduler: str | None = None, **keywords: Any) -> Any:
-        if scheduler is None:
-            return stock(self, *args, **keywords)
-        return per_host(*args, scheduler=scheduler, **keywords)
+class _Plugin:
+    def __init__(self, pe: Pe, must_unfreeze: bool) -> None:
+        self._pe = pe
+        self._must_unfreeze = must_unfreeze
+        self._client: Client | None = None
+        self._connecting = threading.Lock()
+        default.provide(self._get_client)
+        stock_pool.extend_waits(pe)
+        self._hook_creation()
+        self._hook_update_globals()
+        charm.exit = self._exit
+        charm.handleGeneralError = self._report_uncaught
 
-    return method
+    def _get_client(self) -> Client:
+        if self._client is None:
+            if charm.options.profiling:
+                raise ConfigError(
+                    "The pool cannot run under charm.options.profiling, which expects all work to "
+                    "happen in entry methods. Turn it off, and see `charm-gpusched report` for a "
+                    "timeline."
+                )
+            with self._connecting:
+                self._client = self._client or Client(self._pe.connect)
+        return self._client
 
+    def _hook_creation(self) -> None:
+        stock, pe = charm._createInternalChares, self._pe
 
-def _map(
-    func: Any, iterable: Iterable[Any], chunksize: int | None = None, ncores: int = -1, **given: Any
-) -> list[Any]:
-    given |= {"chunksize": chunksize, "ncores": ncores}
-    return list(_start(func, iterable, given, blocking=True).get())
+        def create_internal_chares() -> None:
+            stock()
+            if self._must_unfreeze:
+                Group(Unfreezer)
+            # A lone chare would be made only when main() first yields, which it may never do.
+            # A group's member on this PE, which is PE 0, exists at once.
+            group = Group(ConstantWorkersPerHostPoolScheduler)
+            group.ckLocalBranch().serve(pe.loop, pe.router, pe.script, self._leave)
+            if main := charm.entry_func:
+                charm.entry_func = lambda args: self._run_main(main, args)
 
+        charm._createInternalChares = create_internal_chares
 
-def _map_async(
-    func: Any,
-    iterable: Iterable[Any],
-    chunksize: int | None = None,
-    ncores: int = -1,
-    multi_future: bool = False,
-    **given: Any,
-) -> Any:
-    given |= {"chunksize": chunksize, "ncores": ncores}
-    return _start(func, iterable, given, multi_future=multi_future)
+    def _run_main(self, main: Callable[[list[str]], object], args: list[str]) -> None:
+        """Chares may go on working after main(), but more often the exit has been forgotten."""
+        main(args)
+        if self._pe.is_awake:
+            reminder = (
+                "main() has returned. The program goes on until something calls charm.exit()."
+            )
+            self._pe.loop.call_later(_REMINDER_SECONDS, lambda: say(reminder))
 
+    def _hook_update_globals(self) -> None:
+        remote = sys.modules["charm4py.charm"].CharmRemote
+        stock = remote.updateGlobals
 
-def _submit(iterable: Iterable[Any], *args: Any, **given: Any) -> list[Any]:
-    return _map(None, iterable, *args, **given)
+        def update_globals(chare: object, *args: Any) -> None:
+            """Its arguments are names and values in turn, then the module's name."""
+            stock(chare, *args)
+            self._pe.note_globals(args[-1], dict(zip(args[:-1:2], args[1::2], strict=True)))
 
+        remote.updateGlobals = update_globals
 
-def _submit_async(iterable: Iterable[Any], *args: Any, **given: Any) -> Any:
-    return _map_async(None, iterable, *args, **given)
-
-
-def submit() -> None:
-    """Names a job whose items each bring their own function."""
-
-
-def _start(
-    func: Any,
-    iterable: Iterable[Any],
-    given: dict[str, Any],
-    blocking: bool = False,
-    multi_future: bool = False,
-) -> Any:
-    items = list(iterable)
-    if func is None:
-        work = calls.prepare(submit, "pair", given, [function for function, _ in items])
-    else:
-        work = calls.prepare(func, "item", given)
-    if multi_future:
-        return mapping.start_tasks(calls.client(), work, items)
-    return mapping.start_map(calls.client(), work, items, blocking)
-
-
-def _task(
-    func: Any, args: Iterable[Any], ret: bool = False, awaitable: bool = False, **given: Any
-) -> Future[Any] | None:
-    client = calls.client()
-    if ret or awaitable:
-        return calls.apply_async(func, args, {}, given)
-    if client.is_connected or runtime.in_coroutine():
-        calls.apply_async(func, args, {}, given)
-        return None
-    # A plain entry method cannot wait for the pool to start, so a coroutine does that for it.
-    options.check_keywords(given)
-    copied = copy.deepcopy(args)
-
-    def submit_once_started() -> None:
-        calls.apply_async(func, copied, {}, given)
-        client.note_busy(-1)
-
-    client.note_busy(1)
-    client.node.runtime.spawn(submit_once_started)
-    return None
-
-
-def _iwait(objs: Iterable[Any]) -> Iterator[Any]:
-    """As Charm4py's, but the loop's body may use the pool, and the pool's futures may be waited."""
-    waited = list(objs)
-    ours = [obj for obj in waited if isinstance(obj, Future)]
-    if len(ours) == len(waited):
-        yield from as_completed(ours)
-        return
-    # Among Charm4py's futures and channels, each of ours is stood in for by one of those futures.
-    stand_ins = {charm.Future(): future for future in ours}
-    for stand_in, future in stand_ins.items():
-        future._when_ended(lambda _, ended=stand_in: ended.send())  # type: ignore[misc]
-    pending = 0
-    for obj in [*(obj for obj in waited if not isinstance(obj, Future)), *stand_ins]:
-        if obj.ready():
-            yield stand_ins.get(obj, obj)
+    def _exit(self, exit_code: int = 0) -> NoReturn:
+        """Once the pool is in use, the scheduler ends the program, after its runners."""
+        if self._pe.is_awake:
+            if self._client:
+                self._client.finish_saving()
+            self._pe.router.send(SCHEDULER_PE, Exit(exit_code))
         else:
-            obj.waitReady(LocalFuture())
-            pending += 1
-    for _ in range(pending):
-        with lending_resources() if ours else contextlib.nullcontext():
-            ready = runtime.next_ready()
-        yield stand_ins.get(ready, ready)
+            type(charm).exit(charm, exit_code)
+        coroutines.park_for_ever()
+
+    def _leave(self, code: int) -> None:
+        """Charm4py's own exit. It waits for every PE, so after a failure it gets a deadline."""
+
+        def leave() -> None:
+            if self._client:
+                self._client.finish_saving()
+            type(charm).exit(charm, code)
+
+        if code:
+            self._pe.loop.call_later(_FAILED_EXIT_SECONDS, lambda: os._exit(code))
+        self._pe.runtime.call_on_main(leave)
+
+    def _report_uncaught(self) -> None:
+        """A Python traceback with its causes, where Charm4py would abort with pages of C frames."""
+        error = sys.exc_info()[1]
+        ours = isinstance(error, GpuSchedError) or "_CHARM_GPUSCHED_RUN_ID" in os.environ
+        if error is None or charm.interactive or not (ours or self._pe.is_awake):
+            type(charm).handleGeneralError(charm)
+            return
+        frames = error.__traceback__
+        while frames and _is_library_frame(frames.tb_frame.f_code.co_filename):
+            frames = frames.tb_next
+        if remote := getattr(error, "remote_stacktrace", None):
+            print(f"Traceback on PE {remote[0]}:\n{remote[1]}", file=sys.stderr)
+        report = traceback.TracebackException(type(error), error, frames or error.__traceback__)
+        if frames and (isinstance(error, GpuSchedError) or hasattr(error, "partial_results")):
+            # Raised on purpose, so the pool's own frames say nothing.
+            while _is_library_frame(report.stack[-1].filename):
+                report.stack.pop()
+        print("".join(report.format()), end="", file=sys.stderr)
+        if frames is None:
+            os._exit(1)  # The pool itself has failed, and cannot be trusted to end the program.
+        self._exit(1)
 
 
-def _wait_for_quiescence() -> None:
-    """Detection alone would be right too, but it keeps every PE spinning while tasks run."""
-    if Node.here and Node.here.is_awake:
-        client = calls.client()
-        client.fell_idle.wait_until(lambda: client.is_idle)
-    type(charm).waitQD(charm)
+def _is_library_frame(path: str) -> bool:
+    return path.startswith(_LIBRARY_FOLDERS) or path.endswith(".pyx")

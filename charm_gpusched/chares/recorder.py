@@ -1,88 +1,87 @@
-"""Tells the outside how the run is going: in `state_dir`, and in the program's own log."""
+"""Keeps the run's folder in `state_dir`, on a thread of its own: a slow disk delays no task."""
 
-import os
+import functools
+import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Any, TypeVar
 
-from ..core.cluster import Cluster
 from ..core.messages import Answer, Control
-from ..core.progress import progress_line, summary_lines
-from ..core.settings import Settings
 from ..core.text import printable
-from ..store.runs import RunRecord
-from .node import say
+from ..notices import say
+from ..store.events import EventLog
+from ..store.runs import RunRecord, Status
 
 T = TypeVar("T")
-_FIRST_PROGRESS_SECONDS = 5
-_LONGEST_PROGRESS_GAP = 300
+_COMMAND_SECONDS = 0.1
+_OPEN_SECONDS = 0.2
+_CLOSE_SECONDS = 20
 
 
 class Recorder:
-    def __init__(self, run_id: str, script: str, cluster: Cluster, settings: Settings) -> None:
-        self._state_dir = settings.state_dir
-        self._about = {"run": run_id, "script": script, "started": time.time()}
-        self._launcher_draws_bar = "_CHARM_GPUSCHED_LIVE_BAR" in os.environ
-        self._next_progress: dict[int, float] = {}
-        self.shows_work = False
-        """Whether the status that others can read has tasks in it."""
-        self._has_warned = False
-        self._record = self._trying(lambda: RunRecord(settings.state_dir, run_id))
-        gpus = [
-            {
-                "id": d.id,
-                "uuid": d.gpu and d.gpu.uuid,
-                "name": d.gpu.name if d.gpu else "CPU worker",
-            }
-            for d in cluster.devices
-        ]
-        self.log([{"event": "run", "run": run_id, "script": script, "gpus": gpus}])
+    """The loop only leaves things in memory here, for the thread to write."""
 
-    def completed(self, status: Mapping[str, Any]) -> dict[str, Any]:
-        return {**self._about, "state": "running", "time": time.time(), **status}
+    def __init__(self, state_dir: Path, run_id: str, on_command: Callable[[Control], None]) -> None:
+        """`on_command` is called on the recorder's thread."""
+        self._state_dir = state_dir
+        self._on_command = on_command
+        self._log = EventLog()
+        self._status: deque[Status] = deque(maxlen=1)
+        self._answers: deque[Answer] = deque()
+        self._has_news, self._is_open = threading.Event(), threading.Event()
+        self._is_closing = self._has_warned = False
+        self._thread = threading.Thread(
+            target=self._run, args=[run_id], name="gpusched-recorder", daemon=True
+        )
+        self._thread.start()
+        # On any sound disk, a program can `connect()` to its run as soon as the pool has started.
+        self._is_open.wait(_OPEN_SECONDS)
 
     def log(self, events: Iterable[Mapping[str, Any]]) -> None:
         for event in events:
-            stamped = {"time": time.time(), **event}
-            self._with_record(lambda record, entry=stamped: record.log(entry))  # type: ignore[misc]
+            self._log.append({"time": time.time(), **event})
 
-    def publish(self, status: Mapping[str, Any]) -> None:
-        self._with_record(lambda record: record.publish(self.completed(status)))
-        self.shows_work = bool(status["jobs"])
-        due = {
-            job["id"]: self._next_progress.get(job["id"], _FIRST_PROGRESS_SECONDS)
-            for job in status["jobs"]
-        }
-        for job in status["jobs"]:
-            if (
-                job["progress"]
-                and job["seconds"] >= due[job["id"]]
-                and not self._launcher_draws_bar
-            ):
-                due[job["id"]] = job["seconds"] + min(job["seconds"], _LONGEST_PROGRESS_GAP)
-                say(progress_line(job, status))
-        self._next_progress.update(due)
+    def publish(self, status: Status) -> None:
+        self._status.append(status)
+        self._has_news.set()
 
-    def take_commands(self) -> list[Control]:
-        commands = self._with_record(RunRecord.take_commands) or []
-        return [Control(c.id, c.verb, c.target, c.graceful) for c in commands]
+    def answer(self, answer: Answer, status: Status) -> None:
+        """The status is written first, so that whoever has the answer sees what it says."""
+        self._status.append(status)
+        self._answers.append(answer)
+        self._has_news.set()
 
-    def answer(self, answer: Answer) -> None:
-        ticket, ok, message, pending = answer
-        self._with_record(lambda record: record.answer(str(ticket), ok, message, pending))
-
-    def close(self, status: Mapping[str, Any], summarise: bool) -> None:
+    def close(self, status: Status) -> None:
         self.log([{"event": "end"}])
-        self._with_record(lambda record: record.publish(self.completed(status)))
-        self._with_record(RunRecord.close)
-        self._record = None
-        if summarise:
-            for line in summary_lines(self.completed(status)):
-                say(line)
+        self._status.append(status)
+        self._is_closing = True
+        self._has_news.set()
+        self._thread.join(_CLOSE_SECONDS)
 
-    def _with_record(self, action: Callable[[RunRecord], T]) -> T | None:
-        record = self._record
-        return self._trying(lambda: action(record)) if record else None
+    def _run(self, run_id: str) -> None:
+        record = self._trying(lambda: RunRecord(self._state_dir, run_id, self._log))
+        self._is_open.set()
+        while record:
+            self._has_news.wait(_COMMAND_SECONDS)
+            self._has_news.clear()
+            is_last = self._is_closing
+            self._write(record)
+            if is_last:
+                self._trying(record.close)
+                return
+            for command in self._trying(record.take_commands) or []:
+                self._on_command(
+                    Control(command.id, command.verb, command.target, command.graceful)
+                )
+
+    def _write(self, record: RunRecord) -> None:
+        answers = [self._answers.popleft() for _ in range(len(self._answers))]
+        if self._status:
+            self._trying(lambda: record.publish(self._status.pop()))
+        for request, ok, message, pending in answers:
+            self._trying(functools.partial(record.answer, str(request), ok, message, pending))
 
     def _trying(self, action: Callable[[], T]) -> T | None:
         try:
@@ -92,7 +91,7 @@ class Recorder:
                 self._has_warned = True
                 say(
                     f"state_dir {printable(str(self._state_dir))} cannot be written "
-                    f"({error.strerror}). The run goes on, but status, drain and report may not "
-                    "see it. Set CHARM_GPUSCHED_STATE_DIR to another directory."
+                    f"({error.strerror or error}). The run goes on, but status, drain and report "
+                    "may not see it. Set CHARM_GPUSCHED_STATE_DIR to another directory."
                 )
             return None

@@ -1,122 +1,144 @@
-"""Lives inside Charm++'s scheduler: an event loop that sleeps, and coroutines that wait on it.
+"""Keeps the pool's loop turning on a PE, whatever the user's code does there.
 
 Left alone, an idle PE spins and holds the GIL. Here its idle time turns our loop instead, which
-sleeps until a runner replies, a timer is due or a Charm++ datagram arrives.
+sleeps until a runner replies, a timer is due or a datagram arrives. When the main thread stays in
+the user's code, a standby thread takes the loop over, until the main thread is back.
+
+Charm++ is only ever entered with the GIL held, and keeps nothing for each thread. So any thread may
+call it while the main thread runs Python code, just as that code itself could.
 """
 
-import contextlib
 import heapq
-import io
-import json
 import os
-import socket
-import subprocess
-import sys
 import threading
 import time
+import traceback
+from collections import deque
 from collections.abc import Callable
-from typing import Any, NoReturn
 
 from charm4py import charm
-from greenlet import getcurrent, greenlet
 
-from ..runner.loop import Loop
-from . import libcharm, watchdog
+from ..runner.loop import Callback, Loop
+from . import libcharm
+from .transport import Transport
 
 _LONGEST_SLEEP = 0.02
 """Charm++ acknowledges and resends datagrams on timers of about this length."""
 _LONGEST_SLEEP_WITHOUT_SOCKET = 0.001
 _BUSY_PERIOD = 0.005
+"""How often the loop turns on a PE that users' messages never leave idle."""
+_STANDBY_AFTER = 0.03
 
 
 class Runtime:
-    def __init__(self, owner: object, sockets_before_start: set[int]) -> None:
-        """`owner` is the chare in whose name coroutines are started."""
-        self.loop = Loop()
-        self._owner = owner
-        self._quiet_rounds = 0
+    def __init__(self, loop: Loop, transport: Transport, receive: Callable[[bytes], None]) -> None:
+        self._loop = loop
+        self._transport = transport
+        self._receive = receive
+        self._longest_sleep = (
+            _LONGEST_SLEEP if transport.datagrams else _LONGEST_SLEEP_WITHOUT_SOCKET
+        )
+        self._turning = threading.Lock()
+        """Held by the thread that turns the loop. It owns the state of all that runs there."""
+        self._for_main: deque[Callback] = deque()
+        self._main_id = threading.main_thread().ident
+        self._main_is_here = False
+        self.main_was_here = time.monotonic()
+        self._may_sleep = False
         self._charm_timers: list[float] = []
-        self._replaced_streams: list[object] = []
-        self._datagrams: socket.socket | None = None
-        self._charmrun: socket.socket | None = None
-        charmrun_port = os.environ.get("NETSTART", "").split()[2:3]
-        for descriptor in libcharm.internet_sockets() - sockets_before_start:
-            found = socket.socket(fileno=os.dup(descriptor))
-            with contextlib.suppress(OSError):
-                if found.type != socket.SOCK_DGRAM:
-                    if [str(found.getpeername()[1])] == charmrun_port:
-                        self._charmrun = found
-                elif not _is_parents(descriptor):
-                    self._datagrams = found
-            if found not in (self._datagrams, self._charmrun):
-                found.close()
 
-    @property
-    def endpoint(self) -> tuple[str, int] | None:
-        """This host's address as the others know it, and a TCP port where nothing listens."""
-        return self._charmrun.getsockname() if self._charmrun else None
-
-    def take_over_idle_time(self) -> None:
-        libcharm.call_on(libcharm.BEGIN_IDLE, _guarded(self._on_begin_idle))
-        libcharm.call_on(libcharm.STILL_IDLE, _guarded(self._on_still_idle))
-        libcharm.call_every(_BUSY_PERIOD, _guarded(self._on_period))
+    def start(self) -> None:
+        """From any thread."""
+        if self._transport.datagrams:
+            self._loop.watch(self._transport.datagrams.fileno(), lambda: None)
         self._note_charm_timers()
-        if self._datagrams:
-            self.loop.watch(self._datagrams.fileno(), lambda: None)
-        if self._charmrun:
-            self._replace_streams()
+        libcharm.call_on(libcharm.BEGIN_IDLE, guarded(self._on_begin_idle))
+        libcharm.call_on(libcharm.STILL_IDLE, guarded(self._on_still_idle))
+        libcharm.call_every(_BUSY_PERIOD, guarded(self._on_period))
+        threading.Thread(target=self._stand_by, name="gpusched-standby", daemon=True).start()
 
-    def post_watchdog(
-        self, peers: dict[str, str], timeout: float, charmrun_pid: int | None
-    ) -> None:
-        if self._charmrun:
-            connection = self._charmrun.fileno()
-            arguments = json.dumps([os.getpid(), connection, peers, timeout, charmrun_pid])
-            self._watchdog = subprocess.Popen(
-                [sys.executable, "-I", "-S", watchdog.__file__, arguments],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                pass_fds=[connection],
-            )
-            with contextlib.suppress(OSError):  # Its start should not slow the first runners' down.
-                os.setpriority(os.PRIO_PROCESS, self._watchdog.pid, 10)
+    def call_on_main(self, callback: Callback) -> None:
+        """From any thread. It runs where an entry method could: Charm4py is not thread-safe."""
+        self._for_main.append(callback)
+        if threading.get_ident() != self._main_id:
+            self._loop.wake()
 
-    def spawn(self, function: Callable[[], None]) -> None:
-        """Run a function as a coroutine, now, until it first waits."""
-        coroutine = greenlet(function)
-        coroutine.obj, coroutine.notify = self._owner, False
-        coroutine.switch()
-
-    def resume(self, coroutine: Any) -> None:
-        owner = coroutine.obj
-        charm.threadMgr.resumeThread(coroutine, None)
-        if charm.options.auto_flush_wait_queues and owner._cond_next is not None:
-            owner.__flush_wait_queues__()  # The coroutine may have met a `@when` condition.
+    def flush(self) -> None:
+        """Send now, rather than at the next turn. Other threads have woken the loop already."""
+        # Not on a user's thread: a child started there would be killed when that thread ends.
+        if threading.get_ident() == self._main_id and self._turning.acquire(blocking=False):
+            try:
+                self._loop.run_soon_callbacks()
+            finally:
+                self._turning.release()
 
     def _on_begin_idle(self) -> None:
-        self._quiet_rounds = 0
-        self.loop.run_soon_callbacks()
+        self._may_sleep = False
+        if self._for_main or self._transport.has_arrivals:
+            self._turn_on_main(0)
 
     def _on_still_idle(self) -> None:
-        # Sleep only in the second round: whatever the first one sent has left by then.
-        self._quiet_rounds += 1
-        if self._quiet_rounds < 2:
-            return
-        self._quiet_rounds = 0
-        sleep = _LONGEST_SLEEP if self._datagrams else _LONGEST_SLEEP_WITHOUT_SOCKET
-        timers = self._charm_timers
+        # Sleep only in every second round: by then Charm++ has seen whatever the first one queued.
+        if self._for_main or self._transport.has_arrivals:
+            self._may_sleep = False
+            self._turn_on_main(0)
+        elif not self._may_sleep:
+            self._may_sleep = True
+        else:
+            self._may_sleep = False
+            self._sleep_on_main()
+
+    def _on_period(self) -> None:
+        if time.monotonic() - self.main_was_here > _BUSY_PERIOD:
+            self._turn_on_main(0)
+
+    def _sleep_on_main(self) -> None:
+        sleep, timers = self._longest_sleep, self._charm_timers
         if timers:
             sleep = max(0, min(sleep, timers[0] - time.monotonic()))
-        self.loop.turn(sleep)
+        self._turn_on_main(sleep)
         if timers and timers[0] <= (now := time.monotonic()):
             while timers and timers[0] <= now:
                 heapq.heappop(timers)
             libcharm.fire_timers()
 
-    def _on_period(self) -> None:
-        if time.monotonic() - self.loop.last_turn > 4 * _BUSY_PERIOD:
-            self.loop.turn(0)
+    def _turn_on_main(self, sleep: float) -> None:
+        self._main_is_here = True
+        if not self._turning.acquire(blocking=False):
+            self._loop.wake()
+            self._turning.acquire()
+            sleep = 0  # The standby thread may have put users' messages into Charm++'s queue.
+        try:
+            self._turn(0 if self._for_main else sleep)
+        finally:
+            self._turning.release()
+            self.main_was_here = time.monotonic()
+            self._main_is_here = False
+        for _ in range(len(self._for_main)):
+            if self._for_main:  # A callback may not return before a nested scheduler has run more.
+                self._for_main.popleft()()
+
+    def _turn(self, sleep: float) -> None:
+        had_work = self._loop.run_soon_callbacks()
+        for data in self._transport.take_arrivals():
+            self._receive(data)
+            had_work = True
+        # Work drives the network, which may have taken more off the socket that we sleep on.
+        self._loop.turn(0 if had_work else sleep)
+
+    def _stand_by(self) -> None:
+        try:
+            while True:
+                time.sleep(_STANDBY_AFTER)
+                while not self._main_is_here and (
+                    time.monotonic() - self.main_was_here > _STANDBY_AFTER
+                ):
+                    with self._turning:
+                        libcharm.drive_network()
+                        self._turn(self._longest_sleep)
+        except BaseException:
+            traceback.print_exc()
+            os._exit(1)  # The pool itself has failed, and cannot be trusted to end the program.
 
     def _note_charm_timers(self) -> None:
         """So that sleeping does not make `charm.sleep` late."""
@@ -128,64 +150,14 @@ class Runtime:
 
         charm.scheduleCallableAfter = schedule
 
-    def _replace_streams(self) -> None:
-        for descriptor, name in (1, "stdout"), (2, "stderr"):
-            stream = getattr(sys, name)
-            if type(stream) is io.TextIOWrapper and stream.name == descriptor:
-                stream.flush()
-                self._replaced_streams.append(stream)  # Collected, it would close the descriptor.
-                buffer = io.BufferedWriter(libcharm.Stream(descriptor))
-                setattr(
-                    sys, name, io.TextIOWrapper(buffer, "utf-8", "replace", line_buffering=True)
-                )
 
+def guarded(function: Callable[[], None]) -> Callable[[], None]:
+    """For a callback from C: ctypes would print an exception and carry on."""
 
-def in_coroutine() -> bool:
-    return hasattr(getcurrent(), "obj") and threading.current_thread() is threading.main_thread()
-
-
-def current_coroutine() -> Any:
-    return getcurrent()
-
-
-def pause() -> None:
-    """Until `Runtime.resume`. What `charm.iwait` is owed meanwhile is kept for it."""
-    while (ready := charm.threadMgr.pauseThread()) is not None:
-        _owed().append(ready)
-
-
-def next_ready() -> Any:
-    """The next future or channel that this coroutine has asked to hear of, by `waitReady`."""
-    return _owed().pop(0) if _owed() else charm.threadMgr.pauseThread()
-
-
-def _owed() -> list[object]:
-    return vars(getcurrent()).setdefault("owed_to_iwait", [])  # type: ignore[no-any-return]
-
-
-def park_for_ever() -> NoReturn:
-    """Never return to the caller, but keep the PE working, as `charm.exit` does."""
-    while True:
-        pause() if in_coroutine() else libcharm.schedule_for_ever()
-
-
-def _is_parents(descriptor: int) -> bool:
-    """A forked PE still has the socket of the PE that it was forked from."""
-    try:
-        return os.path.samestat(
-            os.stat(f"/proc/{os.getppid()}/fd/{descriptor}"), os.fstat(descriptor)
-        )
-    except OSError:
-        return False
-
-
-def _guarded(function: Callable[[], None]) -> Callable[[], None]:
-    """ctypes would print an exception and carry on."""
-
-    def guarded() -> None:
+    def call() -> None:
         try:
             function()
         except BaseException:
             charm.handleGeneralError()
 
-    return guarded
+    return call

@@ -11,8 +11,7 @@ from typing import NamedTuple
 from ..core.cluster import Host
 from ..runner import blobs
 from ..runner.blobs import Blob, BlobId, Buffer
-from ..runner.serialize import INLINE_BYTES, Packed, Parcel, Payload
-from .node import Node
+from .router import Router
 
 _PIECE = 1 << 20
 _PIECES_IN_FLIGHT = 4
@@ -67,17 +66,27 @@ class _Kept:
 
 
 class Storage:
-    def __init__(self, node: Node) -> None:
-        self.host: Host | None = None
-        self.on_freed: Callable[[BlobId], None] = lambda _: None
-        self._node = node
-        self._serial = count()
+    """`keep` and `kept` are safe from any thread: nobody else frees that blob. The rest is not."""
+
+    def __init__(self, router: Router) -> None:
+        self._router = router
+        self._host: Host | None = None
+        self._observers: list[Callable[[BlobId], None]] = []
+        # From a random start, so that the blobs of two Charm++ jobs never share an id.
+        self._serial = count(int.from_bytes(os.urandom(7), "little"))
         self._kept: dict[BlobId, _Kept] = {}
         self._downloads: dict[BlobId, _Download] = {}
         self._asked_agent: defaultdict[BlobId, list[Then]] = defaultdict(list)
         self._most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4
-        node.on({Fetch: self._on_fetch, Piece: self._on_piece, Free: self._on_free})
-        node.on({Locate: self._on_locate, Located: self._on_located})
+        router.on({Fetch: self._on_fetch, Piece: self._on_piece, Free: self._on_free})
+        router.on({Locate: self._on_locate, Located: self._on_located})
+
+    def bind(self, host: Host) -> None:
+        """Nothing is kept or fetched before the pool has started."""
+        self._host = host
+
+    def observe_frees(self, observer: Callable[[BlobId], None]) -> None:
+        self._observers.append(observer)
 
     def keep(self, content: int | Sequence[Buffer]) -> Blob:
         """Own these bytes, or this memory file, until `free`."""
@@ -91,34 +100,25 @@ class Storage:
             with open(content, "rb") as reader:
                 reader.seek(0)
                 held = reader.read()
-        return self._register(BlobId(self._node.pe, next(self._serial)), held)
+        return self._register(BlobId(self._router.pe, next(self._serial)), held)
 
-    def parcel(self, packed: bytes | Packed, directory: str | None = None) -> Payload:
-        """The travelling form of a packed value. If its body is a blob, the caller frees that."""
-        if isinstance(packed, bytes):
-            return Parcel(packed, (), directory) if directory else packed
-        body = self.keep(packed.parts) if packed.size > INLINE_BYTES else b"".join(packed.parts)
-        return Parcel(body, tuple({s.blob.id: s.blob for s in packed.shared}.items()), directory)
-
-    def free(self, value: object) -> None:
-        """Let go of whatever blobs a payload or a result owns, on any PE."""
-        if isinstance(value, Parcel):
-            value = value.body
-        if isinstance(value, Blob):
-            self._node.send(value.id.owner, Free(value.id))
-        elif isinstance(value, list):
-            for part in value:
-                self.free(part)
+    def kept(self, blob: Blob) -> Local:
+        kept = self._kept[blob.id]
+        return kept.content if isinstance(kept.content, bytes) else kept.blob
 
     def localize(self, blob: Blob, then: Then, for_whole_host: bool = True) -> None:
-        assert self.host is not None
-        if kept := self._kept.get(blob.id):
-            then(kept.content if isinstance(kept.content, bytes) else kept.blob)
-        elif blob.host == self.host.name and blob.is_readable_here():
+        assert self._host is not None
+        if blob.id in self._kept:
+            then(self.kept(blob))
+        elif blob.host == self._host.name and blob.is_readable_here():
             then(blob)
-        elif for_whole_host and blob.host != self.host.name and self._node.pe != self.host.agent_pe:
+        elif (
+            for_whole_host
+            and blob.host != self._host.name
+            and self._router.pe != self._host.agent_pe
+        ):
             if blob.id not in self._asked_agent:
-                self._node.send(self.host.agent_pe, Locate(blob))
+                self._router.send(self._host.agent_pe, Locate(blob))
             self._asked_agent[blob.id].append(then)
         else:
             self._download(blob, then)
@@ -147,13 +147,13 @@ class Storage:
         return len(self._kept) + len(self._downloads) < self._most_files
 
     def _register(self, name: BlobId, content: int | bytes) -> Blob:
-        assert self.host is not None
+        assert self._host is not None
         if isinstance(content, bytes):
-            blob = Blob(name, len(content), self.host.name)
+            blob = Blob(name, len(content), self._host.name)
         else:
             file = os.fstat(content)
             path = f"/proc/{os.getpid()}/fd/{content}"
-            blob = Blob(name, file.st_size, self.host.name, path, file.st_ino)
+            blob = Blob(name, file.st_size, self._host.name, path, file.st_ino)
         self._kept[name] = _Kept(blob, content)
         return blob
 
@@ -167,18 +167,18 @@ class Storage:
     def _request_pieces(self, download: _Download) -> None:
         limit = min(download.blob.size, download.received + _PIECES_IN_FLIGHT * _PIECE)
         while download.requested < limit:
-            self._node.send(download.blob.id.owner, Fetch(download.blob.id, download.requested))
+            self._router.send(download.blob.id.owner, Fetch(download.blob.id, download.requested))
             download.requested += _PIECE
 
     def _on_fetch(self, request: Fetch) -> None:
         data = b""
         if kept := self._kept.get(request.blob):
-            kept.copied_by.add(self._node.sender)
+            kept.copied_by.add(self._router.sender)
             if isinstance(kept.content, bytes):
                 data = kept.content[request.offset : request.offset + _PIECE]
             else:
                 data = os.pread(kept.content, _PIECE, request.offset)
-        self._node.send(self._node.sender, Piece(request.blob, data))
+        self._router.send(self._router.sender, Piece(request.blob, data))
 
     def _on_piece(self, piece: Piece) -> None:
         download = self._downloads.get(piece.blob)
@@ -211,10 +211,10 @@ class Storage:
         download.received += len(data)
 
     def _on_locate(self, request: Locate) -> None:
-        asker = self._node.sender
+        asker = self._router.sender
 
         def answer(local: Local) -> None:
-            self._node.send(
+            self._router.send(
                 asker, Located(request.blob, local if isinstance(local, Blob) else None)
             )
 
@@ -229,11 +229,12 @@ class Storage:
 
     def _on_free(self, request: Free) -> None:
         self._drop(request.blob)
-        self.on_freed(request.blob)
+        for observer in self._observers:
+            observer(request.blob)
 
     def _drop(self, name: BlobId) -> None:
         if kept := self._kept.pop(name, None):
             if isinstance(kept.content, int):
                 os.close(kept.content)
             for pe in kept.copied_by:
-                self._node.send(pe, Free(name))
+                self._router.send(pe, Free(name))

@@ -18,6 +18,23 @@ _PR_SET_PDEATHSIG = 1
 _GRACE_SECONDS = 1
 
 
+def start(connection: int, peers: dict[str, str], timeout: float, charmrun: int | None) -> object:
+    """In the PE: start its watchdog, and give the process."""
+    import subprocess  # Here, so that the watchdog itself starts sooner.
+
+    arguments = json.dumps([os.getpid(), connection, peers, timeout, charmrun])
+    process = subprocess.Popen(
+        [sys.executable, "-I", "-S", __file__, arguments],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        pass_fds=[connection],
+    )
+    with contextlib.suppress(OSError):  # Its start should not slow the first runners' down.
+        os.setpriority(os.PRIO_PROCESS, process.pid, 10)
+    return process
+
+
 def watch(
     pe: int, connection: int, peers: dict[str, str], timeout: float, charmrun: int | None
 ) -> None:

@@ -8,45 +8,59 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import get_args
 
+from charm4py import charm
+
 from ..core import messages as m
-from ..core.cluster import Device
-from ..core.errors import GpuSchedError
+from ..core.errors import ConfigError, GpuSchedError
 from ..core.readings import GpuReading
 from ..hardware import gpu_locks, usage
+from ..notices import say
 from ..runner import environment, failures, protocol
 from ..runner.blobs import Blob, BlobId, Buffer
 from ..runner.execution import Executor
 from ..runner.handle import RunnerHandle
+from ..runner.loop import Loop
+from ..runner.script import Script
 from ..runner.serialize import Parcel, Payload, pack, parts_of
 from .inline import InlineRunner
-from .messages import Bind
-from .node import SCHEDULER_PE, Node, say
+from .messages import Bind, Endpoint
+from .router import SCHEDULER_PE, Router
+from .runtime import Runtime
 from .storage import Local, Storage
 
 _READING_SECONDS = 0.4
 
 
 class Worker:
-    def __init__(self, node: Node, storage: Storage, bind: Bind) -> None:
-        self.node = node
-        self.loop, self.pe, self.pes, self.script = node.loop, node.pe, node.pes, node.script
+    def __init__(
+        self,
+        loop: Loop,
+        router: Router,
+        runtime: Runtime,
+        storage: Storage,
+        bind: Bind,
+        script: Script | None,
+        endpoint: Endpoint,
+    ) -> None:
+        self.loop, self.pe, self.pes, self.script = loop, router.pe, charm.numPes(), script
         self.label_output = bind.settings.label_output
-        endpoint = node.runtime.endpoint
         self.address = endpoint[0] if endpoint else socket.gethostname()
-        self.device: Device | None = next((d for d in bind.host.devices if d.pe == self.pe), None)
-        self.initialised: dict[str, Executor] = {}
-        """By setup, for the tasks that run in this PE itself."""
+        self._router = router
+        self._runtime = runtime
         self._storage = storage
+        self._device = device = next((d for d in bind.host.devices if d.pe == self.pe), None)
         self._pids = bind.pids
         self._runners: dict[int, RunnerHandle | InlineRunner] = {}
+        self._initialised: dict[str, Executor] = {}
+        """By setup, for the tasks that run in this PE itself."""
         self._globals: dict[tuple[str, str], protocol.UpdateGlobal] = {}
         self._locks = _Locks()
         self._shared_in_runners: set[BlobId] = set()
         self._last_reading = 0.0
-        storage.on_freed = self._on_freed
-        node.on(dict.fromkeys(get_args(m.RunnerCommand), self._on_command))
-        if self.device and (gpu := self.device.gpu):
-            os.environ.update(environment.binding((self.device.cuda_names[gpu.uuid],)))
+        storage.observe_frees(self._on_freed)
+        router.on(dict.fromkeys(get_args(m.RunnerCommand), self._on_command))
+        if device and (gpu := device.gpu):
+            os.environ.update(environment.binding((device.cuda_names[gpu.uuid],)))
             self.loop.every(_READING_SECONDS, self._observe_gpu)
             self._observe_gpu()
         elif bind.host.devices and bind.host.devices[0].gpu:
@@ -62,15 +76,15 @@ class Worker:
             self._runners.pop(event.runner, None)
             self._locks.release(event.runner)
             if not any(isinstance(runner, InlineRunner) for runner in self._runners.values()):
-                self.initialised.clear()
-        self.node.send(SCHEDULER_PE, event)
+                self._initialised.clear()
+        self._router.send(SCHEDULER_PE, event)
 
     def write(self, text: str, error: bool) -> None:
         stream = sys.stderr if error else sys.stdout
         stream.write(text)
         stream.flush()
 
-    def keep_result(self, content: int | Sequence[Buffer]) -> Blob:
+    def keep(self, content: int | Sequence[Buffer]) -> Blob:
         return self._storage.keep(content)
 
     def localize(self, payloads: list[Payload], then: Callable[[list[Payload]], None]) -> None:
@@ -82,7 +96,7 @@ class Worker:
             def local(parcel: Parcel) -> Parcel:
                 body = found[parcel.body.id] if isinstance(parcel.body, Blob) else parcel.body
                 values = tuple((name, found[name]) for name, _ in parcel.shared)
-                return Parcel(body, values, parcel.directory)
+                return parcel._replace(body=body, shared=values)
 
             then([p if isinstance(p, bytes) else local(p) for p in payloads] if found else payloads)
 
@@ -90,7 +104,7 @@ class Worker:
         self._storage.localize_all(bodies + shared, substitute, shared=True)
 
     def update_global(self, module: str, name: str, value: object) -> None:
-        """Pass on what `updateGlobals` gave this PE, to today's runners and to later ones."""
+        """From any thread: pass what `updateGlobals` gave this PE to its runners, now and later."""
         try:
             packed = pack(value)
             if not isinstance(packed, bytes) and packed.shared:
@@ -99,11 +113,15 @@ class Worker:
             say(f"updateGlobals: {name} does not reach the runners, as {error}.")
             return
         order = protocol.UpdateGlobal(module, name, b"".join(parts_of(packed)))
-        self._globals[module, name] = order
-        self._tell_all(order)
+
+        def pass_on() -> None:
+            self._globals[module, name] = order
+            self._tell_all(order)
+
+        self.loop.call_soon(pass_on)
 
     def _on_command(self, command: m.RunnerCommand) -> None:
-        if isinstance(command, m.Start):
+        if isinstance(command, m.StartRunner):
             self._start(command.runner, command.spec)
         elif runner := self._runners.get(command.runner):  # It may have exited meanwhile.
             runner.obey(command)
@@ -113,20 +131,29 @@ class Worker:
         try:
             self._locks.acquire(runner, spec)
             if not spec.isolate:
-                self._runners[runner] = InlineRunner(self, runner, spec)
+                self._runners[runner] = self._inline_runner(runner, spec)
                 return
             self._runners[runner] = handle = RunnerHandle(self, runner, spec)
         except gpu_locks.GpuTakenError:
             # Another run was quicker. The reading that follows the exit keeps tasks away.
             self.report(m.Exited(runner))
             for device in spec.place.devices:
-                self.node.send(SCHEDULER_PE, m.GpuObserved(device, GpuReading(other_run=True)))
+                self._router.send(SCHEDULER_PE, m.GpuObserved(device, GpuReading(other_run=True)))
         except (OSError, GpuSchedError) as error:
             failure = failures.from_exception(error, m.Cause.SETUP, "no runner could be started: ")
             self.report(m.Exited(runner, None, failure, now, now))
         else:
             for order in self._globals.values():
                 handle.tell(order)
+
+    def _inline_runner(self, runner: int, spec: m.RunnerSpec) -> InlineRunner:
+        if self._device and self._device.cuda_initialised:
+            raise ConfigError(
+                f"CUDA was initialised in PE {self.pe} before it was bound to its GPU, so a task "
+                "with isolate=False or @coro would get the wrong one. Touch CUDA only inside "
+                "tasks, or drop isolate=False and @coro."
+            )
+        return InlineRunner(self, self._runtime, self._initialised, runner, spec)
 
     def _on_freed(self, blob: BlobId) -> None:
         if blob in self._shared_in_runners:
@@ -138,10 +165,10 @@ class Worker:
             runner.tell(order)
 
     def _observe_gpu(self) -> None:
-        if self.device and self.device.gpu:
+        if self._device and self._device.gpu:
             self._last_reading = time.monotonic()
-            reading = usage.read_gpu(self.device.gpu, self._pids)
-            self.node.send(SCHEDULER_PE, m.GpuObserved(self.device.id, reading))
+            reading = usage.read_gpu(self._device.gpu, self._pids)
+            self._router.send(SCHEDULER_PE, m.GpuObserved(self._device.id, reading))
 
 
 class _Locks:

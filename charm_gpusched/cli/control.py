@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from ..core.text import printable
 
 if TYPE_CHECKING:
-    from ..store.control import Connection
+    from ..store.control import RunConnection
 
 _REFRESH_SECONDS = 1.0
 _GPU_HELP = "host:index, a UUID, a bare index on one host, or a host's name for all its GPUs"
@@ -18,7 +18,7 @@ _GPU_HELP = "host:index, a UUID, a bare index on one host, or a host's name for 
 def add_commands(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     def add(name: str, purpose: str) -> argparse.ArgumentParser:
         parser = subparsers.add_parser(name, help=purpose, description=purpose)
-        parser.add_argument("--run", metavar="ID", help="which run, when several are live")
+        parser.add_argument("--run", metavar="ID", help="which run, by its id or its SLURM job's")
         return parser
 
     status = add("status", "show what each GPU of a run is doing")
@@ -41,7 +41,7 @@ def add_commands(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser
     cancel.set_defaults(handler=lambda args: _done(_connect(args).cancel(args.task)))
 
 
-def _connect(args: argparse.Namespace) -> "Connection":
+def _connect(args: argparse.Namespace) -> "RunConnection":
     from ..store.control import connect
 
     return connect(args.run)

@@ -118,7 +118,7 @@ def _bars(status: Status | None) -> "RenderableType | None":
     jobs = [job for job in status["jobs"] if job["progress"] and job["seconds"] > _QUIET_SECONDS]
     for job in jobs[:_MOST_BARS]:
         table.add_row(
-            ProgressBar(job["total"], job["done"] + job["failed"], width=20),
+            ProgressBar(job["total"], job["done"] + job["failed"] + job["cancelled"], width=20),
             Text(progress_line(job, status), no_wrap=True, overflow="ellipsis"),
         )
     return table if jobs else None

@@ -8,6 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from ..core.errors import ControlError
+from ..core.progress import describe_program
 from ..core.text import counted, format_duration, format_size, printable
 from ..store.runs import Status
 
@@ -65,7 +66,7 @@ def _sections(status: Status) -> Iterator[RenderableType]:
         yield _gpu_table(status)
     without_gpu = [row for row in status["running"] if not row["gpus"]]
     notes = [
-        *_limited(_describe_job(job) for job in status["jobs"]),
+        *_limited(map(_describe_job, status["jobs"]), unlisted=status.get("more_jobs", 0)),
         *_limited(f"Running on {row['host']}: {_describe_task(row)}" for row in without_gpu),
         *_limited(
             f"Waiting: {counted(row['tasks'], 'task')} of job {row['job']} "
@@ -83,7 +84,7 @@ def _heading(status: Status) -> Iterator[Text]:
     yield Text("  ").join(
         [
             _text(f"Run {status['run']}", "bold"),
-            _text(status["script"]),
+            _text(describe_program(status)),
             _text(state, _STYLES.get(state, "")),
             _text(format_duration(status["time"] - status["started"])),
         ]
@@ -93,16 +94,16 @@ def _heading(status: Status) -> Iterator[Text]:
     elif state == "ended":
         yield _text(f"It ended {age} ago.")
     elif status["computing"]:
-        yield _text(
-            f"main() is computing, so nothing new is scheduled. This status is {age} old.", "yellow"
-        )
+        cause = "main() is computing without releasing the GIL, or state_dir is slow"
+        yield _text(f"This status is {age} old: {cause}.", "yellow")
     if status["computing"] and status["pending_commands"]:
         yield _text(f"{counted(status['pending_commands'], 'command')} pending.", "yellow")
     counts = status["tasks"]
-    restored = counts.get("restored")
+    restored, cancelled = counts.get("restored"), counts.get("cancelled")
     yield _text(
         "Tasks: {queued:,} queued, {running:,} running, {done:,} done, {failed:,} failed; "
         "retries: {retries:,}".format_map(counts)
+        + (f"; cancelled: {cancelled:,}" if cancelled else "")
         + (f"; from a checkpoint: {restored:,}" if restored else "")
     )
 
@@ -145,9 +146,10 @@ def _describe_job(job: Row) -> str:
     return f"Job {job['id']} ({job['function']}): {job['done']:,}{total} done{failed}"
 
 
-def _limited(lines: Iterable[str], limit: int = _MAX_ROWS) -> list[str]:
+def _limited(lines: Iterable[str], limit: int = _MAX_ROWS, unlisted: int = 0) -> list[str]:
     shown = list(lines)
-    return shown if len(shown) <= limit else [*shown[:limit], f"and {len(shown) - limit:,} more"]
+    more = len(shown[limit:]) + unlisted
+    return [*shown[:limit], f"and {more:,} more"] if more else shown
 
 
 def _text(text: str, style: str = "") -> Text:

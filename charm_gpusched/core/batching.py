@@ -1,11 +1,11 @@
-"""How many tasks a runner holds, so that it never waits and never hoards."""
+"""How many tasks a runner holds, so that it never waits for one and none waits long in it."""
 
 import math
 
-from .jobs import Job
+from .tasks import Job
 
 HORIZON = 0.04
-"""Seconds of work that a runner holds: long against a round trip, short against a person."""
+"""Seconds of work that a runner holds: long against a round trip, too short for people to see."""
 MAX_DEPTH = 1000
 MAX_BYTES = 1 << 20
 
@@ -20,18 +20,18 @@ def depth(job: Job, task_size: int = 1) -> int:
     if job.task_seconds is None:
         return 1
     if job.task_seconds > HORIZON:
-        # Holding nothing back keeps the input order exact, and costs only a round trip.
-        return 2 if spec.caller_computes else 1
+        # Without prefetching the input order is exact, at the cost of a round trip for each task.
+        return 2 if spec.prefetch else 1
     by_time = math.ceil(HORIZON / max(job.task_seconds, 1e-9)) + 1
     return max(2, min(by_time, MAX_DEPTH, MAX_BYTES // max(task_size, 1), 4 * job.done))
 
 
-def patience(job: Job) -> float:
-    """How long one task may hold up those behind it."""
+def return_after(job: Job) -> float:
+    """Seconds that a task may run before those prefetched behind it go back to the queue."""
     return 2 * (job.task_seconds or 0) + HORIZON / 2
 
 
-def appetite(job: Job, workers: int) -> int:
-    """How far a caller should read ahead. It grows with the work done, like TCP's window."""
+def read_ahead(job: Job, workers: int) -> int:
+    """How many unfinished tasks keep a job's runners busy. It starts small, like TCP's window."""
     width = max(job.active, workers) + 1
     return min(2 * width * (depth(job) + 1), 4 * width + job.done)

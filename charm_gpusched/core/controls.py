@@ -6,62 +6,73 @@ from typing import NamedTuple
 
 from .cluster import names_device, names_host
 from .errors import ControlError
-from .health import GpuHealth
-from .messages import Answer, Control
+from .health import GpuHealth, Health
+from .jobs import Jobs
+from .messages import Answer, Commands, Control
 from .outcomes import Outcomes
-from .runners import Runner
-from .state import State
+from .runners import Runner, Runners
+from .states import RunnerState
 from .text import printable
 
 
-class _Promise(NamedTuple):
-    ticket: object
-    is_kept: Callable[[], bool]
+class _Unanswered(NamedTuple):
+    request: object
+    is_done: Callable[[], bool]
     message: str
-    gpus: list[GpuHealth]
+    drained: list[GpuHealth]
 
 
 class Controls:
-    def __init__(self, state: State, outcomes: Outcomes) -> None:
-        self._state = state
+    def __init__(
+        self, jobs: Jobs, runners: Runners, health: Health, outcomes: Outcomes, out: Commands
+    ) -> None:
+        self._jobs = jobs
+        self._runners = runners
+        self._health = health
         self._outcomes = outcomes
-        self._promises: list[_Promise] = []
+        self._out = out
+        self._unanswered: list[_Unanswered] = []
 
-    def on_control(self, event: Control) -> None:
-        verbs = {"drain": self._drain, "resume": self._resume, "cancel": self._cancel}
+    def on_control(self, event: Control, now: float) -> None:
         try:
-            verbs[event.verb](event)
+            if event.verb == "drain":
+                self._drain(event)
+            elif event.verb == "resume":
+                self._resume(event)
+            else:
+                self._cancel(event, now)
         except ControlError as error:
-            self._answer(event.ticket, str(error), ok=False)
+            self._answer(event.request, str(error), ok=False)
 
     def answer_what_is_done(self) -> None:
-        for promise in list(self._promises):
-            if not all(gpu.drained for gpu in promise.gpus):
-                self._answer(promise.ticket, "It was resumed before it had drained.", ok=False)
-            elif promise.is_kept():
-                self._answer(promise.ticket, promise.message)
+        if not self._unanswered:
+            return
+        waiting, self._unanswered = self._unanswered, []
+        for control in waiting:
+            if not all(gpu.is_out_of_service for gpu in control.drained):
+                self._answer(control.request, "It was resumed before it had drained.", ok=False)
+            elif control.is_done():
+                self._answer(control.request, control.message)
             else:
-                continue
-            self._promises.remove(promise)
+                self._unanswered.append(control)
 
     def _drain(self, event: Control) -> None:
         gpus = self._named_gpus(event.target)
         names = [gpu.device.id for gpu in gpus]
         for gpu in gpus:
-            gpu.drained = True
-            self._outcomes.note_gpu_state(gpu)
-            self._outcomes.clear_gpu(gpu.device.id, event.graceful)
+            self._health.drain(gpu)
+            self._outcomes.clear_gpu(gpu, event.graceful)
 
         def residents() -> list[Runner]:
-            return [runner for name in names for runner in self._state.fleet.on_device(name)]
+            return [runner for name in names for runner in self._runners.on_device(name)]
 
         for runner in dict.fromkeys(residents()):
-            if runner.first_task and not runner.stopping:
+            if runner.first_task and runner.state is not RunnerState.STOPPING:
                 self._say_pending(event, runner, runner.first_task.index)
         listing = ", ".join(names)
-        self._state.out.notices.append(f"Draining {listing}.")
-        promise = _Promise(event.ticket, lambda: not residents(), f"Drained {listing}.", gpus)
-        self._promises.append(promise)
+        self._out.notices.append(f"Draining {listing}.")
+        message = f"Drained {listing}."
+        self._unanswered.append(_Unanswered(event.request, lambda: not residents(), message, gpus))
 
     def _resume(self, event: Control) -> None:
         gpus = self._named_gpus(event.target)
@@ -69,35 +80,31 @@ class Controls:
             if gpu.latest.fault:
                 raise ControlError(f"{gpu.device.id} cannot resume. {gpu.latest.fault}.")
         for gpu in gpus:
-            gpu.drained, gpu.quarantined = False, None
-            gpu.note_success()
-            self._outcomes.note_gpu_state(gpu)
+            self._health.resume(gpu)
         message = f"Resumed {', '.join(gpu.device.id for gpu in gpus)}."
-        self._state.out.notices.append(message)
-        self._answer(event.ticket, message)
+        self._out.notices.append(message)
+        self._answer(event.request, message)
 
-    def _cancel(self, event: Control) -> None:
+    def _cancel(self, event: Control, now: float) -> None:
         match = re.fullmatch(r"(\d{1,30})\.(\d{1,30})", event.target.strip())
         if not match:
             raise ControlError(f"'{printable(event.target)}' is not a task id, such as 1.3.")
-        job = self._state.jobs.get(int(match[1]))
+        job = self._jobs.get(int(match[1]))
         task = job.tasks.get(int(match[2])) if job else None
         if job is None or task is None:
             raise ControlError(f"Task {match[0]} is neither queued nor running.")
-        holders = [task.runner] if task.runner else []
-        if task.runner and task.runner.gang:
-            holders = task.runner.gang.runners
-        elif task.runner and not task.runner.isolated:
-            self._say_pending(event, task.runner, task.index)
-        self._outcomes.cancel(job, task)
+        holders = self._outcomes.cancel(job, task, now)
+        if holders and not holders[0].isolated and holders[0].has_begun:
+            self._say_pending(event, holders[0], task.index)
 
         def has_left() -> bool:
             return not any(runner.tasks.get(task.index) is task for runner in holders)
 
-        self._promises.append(_Promise(event.ticket, has_left, f"Cancelled task {match[0]}.", []))
+        message = f"Cancelled task {match[0]}."
+        self._unanswered.append(_Unanswered(event.request, has_left, message, []))
 
     def _named_gpus(self, name: str) -> list[GpuHealth]:
-        everything = self._state.gpus
+        everything = self._health.gpus
         gpus = [gpu for gpu in everything.values() if names_device(name, gpu.device)]
         if not gpus:
             raise ControlError(
@@ -111,8 +118,11 @@ class Controls:
 
     def _say_pending(self, event: Control, runner: Runner, index: int) -> None:
         why = "" if runner.isolated else ": it runs with isolate=False, so it cannot be stopped"
-        message = f"Waiting for task {runner.job}.{index} to finish{why}."
-        self._state.out.answers.append(Answer(event.ticket, True, message, pending=True))
+        message = f"Waiting for task {runner.loaded_job}.{index} to finish{why}."
+        self._answer(event.request, message, pending=True)
 
-    def _answer(self, ticket: object, message: str, ok: bool = True) -> None:
-        self._state.out.answers.append(Answer(ticket, ok, message))
+    def _answer(
+        self, request: object, message: str, ok: bool = True, pending: bool = False
+    ) -> None:
+        if request is not None:
+            self._out.answers.append(Answer(request, ok, message, pending))

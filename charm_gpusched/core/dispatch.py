@@ -1,272 +1,263 @@
 """Decides who runs next.
 
-Free resources go to the job with the fewest runners. A runner then keeps its lane, and is
-refilled without a look at the ledger, until the lane is empty or it is another's turn. The lane
-that has waited longest without any runner holds a claim on what it needs, so that small tasks
-cannot starve a large one. Only one lane holds a claim, so groups cannot deadlock.
+Free resources go to the job with the fewest runners. A runner then stays with its queue, and is
+refilled without a look at the ledger, until the queue is empty or it is another's turn. The queue
+that has waited longest without any runner reserves what it needs, so that small tasks cannot
+starve a large one. There is only one reservation, so groups cannot deadlock.
 """
 
-import heapq
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import count
+from itertools import islice
 
 from . import batching
-from .jobs import Job, Lane, Task
-from .ledger import NO_WISHES, Grant, Wishes
-from .messages import Deliver, Feed, Proceed, Rank, Recall
+from .health import Health
+from .jobs import Jobs
+from .ledger import NO_HINTS, Grant, Ledgers, RetryHints
+from .multimap import MultiMap
 from .placement import place
 from .resources import PlacementGroup, Resources
-from .runners import Gang, Runner
-from .state import State
+from .runners import Runner, Runners
+from .states import RunnerState
+from .tasks import Job, TaskQueue
 
 TURN = 0.1
-"""Seconds for which a runner may stay with its lane while another waits."""
+"""Seconds for which a runner may stay with its queue while another waits."""
 MEMORY_WAIT = 600
 """Seconds that a retry waits for others to free GPU memory, before it tries all the same."""
+LOOK_AHEAD = 32
+"""How many waiting jobs with different needs an ordinary pass looks at."""
+_FURTHER_JOBS_PER_SECOND = 1000
+"""Now and then a pass looks at all of them, as often as keeps to this rate."""
 
 
-@dataclass(frozen=True)
-class Claim:
-    lane: Lane
+@dataclass(frozen=True, eq=False)
+class Reservation:
+    queue: TaskQueue
     grants: list[Grant]
+    gpu_transitions: int
+    """It lapses when a GPU changes its state, as it may rest on that one."""
 
 
 class Dispatcher:
-    def __init__(self, state: State) -> None:
-        self._state = state
-        self._fleet = state.fleet
-        self._serial = count(1)
-        self.claim: Claim | None = None
-        self.woken: list[Runner] = []
-        """Suspended runners that want their grants back."""
+    def __init__(self, jobs: Jobs, runners: Runners, health: Health, ledgers: Ledgers) -> None:
+        self._jobs = jobs
+        self._runners = runners
+        self._health = health
+        self._ledgers = ledgers
+        self._reservation: Reservation | None = None
+        self._needs_tasks: MultiMap[TaskQueue, Runner] = MultiMap()
+        """Runners with room for tasks that their queue has yet to give them."""
+        self._next_full_pass = 0.0
 
-    def run_pass(self) -> list[Lane]:
-        """Start whatever can start. Gives the lanes that even an empty pool could not serve."""
-        self._let_woken_proceed()
-        if self.claim and not (self.claim.lane.queue and self.claim.lane.job.wants_runners):
-            self.claim = None
-        blocked = self._start_runners()
-        for job in list(self._state.jobs.values()):
-            for lane in list(job.lanes.values()):
-                self._even_out(lane)
-            if not job.closed and not job.waiting:
-                self._whet_appetite(job)
-        return blocked
+    @property
+    def revision(self) -> object:
+        """Equal for as long as another pass would do nothing."""
+        return self._jobs.revision, self._runners.revision, self._health.revision, self._reservation
 
-    def refill(self, runner: Runner) -> None:
-        """Top a runner up, or let it go if it has nothing left to do."""
-        lane = runner.lane
-        if lane is None or runner.gang or runner.stopping:
+    def run_pass(self, now: float) -> list[TaskQueue]:
+        """Start whatever can start. Gives the queues that even an idle pool could not serve."""
+        self._resume_runners()
+        if (held := self._reservation) and not (
+            held.queue.tasks
+            and held.queue.job.wants_runners
+            and held.gpu_transitions == self._health.gpu_transitions
+        ):
+            self._reservation = None
+        stuck: dict[TaskQueue, bool] = {}
+        is_full_pass = now >= self._next_full_pass
+        while self._start_next(stuck, None if is_full_pass else LOOK_AHEAD, now):
+            pass
+        if is_full_pass and len(stuck) > LOOK_AHEAD:
+            self._next_full_pass = now + len(stuck) / _FURTHER_JOBS_PER_SECOND
+        self._top_up(now)
+        self._recall_for_idle_gpus(now)
+        return [queue for queue, is_unservable in stuck.items() if is_unservable]
+
+    def refill(self, runner: Runner, now: float) -> None:
+        """Give a runner more of its queue's tasks, or take it off the queue if it has none."""
+        queue = runner.queue
+        if queue is None or runner.gang or runner.state is RunnerState.STOPPING:
             return
-        job, held = lane.job, len(runner.tasks)
-        depth = batching.depth(job, lane.queue[0].size if lane.queue else 1)
+        job, held = queue.job, len(runner.tasks)
+        depth = batching.depth(job, queue.tasks[queue.first_index].size if queue.tasks else 1)
         low = 2 * depth // 3
         left = (job.spec.maxtasksperchild or 1 << 62) - runner.tasks_run - held
-        runner.retiring |= left <= 0
-        lane.hungry.pop(runner, None)
         if held > 4 * depth:
-            self.recall(runner)  # The tasks have become slower since it got them.
-        elif held <= low and not (held and runner.held_up) and self._may_go_on(runner, lane):
-            fair_part = -(-len(lane.queue) // len(lane.runners))
-            if wanted := min(1 if runner.held_up else depth - held, left, fair_part):
-                self._feed(runner, job.pop(lane, wanted, self._state.now))
-                self._state.needs_pass |= not lane.queue
-            if len(runner.tasks) <= low:
-                lane.hungry[runner] = None
-        if len(runner.tasks) <= 1:
-            lane.stocked.pop(runner, None)
+            self._runners.recall(runner)  # The tasks have become slower since it got them.
+        elif held <= low and left > 0 and (runner.may_prefetch or not held):
+            if queue.tasks and self._may_stay(runner, queue, now):
+                fair_part = -(-len(queue.tasks) // queue.runners)
+                room = depth - held if runner.may_prefetch else 1
+                self._runners.feed(runner, min(room, left, fair_part), now)
+            if 0 < len(runner.tasks) <= low and not queue.tasks and not job.closed:
+                self._needs_tasks.add(queue, runner)
         if not runner.tasks:
-            self.release(runner)
+            self._runners.make_idle(runner, now)
+            if (
+                left <= 0
+                or not self._admits(runner)
+                or self._health.hosts[runner.grant.host].is_short
+            ):
+                self._runners.stop(runner, kill=False)
 
-    def release(self, runner: Runner) -> None:
-        assert runner.lane is not None
-        if runner.leads and not runner.suspended:
-            runner.lane.job.active -= 1
-        self._fleet.dismiss(runner, self._state.now)
-        if not runner.stopping and (runner.retiring or self._state.hosts[runner.grant.host].short):
-            self._fleet.stop(runner, kill=False)
-        self._state.needs_pass = True
-
-    def recall(self, runner: Runner) -> None:
-        if runner.lane and runner in runner.lane.stocked:
-            del runner.lane.stocked[runner]
-            runner.held_up = True
-            self._fleet.send(runner, Recall(runner.id))
-
-    def wishes(self, lane: Lane) -> Wishes:
-        """As many of a retry's wishes as the GPUs that are usable now could ever grant."""
-        request, wishes = lane.demand
-        if wishes == NO_WISHES:
-            return wishes
-        if self._state.now - lane.opened > MEMORY_WAIT:
-            wishes = replace(wishes, free_bytes=0)
-        anywhere = replace(wishes, avoid=frozenset())
-        for choice in wishes, anywhere, replace(anywhere, card_size=0):
-            if place(self._state.empty, request, replace(choice, free_bytes=0)):
+    def hints_for(self, queue: TaskQueue, now: float) -> RetryHints:
+        """As many of a retry's hints as the GPUs that are usable now could ever meet."""
+        request, hints = queue.demand
+        if queue.job.doubted:
+            hints = replace(hints, avoid=hints.avoid | queue.job.avoided_gpus)
+        if hints is NO_HINTS:
+            return hints
+        if now - queue.opened > MEMORY_WAIT:
+            hints = replace(hints, free_bytes=0)
+        anywhere = replace(hints, avoid=frozenset())
+        for choice in hints, anywhere, replace(anywhere, card_size=0):
+            if place(self._ledgers.when_idle, request, replace(choice, free_bytes=0)):
                 return choice
         return replace(anywhere, card_size=0, whole_card=False)
 
-    def _let_woken_proceed(self) -> None:
-        for runner in list(self.woken):
-            if runner.lane and self._state.live.has_free(runner.grant):
-                self.woken.remove(runner)
-                self._fleet.book(runner.grant)
-                runner.suspended = False
-                runner.lane.job.active += 1
-                self._fleet.send(runner, Proceed(runner.id))
+    def _resume_runners(self) -> None:
+        for runner in list(self._runners.resuming):
+            assert runner.queue is not None
+            if runner.queue.job.is_below_ncores and self._ledgers.now.has_free(runner.grant):
+                self._runners.resume(runner)
 
-    def _start_runners(self) -> list[Lane]:
-        def priority(job: Job) -> tuple[int, int, int, int]:
-            # Nested jobs first: their parents can end, and recursion stays depth first.
-            return -job.spec.nesting, job.active, job.last_served, job.id
+    def _candidates(self, most: int | None) -> Iterator[Job]:
+        yield from islice(self._jobs.waiting, most)
+        # Wherever it stands in line: nobody else can use what it has reserved.
+        if self._reservation and self._reservation.queue.job.wants_runners:
+            yield self._reservation.queue.job
 
-        jobs = self._state.jobs
-        line = sorted(priority(job) for job in jobs.values() if job.wants_runners)
-        stuck: set[Lane] = set()
-        blocked: list[Lane] = []
-        while line:
-            job = jobs[heapq.heappop(line)[-1]]
-            for lane in job.waiting_in_order():
-                if lane in stuck:
-                    continue
-                if grants := self._find_room(lane):
-                    self._start(lane, grants)
-                    if job.wants_runners:
-                        heapq.heappush(line, priority(job))
-                    break
-                is_front = all(other in blocked for other in stuck if other.job is job)
-                stuck.add(lane)
-                if is_front and not lane.runners and not self._stake_claim(lane):
-                    blocked.append(lane)
-        return blocked
+    def _start_next(self, stuck: dict[TaskQueue, bool], most: int | None, now: float) -> bool:
+        """Start one task. `stuck` gathers the queues that cannot, with True if unservable."""
+        for job in self._candidates(most):
+            is_front = True
+            for queue in job.waiting_in_order():
+                if queue not in stuck:
+                    if grants := self._find_room(queue, now):
+                        self._start(queue, grants, now)
+                        return True
+                    stuck[queue] = is_front and not queue.runners and not self._reserve(queue, now)
+                is_front &= stuck[queue]
+        return False
 
-    def _find_room(self, lane: Lane) -> list[Grant] | None:
-        live, claim = self._state.live, self.claim
-        kept_free = [runner.grant for runner in self.woken]
-        if claim and claim.lane is not lane:
-            kept_free += claim.grants
+    def _find_room(self, queue: TaskQueue, now: float) -> list[Grant] | None:
+        ledger, request = self._ledgers.now, queue.demand.request
+        if isinstance(request, Resources) and not ledger.candidates(request):
+            return None
+        kept_free = [runner.grant for runner in self._runners.resuming]
+        if self._reservation and self._reservation.queue is not queue:
+            kept_free += self._reservation.grants
         for grant in kept_free:
-            live.take(grant)
-        grants = self._place_warm_first(lane)
+            ledger.take(grant)
+        grants = self._place_warm_first(queue, self.hints_for(queue, now))
         for grant in kept_free:
-            live.release(grant)
+            ledger.release(grant)
         return grants
 
-    def _place_warm_first(self, lane: Lane) -> list[Grant] | None:
-        live, request, wishes = self._state.live, lane.demand.request, self.wishes(lane)
+    def _place_warm_first(self, queue: TaskQueue, hints: RetryHints) -> list[Grant] | None:
+        ledger, request = self._ledgers.now, queue.demand.request
         if isinstance(request, Resources):
-            if not live.candidates(request):
-                return None
-            for runner in self._fleet.warm(lane.job.spec.setup):
+            for runner in self._runners.warm(queue.job.spec.setup):
                 devices = runner.place.devices
-                grant = live.fit(live.hosts[runner.grant.host], request, wishes, devices)
+                grant = ledger.fit(ledger.hosts[runner.grant.host], request, hints, devices)
                 if isinstance(grant, Grant) and grant.device_ids == devices:
                     return [grant]
-        return place(live, request, wishes)
+        return place(ledger, request, hints)
 
-    def _stake_claim(self, lane: Lane) -> bool:
-        """Claim for this lane unless another has waited longer. False if nothing would help it."""
-
-        def seniority(lane: Lane) -> tuple[int, float]:
-            return -lane.job.spec.nesting, lane.unserved_since
-
-        state, request, wishes = self._state, lane.demand.request, self.wishes(lane)
-        plain = place(state.empty, request, wishes)
-        if plain is None:
-            if self.claim and self.claim.lane is lane:
-                self.claim = None
-                state.needs_pass = True
+    def _reserve(self, queue: TaskQueue, now: float) -> bool:
+        """Reserve for this queue unless another has waited longer. False if that cannot help."""
+        ledgers, held = self._ledgers, self._reservation
+        is_senior = held is None or _seniority(queue) < _seniority(held.queue)
+        if held and not is_senior and held.queue is not queue and len(queue.job.waiting) == 1:
+            return True  # Nothing depends on the answer until it has waited longest.
+        request, hints = queue.demand.request, self.hints_for(queue, now)
+        anywhere = place(ledgers.when_idle, request, hints)
+        if anywhere is None:
+            if held and held.queue is queue:
+                self._reservation = None
             return False
-        if self.claim is None or seniority(lane) < seniority(self.claim.lane):
-            state.needs_pass |= self.claim is not None
-            self.claim = Claim(lane, place(state.empty, request, wishes, like=state.live) or plain)
-            for host in dict.fromkeys(grant.host for grant in self.claim.grants):
-                for runner in self._fleet.on_host(host):
-                    self.recall(runner)
+        if is_senior:
+            grants = place(ledgers.when_idle, request, hints, like=ledgers.now) or anywhere
+            self._reservation = Reservation(queue, grants, self._health.gpu_transitions)
+            for host in dict.fromkeys(grant.host for grant in grants):
+                for runner in self._runners.on_host(host):
+                    self._runners.recall(runner)
         return True
 
-    def _start(self, lane: Lane, grants: list[Grant]) -> None:
-        job, request, now = lane.job, lane.demand.request, self._state.now
-        if self.claim and self.claim.lane is lane:
-            self.claim = None
-            self._state.needs_pass = True
-        job.active += 1
-        job.last_served = next(self._serial)
+    def _start(self, queue: TaskQueue, grants: list[Grant], now: float) -> None:
+        request = queue.demand.request
+        if self._reservation and self._reservation.queue is queue:
+            self._reservation = None
         if isinstance(request, PlacementGroup):
-            gang = Gang(lane.queue[0])
-            spans_hosts = len({grant.host for grant in grants}) > 1
-            for number, grant in enumerate(grants):
-                rank = Rank(number, len(grants), request.mpi, spans_hosts)
-                runner = self._fleet.hire(lane, grant, now, rank)
-                runner.gang, runner.since = gang, now
-                runner.tasks[gang.task.index] = gang.task
-                gang.runners.append(runner)
-            job.pop(lane, 1, now)[0].runner = gang.runners[0]
+            self._runners.start_gang(queue, grants, request.mpi, now)
         else:
             # One task now; the rest after the pass, when it is known how many runners share them.
-            runner = self._fleet.hire(lane, grants[0], now)
-            self._feed(runner, job.pop(lane, 1, now))
-            lane.hungry[runner] = None
+            runner = self._runners.start(queue, grants[0], now)
+            if queue.tasks or not queue.job.closed:
+                self._needs_tasks.add(queue, runner)
+        self._jobs.ask_for_more(queue.job)
 
-    def _feed(self, runner: Runner, tasks: list[Task]) -> None:
-        lane = runner.lane
-        assert lane is not None
-        if not runner.tasks:
-            runner.since = self._state.now
-        for task in tasks:
-            task.runner = runner
-            runner.tasks[task.index] = task
-        if len(runner.tasks) > 1:
-            lane.stocked[runner] = None
-        batch = [(task.index, task.attempt, task.payload) for task in tasks]
-        job = lane.job
-        self._fleet.send(
-            runner, Feed(runner.id, batch, job.task_seconds or 0, batching.patience(job))
-        )
+    def _top_up(self, now: float) -> None:
+        for queue in list(self._needs_tasks):
+            for _ in range(len(self._needs_tasks[queue])):
+                runner = self._needs_tasks.first(queue)
+                if not queue.tasks and runner.queue is queue and not queue.job.closed:
+                    break
+                self._needs_tasks.discard(queue, runner)
+                if runner.queue is queue:
+                    self.refill(runner, now)
 
-    def _may_go_on(self, runner: Runner, lane: Lane) -> bool:
-        state, job = self._state, lane.job
-        host = state.hosts[runner.grant.host]
+    def _recall_for_idle_gpus(self, now: float) -> None:
+        with_backlog = self._runners.with_backlog
+        for queue in list(islice(with_backlog, LOOK_AHEAD)):
+            if not queue.tasks and queue.job.is_below_ncores:
+                runner = with_backlog.first(queue)
+                wait = (len(runner.tasks) - 1) * (queue.job.task_seconds or 0)
+                if wait > batching.HORIZON / 10 and self._find_room(queue, now):
+                    self._runners.recall(runner)
+
+    def _admits(self, runner: Runner) -> bool:
         declares_memory = bool(runner.grant.gpu_bytes)
+        return all(self._health.gpus[name].admits(declares_memory) for name in runner.place.devices)
+
+    def _may_stay(self, runner: Runner, queue: TaskQueue, now: float) -> bool:
+        """Whether a runner takes more tasks from its queue, or makes way."""
+        job, host = queue.job, runner.grant.host
+        account = self._ledgers.now.hosts[host]
         if (
-            runner.retiring
-            or (lane.demand.wishes.fresh_runner and runner.tasks_run)
-            or not host.has_room_for(host.working)
-            or not all(state.gpus[name].admits(declares_memory) for name in runner.place.devices)
-            or any(woken.grant.host == runner.grant.host for woken in self.woken)
+            (queue.demand.hints.fresh_runner and runner.tasks_run)
+            or not account.health.has_room_for(account.runners)
+            or not self._admits(runner)
+            or (job.doubted and not job.avoided_gpus.isdisjoint(runner.place.devices))
         ):
             return False
-        turn = state.now - runner.turn_began
-        if len(job.waiting) > 1 and turn >= TURN / 10 and job.waiting_in_order()[0] is not lane:
-            return False  # An earlier task of the same job waits.
-        rivals = [j for j in state.jobs.values() if j is not job and j.wants_runners]
-        if turn < TURN or not rivals:
-            return True
-        claimed = self.claim and any(g.host == runner.grant.host for g in self.claim.grants)
-        for rival in rivals:
-            starved = not rival.active or (claimed and self.claim and self.claim.lane.job is rival)
-            if rival.spec.setup == job.spec.setup:
-                if starved or rival.active < job.active:
-                    return False
-            # Another initializer means another runner: change seldom, and only if it helps.
-            elif (starved or rival.active + 1 < job.active) and turn >= 5 * runner.warm_up_seconds:
+        for other in self._runners.resuming:
+            if other.grant.host == host or (other.queue and other.queue.job is job):
                 return False
-        return True
+        turn = now - runner.turn_began
+        if len(job.waiting) > 1 and turn >= TURN / 10 and job.waiting_in_order()[0] is not queue:
+            return False  # An earlier task of the same job waits.
+        if turn < TURN or not self._jobs.waiting.has_others_than(job):
+            return True
+        return not any(self._is_owed(rival, runner, turn) for rival in self._candidates(LOOK_AHEAD))
 
-    def _even_out(self, lane: Lane) -> None:
-        """Give queued tasks to runners that are short of them, or fetch some for an idle GPU."""
-        if lane.queue:
-            for _ in range(len(lane.hungry)):
-                if lane.queue and lane.hungry:
-                    self.refill(next(iter(lane.hungry)))
-        elif lane.stocked and lane.job.active != lane.job.spec.ncores:
-            runner = next(iter(lane.stocked))
-            wait = (len(runner.tasks) - 1) * (lane.job.task_seconds or 0)
-            if wait > batching.HORIZON / 10 and self._find_room(lane):
-                self.recall(runner)
+    def _is_owed(self, rival: Job, runner: Runner, turn: float) -> bool:
+        """Whether a waiting job should have this runner's resources."""
+        assert runner.queue is not None
+        job, held = runner.queue.job, self._reservation
+        if rival is job:
+            return False
+        is_starved = not rival.active or (
+            held is not None
+            and held.queue.job is rival
+            and any(grant.host == runner.grant.host for grant in held.grants)
+        )
+        if rival.spec.setup == job.spec.setup:
+            return is_starved or rival.active < job.active
+        # Another initializer means another runner: change seldom, and only if it helps.
+        return (is_starved or rival.active + 1 < job.active) and turn >= 5 * runner.warm_up_seconds
 
-    def _whet_appetite(self, job: Job) -> None:
-        appetite = batching.appetite(job, len(self._state.gpus))
-        if appetite > job.appetite:
-            job.appetite = appetite
-            self._state.out.for_callers.append(Deliver(job.id, (), (), None, appetite))
+
+def _seniority(queue: TaskQueue) -> tuple[int, float]:
+    return -queue.job.spec.nesting, queue.unserved_since

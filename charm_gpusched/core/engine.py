@@ -1,4 +1,8 @@
-"""The scheduler's brain: one function takes events and the time, and gives commands."""
+"""The core's one entry point: events and the time go in, and commands come out.
+
+`Jobs`, `Runners` and `Health` each own a part of the state, and alone change it. A handler only
+asks them to. Once all events are handled, passes run for as long as any of the three has changed.
+"""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -8,126 +12,107 @@ from .cluster import Cluster
 from .controls import Controls
 from .dispatch import Dispatcher
 from .guards import Guards
-from .jobs import Demand, Job, Lane, Task
+from .health import Health
+from .jobs import Jobs
+from .ledger import Ledgers
 from .outcomes import Outcomes
-from .placement import why_never
+from .runners import Runners
 from .settings import Settings
-from .state import State
-from .status import describe
+from .status import StatusView
+from .tasks import Job
 
 
 class Engine:
     def __init__(self, cluster: Cluster, settings: Settings, now: float) -> None:
-        self.state = state = State(cluster, settings, now)
-        self._dispatcher = Dispatcher(state)
-        self._outcomes = outcomes = Outcomes(state, self._dispatcher)
-        self._controls = Controls(state, outcomes)
-        guards = Guards(state, self._dispatcher, outcomes)
-        self._handlers: dict[type, Callable[[Any], None]] = {
+        self._out = out = m.Commands()
+        self._idle_timeout = settings.idle_timeout
+        self._health = health = Health(cluster, settings.min_free_percent, out)
+        self._ledgers = ledgers = Ledgers.of(cluster, health)
+        self._jobs = jobs = Jobs(len(cluster.devices), out)
+        self._runners = runners = Runners(ledgers.now, jobs, out)
+        self._dispatcher = dispatcher = Dispatcher(jobs, runners, health, ledgers)
+        self._outcomes = outcomes = Outcomes(jobs, runners, health, ledgers, dispatcher, out)
+        self._controls = Controls(jobs, runners, health, outcomes, out)
+        self._guards = Guards(jobs, runners, health, ledgers, dispatcher, outcomes, out)
+        self._view = StatusView(jobs, runners, health, ledgers.now, dispatcher, now)
+        self._revision_of_last_pass: object = None
+        self._is_shut_down = False
+        cancellation = m.Failure(m.Cause.CANCELLED, "the call was cancelled")
+        for_job = self._for_job
+        self._handlers: dict[type, Callable[[Any, float], None]] = {
             m.JobOpened: self._on_job_opened,
-            m.Submitted: self._for_job(self._on_submitted),
-            m.Rejected: self._for_job(self._on_rejected),
-            m.Restored: self._for_job(self._on_restored),
-            m.JobClosed: self._for_job(self._on_job_closed),
-            m.JobCancelled: self._for_job(self._on_job_cancelled),
+            m.Submitted: for_job(jobs.add),
+            m.Rejected: for_job(lambda job, e, _: outcomes.reject(job, e.task, e.failure)),
+            m.Restored: for_job(lambda job, e, _: jobs.add_restored(job, e.tasks)),
+            m.JobClosed: for_job(lambda job, *_: jobs.close(job)),
+            m.JobCancelled: for_job(lambda job, *_: outcomes.abort(job, cancellation)),
             m.Control: self._controls.on_control,
             m.Finished: outcomes.on_finished,
             m.Failed: outcomes.on_failed,
             m.Returned: outcomes.on_returned,
             m.Exited: outcomes.on_exited,
-            m.RankReady: outcomes.on_rank_ready,
-            m.Suspended: self._on_suspended,
-            m.Woken: self._on_woken,
-            m.GpuObserved: guards.on_gpu_observed,
-            m.MemoryObserved: guards.on_memory_observed,
-            m.Tick: guards.on_tick,
+            m.RankReady: lambda e, _: runners.note_offer(runners[e.runner], e.offer),
+            m.Suspended: lambda e, _: runners.suspend(runners[e.runner]),
+            m.Woken: lambda e, _: runners.ask_to_resume(runners[e.runner]),
+            m.GpuObserved: self._guards.on_gpu_observed,
+            m.MemoryObserved: self._guards.on_memory_observed,
+            m.Tick: self._on_tick,
             m.Shutdown: self._on_shutdown,
         }
 
-    def handle(self, events: Iterable[object], now: float) -> m.Commands:
-        state = self.state
-        state.now = now
-        for event in events:
-            self._handlers[type(event)](event)
-        while state.needs_pass or state.fleet.stillborn:
-            while state.fleet.stillborn:
-                self._outcomes.on_exited(m.Exited(state.fleet.stillborn.pop().id))
-            state.needs_pass = False
-            for lane in self._dispatcher.run_pass():
-                self._refuse_if_hopeless(lane)
-        self._controls.answer_what_is_done()
-        return state.take_commands()
+    @property
+    def event_types(self) -> Iterable[type]:
+        return self._handlers
 
     @property
     def has_work(self) -> bool:
-        return any(job.tasks for job in self.state.jobs.values())
+        return any(runner.tasks for runner in self._runners)
 
-    def status(self, now: float) -> dict[str, Any]:
-        return describe(self.state, self._dispatcher, now)
+    @property
+    def has_runner_processes(self) -> bool:
+        return any(runner.isolated for runner in self._runners)
 
-    def _for_job(self, handler: Callable[[Job, Any], None]) -> Callable[[Any], None]:
+    def handle(self, events: Iterable[object], now: float) -> m.Commands:
+        jobs_ended = self._jobs.ended
+        for event in events:
+            self._handlers[type(event)](event, now)
+        if self._jobs.ended != jobs_ended:
+            self._health.lift_runner_limits()  # The next call's tasks may need less memory.
+        while (revision := self._dispatcher.revision) != self._revision_of_last_pass:
+            self._revision_of_last_pass = revision
+            for runner in self._runners.take_never_started():
+                self._outcomes.on_exited(m.Exited(runner.id), now)
+            for queue in self._dispatcher.run_pass(now):
+                self._outcomes.refuse_if_impossible(queue, now)
+        self._controls.answer_what_is_done()
+        return self._out.take()
+
+    def status(self, now: float, most_jobs: int | None = None) -> dict[str, Any]:
+        return self._view.describe(now, most_jobs)
+
+    def _for_job(self, handler: Callable[[Job, Any, float], None]) -> Callable[[Any, float], None]:
         """A caller may still speak of a job that has been aborted."""
 
-        def handle(event: Any) -> None:
-            if job := self.state.jobs.get(event.job):
-                handler(job, event)
+        def handle(event: Any, now: float) -> None:
+            if job := self._jobs.get(event.job):
+                handler(job, event, now)
 
         return handle
 
-    def _on_job_opened(self, event: m.JobOpened) -> None:
-        self.state.jobs[event.job] = Job(event.job, event.spec, self.state.now)
-        self.state.out.log.append(
-            {"event": "job", "job": event.job, "function": event.spec.function}
-        )
+    def _on_job_opened(self, event: m.JobOpened, now: float) -> None:
+        if not self._is_shut_down:
+            self._jobs.open(event.job, event.spec, now)
 
-    def _on_submitted(self, job: Job, event: m.Submitted) -> None:
-        demand = Demand(event.request)
-        columns = zip(event.indices, event.payloads, event.sizes, strict=True)
-        job.add([Task(index, item, size, demand) for index, item, size in columns], self.state.now)
-        self.state.needs_pass = True
+    def _on_tick(self, _: m.Tick, now: float) -> None:
+        self._guards.stop_idle_runners(idle_since=now - self._idle_timeout)
+        self._guards.explain_long_waits(now)
+        self._revision_of_last_pass = None  # A wait for GPU memory may have run out.
 
-    def _on_rejected(self, job: Job, event: m.Rejected) -> None:
-        self._outcomes.fail(job, event.task, event.failure)
-
-    def _on_restored(self, job: Job, event: m.Restored) -> None:
-        job.done += event.tasks
-        job.restored += event.tasks
-        self.state.restored += event.tasks
-
-    def _on_job_closed(self, job: Job, _: m.JobClosed) -> None:
-        job.closed = True
-        self._outcomes.close_if_over(job)
-
-    def _on_job_cancelled(self, job: Job, _: m.JobCancelled) -> None:
-        self._outcomes.abort(job, m.Failure(m.Cause.CANCELLED, "the call was cancelled"))
-
-    def _on_suspended(self, event: m.Suspended) -> None:
-        runner = self.state.fleet.runners[event.runner]
-        assert runner.lane is not None
-        self.state.fleet.unbook(runner.grant)
-        runner.lane.job.active -= 1
-        runner.suspended = self.state.needs_pass = True
-
-    def _on_woken(self, event: m.Woken) -> None:
-        self._dispatcher.woken.append(self.state.fleet.runners[event.runner])
-        self.state.needs_pass = True
-
-    def _on_shutdown(self, _: m.Shutdown) -> None:
-        for job in list(self.state.jobs.values()):
-            job.clear()
-        self.state.jobs.clear()
-        for runner in list(self.state.fleet.runners.values()):
-            if runner.isolated:
-                self.state.fleet.stop(runner, kill=bool(runner.tasks))
-
-    def _refuse_if_hopeless(self, lane: Lane) -> None:
-        state, job = self.state, lane.job
-        reason = lane.queue and why_never(state.hopeful, lane.demand.request)
-        if not reason:
-            return
-        state.needs_pass = True
-        if all(gpu.quarantined for gpu in state.gpus.values()):
-            self._outcomes.abort(job, m.Failure(m.Cause.UNSCHEDULABLE, f"No GPU is left. {reason}"))
-        while lane.queue:
-            (task,) = job.pop(lane, 1, state.now)
-            self._outcomes.fail(job, task.index, m.Failure(m.Cause.UNSCHEDULABLE, reason))
+    def _on_shutdown(self, *_: object) -> None:
+        """Callers are not told: their coroutines must not wake while the program exits."""
+        self._is_shut_down = True
+        for job in list(self._jobs):
+            self._jobs.abort(job, m.Failure(m.Cause.CANCELLED, "shutdown"), tell_caller=False)
+        for runner in list(self._runners):
+            if runner.isolated or not runner.has_begun:
+                self._runners.stop(runner, kill=bool(runner.tasks))

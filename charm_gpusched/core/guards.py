@@ -1,13 +1,18 @@
 """Reacts to what the hosts report, and to the passing of time."""
 
-from .dispatch import Dispatcher
-from .messages import GpuObserved, MemoryObserved, Tick
+from itertools import islice
+
+from .dispatch import LOOK_AHEAD, Dispatcher
+from .health import Health
+from .jobs import Jobs
+from .ledger import Ledgers
+from .messages import Commands, GpuObserved, MemoryObserved
 from .outcomes import Outcomes
 from .placement import place, why_not_now
 from .readings import MemoryReading
-from .resources import Resources
-from .runners import Runner
-from .state import State
+from .resources import Request, Resources
+from .runners import Runner, Runners
+from .states import RunnerState
 from .text import format_size
 
 EVICTION_PAUSE = 0.5
@@ -17,84 +22,90 @@ EXPLAIN_QUEUED_AFTER = 30.0
 
 
 class Guards:
-    def __init__(self, state: State, dispatcher: Dispatcher, outcomes: Outcomes) -> None:
-        self._state = state
-        self._fleet = state.fleet
+    """It keeps no state: it asks the owners to change theirs."""
+
+    def __init__(
+        self,
+        jobs: Jobs,
+        runners: Runners,
+        health: Health,
+        ledgers: Ledgers,
+        dispatcher: Dispatcher,
+        outcomes: Outcomes,
+        out: Commands,
+    ) -> None:
+        self._jobs = jobs
+        self._runners = runners
+        self._health = health
+        self._ledgers = ledgers
         self._dispatcher = dispatcher
         self._outcomes = outcomes
+        self._out = out
 
-    def on_gpu_observed(self, event: GpuObserved) -> None:
-        gpu = self._state.gpus[event.device]
-        residents = self._fleet.on_device(event.device)
-        state_before, room_before = gpu.state, gpu.room
-        gpu.observe(event.reading, pool_is_on_it=bool(residents))
-        self._state.needs_pass |= gpu.room > room_before
+    def on_gpu_observed(self, event: GpuObserved, _: float) -> None:
+        gpu = self._health.gpus[event.device]
+        residents = self._runners.on_device(event.device)
+        self._health.observe_gpu(gpu, event.reading, pool_is_on_it=bool(residents))
         if event.reading.fault:
             self._outcomes.quarantine(gpu, event.reading.fault)
-        elif gpu.state != state_before:
-            self._outcomes.note_gpu_state(gpu)
         # Running tasks finish, but nothing new starts, and the card is left to its other users.
         self._wind_down([r for r in residents if not gpu.admits(bool(r.grant.gpu_bytes))])
 
-    def on_memory_observed(self, event: MemoryObserved) -> None:
-        state, host = self._state, self._state.hosts[event.host]
-        state.needs_pass |= host.short and not event.reading.short
-        host.memory = event.reading
-        if not host.short:
+    def on_memory_observed(self, event: MemoryObserved, now: float) -> None:
+        self._health.observe_memory(event.host, event.reading)
+        if not event.reading.short:
             return
-        runners = self._fleet.on_host(event.host)
+        runners = self._runners.on_host(event.host)
         if len(runners) > 1:
             self._wind_down(runners)
-        if not event.reading.critical or state.now - host.last_eviction < EVICTION_PAUSE:
+        last_eviction = self._health.hosts[event.host].last_eviction
+        if not event.reading.critical or now - last_eviction < EVICTION_PAUSE:
             return
         working = [runner for runner in runners if runner.tasks and runner.isolated]
         alone = len({runner.gang or runner for runner in working}) <= 1
-        if not alone and not any(runner.stopping for runner in runners):
+        if not alone and not any(runner.state is RunnerState.STOPPING for runner in runners):
             youngest = max(working, key=lambda runner: (runner.since, runner.id))
-            host.last_eviction = state.now
-            host.crowd_limit = len(working) - 1
-            state.crowded.add(event.host)
-            state.out.notices.append(_eviction_notice(youngest, event.reading, len(working) - 1))
-            self._outcomes.interrupt(youngest, f"{event.host} was short of memory")
+            self._health.limit_runners(event.host, len(working) - 1, now)
+            self._out.notices.append(_eviction_notice(youngest, event.reading, len(working) - 1))
+            self._runners.interrupt(youngest, f"{event.host} was short of memory")
 
-    def on_tick(self, _: Tick) -> None:
-        state = self._state
-        for runner in self._fleet.idle():
-            if state.now - runner.since >= state.settings.idle_timeout:
-                self._fleet.stop(runner, kill=False)
-        self._explain_long_waits()
-        state.needs_pass = True  # A wait for GPU memory may have run out.
+    def stop_idle_runners(self, idle_since: float) -> None:
+        for runner in self._runners.idle():
+            if runner.since <= idle_since:
+                self._runners.stop(runner, kill=False)
+
+    def explain_long_waits(self, now: float) -> None:
+        for job in islice(self._jobs.waiting, LOOK_AHEAD):
+            queue = job.waiting_in_order()[0]
+            waited = now - queue.unserved_since
+            if "wait" in job.said or queue.runners or waited < EXPLAIN_BLOCKED_AFTER:
+                continue
+            request, hints = queue.demand.request, self._dispatcher.hints_for(queue, now)
+            unusual = request != Resources() and waited >= EXPLAIN_QUEUED_AFTER
+            # Behind other calls like itself, a call is merely queued.
+            if (unusual and not self._is_being_served(request)) or not place(
+                self._ledgers.when_idle, request, hints
+            ):
+                reason = why_not_now(self._ledgers.now, request, hints)
+                self._jobs.say_once(job, "wait", f"{reason}.")
+
+    def _is_being_served(self, request: Request) -> bool:
+        return any(r.queue and r.queue.demand.request == request for r in self._runners)
 
     def _wind_down(self, runners: list[Runner]) -> None:
         for runner in runners:
-            if runner.is_idle:
-                self._fleet.stop(runner, kill=False)
+            if runner.state is RunnerState.IDLE:
+                self._runners.stop(runner, kill=False)
             else:
-                self._dispatcher.recall(runner)
-
-    def _explain_long_waits(self) -> None:
-        state = self._state
-        for job in state.jobs.values():
-            if job.explained or not job.wants_runners:
-                continue
-            lane = job.waiting_in_order()[0]
-            waited = state.now - lane.unserved_since
-            if lane.runners or waited < EXPLAIN_BLOCKED_AFTER:
-                continue
-            request, wishes = lane.demand.request, self._dispatcher.wishes(lane)
-            unusual = request != Resources() and waited >= EXPLAIN_QUEUED_AFTER
-            if unusual or not place(state.empty, request, wishes):
-                job.explained = True
-                reason = why_not_now(state.live, request, wishes)
-                state.out.notices.append(f"{job.spec.function}: {reason}.")
+                self._runners.recall(runner)
 
 
-def _eviction_notice(runner: Runner, memory: MemoryReading, crowd: int) -> str:
+def _eviction_notice(runner: Runner, memory: MemoryReading, limit: int) -> str:
     task = runner.first_task
     assert task is not None
-    enough = 1.25 * (memory.largest_runner or memory.limit / crowd)
+    enough = 1.25 * (memory.largest_runner or memory.limit / limit)
     return (
         f"{runner.place.host} has only {format_size(max(0, memory.available))} of memory left, so "
-        f"task {runner.job}.{task.index} was stopped and will run again, with at most {crowd} at "
-        f"once there. To avoid that, declare Resources(memory='{format_size(enough)}')."
+        f"task {runner.loaded_job}.{task.index} was stopped and will run again, with at most "
+        f"{limit} at once there. To avoid that, declare Resources(memory='{format_size(enough)}')."
     )

@@ -1,12 +1,15 @@
-"""Whether a GPU or a host may take work, apart from the pool's own bookings."""
+"""The owner of what keeps work off a GPU or a host, apart from the pool's own bookings."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from .cluster import Device
+from .cluster import Cluster, Device
+from .messages import Commands
 from .readings import GpuReading, MemoryReading, Stranger
+from .states import GpuState, transition
 from .text import format_size, printable
 
+LOCKING_POLICIES = ("no_own_process", "exclusive")
 STRIKES = 3
 """Failures in a row, of tasks that then succeed elsewhere, that quarantine a GPU."""
 
@@ -16,9 +19,9 @@ TaskId = tuple[int, int]
 @dataclass(eq=False)
 class GpuHealth:
     device: Device
-    min_free_percent: float
-    drained: bool = False
-    quarantined: str | None = None
+    state: GpuState = GpuState.USABLE
+    fault: str | None = None
+    """Why it is quarantined."""
     latest: GpuReading = field(default_factory=GpuReading)
     room: int = 0
     """Bytes that the pool can have: those that are free, and those it holds already."""
@@ -26,8 +29,9 @@ class GpuHealth:
     """Why other processes keep every task off the card."""
     too_full: str | None = None
     """Why the card is too full for a task that does not say how much memory it needs."""
+    errors_in_a_row: int = 0
     suspects: set[TaskId] = field(default_factory=set)
-    """Tasks that have failed here since the last success here."""
+    """Tasks that have failed here, and are being tried again, since the last success here."""
     strikes: int = 0
     busy_seconds: float = 0
 
@@ -39,80 +43,153 @@ class GpuHealth:
         return self.device.gpu.memory if self.device.gpu else 0
 
     @property
-    def state(self) -> str:
-        if self.quarantined:
-            return "quarantined"
-        if self.drained:
-            return "drained"
-        return "occupied" if self.taken or self.too_full else "usable"
+    def is_quarantined(self) -> bool:
+        return self.state is GpuState.QUARANTINED
+
+    @property
+    def is_out_of_service(self) -> bool:
+        """It takes no task until somebody resumes it."""
+        return self.state is GpuState.QUARANTINED or self.state is GpuState.DRAINED
 
     @property
     def reason(self) -> str | None:
-        return self.quarantined or (None if self.drained else self.taken or self.too_full)
+        return self.fault if self.is_out_of_service else self.taken or self.too_full
 
     def admits(self, declares_memory: bool) -> bool:
-        if self.quarantined or self.drained or self.taken:
-            return False
-        return declares_memory or not self.too_full
-
-    def observe(self, reading: GpuReading, pool_is_on_it: bool) -> None:
-        """Apply the policy to a new reading."""
-        self.latest = reading
-        if reading.fault or (pool_is_on_it and not reading.attributed):
-            return  # The strangers may be our own runners: the last verdict stands.
-        self.room = (
-            self.size if reading.free is None else min(self.size, reading.free + reading.own)
+        return self.state is GpuState.USABLE or (
+            self.state is GpuState.OCCUPIED and declares_memory and not self.taken
         )
-        policy = self.device.policy
-        in_the_way = [
-            stranger
-            for stranger in reading.strangers
-            if policy == "exclusive" or (policy == "no_own_process" and stranger.same_user)
-        ]
-        self.taken = self.too_full = None
-        if in_the_way:
-            self.taken = f"used by {_holders(in_the_way)}; gpu_policy is {policy}"
-        elif reading.other_run and not pool_is_on_it and policy in LOCKING_POLICIES:
-            self.taken = f"used by another run of yours; gpu_policy is {policy}"
-        blind = policy == "exclusive" and not reading.attributed
-        if (
-            policy == "free_memory" or blind
-        ) and self.room < self.size * self.min_free_percent / 100:
-            self.too_full = (
-                f"only {self.room / self.size:.0%} free, used by {_holders(reading.strangers)}; "
-                f"gpu_policy is {policy}, min_free_percent is {self.min_free_percent:g}"
-            )
-
-    def note_success(self) -> None:
-        self.suspects.clear()
-        self.strikes = 0
-
-    def note_success_elsewhere(self, task: TaskId) -> bool:
-        """Count it against this GPU if the task failed here. True once that has been enough."""
-        self.strikes += task in self.suspects
-        self.suspects.discard(task)
-        return self.strikes >= STRIKES
-
-
-LOCKING_POLICIES = ("no_own_process", "exclusive")
 
 
 @dataclass(eq=False)
 class HostHealth:
-    memory: MemoryReading | None = None
-    working: int = 0
-    """Runners that hold resources here."""
-    crowd_limit: int | None = None
-    """How many runners were found to fit into the real memory."""
+    is_short: bool = False
+    """Whether its real memory is nearly used up."""
+    runner_limit: int | None = None
+    """After a task was stopped for lack of memory: how many runners may work here at once."""
     last_eviction: float = float("-inf")
-
-    @property
-    def short(self) -> bool:
-        return self.memory is not None and self.memory.short
 
     def has_room_for(self, runners: int) -> bool:
         """One runner is always allowed, or a shortage that is not ours would stop the run."""
-        return runners <= 1 or (not self.short and runners <= (self.crowd_limit or runners))
+        return runners <= 1 or (not self.is_short and runners <= (self.runner_limit or runners))
+
+
+class Health:
+    def __init__(self, cluster: Cluster, min_free_percent: float, out: Commands) -> None:
+        self.gpus = {device.id: GpuHealth(device) for device in cluster.devices}
+        self.hosts = {host.name: HostHealth() for host in cluster.hosts}
+        self.revision = 0
+        """Goes up with each change that may let a task start."""
+        self.gpu_transitions = 0
+        self._min_free_percent = min_free_percent
+        self._out = out
+        self._limited_hosts: set[str] = set()
+
+    def observe_gpu(self, gpu: GpuHealth, reading: GpuReading, pool_is_on_it: bool) -> None:
+        gpu.latest = reading
+        if reading.fault or (pool_is_on_it and not reading.attributed):
+            return  # The other processes may be our own runners: the last verdict stands.
+        room = gpu.size if reading.free is None else min(gpu.size, reading.free + reading.own)
+        taken = _why_taken(gpu.device.policy, reading, pool_is_on_it)
+        self.revision += room > gpu.room or bool(gpu.taken and not taken)
+        gpu.room, gpu.taken = room, taken
+        gpu.too_full = _why_too_full(gpu, self._min_free_percent)
+        if not gpu.is_out_of_service:
+            self._move(gpu, _state_by_policy(gpu))
+
+    def drain(self, gpu: GpuHealth) -> None:
+        if not gpu.is_quarantined:
+            self._move(gpu, GpuState.DRAINED)
+
+    def quarantine(self, gpu: GpuHealth, fault: str) -> None:
+        gpu.fault, name = fault, gpu.device.id
+        self._out.notices.append(
+            f"GPU {name} is quarantined: {fault}. `charm-gpusched resume {name}` tries it again."
+        )
+        self._move(gpu, GpuState.QUARANTINED)
+
+    def resume(self, gpu: GpuHealth) -> None:
+        gpu.fault = None
+        _forgive(gpu)
+        self._move(gpu, _state_by_policy(gpu))
+
+    def note_work(self, devices: Iterable[str], seconds: float, succeeded: bool) -> None:
+        for name in devices:
+            gpu = self.gpus[name]
+            gpu.busy_seconds += seconds
+            if succeeded and (gpu.errors_in_a_row or gpu.suspects or gpu.strikes):
+                _forgive(gpu)
+
+    def note_error(self, gpu: GpuHealth) -> None:
+        gpu.errors_in_a_row += 1
+
+    def note_failure_elsewhere(self, gpu: GpuHealth) -> None:
+        """A task that raised here has raised on another GPU too, so the items are at fault."""
+        gpu.errors_in_a_row = 0
+
+    def suspect(self, gpu: GpuHealth, task: TaskId) -> None:
+        gpu.suspects.add(task)
+
+    def note_success_elsewhere(self, gpu: GpuHealth, task: TaskId) -> bool:
+        """Count it against this GPU if the task failed here. True once that has been enough."""
+        gpu.strikes += task in gpu.suspects
+        gpu.suspects.discard(task)
+        return gpu.strikes >= STRIKES
+
+    def observe_memory(self, host: str, reading: MemoryReading) -> None:
+        self.revision += self.hosts[host].is_short and not reading.short
+        self.hosts[host].is_short = reading.short
+
+    def limit_runners(self, host: str, limit: int, now: float) -> None:
+        self.hosts[host].runner_limit, self.hosts[host].last_eviction = limit, now
+        self._limited_hosts.add(host)
+
+    def lift_runner_limits(self) -> None:
+        while self._limited_hosts:
+            self.hosts[self._limited_hosts.pop()].runner_limit = None
+            self.revision += 1
+
+    def _move(self, gpu: GpuHealth, state: GpuState) -> None:
+        if state is not gpu.state:
+            transition(gpu, state)
+            self.revision += 1
+            self.gpu_transitions += 1
+            entry = {"event": "gpu", "gpu": gpu.device.id, "state": state.value}
+            self._out.log.append({**entry, "reason": gpu.reason})
+
+
+def _forgive(gpu: GpuHealth) -> None:
+    gpu.suspects.clear()
+    gpu.strikes = gpu.errors_in_a_row = 0
+
+
+def _state_by_policy(gpu: GpuHealth) -> GpuState:
+    return GpuState.OCCUPIED if gpu.taken or gpu.too_full else GpuState.USABLE
+
+
+def _why_taken(policy: str, reading: GpuReading, pool_is_on_it: bool) -> str | None:
+    in_the_way = [
+        stranger
+        for stranger in reading.strangers
+        if policy == "exclusive" or (policy == "no_own_process" and stranger.same_user)
+    ]
+    if in_the_way:
+        return f"used by {_holders(in_the_way)}; gpu_policy is {policy}"
+    if reading.other_run and not pool_is_on_it and policy in LOCKING_POLICIES:
+        return f"used by another run of yours; gpu_policy is {policy}"
+    return None
+
+
+def _why_too_full(gpu: GpuHealth, min_free_percent: float) -> str | None:
+    policy, reading = gpu.device.policy, gpu.latest
+    # Where NVML cannot name processes, memory in use is the only sign of them.
+    goes_by_memory = policy == "free_memory" or (policy == "exclusive" and not reading.attributed)
+    if not goes_by_memory or gpu.room >= gpu.size * min_free_percent / 100:
+        return None
+    return (
+        f"only {gpu.room / gpu.size:.0%} free, used by {_holders(reading.strangers)}; "
+        f"gpu_policy is {policy}, min_free_percent is {min_free_percent:g}"
+    )
 
 
 def _holders(strangers: Sequence[Stranger]) -> str:

@@ -1,149 +1,261 @@
-"""Jobs, their tasks, and the queues in which tasks wait."""
+"""The owner of jobs, queues and tasks. Each task ends here, once, and its caller is told."""
 
-from __future__ import annotations
+from collections import Counter
+from collections.abc import Iterator, Sequence
 
-from collections import deque
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from . import batching
+from .ledger import RetryHints
+from .messages import (
+    Abort,
+    Cause,
+    Commands,
+    Deliver,
+    Fail,
+    Failure,
+    JobSpec,
+    Place,
+    Submitted,
+)
+from .priority import WaitingJobs
+from .states import TaskState, transition
+from .tasks import Demand, Job, Task, TaskQueue
 
-from .ledger import NO_WISHES, Wishes
-from .messages import JobSpec
-from .resources import Request
-
-if TYPE_CHECKING:
-    from .runners import Runner
-
-MAX_WAITING_LANES = 32
-"""How far past a waiting task the scheduler looks for one with other needs."""
-
-
-class Demand(NamedTuple):
-    request: Request
-    wishes: Wishes = NO_WISHES
-
-
-@dataclass(eq=False, slots=True)
-class Task:
-    index: int
-    payload: object
-    size: int
-    demand: Demand
-    attempt: int = 0
-    runner: Runner | None = None
-    failed_on: tuple[tuple[str, ...], ...] = ()
-    """The devices of each failure that costs a retry."""
+MAX_WAITING_QUEUES = 32
+"""How far past a waiting task the scheduler looks, within a job, for one with other needs."""
+EARLY_FAILURES = 8
 
 
-@dataclass(eq=False)
-class Lane:
-    """The tasks of one job that have the same demand. A runner serves one lane at a time."""
+class Jobs:
+    def __init__(self, workers: int, out: Commands) -> None:
+        self.waiting = WaitingJobs()
+        self.revision = 0
+        """Goes up with each change that may let a task start."""
+        self.ended = 0
+        self.counts: Counter[str] = Counter()
+        """Of the whole run: done, restored, failed, cancelled, retries, and the tasks left."""
+        self._workers = workers
+        self._out = out
+        self._jobs: dict[int, Job] = {}
 
-    job: Job
-    demand: Demand
-    opened: float
-    unserved_since: float
-    queue: deque[Task] = field(default_factory=deque)
-    # Dicts stand in for ordered sets, which keeps every decision reproducible.
-    runners: dict[Runner, None] = field(default_factory=dict)
-    hungry: dict[Runner, None] = field(default_factory=dict)
-    """Runners that would take more tasks."""
-    stocked: dict[Runner, None] = field(default_factory=dict)
-    """Runners that hold tasks which have not started."""
+    def __iter__(self) -> Iterator[Job]:
+        return iter(self._jobs.values())
 
+    def __len__(self) -> int:
+        return len(self._jobs)
 
-@dataclass(eq=False)
-class Job:
-    id: int
-    spec: JobSpec
-    opened: float
-    closed: bool = False
-    tasks: dict[int, Task] = field(default_factory=dict)
-    """Those that have not ended. A result for any other is dropped."""
-    lanes: dict[Demand, Lane] = field(default_factory=dict)
-    waiting: dict[Lane, None] = field(default_factory=dict)
-    """The lanes whose queue is not empty."""
-    overflow: deque[Task] = field(default_factory=deque)
-    active: int = 0
-    """Runners at work for it, a group counting as one."""
-    last_served: int = 0
-    task_seconds: float | None = None
-    appetite: int = 0
-    done: int = 0
-    restored: int = 0
-    failed: int = 0
-    early_failures: int = 0
-    explained: bool = False
+    def get(self, job_id: int) -> Job | None:
+        return self._jobs.get(job_id)
 
-    @property
-    def wants_runners(self) -> bool:
-        return bool(self.waiting) and self.active < (self.spec.ncores or self.active + 1)
+    # What callers do.
 
-    def is_live(self, task: Task) -> bool:
-        return task.index in self.tasks
+    def open(self, job_id: int, spec: JobSpec, now: float) -> None:
+        job = self._jobs[job_id] = Job(job_id, spec, now)
+        self.counts["left"] += job.left
+        self._out.log.append({"event": "job", "job": job_id, "function": spec.function})
 
-    def waiting_in_order(self) -> list[Lane]:
-        return sorted(self.waiting, key=lambda lane: lane.queue[0].index)
-
-    def add(self, tasks: Sequence[Task], now: float) -> None:
-        """Queue new tasks, which all have one demand."""
-        self.tasks.update({task.index: task for task in tasks})
-        if self.overflow or len(self.waiting) >= MAX_WAITING_LANES:
-            self.overflow.extend(tasks)
+    def add(self, job: Job, submitted: Submitted, now: float) -> None:
+        demand = Demand(submitted.request)
+        columns = zip(submitted.indices, submitted.payloads, submitted.sizes, strict=True)
+        tasks = {index: Task(index, payload, size, demand) for index, payload, size in columns}
+        self._count_submitted(job, len(tasks))
+        job.tasks.update(tasks)
+        if job.overflow or len(job.waiting) >= MAX_WAITING_QUEUES:
+            job.overflow.update(tasks)
         elif tasks:
-            self._open(tasks[0].demand, now).queue.extend(tasks)
+            self._queue_for(job, demand, now).tasks.update(tasks)
+            self._changed(job)
 
-    def requeue(self, tasks: Sequence[Task], now: float) -> None:
+    def add_restored(self, job: Job, tasks: int) -> None:
+        self._count_submitted(job, tasks)
+        job.done += tasks
+        job.restored += tasks
+        self.counts.update(restored=tasks, left=-tasks)
+
+    def add_failed(self, job: Job, index: int, failure: Failure) -> None:
+        self._count_submitted(job, 1)
+        self._report_failure(job, index, failure)
+
+    def close(self, job: Job) -> None:
+        job.closed = True
+        self._remove_if_over(job)
+
+    # To runners and back.
+
+    def take(self, queue: TaskQueue, count: int, now: float) -> list[Task]:
+        tasks = [queue.tasks.popitem(False)[1] for _ in range(count)]
+        for task in tasks:
+            transition(task, TaskState.ASSIGNED)
+        if not queue.tasks:
+            self._tidy(queue, now)
+        return tasks
+
+    def requeue(self, job: Job, tasks: Sequence[Task], now: float) -> None:
         """Put tasks with one demand back at their place in the input order."""
-        back = [task for task in tasks if self.is_live(task)]
+        back = [task for task in tasks if not task.has_ended]
         if not back:
             return
         for task in back:
-            task.runner = None
-        queue = self._open(back[0].demand, now).queue
+            transition(task, TaskState.QUEUED)
+        queue = self._queue_for(job, back[0].demand, now)
         last = max(task.index for task in back)
-        while queue and queue[0].index < last:
-            back.append(queue.popleft())
-        queue.extendleft(sorted(back, key=lambda task: -task.index))
+        while queue.tasks and queue.first_index < last:
+            back.append(queue.tasks.popitem(False)[1])
+        for task in sorted(back, key=lambda task: -task.index):
+            queue.tasks[task.index] = task
+            queue.tasks.move_to_end(task.index, last=False)
+        self._changed(job)
 
-    def pop(self, lane: Lane, count: int, now: float) -> list[Task]:
-        tasks = [lane.queue.popleft() for _ in range(count)]
-        self.tidy(lane, now)
-        return tasks
+    def restart(self, job: Job, task: Task, now: float) -> None:
+        """Requeue a task that was interrupted through no fault of its own."""
+        task.attempt += 1
+        self.requeue(job, [task], now)
 
-    def withdraw(self, task: Task, now: float) -> None:
-        """Take a task out of its queue."""
-        if task in self.overflow:
-            self.overflow.remove(task)
-        else:
-            self.lanes[task.demand].queue.remove(task)
-            self.tidy(self.lanes[task.demand], now)
+    def retry(
+        self,
+        job: Job,
+        task: Task,
+        hints: RetryHints,
+        now: float,
+        charged_to: tuple[str, ...] | None = None,
+        doubts: str | None = None,
+    ) -> None:
+        """`charged_to` are the devices of a failure that costs a retry."""
+        if charged_to is not None:
+            task.failed_on += (charged_to,)
+        if doubts:
+            task.doubts = doubts
+            job.doubted[doubts] += 1
+        task.demand = task.demand._replace(hints=hints)
+        self.counts["retries"] += 1
+        self.restart(job, task, now)
 
-    def tidy(self, lane: Lane, now: float) -> None:
-        if lane.queue:
-            return
-        self.waiting.pop(lane, None)
-        if not lane.runners:
-            self.lanes.pop(lane.demand, None)
-        while self.overflow and len(self.waiting) < MAX_WAITING_LANES:
-            task = self.overflow.popleft()
-            self._open(task.demand, now).queue.append(task)
+    def count_runner(self, queue: TaskQueue, change: int, now: float) -> None:
+        """A runner has joined a queue (1) or left it (-1)."""
+        queue.runners += change
+        if change < 0:
+            queue.unserved_since = now
+            if not queue.tasks and not queue.runners:
+                del queue.job.queues[queue.demand]
 
-    def clear(self) -> None:
-        """End every task."""
-        for lane in self.waiting:
-            lane.queue.clear()
-        self.tasks.clear()
-        self.waiting.clear()
-        self.overflow.clear()
+    def count_active(self, job: Job, change: int) -> None:
+        job.active += change
+        self._changed(job)
 
-    def learn(self, seconds: float) -> None:
+    def note_duration(self, job: Job, seconds: float) -> None:
         """Believe a slower time at once and a faster one by halves: large batches are the risk."""
-        self.task_seconds = max(seconds, ((self.task_seconds or 0) + seconds) / 2)
+        job.task_seconds = max(seconds, ((job.task_seconds or 0) + seconds) / 2)
 
-    def _open(self, demand: Demand, now: float) -> Lane:
-        lane = self.lanes.get(demand)
-        if lane is None:
-            lane = self.lanes[demand] = Lane(self, demand, now, now)
-        self.waiting[lane] = None
-        return lane
+    def say_once(self, job: Job, topic: str, notice: str) -> None:
+        if topic not in job.said:
+            job.said.add(topic)
+            self._out.notices.append(f"{job.spec.function}: {notice}")
+
+    def ask_for_more(self, job: Job) -> None:
+        """Tell the caller of an open job, if it has more runners now, to read further ahead."""
+        if not job.closed and (wanted := batching.read_ahead(job, self._workers)) > job.read_ahead:
+            job.read_ahead = wanted
+            self._out.for_callers.append(Deliver(job.id, (), (), None, wanted))
+
+    # How tasks end.
+
+    def finish(
+        self, job: Job, tasks: Sequence[Task], values: Sequence[object], place: Place
+    ) -> None:
+        indices, wanted = [], []
+        for task, value in zip(tasks, values, strict=True):
+            if task.state is TaskState.ASSIGNED:
+                self._end(job, task, TaskState.DONE)
+                indices.append(task.index)
+                wanted.append(value)
+            else:  # The result has crossed a cancellation.
+                self._out.unwanted.append(value)
+        if indices:
+            job.done += len(indices)
+            self.counts["done"] += len(indices)
+            self.counts["left"] -= len(indices)
+            if not job.closed:
+                job.read_ahead = batching.read_ahead(job, self._workers)
+            self._out.for_callers.append(Deliver(job.id, indices, wanted, place, job.read_ahead))
+            self._remove_if_over(job)
+
+    def fail(self, job: Job, task: Task, failure: Failure, now: float) -> None:
+        """End a task, queued or not, with a failure or a cancellation."""
+        if task.state is TaskState.QUEUED and not job.overflow.pop(task.index, None):
+            queue = job.queues[task.demand]
+            del queue.tasks[task.index]
+            if not queue.tasks:
+                self._tidy(queue, now)
+        self._end(job, task, _final_state(failure))
+        self._report_failure(job, task.index, failure)
+
+    def abort(self, job: Job, failure: Failure, tell_caller: bool = True) -> None:
+        """End all that is left of a job. Those tasks count as cancelled, whatever the cause."""
+        if job.id not in self._jobs:
+            return
+        if tell_caller:
+            self._out.for_callers.append(Abort(job.id, failure))
+        self._count_ended(job, TaskState.CANCELLED, len(job.tasks))
+        for task in list(job.tasks.values()):
+            self._end(job, task, TaskState.CANCELLED)
+        job.overflow.clear()
+        for queue in list(job.waiting.values()):
+            queue.tasks.clear()
+            self._tidy(queue, job.opened)
+        self.close(job)
+
+    def _end(self, job: Job, task: Task, state: TaskState) -> None:
+        transition(task, state)
+        del job.tasks[task.index]
+        if task.doubts:
+            job.doubted -= Counter([task.doubts])
+            self._changed(job)
+
+    def _report_failure(self, job: Job, index: int, failure: Failure) -> None:
+        self._count_ended(job, _final_state(failure), 1)
+        job.early_failures += index < EARLY_FAILURES and failure.cause is not Cause.CANCELLED
+        self._out.for_callers.append(Fail(job.id, index, failure))
+        self._remove_if_over(job)
+
+    def _count_submitted(self, job: Job, tasks: int) -> None:
+        before = job.left
+        job.submitted += tasks
+        self.counts["left"] += job.left - before
+
+    def _count_ended(self, job: Job, state: TaskState, tasks: int) -> None:
+        if state is TaskState.CANCELLED:
+            job.cancelled += tasks
+        else:
+            job.failed += tasks
+        self.counts[state.value] += tasks
+        self.counts["left"] -= tasks
+
+    def _remove_if_over(self, job: Job) -> None:
+        if job.closed and not job.tasks and job.id in self._jobs:
+            del self._jobs[job.id]
+            self.counts["left"] -= job.left
+            self.ended += 1
+
+    def _queue_for(self, job: Job, demand: Demand, now: float) -> TaskQueue:
+        queue = job.queues.get(demand)
+        if queue is None:
+            queue = job.queues[demand] = TaskQueue(job, demand, now, now)
+        job.waiting[demand] = queue
+        return queue
+
+    def _tidy(self, emptied: TaskQueue, now: float) -> None:
+        job = emptied.job
+        del job.waiting[emptied.demand]
+        if not emptied.runners:
+            del job.queues[emptied.demand]
+        while job.overflow and len(job.waiting) < MAX_WAITING_QUEUES:
+            index, task = job.overflow.popitem(False)
+            self._queue_for(job, task.demand, now).tasks[index] = task
+        self._changed(job)
+
+    def _changed(self, job: Job) -> None:
+        self.waiting.update(job)
+        self.revision += 1
+
+
+def _final_state(failure: Failure) -> TaskState:
+    return TaskState.CANCELLED if failure.cause is Cause.CANCELLED else TaskState.FAILED

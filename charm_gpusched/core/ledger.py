@@ -1,18 +1,19 @@
-"""The books: what is free on each host, and whether a bundle fits there."""
+"""What is free on each host, and whether a bundle fits there."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from itertools import combinations
 from math import ceil
+from typing import NamedTuple
 
 from .cluster import Cluster, Device, Host, names_device, names_host
-from .health import GpuHealth, HostHealth
+from .health import GpuHealth, Health, HostHealth
 from .resources import WHOLE, Resources, units
 
 
 @dataclass(frozen=True)
-class Wishes:
+class RetryHints:
     """What a retry wants on top of the task's request."""
 
     avoid: frozenset[str] = frozenset()
@@ -22,7 +23,7 @@ class Wishes:
     fresh_runner: bool = False
 
 
-NO_WISHES = Wishes()
+NO_HINTS = RetryHints()
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,8 @@ class HostAccount:
     free_cpu_units: int
     free_bytes: int
     core_load: dict[int, int] = field(default_factory=dict)
+    runners: int = 0
+    """Those that hold resources here."""
 
     @property
     def free_share(self) -> int:
@@ -77,23 +80,18 @@ class HostAccount:
 
 
 class Ledger:
-    """One set of books.
-
-    The scheduler keeps three over the same health records, and asks each the same question: the
-    live one (does it fit now?), an empty one (will it, once our own tasks end?), and an empty
-    one that is `hopeful` that drains and other people's processes will pass (can it ever?).
-    """
+    """What is booked on each host. Without `gpus` and `hosts`, all are taken to be healthy."""
 
     def __init__(
         self,
         cluster: Cluster,
         gpus: dict[str, GpuHealth] | None = None,
         hosts: dict[str, HostHealth] | None = None,
-        hopeful: bool = False,
+        at_best: bool = False,
     ) -> None:
-        self._hopeful = hopeful
+        self._at_best = at_best
         self.cards = {
-            device.id: CardAccount(device, gpus[device.id] if gpus else GpuHealth(device, 0))
+            device.id: CardAccount(device, gpus[device.id] if gpus else GpuHealth(device))
             for device in cluster.devices
         }
         self.hosts = {
@@ -119,23 +117,23 @@ class Ledger:
         self,
         account: HostAccount,
         bundle: Resources,
-        wishes: Wishes = NO_WISHES,
+        hints: RetryHints = NO_HINTS,
         preferred: Sequence[str] = (),
     ) -> Grant | Lack:
         """The grant that this host could give now, or what it lacks. Nothing is booked."""
         host = account.host
         if not host.worker_pes:
             return Lack.WORKERS
-        cards = self._choose_cards(account, bundle, wishes, preferred)
+        cards = self._choose_cards(account, bundle, hints, preferred)
         if cards is None:
             return Lack.GPUS
         if bundle.cpu_units > max(0, account.free_cpu_units):
             return Lack.CPUS
         if bundle.host_bytes > max(0, account.free_bytes):
             return Lack.MEMORY
-        if not account.health.has_room_for(account.health.working + 1):
+        if not account.health.has_room_for(account.runners + 1):
             return Lack.REAL_MEMORY
-        share = _share(cards[0], bundle, wishes) if cards else 0
+        share = _share(cards[0], bundle, hints) if cards else 0
         devices = tuple([card.device for card in cards])
         return Grant(
             host.name,
@@ -156,13 +154,23 @@ class Ledger:
             and all(self.cards[d.id].free_share >= grant.share for d in grant.devices)
         )
 
+    def book(self, grant: Grant) -> None:
+        """For a runner."""
+        self.take(grant)
+        self.hosts[grant.host].runners += 1
+
+    def unbook(self, grant: Grant) -> None:
+        self.release(grant)
+        self.hosts[grant.host].runners -= 1
+
     def take(self, grant: Grant) -> None:
-        self._book(grant, 1)
+        """Set the amounts aside, to see what else would fit."""
+        self._change(grant, 1)
 
     def release(self, grant: Grant) -> None:
-        self._book(grant, -1)
+        self._change(grant, -1)
 
-    def _book(self, grant: Grant, sign: int) -> None:
+    def _change(self, grant: Grant, sign: int) -> None:
         account = self.hosts[grant.host]
         account.free_cpu_units -= sign * grant.cpu_units
         account.free_bytes -= sign * grant.host_bytes
@@ -179,40 +187,57 @@ class Ledger:
             self._hosts_with_free_cards[grant.host] = account
 
     def _choose_cards(
-        self, account: HostAccount, bundle: Resources, wishes: Wishes, preferred: Sequence[str]
+        self, account: HostAccount, bundle: Resources, hints: RetryHints, preferred: Sequence[str]
     ) -> list[CardAccount] | None:
         pin = None if bundle.device is None else str(bundle.device)
         pinned = [c for c in account.cards if pin is None or names_device(pin, c.device)]
         if not bundle.cards:
             return [] if pin is None or pinned or names_host(pin, account.host.name) else None
         pool = pinned if bundle.cards == 1 else account.cards
-        free = [card for card in pool if self._takes(card, bundle, wishes)]
+        free = [card for card in pool if self._takes(card, bundle, hints)]
         free.sort(key=lambda card: (card.device.id not in preferred, -card.free_share))
         if bundle.cards == 1:
             return free[:1] or None
         sets = [_closest(lead, free, bundle.cards) for lead in free if lead in pinned]
         return max((s for s in sets if len(s) == bundle.cards), key=_connectedness, default=None)
 
-    def _takes(self, card: CardAccount, bundle: Resources, wishes: Wishes) -> bool:
+    def _takes(self, card: CardAccount, bundle: Resources, hints: RetryHints) -> bool:
         health = card.health
-        if card.free_share <= 0 or health.quarantined or card.device.id in wishes.avoid:
+        if card.free_share <= 0 or health.is_quarantined or card.device.id in hints.avoid:
             return False
         if card.device.gpu is None and bundle.needs_real_gpu:
             return False
-        if not self._hopeful and not health.admits(bool(bundle.gpu_bytes)):
+        if not self._at_best and not health.admits(bool(bundle.gpu_bytes)):
             return False
-        room = health.size if self._hopeful else health.room
+        room = health.size if self._at_best else health.room
         return (
-            _share(card, bundle, wishes) <= card.free_share
+            _share(card, bundle, hints) <= card.free_share
             and (not bundle.gpu_bytes or bundle.gpu_bytes + card.booked_bytes <= room)
-            and wishes.card_size <= health.size
-            and wishes.free_bytes <= room
+            and hints.card_size <= health.size
+            and hints.free_bytes <= room
         )
 
 
-def _share(card: CardAccount, bundle: Resources, wishes: Wishes) -> int:
+class Ledgers(NamedTuple):
+    """Three views of one cluster, so that one fit check answers three questions."""
+
+    now: Ledger
+    """Does it fit?"""
+    when_idle: Ledger
+    """Will it, once the pool's own tasks have ended?"""
+    at_best: Ledger
+    """Can it ever, if drains are lifted and other people's processes end?"""
+
+    @classmethod
+    def of(cls, cluster: Cluster, health: Health) -> "Ledgers":
+        gpus = health.gpus
+        now = Ledger(cluster, gpus, health.hosts)
+        return cls(now, Ledger(cluster, gpus), Ledger(cluster, gpus, at_best=True))
+
+
+def _share(card: CardAccount, bundle: Resources, hints: RetryHints) -> int:
     gpu = card.device.gpu
-    if gpu is None or gpu.exclusive_process or wishes.whole_card:
+    if gpu is None or gpu.exclusive_process or hints.whole_card:
         return WHOLE
     return bundle.share_of(gpu.memory)
 

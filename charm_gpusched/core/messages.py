@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, NamedTuple
 
+from .options import JobOptions
 from .readings import GpuReading, MemoryReading
 from .resources import Request
 
@@ -52,27 +53,22 @@ class Failure:
     place: Place | None = None
 
 
-@dataclass(frozen=True)
-class JobSpec:
+@dataclass(frozen=True, kw_only=True)
+class JobSpec(JobOptions):
     function: str
     """A name for messages."""
     program: object = None
     setup: str = ""
     """Equal for jobs whose initializer and initargs are, so that they can share runners."""
-    isolate: bool = True
-    ncores: int | None = None
-    chunksize: int | None = None
-    retries: int = 0
     retry_timeouts: bool = False
-    maxtasksperchild: int | None = None
-    max_failures: int | None = None
     stop_early: bool = False
     """Whether to give up if the first several tasks all fail."""
-    caller_computes: bool = False
-    """Whether the caller may keep the scheduler waiting, so workers should hold a spare task."""
+    prefetch: bool = False
+    """Whether workers hold a spare long task, for when the caller keeps the GIL on PE 0."""
     nesting: int = 0
     total: int | None = None
-    progress: bool = True
+    checkpoint: str | None = None
+    """The directory, for telling people how to resume."""
 
 
 @dataclass(frozen=True)
@@ -138,9 +134,9 @@ class JobCancelled(NamedTuple):
 
 
 class Control(NamedTuple):
-    """A drain, resume or cancel. The `Answer` carries the same ticket."""
+    """A drain, resume or cancel. The `Answer` carries the same `request`; None asks for none."""
 
-    ticket: object
+    request: object
     verb: str
     target: str
     graceful: bool = False
@@ -221,7 +217,7 @@ class Shutdown(NamedTuple):
 # Commands for a worker, each about one runner.
 
 
-class Start(NamedTuple):
+class StartRunner(NamedTuple):
     runner: int
     spec: RunnerSpec
 
@@ -244,7 +240,7 @@ class Feed(NamedTuple):
     """The index, attempt and payload of each."""
     expected: float
     """Seconds that a task should take."""
-    patience: float
+    return_after: float
     """Seconds that one may take before those behind it are returned."""
 
 
@@ -271,7 +267,7 @@ class Proceed(NamedTuple):
     runner: int
 
 
-RunnerCommand = Start | Join | Assign | Feed | Recall | Evict | Stop | Proceed
+RunnerCommand = StartRunner | Join | Assign | Feed | Recall | Evict | Stop | Proceed
 
 
 # Commands for the caller of a job.
@@ -283,7 +279,7 @@ class Deliver(NamedTuple):
     values: Sequence[object]
     """A group's value is a list by rank."""
     place: Place | None
-    appetite: int
+    read_ahead: int
     """How many unfinished tasks keep this job's runners busy."""
 
 
@@ -301,7 +297,7 @@ class Abort(NamedTuple):
 
 
 class Answer(NamedTuple):
-    ticket: object
+    request: object
     ok: bool
     message: str
     pending: bool = False
@@ -312,10 +308,16 @@ class Commands:
     """All that follows from some events, each list in order."""
 
     for_workers: list[tuple[int, RunnerCommand]] = field(default_factory=list)
-    """Each with the worker's PE."""
+    """Each with the worker's address."""
     for_callers: list[Deliver | Fail | Abort] = field(default_factory=list)
     answers: list[Answer] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
     log: list[Mapping[str, Any]] = field(default_factory=list)
     unwanted: list[object] = field(default_factory=list)
     """Results that nobody will get, whose memory can go."""
+
+    def take(self) -> "Commands":
+        """All that has gathered. This object is left empty, for those that write to it."""
+        taken = Commands()
+        taken.__dict__, self.__dict__ = self.__dict__, taken.__dict__
+        return taken

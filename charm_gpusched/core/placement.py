@@ -5,16 +5,17 @@ from collections.abc import Iterator, Sequence
 
 from .cluster import names_device, names_host
 from .health import GpuHealth
-from .ledger import NO_WISHES, Grant, HostAccount, Lack, Ledger, Wishes
+from .ledger import NO_HINTS, Grant, HostAccount, Lack, Ledger, RetryHints
 from .resources import PlacementGroup, Request, Resources
+from .states import GpuState
 from .text import counted, format_size
 
 _BACKTRACKS = 500
-"""Packing is hard in general, so the search gives up after this many second thoughts."""
+"""Packing is hard in general, so the search gives up after backtracking this often."""
 
 
 def place(
-    ledger: Ledger, request: Request, wishes: Wishes = NO_WISHES, like: Ledger | None = None
+    ledger: Ledger, request: Request, hints: RetryHints = NO_HINTS, like: Ledger | None = None
 ) -> list[Grant] | None:
     """One grant for each bundle, all or none. Nothing is booked.
 
@@ -22,11 +23,11 @@ def place(
     """
     if isinstance(request, Resources) and like is None:
         for account in ledger.candidates(request):
-            if isinstance(grant := ledger.fit(account, request, wishes), Grant):
+            if isinstance(grant := ledger.fit(account, request, hints), Grant):
                 return [grant]
         return None
     group = request if isinstance(request, PlacementGroup) else PlacementGroup([request])
-    search = _Search(ledger, group, wishes, like or ledger)
+    search = _Search(ledger, group, hints, like or ledger)
     if group.strategy.endswith("PACK"):
         for account in search.hosts:
             if grants := search.run([account]):
@@ -37,10 +38,12 @@ def place(
 class _Search:
     """Depth first, the hardest bundle first, booking as it goes and unbooking at the end."""
 
-    def __init__(self, ledger: Ledger, group: PlacementGroup, wishes: Wishes, like: Ledger) -> None:
+    def __init__(
+        self, ledger: Ledger, group: PlacementGroup, hints: RetryHints, like: Ledger
+    ) -> None:
         self._ledger = ledger
         self._group = group
-        self._wishes = wishes
+        self._hints = hints
         self._like = like
         self._ranks = sorted(range(len(group.bundles)), key=lambda r: _ease(group.bundles[r]))
         self._booked: list[Grant] = []
@@ -76,7 +79,7 @@ class _Search:
             if self._group.strategy == "STRICT_SPREAD" and used[name]:
                 return
             free = [card.device.id for card in self._like.hosts[name].cards if card.free_share > 0]
-            if isinstance(grant := self._ledger.fit(account, bundle, self._wishes, free), Grant):
+            if isinstance(grant := self._ledger.fit(account, bundle, self._hints, free), Grant):
                 yield grant
 
 
@@ -85,18 +88,18 @@ def _ease(bundle: Resources) -> tuple[float, ...]:
     return bundle.device is None, -gpus, -bundle.gpu_bytes, -bundle.cpu_units, -bundle.host_bytes
 
 
-def why_never(hopeful: Ledger, request: Request) -> str | None:
+def why_never(at_best: Ledger, request: Request) -> str | None:
     """Why a request can never run, with the most that any host has; None if it can."""
-    if place(hopeful, request):
+    if place(at_best, request):
         return None
-    hosts = [account for account in hopeful.hosts.values() if account.host.worker_pes]
-    cards = list(hopeful.cards.values())
+    hosts = [account for account in at_best.hosts.values() if account.host.worker_pes]
+    cards = list(at_best.cards.values())
     for pin in (str(b.device) for b in request.bundles if b.device is not None):
         known = any(names_device(pin, card.device) for card in cards)
-        if not known and not any(names_host(pin, name) for name in hopeful.hosts):
-            listing = ", ".join(hopeful.cards)
+        if not known and not any(names_host(pin, name) for name in at_best.hosts):
+            listing = ", ".join(at_best.cards)
             return f"{request!r} can never run: {pin!r} is none of this run's GPUs ({listing})."
-    working = [[c for c in h.cards if c.device.gpu and not c.health.quarantined] for h in hosts]
+    working = [[c for c in h.cards if c.device.gpu and not c.health.is_quarantined] for h in hosts]
     largest = max((card.health.size for host in working for card in host), default=0)
     most = [
         counted(max(map(len, working)), "GPU") + (f" of {format_size(largest)}" if largest else ""),
@@ -111,16 +114,16 @@ def why_never(hopeful: Ledger, request: Request) -> str | None:
         b.needs_real_gpu for b in request.bundles
     ):
         reason += ". Leave out gpus and gpu_memory to take a CPU worker where there is no GPU"
-    lost = [f"{c.device.id} ({c.health.quarantined})" for c in cards if c.health.quarantined]
+    lost = [f"{c.device.id} ({c.health.fault})" for c in cards if c.health.is_quarantined]
     return reason + (f". Quarantined: {', '.join(lost)}." if lost else ".")
 
 
-def why_not_now(live: Ledger, request: Request, wishes: Wishes) -> str:
+def why_not_now(ledger: Ledger, request: Request, hints: RetryHints) -> str:
     """What a request is waiting for."""
-    fits = [live.fit(h, b, wishes) for b in set(request.bundles) for h in live.hosts.values()]
+    fits = [ledger.fit(h, b, hints) for b in set(request.bundles) for h in ledger.hosts.values()]
     lacks = [lack.value for lack in Lack if lack in fits and lack is not Lack.WORKERS]
-    if wishes.free_bytes:
-        reason = f"waits for a GPU with {format_size(wishes.free_bytes)} free, after others took it"
+    if hints.free_bytes:
+        reason = f"waits for a GPU with {format_size(hints.free_bytes)} free, after others took it"
     elif isinstance(request, PlacementGroup):
         reason = "waits for room for all of its bundles at once"
     elif any(isinstance(fit, Grant) for fit in fits):
@@ -128,7 +131,7 @@ def why_not_now(live: Ledger, request: Request, wishes: Wishes) -> str:
     else:
         reason = f"waits for {' or '.join(lacks)}"
     bundles = [bundle for bundle in request.bundles if bundle.cards]
-    held = [_held_by(card.health, bundles) for card in live.cards.values()] if bundles else []
+    held = [_held_by(card.health, bundles) for card in ledger.cards.values()] if bundles else []
     details = [detail for detail in held if detail]
     more = f"; and {len(details) - 8} more" if len(details) > 8 else ""
     return f"{request!r} {reason}" + (f": {'; '.join(details[:8])}{more}" if details else "")
@@ -136,10 +139,10 @@ def why_not_now(live: Ledger, request: Request, wishes: Wishes) -> str:
 
 def _held_by(health: GpuHealth, bundles: list[Resources]) -> str | None:
     name = health.device.id
-    if health.state == "drained":
+    if health.state is GpuState.DRAINED:
         return f"{name} is drained (undo with `charm-gpusched resume {name}`)"
-    if health.state != "usable":
-        return f"{name} is {health.state} ({health.reason})"
+    if health.state is not GpuState.USABLE:
+        return f"{name} is {health.state.value} ({health.reason})"
     if any(health.room < bundle.gpu_bytes <= health.size for bundle in bundles):
         return f"{name} has only {format_size(health.room)} that others do not use"
     return None

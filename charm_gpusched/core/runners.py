@@ -1,46 +1,57 @@
-"""The runners of the whole run: starting, reusing and stopping them.
+"""The owner of the run's runners and of their bookings: it starts, reuses and stops them.
 
-A runner that works holds a grant in the ledger. An idle one holds none, but its process may
-still hold memory, so a new runner starts only when those in its way have really gone.
+An idle runner books nothing, but its process may still hold memory. So a new runner starts only
+when the idle ones in its way have really exited.
 """
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import count, islice
 
+from . import batching
 from .health import LOCKING_POLICIES
-from .jobs import Lane, Task
+from .jobs import Jobs
 from .ledger import Grant, Ledger
 from .messages import (
     Assign,
     Commands,
+    Evict,
     Failure,
+    Feed,
+    Join,
     Place,
+    Proceed,
     Rank,
+    Recall,
     RunnerCommand,
     RunnerSpec,
-    Start,
+    StartRunner,
     Stop,
 )
+from .multimap import MultiMap
 from .resources import WHOLE
+from .states import RunnerState, transition
+from .tasks import Job, Task, TaskQueue
+
+_WARM_CANDIDATES = 8
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Runner:
     id: int
-    pe: int
+    worker: int
+    """The address of the worker that supervises it, which means nothing to the core."""
     grant: Grant
     place: Place
     setup: str
     isolated: bool
     started: float
-    lane: Lane | None = None
-    """None while it is idle."""
-    job: int | None = None
-    """Whose program it has."""
+    state: RunnerState = RunnerState.PENDING
+    queue: TaskQueue | None = None
+    """The one that it serves, for as long as it has resources."""
+    loaded_job: int | None = None
     tasks: dict[int, Task] = field(default_factory=dict)
     """By index, in the order in which they run."""
     gang: Gang | None = None
@@ -49,28 +60,29 @@ class Runner:
     turn_began: float = 0
     tasks_run: int = 0
     warm_up_seconds: float = 0
-    held_up: bool = True
-    """Set while more tasks would only wait: until it has proved itself by ending one."""
-    suspended: bool = False
-    stopping: bool = False
-    stopped_because: str = ""
-    retiring: bool = False
-    """To be stopped once it has no task."""
+    may_prefetch: bool = False
+    """False from its start, or from returning tasks, until it next ends one."""
+    stop_reason: str = ""
     blockers: set[Runner] = field(default_factory=set)
-    unsent: list[RunnerCommand] = field(default_factory=list)
+    held_commands: list[RunnerCommand] = field(default_factory=list)
+    """While it is pending: whom it waits for, and what it will be sent then."""
+
+    def __repr__(self) -> str:
+        return f"runner {self.id} on {self.place}"
 
     @property
     def first_task(self) -> Task | None:
         return next(iter(self.tasks.values()), None)
 
     @property
-    def is_idle(self) -> bool:
-        return self.lane is None and not self.stopping
+    def has_begun(self) -> bool:
+        """Whether its worker has been sent a task for it."""
+        return not self.held_commands and (self.gang is None or self.gang.joined)
 
     @property
-    def leads(self) -> bool:
-        """A group has several runners for one task; this is true of one of them."""
-        return self.gang is None or self is self.gang.runners[0]
+    def is_alone(self) -> bool:
+        """Whether no other rank of its group holds resources. A group counts as one task."""
+        return self.gang is None or not any(r.queue for r in self.gang.runners if r is not self)
 
 
 @dataclass(eq=False)
@@ -80,21 +92,34 @@ class Gang:
     task: Task
     runners: list[Runner] = field(default_factory=list)
     offers: dict[Runner, object] = field(default_factory=dict)
+    joined: bool = False
     results: dict[Runner, object] = field(default_factory=dict)
     failures: dict[Runner, Failure] = field(default_factory=dict)
     interrupted: bool = False
 
 
-class Fleet:
-    def __init__(self, ledger: Ledger, out: Commands) -> None:
-        self.out = out
-        self.runners: dict[int, Runner] = {}
-        self.stillborn: list[Runner] = []
-        """Stopped before they were started, so no worker will report their exit."""
+class Runners:
+    def __init__(self, ledger: Ledger, jobs: Jobs, out: Commands) -> None:
+        self.revision = 0
+        """Goes up with each change that may let a task start."""
+        self.resuming: list[Runner] = []
+        self.with_backlog: MultiMap[TaskQueue, Runner] = MultiMap()
+        """Those that hold prefetched tasks, and have not been asked to return them."""
+        self._never_started: list[Runner] = []
         self._ledger = ledger
+        self._jobs = jobs
+        self._out = out
         self._ids = count(1)
-        self._by_host: defaultdict[str, dict[Runner, None]] = defaultdict(dict)
-        self._idle_by_setup: defaultdict[str, dict[Runner, None]] = defaultdict(dict)
+        self._by_id: dict[int, Runner] = {}
+        self._by_host: MultiMap[str, Runner] = MultiMap()
+        self._by_job: MultiMap[Job, Runner] = MultiMap()
+        self._idle_by_setup: MultiMap[str, Runner] = MultiMap()
+
+    def __getitem__(self, runner_id: int) -> Runner:
+        return self._by_id[runner_id]
+
+    def __iter__(self) -> Iterator[Runner]:
+        return iter(self._by_id.values())
 
     def on_host(self, host: str) -> list[Runner]:
         return list(self._by_host[host])
@@ -103,136 +128,275 @@ class Fleet:
         host = self._ledger.cards[device].device.host
         return [runner for runner in self._by_host[host] if device in runner.place.devices]
 
+    def of_job(self, job: Job) -> list[Runner]:
+        return list(self._by_job[job])
+
     def idle(self) -> list[Runner]:
-        return [runner for runners in self._idle_by_setup.values() for runner in runners]
+        return [runner for setup in self._idle_by_setup for runner in self._idle_by_setup[setup]]
 
     def warm(self, setup: str) -> Iterator[Runner]:
         """A few idle runners that have run this initializer, the most recently used first."""
-        return islice(reversed(self._idle_by_setup.get(setup, {})), 8)
+        return islice(self._idle_by_setup.newest_first(setup), _WARM_CANDIDATES)
 
-    def hire(self, lane: Lane, grant: Grant, now: float, rank: Rank | None = None) -> Runner:
-        """Book the grant and put a runner on the lane: a warm one if it suits, else a new one."""
-        self.book(grant)
-        neighbours = self.on_host(grant.host)
-        reusable = rank is None and not lane.demand.wishes.fresh_runner
-        runner = next((r for r in neighbours if reusable and _suits(r, lane, grant)), None)
+    # Taking a queue on, and leaving it.
+
+    def start(self, queue: TaskQueue, grant: Grant, now: float) -> Runner:
+        """Give a queue's first task to a warm runner if one suits, and else to a new one."""
+        self._ledger.book(grant)
+        neighbours = self._by_host[grant.host]
+        runner = next((other for other in neighbours if _suits(other, queue, grant)), None)
         if runner is None:
-            runner = self._spawn(lane, grant, now, rank, neighbours)
+            runner = self._create(queue.job, grant, now)
         else:
-            self._leave_idle(runner)
-        changed = runner.job != lane.job.id or runner.grant.cores != grant.cores
-        runner.grant, runner.lane, runner.job = grant, lane, lane.job.id
-        runner.turn_began = now
-        lane.runners[runner] = None
-        if changed and rank is None:
-            self.assign(runner)
+            self._move(runner, RunnerState.BUSY)
+        is_loaded = runner.loaded_job == queue.job.id and runner.grant.cores == grant.cores
+        self._attach(runner, queue, grant, now)
+        if not is_loaded:
+            self._load(runner, queue.job)
+        self.feed(runner, 1, now)
         return runner
 
-    def assign(self, runner: Runner) -> None:
-        assert runner.lane is not None
-        job = runner.lane.job
-        self.send(runner, Assign(runner.id, job.id, job.spec.program, runner.grant.cores))
+    def start_gang(self, queue: TaskQueue, grants: Sequence[Grant], mpi: bool, now: float) -> None:
+        """The ranks are sent their task once all have started."""
+        gang = Gang(queue.tasks[queue.first_index])
+        spans_hosts = len({grant.host for grant in grants}) > 1
+        for number, grant in enumerate(grants):
+            self._ledger.book(grant)
+            rank = Rank(number, len(grants), mpi, spans_hosts)
+            runner = self._create(queue.job, grant, now, rank)
+            runner.gang, runner.since, runner.loaded_job = gang, now, queue.job.id
+            runner.tasks[gang.task.index] = gang.task
+            gang.runners.append(runner)
+            self._attach(runner, queue, grant, now)
+        self._jobs.take(queue, 1, now)
 
-    def dismiss(self, runner: Runner, now: float) -> None:
-        """Take a runner off its lane and give its grant back."""
-        lane, runner.lane = runner.lane, None
-        assert lane is not None
-        if not runner.suspended:
-            self.unbook(runner.grant)
-        for runners in lane.runners, lane.hungry, lane.stocked:
-            runners.pop(runner, None)
-        lane.unserved_since = runner.since = now
-        lane.job.tidy(lane, now)
-        if not runner.stopping:
-            self._idle_by_setup[runner.setup][runner] = None
+    def note_offer(self, runner: Runner, offer: object) -> None:
+        gang = runner.gang
+        assert gang is not None and runner.queue is not None
+        gang.offers[runner] = offer
+        if all(rank in gang.offers and rank.state is RunnerState.BUSY for rank in gang.runners):
+            gang.joined = True
+            task, offers = gang.task, [gang.offers[rank] for rank in gang.runners]
+            for rank in gang.runners:
+                self._send(rank, Join(rank.id, offers))
+                self._load(rank, runner.queue.job)
+                self._send(rank, Feed(rank.id, [(task.index, task.attempt, task.payload)], 0, 0))
 
-    def book(self, grant: Grant) -> None:
-        self._ledger.take(grant)
-        self._ledger.hosts[grant.host].health.working += 1
+    def make_idle(self, runner: Runner, now: float) -> None:
+        self._detach(runner, now)
+        self._move(runner, RunnerState.IDLE)
 
-    def unbook(self, grant: Grant) -> None:
-        self._ledger.release(grant)
-        self._ledger.hosts[grant.host].health.working -= 1
+    def suspend(self, runner: Runner) -> None:
+        assert runner.queue is not None
+        self._move(runner, RunnerState.SUSPENDED)
+        self._ledger.unbook(runner.grant)
+        self._jobs.count_active(runner.queue.job, -1)
 
-    def send(self, runner: Runner, command: RunnerCommand) -> None:
-        if runner.unsent or runner.blockers:
-            runner.unsent.append(command)
+    def ask_to_resume(self, runner: Runner) -> None:
+        self._move(runner, RunnerState.RESUMING)
+        self.resuming.append(runner)
+
+    def resume(self, runner: Runner) -> None:
+        assert runner.queue is not None
+        self._move(runner, RunnerState.BUSY)
+        self.resuming.remove(runner)
+        self._ledger.book(runner.grant)
+        self._jobs.count_active(runner.queue.job, 1)
+        self._send(runner, Proceed(runner.id))
+
+    # Its tasks.
+
+    def feed(self, runner: Runner, count: int, now: float) -> None:
+        queue = runner.queue
+        assert queue is not None
+        if not runner.tasks:
+            runner.since = now
+        batch = []
+        for task in self._jobs.take(queue, count, now):
+            runner.tasks[task.index] = task
+            batch.append((task.index, task.attempt, task.payload))
+        if len(runner.tasks) > 1:
+            self.with_backlog.add(queue, runner)
+        job = queue.job
+        expected, return_after = job.task_seconds or 0, batching.return_after(job)
+        self._send(runner, Feed(runner.id, batch, expected, return_after))
+
+    def take_ended(
+        self, runner: Runner, indices: Sequence[int], seconds: float, now: float
+    ) -> list[Task]:
+        """The tasks whose attempts have ended there, after `seconds` in all."""
+        if not runner.tasks_run:
+            runner.warm_up_seconds = now - runner.started - seconds
+        runner.tasks_run += len(indices)
+        runner.since = now
+        runner.may_prefetch = True
+        return self._take(runner, indices)
+
+    def take_returned(self, runner: Runner, indices: Sequence[int]) -> list[Task]:
+        runner.may_prefetch = False
+        return self._take(runner, indices)
+
+    def recall(self, runner: Runner) -> None:
+        """Ask for its prefetched tasks back."""
+        if runner.queue and runner in self.with_backlog[runner.queue]:
+            self.with_backlog.discard(runner.queue, runner)
+            runner.may_prefetch = False
+            self._send(runner, Recall(runner.id))
+
+    def evict(self, runner: Runner, indices: Sequence[int]) -> None:
+        """Get cancelled tasks out of a runner."""
+        if runner.gang or not runner.has_begun:
+            self.interrupt(runner, "the task was cancelled")
         else:
-            self.out.for_workers.append((runner.pe, command))
+            self._send(runner, Evict(runner.id, frozenset(indices)))
+
+    def note_rank_result(self, runner: Runner, value: object) -> list[object] | None:
+        """The group's results by rank, once it has all. Its runners are then stopped."""
+        gang = runner.gang
+        assert gang is not None
+        gang.results[runner] = value
+        if len(gang.results) < len(gang.runners):
+            return None
+        for rank in gang.runners:
+            self.stop(rank, kill=False)
+        return [gang.results.pop(rank) for rank in gang.runners]
+
+    def note_rank_failure(self, runner: Runner, failure: Failure) -> None:
+        assert runner.gang is not None
+        runner.gang.failures[runner] = failure
+        self.interrupt(runner, "another rank failed")
+
+    # Its end.
+
+    def interrupt(self, runner: Runner, reason: str) -> None:
+        """Kill a runner, and its whole group, through no fault of its task."""
+        if gang := runner.gang:
+            gang.interrupted |= not gang.failures
+        for member in gang.runners if gang else [runner]:
+            member.stop_reason = member.stop_reason or reason
+            self.stop(member)
 
     def stop(self, runner: Runner, kill: bool = True) -> None:
-        """Ask a runner to go. It keeps its grant and its tasks until it has."""
-        if runner.stopping:
-            if kill and not runner.unsent:
-                self.send(runner, Stop(runner.id, kill))
-            return
-        self._leave_idle(runner)
-        runner.stopping = True
-        if runner.unsent:
-            self.stillborn.append(runner)
-        else:
-            self.send(runner, Stop(runner.id, kill))
+        state = runner.state
+        if state is RunnerState.PENDING:
+            self._never_started.append(runner)
+            self._move(runner, RunnerState.STOPPING)
+        elif state is RunnerState.STOPPING:
+            if kill and not runner.held_commands:
+                self._send(runner, Stop(runner.id, kill))
+        elif state is not RunnerState.EXITED:
+            self._move(runner, RunnerState.STOPPING)
+            self._send(runner, Stop(runner.id, kill))
 
-    def forget(self, runner: Runner) -> None:
-        """The runner has gone: start those that were waiting for that."""
-        self._leave_idle(runner)
-        runner.stopping = True
-        del self.runners[runner.id]
-        del self._by_host[runner.grant.host][runner]
+    def take_never_started(self) -> list[Runner]:
+        """Those that were stopped while pending, so that no worker will report their exit."""
+        taken, self._never_started = self._never_started, []
+        return taken
+
+    def remove(self, runner: Runner, now: float) -> list[Task]:
+        """It has exited. Gives the tasks that it still held, and starts who waited for this."""
+        tasks = self._take(runner, list(runner.tasks))
+        if runner.queue:
+            self._detach(runner, now)
+        self._move(runner, RunnerState.EXITED)
+        del self._by_id[runner.id]
+        self._by_host.discard(runner.grant.host, runner)
         for other in self._by_host[runner.grant.host]:
-            other.blockers.discard(runner)
-            if other.unsent and not other.blockers and not other.stopping:
-                self.out.for_workers += [(other.pe, command) for command in other.unsent]
-                other.unsent.clear()
+            if other.state is RunnerState.PENDING:
+                other.blockers.discard(runner)
+                self._launch_if_clear(other)
+        return tasks
 
-    def _leave_idle(self, runner: Runner) -> None:
-        if runner.is_idle:
-            idle = self._idle_by_setup[runner.setup]
-            del idle[runner]
-            if not idle:
-                del self._idle_by_setup[runner.setup]
+    def _move(self, runner: Runner, state: RunnerState) -> None:
+        if runner.state is RunnerState.IDLE:
+            self._idle_by_setup.discard(runner.setup, runner)
+        transition(runner, state)
+        if state is RunnerState.IDLE:
+            self._idle_by_setup.add(runner.setup, runner)
+        self.revision += 1
 
-    def _spawn(
-        self, lane: Lane, grant: Grant, now: float, rank: Rank | None, neighbours: list[Runner]
-    ) -> Runner:
-        spec = lane.job.spec
-        account = self._ledger.hosts[grant.host]
-        if grant.devices:
-            pe = grant.devices[0].pe
+    def _attach(self, runner: Runner, queue: TaskQueue, grant: Grant, now: float) -> None:
+        runner.queue, runner.grant, runner.turn_began = queue, grant, now
+        self._by_job.add(queue.job, runner)
+        self._jobs.count_runner(queue, 1, now)
+        self._jobs.count_active(queue.job, runner.is_alone)
+
+    def _detach(self, runner: Runner, now: float) -> None:
+        queue = runner.queue
+        assert queue is not None
+        runner.queue, runner.since = None, now
+        self._ledger.unbook(runner.grant)
+        self._by_job.discard(queue.job, runner)
+        self._jobs.count_runner(queue, -1, now)
+        self._jobs.count_active(queue.job, -runner.is_alone)
+
+    def _take(self, runner: Runner, indices: Sequence[int]) -> list[Task]:
+        had_backlog = len(runner.tasks) > 1
+        tasks = [runner.tasks.pop(index) for index in indices]
+        if had_backlog and len(runner.tasks) <= 1 and runner.queue:
+            self.with_backlog.discard(runner.queue, runner)
+        return tasks
+
+    def _load(self, runner: Runner, job: Job) -> None:
+        runner.loaded_job = job.id
+        self._send(runner, Assign(runner.id, job.id, job.spec.program, runner.grant.cores))
+
+    def _send(self, runner: Runner, command: RunnerCommand) -> None:
+        if runner.held_commands:
+            runner.held_commands.append(command)
         else:
-            taken = [runner.pe for runner in neighbours]
-            pe = min(reversed(account.host.worker_pes), key=taken.count)
-        gpus = [device.gpu for device in grant.devices if device.gpu]
-        place = Place(grant.host, grant.device_ids, tuple(gpu.index for gpu in gpus))
-        runner = Runner(next(self._ids), pe, grant, place, spec.setup, spec.isolate, now)
+            self._out.for_workers.append((runner.worker, command))
 
-        resting = [other for other in neighbours if other.lane is None]
-        cramped = sum(other.grant.host_bytes for other in resting) > account.free_bytes
-        runner.blockers = {o for o in resting if _competes(o.grant, grant, cramped)}
-        for other in resting:
-            if other in runner.blockers:
-                self.stop(other, kill=False)
-        self.runners[runner.id] = runner
-        self._by_host[grant.host][runner] = None
-        runner_spec = RunnerSpec(
-            place,
-            tuple(gpu.uuid for gpu in gpus),
-            tuple(grant.devices[0].cuda_names[gpu.uuid] for gpu in gpus),
-            grant.share / WHOLE,
-            grant.cores,
-            grant.threads,
-            spec.isolate,
-            any(device.policy in LOCKING_POLICIES for device in grant.devices),
-            rank,
+    def _launch_if_clear(self, runner: Runner) -> None:
+        if not runner.blockers:
+            self._move(runner, RunnerState.BUSY)
+            self._out.for_workers += [(runner.worker, held) for held in runner.held_commands]
+            runner.held_commands.clear()
+
+    def _create(self, job: Job, grant: Grant, now: float, rank: Rank | None = None) -> Runner:
+        account, neighbours = self._ledger.hosts[grant.host], self.on_host(grant.host)
+        if grant.devices:
+            worker = grant.devices[0].pe
+        else:
+            taken = [runner.worker for runner in neighbours]
+            worker = min(reversed(account.host.worker_pes), key=taken.count)
+        spec = _runner_spec(grant, job.spec.isolate, rank)
+        runner = Runner(
+            next(self._ids), worker, grant, spec.place, job.spec.setup, spec.isolate, now
         )
-        self.send(runner, Start(runner.id, runner_spec))
+        runner.held_commands.append(StartRunner(runner.id, spec))
+        unbooked = [other for other in neighbours if other.queue is None]
+        lacks_memory = sum(other.grant.host_bytes for other in unbooked) > account.free_bytes
+        for other in unbooked:
+            if _is_in_the_way(other.grant, grant, lacks_memory):
+                runner.blockers.add(other)
+                self.stop(other, kill=False)
+        self._by_id[runner.id] = runner
+        self._by_host.add(grant.host, runner)
+        self._launch_if_clear(runner)
         return runner
 
 
-def _suits(runner: Runner, lane: Lane, grant: Grant) -> bool:
-    spec = lane.job.spec
+def _runner_spec(grant: Grant, isolate: bool, rank: Rank | None) -> RunnerSpec:
+    gpus = [device.gpu for device in grant.devices if device.gpu]
+    return RunnerSpec(
+        Place(grant.host, grant.device_ids, tuple(gpu.index for gpu in gpus)),
+        tuple(gpu.uuid for gpu in gpus),
+        tuple(grant.devices[0].cuda_names[gpu.uuid] for gpu in gpus),
+        grant.share / WHOLE,
+        grant.cores,
+        grant.threads,
+        isolate,
+        any(device.policy in LOCKING_POLICIES for device in grant.devices),
+        rank,
+    )
+
+
+def _suits(runner: Runner, queue: TaskQueue, grant: Grant) -> bool:
+    spec = queue.job.spec
     return (
-        runner.is_idle
+        runner.state is RunnerState.IDLE
+        and not queue.demand.hints.fresh_runner
         and (runner.setup, runner.isolated) == (spec.setup, spec.isolate)
         and (runner.grant.share, runner.grant.threads) == (grant.share, grant.threads)
         and runner.place.devices == grant.device_ids
@@ -240,9 +404,9 @@ def _suits(runner: Runner, lane: Lane, grant: Grant) -> bool:
     )
 
 
-def _competes(resting: Grant, new: Grant, memory_is_cramped: bool) -> bool:
-    if memory_is_cramped and resting.host_bytes:
+def _is_in_the_way(idle: Grant, new: Grant, host_lacks_memory: bool) -> bool:
+    if host_lacks_memory and idle.host_bytes:
         return True
-    if not resting.devices and not new.devices:
+    if not idle.devices and not new.devices:
         return True  # Or runners without a GPU would pile up, one for each shape ever asked for.
-    return not set(resting.device_ids).isdisjoint(new.device_ids)
+    return not set(idle.device_ids).isdisjoint(new.device_ids)

@@ -1,104 +1,129 @@
 """The core's state as plain data. docs/run-records.md describes the fields."""
 
+import functools
 from collections import Counter, defaultdict
+from itertools import islice
 from typing import Any
 
 from .dispatch import Dispatcher
-from .health import GpuHealth
-from .jobs import Job
+from .health import GpuHealth, Health
+from .jobs import Jobs
+from .ledger import Ledger
 from .placement import why_not_now
-from .state import State
+from .runners import Runners
+from .states import GpuState
+from .tasks import Job
 
 _REASONS_PER_JOB = 3
 
-
-def describe(state: State, dispatcher: Dispatcher, now: float) -> dict[str, Any]:
-    running: dict[str, dict[str, Any]] = {}
-    running_per_job: Counter[int] = Counter()
-    tasks_on: defaultdict[str, list[str]] = defaultdict(list)
-    busy_now: defaultdict[str, float] = defaultdict(float)
-    for runner in state.fleet.runners.values():
-        task = runner.first_task
-        if task is None or runner.lane is None:
-            continue
-        job = runner.lane.job
-        name = f"{job.id}.{task.index}"
-        if name not in running:
-            running_per_job[job.id] += job.is_live(task)
-            running[name] = {"task": name, "function": job.spec.function, "gpus": []}
-            running[name] |= {"host": runner.place.host, "attempt": task.attempt}
-            running[name] |= {"seconds": now - runner.since}
-        running[name]["gpus"] += runner.place.devices
-        for device in runner.place.devices:
-            tasks_on[device].append(name)
-            busy_now[device] = max(busy_now[device], now - runner.since)
-
-    jobs = [_job(job, running_per_job[job.id], now) for job in state.jobs.values() if job.tasks]
-    elapsed = max(now - state.started, 1e-9)
-    return {
-        "tasks": {
-            "queued": sum(job["queued"] for job in jobs),
-            "running": len(running),
-            "done": state.done,
-            "restored": state.restored,
-            "failed": state.failed,
-            "retries": state.retries,
-        },
-        "gpus": [
-            _gpu(gpu, tasks_on[name], min(1, (gpu.busy_seconds + busy_now[name]) / elapsed))
-            for name, gpu in state.gpus.items()
-        ],
-        "running": list(running.values()),
-        "jobs": jobs,
-        "waiting": [row for job in state.jobs.values() for row in _waits(job, state, dispatcher)],
-    }
+Row = dict[str, Any]
 
 
-def _job(job: Job, running: int, now: float) -> dict[str, Any]:
-    total = job.spec.total
-    left = len(job.tasks) if total is None else total - job.done - job.failed
+class StatusView:
+    def __init__(
+        self,
+        jobs: Jobs,
+        runners: Runners,
+        health: Health,
+        ledger: Ledger,
+        dispatcher: Dispatcher,
+        started: float,
+    ) -> None:
+        self._jobs = jobs
+        self._runners = runners
+        self._health = health
+        self._ledger = ledger
+        self._dispatcher = dispatcher
+        self._started = started
+
+    def describe(self, now: float, most_jobs: int | None) -> Row:
+        """`most_jobs` bounds the cost, for a status that is written several times a second."""
+        running, per_job = self._running(now)
+        tasks_on: defaultdict[str, list[Row]] = defaultdict(list)
+        for row in running:
+            for name in row["gpus"]:
+                tasks_on[name].append(row)
+        listed = list(islice((job for job in self._jobs if job.tasks), most_jobs))
+        counts, elapsed = self._jobs.counts, max(now - self._started, 1e-9)
+        ended = "done", "restored", "failed", "cancelled", "retries"
+        return {
+            "tasks": {
+                "queued": counts["left"] - per_job.total(),
+                "running": len(running),
+                **{name: counts[name] for name in ended},
+            },
+            "gpus": [_gpu(gpu, tasks_on[name], elapsed) for name, gpu in self._health.gpus.items()],
+            "running": running,
+            "jobs": [_job(job, per_job[job.id], now) for job in listed],
+            "more_jobs": len(self._jobs) - len(listed) if len(listed) == most_jobs else 0,
+            "waiting": self._waits(listed, now),
+        }
+
+    def _running(self, now: float) -> tuple[list[Row], Counter[int]]:
+        rows: dict[str, Row] = {}
+        per_job: Counter[int] = Counter()
+        for runner in self._runners:
+            task = runner.first_task
+            if task is None or runner.queue is None:
+                continue
+            job = runner.queue.job
+            name = f"{job.id}.{task.index}"
+            if name not in rows:
+                per_job[job.id] += not task.has_ended
+                rows[name] = {"task": name, "function": job.spec.function, "gpus": []}
+                rows[name] |= {"host": runner.place.host, "attempt": task.attempt}
+                rows[name] |= {"seconds": now - runner.since}
+            rows[name]["gpus"] += runner.place.devices
+        return list(rows.values()), per_job
+
+    def _waits(self, jobs: list[Job], now: float) -> list[Row]:
+        explain = functools.cache(functools.partial(why_not_now, self._ledger))
+        return [
+            {
+                "job": job.id,
+                "function": job.spec.function,
+                "tasks": len(queue.tasks),
+                "reason": explain(queue.demand.request, self._dispatcher.hints_for(queue, now))
+                if job.is_below_ncores
+                else f"ncores={job.spec.ncores} caps the tasks that run at once",
+            }
+            for job in jobs
+            for queue in job.waiting_in_order()[:_REASONS_PER_JOB]
+        ]
+
+
+def _job(job: Job, running: int, now: float) -> Row:
     return {
         "id": job.id,
         "function": job.spec.function,
-        "total": total,
+        "total": job.spec.total,
         "done": job.done,
         "restored": job.restored,
         "failed": job.failed,
-        "queued": left - running,
+        "cancelled": job.cancelled,
+        "queued": job.left - running,
         "running": running,
         "seconds": now - job.opened,
         "progress": job.spec.progress,
+        "checkpoint": job.spec.checkpoint,
     }
 
 
-def _gpu(health: GpuHealth, tasks: list[str], busy_share: float) -> dict[str, Any]:
+def _gpu(health: GpuHealth, running: list[Row], elapsed: float) -> Row:
     gpu, reading = health.device.gpu, health.latest
-    state = health.state
-    if state == "usable" or (state == "occupied" and tasks):
-        state = "busy" if tasks else "idle"
+    state = health.state.value
+    if health.state is GpuState.USABLE or (health.state is GpuState.OCCUPIED and running):
+        state = "busy" if running else "idle"
+    busy_seconds = health.busy_seconds + max((row["seconds"] for row in running), default=0)
     return {
         "id": health.device.id,
         "uuid": gpu and gpu.uuid,
         "name": gpu.name if gpu else "CPU worker",
         "state": state,
         "reason": health.reason,
-        "tasks": tasks,
+        "tasks": [row["task"] for row in running],
         "memory_used": None if reading.free is None else max(0, health.size - reading.free),
         "memory_total": health.size or None,
         "utilization": reading.utilization,
-        "busy_share": busy_share,
+        "busy_share": min(1, busy_seconds / elapsed),
     }
-
-
-def _waits(job: Job, state: State, dispatcher: Dispatcher) -> list[dict[str, Any]]:
-    return [
-        {
-            "job": job.id,
-            "function": job.spec.function,
-            "tasks": len(lane.queue),
-            "reason": why_not_now(state.live, lane.demand.request, dispatcher.wishes(lane))
-            if job.wants_runners
-            else f"ncores={job.spec.ncores} caps the tasks that run at once",
-        }
-        for lane in job.waiting_in_order()[:_REASONS_PER_JOB]
-    ]

@@ -20,6 +20,9 @@ _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ct
 _libc.munmap.argtypes = [ctypes.c_ssize_t, ctypes.c_size_t]
 _libc.madvise.argtypes = [ctypes.c_ssize_t, ctypes.c_size_t, ctypes.c_int]
 _MFD_CLOEXEC, _MADV_POPULATE_READ = 1, 22
+_MOST_MAPPINGS = 16_000
+"""A quarter of Linux's usual vm.max_map_count. At that limit, malloc itself starts to fail."""
+_mapped: set[int] = set()
 
 
 class BlobId(NamedTuple):
@@ -84,7 +87,9 @@ def write_all(descriptor: int, data: Buffer) -> None:
 
 def map_file(descriptor: int, size: int, writable: bool) -> memoryview:
     access = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
-    address = _libc.mmap(None, size, access, mmap.MAP_PRIVATE, descriptor, 0)
+    address = -1
+    if len(_mapped) < _MOST_MAPPINGS:
+        address = _libc.mmap(None, size, access, mmap.MAP_PRIVATE, descriptor, 0)
     if address == -1:  # Out of mappings: a copy will do.
         with open(f"/proc/self/fd/{descriptor}", "rb") as file:
             view = memoryview(bytearray(file.read()))
@@ -92,6 +97,12 @@ def map_file(descriptor: int, size: int, writable: bool) -> memoryview:
         # One call instead of a fault every few pages. Older kernels just refuse it.
         _libc.madvise(address, size, _MADV_POPULATE_READ)
         region = (ctypes.c_char * size).from_address(address)
-        weakref.finalize(region, _libc.munmap, address, size).atexit = False
+        _mapped.add(address)
+        weakref.finalize(region, _unmap, address, size).atexit = False
         view = memoryview(region).cast("B")
     return view if writable else view.toreadonly()
+
+
+def _unmap(address: int, size: int) -> None:
+    _mapped.discard(address)
+    _libc.munmap(address, size)

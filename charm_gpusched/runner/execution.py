@@ -4,14 +4,14 @@ import functools
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, Literal, NoReturn
+from typing import Any, Literal, NamedTuple, NoReturn
 
 from ..core.errors import GpuSchedError, SerializationError, TaskCrashedError
 from ..core.messages import Cause, Failure
 from . import context, failures
 from .blobs import Blob, BlobId
 from .context import Context
-from .serialize import Packed, Payload, pack, unpack
+from .serialize import Packed, Parcel, Payload, pack, unpack
 
 CallStyle = Literal["item", "star", "apply", "pair"]
 
@@ -26,6 +26,13 @@ class Program:
     setup_key: str = ""
     nesting: int = 0
     timeout: float | None = None
+    is_mixed: bool = False
+    """Whether items may bring other functions, so that this one's failure is not the job's."""
+
+
+class _Function(NamedTuple):
+    call: Callable[[Any], Any]
+    retry_on: tuple[type[BaseException], ...] = ()
 
 
 class Executor:
@@ -38,42 +45,47 @@ class Executor:
         self._shared: dict[BlobId, Any] = {}
         self._job = 0
         self._used_by_function: set[BlobId] = set()
-        self._call: Callable[[Any], Any] = _freed
-        self._retry_on: tuple[type[BaseException], ...] = ()
+        self._function: _Function | Failure = _Function(_freed)
+        self._style: CallStyle = "item"
+        self._own_function: tuple[bytes, _Function | Failure] | None = None
+        """The last that an item brought."""
 
     def load(self, job: int, program: Program) -> Failure | None:
         context.current = self.base, job, -1, 0, None
-        doing = "the function cannot be loaded: "
-        try:
-            function, self._retry_on = self._open(program.function)
-            if not self._initialised:
-                doing = "the initializer failed: "
+        self._style, self._own_function = program.style, None
+        cause = Cause.ERROR if program.is_mixed else Cause.SETUP
+        self._function = self._open_function(program.function, cause)
+        if isinstance(self._function, Failure) and self._function.cause.spoils_runner:
+            return self._function
+        if not self._initialised:
+            try:
                 initializer, arguments = self._open(program.setup) if program.setup else (None, ())
                 self._cap_torch()
                 if initializer is not None:
                     self.base = replace(self.base, state=initializer(*arguments))
-        except BaseException as error:
-            return failures.from_exception(error, Cause.SETUP, doing)
+            except BaseException as error:
+                return failures.from_exception(error, Cause.SETUP, "the initializer failed: ")
         self._initialised = True
         self._job = job
         self._used_by_function = {blob for blob, _ in getattr(program.function, "shared", ())}
-        style = program.style
-        self._call = function if style == "item" else functools.partial(_STYLES[style], function)
         return None
 
     def run(self, index: int, attempt: int, payload: Payload) -> bytes | Packed | Failure:
         directory = None if isinstance(payload, bytes) else payload.directory
         context.current = self.base, self._job, index, attempt, directory
+        function = self._function if isinstance(payload, bytes) else self._function_for(payload)
+        if isinstance(function, Failure):
+            return function
         try:
             item = self._open(payload)
         except Exception as error:
             return _as(SerializationError(f"item {index} cannot be unpickled: {error}"), error)
         try:
-            result = self._call(item)
+            result = function.call(item)
         except SystemExit as error:
             return _as(TaskCrashedError(f"the task called sys.exit({error.code!r})"), error)
         except BaseException as error:
-            cause = Cause.RETRY_ON if isinstance(error, self._retry_on) else Cause.ERROR
+            cause = Cause.RETRY_ON if isinstance(error, function.retry_on) else Cause.ERROR
             return failures.from_exception(error, cause)
         try:
             return pack(result, to_cpu=True)
@@ -84,7 +96,23 @@ class Executor:
     def forget(self, blob: BlobId) -> None:
         self._shared.pop(blob, None)
         if blob in self._used_by_function:
-            self._call = _freed
+            self._function = _Function(_freed)
+
+    def _function_for(self, item: Parcel) -> _Function | Failure:
+        if item.function is None:
+            return self._function
+        if self._own_function is None or self._own_function[0] != item.function:
+            self._own_function = item.function, self._open_function(item.function, Cause.ERROR)
+        return self._own_function[1]
+
+    def _open_function(self, payload: Payload, cause: Cause) -> _Function | Failure:
+        try:
+            function, retry_on = self._open(payload)
+        except BaseException as error:
+            return failures.from_exception(error, cause, "the function cannot be loaded: ")
+        if self._style != "item":
+            function = functools.partial(_STYLES[self._style], function)
+        return _Function(function, retry_on)
 
     def _open(self, payload: Payload) -> Any:
         if isinstance(payload, bytes):

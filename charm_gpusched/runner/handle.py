@@ -26,13 +26,13 @@ GRACE = 2.0
 """Seconds that an idle runner gets to exit by itself."""
 LEAST_SETUP_TIME = 600.0
 """With a `timeout`, start-up and the initializer get ten times that, and at least this."""
-_LONGEST_REST = 0.01
+_LONGEST_PAUSE = 0.01
 _PARTIAL_LINE_DELAY = 0.2
 
 Entry = tuple[int, int, Payload]
 
 
-class Worker(Protocol):
+class WorkerServices(Protocol):
     """What a handle needs from the PE that it lives in."""
 
     loop: Loop
@@ -44,13 +44,13 @@ class Worker(Protocol):
 
     def report(self, event: object) -> None: ...
     def write(self, text: str, error: bool) -> None: ...
-    def keep_result(self, content: int | Sequence[Buffer]) -> object: ...
+    def keep(self, content: int | Sequence[Buffer]) -> object: ...
     def localize(self, payloads: list[Payload], then: Callable[[list[Payload]], None]) -> None: ...
 
 
 @dataclass(eq=False)
 class _Step:
-    """A program or a batch, which waits in line until its blobs have reached this host."""
+    """A program or a batch, which waits its turn until its blobs have reached this host."""
 
     send: Callable[[list[Payload]], None]
     tasks: Sequence[Entry] = ()
@@ -58,7 +58,7 @@ class _Step:
 
 
 class RunnerHandle:
-    def __init__(self, worker: Worker, runner: int, spec: m.RunnerSpec) -> None:
+    def __init__(self, worker: WorkerServices, runner: int, spec: m.RunnerSpec) -> None:
         self._worker = worker
         self._id = runner
         self._is_mpi = bool(spec.rank and spec.rank.mpi)
@@ -74,16 +74,16 @@ class RunnerHandle:
             self._process.stdout: Output(lambda text: worker.write(text, False), label),
             self._process.stderr: Output(lambda text: worker.write(text, True), label),
         }
-        self._line: deque[_Step] = deque()
+        self._steps: deque[_Step] = deque()
         self._sent: deque[Entry] = deque()
         """Tasks that the runner has, in order. The first is running, or about to."""
         self._next_ticket = 0
         self._began = time.monotonic()
         self._is_loading = True
         self._timeout: float | None = None
-        self._expected = self._patience = 0.0
+        self._expected = self._return_after = 0.0
         self._alarm = math.inf
-        self._verdict: tuple[int | None, m.Failure] | None = None
+        self._killed_for: tuple[int | None, m.Failure] | None = None
         """Why we killed it, and in which task."""
         self._is_ending = self._has_ended = self._is_muted = self._flush_is_due = False
         self._process.listen(self._on_readable)
@@ -104,7 +104,7 @@ class RunnerHandle:
         elif self._is_ending:
             return  # Its exit will answer for all that it holds.
         elif isinstance(command, m.Feed):
-            self._expected, self._patience = command.expected, command.patience
+            self._expected, self._return_after = command.expected, command.return_after
             self._feed(cast(Sequence[Entry], command.tasks))
         elif isinstance(command, m.Assign):
             self._assign(command)
@@ -123,7 +123,7 @@ class RunnerHandle:
             local = replace(program, function=payloads[0], setup=program.setup and payloads[1])
             self.tell(protocol.Load(command.job, local, command.cores))
 
-        self._line_up(_Step(send), [program.function, program.setup or b""])
+        self._enqueue(_Step(send), [program.function, program.setup or b""])
 
     def _feed(self, tasks: Sequence[Entry]) -> None:
         def send(payloads: list[Payload]) -> None:
@@ -135,27 +135,27 @@ class RunnerHandle:
             self.tell(protocol.Batch(self._next_ticket, local))
             self._next_ticket += len(tasks)
 
-        self._line_up(_Step(send, tasks), [task[2] for task in tasks])
+        self._enqueue(_Step(send, tasks), [task[2] for task in tasks])
 
-    def _line_up(self, step: _Step, payloads: list[Payload]) -> None:
+    def _enqueue(self, step: _Step, payloads: list[Payload]) -> None:
         def on_local(local: list[Payload]) -> None:
             step.payloads = local
-            self._advance_line()
+            self._send_ready_steps()
 
-        self._line.append(step)
+        self._steps.append(step)
         self._worker.localize(payloads, on_local)
 
-    def _advance_line(self) -> None:
-        while self._line and self._line[0].payloads is not None and not self._is_ending:
-            step = self._line.popleft()
+    def _send_ready_steps(self) -> None:
+        while self._steps and self._steps[0].payloads is not None and not self._is_ending:
+            step = self._steps.popleft()
             step.send(step.payloads or [])
         self._set_alarm()
 
     def _take_back(self) -> list[Entry]:
         """Every task that has not started. Afterwards `_sent` holds at most the running one."""
         unstarted = [self._sent.pop() for _ in range(self._process.revoke_tickets())][::-1]
-        unstarted += [task for step in self._line for task in step.tasks]
-        self._line = deque(step for step in self._line if not step.tasks)
+        unstarted += [task for step in self._steps for task in step.tasks]
+        self._steps = deque(step for step in self._steps if not step.tasks)
         self._collect()
         return unstarted
 
@@ -193,8 +193,8 @@ class RunnerHandle:
         limit = self._timeout or math.inf
         if self._is_loading:
             limit = max(10 * limit, LEAST_SETUP_TIME)
-        holds_up = len(self._sent) > 1 or any(step.tasks for step in self._line)
-        return self._began + self._patience if holds_up else math.inf, self._began + limit
+        holds_up = len(self._sent) > 1 or any(step.tasks for step in self._steps)
+        return self._began + self._return_after if holds_up else math.inf, self._began + limit
 
     def _set_alarm(self) -> None:
         due = min(self._deadlines())
@@ -213,21 +213,21 @@ class RunnerHandle:
             spent = format_duration(time.monotonic() - self._began)
             what = "its start-up and initializer" if self._is_loading else "it"
             message = f"{what} was killed after {spent} (timeout={self._timeout:g})"
-            self._verdict = self._sent[0][0], m.Failure(m.Cause.TIMEOUT, message)
+            self._killed_for = self._sent[0][0], m.Failure(m.Cause.TIMEOUT, message)
             self._is_ending = True
             self._process.kill(dump_stack=True)
         self._set_alarm()
 
     def _on_readable(self) -> None:
-        """Collect, then rest while the runner has plenty to do: one wake-up then serves many."""
+        """Collect, then stop listening while the runner has plenty to do, to wake once for many."""
         self._collect()
         self._set_alarm()
-        rest = min(len(self._sent) * self._expected / 3, _LONGEST_REST)
-        if len(self._sent) > 1 and rest > 1e-4 and self._expected < HORIZON:
+        pause = min(len(self._sent) * self._expected / 3, _LONGEST_PAUSE)
+        if len(self._sent) > 1 and pause > 1e-4 and self._expected < HORIZON:
             self._process.listen(None)
-            self._worker.loop.call_later(rest, self._on_rested)
+            self._worker.loop.call_later(pause, self._on_pause_over)
 
-    def _on_rested(self) -> None:
+    def _on_pause_over(self) -> None:
         if not self._has_ended:
             self._process.listen(self._on_readable)
             self._on_readable()
@@ -236,7 +236,7 @@ class RunnerHandle:
         """Report what the runner has replied and printed."""
         # The signal that dumps a timed-out stack can cut a system call short, and the task may
         # then return something that only looks like its result.
-        replies = () if self._verdict else self._process.replies()
+        replies = () if self._killed_for else self._process.replies()
         self._forward_output()  # Second, so that it covers every task that has replied.
         columns: tuple[list[Any], ...] = [], [], [], []
         indices, values, starts, ends = columns
@@ -246,9 +246,7 @@ class RunnerHandle:
             if kind == protocol.VALUE and len(data) <= INLINE_BYTES:
                 values.append(data)
             elif kind in (protocol.VALUE, protocol.VALUE_IN_FILE):
-                values.append(
-                    self._worker.keep_result([data] if data else self._process.receive_file())
-                )
+                values.append(self._worker.keep([data] if data else self._process.receive_file()))
             else:
                 self._report_finished(columns)
                 self._on_other_reply(kind, data, start, end)
@@ -278,7 +276,7 @@ class RunnerHandle:
             failure = pickle.loads(data)
             self._worker.report(m.Failed(self._id, self._sent.popleft()[0], failure, start, end))
         else:
-            self._verdict = None, pickle.loads(data)  # A rank could not even make its offer.
+            self._killed_for = None, pickle.loads(data)  # A rank could not even make its offer.
             self._is_ending = True
             self._process.kill()
 
@@ -306,8 +304,8 @@ class RunnerHandle:
         running = self._sent[0][0] if self._sent else None
         evidence = self._process.stack()
         failure = None
-        if self._verdict:
-            running, failure = self._verdict  # Also a task that the runner never got to take.
+        if self._killed_for:
+            running, failure = self._killed_for  # Also a task that the runner never got to take.
             failure = replace(failure, traceback=failure.traceback or evidence)
         elif not was_asked or (code and running is not None and not self._is_mpi):
             boot_text = self._outputs[self._process.stderr].boot_text if self._is_loading else ""

@@ -53,6 +53,9 @@ class OnlyInPes:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__"):
             raise AttributeError(name)
+        self.refuse()
+
+    def refuse(self) -> NoReturn:
         raise ConfigError(
             f"{self._what} cannot be used from a task's runner process. Mark the task's function "
             "with charm4py's @coro, and it runs in the worker PE, where it can."

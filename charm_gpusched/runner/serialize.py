@@ -8,7 +8,7 @@ multiple of 64. Arrays are rebuilt over those bytes, without a copy. Checkpoints
 import pickle
 import struct
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -65,6 +65,8 @@ class Parcel(NamedTuple):
     shared: tuple[tuple[BlobId, bytes | Blob], ...] = ()
     directory: str | None = None
     """The item's folder in a checkpoint."""
+    function: bytes | None = None
+    """The item's own function, where that is not the job's."""
 
 
 Payload = bytes | Parcel
@@ -89,6 +91,17 @@ def pack(value: object, to_cpu: bool = False) -> bytes | Packed:
 
 def parts_of(packed: bytes | Packed) -> list[Buffer]:
     return [packed] if isinstance(packed, bytes) else packed.parts
+
+
+def blobs_in(value: object) -> Iterator[Blob]:
+    """Those that a payload or a result owns, or a list of such."""
+    if isinstance(value, Parcel):
+        value = value.body
+    if isinstance(value, Blob):
+        yield value
+    elif isinstance(value, list):
+        for part in value:
+            yield from blobs_in(part)
 
 
 def unpack(data: Buffer, shared: Mapping[BlobId, Any] | None = None) -> Any:

@@ -24,7 +24,7 @@ class Command:
 
 
 @dataclass(frozen=True)
-class Answer:
+class CommandAnswer:
     ok: bool
     message: str
     pending: bool = False
@@ -48,12 +48,12 @@ class Mailbox:
     def queued(self) -> list[str]:
         return [path.name for path in files.published(self._commands)]
 
-    def read_answer(self, command_id: str) -> Answer | None:
+    def read_answer(self, command_id: str) -> CommandAnswer | None:
         # Listing the folder gets past an NFS client's memory that the file was not there.
         if command_id not in os.listdir(self._answers):
             return None
         content = files.read_json(self._answers / command_id)
-        return Answer(content["ok"], content["message"], content["pending"])
+        return CommandAnswer(content["ok"], content["message"], content["pending"])
 
     def withdraw(self, command_id: str) -> None:
         """Take back a command that the run has not taken yet, and drop any answer."""
@@ -77,12 +77,12 @@ class Mailbox:
                 if path.is_dir():  # Given a named pipe, rmtree would wait for its writer.
                     shutil.rmtree(path, ignore_errors=True)
                 files.remove(path)
-                self.answer(path.name, Answer(False, f"The command was refused: {error}."))
+                self.answer(path.name, CommandAnswer(False, f"The command was refused: {error}."))
             else:
                 taken.append(command)
         return taken
 
-    def answer(self, command_id: str, answer: Answer) -> None:
+    def answer(self, command_id: str, answer: CommandAnswer) -> None:
         files.write_json(self._answers / command_id, vars(answer))
 
     def _read(self, path: Path) -> Command:

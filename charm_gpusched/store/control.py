@@ -6,9 +6,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ..core.errors import ControlError
+from ..core.progress import describe_program, slurm_names
 from ..core.text import printable
-from .commands import Answer, Verb
-from .runs import Status, StoredRun, stored_runs
+from .commands import CommandAnswer, Verb
+from .runs import Status, StoredRun, read_status, stored_runs
 from .settings import load_settings
 
 _POLL_SECONDS = 0.02
@@ -21,7 +22,7 @@ def _print_note(note: str) -> None:
     print(printable(note), file=sys.stderr, flush=True)
 
 
-class Connection:
+class RunConnection:
     """A run, from outside. A command returns the run's answer once it has been carried out."""
 
     def __init__(self, run: StoredRun, notify: Callable[[str], None] = _print_note) -> None:
@@ -64,7 +65,7 @@ class Connection:
             raise ControlError(printable(answer.message))
         return answer.message
 
-    def _await_answer(self, command_id: str) -> Answer:
+    def _await_answer(self, command_id: str) -> CommandAnswer:
         sent = time.monotonic()
         next_check = sent + _CHECK_SECONDS
         note = None
@@ -94,8 +95,9 @@ class Connection:
     def _require_progress(self, status: Status, waited: float) -> None:
         if status["computing"] and waited > _PATIENCE_SECONDS:
             raise ControlError(
-                f"The command is pending: main() of run {self.run} is computing. It stays queued "
-                "for up to an hour, and is carried out when main() next waits on the pool."
+                f"The command is pending: main() of run {self.run} is computing without releasing "
+                "the GIL, or state_dir is slow. It stays queued for up to an hour, and is carried "
+                "out when that is over."
             )
         if waited > _TIMEOUT_SECONDS:
             raise ControlError(
@@ -104,19 +106,19 @@ class Connection:
             )
 
 
-def connect(run: str | None = None) -> Connection:
+def connect(run: str | None = None) -> RunConnection:
     """The run with this id, or else the only live run, or else the latest one."""
     state_dir = load_settings()[0].state_dir
     if run is not None:
-        return Connection(find_run(state_dir, run))
+        return RunConnection(find_run(state_dir, run))
     live = [stored for stored in stored_runs(state_dir) if stored.is_alive()]
     if len(live) > 1:
         raise ControlError(f"Several runs are live. Choose one with --run ID:{_listing(live)}")
-    return Connection(live[0] if live else find_run(state_dir, None))
+    return RunConnection(live[0] if live else find_run(state_dir, None))
 
 
 def find_run(state_dir: Path, name: str | None) -> StoredRun:
-    """The run whose id is `name`, or begins or ends so. Without a name, the latest run."""
+    """The run of that SLURM job, or whose id is, begins or ends so. Without a name, the latest."""
     runs = stored_runs(state_dir)
     if not runs:
         raise ControlError(
@@ -125,9 +127,7 @@ def find_run(state_dir: Path, name: str | None) -> StoredRun:
         )
     if name is None:
         return runs[-1]
-    matches = [run for run in runs if run.id == name] or [
-        run for run in runs if run.id.startswith(name) or run.id.endswith(name)
-    ]
+    matches = [run for run in runs if run.id == name] or _matches(state_dir, runs, name)
     if not matches:
         raise ControlError(f"There is no run {name!r}. The latest are:{_listing(runs[-5:])}")
     if len(matches) > 1:
@@ -135,12 +135,24 @@ def find_run(state_dir: Path, name: str | None) -> StoredRun:
     return matches[0]
 
 
+def _matches(state_dir: Path, runs: list[StoredRun], name: str) -> list[StoredRun]:
+    jobs = {run: slurm_names(read_status(state_dir, run.id) or {}) for run in runs}
+    if of_job := [run for run in runs if name in jobs[run]]:
+        # A requeued job has several runs in turn, and the last one is meant.
+        is_one_job = len({jobs[run][0] for run in of_job}) == 1
+        return [run for run in of_job if run.is_alive()] or (of_job[-1:] if is_one_job else of_job)
+    if name.isdecimal() and any(jobs.values()):
+        # It may be the id of a job that has no run yet, and must not pass for a piece of an id.
+        return [run for run in runs if name in run.id.split("-")]
+    return [run for run in runs if run.id.startswith(name) or run.id.endswith(name)]
+
+
 def _listing(runs: list[StoredRun]) -> str:
     lines = []
     for run in runs:
         try:
             status = run.status()
-            lines.append(f"{run.id}  {status['state']}  {status['script']}")
+            lines.append(f"{run.id}  {status['state']}  {describe_program(status)}")
         except ControlError:
             lines.append(f"{run.id}  unreadable")
     return "".join(f"\n  {printable(line)}" for line in lines)

@@ -2,9 +2,10 @@
 
 import json
 import operator
+from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from . import files
 
@@ -17,8 +18,10 @@ _MICRO = 1e6
 
 
 class EventLog:
-    def __init__(self, path: Path) -> None:
-        self._file = files.create(path)
+    """One thread may `append`, which touches no file, while another calls `write_to`."""
+
+    def __init__(self) -> None:
+        self._lines: deque[bytes] = deque()
         self._unwritten = bytearray()
         self._size = 0
         self._tasks = 0
@@ -40,18 +43,13 @@ class EventLog:
             self._full = True
             line = files.encode_json({"event": "full"})
         self._size += len(line)
-        self._unwritten += line
+        self._lines.append(line)
 
-    def flush(self) -> None:
+    def write_to(self, file: BinaryIO) -> None:
         """What a full disk does not take is kept for the next try, so no line is torn."""
-        while self._unwritten and not self._file.closed:
-            del self._unwritten[: self._file.write(bytes(self._unwritten))]
-
-    def close(self) -> None:
-        try:
-            self.flush()
-        finally:
-            self._file.close()
+        self._unwritten += b"".join([self._lines.popleft() for _ in range(len(self._lines))])
+        while self._unwritten and not file.closed:
+            del self._unwritten[: file.write(bytes(self._unwritten))]
 
 
 def read_events(path: Path) -> Iterator[Event]:

@@ -10,10 +10,18 @@ from typing import Any
 
 from ..core.errors import ControlError
 from . import files, lease
-from .commands import Answer, Command, Mailbox
+from .commands import Command, CommandAnswer, Mailbox
 from .events import Event, EventLog, read_events
 
-__all__ = ["Command", "RunRecord", "StoredRun", "new_run_id", "read_status", "stored_runs"]
+__all__ = [
+    "Command",
+    "RunRecord",
+    "Status",
+    "StoredRun",
+    "new_run_id",
+    "read_status",
+    "stored_runs",
+]
 
 Status = dict[str, Any]
 
@@ -21,7 +29,8 @@ FORMAT = 1
 KEEP_RUNS = 50
 KEEP_SECONDS = 30 * 86400
 STALE_SECONDS = 1.5
-"""A live run whose status is older than this is not scheduling: its main() computes."""
+"""A live run whose status is older than this is held up: by native code that keeps the GIL on
+PE 0, or by the disk."""
 
 _PREFIX = "run-"
 _STATUS = "status.json"
@@ -41,7 +50,8 @@ def new_run_id() -> str:
 class RunRecord:
     """What a live run keeps in `state_dir`. Every method may raise OSError."""
 
-    def __init__(self, state_dir: Path, run_id: str) -> None:
+    def __init__(self, state_dir: Path, run_id: str, log: EventLog | None = None) -> None:
+        self._log = log or EventLog()
         state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
         _prune(state_dir)
         self._folder = files.private_folder(state_dir.absolute() / f"{_PREFIX}{run_id}")
@@ -51,7 +61,7 @@ class RunRecord:
         self._lease = lease.Lease(self._folder / _LEASE)
         try:
             # Last, because the log is what makes the folder count as a run.
-            self._log = EventLog(self._folder / _EVENTS)
+            self._log_file = files.create(self._folder / _EVENTS)
         except OSError:
             self._lease.close()
             raise
@@ -59,7 +69,7 @@ class RunRecord:
     def publish(self, status: Status) -> None:
         self._status = status
         try:
-            self._log.flush()
+            self._log.write_to(self._log_file)
         finally:
             files.write_json(self._folder / _STATUS, {"format": FORMAT, **status})
 
@@ -70,10 +80,10 @@ class RunRecord:
         return self._mailbox.take()
 
     def answer(self, command_id: str, ok: bool, message: str, pending: bool = False) -> None:
-        self._mailbox.answer(command_id, Answer(ok, message, pending))
+        self._mailbox.answer(command_id, CommandAnswer(ok, message, pending))
 
     def close(self) -> None:
-        with contextlib.closing(self._lease), contextlib.closing(self._log):
+        with contextlib.closing(self._lease), contextlib.closing(self._log_file):
             self.publish({**self._status, "state": "ended"})
 
 
@@ -136,7 +146,8 @@ def stored_runs(state_dir: Path) -> list[StoredRun]:
     runs = []
     for folder in sorted(state_dir.glob(f"{_PREFIX}*")):
         with contextlib.suppress(OSError):
-            if folder.lstat().st_uid == os.geteuid() and (folder / _EVENTS).is_file():
+            is_ours = isinstance(folder, files.TrustedPath) or folder.lstat().st_uid == os.geteuid()
+            if is_ours and (folder / _EVENTS).is_file():
                 runs.append(StoredRun(state_dir, folder.name.removeprefix(_PREFIX)))
     return runs
 

@@ -11,6 +11,7 @@ import platformdirs
 
 from ..core.errors import ConfigError
 from ..core.settings import Settings, read_setting
+from . import files
 
 _PREFIX = "CHARM_GPUSCHED_"
 _APP = "charm-gpusched"
@@ -41,7 +42,8 @@ def load_settings() -> tuple[Settings, dict[str, str]]:
         chosen.update(layer)
         origins.update(dict.fromkeys(layer, origin))
     state_dir = os.path.expanduser(os.path.expandvars(chosen.pop("state_dir")))
-    return Settings(**chosen, state_dir=Path(state_dir).absolute()), origins
+    trusted = files.with_trust(state_dir, chosen.get("trusted_folders", ()))
+    return Settings(**chosen, state_dir=trusted), origins
 
 
 def settle_settings() -> Settings:

@@ -1,5 +1,6 @@
 """However a run ends, it leaves nothing behind, and it never hangs."""
 
+import contextlib
 import os
 import signal
 
@@ -23,7 +24,10 @@ FAMILY = """
 
 
 def tasks_and_their_children(machines):
-    commands = [" ".join(process.cmdline()) for process in machines.processes()]
+    commands = []
+    for process in machines.processes():
+        with contextlib.suppress(psutil.Error):  # It has ended since it was listed.
+            commands.append(" ".join(process.cmdline()))
     return [command for command in commands if "runner" in command or command == "sleep 600"]
 
 

@@ -56,11 +56,10 @@ def test_drain_cancel_and_resume_from_the_second_host(two_hosts):
     assert results[:2] == ["0", "1"] and "cancelled" in results[2] and results[3] == "3"
 
 
-def test_a_run_that_computes_is_alive_and_a_killed_one_is_dead(local):
+def test_a_run_that_keeps_the_gil_is_alive_and_a_killed_one_is_dead(local):
     local.driver.set(1)
-    program = local.start(
-        app("pool.map(abs, [1])\nshow('computing')\nwhile True: time.sleep(1)"), 2
-    )
+    body = "pool.map(abs, [1])\nshow('computing')\nimport ctypes; ctypes.PyDLL(None).sleep(600)"
+    program = local.start(app(body), 2)
     wait_until(lambda: shown(program) and status(local)["computing"])
     assert status(local)["state"] == "running"
     refused = local.cli("drain", "0", check=False)

@@ -70,9 +70,11 @@ def test_each_forked_pe_sleeps_on_its_own_socket(machines, request):
     top = """
         class Asked(Chare):
             def socket(self):
-                from charm_gpusched.chares.node import Node
+                import gc
+                from charm_gpusched.chares.transport import Transport
 
-                return os.fstat(Node.here.runtime._datagrams.fileno()).st_ino
+                (transport,) = (o for o in gc.get_objects() if type(o) is Transport)
+                return os.fstat(transport.datagrams.fileno()).st_ino
     """
     program = request.getfixturevalue(machines).run(
         app("show(Group(Asked).socket(ret=True).get())", top), 6

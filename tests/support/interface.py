@@ -26,11 +26,12 @@ def describe():
     objects = {name: getattr(charm_gpusched, name) for name in charm_gpusched.__all__}
     objects["pool"] = type(objects["pool"])
     objects["connect()"] = inspect.signature(control.connect).return_annotation
+    settings = _defaults(Settings)
     return {
         "names": {name: _describe(name, value) for name, value in objects.items()},
         "keywords": sorted(Keywords.__annotations__),
-        "options": _defaults(Options),
-        "settings": _defaults(Settings),
+        "options": {name: settings.get(name, own) for name, own in _defaults(Options).items()},
+        "settings": settings,
         "commands": _commands(),
     }
 

@@ -41,6 +41,9 @@ class Process:
     tasks: deque = field(default_factory=deque)
     dying: bool = False
     offered: bool = False
+    suspended: bool = False
+    has_lent: bool = False
+    tasks_run: int = 0
 
 
 class Simulation:
@@ -58,21 +61,41 @@ class Simulation:
         self.starts = []
         """(job, index, attempt, devices), in the order in which tasks began."""
         self.notices, self.answers = [], []
-        self._jobs = 0
+        self.specs = {}
+        self.open_jobs = set()
+        self.out_of_service = set()
+        self.quarantines = 0
+        self._places, self._sizes = {}, {}
 
     # The caller's side.
 
     def submit(self, count, request=None, **spec):
         """A closed job of `count` tasks. `request` may be a function of the index."""
-        self._jobs += 1
-        job = self._jobs
-        events = [m.JobOpened(job, m.JobSpec(f"job{job}", total=count, **spec))]
-        for index in range(count):
+        job = self.open(total=count, **spec)
+        self.add(job, count, request)
+        self.close(job)
+        return job
+
+    def open(self, retries=0, **spec):
+        job = len(self.specs) + 1
+        self.specs[job] = m.JobSpec(function=f"job{job}", retries=retries, **spec)
+        self.open_jobs.add(job)
+        self._sizes[job] = 0
+        self.tell(m.JobOpened(job, self.specs[job]))
+        return job
+
+    def add(self, job, count, request=None):
+        events = []
+        for index in range(self._sizes[job], self._sizes[job] + count):
             wanted = request(index) if callable(request) else request or Resources()
             self.requests[job, index] = wanted
             events.append(m.Submitted(job, wanted, [index], [b"item"], [4]))
-        self.tell(*events, m.JobClosed(job))
-        return job
+        self._sizes[job] += count
+        self.tell(*events)
+
+    def close(self, job):
+        self.open_jobs.discard(job)
+        self.tell(m.JobClosed(job))
 
     def control(self, verb, target, graceful=False):
         self.tell(m.Control(len(self.answers), verb, target, graceful))
@@ -83,7 +106,13 @@ class Simulation:
 
     def tell(self, *events):
         out = self.engine.handle(events, self.now)
+        self._note_gpu_states(out.log)
         for pe, command in out.for_workers:
+            if isinstance(command, m.StartRunner):
+                self._places[command.runner] = command.spec.place.devices
+            if isinstance(command, m.StartRunner | m.Feed):
+                closed = self.out_of_service.intersection(self._places[command.runner])
+                assert not closed, "work was sent to a drained or quarantined GPU"
             self.commands[pe].append(command)
         for outcome in out.for_callers:
             if isinstance(outcome, m.Deliver):
@@ -91,6 +120,7 @@ class Simulation:
             elif isinstance(outcome, m.Fail):
                 ended = {outcome.task: outcome.failure}
             else:
+                self.open_jobs.discard(outcome.job)
                 ended = {i: outcome.failure for j, i in self.unfinished() if j == outcome.job}
             for index, value in ended.items():
                 assert (outcome.job, index) not in self.outcomes, "a task ended twice"
@@ -106,13 +136,15 @@ class Simulation:
     def deliver_command(self, pe):
         command = self.commands[pe].popleft()
         runner = command.runner
-        if isinstance(command, m.Start):
+        if isinstance(command, m.StartRunner):
             self.processes[runner] = Process(pe, command.spec)
         process = self.processes.get(runner)
         if process is None or process.dying:
             return
         if isinstance(command, m.Assign):
             process.job = command.job
+        elif isinstance(command, m.Proceed):
+            process.suspended = False
         elif isinstance(command, m.Feed):
             was_idle = not process.tasks
             process.tasks += command.tasks
@@ -120,11 +152,12 @@ class Simulation:
                 self._begin(process)
         elif isinstance(command, m.Stop) or (
             isinstance(command, m.Evict)
+            and process.spec.isolate
             and process.tasks
             and process.tasks[0][0] in command.indices
         ):
             process.dying = True
-        elif isinstance(command, m.Recall | m.Evict):
+        elif isinstance(command, m.Recall | m.Evict) and process.spec.isolate:
             self.give_back(runner)
         self.check()
 
@@ -154,7 +187,7 @@ class Simulation:
         return {(p.job, p.tasks[0][0]): runner for runner, p in self.busy().items()}
 
     def busy(self):
-        return {r: p for r, p in self.processes.items() if p.tasks and not p.dying}
+        return {r: p for r, p in self.processes.items() if p.tasks and not (p.dying or p.suspended)}
 
     def devices_of(self, job, index):
         return self.processes[self.running()[job, index]].spec.place.devices
@@ -162,12 +195,14 @@ class Simulation:
     def finish(self, runner, seconds=1.0):
         process = self.processes[runner]
         index = process.tasks.popleft()[0]
+        process.tasks_run += 1
         self._report(runner, m.Finished(runner, [index], [(process.job, index)], [0], [seconds]))
         self._begin(process)
 
     def fail(self, runner, cause):
         process = self.processes[runner]
         failure = m.Failure(cause, cause.name)
+        process.tasks_run += 1
         self._report(runner, m.Failed(runner, process.tasks.popleft()[0], failure, 0, 1))
         if cause.spoils_runner:
             process.tasks.clear()
@@ -181,6 +216,13 @@ class Simulation:
             runner, m.Exited(runner, index, None if cause is None else m.Failure(cause, cause.name))
         )
         del self.processes[runner]
+
+    def suspend(self, runner):
+        self.processes[runner].suspended = self.processes[runner].has_lent = True
+        self._report(runner, m.Suspended(runner))
+
+    def wake(self, runner):
+        self._report(runner, m.Woken(runner))
 
     def give_back(self, runner):
         tasks = self.processes[runner].tasks
@@ -209,18 +251,38 @@ class Simulation:
 
     def check(self):
         """No GPU has two owners, idle and dying ones included, and no budget is overdrawn."""
-        shares, cpus, memory = Counter(), Counter(), Counter()
+        owned, used, gpu_bytes, cpus, memory = (Counter() for _ in range(5))
+        running = defaultdict(set)
         for process in self.processes.values():
-            for device in process.spec.place.devices:
-                shares[device] += process.spec.gpu_fraction
-            if process.tasks:
+            place = process.spec.place
+            # A task that has lent its GPU keeps its process there, beside those it lent it to.
+            owned.update(
+                dict.fromkeys(place.devices, process.spec.gpu_fraction * (not process.has_lent))
+            )
+            if process.tasks and not process.suspended:
                 request = self.requests[process.job, process.tasks[0][0]]
                 bundle = request.bundles[process.spec.rank.rank if process.spec.rank else 0]
-                cpus[process.spec.place.host] += bundle.cpus or (0 if bundle.cards else 1)
-                memory[process.spec.place.host] += bundle.host_bytes
-        assert all(share <= 1 + 1e-9 for share in shares.values()), shares
+                used.update(dict.fromkeys(place.devices, process.spec.gpu_fraction))
+                gpu_bytes.update(dict.fromkeys(place.devices, bundle.gpu_bytes))
+                cpus[place.host] += bundle.cpus or (0 if bundle.cards else 1)
+                memory[place.host] += bundle.host_bytes
+                running[process.job].add(process.tasks[0][0])
+        assert max([0, *owned.values(), *used.values()]) <= 1 + 1e-9, "a GPU has two owners"
+        for device in self.cluster.devices:
+            assert gpu_bytes[device.id] <= (device.gpu.memory if device.gpu else 0), "GPU bytes"
         for host in self.cluster.hosts:
-            assert cpus[host.name] <= host.cpus + 1e-9 and memory[host.name] <= host.memory
+            assert cpus[host.name] <= host.cpus + 1e-9, "CPUs are over-booked"
+            assert memory[host.name] <= host.memory, "host memory is over-booked"
+        for job, indices in running.items():
+            assert len(indices) <= (self.specs[job].ncores or len(indices)), "ncores is exceeded"
+
+    def _note_gpu_states(self, log):
+        for entry in log:
+            if entry["event"] == "gpu":
+                self.out_of_service.discard(entry["gpu"])
+                if entry["state"] in ("drained", "quarantined"):
+                    self.out_of_service.add(entry["gpu"])
+                self.quarantines += entry["state"] == "quarantined"
 
     def _begin(self, process):
         if process.tasks:

@@ -297,3 +297,52 @@ def test_a_bad_command_is_refused_and_harms_nothing(verb, target, words):
     sim.settle()
     assert not sim.answers[0].ok and words in sim.answers[0].message
     assert states(sim) == ["busy", "busy"]
+
+
+def test_a_cancelled_task_is_no_failure():
+    sim = Simulation({"a": 1})
+    sim.submit(4, max_failures=1)
+    sim.control("cancel", "1.2")
+    assert sim.engine.status(0)["jobs"][0]["cancelled"] == 1
+    sim.run()
+    counts = sim.engine.status(sim.now)["tasks"]
+    assert (counts["done"], counts["failed"], counts["cancelled"], counts["queued"]) == (3, 0, 1, 0)
+
+
+def run_with_quick_failures(sim, fails):
+    """A failure comes at once, while the other GPUs are still in their long tasks."""
+    while sim.settle() or sim.busy():
+        busy = sim.busy()
+        failing = [r for r, p in busy.items() if fails(p.tasks[0][0], *p.spec.place.devices)]
+        for runner in failing:
+            sim.fail(runner, Cause.ERROR)
+        if not failing:
+            sim.now += 600
+            for runner in busy:
+                sim.finish(runner, 600)
+
+
+def test_a_gpu_on_which_every_task_raises_at_once_does_not_drain_the_queue():
+    sim = Simulation({"a": 4})
+    sim.submit(100)
+    run_with_quick_failures(sim, lambda _, gpu: gpu == "a:1")
+    assert len(failures(sim)) == 2 and not sim.unfinished()
+    assert sum(start[3] == ("a:1",) for start in sim.starts) <= 20
+    assert "fails at once on GPU a:1" in sim.notices[0] and "a:1 is quarantined" in sim.notices[1]
+
+
+@pytest.mark.parametrize("bad", [range(3, 6), range(3, 12), range(10, 70), range(3, 100)])
+def test_a_stretch_of_bad_items_quarantines_nothing(bad):
+    sim = Simulation({"a": 4})
+    sim.submit(100)
+    run_with_quick_failures(sim, lambda index, _: index in bad)
+    assert states(sim) == ["idle"] * 4 and set(failures(sim)) == set(bad) and not sim.unfinished()
+    assert max(start[2] for start in sim.starts) <= 1
+
+
+def test_a_graceful_drain_does_not_start_a_group_that_has_yet_to_meet():
+    sim = Simulation({"a": 3})
+    sim.submit(1, PlacementGroup([Resources()] * 2))
+    sim.control("drain", "a:0", graceful=True)
+    sim.run()
+    assert sorted(start[3] for start in sim.starts) == [("a:1",), ("a:2",)]

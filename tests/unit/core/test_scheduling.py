@@ -1,5 +1,7 @@
+import sys
 from collections import Counter
 from dataclasses import replace
+from itertools import count
 
 import pytest
 
@@ -96,14 +98,14 @@ def test_short_tasks_are_batched_and_long_ones_are_not():
 
 def test_a_spare_task_waits_at_the_worker_when_the_caller_may_compute():
     sim = Simulation({"a": 1})
-    sim.submit(9, caller_computes=True)
+    sim.submit(9, prefetch=True)
     sim.run(rounds=2)
     assert len(sim.processes[1].tasks) == 2
 
 
 def test_an_idle_gpu_gets_the_tasks_that_another_holds_back():
     sim = Simulation({"a": 2})
-    sim.submit(5, caller_computes=True)
+    sim.submit(5, prefetch=True)
     sim.run(rounds=1)
     holder = next(runner for runner, process in sim.busy().items() if len(process.tasks) == 2)
     (other,) = set(sim.busy()) - {holder}
@@ -259,8 +261,7 @@ def test_a_suspended_task_lends_its_gpu_and_gets_it_back():
     sim = Simulation({"a": 1})
     sim.submit(1, isolate=False)
     sim.settle()
-    sim.processes.clear()  # To the simulation's ownership check, it is not there.
-    sim.tell(m.Suspended(1))
+    sim.suspend(1)
     sim.submit(1, nesting=1)
     sim.settle()
     sim.tell(m.Woken(1))
@@ -268,3 +269,75 @@ def test_a_suspended_task_lends_its_gpu_and_gets_it_back():
     sim.finish(sim.running()[2, 0])
     sim.deliver_event(1)
     assert list(sim.commands[1]) == [m.Proceed(1)]
+
+
+def test_a_task_that_wakes_keeps_to_ncores():
+    sim = Simulation({"a": 1, "b": 1})
+    sim.submit(2, lambda index: Resources(device="ab"[index]), isolate=False, ncores=1)
+    sim.settle()
+    sim.suspend(1)
+    sim.settle()
+    sim.wake(1)
+    sim.settle()
+    assert list(sim.running()) == [(1, 1)]
+    sim.run()
+    assert not sim.unfinished()
+
+
+def test_calls_that_wait_for_one_gpu_hold_up_no_others():
+    sim = Simulation({"a": 2})
+    sim.control("drain", "a:0")
+    for _ in range(200):
+        sim.submit(1, Resources(device=0))
+    runnable = sim.submit(1, Resources(device=1))
+    sim.wait(2)
+    sim.settle()
+    assert list(sim.running()) == [(runnable, 0)]
+    assert sum("a:0 is drained" in notice for notice in sim.notices) == 1
+
+
+def test_a_call_behind_many_different_ones_that_wait_is_reached():
+    sim = Simulation({"a": 2})
+    sim.control("drain", "a:0")
+    for size in range(1, 200):
+        sim.submit(1, Resources(device=0, memory=size))
+    runnable = sim.submit(1, Resources(device=1))
+    sim.wait(0.25)
+    sim.settle()
+    assert list(sim.running()) == [(runnable, 0)]
+
+
+def steps_in_the_core(action):
+    """Lines executed: a measure of cost that, unlike time, is the same in every run."""
+    steps = count()
+
+    def trace(frame, *_):
+        next(steps)
+        return trace
+
+    sys.settrace(lambda frame, *_: trace if "/core/" in frame.f_code.co_filename else None)
+    try:
+        action()
+    finally:
+        sys.settrace(None)
+    return next(steps)
+
+
+@pytest.mark.parametrize("own_request", [False, True])
+def test_open_calls_cost_in_proportion(own_request):
+    def run(calls):
+        sim = Simulation({"a": 4})
+        for number in range(calls):
+            sim.submit(1, Resources(memory=number + 1 if own_request else None))
+        sim.run(seconds=1e-3)
+        assert len(sim.outcomes) == calls
+
+    assert steps_in_the_core(lambda: run(400)) < 5 * steps_in_the_core(lambda: run(100))
+
+
+def test_the_written_status_lists_a_bounded_number_of_calls():
+    sim = Simulation({"a": 1})
+    for _ in range(30):
+        sim.submit(2)
+    status = sim.engine.status(0, most_jobs=10)
+    assert (len(status["jobs"]), status["more_jobs"], status["tasks"]["queued"]) == (10, 20, 59)

@@ -6,7 +6,7 @@ import pytest
 
 from charm_gpusched.core.errors import ControlError
 from charm_gpusched.store import control, runs
-from charm_gpusched.store.control import Connection, connect
+from charm_gpusched.store.control import RunConnection, connect
 from charm_gpusched.store.runs import RunRecord, StoredRun
 from support.conditions import wait_until
 
@@ -54,7 +54,7 @@ def test_the_one_live_run_is_found_and_several_are_listed(state, record):
 
 def test_a_command_waits_through_a_note_for_its_answer(state, record, sender):
     notes = []
-    sent = sender(Connection(StoredRun(state, "1-first"), notes.append).drain, 0, graceful=True)
+    sent = sender(RunConnection(StoredRun(state, "1-first"), notes.append).drain, 0, graceful=True)
     (command,) = wait_until(record.take_commands)
     assert (command.verb, command.target, command.graceful) == ("drain", "0", True)
     record.answer(command.id, True, "task 1.3 must finish first", pending=True)

@@ -1,0 +1,60 @@
+"""Charm4py's coroutines: starting, pausing and resuming them. All of it is for the main thread."""
+
+import threading
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any, NoReturn
+
+from charm4py import charm
+from greenlet import getcurrent, greenlet
+
+from . import libcharm
+
+
+def current() -> Any:
+    return getcurrent()
+
+
+def on_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()
+
+
+def in_coroutine() -> bool:
+    return hasattr(getcurrent(), "obj") and on_main_thread()
+
+
+def spawn(function: Callable[[], object]) -> None:
+    """Run a function as a coroutine, now, until it first waits."""
+    coroutine = greenlet(function)
+    # Charm4py takes a coroutine for a chare's, and looks at these parts of that chare.
+    coroutine.obj, coroutine.notify = SimpleNamespace(_numthreads=1, _cond_next=None), False
+    coroutine.switch()
+
+
+def pause() -> None:
+    """Until `resume`. What `charm.iwait` is owed meanwhile is kept for it."""
+    while (ready := charm.threadMgr.pauseThread()) is not None:
+        _owed_to_iwait().append(ready)
+
+
+def resume(coroutine: Any) -> None:
+    chare = coroutine.obj
+    charm.threadMgr.resumeThread(coroutine, None)
+    if charm.options.auto_flush_wait_queues and chare._cond_next is not None:
+        chare.__flush_wait_queues__()  # The coroutine may have met a `@when` condition.
+
+
+def next_ready() -> Any:
+    """The next future or channel that this coroutine has asked to hear of, by `waitReady`."""
+    owed = _owed_to_iwait()
+    return owed.pop(0) if owed else charm.threadMgr.pauseThread()
+
+
+def park_for_ever() -> NoReturn:
+    """Never return to the caller, but keep the PE working, as `charm.exit` does."""
+    while True:
+        pause() if in_coroutine() else libcharm.schedule_for_ever()
+
+
+def _owed_to_iwait() -> list[object]:
+    return vars(getcurrent()).setdefault("owed_to_iwait", [])  # type: ignore[no-any-return]

@@ -1,0 +1,115 @@
+"""On PE 0: starts the pool at its first use, by surveying every PE and binding it to its role."""
+
+import os
+import shlex
+from collections.abc import Callable, Sequence
+
+from charm4py import Chare, charm
+
+from ..connection import Refusal, Welcome
+from ..core.binding import bind
+from ..core.errors import GpuSchedError
+from ..core.text import printable
+from ..notices import say
+from ..runner.loop import Loop
+from ..runner.script import Script
+from ..store.runs import new_run_id
+from ..store.settings import settle_settings
+from .messages import AskSurvey, Bind, Bound, Connect, Exit, Peer, Surveyed
+from .router import SCHEDULER_PE, Router
+from .scheduler import JOBS_PER_PE, Scheduler
+
+
+class ConstantWorkersPerHostPoolScheduler(Chare):  # type: ignore[misc]
+    """Reserves the first PE of every host, and binds each other PE to one GPU of that host.
+
+    The pool creates it on PE 0; programs need not. It takes the pool's messages from the router,
+    not as entry methods, which could not run while `main()` does.
+    """
+
+    def serve(
+        self, loop: Loop, router: Router, script: Script | None, leave: Callable[[int], None]
+    ) -> None:
+        """Stands in for the constructor, whose arguments Charm4py would pickle."""
+        self._loop = loop
+        self._router = router
+        self._argv: Sequence[str] = script.argv if script else ["app.py"]
+        self._leave = leave
+        self._callers: list[int] = []
+        self._surveys: dict[int, Surveyed] = {}
+        self._unbound = charm.numPes()
+        self._greeting: Welcome | Refusal | None = None
+        self._scheduler: Scheduler | None = None
+        self._has_started = self._is_exiting = False
+        router.on({Connect: self._on_connect, Surveyed: self._on_surveyed})
+        router.on({Bound: self._on_bound, Exit: self._on_exit})
+
+    def _on_connect(self, _: Connect) -> None:
+        self._callers.append(self._router.sender)
+        self._greet_if_ready()
+        if not self._has_started:
+            self._has_started = True
+            for pe in range(charm.numPes()):
+                self._router.send(pe, AskSurvey())
+
+    def _on_surveyed(self, surveyed: Surveyed) -> None:
+        self._surveys[surveyed.survey.pe] = surveyed
+        if len(self._surveys) == charm.numPes() and not self._is_exiting:
+            try:
+                self._greeting = self._bind_hosts()
+            except GpuSchedError as error:
+                self._greeting, self._unbound = Refusal(error), 0
+                self._greet_if_ready()
+
+    def _bind_hosts(self) -> Welcome:
+        found, settings = self._surveys, settle_settings()
+        # Not by arithmetic: PEs may be dealt out in blocks, round robin or unequally.
+        layout = sorted(sorted(charm.getHostPes(host)) for host in range(charm.numHosts()))
+        script = printable(shlex.quote(self._argv[0]))
+        launched_as = os.environ.get("_CHARM_GPUSCHED_RUN_ID")
+        surveys = [[found[pe].survey for pe in pes] for pes in layout]
+        cluster, notices = bind(surveys, settings, script, expect_spares=bool(launched_as))
+        for notice in notices:
+            say(notice)
+        home, *away = [
+            Peer(host.name, found[host.agent_pe].endpoint, (host.agent_pe, *host.worker_pes))
+            for host in cluster.hosts
+        ]
+        run_id = launched_as or new_run_id()
+        about = {"run": run_id, "script": script, "arguments": list(self._argv[1:]), **_slurm_job()}
+        self._scheduler = Scheduler(self._loop, self._router, cluster, settings, away, about)
+        for host, pes in zip(cluster.hosts, layout, strict=True):
+            pids = frozenset(found[pe].pid for pe in pes)
+            peers = tuple(away) if host.agent_pe == SCHEDULER_PE else (home,)
+            for pe in pes:
+                self._router.send(pe, Bind(host, settings, pids, peers))
+        return Welcome(cluster, settings, run_id, first_job=1)
+
+    def _on_bound(self, _: Bound) -> None:
+        self._unbound -= 1
+        self._greet_if_ready()
+
+    def _greet_if_ready(self) -> None:
+        while self._callers and not self._unbound:
+            pe, greeting = self._callers.pop(), self._greeting
+            if isinstance(greeting, Welcome):
+                greeting = greeting._replace(first_job=pe * JOBS_PER_PE + 1)
+            self._router.send(pe, greeting)
+
+    def _on_exit(self, request: Exit) -> None:
+        if self._is_exiting:
+            return
+        self._is_exiting = True
+        if self._scheduler:
+            self._scheduler.shut_down(lambda: self._leave(request.code))
+        else:
+            self._leave(request.code)
+
+
+def _slurm_job() -> dict[str, str | None]:
+    """The job's id, and for an element of an array also the name that squeue shows."""
+    array = [os.environ.get(f"SLURM_ARRAY_{part}_ID", "") for part in ("JOB", "TASK")]
+    return {
+        "slurm_job": os.environ.get("SLURM_JOB_ID"),
+        "slurm_array_element": "_".join(array) if all(array) else None,
+    }

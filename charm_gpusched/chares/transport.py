@@ -1,0 +1,104 @@
+"""Moves the pool's messages between PEs without the help of either PE's main thread.
+
+They are Converse's *immediate* messages. Charm++ hands those over as soon as they come off the
+network, and leaves all others in its queue. So a thread that only drives the network receives the
+pool's messages, while those of users' chares wait, in order, for the main thread.
+"""
+
+import contextlib
+import ctypes
+import os
+import socket
+import struct
+from collections import deque
+from collections.abc import Callable, Iterator
+
+from . import libcharm
+
+# Numbers in Converse's table of handlers, far above those that Charm++ gives out.
+_DATA, _WAKE_UP = 2000, 2001
+_IMMEDIATE = 0x8000
+_LENGTH = struct.Struct("<Q")
+
+
+class Transport:
+    def __init__(self, sockets_before_start: set[int], on_wake_up: Callable[[], None]) -> None:
+        """`on_wake_up` runs on the main thread, when another PE first sends to this one."""
+        self.datagrams, self.charmrun = _find_sockets(sockets_before_start)
+        """Charm++'s UDP socket and its connection to charmrun. MPI and OFI builds have neither."""
+        self._arrived: deque[int] = deque()
+        self._woken: set[int] = set()
+        self._data_header = libcharm.header_for(_DATA | _IMMEDIATE)
+
+        def wake_up(message: int) -> None:
+            libcharm.free(message)
+            on_wake_up()
+
+        # This one is called from the depths of the network layer. It must run no Python code,
+        # during which another thread could get the GIL and enter that layer too.
+        libcharm.set_handler(_DATA, self._arrived.append)
+        libcharm.set_handler(_WAKE_UP, wake_up)
+
+    @property
+    def endpoint(self) -> tuple[str, int] | None:
+        """This host's address as the others know it, and a TCP port where nothing listens."""
+        return self.charmrun.getsockname() if self.charmrun else None
+
+    @property
+    def has_arrivals(self) -> bool:
+        return bool(self._arrived)
+
+    def transmit(self, batches: dict[int, bytes]) -> None:
+        for pe, data in batches.items():
+            if pe not in self._woken:
+                self._woken.add(pe)
+                libcharm.send(pe, libcharm.header_for(_WAKE_UP))
+            libcharm.send(pe, b"".join((self._data_header, _LENGTH.pack(len(data)), data)))
+        libcharm.drive_network()
+
+    def take_arrivals(self) -> Iterator[bytes]:
+        for _ in range(len(self._arrived)):
+            message = self._arrived.popleft()
+            start = message + len(self._data_header)
+            (length,) = _LENGTH.unpack(ctypes.string_at(start, _LENGTH.size))
+            data = ctypes.string_at(start + _LENGTH.size, length)
+            libcharm.free(message)
+            yield data
+
+
+def internet_sockets() -> set[int]:
+    """The descriptors of this process's IPv4 sockets."""
+    found = set()
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        with contextlib.suppress(OSError):
+            probe = socket.socket(fileno=descriptor)
+            if probe.family == socket.AF_INET:
+                found.add(descriptor)
+            probe.detach()
+    return found
+
+
+def _find_sockets(not_charms: set[int]) -> tuple[socket.socket | None, socket.socket | None]:
+    datagrams = charmrun = None
+    charmrun_port = os.environ.get("NETSTART", "").split()[2:3]
+    for descriptor in internet_sockets() - not_charms:
+        found = socket.socket(fileno=os.dup(descriptor))
+        with contextlib.suppress(OSError):
+            if found.type != socket.SOCK_DGRAM:
+                if [str(found.getpeername()[1])] == charmrun_port:
+                    charmrun = found
+            elif not _is_parents(descriptor):
+                datagrams = found
+        if found not in (datagrams, charmrun):
+            found.close()
+    return datagrams, charmrun
+
+
+def _is_parents(descriptor: int) -> bool:
+    """A forked PE still has the socket of the PE that it was forked from."""
+    try:
+        return os.path.samestat(
+            os.stat(f"/proc/{os.getppid()}/fd/{descriptor}"), os.fstat(descriptor)
+        )
+    except OSError:
+        return False

@@ -1,0 +1,115 @@
+"""The seam between a caller and the scheduler. It is all that api/ knows of the other side.
+
+A caller sends the core's events about jobs, `Control` and `AskStatus`. It receives a `Welcome` or a
+`Refusal`, and then `Deliver`, `Fail`, `Abort`, `Answer` and `Status`.
+"""
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from .core.cluster import Cluster
+from .core.errors import GpuSchedError
+from .core.settings import Settings
+from .runner.blobs import Blob, BlobId, Buffer
+
+Receiver = Callable[[Any], None]
+"""Takes each message from the scheduler, in order, on any thread. It must return quickly."""
+
+
+class Welcome(NamedTuple):
+    cluster: Cluster
+    settings: Settings
+    run_id: str
+    first_job: int
+    """The caller numbers its jobs from here."""
+
+
+class Refusal(NamedTuple):
+    """The pool could not start."""
+
+    error: GpuSchedError
+
+
+class AskStatus(NamedTuple):
+    request: object
+
+
+class Status(NamedTuple):
+    request: object
+    status: dict[str, Any]
+
+
+class Waiter(ABC):
+    """One wait of a thread or a coroutine, from `__enter__` to `__exit__`."""
+
+    def __enter__(self) -> "Waiter":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        return None
+
+    @abstractmethod
+    def sleep(self, seconds: float | None) -> None:
+        """Until `wake`, which may have come already. It may also return early."""
+
+    @abstractmethod
+    def wake(self) -> None:
+        """From any thread."""
+
+
+class ThreadWaiter(Waiter):
+    def __init__(self) -> None:
+        self._woken = threading.Event()
+
+    def sleep(self, seconds: float | None) -> None:
+        self._woken.wait(None if seconds is None else min(seconds, threading.TIMEOUT_MAX))
+        self._woken.clear()
+
+    def wake(self) -> None:
+        self._woken.set()
+
+
+class Connection(ABC):
+    """It is made with its `Receiver`. Any thread may use it, and a finalizer `send` and `free`."""
+
+    @abstractmethod
+    def send(self, message: object) -> None:
+        """Never blocks. Messages arrive in the order in which they were sent."""
+
+    @abstractmethod
+    def keep(self, parts: Sequence[Buffer]) -> Blob:
+        """Copy bytes to where workers can fetch them, until `free`."""
+
+    @abstractmethod
+    def read(self, blob: Blob) -> Buffer:
+        """What this caller has given to `keep`."""
+
+    @abstractmethod
+    def fetch(self, blobs: Sequence[Blob], then: Callable[[dict[BlobId, Buffer]], None]) -> None:
+        """Call `then`, on any thread, with a private copy of each. A freed one is empty."""
+
+    @abstractmethod
+    def free(self, blob: Blob, is_shared: bool = False) -> None:
+        """`is_shared`: it came from `pool.put`, so runners have kept its value."""
+
+    def waiter(self) -> Waiter:
+        """Raises ConfigError if the calling code is not allowed to wait."""
+        return ThreadWaiter()
+
+    def flush(self) -> None:
+        """Get what was sent on its way, as the user's code may now keep the GIL for long."""
+        return
+
+    def yield_to_loop(self) -> None:
+        """Where the caller shares its thread with an event loop, let that run now and then."""
+        return
+
+    def note_busy(self, is_busy: bool) -> None:
+        """Whether the caller expects anything from the scheduler."""
+        return
+
+    def nesting(self) -> int:
+        """How many tasks deep the calling code runs."""
+        return 0

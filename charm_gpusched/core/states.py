@@ -1,0 +1,69 @@
+"""The states of tasks, runners and GPUs, and every change between them that may happen."""
+
+from enum import Enum
+from typing import Any
+
+
+class State(Enum):
+    # Enum's own hash runs Python code, and a state is looked up for every task.
+    __hash__ = object.__hash__
+
+
+class TaskState(State):
+    QUEUED = "queued"
+    ASSIGNED = "assigned"
+    """A runner has it: running, or prefetched behind the running one."""
+    DONE = "done"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+
+class RunnerState(State):
+    PENDING = "pending"
+    """Has its resources, but is not started until the idle runners in its way have exited."""
+    BUSY = "busy"
+    IDLE = "idle"
+    """Holds no resources in the ledger, though its process may still hold memory."""
+    SUSPENDED = "suspended"
+    """Its task, which runs in the worker PE, waits for the pool and has lent its resources."""
+    RESUMING = "resuming"
+    """That task would go on, and waits to get its resources back."""
+    STOPPING = "stopping"
+    """Told to exit. Until it has, it keeps whatever resources and tasks it had."""
+    EXITED = "exited"
+
+
+class GpuState(State):
+    USABLE = "usable"
+    OCCUPIED = "occupied"
+    """Other processes keep some or all tasks off it, by `gpu_policy`."""
+    DRAINED = "drained"
+    QUARANTINED = "quarantined"
+
+
+_T, _R, _G = TaskState, RunnerState, GpuState
+TRANSITIONS: dict[State, set[State]] = {
+    _T.QUEUED: {_T.ASSIGNED, _T.FAILED, _T.CANCELLED},
+    _T.ASSIGNED: {_T.QUEUED, _T.DONE, _T.FAILED, _T.CANCELLED},
+    _T.DONE: set(),
+    _T.FAILED: set(),
+    _T.CANCELLED: set(),
+    _R.PENDING: {_R.BUSY, _R.STOPPING},
+    _R.BUSY: {_R.IDLE, _R.SUSPENDED, _R.STOPPING, _R.EXITED},
+    _R.IDLE: {_R.BUSY, _R.STOPPING, _R.EXITED},
+    _R.SUSPENDED: {_R.RESUMING},
+    _R.RESUMING: {_R.BUSY},
+    _R.STOPPING: {_R.EXITED},
+    _R.EXITED: set(),
+    _G.USABLE: {_G.OCCUPIED, _G.DRAINED, _G.QUARANTINED},
+    _G.OCCUPIED: {_G.USABLE, _G.DRAINED, _G.QUARANTINED},
+    _G.DRAINED: {_G.USABLE, _G.OCCUPIED, _G.QUARANTINED},
+    _G.QUARANTINED: {_G.USABLE, _G.OCCUPIED},
+}
+
+
+def transition(subject: Any, state: State) -> None:
+    """The only way in which a `state` changes. A change that the table lacks is our bug."""
+    if state not in TRANSITIONS[subject.state]:
+        raise AssertionError(f"{subject!r} cannot go from {subject.state.value} to {state.value}")
+    subject.state = state

@@ -1,0 +1,130 @@
+"""A connection without a process: the real core, on a thread, whose workers run tasks in place."""
+
+import os
+import queue
+import threading
+import time
+from collections import defaultdict, deque
+from itertools import count
+
+from charm_gpusched.connection import AskStatus, Connection, Status, Welcome
+from charm_gpusched.core import messages as m
+from charm_gpusched.core.binding import bind
+from charm_gpusched.core.engine import Engine
+from charm_gpusched.core.settings import Settings
+from charm_gpusched.runner import blobs
+from charm_gpusched.runner.context import Context
+from charm_gpusched.runner.execution import Executor
+from charm_gpusched.runner.serialize import Packed, blobs_in
+
+from .simulation import surveys
+
+
+class MemoryConnection(Connection):
+    """`holds(job, index)` keeps a task running for as long as it is true."""
+
+    def __init__(self, receive, gpus=2, run_id="in-memory"):
+        self.sent, self.kept, self.ran = [], {}, []
+        self.holds = lambda job, index: False
+        self.held_fetches = None
+        """Set it to a list, and fetches wait there as functions."""
+        self.is_busy = False
+        self._receive = receive
+        self._serial = count()
+        self._inbox = queue.SimpleQueue()
+        self._executors, self._loads, self._tasks = {}, {}, defaultdict(deque)
+        settings = Settings()
+        cluster, _ = bind(surveys({"a": gpus}), settings)
+        self._engine = Engine(cluster, settings, time.monotonic())
+        self._thread = threading.Thread(
+            target=self._serve, args=[Welcome(cluster, settings, run_id, 1)], name="scheduler"
+        )
+        self._thread.start()
+
+    def send(self, message):
+        self.sent.append(message)
+        self._inbox.put(message)
+
+    def keep(self, parts):
+        file, name = blobs.file_holding(parts), blobs.BlobId(0, next(self._serial))
+        self.kept[name], info = file, os.fstat(file)
+        return blobs.Blob(name, info.st_size, "a", f"/proc/self/fd/{file}", info.st_ino)
+
+    def read(self, blob):
+        return blob.view(writable=True)
+
+    def fetch(self, wanted, then):
+        def fetch():
+            then({blob.id: self.read(blob) for blob in wanted})
+
+        fetch() if self.held_fetches is None else self.held_fetches.append(fetch)
+
+    def free(self, blob, is_shared=False):
+        os.close(self.kept.pop(blob.id))
+
+    def note_busy(self, is_busy):
+        assert is_busy != self.is_busy
+        self.is_busy = is_busy
+
+    def close(self):
+        self._inbox.put(None)
+        self._thread.join()
+
+    def _serve(self, welcome):
+        self._receive(welcome)
+        while True:
+            has_worked = self._work()
+            try:
+                message = self._inbox.get(timeout=0 if has_worked else 0.005)
+            except queue.Empty:
+                continue
+            if message is None:
+                return
+            if isinstance(message, AskStatus):
+                self._receive(Status(message.request, self._engine.status(time.monotonic())))
+            else:
+                self._tell(message)
+
+    def _tell(self, *events):
+        out = self._engine.handle(events, time.monotonic())
+        for message in out.for_callers + out.answers:
+            self._receive(message)
+        for blob in blobs_in(out.unwanted):
+            self.free(blob)
+        if answers := [event for _, command in out.for_workers for event in self._obey(command)]:
+            self._tell(*answers)
+
+    def _obey(self, command):
+        runner, tasks = command.runner, self._tasks[command.runner]
+        if isinstance(command, m.StartRunner):
+            place = command.spec.place
+            self._executors[runner] = Executor(Context("a", 1, list(place.gpu_ids), []))
+        elif runner not in self._executors:
+            return
+        elif isinstance(command, m.Assign):
+            self._loads[runner] = command.job, command.program
+        elif isinstance(command, m.Feed):
+            tasks += command.tasks
+        elif isinstance(command, m.Stop) or (
+            isinstance(command, m.Evict) and tasks and tasks[0][0] in command.indices
+        ):
+            del self._executors[runner]
+            yield m.Exited(runner, tasks[0][0] if tasks else None)
+        else:
+            yield m.Returned(runner, [tasks.pop()[0] for _ in range(len(tasks) - 1)][::-1])
+
+    def _work(self):
+        events = []
+        for runner, executor in self._executors.items():
+            tasks, (job, program) = self._tasks[runner], self._loads[runner]
+            if tasks and not self.holds(job, tasks[0][0]):
+                task = tasks.popleft()
+                self.ran.append((job, task[0]))
+                outcome = executor.load(job, program) or executor.run(*task)
+                if isinstance(outcome, m.Failure):
+                    events.append(m.Failed(runner, task[0], outcome, 0, 100))
+                else:
+                    value = self.keep(outcome.parts) if isinstance(outcome, Packed) else outcome
+                    events.append(m.Finished(runner, [task[0]], [value], [0], [1]))
+        self._tell(*events)
+        return bool(events)

@@ -1,0 +1,215 @@
+"""The pool's calls over a connection in memory."""
+
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import fields
+from functools import partial
+
+import numpy as np
+import pytest
+
+from charm_gpusched import (
+    ConfigError,
+    Resources,
+    SerializationError,
+    TaskCancelledError,
+    UnschedulableError,
+    as_completed,
+)
+from charm_gpusched.api.options import Keywords, Options
+from charm_gpusched.core import messages as m
+from charm_gpusched.store.checkpoint import Checkpoint
+from support.conditions import wait_until
+
+
+class Traced:
+    """Arrives as the name of the thread that unpickled it."""
+
+    def __reduce__(self):
+        return thread_name, ()
+
+
+class Unloadable:
+    def __reduce__(self):
+        return int, ("not a number",)
+
+
+def thread_name():
+    return threading.current_thread().name
+
+
+def hold_all(connection):
+    connection.holds = lambda *_: True
+
+
+def release_all(connection):
+    connection.holds = lambda *_: False
+
+
+def jobs_opened(connection):
+    return sum(isinstance(message, m.JobOpened) for message in connection.sent)
+
+
+def test_it_loads_neither_charm4py_nor_greenlet():
+    check = "import sys, charm_gpusched.api.pool; print({'charm4py', 'greenlet'} & {*sys.modules})"
+    assert subprocess.check_output([sys.executable, "-c", check], text=True) == "set()\n"
+
+
+def test_the_typed_keywords_are_the_options():
+    positional = {"chunksize", "ncores"}
+    assert {*Keywords.__annotations__} == {f.name for f in fields(Options)} ^ {
+        "scheduler",
+        *positional,
+    }
+
+
+def test_each_kind_of_call(pool, connection):
+    assert pool.map(abs, range(-50, 0)) == list(range(50, 0, -1)) and pool.map(abs, []) == []
+    assert pool.starmap(pow, [(2, 3)]) == pool.map_async(abs, [8]).get() == [8]
+    assert pool.apply_async(int, ["ff"], {"base": 16}).get() == 255
+    assert pool.size == len(pool.status()["gpus"]) == 2
+    wait_until(lambda: not connection.is_busy)
+
+
+def test_two_pools_share_nothing(new_pool):
+    first, second = new_pool(gpus=1), new_pool(gpus=3)
+    first.drain(0)
+    waiting, done = first.apply_async(abs, [-1]), second.apply_async(abs, [-2])
+    assert done.get() == 2 and done.task_id == waiting.task_id and not waiting.ready()
+    first.resume(0)
+    assert waiting.get() == 1
+
+
+def test_many_threads_each_get_their_own_results(pool):
+    def work(base):
+        futures = [pool.apply_async(partial(int.__add__, base), [n]) for n in range(100)]
+        mapped = pool.map(abs, range(base, base + 100))
+        return [f.get() for f in futures], mapped, list(pool.imap(abs, range(base, base + 100)))
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(6) as threads:
+            for base, results in zip(
+                count := range(0, 6000, 1000), threads.map(work, count), strict=True
+            ):
+                assert results == (list(range(base, base + 100)),) * 3
+    finally:
+        sys.setswitchinterval(interval)
+
+
+def test_several_threads_may_wait_for_one_future(pool, connection):
+    hold_all(connection)
+    future = pool.map_async(abs, range(30))
+    with ThreadPoolExecutor(4) as threads:
+        waits = [threads.submit(future.get) for _ in range(4)]
+        release_all(connection)
+        assert [wait.result() for wait in waits] == [list(range(30))] * 4
+
+
+@pytest.mark.parametrize("saved", [False, True])
+def test_results_are_unpickled_by_the_thread_that_asks(pool, tmp_path, saved):
+    options = {"checkpoint": tmp_path / "saved"} if saved else {}
+    futures = (
+        pool.map_async(lambda _: Traced(), [0], **options),
+        pool.apply_async(Traced, **options),
+    )
+    wait_until(lambda: all(future.ready() for future in futures))
+    assert [future.get() for future in futures] == [["MainThread"], "MainThread"]
+
+
+def test_a_refused_call_has_started_nothing(pool, connection, monkeypatch):
+    with pytest.raises(UnschedulableError):
+        pool.map(abs, [1, 9], resources=lambda n: Resources(gpus=n))
+    with pytest.raises(SerializationError):
+        pool.apply_async(partial(abs, threading.Lock()))
+
+    def refuse():
+        raise ConfigError("This code may not wait.")
+
+    monkeypatch.setattr(connection, "waiter", refuse)
+    for call in partial(pool.map, abs, [1]), partial(pool.drain, 0):
+        with pytest.raises(ConfigError):
+            call()
+    assert not connection.sent
+
+
+def test_partials_of_one_function_join_one_job(pool, connection):
+    hold_all(connection)
+    futures = [pool.apply_async(partial(pow, n), [2]) for n in range(50)]
+    release_all(connection)
+    assert [future.get() for future in futures] == [n * n for n in range(50)]
+    assert jobs_opened(connection) == 1
+
+
+@pytest.mark.parametrize("position", [0, 1])
+def test_a_function_that_cannot_be_loaded_fails_only_its_own_call(pool, connection, position):
+    hold_all(connection)
+    bound = ["a", "b"]
+    bound.insert(position, Unloadable())
+    futures = [pool.apply_async(partial(str, value)) for value in bound]
+    release_all(connection)
+    with pytest.raises(ValueError, match="not a number"):
+        futures.pop(position).get()
+    assert [future.get() for future in futures] == ["a", "b"]
+
+
+def test_cancelling_is_no_failure(pool, connection):
+    hold_all(connection)
+    futures = [pool.apply_async(abs, [n]) for n in range(20)]
+    assert all(future.cancel() for future in futures[:0:-1])
+    release_all(connection)
+    assert futures[0].get() == 0 and not futures[0].cancel()
+    with pytest.raises(TaskCancelledError):
+        futures[1].get()
+    assert [pool.status()["tasks"][kind] for kind in ("failed", "cancelled")] == [0, 19]
+
+
+def test_an_abort_does_not_overtake_a_result_that_is_being_fetched(pool, connection):
+    connection.held_fetches, connection.holds = [], lambda _, index: index > 0
+    future = pool.map_async(np.ones, [100_000] * 3)
+    wait_until(lambda: connection.held_fetches)
+    future._send_cancel()
+    pool.status()
+    assert not future.ready()
+    connection.held_fetches.pop()()
+    with pytest.raises(TaskCancelledError) as caught:
+        future.get()
+    assert caught.value.partial_results[0].sum() == 100_000 and not connection.kept
+
+
+def test_large_and_shared_values_are_freed(pool, connection):
+    table, large = pool.put(np.arange(100_000)), np.ones(100_000)
+    assert pool.map(lambda pair: pair[0][7] + pair[1].sum(), [(table, large)]) == [100_007]
+    assert pool.apply_async(partial(np.negative, large)).get().sum() == -100_000
+    del table
+    wait_until(lambda: not connection.kept)
+
+
+def test_a_timeout_lets_the_work_go_on(pool, connection):
+    hold_all(connection)
+    future = pool.apply_async(abs, [-1])
+    with pytest.raises(TimeoutError):
+        future.get(0)
+    with pytest.raises(TimeoutError):
+        next(as_completed([future], timeout=0.01))
+    release_all(connection)
+    assert next(as_completed([future])).get(timeout=1e12) == 1
+
+
+@pytest.mark.parametrize("call", ["map_async", "imap"])
+def test_a_stuck_disk_delays_results_but_no_task(pool, connection, tmp_path, monkeypatch, call):
+    disk, save = threading.Event(), Checkpoint.save
+    monkeypatch.setattr(Checkpoint, "save", lambda *args: disk.wait() and save(*args))
+    try:
+        results = getattr(pool, call)(abs, range(200), checkpoint=tmp_path / "saved")
+        wait_until(lambda: len(connection.ran) == 200)
+        assert pool.map(abs, [-1]) == [1]
+        assert call == "imap" or not results.ready()  # What the caller has seen is saved.
+    finally:
+        disk.set()
+    assert list(results if call == "imap" else results.get()) == list(range(200))
+    assert pool.map(abs, range(200), checkpoint=tmp_path / "saved") == list(range(200))
+    assert len(connection.ran) == 201

@@ -1,0 +1,79 @@
+import itertools
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from charm_gpusched import Resources
+from charm_gpusched.api import iterator
+from charm_gpusched.core import messages as m
+from support.conditions import wait_until
+
+
+def submitted(connection):
+    return sum(len(sent.indices) for sent in connection.sent if isinstance(sent, m.Submitted))
+
+
+def come_to_rest(pool, connection):
+    def is_at_rest():
+        pool._client().feeder.wait()
+        return not connection.is_busy and len(connection.ran) == submitted(connection)
+
+    wait_until(lambda: is_at_rest() and is_at_rest())
+
+
+@pytest.mark.parametrize("items", [range(300), list(range(300))])
+def test_a_list_or_range_runs_while_nobody_reads(pool, connection, items):
+    results = pool.imap(abs, items)
+    wait_until(lambda: len(connection.ran) == 300)
+    assert list(results) == list(items)
+
+
+def test_a_generator_is_read_only_by_the_caller(pool, connection):
+    readers = set()
+    results = pool.imap(abs, (readers.add(threading.current_thread()) or n for n in range(300)))
+    come_to_rest(pool, connection)
+    assert submitted(connection) < 30
+    assert list(results) == list(range(300)) and readers == {threading.current_thread()}
+
+
+@pytest.mark.parametrize(
+    ("bound", "value"), [("MOST_RESULTS_HELD", 100), ("MOST_BYTES_HELD", 10**5)]
+)
+def test_it_runs_ahead_only_within_its_bounds(pool, connection, monkeypatch, bound, value):
+    monkeypatch.setattr(iterator, bound, value)
+    results = pool.imap(lambda _: bytes(1000), range(1000))
+    wait_until(lambda: len(connection.ran) > 90)
+    come_to_rest(pool, connection)
+    assert submitted(connection) <= 105
+    assert sum(1 for _ in results) == 1000
+
+
+def test_dropping_it_cancels_the_rest(pool, connection):
+    connection.holds = lambda _, index: index > 0
+    results = pool.imap(abs, itertools.count())
+    assert next(results) == 0
+    del results
+    wait_until(lambda: not pool.status()["jobs"])
+
+
+def test_several_threads_may_read_it(pool):
+    results = pool.imap_unordered(abs, iter(range(1000)))
+    with ThreadPoolExecutor(4) as threads:
+        parts = list(threads.map(list, [results] * 4))
+    assert sorted(itertools.chain(*parts)) == list(range(1000))
+
+
+def test_a_failure_carries_the_results_behind_it(pool, connection):
+    results = pool.imap(lambda n: 1 / n, [0, 1, 2])
+    come_to_rest(pool, connection)
+    with pytest.raises(ZeroDivisionError) as caught:
+        next(results)
+    assert caught.value.partial_results == {1: 1, 2: 0.5} and list(results) == [1, 0.5]
+
+
+def test_an_error_met_while_nobody_reads_is_raised_in_its_place(pool):
+    results = pool.imap(abs, range(100), resources=lambda n: Resources() if n < 60 else 1 / 0)
+    assert list(itertools.islice(results, 60)) == list(range(60))
+    with pytest.raises(ZeroDivisionError):
+        next(results)

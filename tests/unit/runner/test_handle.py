@@ -1,0 +1,202 @@
+"""The races between a worker and its runner, with a runner whose every step a test takes."""
+
+import os
+import pickle
+import signal
+import time
+from collections import deque
+
+import pytest
+
+from charm_gpusched.core import messages as m
+from charm_gpusched.runner import handle, protocol
+from charm_gpusched.runner.execution import Program
+from charm_gpusched.runner.loop import Loop
+
+SPEC = m.RunnerSpec(m.Place("a"), (), (), 1, (0,), 1)
+
+
+class Process:
+    stdout, stderr = 1, 2
+
+    def __init__(self, *_):
+        self.exit_report, self._report = os.pipe()
+        self.orders, self.tickets, self._replies = [], 0, []
+        self.was_killed = self._has_exited = False
+
+    # The runner's steps.
+
+    def begin(self):
+        assert self.tickets
+        self.tickets -= 1
+
+    def reply(self, kind=protocol.VALUE, data=b"result"):
+        self._replies.append((kind, data, 0, 1))
+
+    def exit(self, code=None):
+        self._has_exited, self._code = True, code
+        os.close(self._report)
+
+    # What the handle uses.
+
+    def listen(self, callback):
+        self.on_readable = callback
+
+    def send(self, order):
+        self.orders.append(order)
+
+    def issue_tickets(self, _, count):
+        self.tickets += count
+
+    def revoke_tickets(self):
+        count, self.tickets = self.tickets, 0
+        return count
+
+    def replies(self):
+        replies, self._replies = self._replies, []
+        return replies
+
+    def kill(self, dump_stack=False):
+        self.was_killed = True
+
+    def read(self, _):
+        return b""
+
+    def has_exited(self):
+        return self._has_exited
+
+    def exit_code(self):
+        return self._code
+
+    def stack(self):
+        return ""
+
+    def close(self):
+        pass
+
+
+class Worker:
+    pe, pes, address, script, label_output = 1, 2, "a", None, True
+
+    def __init__(self, monkeypatch):
+        self.now, self.loop = 0.0, Loop()
+        self.events, self.downloads = [], deque()
+        self.report = self.events.append
+        monkeypatch.setattr(time, "monotonic", lambda: self.now)
+        monkeypatch.setattr(handle, "RunnerProcess", Process)
+        self.handle = handle.RunnerHandle(self, 1, SPEC)
+        self.process = self.handle._process
+        self.handle.obey(m.Assign(1, 1, Program(b"function", timeout=10), (0,)))
+        self.process.reply(protocol.LOADED)
+        self.process.on_readable()
+
+    def localize(self, payloads, then):
+        self.downloads.append(lambda: then(payloads)) if b"far" in payloads else then(payloads)
+
+    def feed(self, *indices, payload=b"near"):
+        self.handle.obey(m.Feed(1, [(index, 0, payload) for index in indices], 1, 5))
+
+    def wait(self, seconds=0):
+        self.now += seconds
+        self.loop.turn(0)
+
+    def said(self):
+        """Each event by its name, with the tasks that it is about."""
+        return [
+            (type(e).__name__, getattr(e, "indices", getattr(e, "task", None))) for e in self.events
+        ]
+
+    def batches(self):
+        batches = [order for order in self.process.orders if isinstance(order, protocol.Batch)]
+        return [[task[0] for task in batch.tasks] for batch in batches]
+
+
+@pytest.fixture
+def worker(monkeypatch):
+    return Worker(monkeypatch)
+
+
+def test_a_recall_returns_exactly_what_has_not_begun(worker):
+    worker.feed(0, 1, 2, 3)
+    worker.process.begin()
+    worker.process.reply()
+    worker.process.begin()  # Before the worker has heard that the first one ended.
+    worker.handle.obey(m.Recall(1))
+    assert worker.said() == [("Finished", [0]), ("Returned", [2, 3])]
+
+
+def test_a_recall_between_two_tasks_leaves_the_runner_one(worker):
+    worker.feed(0, 1, 2)
+    worker.handle.obey(m.Recall(1))
+    assert worker.said() == [("Returned", [1, 2])] and worker.process.tickets == 1
+
+
+def test_a_cancelled_task_that_has_just_ended_costs_the_next_one_nothing(worker):
+    worker.feed(0, 1)
+    worker.process.begin()
+    worker.process.reply()
+    worker.process.begin()
+    worker.handle.obey(m.Evict(1, frozenset([0])))
+    assert worker.said() == [("Finished", [0]), ("Returned", [])] and not worker.process.was_killed
+
+
+def test_a_cancelled_task_that_runs_is_killed_without_blame(worker):
+    worker.feed(0, 1)
+    worker.process.begin()
+    worker.handle.obey(m.Evict(1, frozenset([0])))
+    worker.feed(2)
+    assert worker.process.was_killed and not worker.process.tickets
+    worker.process.exit()
+    worker.wait()
+    assert worker.said() == [("Exited", 0)] and worker.events[0].failure is None
+
+
+def test_a_crash_keeps_earlier_results_and_blames_only_the_running_task(worker):
+    worker.feed(0, 1, 2, 3)
+    failure = pickle.dumps(m.Failure(m.Cause.ERROR, "no"))
+    for reply in (protocol.VALUE, b"result"), (protocol.FAILURE, failure):
+        worker.process.begin()
+        worker.process.reply(*reply)
+    worker.process.begin()
+    worker.process.exit(-signal.SIGSEGV)
+    worker.wait()
+    assert worker.said() == [("Finished", [0]), ("Failed", 1), ("Exited", 2)]
+    assert "SIGSEGV" in worker.events[-1].failure.message
+
+
+def test_a_result_that_is_there_at_the_deadline_counts(worker):
+    worker.feed(0)
+    worker.process.begin()
+    worker.process.reply()
+    worker.wait(11)
+    assert worker.said() == [("Finished", [0])] and not worker.process.was_killed
+
+
+def test_what_a_task_returns_once_it_is_being_killed_does_not(worker):
+    worker.feed(0, 1)
+    worker.process.begin()
+    worker.wait(6)
+    assert worker.said() == [("Returned", [1])]
+    worker.wait(5)
+    worker.process.reply()
+    worker.process.exit()
+    worker.wait()
+    assert worker.said()[-1] == ("Exited", 0) and ("Finished", [0]) not in worker.said()
+    assert worker.events[-1].failure.cause is m.Cause.TIMEOUT
+
+
+def test_tasks_keep_their_order_when_their_data_does_not(worker):
+    worker.feed(0, payload=b"far")
+    worker.feed(1)
+    assert not worker.batches()
+    worker.downloads.pop()()
+    assert worker.batches() == [[0], [1]]
+
+
+def test_a_task_that_was_returned_does_not_start_when_its_data_comes(worker):
+    worker.feed(0)
+    worker.process.begin()
+    worker.feed(1, payload=b"far")
+    worker.handle.obey(m.Recall(1))
+    worker.downloads.pop()()
+    assert worker.said() == [("Returned", [1])] and worker.batches() == [[0]]
