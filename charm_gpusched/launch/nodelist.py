@@ -10,6 +10,9 @@ from ..core.errors import ConfigError
 from ..core.text import printable, suggest
 
 _HOST = re.compile(r"(?:(\w[\w.@-]*)@)?(\w[\w.-]*)(?::\d+)?", re.ASCII)
+# As charmrun splits a line: quotes keep a word together only if they start it.
+_WORD = re.compile(r"""'[^']*'(?!\S)|"[^"]*"(?!\S)|\S+""")
+_MOST_BYTES = 1 << 20
 _USED_OPTIONS = ("login", "nice", "pathfix", "setup", "shell")
 # Counts and speeds mean nothing here, as a host's GPUs decide how many PEs it gets.
 _IGNORED_OPTIONS = ("cpus", "debugger", "ext", "max_slots", "passwd", "slots", "speed", "xterm")
@@ -37,9 +40,12 @@ class Node:
 
 def read_nodelist(path: Path, group: str | None = None) -> list[Node]:
     try:
-        data = path.read_bytes()
+        with path.open("rb") as file:
+            data = file.read(_MOST_BYTES + 1)
     except OSError as error:
         raise ConfigError(f"{printable(str(path))} cannot be read: {error.strerror}.") from None
+    if len(data) > _MOST_BYTES:
+        raise ConfigError(f"{printable(str(path))} is not a nodelist: it is longer than 1 MiB.")
     utf16 = data.startswith((b"\xff\xfe", b"\xfe\xff"))
     try:
         return parse_nodelist(data.decode("utf-16" if utf16 else "utf-8-sig", "replace"), group)
@@ -53,7 +59,7 @@ def parse_nodelist(text: str, group: str | None = None) -> list[Node]:
     current = "main"
     everywhere = defaults = Node("")
     for number, line in enumerate(text.replace("\x1a", "").splitlines(), 1):
-        words = re.sub(r"(^|\s)#.*", "", line).split()
+        words = _WORD.findall(re.sub(r"(^|\s)#.*", "", line))
         try:
             keyword = words[0].lower() if words else None
             if keyword in ("group", "host") and (len(words) == 1 or words[1].startswith("+")):
@@ -106,16 +112,20 @@ def _with_options(node: Node, words: list[str]) -> Node:
         if len(values) < count or values[0].startswith("++"):
             raise ConfigError(f"{word!r} lacks its value.")
         node = _with_option(node, name, values)
+        if name == "shell" and words and words[0].startswith("-"):
+            break  # Of `++shell ssh -X`, charmrun takes `ssh` and ignores the rest of the line.
     return node
 
 
 def _with_option(node: Node, name: str, values: list[str]) -> Node:
     try:
+        if name != "setup":
+            values = [re.sub(r"""^(['"])(.*)\1$""", r"\2", value) for value in values]
         match name:
             case "login":
                 return replace(node, login=values[0])
             case "shell":
-                return replace(node, shell=values[0])
+                return replace(node, shell=shlex.join(shlex.split(values[0])))
             case "nice":
                 return replace(node, nice=int(values[0]))
             case "pathfix":

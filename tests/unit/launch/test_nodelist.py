@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 from charm_gpusched.core.errors import ConfigError
@@ -62,3 +64,20 @@ def test_options_come_from_the_file_the_group_and_the_host():
 def test_a_bad_nodelist_is_explained(text, message):
     with pytest.raises(ConfigError, match=message):
         parse_nodelist(text)
+
+
+@pytest.mark.parametrize(
+    ("options", "node"),
+    [
+        ("++shell ssh -X", Node("a", shell="ssh")),
+        ("++login ann ++shell ssh -X ++nice 5", Node("a", "ann", "ssh")),
+        ('++shell "ssh -p 2222" ++login ann', Node("a", "ann", "ssh -p 2222")),
+    ],
+)
+def test_a_shell_is_one_word_or_quoted_as_for_charmrun(options, node):
+    assert parse_nodelist(f"group main {options}\nhost a") == [node]
+
+
+def test_an_endless_file_is_refused():
+    with pytest.raises(ConfigError, match="longer than 1 MiB"):
+        read_nodelist(Path("/dev/zero"))
