@@ -15,7 +15,9 @@ _USAGE_LINE = re.compile(r"^# +sbatch .*\n", re.MULTILINE)
 _FORMS = {
     "time": (r"(\d+-)?\d+(:\d+){0,2}", "minutes, hours:minutes:seconds or days-hours:minutes"),
     "mem": (r"\d+[KMGT]?", "a whole number and one of K, M, G and T"),
+    "array": (r"\d+(-\d+(:\d+)?)?(,\d+(-\d+(:\d+)?)?)*(%\d+)?", "indices such as 0-9 or 1,3%2"),
 }
+_LONGEST_REQUEUE_MARGIN = 120
 
 
 @dataclass(frozen=True)
@@ -24,8 +26,9 @@ class Request:
     nodes: int = 1
     gpus_per_node: int = 1
     cpus_per_node: int | None = None
-    options: Mapping[str, str] = field(default_factory=dict)
-    """Further options of sbatch, without their dashes."""
+    options: Mapping[str, str | None] = field(default_factory=dict)
+    """Further options of sbatch, without their dashes. None for one that takes no value."""
+    gpu_type: str | None = None
 
 
 def render(request: Request, python_folder: str, template: str | None = None) -> str:
@@ -37,16 +40,19 @@ def render(request: Request, python_folder: str, template: str | None = None) ->
     pes = request.gpus_per_node + 1
     cpus = request.cpus_per_node or 2 * request.gpus_per_node + 1
     task_for_each_pe = template == "mpi_build"
-    options = {
-        "job-name": re.sub(r"[^\w.-]", "_", Path(request.argv[0]).stem) or "app",
+    name = request.argv[1] if request.argv[0] == "-m" else Path(request.argv[0]).stem
+    options: dict[str, str | None] = {
+        "job-name": re.sub(r"[^\w.-]", "_", name) or "app",
         "nodes": str(request.nodes),
-        "gpus-per-node": str(request.gpus_per_node),
+        "gpus-per-node": ":".join(filter(None, [request.gpu_type, str(request.gpus_per_node)])),
         "ntasks-per-node": str(pes if task_for_each_pe else 1),
         "cpus-per-task": str(-(-cpus // pes) if task_for_each_pe else cpus),
         **request.options,
     }
     for name, value in options.items():
         script = _with_option(script, name, value)
+    if template == "requeue" and "signal" not in options and (limit := options.get("time")):
+        script = _with_option(script, "signal", f"B:USR1@{_requeue_margin(limit)}")
     program = (
         f'export PATH={shlex.quote(python_folder)}:"$PATH"\n'
         f'set -- {shlex.join(request.argv)} "$@"\n'
@@ -54,10 +60,24 @@ def render(request: Request, python_folder: str, template: str | None = None) ->
     return _PROGRAM_LINES.sub(lambda _: program, _USAGE_LINE.sub("", script, 1), 1)
 
 
-def _with_option(script: str, name: str, value: str) -> str:
+def _requeue_margin(limit: str) -> int:
+    """Seconds before a time limit at which to requeue, so that most of the time goes into work."""
+    days, dash, clock = limit.rpartition("-")
+    parts = [int(part) for part in clock.split(":")]
+    units = (3600, 60, 1) if dash or len(parts) == 3 else (60, 1)
+    seconds = int(days or 0) * 86400 + sum(map(int.__mul__, parts, units))
+    minutes = -(-seconds // 60)  # SLURM rounds up, and takes 0 for no limit.
+    return min(minutes * 60 // 4, _LONGEST_REQUEUE_MARGIN) or _LONGEST_REQUEUE_MARGIN
+
+
+def _with_option(script: str, name: str, value: str | None) -> str:
     """Replace an #SBATCH line, or add one after the last."""
-    line = f"#SBATCH --{name}={_directive_value(name, value)}\n"
-    if old := re.search(rf"^#SBATCH --{name}=.*\n", script, re.MULTILINE):
+    if not re.fullmatch(r"[a-z][a-z\d-]+", name):
+        raise ConfigError(f"{name!r} cannot go into a job script. Give a long option of sbatch.")
+    line = (
+        f"#SBATCH --{name}" + ("" if value is None else f"={_directive_value(name, value)}") + "\n"
+    )
+    if old := re.search(rf"^#SBATCH --{name}(=.*)?\n", script, re.MULTILINE):
         return script[: old.start()] + line + script[old.end() :]
     end = script.index("\n", script.rindex("\n#SBATCH") + 1) + 1
     return script[:end] + line + script[end:]
@@ -68,4 +88,4 @@ def _directive_value(name: str, value: str) -> str:
     form, description = _FORMS.get(name, (r"[^\"\\]+", "text without quotes or backslashes"))
     if not (re.fullmatch(form, value, re.IGNORECASE) and value.isprintable()):
         raise ConfigError(f"--{name}={value!r} cannot go into a job script. Give {description}.")
-    return value if re.fullmatch(r"[\w.,:-]+", value) else f'"{value}"'
+    return value if re.fullmatch(r"[\w.,:@-]+", value) else f'"{value}"'

@@ -3,6 +3,7 @@ import subprocess
 
 import pytest
 
+from charm_gpusched.cli.main import main
 from charm_gpusched.core.errors import ConfigError
 from charm_gpusched.launch.jobscript import TEMPLATES, Request, render
 from support.conditions import require
@@ -39,8 +40,47 @@ def test_the_request_replaces_the_templates_own(template):
 
 
 @pytest.mark.parametrize(
-    "options", [{"partition": "a\nrm x"}, {"job-name": 'a"b'}, {"time": "1h"}, {"mem": "1.5G"}]
+    "options",
+    [
+        {"partition": "a\nrm x"},
+        {"job-name": 'a"b'},
+        {"time": "1h"},
+        {"mem": "1.5G"},
+        {"array": "a"},
+        {"x\nid": None},
+    ],
 )
 def test_text_that_sbatch_would_misread_is_refused(options):
     with pytest.raises(ConfigError, match="cannot go into a job script"):
         render(Request(["app.py"], options=options), "/bin")
+
+
+@pytest.mark.parametrize(
+    ("limit", "margin"),
+    [
+        ("2:00", 30),
+        ("2", 30),
+        ("0:30", 15),
+        ("0:04:00", 60),
+        ("0-0:4", 60),
+        ("1-0", 120),
+        ("0", 120),
+    ],
+)
+def test_the_requeue_margin_fits_the_limit(limit, margin):
+    script = render(Request(["app.py"], options={"time": limit}), "/bin", "requeue")
+    assert f"#SBATCH --signal=B:USR1@{margin}\n" in script
+
+
+def test_no_template_makes_slurm_load_a_login_environment():
+    assert not any("#SBATCH --export" in path.read_text() for path in SHIPPED)
+
+
+def test_sbatchs_options_are_passed_on_and_a_missing_script_is_refused(capsys):
+    options = "--array=0-9%2 --qos=long --gpus-per-node=a100:2 --sbatch=exclusive --sbatch=nice=5"
+    assert main(["jobscript", *options.split(), __file__]) == 0
+    script = capsys.readouterr().out
+    for line in 'array="0-9%2"', "qos=long", "gpus-per-node=a100:2", "exclusive", "nice=5":
+        assert f"#SBATCH --{line}\n" in script
+    assert main(["jobscript", "missing.py"]) == 1
+    assert "no script missing.py" in capsys.readouterr().err
