@@ -26,6 +26,8 @@ class GpuReading:
     """Whether another run of this user has taken the GPU, even without touching it yet."""
     utilization: int | None = None
     fault: str | None = None
+    graphics: int = 0
+    """Bytes that a desktop and its windows hold, as opposed to programs that compute."""
 
 
 @dataclass(frozen=True)

@@ -45,21 +45,22 @@ def cpu_limit(cgroups: Cgroups, environment: Mapping[str, str]) -> float:
 
 
 def memory_limit(cgroups: Cgroups, environment: Mapping[str, str]) -> int:
-    # SLURM counts in MiB, and 0 means the whole node.
-    mebibytes = (
-        _number(environment, "SLURM_MEM_PER_NODE")
-        or _number(environment, "SLURM_MEM_PER_CPU") * _number(environment, "SLURM_CPUS_ON_NODE")
-        or _number(environment, "SLURM_MEM_PER_GPU") * _number(environment, "SLURM_GPUS_ON_NODE")
+    # SLURM counts in MiB, and 0 means the whole node. It sets one of the three. Another may be
+    # left from the job that submitted this one, and must not refuse tasks that would fit.
+    mebibytes = max(
+        _number(environment, "SLURM_MEM_PER_NODE"),
+        _number(environment, "SLURM_MEM_PER_CPU") * _number(environment, "SLURM_CPUS_ON_NODE"),
+        _number(environment, "SLURM_MEM_PER_GPU") * _number(environment, "SLURM_GPUS_ON_NODE"),
     )
     limits = [reading.limit for reading in cgroups.memory()] + [mebibytes << 20]
     return min(limit for limit in limits if limit)
 
 
 def _memory_in_use(folder: Path) -> int:
-    """Without the page cache, which the kernel takes back before it kills anything."""
+    """Without the caches of pages and file names, which the kernel takes back before it kills."""
     used = _text(folder / "memory.current") or _text(folder / "memory.usage_in_bytes") or "0"
     stat = dict(re.findall(r"(\w+) (\d+)", _text(folder / "memory.stat")))
-    kinds = "inactive_file", "active_file"
+    kinds = "inactive_file", "active_file", "slab_reclaimable"
     return int(used) - sum(int(stat.get(f"total_{kind}", stat.get(kind, 0))) for kind in kinds)
 
 

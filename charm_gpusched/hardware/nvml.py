@@ -60,6 +60,14 @@ def processes(uuid: str) -> dict[int, int | None] | None:
     return None if listed is None else {p.pid: p.usedGpuMemory or None for p in listed}
 
 
+def draws_graphics(uuid: str) -> bool:
+    """Whether a desktop or another graphical program uses it. WSL lists no processes."""
+    return bool(
+        _ask(pynvml.nvmlDeviceGetGraphicsRunningProcesses, _handles[uuid])
+        or _ask(pynvml.nvmlDeviceGetDisplayActive, _handles[uuid])
+    )
+
+
 def _ask(query: Callable[..., Any], *arguments: object) -> Any:
     """The answer to a query that not every GPU and driver supports, or None."""
     try:

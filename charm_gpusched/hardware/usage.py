@@ -1,7 +1,7 @@
 """Who is using a GPU, and how much memory runners hold."""
 
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 import psutil
 
@@ -39,14 +39,24 @@ def read_gpu(gpu: Gpu, pe_pids: Collection[int]) -> GpuReading:
     else:
         # In a container NVML lists the host's pids, or none at all: these could be our runners.
         attributed = listed is not None and not _in_container() and all(s.user for s in strangers)
+    free = None if free_before is None else max(free_before, free_after or 0)
     return GpuReading(
-        None if free_before is None else max(free_before, free_after or 0),
+        free,
         sum(memory or 0 for memory in own),
         tuple(strangers),
         attributed,
         is_locked(gpu.uuid),
         utilization,
+        graphics=_graphics_memory(gpu, free, listed or {}),
     )
+
+
+def _graphics_memory(gpu: Gpu, free: int | None, computing: Mapping[int, int | None]) -> int:
+    """What is in use on a card that draws, less what the processes that compute hold."""
+    if free is None or None in computing.values():
+        return 0
+    rest = gpu.memory - free - sum(filter(None, computing.values()))
+    return rest if rest > 0 and nvml.draws_graphics(gpu.uuid) else 0
 
 
 def largest_child(parents: Collection[int]) -> int:

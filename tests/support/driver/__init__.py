@@ -57,6 +57,9 @@ class FakeGpu:
     """Memory in use besides that of `processes` and of `fake_cuda.allocate`."""
     processes: Mapping[int, int | None] = field(default_factory=dict)
     """Memory by pid, None for unknown. They are listed whether or not they exist."""
+    graphics: int = 0
+    """Memory that one graphics process, such as Xorg, holds."""
+    display_active: bool = False
     utilization: int = 0
     compute_mode: int = 0
     cpus: Sequence[int] = ()
@@ -133,6 +136,7 @@ def _lines(gpu: FakeGpu) -> Iterator[tuple]:
     errors = gpu.error, gpu.memory_error, gpu.processes_error
     place = sum(1 << cpu for cpu in gpu.cpus), gpu.pci_switch, gpu.numa_node, gpu.nvlink_group
     yield "traits", *errors, gpu.utilization, gpu.compute_mode, *place, gpu.name
+    yield "graphics", gpu.graphics, int(gpu.display_active)
     yield from _process_lines(gpu.processes)
     for piece in gpu.slices:
         instance = piece.gpu_instance, piece.compute_instance

@@ -144,6 +144,21 @@ int nvmlDeviceGetComputeRunningProcesses_v2(Handle h, unsigned *count, Process *
     return nvmlDeviceGetComputeRunningProcesses_v3(h, count, processes);
 }
 
+int nvmlDeviceGetGraphicsRunningProcesses_v3(Handle h, unsigned *count, Process *processes) {
+    DEVICE(d, h);
+    CHECK(d->traits.processes_error);
+    unsigned room = *count;
+    if ((*count = d->graphics > 0) > room) return INSUFFICIENT_SIZE;
+    if (*count) processes[0] = (Process){1, d->graphics, -1, -1};
+    return OK;
+}
+
+int nvmlDeviceGetDisplayActive(Handle h, unsigned *active) {
+    DEVICE(d, h);
+    *active = d->display_active;
+    return OK;
+}
+
 int nvmlDeviceGetComputeMode(Handle h, unsigned *mode) {
     DEVICE(d, h);
     *mode = d->traits.compute_mode;

@@ -4,6 +4,7 @@
  *   gpu|slice <uuid> <total> <reserved> <used> <gpu instance> <compute instance>
  *   traits <error> <memory error> <processes error> <utilization> <compute mode> <cpu mask>
  *          <pci switch> <numa node> <nvlink group> <name>          (of the gpu above)
+ *   graphics <memory> <display active>                             (of the gpu above)
  *   process <pid> <memory, or -1 for unknown>                      (of the gpu or slice above)
  */
 #include <dirent.h>
@@ -27,7 +28,8 @@ typedef struct {
     int slice; /* the slice's position on its card; -1 for the card itself */
     int index; /* the card's number in this process; -1 if it is hidden */
     int slice_count, gpu_instance, compute_instance;
-    long long total, reserved, used;
+    long long total, reserved, used, graphics;
+    int display_active;
     Traits traits;
     int process_count;
     struct { int pid; long long memory; } processes[MAX_PROCESSES];
@@ -100,6 +102,9 @@ static void load_state(void) {
             sscanf(rest, "%d %d %d %d %d %llu %d %d %d %95[^\n]", &t->error, &t->memory_error,
                    &t->processes_error, &t->utilization, &t->compute_mode, &t->cpu_mask,
                    &t->pci_switch, &t->numa_node, &t->nvlink_group, t->name);
+        } else if (!strcmp(kind, "graphics")) {
+            sscanf(rest, "%lld %d", &card->graphics, &card->display_active);
+            card->used += card->graphics;
         } else if (!strcmp(kind, "process")) {
             int pid;
             long long memory;

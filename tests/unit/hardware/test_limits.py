@@ -30,6 +30,16 @@ def test_version_2_takes_the_least_limit_up_the_path(tmp_path):
     assert cpu_limit(found, {}) == 0.5 and memory_limit(found, {}) == 100 * MIB
 
 
+def test_reclaimable_kernel_caches_count_as_free(tmp_path):
+    files = {
+        "v2/memory.max": 100 * MIB,
+        "v2/memory.current": 95 * MIB,
+        "v2/memory.stat": f"slab_reclaimable {80 * MIB}\nslab_unreclaimable {MIB}\nslab {81 * MIB}",
+    }
+    found = cgroups(tmp_path, "0::/", [("/", "v2", "cgroup2 cgroup2 rw")], files)
+    assert found.memory()[1].available == 85 * MIB
+
+
 def test_version_1_in_a_container_that_mounts_only_its_own_part(tmp_path):
     files = {
         "memory/memory.limit_in_bytes": 200 * MIB,
@@ -51,6 +61,7 @@ def test_version_1_in_a_container_that_mounts_only_its_own_part(tmp_path):
     [
         ({"SLURM_MEM_PER_NODE": "300"}, 300),
         ({"SLURM_MEM_PER_CPU": "50", "SLURM_CPUS_ON_NODE": "4"}, 200),
+        ({"SLURM_MEM_PER_NODE": "9", "SLURM_MEM_PER_CPU": "50", "SLURM_CPUS_ON_NODE": "4"}, 200),
         ({"SLURM_MEM_PER_GPU": "50", "SLURM_GPUS_ON_NODE": "2"}, 100),
     ],
 )
