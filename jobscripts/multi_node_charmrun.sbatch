@@ -18,9 +18,10 @@ export NODES=$SLURM_JOB_NUM_NODES GPUS=${SLURM_GPUS_ON_NODE:?ask for GPUs with -
 # charmrun writes a script that starts one PE, and passes its name here as $0.
 start_pes() {
     trap 'rm -f "$0"' EXIT
-    unset SLURM_CPUS_PER_TASK SLURM_TRES_PER_TASK  # A node's PEs share all of its cores.
-    srun --ntasks=$(((GPUS + 1) * NODES)) --ntasks-per-node=$((GPUS + 1)) \
-        --overcommit --whole --cpu-bind=none --mpi=pmi2 "$0"
+    # A node's PEs share all that the job has there, whatever it, or a job around it, asked for.
+    unset SLURM_{CPUS,TRES,GPUS}_PER_TASK SLURM_GPUS{,_PER_NODE} SLURM_{GPU,TRES}_BIND
+    srun --ntasks=$(((GPUS + 1) * NODES)) --ntasks-per-node=$((GPUS + 1)) --gres=gpu:"$GPUS" \
+        --mem=0 --overcommit --whole --cpu-bind=none --mpi=pmi2 "$0"
 }
 export -f start_pes
 

@@ -44,6 +44,7 @@ def read_settings(args: argparse.Namespace) -> "tuple[Settings, dict[str, str]]"
 
 
 def fleet(args: argparse.Namespace, settings: "Settings") -> "Fleet":
+    from ..hardware.slurm_environment import own_environment
     from ..launch.fleet import Fleet
     from ..launch.nodelist import read_nodelist
     from ..launch.routes import Origin, choose_routes
@@ -51,5 +52,8 @@ def fleet(args: argparse.Namespace, settings: "Settings") -> "Fleet":
     if args.nodegroup and not args.nodelist:
         raise ConfigError("--nodegroup chooses from a nodelist: give --nodelist too.")
     nodes = read_nodelist(args.nodelist, args.nodegroup) if args.nodelist else []
-    origin = Origin(socket.gethostname(), os.getcwd(), sys.executable, dict(os.environ))
-    return Fleet(choose_routes(origin, nodes, settings.host_timeout))
+    origin = Origin(socket.gethostname(), os.getcwd(), sys.executable, own_environment())
+    routes = choose_routes(origin, nodes, settings)
+    for warning in filter(None, (route.warning for route in routes)):
+        print(f"charm-gpusched: {warning}", file=sys.stderr)
+    return Fleet(routes)

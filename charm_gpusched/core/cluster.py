@@ -30,6 +30,13 @@ class Gpu:
 
 
 @dataclass(frozen=True)
+class CpuPlace:
+    socket: int
+    core: int
+    """The lowest number among the CPUs that are hyperthreads of the same core."""
+
+
+@dataclass(frozen=True)
 class Survey:
     """What one process sees of its host."""
 
@@ -39,7 +46,7 @@ class Survey:
     """All that NVML lists, visible or not."""
     driver_fault: str | None = None
     environment: Mapping[str, str] = field(default_factory=dict)
-    """The CUDA_* and SLURM* variables."""
+    """The CUDA_* and SLURM* variables, and the launcher's count of the job's GPUs."""
     cores: frozenset[int] = frozenset()
     cpus: float = 1
     """What the cgroup and SLURM allow, which may be fewer than `cores`."""
@@ -47,6 +54,8 @@ class Survey:
     cuda_initialised: bool = False
     slurm_job_left_behind: str | None = None
     """The SLURM job that charmrun runs in, where ssh has dropped that job's variables."""
+    cpu_places: Mapping[int, CpuPlace] = field(default_factory=dict)
+    """Where each of `cores` is, as far as that is known."""
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """The settings of a run, and how their values are read."""
 
 import re
+import shlex
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from .text import parse_size, suggest
 from .values import declare, flag_from_text, number_from_text, optional, seconds_from_text
 
 GPU_POLICIES = ("any", "free_memory", "no_own_process", "exclusive")
+DATAGRAM_SIZES = range(512, 9001)
 
 
 def _percent(value: object, name: str) -> float:
@@ -45,6 +47,43 @@ def _folders(value: object, name: str) -> tuple[str, ...]:
     return tuple(str(values.directory(entry, name)) for entry in entries)
 
 
+def _command_words(value: object, name: str) -> str | None:
+    """Words as a shell would quote them. No shell ever reads them."""
+    words = [] if value is None else value
+    if isinstance(value, str):
+        try:
+            words = shlex.split(value)
+        except ValueError as error:
+            raise ConfigError(f"{name}={value!r} cannot be split into words: {error}.") from None
+    if not isinstance(words, list | tuple) or not all(
+        isinstance(word, str) and "\0" not in word for word in words
+    ):
+        raise ConfigError(f"{name}={value!r} cannot be: give words as on a command line.")
+    return shlex.join(words) or None
+
+
+def _srun_options(value: object, name: str) -> str | None:
+    words = _command_words(value, name)
+    if words and not shlex.split(words)[0].startswith("-"):
+        raise ConfigError(f"{name}={value!r} cannot be: give only options, as in '--mpi=pmix'.")
+    return words
+
+
+def _program(value: object, name: str) -> str:
+    if not isinstance(value, str | Path) or not str(value).strip() or "\0" in str(value):
+        raise ConfigError(f"{name}={value!r} cannot be: give a program's name or path.")
+    return str(value)
+
+
+def _datagram_size(value: object, name: str) -> int:
+    if (size := values.count(value, name)) not in DATAGRAM_SIZES:
+        raise ConfigError(
+            f"{name}={size} cannot be: give {DATAGRAM_SIZES[0]} to {DATAGRAM_SIZES[-1]} bytes, "
+            "at most the network's MTU less 28."
+        )
+    return size
+
+
 @dataclass(frozen=True, kw_only=True)
 class Settings(CallDefaults):
     """docs/api.md explains each. None means: no limit, or decided by what the hosts report."""
@@ -61,6 +100,11 @@ class Settings(CallDefaults):
     state_dir: Path = declare(Path(), values.directory)
     trusted_folders: tuple[str, ...] = declare((), _folders)
     label_output: bool = declare(True, values.flag, flag_from_text)
+    use_all_gpus: bool = declare(False, values.flag, flag_from_text)
+    command_prefix: str | None = declare(None, _command_words)
+    python: str | None = declare(None, optional(_program))
+    srun_options: str | None = declare(None, _srun_options)
+    datagram_size: int | None = declare(None, optional(_datagram_size), number_from_text)
 
 
 def read_setting(key: str, value: object) -> tuple[str, Any]:

@@ -6,6 +6,10 @@ from collections.abc import Mapping, Sequence
 from .cluster import Gpu
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
+GRANTED = "_CHARM_GPUSCHED_GRANTED_GPUS"
+"""`job:count`, from the launcher: how many GPUs SLURM granted that job on all its nodes."""
+
+_FIRST_SPECIAL_STEP = 0xFFFFFFF0  # Batch scripts and salloc's shells have step ids from here on.
 
 
 def visible_gpus(value: str | None, gpus: Sequence[Gpu]) -> list[Gpu]:
@@ -27,6 +31,11 @@ def visible_gpus(value: str | None, gpus: Sequence[Gpu]) -> list[Gpu]:
             break
         shown += matches
     return shown
+
+
+def hides_all(value: str | None) -> bool:
+    """Whether this is one of the usual ways to ask for no GPU."""
+    return value is not None and value.strip() in ("", "-1", "NoDevFiles")
 
 
 def uses_uuids(value: str) -> bool:
@@ -54,18 +63,43 @@ def in_slurm_job(environment: Mapping[str, str]) -> bool:
     return "SLURM_JOB_ID" in environment
 
 
+def in_srun_step(environment: Mapping[str, str]) -> bool:
+    step = environment.get("SLURM_STEP_ID", "")
+    return step.isdecimal() and int(step) < _FIRST_SPECIAL_STEP
+
+
+def gpus_granted_to_job(environment: Mapping[str, str]) -> int | None:
+    """None unless the launcher has asked SLURM about this very job."""
+    job, _, count = environment.get(GRANTED, "").partition(":")
+    return int(count) if job == environment.get("SLURM_JOB_ID") and count.isdecimal() else None
+
+
+def gpus_granted_on_node(environment: Mapping[str, str]) -> int:
+    """How many SLURM gave this batch script or this task of a step."""
+    count = environment.get("SLURM_GPUS_ON_NODE", "")
+    return len(_granted_ids(environment)) or (int(count) if count.isdecimal() else 0)
+
+
+def _granted_ids(environment: Mapping[str, str]) -> list[str]:
+    listed = environment.get("SLURM_STEP_GPUS")
+    if not listed and not in_srun_step(environment):  # A step inherits the batch node's list.
+        listed = environment.get("SLURM_JOB_GPUS")
+    return listed.split(",") if listed else []
+
+
 def slurm_gave_gpus(environment: Mapping[str, str]) -> bool:
     """Whether SLURM allocated GPUs on this node."""
-    names = "SLURM_STEP_GPUS", "SLURM_JOB_GPUS", "SLURM_GPUS_ON_NODE"
-    return bool(environment.get(names[0]) or environment.get(names[1])) or (
-        environment.get(names[2], "0") != "0"
-    )
+    return gpus_granted_on_node(environment) > 0
 
 
 def slurm_job_wants_gpus(environment: Mapping[str, str]) -> bool:
     """True also in salloc's shell, which runs outside the allocation and so has no GPU itself."""
+    if slurm_gave_gpus(environment):
+        return True
+    if (granted := gpus_granted_to_job(environment)) is not None:
+        return granted > 0
     asked = "SLURM_GPUS", "SLURM_GPUS_PER_NODE", "SLURM_GPUS_PER_TASK"
-    return slurm_gave_gpus(environment) or any(environment.get(n, "0") != "0" for n in asked)
+    return any(environment.get(name, "0") != "0" for name in asked)
 
 
 def allowed_gpus(gpus: Sequence[Gpu], environment: Mapping[str, str]) -> list[Gpu]:
@@ -76,10 +110,8 @@ def allowed_gpus(gpus: Sequence[Gpu], environment: Mapping[str, str]) -> list[Gp
         return shown
     if not slurm_gave_gpus(environment):
         return []
-    listed = environment.get("SLURM_STEP_GPUS") or environment.get("SLURM_JOB_GPUS") or ""
-    allocated = listed.split(",") if listed else []
-    count = len(allocated) or int(environment.get("SLURM_GPUS_ON_NODE", "0"))
-    if len(gpus) <= count:
+    allocated = _granted_ids(environment)
+    if len(gpus) <= gpus_granted_on_node(environment):
         return shown  # A device cgroup hides the others, and has renumbered these.
     if value is None:
         return []

@@ -7,24 +7,30 @@ import socket
 import psutil
 
 from ..core.cluster import Survey
-from . import limits, nvml
+from ..core.visible_devices import GRANTED
+from . import cores, limits, nvml
 from .cuda import cuda_is_initialised
+from .slurm_environment import own_environment
 
 
 def survey(pe: int = 0) -> Survey:
     gpus, driver_fault = nvml.list_gpus()
     cgroups = limits.Cgroups()
+    environment = own_environment()
+    cores.undo_openmp_binding()
+    cpus = frozenset(os.sched_getaffinity(0))
     return Survey(
         pe,
         socket.gethostname(),
         gpus,
         driver_fault,
-        {name: value for name, value in os.environ.items() if name.startswith(("CUDA_", "SLURM"))},
-        frozenset(os.sched_getaffinity(0)),
-        limits.cpu_limit(cgroups, os.environ),
-        limits.memory_limit(cgroups, os.environ),
+        {k: v for k, v in environment.items() if k.startswith(("CUDA_", "SLURM", GRANTED))},
+        cpus,
+        limits.cpu_limit(cgroups, environment),
+        limits.memory_limit(cgroups, environment),
         cuda_is_initialised(),
         _slurm_job_left_behind(),
+        cores.cpu_places(cpus),
     )
 
 

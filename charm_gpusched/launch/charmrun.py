@@ -13,6 +13,10 @@ from ..core.errors import ConfigError
 CONNECT_SECONDS = 600
 """A script's imports come first, and may be slow on a shared file system."""
 
+_UNFRAGMENTED_DATAGRAM = 1400
+"""Fits an Ethernet frame, also inside the usual tunnels. Charm++'s own 9,000 bytes do not."""
+_BYTES_IN_FLIGHT = 96_000
+
 _START_SCRIPT = re.compile(rb'NETSTART="\$CmiMyNode ([^"]+)".*\nExit 0\n', re.DOTALL)
 
 
@@ -58,6 +62,16 @@ def pe_variables(contact: str, pe: int, pes: int) -> dict[str, str]:
         "CmiMyNodeSize": "1",
         "CmiMyForks": "0",
     }
+
+
+def network_arguments(datagram_size: int | None, hosts: int) -> list[str]:
+    """Charm++'s options for UDP. Where a network drops fragments, its default would hang."""
+    if datagram_size is None and hosts == 1:
+        return []
+    size = datagram_size or _UNFRAGMENTED_DATAGRAM
+    # About as many bytes on their way as by default. The count must be a power of two.
+    window = 1 << (_BYTES_IN_FLIGHT // size).bit_length() - 1
+    return ["+max_dgram_size", str(size), "+window_size", str(window)]
 
 
 def announced_address() -> str | None:

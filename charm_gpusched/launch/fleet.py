@@ -54,7 +54,7 @@ class _Link:
         except OSError as error:
             raise ConfigError(
                 f"{printable(route.command[0])}, which is needed to reach {route.name}, cannot be "
-                f"run: {error.strerror}. Install it, or put it on PATH."
+                f"run: {error.strerror}. Install it, or put it on PATH.\n{route.advice}".strip()
             ) from None
         self.reader = processes.in_background(lambda: self._read(deliver))
         self.write(os.fsencode(route.script))

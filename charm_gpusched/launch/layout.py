@@ -1,13 +1,15 @@
 """Decides how many PEs each host gets."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ..core import visible_devices
-from ..core.binding import bind, usable_gpus
+from ..core.binding import bind
 from ..core.cluster import Cluster, Survey
 from ..core.errors import ConfigError
+from ..core.gpu_choice import check_choice, usable_gpus
 from ..core.settings import Settings
 from . import slurm
 
@@ -17,15 +19,30 @@ _MOST_CPU_WORKERS = 8
 
 @dataclass(frozen=True)
 class Layout:
-    pes: dict[str, range]
-    """By host name, PE 0's host first."""
-    cluster: Cluster
-    """What the pool will make of them."""
-    notices: list[str]
+    surveys: list[list[Survey]]
+    """What each PE is expected to see, by host, PE 0's host first."""
+    settings: Settings
+
+    @property
+    def pes(self) -> dict[str, range]:
+        return {host[0].host: range(host[0].pe, host[-1].pe + 1) for host in self.surveys}
 
     @property
     def total(self) -> int:
-        return sum(map(len, self.pes.values()))
+        return sum(map(len, self.surveys))
+
+    @property
+    def cluster(self) -> Cluster:
+        return self._preview[0]
+
+    @property
+    def notices(self) -> list[str]:
+        return self._preview[1]
+
+    @functools.cached_property
+    def _preview(self) -> tuple[Cluster, list[str]]:
+        """What the scheduler will make of these PEs, for `plan` and `doctor` to show."""
+        return bind(self.surveys, self.settings, expect_spares=True)
 
 
 def lay_out(hosts: Sequence[Survey], settings: Settings, cpu_workers: int | None = None) -> Layout:
@@ -38,15 +55,19 @@ def lay_out(hosts: Sequence[Survey], settings: Settings, cpu_workers: int | None
     ranges = [range(*pair) for pair in itertools.pairwise(bounds)]
     surveys = [[replace(h, pe=pe) for pe in pes] for h, pes in zip(hosts, ranges, strict=True)]
     try:
-        cluster, notices = bind(surveys, settings, expect_spares=True)
+        check_choice(surveys, settings)  # Now, and not after the script's imports.
     except ConfigError as error:
         jobs = [
             host.environment for host in hosts if visible_devices.in_slurm_job(host.environment)
         ]
-        if jobs and not any(map(visible_devices.slurm_gave_gpus, jobs)):
+        if (
+            jobs
+            and not settings.use_all_gpus
+            and not any(map(visible_devices.slurm_gave_gpus, jobs))
+        ):
             raise ConfigError(f"{error} To get GPUs:\n{slurm.request(jobs[0])}") from None
         raise
-    return Layout({h.host: pes for h, pes in zip(hosts, ranges, strict=True)}, cluster, notices)
+    return Layout(surveys, settings)
 
 
 def _cpu_workers(host: Survey, settings: Settings) -> int:

@@ -3,11 +3,13 @@
 import re
 import shlex
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..core.errors import ConfigError
-from ..core.visible_devices import VISIBLE, in_slurm_job
+from ..core.settings import Settings
+from ..core.visible_devices import VISIBLE, gpus_granted_on_node, hides_all, in_slurm_job
 from . import slurm
+from .allocation import read_allocation
 from .nodelist import Node
 
 OWN_VISIBLE_DEVICES = "_CHARM_GPUSCHED_VISIBLE_DEVICES"
@@ -15,6 +17,10 @@ OWN_VISIBLE_DEVICES = "_CHARM_GPUSCHED_VISIBLE_DEVICES"
 
 _STARTER = ("-m", "charm_gpusched.launch.starter")
 _GPU_LISTS = re.compile(r"\w+_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|ZE_AFFINITY_MASK")
+_CONTAINER_ADVICE = (
+    "To start inside a container, set command_prefix, as to `apptainer exec --nv IMAGE`, and set "
+    "python if its path differs there."
+)
 _OF_ONE_LOGIN = re.compile(
     r"HOME|USER|LOGNAME|SHELL|MAIL|HOST|HOSTNAME|DISPLAY|XAUTHORITY|TMPDIR|KRB5CCNAME|TMUX|STY"
     r"|XDG_RUNTIME_DIR|(XDG_SESSION|SSH|DBUS|CUDA_MPS|BASH)_\w+"
@@ -45,45 +51,73 @@ class Route:
     """Set for a route over ssh."""
     advice: str = ""
     """What to check if the command fails."""
+    warning: str = ""
+    """What to tell the user before the command runs."""
 
 
-def choose_routes(origin: Origin, nodes: Sequence[Node], silence_seconds: float) -> list[Route]:
+def choose_routes(origin: Origin, nodes: Sequence[Node], settings: Settings) -> list[Route]:
     """Routes to the nodes of a nodelist, or without any to the SLURM job's or to this host."""
-    if nodes and in_slurm_job(origin.environment):
+    if not in_slurm_job(origin.environment):
+        return [_to_node(origin, node, settings) for node in nodes] or [_direct(origin, settings)]
+    if nodes:
         raise ConfigError(
             "ssh would leave this SLURM job, and could take other jobs' GPUs. "
             "Leave --nodelist out: the job's nodes are found without it."
         )
-    if nodes:
-        return [_to_node(origin, node, silence_seconds) for node in nodes]
-    if count := slurm.nodes_to_reach(origin.environment):
-        return [_through_srun(origin, step) for step in slurm.steps(origin.environment, count)]
-    return [_direct(origin)]
+    allocation, warning = None, ""
+    try:
+        allocation = read_allocation(origin.environment)
+        origin = replace(origin, environment=slurm.as_granted(origin.environment, allocation))
+    except ConfigError as error:
+        warning = (
+            f"Cannot tell which GPUs SLURM granted this job: {error}. The run may get only some "
+            f"of them, unless they were asked for by the node:\n{slurm.request(origin.environment)}"
+        )
+    if count := slurm.nodes_to_reach(origin.environment, always_srun=bool(settings.srun_options)):
+        steps = slurm.steps(allocation, count)
+        return [replace(_through_srun(origin, step, settings), warning=warning) for step in steps]
+    return [_direct(origin, settings)]
 
 
-def _direct(origin: Origin) -> Route:
-    return Route(origin.host, (origin.python, *_STARTER), origin.environment)
+def _starter(python: str, settings: Settings) -> tuple[str, ...]:
+    return (*shlex.split(settings.command_prefix or ""), settings.python or python, *_STARTER)
 
 
-def _through_srun(origin: Origin, step: slurm.Step) -> Route:
-    environment = slurm.without_task_layout(_without_gpu_lists(origin.environment))
-    if slurm.on_allocated_node(origin.environment):
+def _direct(origin: Origin, settings: Settings) -> Route:
+    customised = settings.command_prefix or settings.python
+    advice = "Check the settings command_prefix and python." if customised else ""
+    return Route(origin.host, _starter(origin.python, settings), origin.environment, advice=advice)
+
+
+def _through_srun(origin: Origin, step: slurm.Step, settings: Settings) -> Route:
+    environment = slurm.without_step_requests(_without_gpu_lists(origin.environment))
+    if slurm.on_allocated_node(origin.environment) and _user_narrowed_gpus(origin.environment):
         environment |= _own_visible_devices(origin)
-    # srun must not see this one, but people's programs read it.
-    cpus = origin.environment.get("SLURM_CPUS_PER_TASK")
-    restore = ("env", f"SLURM_CPUS_PER_TASK={cpus}") if cpus else ()
-    command = (*step.srun, *restore, origin.python, *_STARTER)
+    command = (
+        *step.srun,
+        *shlex.split(settings.srun_options or ""),
+        *slurm.restoring_command(origin.environment),
+        *_starter(origin.python, settings),
+    )
     advice = (
-        f"The job must still be running, and every node must see {origin.python}. "
+        f"The job must still be running, and every node must see {settings.python or origin.python}"
+        f". {_CONTAINER_ADVICE} If srun needs more options at your site, as --container-image for "
+        "Pyxis, set srun_options. "
         f"This request is known to work:\n{slurm.request(origin.environment)}"
     )
     return Route(step.name, command, environment, step.nodes, advice=advice)
 
 
-def _to_node(origin: Origin, node: Node, silence_seconds: float) -> Route:
+def _user_narrowed_gpus(environment: Mapping[str, str]) -> bool:
+    """SLURM's own list is about the launcher's step, which may have less than the job has."""
+    value = environment.get(VISIBLE, "")
+    return hides_all(value) or len(value.split(",")) != gpus_granted_on_node(environment)
+
+
+def _to_node(origin: Origin, node: Node, settings: Settings) -> Route:
     own_names = "localhost", "127.0.0.1", origin.host.lower(), origin.host.lower().split(".")[0]
     if node == Node(node.name) and node.name.lower() in own_names:
-        return _direct(origin)
+        return _direct(origin, settings)
 
     shell = shlex.split(node.shell or origin.environment.get("CONV_RSH") or "ssh")
     options = {
@@ -91,7 +125,7 @@ def _to_node(origin: Origin, node: Node, silence_seconds: float) -> Route:
         "ConnectTimeout": 20,
         "NoHostAuthenticationForLocalhost": "yes",
         # ssh gives up a little after the pool would.
-        "ServerAliveInterval": max(1, round(silence_seconds / 3)),
+        "ServerAliveInterval": max(1, round(settings.host_timeout / 3)),
         "ServerAliveCountMax": 5,
     }
     # In charmrun's order, for which people have written their stand-ins for ssh.
@@ -99,15 +133,16 @@ def _to_node(origin: Origin, node: Node, silence_seconds: float) -> Route:
     command += [word for name, value in options.items() for word in ("-o", f"{name}={value}")]
     advice = (
         f"`{shlex.join([*shell, node.name])}` must log in without asking anything, and find "
-        f"{node.path(origin.directory)} and {node.path(origin.python)} there."
+        f"{node.path(origin.directory)} and {settings.python or node.path(origin.python)} there. "
+        + _CONTAINER_ADVICE
     )
-    script = _login_script(origin, node)
+    script = _login_script(origin, node, settings)
     return Route(
         node.name, (*command, "/bin/bash"), origin.environment, 1, script, node=node, advice=advice
     )
 
 
-def _login_script(origin: Origin, node: Node) -> str:
+def _login_script(origin: Origin, node: Node, settings: Settings) -> str:
     """The environment travels in here because a command line would show its secrets in `ps`."""
     carried = {
         name: value
@@ -119,7 +154,7 @@ def _login_script(origin: Origin, node: Node) -> str:
         *(f"export {name}={shlex.quote(value)}" for name, value in carried.items()),
         f"cd {shlex.quote(node.path(origin.directory))} || exit",
         f"eval {shlex.quote(node.setup)} </dev/null || exit" if node.setup else "",
-        f"exec {shlex.join([*nice, node.path(origin.python), *_STARTER])}",
+        f"exec {shlex.join([*nice, *_starter(node.path(origin.python), settings)])}",
     ]
     # As one compound command it is read to its end first, and the input is then the starter's.
     return "{\n" + "\n".join(steps) + "\n}\n"

@@ -1,21 +1,22 @@
-"""What a SLURM job's variables say, and the srun that gives one task all of each node's share."""
+"""What a SLURM job's variables say, and the sruns that give one task all of each node's share."""
 
 import re
-import subprocess
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ..core import visible_devices
 from ..core.errors import ConfigError
-from ..core.text import printable
+from .allocation import Allocation
 
-# srun would read these as wishes about its own tasks, and cut each node's share into pieces.
-_TASK_LAYOUT = re.compile(
-    r"(SLURM|SRUN)_(NTASKS\w*|NPROCS|\w+_PER_TASK|CPUS_PER_GPU|GPUS|\w+_BIND\w*|HINT"
-    r"|GPUS_PER_SOCKET|DISTRIBUTION|DIST_PLANESIZE|HOSTFILE|EXACT|EXCLUSIVE|LABELIO|UNBUFFEREDIO|PTY_\w+)"
+# srun would read these as requests of its own, and give its tasks only a part of each node's
+# share or redirect their streams. They may even be left from the job that submitted this one.
+_STEP_REQUESTS = re.compile(
+    r"(SLURM|SRUN)_(NTASKS\w*|NPROCS|\w+_PER_(TASK|GPU|CORE|SOCKET)|\w+_BIND\w*|HINT|MEM_PER_\w+"
+    r"|GPUS|GPUS_PER_NODE|GRES\w*|STEP_\w+|DISTRIBUTION|DIST_PLANESIZE|HOSTFILE|EXACT|EXCLUSIVE"
+    r"|LABELIO|UNBUFFEREDIO|PTY_\w+|STD\w+MODE|INPUT|OUTPUT|ERROR)"
 )
-_FIRST_SPECIAL_STEP = 0xFFFFFFF0  # Batch scripts and salloc's shells have step ids from here on.
-_SCONTROL_SECONDS = 60
+# Of those, the ones that the pool or people's programs read.
+_READ_BY_TASKS = re.compile(r"SLURM_(CPUS_PER_TASK|MEM_PER_\w+)")
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Step:
     nodes: int = 1
 
 
-def nodes_to_reach(environment: Mapping[str, str]) -> int:
+def nodes_to_reach(environment: Mapping[str, str], always_srun: bool = False) -> int:
     """How many nodes srun must start on. 0 where this host is all there is to use."""
     if not visible_devices.in_slurm_job(environment):
         return 0
@@ -34,7 +35,8 @@ def nodes_to_reach(environment: Mapping[str, str]) -> int:
             "A heterogeneous job (hetjob) cannot run one pool. Ask for all nodes in one part, "
             "where they may still differ:\n#SBATCH --nodes=2\n#SBATCH --gpus=3"
         )
-    if _inside_srun(environment):
+    # People use `srun --pty bash` as they would salloc.
+    if visible_devices.in_srun_step(environment) and "SLURM_PTY_PORT" not in environment:
         if (copies := environment.get("SLURM_STEP_NUM_TASKS", "1")) != "1":
             raise ConfigError(
                 f"srun started {copies} copies of this command, and each would start a program "
@@ -43,7 +45,7 @@ def nodes_to_reach(environment: Mapping[str, str]) -> int:
             )
         return 0
     nodes = _node_count(environment)
-    return 0 if nodes == 1 and on_allocated_node(environment) else nodes
+    return 0 if nodes == 1 and on_allocated_node(environment) and not always_srun else nodes
 
 
 def on_allocated_node(environment: Mapping[str, str]) -> bool:
@@ -51,37 +53,37 @@ def on_allocated_node(environment: Mapping[str, str]) -> bool:
     return "SLURMD_NODENAME" in environment
 
 
-def steps(environment: Mapping[str, str], nodes: int) -> list[Step]:
+def as_granted(environment: Mapping[str, str], allocation: Allocation) -> dict[str, str]:
+    """The job's variables, corrected and completed by what SLURM says of it."""
+    gpus = sum(allocation.gpus.values())
+    return {
+        **{k: v for k, v in environment.items() if k not in allocation.stale_variables},
+        "SLURM_JOB_NUM_NODES": str(len(allocation.gpus)),
+        visible_devices.GRANTED: f"{environment['SLURM_JOB_ID']}:{gpus}",
+    }
+
+
+def steps(allocation: Allocation | None, nodes: int) -> list[Step]:
     """Job steps that together put one task on each node, with all that the job has there.
 
-    A step inherits GPUs that were asked for by the node. Of those asked for by the job or the
-    task it gets only some, without a word, so then each node needs a step that asks for its own.
+    A step that names no GPUs repeats the job's request, which may be less than the job was
+    granted (--exclusive) or fall unevenly (--gpus). So each names its count. One step is best, as
+    Slingshot's network joins only the tasks of one step, but it can name only one count.
     """
-    asked_otherwise = "SLURM_GPUS", "SLURM_GPUS_PER_TASK", "SLURM_GPUS_PER_SOCKET"
-    if not (
-        any(name in environment for name in (*asked_otherwise, "SLURM_NTASKS_PER_GPU"))
-        or "gpu" in environment.get("SLURM_TRES_PER_TASK", "")
-    ):
+    if allocation is None or not any(allocation.gpus.values()):
         return [Step("the job's nodes", _srun(nodes), nodes)]
+    others = allocation.other_gres
+    if len(counts := set(allocation.gpus.values())) == 1:
+        gres = ",".join([f"gpu:{counts.pop()}", *others])
+        return [Step("the job's nodes", (*_srun(nodes), f"--gres={gres}"), nodes)]
 
-    details = _scontrol(environment, "--details", "show", "job", environment["SLURM_JOB_ID"])
-    found = [
-        Step(node, (*_srun(1), f"--nodelist={node}", f"--gpus={gpus}" if gpus else "--gres=none"))
-        for names, gpus in gpus_by_hostlist(details).items()
-        for node in _scontrol(environment, "show", "hostnames", names).split()
-    ]
-    if len(found) != nodes:
-        raise _cannot_count_gpus(environment, "scontrol does not list them")
-    return found
+    def on_node(node: str, gpus: int) -> Step:
+        # SLURM 22.05 refuses --gres=gpu:N if any other node of the job has fewer.
+        wanted = [f"--gpus={gpus}"] if gpus else []
+        wanted += [f"--gres={','.join(others)}"] if others else []
+        return Step(node, (*_srun(1), f"--nodelist={node}", *(wanted or ["--gres=none"])))
 
-
-def gpus_by_hostlist(details: str) -> dict[str, int]:
-    """From lines of scontrol's such as `Nodes=n[1-2] CPU_IDs=0-3 GRES=gpu:a100:2(IDX:0-1)`."""
-    lines = re.findall(r"^\s+Nodes=(\S+) CPU_IDs=.* GRES=(.*)", details, re.MULTILINE)
-    return {
-        names: sum(map(int, re.findall(r"\bgpu(?::[^:(,]+)?:(\d+)(?![\w.:])", gres)))
-        for names, gres in lines
-    }
+    return [on_node(node, gpus) for node, gpus in allocation.gpus.items()]
 
 
 def _srun(nodes: int) -> tuple[str, ...]:
@@ -92,43 +94,20 @@ def _srun(nodes: int) -> tuple[str, ...]:
     )
 
 
-def _scontrol(environment: Mapping[str, str], *args: str) -> str:
-    try:
-        answer = subprocess.run(
-            ["scontrol", *args], env=environment, capture_output=True, timeout=_SCONTROL_SECONDS
-        )
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise _cannot_count_gpus(environment, str(error)) from None
-    if answer.returncode:
-        raise _cannot_count_gpus(environment, answer.stderr.decode(errors="replace").strip())
-    return answer.stdout.decode(errors="replace")
+def without_step_requests(environment: Mapping[str, str]) -> dict[str, str]:
+    return {k: v for k, v in environment.items() if not _STEP_REQUESTS.fullmatch(k)}
 
 
-def _cannot_count_gpus(environment: Mapping[str, str], reason: str) -> ConfigError:
-    return ConfigError(
-        f"Cannot tell how many GPUs the job has on each node: {printable(reason)}. "
-        f"Ask for them by the node:\n{request(environment)}"
-    )
-
-
-def without_task_layout(environment: Mapping[str, str]) -> dict[str, str]:
-    return {name: value for name, value in environment.items() if not _TASK_LAYOUT.fullmatch(name)}
+def restoring_command(environment: Mapping[str, str]) -> tuple[str, ...]:
+    """Words that give srun's tasks the variables which srun itself must not see."""
+    hidden = [f"{k}={v}" for k, v in environment.items() if _READ_BY_TASKS.fullmatch(k)]
+    return ("env", *hidden) if hidden else ()
 
 
 def request(environment: Mapping[str, str]) -> str:
     """#SBATCH lines that work, for a job of about this one's size."""
-    gpus = environment.get("SLURM_GPUS_ON_NODE", "0")
-    return (
-        f"#SBATCH --nodes={_node_count(environment)}\n"
-        f"#SBATCH --gpus-per-node={'1' if gpus == '0' else gpus}"
-    )
-
-
-def _inside_srun(environment: Mapping[str, str]) -> bool:
-    """Not counting `srun --pty bash`, which people use as they would salloc."""
-    step = environment.get("SLURM_STEP_ID", "")
-    interactive = "SLURM_PTY_PORT" in environment
-    return step.isdigit() and int(step) < _FIRST_SPECIAL_STEP and not interactive
+    gpus = visible_devices.gpus_granted_on_node(environment)
+    return f"#SBATCH --nodes={_node_count(environment)}\n#SBATCH --gpus-per-node={gpus or 1}"
 
 
 def _node_count(environment: Mapping[str, str]) -> int:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import json
 import math
 import os
 import re
@@ -11,10 +12,14 @@ import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Protocol
 
 from ..core.errors import ConfigError
+from ..core.progress import summary_lines
 from ..core.text import describe_exit, printable
+from ..core.visible_devices import in_slurm_job
+from ..store.runs import Status, read_status
 from . import charmrun, processes
 from .fleet import Closed, Fleet, interruption
 from .layout import Layout
@@ -26,7 +31,9 @@ _SETTLE_SECONDS = 3
 _LOST_PE = re.compile(rb"Charmrun> error on request socket.*\n.*\n")
 
 
-class Output(Protocol):
+class OutputSink(Protocol):
+    """Where the program's standard output and error go."""
+
     merged: bool
     """Both streams go to one place, so their order matters."""
 
@@ -39,7 +46,9 @@ class _CharmrunEnded:
 
 
 class Supervisor:
-    def __init__(self, fleet: Fleet, layout: Layout, argv: Sequence[str], output: Output) -> None:
+    def __init__(
+        self, fleet: Fleet, layout: Layout, argv: Sequence[str], output: OutputSink
+    ) -> None:
         self._fleet = fleet
         self._layout = layout
         self._argv = tuple(argv)
@@ -50,9 +59,15 @@ class Supervisor:
         self._first_ended: Ended | None = None
         self._lost: Closed | None = None
         self._deadline = math.inf
+        self._environment: dict[str, str] = {}
+        self._last_output = b""
 
     def run(self, environment: Mapping[str, str], timeout: float = math.inf) -> int:
         """The program's exit code. `environment` is added to that of the PEs."""
+        self._environment = dict(environment)
+        datagram_size = self._layout.settings.datagram_size
+        if arguments := charmrun.network_arguments(datagram_size, len(self._layout.pes)):
+            self._environment["_CHARM_GPUSCHED_CHARM_ARGS"] = json.dumps(arguments)
         process, contact = self._start_charmrun()
         pumps = [
             processes.pump(pipe, functools.partial(self._relay, descriptor))
@@ -63,7 +78,7 @@ class Supervisor:
         self._deadline = time.monotonic() + timeout
         try:
             charmrun.check_contact(contact, self._layout.pes)
-            self._fleet.send(Start(self._layout.pes, self._argv, contact, environment))
+            self._fleet.send(Start(self._layout.pes, self._argv, contact, self._environment))
             self._watch(address=contact.split()[0])
         finally:
             process.kill()
@@ -76,9 +91,21 @@ class Supervisor:
                 if self._signal:
                     break
         self._take_last_events()
+        self._report_unfinished_work()
         if self._signal:
             raise interruption(self._signal)
         return self._verdict()
+
+    def _report_unfinished_work(self) -> None:
+        """PE 0 sums a run up itself, unless it is killed first, as at SLURM's time limit."""
+        given = self._environment
+        state_dir = Path(given.get("CHARM_GPUSCHED_STATE_DIR") or self._layout.settings.state_dir)
+        status = read_status(state_dir, given.get("_CHARM_GPUSCHED_RUN_ID", ""))
+        if status and status["state"] != "ended" and (self._signal or self._charmrun_code != 0):
+            cause = f"by {signal.Signals(self._signal).name}" if self._signal else "early"
+            line = f"Stopped {cause}: {summary_lines(status)[0]} {how_to_resume(status)}"
+            if _as_output(line) != self._last_output:
+                self._say(line)
 
     def _start_charmrun(self) -> tuple["subprocess.Popen[bytes]", str]:
         with tempfile.TemporaryDirectory(prefix="charm-gpusched-") as folder:
@@ -105,6 +132,9 @@ class Supervisor:
                 again = event.number == self._signal == signal.SIGINT
                 self._fleet.send(Signal(signal.SIGKILL, fatal=True) if again else event)
             self._note(event)
+            if event == Signal(signal.SIGTERM, fatal=True) and in_slurm_job(os.environ):
+                # If SIGTERM has ended the job script's shell, SLURM kills us in a moment.
+                self._report_unfinished_work()
             if self._charmrun_code is not None or time.monotonic() > self._deadline:
                 return
             if self._unconnected and time.monotonic() > slow_start:
@@ -172,8 +202,10 @@ class Supervisor:
         self._deadline = min(self._deadline, time.monotonic() + seconds)
 
     def _relay(self, descriptor: int, data: bytes) -> None:
+        data = _LOST_PE.sub(b"", data) if self._signal else data
+        self._last_output = data or self._last_output
         try:
-            self._output.write(descriptor, _LOST_PE.sub(b"", data) if self._signal else data)
+            self._output.write(descriptor, data)
         except BrokenPipeError:
             self._fleet.inbox.put(Signal(signal.SIGTERM, fatal=True))
         except OSError as error:  # A full disk must not pass for a run that printed nothing.
@@ -182,7 +214,20 @@ class Supervisor:
             self._fleet.inbox.put(Signal(signal.SIGTERM, fatal=True))
 
     def _say(self, text: str) -> None:
-        self._relay(2, f"charm-gpusched: {text}\n".encode(errors="replace"))
+        self._relay(2, _as_output(text))
+
+
+def _as_output(message: str) -> bytes:
+    return f"charm-gpusched: {message}\n".encode(errors="replace")
+
+
+def how_to_resume(status: Status) -> str:
+    folders = [job.get("checkpoint") for job in status["jobs"]]
+    if not any(folders):
+        return "A rerun skips finished tasks only in calls that have checkpoint=DIRECTORY."
+    saved = printable(", ".join(dict.fromkeys(filter(None, folders))))
+    others = "" if all(folders) else " Calls without checkpoint= start over."
+    return f"To resume from {saved}, run the same command again.{others}"
 
 
 def _shell_code(code: int) -> int:

@@ -1,6 +1,7 @@
 """The shipped templates and `run`, on a real SLURM cluster of the two test hosts."""
 
 import re
+import sys
 
 import pytest
 
@@ -15,9 +16,11 @@ TEMPLATES = TESTS.parent / "jobscripts"
 
 
 class Job:
-    def __init__(self, cluster, *sbatch_args):
+    def __init__(self, cluster, *sbatch_args, inside=""):
+        """`inside` is an srun or salloc, from within whose job this one is submitted."""
         self._cluster = cluster
-        self.id = self._ask("sbatch", "--parsable", *sbatch_args).strip()
+        said = self._ask(*inside.split(), "sbatch", "--parsable", *sbatch_args)
+        self.id = re.search(r"^\d+$", said, re.MULTILINE)[0]
 
     @property
     def log(self) -> str:
@@ -66,6 +69,15 @@ def assert_ended_cleanly(cluster, job):
     assert "CANCELLED" not in job.log and "srun:" not in job.log
     assert not list(cluster.directory.glob("charmrun.*"))
     cluster.wait_until_no_process_is_left()
+
+
+def workers_in(plan):
+    return " ".join(map(":".join, re.findall(r"(\w+) +\d+ +worker +(\d)", plan)))
+
+
+def hold_a_gpu_of_hostb(cluster):
+    holding = "echo holds $CUDA_VISIBLE_DEVICES; exec sleep 600"
+    Job(cluster, "--nodelist=hostb", "--gres=gpu:1", "--wrap", holding).wait_for_log("holds 0\n")
 
 
 def test_the_requeue_template_resumes_until_the_work_is_done(cluster):
@@ -117,8 +129,7 @@ def test_the_requeue_template_gives_up_after_the_stated_number(cluster):
 
 @pytest.mark.parametrize("template", ["multi_node", "multi_node_charmrun"])
 def test_a_multi_node_template_uses_its_gpus_and_never_another_jobs(cluster, template):
-    holding = "echo holds $CUDA_VISIBLE_DEVICES; exec sleep 600"
-    Job(cluster, "--nodelist=hostb", "--gres=gpu:1", "--wrap", holding).wait_for_log("holds 0\n")
+    hold_a_gpu_of_hostb(cluster)
     job = Job(cluster, TEMPLATES / f"{template}.sbatch").wait()
     assert result(job.log) == gpus(cluster, hosta=[0, 1], hostb=[1, 2])
     assert "CANCELLED" not in job.log and "srun:" not in job.log
@@ -229,3 +240,177 @@ def test_plain_charmrun_on_one_of_several_nodes_warns(cluster):
     job = Job(cluster, "--nodes=2", "--gres=gpu:1", "--wrap", "charmrun +p2 app.py").wait()
     assert result(job.log) == gpus(cluster, hosta=[0])
     assert "all PEs are on hosta" in job.log and "charm-gpusched run app.py" in job.log
+
+
+EVERY_GPU = {"hosta": [0, 1, 2, 3], "hostb": [0, 1, 2, 3]}
+RUN = "--wrap", "charm-gpusched run app.py"
+PLAN = "--wrap", "charm-gpusched plan"
+
+
+@pytest.mark.parametrize(
+    ("inside", "options"),
+    [
+        ("srun --gres=gpu:1", "-N2 --gres=gpu:4"),
+        ("srun -n1 --gpus-per-task=1 --mem-per-gpu=10", "-N2 --gpus=8 --mem=100"),
+        ("salloc --gpus-per-node=1", "-N2 --gres=gpu:4"),
+        ("salloc --gpus=1 --mem=10", "-N2 --gres=gpu:a100:4 --mem-per-cpu=100"),
+        ("", "-N2 --gres=gpu:2 --exclusive"),
+        ("", "-N2 --gpus=2 --exclusive"),
+    ],
+)
+def test_the_gpus_are_those_granted_whatever_was_asked_or_inherited(cluster, inside, options):
+    log = Job(cluster, *options.split(), *PLAN, inside=inside).wait().log
+    assert workers_in(log).split() == [f"{host}:{n}" for host in EVERY_GPU for n in range(4)]
+    assert "granted" not in log
+
+
+@pytest.mark.parametrize("template", ["multi_node", "multi_node_charmrun"])
+def test_a_template_submitted_from_inside_another_job(cluster, template):
+    options = "--gpus-per-node=1", "--exclusive", "--mem-per-cpu=400"
+    inside = "salloc --gpus=1 --mem=10 srun"
+    job = Job(cluster, *options, TEMPLATES / f"{template}.sbatch", inside=inside).wait()
+    assert result(job.log) == gpus(cluster, **EVERY_GPU)
+
+
+@pytest.mark.parametrize("command", ["charm-gpusched run app.py", "charmrun +p3 app.py"])
+def test_one_node_does_not_take_the_outer_steps_gpus_for_its_own(cluster, command):
+    hold_a_gpu_of_hostb(cluster)
+    options = "--nodelist=hostb", "--gres=gpu:2", "--wrap", command
+    job = Job(cluster, *options, inside="srun --nodelist=hosta --gres=gpu:2").wait()
+    assert result(job.log) == gpus(cluster, hostb=[1, 2])
+
+
+def test_salloc_inside_srun_uses_the_new_job(cluster):
+    outer, inner = "srun -w hosta --gres=gpu:1", "salloc -w hosta --gres=gpu:2"
+    plan = cluster.spawn(*f"{outer} {inner} charm-gpusched plan".split()).wait(check=True)
+    assert workers_in(plan.output) == "hosta:1 hosta:2"
+
+
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_the_memory_budget_is_this_jobs(cluster, nodes):
+    cluster.write("app.py", "import os; print([n for n in os.environ if 'MEM_PER' in n])")
+    options = f"--nodes={nodes}", "--gres=gpu:1", "--mem-per-cpu=100"
+    log = Job(cluster, *options, *RUN, inside="salloc --mem=3000").wait(code=None).log
+    assert "['SLURM_MEM_PER_CPU']" in log
+
+
+def test_a_step_without_a_grant_keeps_off_its_gpus_whatever_is_set(cluster):
+    cluster.driver.set(1, "hostb")  # No more than the job has on hosta, as under a cgroup.
+    step = "srun -N1 -n1 -w hostb --gres=none charm-gpusched plan"
+    options = "-N2", "--gres=gpu:1", "--wrap", f"CHARM_GPUSCHED_USE_ALL_GPUS=1 {step}"
+    log = Job(cluster, *options).wait(code=1).log
+    assert not workers_in(log) and "this job step has no GPU" in log
+
+
+@pytest.mark.parametrize(
+    ("options", "steps"),
+    [("--gpus=8", 1), ("--ntasks-per-node=2 --gpus-per-task=1", 1), ("--gpus=3", 2)],
+)
+def test_nodes_with_equal_counts_share_one_step(cluster, options, steps):
+    cluster.write("app.py", ASK_EVERY_PE)
+    command = "charm-gpusched run app.py \"os.environ['SLURM_STEP_ID']\""
+    log = Job(cluster, "--nodes=2", *options.split(), "--wrap", command).wait().log
+    assert len(set(result(log))) == steps
+
+
+def test_the_step_keeps_the_jobs_other_generic_resources(cluster):
+    cluster.write("app.py", "import os; os.system('scontrol show step')")
+    log = Job(cluster, "-N2", "--gres=gpu:1,scratch:5", *RUN).wait(code=None).log
+    assert re.search(r"TresPerNode=.*scratch[:=]5", log), log
+
+
+@pytest.mark.parametrize(
+    ("command", "granted", "used"),
+    [
+        ("CUDA_VISIBLE_DEVICES=1 charm-gpusched run app.py", 4, 3),
+        ("srun -N1 -n1 charm-gpusched run app.py", 4, 2),
+        ("CUDA_VISIBLE_DEVICES=1 charmrun +p2 app.py", 2, 1),
+    ],
+)
+def test_using_fewer_gpus_than_were_granted_is_said(cluster, command, granted, used):
+    log = Job(cluster, "-N2", "--gres=gpu:2", "--wrap", command).wait().log
+    assert f"granted this job {granted} GPUs, but the run can use only {used}." in log
+    assert len(result(log)) == used
+
+
+def test_a_site_without_gres_is_one_setting(cluster):
+    assert "set use_all_gpus to true" in Job(cluster, "-N2", *PLAN).wait().log
+    cluster.write("charm-gpusched.toml", "use_all_gpus = true")
+    cluster.driver.set(2)
+    log = Job(cluster, "-N2", *RUN).wait().log
+    assert result(log) == gpus(cluster, hosta=[0, 1], hostb=[0, 1])
+
+
+def test_ssh_into_ones_own_job(cluster):
+    hold_a_gpu_of_hostb(cluster)
+    job = Job(cluster, "-N2", "--gres=gpu:1", "--wrap", "echo ready; exec sleep 600")
+    job.wait_for_log("ready")
+    # pam_slurm_adopt sets this one variable, and the job's cgroup hides the other GPUs.
+    login = {"SLURM_JOB_ID": job.id}
+    assert workers_in(cluster.cli("plan", env=login, host="hostb").output) == "hosta:0 hostb:1"
+    login["FAKE_GPU_CGROUP"] = "0"
+    plain = "charmrun", "+p2", "app.py", "++local"
+    assert "set use_all_gpus to true" in cluster.spawn(*plain, env=login).wait().output
+    login["CHARM_GPUSCHED_USE_ALL_GPUS"] = "true"
+    assert result(cluster.spawn(*plain, env=login).wait().output) == gpus(cluster, hosta=[0])
+
+
+def test_a_python_that_exists_only_in_a_container_on_every_node(cluster):
+    (cluster.directory / "opt").mkdir()
+    cluster.write("image/python", f'#!/bin/sh\nexec {sys.executable} "$@"').chmod(0o755)
+    cluster.write("charm-gpusched.toml", 'python = "opt/python"')
+    refusal = Job(cluster, "-N2", "--gres=gpu:1", *RUN).wait(code=1).log
+    assert "set command_prefix" in refusal and "set srun_options" in refusal
+    enter = """unshare --mount sh -c 'mount --bind image opt && exec "$@"' enter"""
+    cluster.environment["CHARM_GPUSCHED_COMMAND_PREFIX"] = enter
+    log = Job(cluster, "-N2", "--gres=gpu:1", *RUN).wait().log
+    assert result(log) == gpus(cluster, hosta=[0], hostb=[0])
+
+
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_srun_options_reach_srun_even_on_one_node(cluster, nodes):
+    cluster.write("app.py", ASK_EVERY_PE)
+    prolog = cluster.write("a prolog", "#!/bin/sh\necho export SITE=here")
+    prolog.chmod(0o755)
+    cluster.write("charm-gpusched.toml", f"srun_options = \"--task-prolog='{prolog}'\"")
+    command = "charm-gpusched run app.py \"os.environ['SITE']\""
+    log = Job(cluster, f"--nodes={nodes}", "--gres=gpu:1", "--wrap", command).wait().log
+    assert result(log) == ["here"] * 2 * nodes
+
+
+def test_a_generated_array_requeues_one_element_and_not_at_once(cluster):
+    cluster.write("app.py", "import time; print('working'); time.sleep(600)")
+    options = "--template=requeue --time=2:00 --array=0-1 --gpus-per-node=a100:2 --qos=normal"
+    script = cluster.cli("jobscript", *options.split(), "--sbatch=output=slurm-%A.out", "app.py")
+    assert "#SBATCH --signal=B:USR1@30\n" in script.output and "--export" not in script.output
+    job = Job(cluster, cluster.write("job.sh", script.output))
+    job.wait_for_log("working", count=2)
+    cluster.spawn("scancel", "--batch", "--signal=USR1", f"{job.id}_1").wait(check=True)
+
+    def states():
+        queue = cluster.spawn("squeue", "--noheader", "--array", "--format=%K:%t").wait().output
+        return sorted(queue.split())
+
+    wait_until(lambda: states() == ["0:R", "1:PD"], 60, lambda: (states(), job.log))
+
+
+HALF_DONE = """
+    def work(item):
+        time.sleep(600 * (item >= 3))
+
+    results = pool.imap(work, range(5), chunksize=1, checkpoint="saved")
+    until(lambda: connect().status()["tasks"]["done"] == 3, charm.sleep)
+    print("half done")
+    list(results)
+"""
+
+
+def test_the_time_limit_ends_with_what_was_done_and_how_to_resume(cluster):
+    cluster.write("app.py", app(HALF_DONE))
+    job = Job(cluster, "--gpus-per-node=1", TEMPLATES / "multi_node.sbatch")
+    job.wait_for_log("half done")
+    cluster.spawn("scontrol", "update", f"JobId={job.id}", "EndTime=now+1").wait(check=True)
+    last = job.wait(code=None).log.splitlines()[-1]
+    assert job.field("JobState") == "TIMEOUT"
+    assert "Stopped by SIGTERM: 3 tasks done" in last and "2 left unfinished" in last, job.log
+    assert re.search("checkpoint=DIRECTORY|resume from .*saved", last)

@@ -89,6 +89,7 @@ def slurm(network: Network, directory: Path) -> Iterator[Path]:
     _require_programs("slurmctld slurmd slurm-client munge", "slurmctld", "slurmd", "munged")
     for number in range(GPUS_PER_NODE):
         (directory / f"nvidia{number}").symlink_to("/dev/null")  # SLURM only counts them.
+    gres = f"gpu:a100:{GPUS_PER_NODE},scratch:100"
     files = {
         "slurm.conf": f"""
             ClusterName=test
@@ -104,11 +105,14 @@ def slurm(network: Network, directory: Path) -> Iterator[Path]:
             SelectTypeParameters=CR_CPU
             SchedulerParameters=batch_sched_delay=0,sched_interval=1,sched_min_interval=0
             SlurmdParameters=config_overrides
-            GresTypes=gpu
-            NodeName=hosta,hostb CPUs={CPUS_PER_NODE} RealMemory=4000 Gres=gpu:{GPUS_PER_NODE}
+            GresTypes=gpu,scratch
+            NodeName=hosta,hostb CPUs={CPUS_PER_NODE} RealMemory=4000 Gres={gres}
             PartitionName=all Nodes=ALL Default=YES State=UP
         """,
-        "gres.conf": f"Name=gpu File={directory}/nvidia[0-{GPUS_PER_NODE - 1}]\n",
+        "gres.conf": f"""
+            Name=gpu Type=a100 File={directory}/nvidia[0-{GPUS_PER_NODE - 1}]
+            Name=scratch Count=100 Flags=CountOnly
+        """,
         "cgroup.conf": "CgroupPlugin=cgroup/v1\n",
     }
     for name, text in files.items():

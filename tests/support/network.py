@@ -50,6 +50,19 @@ class Network:
     def restore(self, host: str = "hostb") -> None:
         self._shell("switch", f"ip link set dev {host} master switch")
 
+    def drop_fragments(self) -> None:
+        """As some firewalls and cloud networks do. The hosts get no memory to reassemble any."""
+        for host in HOSTS:
+            self._shell(host, "echo 0 >/proc/sys/net/ipv4/ipfrag_low_thresh")
+            self._shell(host, "echo 0 >/proc/sys/net/ipv4/ipfrag_high_thresh")
+
+    def fragments_dropped(self) -> int:
+        total = 0
+        for host in HOSTS:
+            counters = Path(f"/proc/{self._holders[host].pid}/net/snmp").read_text().splitlines()
+            total += int(dict(zip(*map(str.split, counters[:2]), strict=True))["ReasmFails"])
+        return total
+
     def _build(self) -> None:
         for name in ("switch", *HOSTS):
             # `cat` ends when its pipe closes, even if pytest is killed.

@@ -4,7 +4,7 @@ import pytest
 
 from charm_gpusched import ConfigError
 from charm_gpusched.core.binding import bind
-from charm_gpusched.core.cluster import Gpu, Survey
+from charm_gpusched.core.cluster import CpuPlace, Gpu, Survey
 from charm_gpusched.core.settings import Settings
 from charm_gpusched.core.visible_devices import allowed_gpus, visible_gpus
 from support.simulation import gpus, surveys
@@ -69,6 +69,7 @@ def test_mig_slices_by_each_of_their_names(value, slices):
         (4, {"CUDA_VISIBLE_DEVICES": "0,1,2,3", "SLURM_JOB_GPUS": "2,3"}, [2, 3]),
         (4, {"CUDA_VISIBLE_DEVICES": "1", "SLURM_JOB_GPUS": "0", "SLURM_STEP_GPUS": "1"}, [1]),
         (4, {"SLURM_JOB_GPUS": "2,3"}, []),
+        (2, {"SLURM_JOB_GPUS": "0,1", "SLURM_STEP_ID": "0"}, []),
         (2, {"CUDA_VISIBLE_DEVICES": "0,1", "SLURM_STEP_GPUS": "2,3"}, [0, 1]),
     ],
 )
@@ -164,3 +165,42 @@ def test_the_default_policy_trusts_slurm():
     for environment, policy in ({}, "free_memory"), (allocated, "any"):
         cluster, _ = bind(one_host(CARDS, 2, environment=environment), Settings())
         assert cluster.devices[0].policy == policy
+
+
+def test_a_step_with_fewer_gpus_than_the_batch_script_is_noticed():
+    step = {"SLURM_STEP_ID": "0", "SLURM_STEP_GPUS": "0,1", "CUDA_VISIBLE_DEVICES": "0,1"}
+    hosts = one_host(CARDS, 3, environment=JOB | step | {"SLURM_JOB_GPUS": "0,1,2,3"})
+    assert "granted this job 4 GPUs, but the run can use only 2" in bound(hosts)[1]
+
+
+def shares(near, cpus, places):
+    cards = [Gpu(n, f"GPU-{n}", near_cores=frozenset(cpus)) for n, cpus in enumerate(near)]
+    hosts = one_host(cards, len(cards) + 1, cores=frozenset(cpus), cpu_places=places)
+    return [set(device.cores) for device in bind(hosts, Settings())[0].devices]
+
+
+def test_a_dgx_a100_shares_out_whole_cores_near_ones_first():
+    # Two sockets of four NUMA nodes of 16 cores. CPU n + 128 is the other thread of CPU n.
+    places = {cpu: CpuPlace(cpu % 128 // 64, cpu % 128) for cpu in range(256)}
+    nodes = 3, 3, 1, 1, 7, 7, 5, 5
+    near = [{cpu for cpu in places if cpu % 128 // 16 == node} for node in nodes]
+    found = shares(near, range(256), places)
+    assert set().union(*found) == set(range(256))
+    for share, close, node in zip(found, near, nodes, strict=True):
+        assert (len(share), len(share & close)) == (32, 16)
+        assert share == {cpu ^ 128 for cpu in share}
+        assert {places[cpu].socket for cpu in share} == {node // 4}
+
+
+@pytest.mark.parametrize(
+    ("near", "cpus", "expected"),
+    [
+        ([[], []], range(4), [{0, 1}, {2, 3}]),
+        ([[], []], range(6), [{0, 1}, {2, 3}]),
+        ([[], [0, 1]], range(4), [{2, 3}, {0, 1}]),
+        ([[], []], range(2), [{0}, {1}]),
+        ([[], [], []], range(2), [{0, 1}] * 3),
+    ],
+)
+def test_hyperthreads_are_parted_only_if_cores_are_too_few(near, cpus, expected):
+    assert shares(near, cpus, {cpu: CpuPlace(0, cpu & ~1) for cpu in cpus}) == expected

@@ -6,13 +6,14 @@ from charm_gpusched.cli.run import _as_ranges
 from charm_gpusched.core.cluster import Gpu, Survey
 from charm_gpusched.core.errors import ConfigError
 from charm_gpusched.core.settings import Settings
-from charm_gpusched.launch import charmrun, messages, slurm
+from charm_gpusched.launch import allocation, charmrun, messages, slurm
 from charm_gpusched.launch.checks import compare_with_cuda
 from charm_gpusched.launch.layout import lay_out
 from charm_gpusched.launch.nodelist import Node
 from charm_gpusched.launch.routes import Origin, choose_routes
+from charm_gpusched.launch.supervisor import how_to_resume
 
-SALLOC = {"SLURM_JOB_ID": "5", "SLURM_JOB_NUM_NODES": "2"}
+SALLOC = {"SLURM_JOB_ID": "5", "SLURM_JOB_NUM_NODES": "2", "PATH": "/nowhere"}
 SBATCH = {**SALLOC, "SLURMD_NODENAME": "a"}
 
 
@@ -64,7 +65,7 @@ def test_gpu_counts_are_read_from_scontrol():
          Nodes=n3 CPU_IDs=0 Mem=0 GRES=gpu:2080:1(IDX:0),gpu:1g.5gb:12(IDX:1-12),nic:1
          Nodes=n4 CPU_IDs=0 Mem=0 GRES=
     """
-    assert slurm.gpus_by_hostlist(details) == {"n[1-2]": 2, "n3": 13, "n4": 0}
+    assert allocation.gpus_by_hostlist(details) == {"n[1-2]": 2, "n3": 13, "n4": 0}
 
 
 @pytest.mark.parametrize(
@@ -72,18 +73,64 @@ def test_gpu_counts_are_read_from_scontrol():
     [
         (SBATCH, [Node("b")], "Leave --nodelist out"),
         ({**SBATCH, "SLURM_HET_SIZE": "2"}, [], "#SBATCH --gpus=3"),
-        ({**SBATCH, "SLURM_GPUS": "3", "PATH": "/nowhere"}, [], "#SBATCH --gpus-per-node="),
     ],
 )
 def test_a_job_that_cannot_work_is_refused(environment, nodes, message):
     with pytest.raises(ConfigError, match=message):
-        choose_routes(Origin("a", "/work", "python", environment), nodes, 60)
+        choose_routes(Origin("a", "/work", "python", environment), nodes, Settings())
+
+
+def test_without_scontrol_the_step_inherits_the_request_with_a_warning():
+    (route,) = choose_routes(Origin("a", "/work", "python", SBATCH), [], Settings())
+    assert route.hosts == 2 and not any("gpu" in word for word in route.command[:12])
+    assert "may get only some" in route.warning and "#SBATCH --gpus-per-node=" in route.warning
+
+
+def test_an_array_elements_record_is_told_from_its_siblings():
+    details = "JobId=51 ArrayJobId=5\n   x\n\nJobId=5 ArrayJobId=5\n   y\n"
+    assert allocation.job_record(details, "5") == "JobId=5 ArrayJobId=5\n   y\n"
+
+
+@pytest.mark.parametrize("line", ["gres:gpu:2,gres:nic:1", "gres/nic=1,gres/gpu:a100:2"])
+def test_other_generic_resources_in_old_and_new_spelling(line):
+    assert allocation.other_gres(f"JobId=5\n   TresPerNode={line}\n") == ("nic:1",)
+
+
+def test_the_command_prefix_and_python_hold_on_every_route():
+    settings = Settings(command_prefix="enter 'my image; id'", python="/in/python")
+    origin = Origin("a", "/w", "py", {})
+    here, there = choose_routes(origin, [Node("a"), Node("b")], settings)
+    assert here.command[:3] == ("enter", "my image; id", "/in/python")
+    assert "exec enter 'my image; id' /in/python -m" in there.script
+
+
+@pytest.mark.parametrize(
+    ("size", "hosts", "words"),
+    [(None, 1, []), (None, 2, ["1400", "64"]), (9000, 2, ["9000", "8"]), (512, 1, ["512", "128"])],
+)
+def test_datagrams_and_a_window_that_charm_accepts(size, hosts, words):
+    assert charmrun.network_arguments(size, hosts)[1::2] == words
+
+
+@pytest.mark.parametrize(
+    ("folders", "advice"),
+    [
+        (["/c", "/c"], "To resume from /c, run the same command again."),
+        (
+            ["/\x1b", None],
+            r"from /\x1b, run the same command again. Calls without checkpoint= start over.",
+        ),
+        ([None], "only in calls that have checkpoint=DIRECTORY."),
+    ],
+)
+def test_how_to_resume(folders, advice):
+    assert how_to_resume({"jobs": [{"checkpoint": folder} for folder in folders]}).endswith(advice)
 
 
 def test_ssh_carries_secrets_off_the_command_line_and_no_login_of_ours():
     environment = {"TOKEN": "secret", "HOME": "/home/a", "ROCR_VISIBLE_DEVICES": "1", "f%%": ""}
     here, there = choose_routes(
-        Origin("a.lab", "/w", "py", environment), [Node("a"), Node("b")], 60
+        Origin("a.lab", "/w", "py", environment), [Node("a"), Node("b")], Settings()
     )
     assert here.command[0] == "py" and there.command[:2] == ("ssh", "b")
     assert [line for line in there.script.splitlines() if "export" in line] == [

@@ -62,6 +62,11 @@ def test_a_file_as_people_save_it(tmp_path, encoding):
         ("gpu_policy = exclusive", "not valid TOML"),
         ("min_free_percent = 0.9", "90 for 90%"),
         ("retries = -1", "zero or more"),
+        ("datagram_size = 100", "512 to 9000 bytes"),
+        ('srun_options = "srun -v"', "only options"),
+        ('command_prefix = "enter \'image"', "cannot be split into words"),
+        ("command_prefix = 3", "as on a command line"),
+        ('python = " "', "name or path"),
         ('require_gpus = "maybe"', "true or false"),
     ],
 )
@@ -69,6 +74,13 @@ def test_an_error_names_the_file_and_the_fix(tmp_path, line, words):
     (tmp_path / "charm-gpusched.toml").write_text(line)
     with pytest.raises(ConfigError, match=f"charm-gpusched.toml.*{words}"):
         load_settings()
+
+
+def test_a_command_is_a_line_or_a_list(tmp_path, monkeypatch):
+    (tmp_path / "charm-gpusched.toml").write_text('command_prefix = ["enter", "my image"]')
+    monkeypatch.setenv("CHARM_GPUSCHED_SRUN_OPTIONS", ' --comment="a b"  -v')
+    found = load_settings()[0]
+    assert (found.command_prefix, found.srun_options) == ("enter 'my image'", "'--comment=a b' -v")
 
 
 def test_a_misspelt_variable(monkeypatch):
