@@ -184,7 +184,9 @@ def _why_too_full(gpu: GpuHealth, min_free_percent: float) -> str | None:
     policy, reading = gpu.device.policy, gpu.latest
     # Where NVML cannot name processes, memory in use is the only sign of them.
     goes_by_memory = policy == "free_memory" or (policy == "exclusive" and not reading.attributed)
-    if not goes_by_memory or gpu.room >= gpu.size * min_free_percent / 100:
+    # A desktop never leaves. More than a quarter of the card is somebody's rendering job.
+    attainable = gpu.size - min(reading.graphics, gpu.size // 4)
+    if not goes_by_memory or gpu.room >= attainable * min_free_percent / 100:
         return None
     return (
         f"only {gpu.room / gpu.size:.0%} free, used by {_holders(reading.strangers)}; "

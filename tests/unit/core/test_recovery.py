@@ -346,3 +346,13 @@ def test_a_graceful_drain_does_not_start_a_group_that_has_yet_to_meet():
     sim.control("drain", "a:0", graceful=True)
     sim.run()
     assert sorted(start[3] for start in sim.starts) == [("a:1",), ("a:2",)]
+
+
+@pytest.mark.parametrize(
+    ("used", "graphics", "state"),
+    [(900, 900, "idle"), (900, 0, "occupied"), (2900, 900, "occupied"), (6000, 6000, "occupied")],
+)
+def test_a_desktop_does_not_count_against_min_free_percent(used, graphics, state):
+    sim = Simulation({"a": gpus("a", 1, memory=8192)})
+    sim.tell(m.GpuObserved("a:0", GpuReading(8192 - used, graphics=graphics)))
+    assert states(sim) == [state]
