@@ -10,16 +10,22 @@ from ..core.messages import Cause, Failure
 from ..core.text import describe_exit
 from .serialize import INLINE_BYTES, pack, parts_of, unpack
 
+# What PyTorch, Triton, NCCL and PyCUDA put before CUDA's own description of an error.
+_CUDA_SAYS = (
+    r"(?i:CUDA[ _](driver |runtime )?error|Triton Error \[CUDA\]|Cuda failure|\bcu\w+ failed)"
+)
 _OUT_OF_MEMORY_TYPES = re.compile(
     r"(torch|cupy)\b.*\.OutOfMemoryError|(pycuda|pyopencl)\b.*\.MemoryError"
     r"|tensorflow\b.*\.ResourceExhaustedError"
 )
 _OUT_OF_MEMORY_TEXTS = re.compile(
-    r"CUDA out of memory|CUDA error: out of memory|CU(BLAS|DNN)_STATUS_\w*ALLOC(ATION)?_FAILED"
+    rf"CUDA out of memory|{_CUDA_SAYS}.{{0,20}}out of memory"
+    r"|CU(BLAS|DNN|FFT|RAND|SOLVER|SPARSE)_\w*ALLOC(ATION)?_FAILED"
     r"|CUBLAS_STATUS_NOT_INITIALIZED|cudaErrorMemoryAllocation|CUDA_ERROR_OUT_OF_MEMORY"
     r"|RESOURCE_EXHAUSTED: .*(Out of memory|allocat)|OOM when allocating tensor"
-    r"|Dst tensor is not initialized|cuMem\w+ failed: out of memory"
-    r"|MEM_OBJECT_ALLOCATION_FAILURE|failed: OUT_OF_RESOURCES"
+    r"|Dst tensor is not initialized|MEM_OBJECT_ALLOCATION_FAILURE|failed: OUT_OF_RESOURCES"
+    # On a MIG slice, PyTorch fails while it asks NVML for the figures of its usual message.
+    r"|NVML_SUCCESS == r INTERNAL ASSERT FAILED.*CUDACachingAllocator"
 )
 # After these the CUDA context is dead, or the GPU is: only a new process can go on.
 _BROKEN_CODES = {46, 214, 220, 226, 700, 702, 710, *range(714, 720), 721, 810, 911}
@@ -31,10 +37,20 @@ _BROKEN_NAMES = (
 )
 _BROKEN_TEXTS = re.compile(
     rf"cuda_?Error_?({_BROKEN_NAMES})\b"
-    r"|(CUDA[ _]error|\bcu\w+ failed).*(illegal memory access|device-side assert|launch timed out"
+    rf"|{_CUDA_SAYS}.*(illegal memory access|device-side assert|launch timed out"
     r"|hardware stack error|illegal instruction|misaligned address|invalid program counter"
     r"|not supported on global/shared address space|unspecified launch failure"
     r"|uncorrectable (ECC|NVLink) error|busy or unavailable|unknown error)",
+    re.IGNORECASE,
+)
+# CUDA starts once in a process, and a failure then is final for that process too.
+_CANNOT_START_TEXTS = re.compile(
+    r"CUDA unknown error|No CUDA GPUs are available|CUDA driver initialization failed"
+    r"|Unexpected error from cudaGetDeviceCount|Found no NVIDIA driver"
+    r"|NVIDIA driver on your system is too old|on a CUDA device but torch.cuda.is_available"
+    r"|no CUDA-capable device|Unable to initialize backend 'cuda'|Error at driver init"
+    r"|cuInit(\(0\))? failed|cuda_?Error_?(No_?Device|Unknown|Insufficient_?Driver"
+    r"|System_?Not_?Ready|System_?Driver_?Mismatch)\b",
     re.IGNORECASE,
 )
 
@@ -56,6 +72,10 @@ def gpu_cause(error: BaseException) -> Cause | None:
     """Looks at the whole chain, as training code often wraps the error that it met."""
     chain = list(_chain(error))
     if any(_BROKEN_TEXTS.search(_text(e)) or _cuda_code(e) in _BROKEN_CODES for e in chain):
+        return Cause.BROKEN_CONTEXT
+    # A task that was given no GPU gets the same texts, through its own fault and on any worker.
+    has_gpu = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if has_gpu and any(_CANNOT_START_TEXTS.search(_text(link)) for link in chain):
         return Cause.BROKEN_CONTEXT
     for link in chain:
         names = [f"{kind.__module__}.{kind.__name__}" for kind in type(link).__mro__]

@@ -13,6 +13,7 @@ from typing import Any
 from ..core.errors import SerializationError
 from ..core.text import format_size
 from . import script
+from .host_copies import on_host
 
 MAX_BYTES = 64 << 30
 """The largest item, result or shared value."""
@@ -116,22 +117,9 @@ def rebuild_function_state(function: Any, state: tuple[dict[int, Any], dict[str,
 
 
 def reduce_to_cpu(value: Any) -> Any:
-    """A GPU array as its CPU twin: the caller may have no GPU, and should not take one."""
-    torch = sys.modules.get("torch")
-    if torch and isinstance(value, torch.Tensor):
-        if not value.is_cuda:
-            return NotImplemented
-        moved = value.detach().cpu()
-        if isinstance(value, torch.nn.Parameter):
-            moved = torch.nn.Parameter(moved, value.requires_grad)
-        return rebuild_as_is, (moved,)
-    package = type(value).__module__.partition(".")[0]
-    if hasattr(type(value), "__cuda_array_interface__"):
-        if package in ("cupy", "pycuda"):
-            return rebuild_as_is, (value.get(),)
-        if hasattr(value, "copy_to_host"):
-            return rebuild_as_is, (value.copy_to_host(),)
-    return NotImplemented
+    """A GPU array as a copy in host memory: the caller may have no GPU, and should not take one."""
+    copy = on_host(value)
+    return NotImplemented if copy is value else (rebuild_as_is, (copy,))
 
 
 def rebuild_as_is(value: Any) -> Any:

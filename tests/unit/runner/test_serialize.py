@@ -81,3 +81,10 @@ def test_a_cuda_tensor_in_a_result_is_delivered_on_the_cpu():
 
     result = round_trip({"loss": torch.ones(2).as_subclass(OnGpu)}, to_cpu=True)
     assert type(result["loss"]) is torch.Tensor and result["loss"].tolist() == [1, 1]
+
+    model = torch.nn.Module()
+    model.weight = model.tied = torch.nn.Parameter(torch.ones(2))
+    model.weight.__class__ = type("ParameterOnGpu", (OnGpu, torch.nn.Parameter), {})
+    copy = round_trip(ValueError(model), to_cpu=True).args[0]
+    assert type(copy.weight) is torch.nn.Parameter and copy.weight.requires_grad
+    assert copy.tied is copy.weight and not copy.weight.is_cuda

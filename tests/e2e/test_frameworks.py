@@ -1,0 +1,118 @@
+"""What frameworks raise and return, with the CPU builds of JAX and PyTorch."""
+
+import re
+from importlib.util import find_spec
+
+import pytest
+
+from support.apps import app, shown
+from support.conditions import require
+
+CANNOT_START = """
+    TEXTS = [
+        "CUDA unknown error - this may be due to an incorrectly set up environment",
+        "No CUDA GPUs are available",
+        "CUDA driver initialization failed, you might not have a CUDA gpu.",
+        "Unexpected error from cudaGetDeviceCount(). Error 101: invalid device ordinal",
+    ]
+
+    def start_cuda(number=0):
+        if context().gpu_ids in ([2], []):
+            Path(f"failed.{os.getpid()}.{context().task_id}.{context().attempt}").touch()
+            raise RuntimeError(TEXTS[number % 4])
+
+    def train(number):
+        start_cuda(number)
+        if not context().attempt:  # Or the healthy GPUs could finish before the bad one starts.
+            until(lambda: len(list(Path().glob("failed.*"))) >= 3)
+        return number
+"""
+
+
+@pytest.mark.parametrize("options", ["", "initializer=start_cuda"])
+def test_a_gpu_on_which_cuda_cannot_start_costs_no_task_and_is_quarantined(local, options):
+    local.driver.set(4)
+    program = local.run(app(f"show(pool.map(train, range(100), {options}))", CANNOT_START), 5)
+
+    assert shown(program) == [list(range(100))]
+    assert re.findall(r"GPU \S+:(\d) is quarantined", program.output) == ["2"]
+    runners = [path.name.split(".")[1] for path in local.directory.glob("failed.*")]
+    assert len(set(runners)) == len(runners) >= 3
+
+
+@pytest.mark.parametrize(("gpus", "options"), [(1, "resources=Resources(gpus=0)"), (0, "")])
+def test_a_task_without_a_gpu_that_wants_cuda_just_fails(local, gpus, options):
+    local.driver.set(gpus)
+    body = f"show(list(map(repr, pool.map(train, range(4), return_exceptions=True, {options}))))"
+    (errors,) = shown(local.run(app(body, CANNOT_START), 2))
+
+    assert [error.partition("(")[0] for error in errors] == ["RuntimeError"] * 4
+    assert len(list(local.directory.glob("failed.*"))) == 4  # None was retried.
+
+
+def test_jax_results_do_not_start_jax_in_the_caller(local):
+    require(find_spec("jax"), "this test needs jax")
+    local.driver.set(1)
+    top = """
+        def make(fail):
+            import jax
+            import jax.numpy as jnp
+
+            if fail:
+                raise ValueError("diverged", jnp.ones(2))
+            key = jax.random.key(7)
+            return {
+                "nested": [(jnp.arange(3),)],
+                "scalar": jnp.float32(1.5),
+                "half": jnp.full((2, 2), 0.5, jnp.bfloat16),
+                "large": jnp.ones(100_000),
+                "keys": jax.random.split(key, 3),
+                "key": key,
+                "drawn": jax.random.uniform(key),
+            }
+
+        def draw(key):
+            import jax
+
+            return jax.random.uniform(key)
+    """
+    body = """
+        import numpy
+
+        for _ in "computed", "from the checkpoint":
+            got, error = pool.map(make, [False, True], return_exceptions=True, checkpoint="saved")
+            arrays = got["nested"][0][0], got["scalar"], got["half"], error.args[1]
+            assert all(type(a) is numpy.ndarray and a.flags.writeable for a in arrays)
+            show([[str(a.dtype), a.astype(float).tolist()] for a in arrays])
+            assert got["large"].sum() == 100_000 and got["keys"].shape == (3, 2)
+        assert pool.map(draw, [got["key"]]) == [got["drawn"]]
+        show("jax" in sys.modules)
+    """
+    arrays = [
+        ["int32", [0, 1, 2]],
+        ["float32", 1.5],
+        ["bfloat16", [[0.5, 0.5], [0.5, 0.5]]],
+        ["float32", [1, 1]],
+    ]
+    assert shown(local.run(app(body, top), 2, timeout=120)) == [arrays, arrays, False]
+
+
+def test_torch_results_on_the_cpu_arrive_as_they_are(local):
+    require(find_spec("torch"), "this test needs torch")
+    local.driver.set(1)
+    top = """
+        def make(_):
+            import torch
+
+            model = torch.nn.Linear(2, 1, dtype=torch.bfloat16)
+            optimizer = torch.optim.SGD(model.parameters())
+            return model, optimizer, torch.eye(2).to_sparse(), torch.Generator().manual_seed(3)
+    """
+    body = """
+        ((model, optimizer, sparse, generator),) = pool.map(make, [0])
+        assert optimizer.param_groups[0]["params"][0] is model.weight
+        show([str(model.weight.dtype), sparse.to_dense().tolist(), generator.initial_seed()])
+    """
+    assert shown(local.run(app(body, top), 2, timeout=120)) == [
+        ["torch.bfloat16", [[1, 0], [0, 1]], 3]
+    ]
