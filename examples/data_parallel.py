@@ -2,7 +2,7 @@
 
     charm-gpusched run data_parallel.py
 
-Needs torch and an MPI library (`pip install mpich`).
+Needs torch, mpi4py and an MPI library: your cluster's, or `pip install mpich`.
 """
 
 import torch

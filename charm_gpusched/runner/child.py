@@ -56,6 +56,7 @@ class Child:
         self._cores: tuple[int, ...] = ()
         self._is_forked = False
         self._guard = contextlib.ExitStack()
+        self._early_orders: list[Order] = []
 
     def boot(self) -> NoReturn:
         faulthandler.enable(self._descriptors.stack)
@@ -66,6 +67,8 @@ class Child:
         self._pin(self._boot.spec.cores)
         os.environ.update(self._boot.hidden_variables)
         self._guard.enter_context(_fixed(environment.binding(self._boot.spec.cuda_names)))
+        if self._member and self._member.joins_first:
+            self._join_first(self._member)
         script.instead_of_start = self._serve
         script.position = self._boot.pe, self._boot.pes
         if self._boot.script:
@@ -82,15 +85,26 @@ class Child:
         atexit._clear()
         with self._noting_trouble(""):
             os.chdir(self._boot.directory)
-        if self._member:
-            offer = None
-            with self._noting_trouble(""):
-                offer = self._member.offer()
-            # The other ranks would wait in MPI for one that is in trouble, so it says so at once.
-            kind = protocol.FAILURE if self._trouble else protocol.OFFER
-            self._reply(kind, pickle.dumps(self._trouble or offer))
+        if self._member and not self._member.joins_first:
+            self._offer(self._member)
+        for order in self._early_orders:
+            self._obey(order)
         while True:
             self._obey(self._next_order())
+
+    def _offer(self, member: Member) -> None:
+        offer = None
+        with self._noting_trouble(""):
+            offer = member.offer()
+        # The other ranks would wait in MPI for one that is in trouble, so it says so at once.
+        kind = protocol.FAILURE if self._trouble else protocol.OFFER
+        self._reply(kind, pickle.dumps(self._trouble or offer))
+
+    def _join_first(self, member: Member) -> None:
+        self._offer(member)
+        while not isinstance(order := self._next_order(), protocol.Meet):
+            self._early_orders.append(order)
+        self._obey(order)
 
     def _obey(self, order: Order) -> None:
         if isinstance(order, Batch):

@@ -12,11 +12,11 @@ from typing import Any
 
 from ..core.errors import SerializationError
 
-# These packages' arrays are unpickled onto the default GPU, wherever they were before.
-_METHOD_BY_PACKAGE = {
-    **dict.fromkeys(("cupy", "cupyx", "pycuda", "pyopencl"), "get"),
-    **dict.fromkeys(("tensorflow", "keras"), "numpy"),
-    "cudf": "to_pandas",
+# What these packages define is unpickled onto the default GPU, wherever it was before.
+_METHODS_BY_PACKAGE = {
+    **dict.fromkeys(("cupy", "cupyx", "pycuda", "pyopencl"), ("get",)),
+    **dict.fromkeys(("tensorflow", "keras", "tf_keras"), ("numpy", "get_weights")),
+    "cudf": ("to_pandas",),
 }
 _USUAL_METHODS = "copy_to_host", "asnumpy", "numpy", "to_numpy", "get"
 _DLPACK_HOST_MEMORY = 1, 3, 11
@@ -32,16 +32,14 @@ def on_host(value: Any) -> Any:
 @functools.lru_cache(1024)
 def _copier(kind: type) -> Callable[[Any], Any] | None:
     packages = [str(base.__module__).partition(".")[0] for base in kind.__mro__]
+    for base, package in zip(kind.__mro__, packages, strict=True):
+        for method in _METHODS_BY_PACKAGE.get(package, ()):
+            if method in vars(base):
+                return methodcaller(method)
     if "torch" in packages:
         return _from_torch
     if {"jax", "jaxlib"} & set(packages) and "jax" in sys.modules:
         return _from_jax
-    for package in packages:
-        if (method := _METHOD_BY_PACKAGE.get(package)) and hasattr(kind, method):
-            # A subclass's method of that name may mean something else.
-            owner = next(base for base in kind.__mro__ if method in vars(base))
-            if owner.__module__.partition(".")[0] == package:
-                return methodcaller(method)
     if hasattr(kind, "__cuda_array_interface__") or hasattr(kind, "__dlpack_device__"):
         return _from_any
     return None

@@ -40,6 +40,7 @@ def export(self, *, dl_device=None, **options):
         array_of("pycuda.gpuarray", get=data, **CUDA_ARRAY),
         array_of("numba.cuda.cudadrv.devicearray", copy_to_host=data, **CUDA_ARRAY),
         array_of("tensorflow.python.framework.ops", numpy=data),
+        array_of("keras.src.layers.layer", get_weights=data),
         array_of("cudf.core.dataframe", to_pandas=data, get=lambda self, key: None),
         array_of("other", numpy=data, **CUDA_ARRAY),
         array_of("other", asnumpy=data, **ON_GPU),
