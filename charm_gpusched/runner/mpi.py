@@ -9,6 +9,7 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from ..core.errors import ConfigError
@@ -28,6 +29,14 @@ class PortRank:
 
     def open_port(self) -> str:
         mpi = import_mpi()
+        if not mpi.Is_initialized():
+            mpi.Init_thread()
+        # MPICH removes its shared memory only in MPI_Finalize, which a killed runner never reaches.
+        # The file is for processes of one mpiexec, so no other rank will look for it.
+        for path in re.findall(
+            r"/dev/shm/mpich_shm_\w+", Path("/proc/self/maps").read_text("latin-1")
+        ):
+            Path(path).unlink(missing_ok=True)
         try:
             return str(mpi.Open_port())
         except mpi.Exception as error:
@@ -73,9 +82,10 @@ def is_open_mpi(mpiexec: str) -> bool:
     return bool(re.search(rb"Open MPI|OpenRTE|open-mpi\.org", answer.stdout + answer.stderr))
 
 
-def import_mpi(initialise: bool = True) -> Any:
+def import_mpi() -> Any:
+    """mpi4py's MPI module, without initialising MPI."""
     try:
-        importlib.import_module("mpi4py").rc.initialize = initialise
+        importlib.import_module("mpi4py").rc.initialize = False
         mpi = importlib.import_module("mpi4py.MPI")
     except (ImportError, RuntimeError) as error:
         raise ConfigError(f"mpi=True needs an MPI library: {error}. {_INSTALL}") from None

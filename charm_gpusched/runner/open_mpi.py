@@ -11,6 +11,7 @@ import json
 import os
 import secrets
 import shlex
+import shutil
 import socket
 import subprocess
 import sys
@@ -24,12 +25,20 @@ from ..core.text import describe_exit
 from . import open_mpi_relay
 from .mpi import import_mpi
 
+FOLDER_VARIABLE = "_CHARM_GPUSCHED_MPI_FOLDER"
+"""Where a rank may make a folder. Its worker removes that, should the rank die while it joins."""
+
 _RELAY = [sys.executable, "-I", "-S", open_mpi_relay.__file__]
 _MPI_PREFIXES = "OMPI_", "OPAL_", "ORTE_", "PMIX_", "PRTE_"
 # With these, mpiexec would ask the batch system for hosts, and start its daemons through it.
 _BATCH_SYSTEM_PREFIXES = "SLURM", "PBS_", "LSB_"
 _POLL_SECONDS = 0.2
 _REQUEST_SECONDS = 10
+
+
+def new_folder_name() -> str:
+    parent = "/dev/shm" if os.access("/dev/shm", os.W_OK) else tempfile.gettempdir()
+    return f"{parent}/charm-gpusched-{secrets.token_hex(8)}"
 
 
 class OpenMpiRank:
@@ -44,7 +53,7 @@ class OpenMpiRank:
 
     def open_port(self) -> str:
         """Where this rank listens to the relay."""
-        self._mpi = import_mpi(initialise=False)
+        self._mpi = import_mpi()
         self._listener.bind((self._address, 0))
         self._listener.listen()
         self._listener.settimeout(_POLL_SECONDS)
@@ -54,25 +63,26 @@ class OpenMpiRank:
         ranks = list(map(json.loads, ports))
         # Open MPI tidies up only in MPI_Finalize, which a killed runner never reaches. So its
         # files go into a folder that is removed as soon as all ranks have mapped them.
-        memory = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
-        with tempfile.TemporaryDirectory(prefix="charm-gpusched-", dir=memory) as folder:
-            os.environ.setdefault("OMPI_MCA_sharedfp", "^sm")  # MPI-IO would need the folder later.
-            variables = {
-                k: v for k, v in os.environ.items() if not k.startswith(_BATCH_SYSTEM_PREFIXES)
-            }
-            variables |= {"TMPDIR": folder, "PMIX_MCA_gds": "hash"}  # PMIx's store without files.
-            variables[open_mpi_relay.RANKS_VARIABLE] = json.dumps(ranks)
-            if self._rank == 0:
-                Path(folder, "shell").write_text(f'exec {shlex.join(_RELAY)} shell "$@"\n')
-                self._start(self._command([rank[0] for rank in ranks]), variables, folder)
-            with self._listener:
-                while "command" in (request := self._next_request()):
-                    self._start(["sh", "-c", request["command"]], variables, folder)
-            own = {k: v for k, v in request["environment"].items() if k.startswith(_MPI_PREFIXES)}
-            own |= {f"OMPI_MCA_btl_{name}_backing_directory": folder for name in ("sm", "vader")}
-            with _set_for_a_while(own):  # Or a task's subprocess would claim to be this rank too.
-                self._mpi.Init_thread()
-            self._mpi.COMM_WORLD.Barrier()
+        folder = os.environ[FOLDER_VARIABLE]
+        os.mkdir(folder, 0o700)
+        os.environ.setdefault("OMPI_MCA_sharedfp", "^sm")  # MPI-IO would need the folder later.
+        variables = {
+            k: v for k, v in os.environ.items() if not k.startswith(_BATCH_SYSTEM_PREFIXES)
+        }
+        variables |= {"TMPDIR": folder, "PMIX_MCA_gds": "hash"}  # PMIx's store without files.
+        variables[open_mpi_relay.RANKS_VARIABLE] = json.dumps(ranks)
+        if self._rank == 0:
+            Path(folder, "shell").write_text(f'exec {shlex.join(_RELAY)} shell "$@"\n')
+            self._start(self._command([rank[0] for rank in ranks]), variables, folder)
+        with self._listener:
+            while "command" in (request := self._next_request()):
+                self._start(["sh", "-c", request["command"]], variables, folder)
+        own = {k: v for k, v in request["environment"].items() if k.startswith(_MPI_PREFIXES)}
+        own |= {f"OMPI_MCA_btl_{name}_backing_directory": folder for name in ("sm", "vader")}
+        with _set_for_a_while(own):  # Or a task's subprocess would claim to be this rank too.
+            self._mpi.Init_thread()
+        self._mpi.COMM_WORLD.Barrier()
+        shutil.rmtree(folder, ignore_errors=True)
         return self._mpi.COMM_WORLD.Dup()
 
     def _command(self, addresses: Sequence[str]) -> list[str]:

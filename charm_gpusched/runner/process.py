@@ -6,6 +6,7 @@ import json
 import os
 import pickle
 import select
+import shutil
 import signal
 import socket
 import subprocess
@@ -13,7 +14,7 @@ import sys
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 
-from . import protocol, reaper
+from . import open_mpi, protocol, reaper
 from .blobs import new_file
 from .loop import Callback, Loop
 
@@ -54,12 +55,14 @@ class RunnerProcess:
             with contextlib.suppress(OSError):
                 fcntl.fcntl(self._replies, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
             inherited = protocol.Descriptors(far_end.fileno(), self._tickets, replies, self._stack)
+            scratch = open_mpi.new_folder_name()
+            ours.callback(shutil.rmtree, scratch, ignore_errors=True)
             flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
             runner = [sys.executable, *flags, "-c", _ENTRY, json.dumps(list(map(str, sys.path)))]
             reap = [sys.executable, "-I", "-S", reaper.__file__, str(os.getpid()), str(report)]
             self._reaper = subprocess.Popen(
                 [*reap, *launcher, *runner, *map(str, inherited)],
-                env=environment,
+                env={**environment, open_mpi.FOLDER_VARIABLE: scratch},
                 stdin=subprocess.DEVNULL,
                 stdout=out,
                 stderr=err,

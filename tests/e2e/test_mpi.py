@@ -1,4 +1,4 @@
-"""Groups with mpi=True on Open MPI 5, and without mpi4py. programs/resources.py has MPICH's."""
+"""Groups with mpi=True on MPICH, on Open MPI 5, and without mpi4py."""
 
 import os
 import sys
@@ -23,6 +23,9 @@ TOP = """
         received = numpy.empty_like(sent)
         comm.Alltoall(sent, received)
         assert (received.T == offset + numpy.arange(comm.size)).all()
+        if MPI.get_vendor()[0] == "Open MPI":  # These make files, after its folder has gone.
+            MPI.Win.Allocate(8, comm=comm).Free()
+            MPI.File.Open(comm, f"file-{offset}", MPI.MODE_CREATE | MPI.MODE_WRONLY).Close()
         assert (comm.rank, fake_cuda.visible_uuids()) == (here.rank, here.gpu_uuids)
         assert os.environ["SLURM_CLUSTER_NAME"] == "kept" and "PMIX_RANK" not in os.environ
         return MPI.get_vendor()[0], here.host, comm.allreduce(offset)
@@ -40,12 +43,14 @@ TOP = """
 """
 
 
-def test_open_mpi_groups_work_on_one_host_and_across_two_and_leave_nothing(two_hosts, tmp_path):
-    python = with_open_mpi(tmp_path / "a venv")
+@pytest.mark.parametrize("library", ["MPICH", "Open MPI"])
+def test_groups_work_on_one_host_and_across_two_and_leave_nothing(two_hosts, tmp_path, library):
+    python = with_open_mpi(tmp_path / "a venv") if library == "Open MPI" else sys.executable
     two_hosts.driver.set(2)
     body = """
         for size, strategy in (2, "STRICT_PACK"), (2, "STRICT_SPREAD"), (4, "SPREAD"):
-            show(pool.map(exchange, [10, 20], resources=group(size, strategy), retries=0))
+            offsets = [10, 20][: 4 // size]  # As many groups as fit at once.
+            show(pool.map(exchange, offsets, resources=group(size, strategy), retries=0))
         show(pool.map(crash_once, [0], resources=group(4, "SPREAD")))
         with raises(ZeroDivisionError, "rank 1"):
             pool.map(fail, [0], resources=group(4, "SPREAD"), retries=0)
@@ -56,12 +61,26 @@ def test_open_mpi_groups_work_on_one_host_and_across_two_and_leave_nothing(two_h
 
     *exchanges, retried = shown(program)
     for groups, size, hosts in zip(exchanges, (2, 2, 4), (1, 2, 2), strict=True):
-        for ranks, offset in zip(groups, (10, 20), strict=True):
+        for ranks, offset in zip(groups, (10, 20)[: 4 // size], strict=True):
             assert [(vendor, total) for vendor, _, total in ranks] == [
-                ("Open MPI", offset * size)
+                (library, offset * size)
             ] * size
             assert len({host for _, host, _ in ranks}) == hosts
     assert retried == [[[1] * 4] * 4]
+    two_hosts.wait_until_no_process_is_left()
+    assert [os.listdir(two_hosts.network.path(host, "/dev/shm")) for host in HOSTS] == [[], []]
+
+
+def test_a_rank_that_dies_while_it_joins_leaves_nothing(two_hosts, tmp_path):
+    python = with_open_mpi(tmp_path / "venv")
+    two_hosts.driver.set(1)
+    body = """
+        with raises(TaskCrashedError):
+            pool.map(abs, [1], resources=group(2, "STRICT_SPREAD"), retries=0)
+    """
+    two_hosts.write("app.py", app(body, TOP))
+    command = python, "-m", "charm_gpusched", "run", "--nodelist", "nodes", "app.py"
+    two_hosts.spawn(*command, env={"OMPI_MCA_pml": "missing"}).wait(check=True)
     two_hosts.wait_until_no_process_is_left()
     assert [os.listdir(two_hosts.network.path(host, "/dev/shm")) for host in HOSTS] == [[], []]
 

@@ -20,9 +20,9 @@ def borrowing_venv(folder: Path, without: tuple[str, ...] = ()) -> Path:
     return folder / "bin" / "python"
 
 
-def with_open_mpi(folder: Path) -> Path:
+def with_open_mpi(folder: Path, without: tuple[str, ...] = ()) -> Path:
     require(_OPEN_MPI.exists(), f"this test needs Open MPI in {_OPEN_MPI}, as `make test` puts it")
-    python = borrowing_venv(folder)
+    python = borrowing_venv(folder, without)
     (folder / "bin" / "mpiexec").symlink_to(_OPEN_MPI / "bin" / "mpiexec")
     for library in (_OPEN_MPI / "lib").iterdir():
         if not library.name.startswith("python"):
