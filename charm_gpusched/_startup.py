@@ -9,7 +9,7 @@ from types import FrameType, ModuleType
 from typing import Any
 
 from ._interpreter import after_import
-from .runner import script
+from .runner import rerun, script
 
 
 def install() -> None:
@@ -36,6 +36,8 @@ def _hook_start(charm4py: ModuleType) -> None:
         if not charm.started:
             from .chares import plugin
 
+            rerun.exit_if_rerun()
+            rerun.mark_pe()
             plugin.install()
         stock(entry, classes, modules, **more)
 

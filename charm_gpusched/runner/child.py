@@ -18,7 +18,7 @@ from dataclasses import replace
 from typing import Any, NoReturn
 
 from ..core.messages import Cause, Failure
-from . import environment, failures, protocol, reaper, script
+from . import environment, failures, protocol, reaper, rerun, script
 from .blobs import file_holding, write_all
 from .context import Context
 from .execution import Executor
@@ -72,6 +72,7 @@ class Child:
         script.instead_of_start = self._serve
         script.position = self._boot.pe, self._boot.pes
         if self._boot.script:
+            rerun.mark_runner(self._boot.script.path, self._descriptors.stack)
             with self._noting_trouble("the script's top level failed in a runner: "):
                 self._boot.script.run()
         self._serve()

@@ -6,8 +6,10 @@ import signal
 import traceback
 from collections.abc import Iterator
 
+from ..core.errors import ConfigError
 from ..core.messages import Cause, Failure
 from ..core.text import describe_exit
+from . import rerun
 from .serialize import INLINE_BYTES, pack, parts_of, unpack
 
 # What PyTorch, Triton, NCCL and PyCUDA put before CUDA's own description of an error.
@@ -90,6 +92,8 @@ def gpu_cause(error: BaseException) -> Cause | None:
 
 def from_exit(code: int, evidence: str) -> Failure:
     """For a runner that ended by itself."""
+    if rerun.RECIPE in evidence:
+        return Failure(Cause.ERROR, rerun.RECIPE, "", _portable(ConfigError(rerun.RECIPE)))
     how = describe_exit(code)
     if code == -signal.SIGKILL:
         how += ", which often means that the host ran out of memory"

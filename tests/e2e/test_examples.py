@@ -78,3 +78,16 @@ def test_cli_sweep_reports_good_and_failed_runs(local):
     assert float(re.search(r"learning rate 0.01: loss (\S+) on cpu", output)[1]) < 0.01
     assert "invalid float value: 'fast'" in output
     assert re.search(r"learning rate fast: failed.*exit status 2", output)
+
+
+def test_lightning_runs_a_trial_on_each_gpu_and_then_one_across_a_group(local):
+    require_modules("lightning")
+    output = run_example(local, "lightning_trials.py", gpus=2)
+
+    trials = re.findall(r"learning rate \S+: loss (\S+) on \S+, GPUs \[(\d)\]", output)
+    assert len(trials) == 3 and {gpu for _, gpu in trials} == {"0", "1"}, output
+    assert float(trials[0][0]) > float(trials[1][0]) > float(trials[2][0])
+    ranks = re.findall(r"rank \d/2 on \S+, GPUs \[(\d)\]: weights (\S+) (\S+)", output)
+    assert sorted(gpu for gpu, *_ in ranks) == ["0", "1"], output
+    first, second = ([float(weight) for weight in weights] for _, *weights in ranks)
+    assert first == second == pytest.approx([2, -3], abs=0.05)
