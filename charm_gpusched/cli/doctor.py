@@ -2,7 +2,10 @@
 
 import argparse
 import os
+import re
 from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..core.errors import GpuSchedError
@@ -10,13 +13,27 @@ from ..core.text import counted, printable
 from . import hosts
 
 if TYPE_CHECKING:
+    from ..core.settings import Settings
     from ..launch.checks import Finding
+
+# A setting or a quoted error may hold credentials, as in `env HF_TOKEN=...` or an image's URL.
+_SECRETS = re.compile(
+    r"""((?:token|secret|passw(?:or)?d|credentials?|key)\w{0,30}=|--(?:token|password)[ ,])"""
+    r"""(?:'[^']*'|"[^"]*"|[^\s,]+)|(://)[^\s/@]+(?=@)""",
+    re.IGNORECASE,
+)
 
 
 def add_commands(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     purpose = "check the installation, and that each worker really gets its GPU"
     parser = subparsers.add_parser("doctor", help=purpose, description=purpose)
     hosts.add_options(parser)
+    parser.add_argument(
+        "--checkpoint",
+        metavar="DIR",
+        type=Path,
+        help="check this folder for checkpoints (default: a new one in the current directory)",
+    )
     parser.set_defaults(handler=_doctor)
 
 
@@ -24,26 +41,31 @@ def _doctor(args: argparse.Namespace) -> int:
     failures = 0
     for finding in _examine(args):
         failures += finding.verdict == "FAIL"
-        lines = f"{finding.subject}: {finding.detail}\n{finding.fix}".splitlines()
-        print(f"{finding.verdict:6}" + "\n      ".join(map(printable, lines)), flush=True)
+        text = f"{finding.subject}: {finding.detail}\n{finding.fix}"
+        lines = _SECRETS.sub(r"\1\2***", text).splitlines()
+        shown = "\n      ".join(printable(line.rstrip()) for line in lines)
+        print(f"{finding.verdict:6}{shown}", flush=True)
     print(f"\n{counted(failures, 'check')} failed." if failures else "\nReady to run.")
     return 1 if failures else 0
 
 
 def _examine(args: argparse.Namespace) -> "Iterator[Finding]":
-    from ..launch import checks
+    from ..launch import checks, job_checks
     from ..launch.checks import Finding
     from ..launch.layout import lay_out
 
+    yield checks.check_versions()
     yield checks.check_python()
     yield (charm4py := checks.check_charm4py())
-    yield checks.check_mpi()
+    yield (mpi := checks.check_mpi())
     yield checks.check_slurm(os.environ)
     subject = "Settings"
     try:
         settings, origins = hosts.read_settings(args)
         lines = [f"{name} = {_shown(getattr(settings, name))} ({o})" for name, o in origins.items()]
         yield Finding("ok", subject, "\n  ".join(["", *lines]))
+
+        yield from _examine_folders(settings, args.checkpoint)
 
         subject = "Hosts"
         with hosts.fleet(args, settings) as fleet:
@@ -55,12 +77,27 @@ def _examine(args: argparse.Namespace) -> "Iterator[Finding]":
             layout = lay_out(surveys, settings, args.cpu_workers or 2)
             yield from (Finding("note", subject, notice) for notice in layout.notices)
             if charm4py.verdict == "ok":
-                yield from checks.check_real_job(fleet, layout, settings)
+                folder = (args.checkpoint or Path()).expanduser().absolute()
+                yield from job_checks.check_job(
+                    fleet, layout, settings, folder, mpi.verdict == "ok"
+                )
     except GpuSchedError as error:  # Its message holds the fix.
         yield Finding("FAIL", subject, str(error))
 
 
+def _examine_folders(settings: "Settings", checkpoint: Path | None) -> "Iterator[Finding]":
+    from ..launch.checks import check_folder
+
+    yield check_folder("State folder", settings.state_dir, "Or set state_dir to another folder.")
+    subject, fix = "Checkpoint folder", "Or keep checkpoints elsewhere, and give --checkpoint DIR."
+    if checkpoint:
+        yield check_folder(subject, checkpoint.expanduser().absolute(), fix, must_be_private=True)
+    else:  # The user may never mean to keep one here.
+        finding = check_folder(subject, Path.cwd(), fix)
+        yield finding if finding.verdict == "ok" else replace(finding, verdict="note")
+
+
 def _shown(value: object) -> str:
     if isinstance(value, tuple):
-        value = ",".join(value) or None
+        value = ",".join(map(str, value)) or None
     return "unset" if value is None else str(value)

@@ -1,12 +1,16 @@
-"""The checks that `doctor` makes."""
+"""The checks of `doctor` that need no job. job_checks.py has the others."""
 
+import contextlib
+import fcntl
 import importlib.metadata
-import json
+import importlib.util
+import os
 import platform
 import re
 import shutil
 import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,17 +19,15 @@ from typing import Literal
 from ..core import visible_devices
 from ..core.cluster import Survey
 from ..core.errors import ConfigError
-from ..core.settings import Settings
-from ..core.text import counted
-from ..store.runs import new_run_id
+from ..core.text import counted, format_size
+from ..store import files
 from . import charmrun
-from .fleet import Fleet
-from .layout import Layout
-from .supervisor import Supervisor
 
-_JOB = Path(__file__).with_name("programs") / "ask_cuda.py"
+_PACKAGES = (
+    *("charm_gpusched", "cloudpickle", "numpy", "nvidia-ml-py", "psutil", "mpi4py"),
+    *("torch", "jax", "jaxlib", "tensorflow", "lightning"),
+)
 _COMMAND_SECONDS = 60
-_JOB_SECONDS = 180
 _ASK_MPI = (
     "import mpi4py; mpi4py.rc.initialize = False; from mpi4py import MPI; "
     "print(*MPI.get_vendor()[:1], '.'.join(map(str, MPI.get_vendor()[1])))"
@@ -38,6 +40,14 @@ class Finding:
     subject: str
     detail: str
     fix: str = ""
+
+
+def check_versions() -> Finding:
+    found = [platform.platform()]
+    for name in _PACKAGES:
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            found.append(f"{name} {importlib.metadata.version(name)}")
+    return Finding("ok", "Versions", ", ".join(found))
 
 
 def check_python() -> Finding:
@@ -63,7 +73,10 @@ def check_charm4py() -> Finding:
 
 def check_mpi() -> Finding:
     fix = "Only groups with mpi=True need it. Load your cluster's MPI, or run: pip install mpich"
+    if importlib.util.find_spec("mpi4py") is None:
+        return Finding("note", "MPI", "mpi4py is not installed", f"{fix}\nThen: pip install mpi4py")
     if (answer := _try([sys.executable, "-c", _ASK_MPI])).returncode:
+        fix += "\nUntil then Lightning's Trainer fails here, unless you run: pip uninstall mpi4py"
         return Finding("note", "MPI", "mpi4py finds no MPI library", fix)
     if not (shutil.which("mpiexec") or shutil.which("mpiexec", path=Path(sys.executable).parent)):
         return Finding("note", "MPI", f"{_last_line(answer)}, but no mpiexec", fix)
@@ -104,41 +117,28 @@ def check_driver(survey: Survey) -> Iterator[Finding]:
             yield Finding("note", f"GPU {survey.host}:{gpu.label}", gpu.fault, fix)
 
 
-class _Transcript:
-    merged = True
+def check_folder(subject: str, folder: Path, fix: str, must_be_private: bool = False) -> Finding:
+    """Does there what a run does. It creates no folder that stays."""
+    parent = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
+    try:
+        if must_be_private and parent == folder:
+            files.private_folder(folder)
+        with tempfile.TemporaryDirectory(prefix=".charm-gpusched-doctor-", dir=parent) as name:
+            probe = files.private_folder(Path(name)) / "probe"
+            files.write_json(probe, {}, durable=True)
+            files.read_json(probe)
+            locks = "" if _can_lock(probe) else "; without locks, so a dead run is noticed later"
+        free = format_size(shutil.disk_usage(parent).free)
+    except OSError as error:
+        return Finding("FAIL", subject, f"{folder} cannot be used: {error}", fix)
+    return Finding("ok", subject, f"{folder}, with {free} free{locks}")
 
-    def __init__(self) -> None:
-        self.data = bytearray()
 
-    def write(self, descriptor: int, data: bytes) -> None:
-        self.data += data
-
-
-def check_real_job(fleet: Fleet, layout: Layout, settings: Settings) -> Iterator[Finding]:
-    assigned = {device.id: device.gpu.uuid for device in layout.cluster.devices if device.gpu}
-    variables = {
-        "_CHARM_GPUSCHED_RUN_ID": new_run_id(),
-        # It takes no GPU memory, so it need not wait for others' jobs.
-        "CHARM_GPUSCHED_GPU_POLICY": "any",
-        # Nor should `report` take it for the user's latest run.
-        "CHARM_GPUSCHED_STATE_DIR": str(settings.state_dir / "doctor"),
-    }
-    transcript = _Transcript()
-    code = Supervisor(fleet, layout, [str(_JOB), *assigned], transcript).run(
-        variables, _JOB_SECONDS
-    )
-    output = transcript.data.decode(errors="replace")
-    answers = re.search(r"^answers (\{.*\})$", output, re.MULTILINE)
-    if code or not answers:
-        fix = (
-            "Look its message up in docs/launching.md. Hosts must reach each other by TCP and UDP."
-        )
-        yield Finding("FAIL", "Test job", f"it failed:\n{output[-4000:].strip()}", fix)
-        return
-    workers = counted(len(layout.cluster.devices), "worker")
-    yield Finding("ok", "Test job", f"{workers} on {counted(len(layout.pes), 'host')}")
-    for gpu, seen in json.loads(answers[1]).items():
-        yield compare_with_cuda(gpu, assigned[gpu], seen)
+def _can_lock(path: Path) -> bool:
+    with contextlib.suppress(OSError), path.open("r+b") as file:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return True
+    return False
 
 
 def compare_with_cuda(gpu: str, assigned: str, seen: Sequence[str] | str) -> Finding:

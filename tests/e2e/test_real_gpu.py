@@ -12,14 +12,23 @@ from support.apps import app, shown
 
 
 @pytest.fixture
-def run_on_real_gpus(local):
+def real_gpus():
     seen = survey()
     gpus = [] if seen.driver_fault else usable_gpus(seen, Settings())
     if not gpus:
         pytest.skip("needs a real GPU")
     env = {"LD_LIBRARY_PATH": os.environ.get("LD_LIBRARY_PATH"), **seen.environment}
-    env["CHARM_GPUSCHED_GPU_POLICY"] = "any"
-    return lambda body: shown(local.run(app(body), len(gpus) + 1, env=env, timeout=300))
+    return len(gpus), {**env, "CHARM_GPUSCHED_GPU_POLICY": "any"}
+
+
+@pytest.fixture
+def run_on_real_gpus(local, real_gpus):
+    count, env = real_gpus
+    return lambda body: shown(local.run(app(body), count + 1, env=env, timeout=300))
+
+
+def test_doctor_finds_each_installed_framework_on_the_assigned_gpu(local, real_gpus):
+    assert "Ready to run." in local.cli("doctor", env=real_gpus[1], timeout=600).output
 
 
 def test_the_cuda_driver_reports_the_assigned_gpu(run_on_real_gpus):
