@@ -102,7 +102,7 @@ def _judge(
             yield from (compare_with_cuda(gpu, assigned[gpu], seen) for gpu, seen in answer.items())
         case "build" | "allocate" if error:
             fix = f"Check that `import {subject}` works on every host, or reinstall it."
-            yield Finding("FAIL", _FRAMEWORKS[subject], error, fix)
+            yield Finding("FAIL" if assigned else "note", _FRAMEWORKS[subject], error, fix)
         case "build" if answer["has_cuda"]:
             yield Finding("ok", _FRAMEWORKS[subject], f"{answer['version']}, built for CUDA")
         case "build":
@@ -147,8 +147,8 @@ def _judge_host(host: str, facts: Mapping[str, Any], folder: Path) -> Iterator[F
 
 
 def _judge_allocation(subject: str, assigned: str, seen: list[str] | str | None) -> Finding:
-    if seen is None:
-        return Finding("note", subject, "not tried, since others have nearly filled that GPU")
+    if seen is None or "busy or unavailable" in seen:  # As in exclusive-process mode.
+        return Finding("note", subject, "not tried, since others leave no room on that GPU")
     if isinstance(seen, str):
         fix = "Its build must suit the GPU and the driver's CUDA version, which nvidia-smi shows."
         return Finding("FAIL", subject, seen, fix)
