@@ -4,7 +4,6 @@ import argparse
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -13,7 +12,6 @@ from ..core.text import counted, printable
 from . import hosts
 
 if TYPE_CHECKING:
-    from ..core.settings import Settings
     from ..launch.checks import Finding
 
 # A setting or a quoted error may hold credentials, as in `env HF_TOKEN=...` or an image's URL.
@@ -31,7 +29,7 @@ def add_commands(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser
     parser.add_argument(
         "--checkpoint",
         metavar="DIR",
-        type=Path,
+        type=lambda text: Path(os.path.expanduser(text)).absolute(),
         help="check this folder for checkpoints (default: a new one in the current directory)",
     )
     parser.set_defaults(handler=_doctor)
@@ -65,7 +63,8 @@ def _examine(args: argparse.Namespace) -> "Iterator[Finding]":
         lines = [f"{name} = {_shown(getattr(settings, name))} ({o})" for name, o in origins.items()]
         yield Finding("ok", subject, "\n  ".join(["", *lines]))
 
-        yield from _examine_folders(settings, args.checkpoint)
+        yield checks.check_state_folder(settings.state_dir)
+        yield checks.check_checkpoint_folder(args.checkpoint, settings.trusted_folders)
 
         subject = "Hosts"
         with hosts.fleet(args, settings) as fleet:
@@ -77,24 +76,12 @@ def _examine(args: argparse.Namespace) -> "Iterator[Finding]":
             layout = lay_out(surveys, settings, args.cpu_workers or 2)
             yield from (Finding("note", subject, notice) for notice in layout.notices)
             if charm4py.verdict == "ok":
-                folder = (args.checkpoint or Path()).expanduser().absolute()
+                folder = checks.nearest_existing(args.checkpoint or Path.cwd())
                 yield from job_checks.check_job(
                     fleet, layout, settings, folder, mpi.verdict == "ok"
                 )
     except GpuSchedError as error:  # Its message holds the fix.
         yield Finding("FAIL", subject, str(error))
-
-
-def _examine_folders(settings: "Settings", checkpoint: Path | None) -> "Iterator[Finding]":
-    from ..launch.checks import check_folder
-
-    yield check_folder("State folder", settings.state_dir, "Or set state_dir to another folder.")
-    subject, fix = "Checkpoint folder", "Or keep checkpoints elsewhere, and give --checkpoint DIR."
-    if checkpoint:
-        yield check_folder(subject, checkpoint.expanduser().absolute(), fix, must_be_private=True)
-    else:  # The user may never mean to keep one here.
-        finding = check_folder(subject, Path.cwd(), fix)
-        yield finding if finding.verdict == "ok" else replace(finding, verdict="note")
 
 
 def _shown(value: object) -> str:

@@ -1,7 +1,6 @@
 """The checks of `doctor` that need no job. job_checks.py has the others."""
 
 import contextlib
-import fcntl
 import importlib.metadata
 import importlib.util
 import os
@@ -20,13 +19,14 @@ from ..core import visible_devices
 from ..core.cluster import Survey
 from ..core.errors import ConfigError
 from ..core.text import counted, format_size
-from ..store import files
+from ..store import checkpoint, files
 from . import charmrun
 
 _PACKAGES = (
     *("charm_gpusched", "cloudpickle", "numpy", "nvidia-ml-py", "psutil", "mpi4py"),
     *("torch", "jax", "jaxlib", "tensorflow", "lightning"),
 )
+_EXAMPLE_CHECKPOINT = "a-new-checkpoint"
 _COMMAND_SECONDS = 60
 _ASK_MPI = (
     "import mpi4py; mpi4py.rc.initialize = False; from mpi4py import MPI; "
@@ -117,28 +117,37 @@ def check_driver(survey: Survey) -> Iterator[Finding]:
             yield Finding("note", f"GPU {survey.host}:{gpu.label}", gpu.fault, fix)
 
 
-def check_folder(subject: str, folder: Path, fix: str, must_be_private: bool = False) -> Finding:
+def check_state_folder(folder: Path) -> Finding:
     """Does there what a run does. It creates no folder that stays."""
-    parent = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
+    subject = "State folder"
     try:
-        if must_be_private and parent == folder:
-            files.private_folder(folder)
-        with tempfile.TemporaryDirectory(prefix=".charm-gpusched-doctor-", dir=parent) as name:
+        with tempfile.TemporaryDirectory(prefix=".", dir=nearest_existing(folder)) as name:
             probe = files.private_folder(Path(name)) / "probe"
-            files.write_json(probe, {}, durable=True)
+            files.write_json(probe, {})
             files.read_json(probe)
-            locks = "" if _can_lock(probe) else "; without locks, so a dead run is noticed later"
-        free = format_size(shutil.disk_usage(parent).free)
     except OSError as error:
+        fix = "Set state_dir to a folder in which you can keep private files."
         return Finding("FAIL", subject, f"{folder} cannot be used: {error}", fix)
-    return Finding("ok", subject, f"{folder}, with {free} free{locks}")
+    return Finding("ok", subject, _with_free_space(folder))
 
 
-def _can_lock(path: Path) -> bool:
-    with contextlib.suppress(OSError), path.open("r+b") as file:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        return True
-    return False
+def check_checkpoint_folder(folder: Path | None, trusted_folders: Sequence[str]) -> Finding:
+    """Without a folder: whether one could be made in the current directory."""
+    subject = "Checkpoint folder"
+    problem = checkpoint.check_folder(folder or _EXAMPLE_CHECKPOINT, trusted_folders)
+    if problem is None:
+        return Finding("ok", subject, _with_free_space(folder or Path.cwd()))
+    if folder:
+        return Finding("FAIL", subject, problem)
+    return Finding("note", subject, problem, "To check another place, give --checkpoint DIR.")
+
+
+def nearest_existing(folder: Path) -> Path:
+    return next(path for path in (folder, *folder.parents) if os.path.lexists(path))
+
+
+def _with_free_space(folder: Path) -> str:
+    return f"{folder}, with {format_size(shutil.disk_usage(nearest_existing(folder)).free)} free"
 
 
 def compare_with_cuda(gpu: str, assigned: str, seen: Sequence[str] | str) -> Finding:

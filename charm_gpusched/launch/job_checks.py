@@ -2,7 +2,6 @@
 
 import importlib.util
 import json
-import os
 import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -41,10 +40,10 @@ class _Transcript:
 
 
 def check_job(
-    fleet: Fleet, layout: Layout, settings: Settings, checkpoint: Path, mpi: bool
+    fleet: Fleet, layout: Layout, settings: Settings, folder: Path, mpi: bool
 ) -> Iterator[Finding]:
+    """`folder` is where checkpoints go, which every host should see."""
     assigned = {device.id: device.gpu.uuid for device in layout.cluster.devices if device.gpu}
-    folder = next(path for path in (checkpoint, *checkpoint.parents) if os.path.exists(path))
     plan = {
         "gpus": list(assigned),
         "hosts": {host: pes[-1] for host, pes in layout.pes.items()},

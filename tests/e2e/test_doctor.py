@@ -121,5 +121,10 @@ def test_folders_that_a_run_would_refuse_fail(local, bare):
     shared.chmod(0o2770)
     env = {"CHARM_GPUSCHED_STATE_DIR": local.write("file", "") / "state"}
     report = doctor(local, bare, "--checkpoint", shared, code=1, env=env)
-    assert re.search(r"FAIL  Checkpoint folder: .*other users can write", report)
+    assert re.search(r"FAIL  Checkpoint folder: .*other users can write.*trusted_folders", report)
     assert re.search(r"FAIL  State folder: .*Not a directory.*\n.*state_dir", report)
+
+    env = {"CHARM_GPUSCHED_TRUSTED_FOLDERS": shared}
+    assert f"ok    Checkpoint folder: {shared}" in doctor(
+        local, bare, "--checkpoint", shared, env=env
+    )
