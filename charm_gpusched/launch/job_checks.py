@@ -1,6 +1,5 @@
 """Runs `doctor`'s job, programs/doctor_job.py, and judges what it reports."""
 
-import importlib.util
 import json
 import re
 from collections.abc import Iterator, Mapping
@@ -15,7 +14,8 @@ from .fleet import Fleet
 from .layout import Layout
 from .supervisor import Supervisor
 
-_JOB = Path(__file__).with_name("programs") / "doctor_job.py"
+_JOB = "-m", "charm_gpusched.launch.programs.doctor_job"
+"""By name, as a container has the package at a path of its own."""
 _REPORT = re.compile(r"^doctor (\{.*\})\n", re.MULTILINE)
 _FRAMEWORKS = {"torch": "PyTorch", "jax": "JAX", "cupy": "CuPy"}
 _STEP_SECONDS = 120
@@ -24,7 +24,7 @@ _JOB_SECONDS = 400
 _LEAST_DESCRIPTORS = 4096
 _FRAGMENTS = (
     "The likely cause is a firewall or a virtual network that drops fragments of UDP datagrams. "
-    "Set datagram_size to fit the network's MTU, as in CHARM_GPUSCHED_DATAGRAM_SIZE=1400. "
+    "Set datagram_size to at most the MTU less 28, as in CHARM_GPUSCHED_DATAGRAM_SIZE=1200. "
     "If that does not help, check that UDP passes between the hosts at all."
 )
 
@@ -47,8 +47,9 @@ def check_job(
     plan = {
         "gpus": list(assigned),
         "hosts": {host: pes[-1] for host, pes in layout.pes.items()},
-        "frameworks": [name for name in _FRAMEWORKS if importlib.util.find_spec(name)],
-        "mpi": mpi,
+        "frameworks": list(_FRAMEWORKS),
+        # What this Python lacks, a container may have.
+        "mpi": mpi or bool(settings.python or settings.command_prefix or settings.srun_options),
         "folder": str(folder),
         "seconds": _STEP_SECONDS,
         # Less than it takes the run to give a silent host up, with a message that says less.
@@ -63,7 +64,7 @@ def check_job(
         "CHARM_GPUSCHED_STATE_DIR": str(settings.state_dir / "doctor"),
     }
     transcript = _Transcript()
-    supervisor = Supervisor(fleet, layout, [str(_JOB), json.dumps(plan)], transcript)
+    supervisor = Supervisor(fleet, layout, [*_JOB, json.dumps(plan)], transcript)
     code = supervisor.run(variables, _JOB_SECONDS)
     output = transcript.data.decode(errors="replace")
     reports = [json.loads(line) for line in _REPORT.findall(output)]

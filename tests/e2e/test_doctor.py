@@ -2,7 +2,6 @@
 
 import re
 import socket
-import subprocess
 from dataclasses import fields
 from importlib.util import find_spec
 
@@ -57,13 +56,17 @@ def test_two_hosts_pass_a_large_value_and_join_an_open_mpi_group(two_hosts, tmp_
 
 def test_dropped_fragments_are_named_with_the_setting_that_cures_them(two_hosts, bare):
     two_hosts.driver.set(1)
-    no_room = "cd /proc/sys/net/ipv4; echo 0 >ipfrag_low_thresh; echo 0 >ipfrag_high_thresh"
-    subprocess.run([*two_hosts.network.enter("hostb"), "sh", "-ec", no_room], check=True)
-    env = {"CHARM_GPUSCHED_HOST_TIMEOUT": 15}
+    two_hosts.network.drop_fragments()
+    env = {"CHARM_GPUSCHED_HOST_TIMEOUT": 15, "CHARM_GPUSCHED_DATAGRAM_SIZE": 9000}
     report = doctor(two_hosts, bare, "--nodelist", "nodes", code=1, env=env)
     assert "ok    Network to hosta" in report and "1 check failed" in report
     assert re.search(r"FAIL  Network to hostb: .*no answer.*\n.*fragments.*datagram_size", report)
     two_hosts.wait_until_no_process_is_left()
+
+    cured = doctor(
+        two_hosts, bare, "--nodelist", "nodes", env={"CHARM_GPUSCHED_DATAGRAM_SIZE": 1200}
+    )
+    assert "ok    Network to hostb" in cured
 
 
 def test_cpu_only_builds_are_called_so_and_mpich_joins(local):
@@ -103,7 +106,7 @@ def test_a_library_that_cannot_join_is_reported_and_fails_nothing(local, tmp_pat
 
 def test_the_report_has_versions_settings_and_limits_and_leaves_nothing(local, bare):
     local.driver.set(1)
-    env = {"HF_TOKEN": "hunter2"}
+    env = {"CHARM_GPUSCHED_COMMAND_PREFIX": "env HF_TOKEN=hunter2"}
     report = doctor(local, bare, "--checkpoint", "a/b", env=env, before=("prlimit", "-n1024:1024"))
     assert re.search(r"Versions: Linux-.*charm_gpusched \d.*numpy \d", report)
     assert all(f"  {setting.name} = " in report for setting in fields(Settings))
@@ -111,6 +114,7 @@ def test_the_report_has_versions_settings_and_limits_and_leaves_nothing(local, b
     assert f"note  Open files on {HOST}: the limit is 1,024" in report
     assert f"ok    Checkpoint folder: {local.directory}/a/b" in report
     assert f"ok    State folder: {local.state_dir}" in report
+    assert "command_prefix = env HF_TOKEN=***" in report
     assert "hunter2" not in report and not list(local.directory.iterdir())
 
 

@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from charm_gpusched.core.binding import usable_gpus
+from charm_gpusched.core.gpu_choice import usable_gpus
 from charm_gpusched.core.settings import Settings
 from charm_gpusched.hardware.survey import survey
 from support.apps import app, shown

@@ -148,8 +148,13 @@ def _describe(error: BaseException) -> str:
     return "\n".join(lines)
 
 
+def _is_installed(package: str) -> bool:
+    spec = importlib.util.find_spec(package)
+    return bool(spec and spec.origin)  # Any folder of that name has a spec, but no origin.
+
+
 def main(args: list[str]) -> None:
-    plan = json.loads(args[1])
+    plan = json.loads(args[-1])
     pool, gpus, hosts, seconds = charm_gpusched.pool, plan["gpus"], plan["hosts"], plan["seconds"]
     # The user's settings are for the user's tasks.
     once: dict[str, Any] = {"retries": 0, "timeout": seconds, "maxtasksperchild": 1}
@@ -181,12 +186,12 @@ def main(args: list[str]) -> None:
         step("host", host, plan["transfer_seconds"], functools.partial(visit, pe))
     step("pool", "", seconds, lambda: len(pool.map(abs, range(pool.size), timeout=seconds)))
     step("cuda", "", 2 * seconds, lambda: on_each_gpu(ask_cuda))
-    for name in plan["frameworks"]:
+    for name in filter(_is_installed, plan["frameworks"]):
         describe = functools.partial(on_cpu, describe_build, name, _NO_GPU())
         if (build := step("build", name, 2 * seconds, describe)) and build["has_cuda"]:
             probe = functools.partial(allocate, name)
             step("allocate", name, 2 * seconds, functools.partial(on_each_gpu, probe))
-    if plan["mpi"]:
+    if plan["mpi"] and _is_installed("mpi4py"):
         places = [*hosts] * (2 if len(hosts) == 1 else 1)
         group = PlacementGroup([_NO_GPU(device=host) for host in places], mpi=True)
         step("mpi", "", seconds, lambda: on_cpu(count_ranks, None, group))
