@@ -204,7 +204,8 @@ def test_optunas_threads_fill_four_gpus(local):
             return rate, context().gpu_ids[0]
 
         def objective(trial):
-            rate, gpu = pool.apply_async(train, [trial.number, trial.suggest_float("rate", 0, 1)]).get()
+            suggested = trial.suggest_float("rate", 0, 1)
+            rate, gpu = pool.apply_async(train, [trial.number, suggested]).get()
             trial.set_user_attr("gpu", gpu)
             return rate
 
