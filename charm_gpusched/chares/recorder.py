@@ -12,6 +12,7 @@ from ..core.messages import Answer, Control
 from ..core.text import printable
 from ..notices import say
 from ..store.events import EventLog
+from ..store.files import NotPrivateError
 from ..store.runs import RunRecord, Status
 
 T = TypeVar("T")
@@ -89,9 +90,11 @@ class Recorder:
         except OSError as error:
             if not self._has_warned:
                 self._has_warned = True
+                is_refused = isinstance(error, NotPrivateError)
+                other_way = ", or list it in trusted_folders" if is_refused else ""
                 say(
                     f"state_dir {printable(str(self._state_dir))} cannot be written "
                     f"({error.strerror or error}). The run goes on, but status, drain and report "
-                    "may not see it. Set CHARM_GPUSCHED_STATE_DIR to another directory."
+                    f"may not see it. Set CHARM_GPUSCHED_STATE_DIR to another directory{other_way}."
                 )
             return None

@@ -7,9 +7,8 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from ..core.cluster import CpuPlace
+from ..core.cluster import OPENMP_BINDING, CpuPlace
 
-_OPENMP_BINDING = "OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY"
 _OPENMP_LIBRARY = re.compile(r" (/.*/lib[gi]?omp[^/\n]*\.so[.\d]*)$", re.MULTILINE)
 
 
@@ -19,7 +18,7 @@ def undo_openmp_binding() -> None:
     Under OMP_PROC_BIND, importing a library that uses OpenMP ties the process to one CPU. The
     OpenMP runtime still knows which ones it had, as its "places".
     """
-    if not any(name in os.environ for name in _OPENMP_BINDING):
+    if not any(name in os.environ for name in OPENMP_BINDING):
         return
     cpus = os.sched_getaffinity(0)
     for path in set(_OPENMP_LIBRARY.findall(os.fsdecode(Path("/proc/self/maps").read_bytes()))):

@@ -183,8 +183,9 @@ class Supervisor:
             return 0
         if ended and not ended.connected:
             self._relay(2, ended.unseen_output)
+            name = self._argv[1] if self._argv[0] == "-m" else self._argv[0]
             self._say(
-                f"{printable(self._argv[0])} {describe_exit(ended.code)} on "
+                f"{printable(name)} {describe_exit(ended.code)} on "
                 f"{ended.host} (PE {ended.pe}) before charm.start() had started the program."
             )
             return _shell_code(ended.code) or int(ended.pe != 0)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 
+from ..core.cluster import OPENMP_BINDING
 from ..core.messages import RunnerSpec
 
 # With these, Lightning, JAX or mpi4py would take a lone task for one rank of many.
@@ -24,7 +25,11 @@ def binding(cuda_names: tuple[str, ...]) -> dict[str, str]:
 
 
 def for_runner(inherited: Mapping[str, str], spec: RunnerSpec) -> dict[str, str]:
-    environment = {k: v for k, v in inherited.items() if not _LAUNCHER.fullmatch(k)}
+    environment = {
+        name: value
+        for name, value in inherited.items()
+        if not _LAUNCHER.fullmatch(name) and name not in OPENMP_BINDING
+    }
     environment |= binding(spec.cuda_names) | {"PYTHONUNBUFFERED": "1"}
     # The others fall back on OMP_NUM_THREADS or override it, so they follow the user's value.
     threads = inherited.get("OMP_NUM_THREADS", "").partition(",")[0] or str(spec.threads)

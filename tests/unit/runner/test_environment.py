@@ -25,3 +25,8 @@ def test_jax_gets_exactly_one_of_its_two_caps():
         "XLA_CLIENT_MEM_FRACTION": "0.4500"
     }
     assert not any("XLA" in name for name in environment({}))
+
+
+def test_openmp_is_not_told_to_bind_a_runners_threads():
+    spec = RunnerSpec(Place("a"), (), (), 1, (0, 1), 2)
+    assert "OMP_PROC_BIND" not in for_runner({"OMP_PROC_BIND": "true"}, spec)
