@@ -1,7 +1,8 @@
 """The seam between a caller and the scheduler. It is all that api/ knows of the other side.
 
 A caller sends the core's events about jobs, `Control` and `AskStatus`. It receives a `Welcome` or a
-`Refusal`, and then `Deliver`, `Fail`, `Abort`, `Answer` and `Status`.
+`Refusal`, and then `Deliver`, `Fail`, `Abort`, `Answer`, `Status` and `FromTask`. `Disconnected`
+is the last message of a connection that has ended.
 """
 
 import threading
@@ -11,6 +12,7 @@ from typing import Any, NamedTuple
 
 from .core.cluster import Cluster
 from .core.errors import GpuSchedError
+from .core.messages import Failure
 from .core.settings import Settings
 from .runner.blobs import Blob, BlobId, Buffer
 
@@ -39,6 +41,18 @@ class AskStatus(NamedTuple):
 class Status(NamedTuple):
     request: object
     status: dict[str, Any]
+
+
+class FromTask(NamedTuple):
+    """What a task has to tell its caller beside its result. It comes before that result."""
+
+    job: int
+    content: object
+
+
+class Disconnected(NamedTuple):
+    failure: Failure
+    """With which all unfinished tasks end, and every later call is refused."""
 
 
 class Waiter(ABC):
@@ -74,6 +88,9 @@ class ThreadWaiter(Waiter):
 class Connection(ABC):
     """It is made with its `Receiver`. Any thread may use it, and a finalizer `send` and `free`."""
 
+    runs_script: bool
+    """Whether runners run the top level of the caller's script, as in the Charm4py form."""
+
     @abstractmethod
     def send(self, message: object) -> None:
         """Never blocks. Messages arrive in the order in which they were sent."""
@@ -88,11 +105,15 @@ class Connection(ABC):
 
     @abstractmethod
     def fetch(self, blobs: Sequence[Blob], then: Callable[[dict[BlobId, Buffer]], None]) -> None:
-        """Call `then`, on any thread, with a private copy of each. A freed one is empty."""
+        """Call `then`, on any thread, with a private copy of each that could be had."""
 
     @abstractmethod
     def free(self, blob: Blob, is_shared: bool = False) -> None:
         """`is_shared`: it came from `pool.put`, so runners have kept its value."""
+
+    def close(self) -> None:
+        """Begin to end the pool behind it, if that is the caller's own."""
+        return
 
     def waiter(self) -> Waiter:
         """Raises ConfigError if the calling code is not allowed to wait."""

@@ -3,6 +3,16 @@
 import sys
 
 
+def write(text: str, is_error: bool) -> None:
+    """To whatever the program has made its standard output or error."""
+    if stream := sys.stderr if is_error else sys.stdout:
+        stream.write(text)
+        stream.flush()
+
+
+def notice(text: str) -> str:
+    return f"charm_gpusched: {text}\n"
+
+
 def say(text: str) -> None:
-    # One write, so that lines from several threads do not mix.
-    print(f"charm_gpusched: {text}\n", end="", file=sys.stderr, flush=True)
+    write(notice(text), is_error=True)

@@ -46,6 +46,10 @@ class Applier:
         work.client.flush_unless_backlogged(job.call.unfinished)
         return future
 
+    def close(self) -> None:
+        while self._jobs:
+            self._jobs.popitem()[1].call.close()
+
 
 class _OpenJob:
     def __init__(self, work: Work, occurrences: dict[bytes, int] | None) -> None:

@@ -202,7 +202,7 @@ class Call:
             indices = list(self._out)
             self._release(indices)
             self.is_closed = True
-            self.abortion = self.results.aborted(outcome.failure, len(indices))
+            self.abortion = self.abortion or self.results.aborted(outcome.failure, len(indices))
             self._consumer.on_results(
                 indices, [self.abortion] * len(indices), outcome.failure.place
             )
@@ -227,6 +227,10 @@ class Call:
         blobs, checkpoint = list(blobs_in(list(values))), self._checkpoint
 
         def on_fetched(contents: dict[BlobId, Buffer]) -> None:
+            if len(contents) < len(blobs):  # The connection has ended, which has aborted the job.
+                assert self.abortion is not None
+                self._arrive(delivery, [self.abortion] * len(values))
+                return
             results = [_with_contents(value, contents) for value in values]
             self._client.free(blobs)
             if checkpoint is None:

@@ -10,9 +10,18 @@ from collections.abc import Callable, Iterator
 from itertools import count
 from typing import Any
 
-from ..connection import AskStatus, Connection, Receiver, Refusal, Status, Welcome
+from ..connection import (
+    AskStatus,
+    Connection,
+    Disconnected,
+    FromTask,
+    Receiver,
+    Refusal,
+    Status,
+    Welcome,
+)
 from ..core import messages as m
-from ..core.errors import ConfigError, ControlError, UnschedulableError
+from ..core.errors import ConfigError, ControlError, GpuSchedError, UnschedulableError
 from ..core.ledger import Ledger
 from ..core.placement import why_never
 from ..core.resources import Request
@@ -34,6 +43,11 @@ class Client:
         self._greeting: Welcome | Refusal | None = None
         self._replies: dict[object, Any] = {}
         self._busy = 0
+        self._is_closing = False
+        self.ending: m.Failure | None = None
+        """Why the connection has ended, once it has."""
+        self.unread: dict[int, Callable[[], None]] = {}
+        """For each job whose items are read as it goes: what submits all the rest."""
         self._why_never = functools.lru_cache(1024)(self._check_request)
         with self.lock:  # The greeting may come at once.
             self.connection = connect(self._receive)
@@ -56,14 +70,16 @@ class Client:
     def welcome(self) -> Welcome:
         """Waits for the pool to start, and raises if it could not."""
         if self._greeting is None:
-            self._changed.wait_for(lambda: self._greeting)
+            self._changed.wait_for(lambda: self._greeting or self.ending)
         if isinstance(self._greeting, Refusal):
             raise self._greeting.error.with_traceback(None)
+        self._require_connection()
         assert self._greeting is not None
         return self._greeting
 
     def open_job(self, spec: m.JobSpec, receive: Callable[[Outcome], None]) -> int:
         """`receive` is called under the lock, until `forget_job`."""
+        self._require_connection()
         job = next(self._job_ids)
         self._jobs[job] = receive
         self.connection.send(m.JobOpened(job, spec))
@@ -71,6 +87,19 @@ class Client:
 
     def forget_job(self, job: int) -> None:
         del self._jobs[job]
+        self.unread.pop(job, None)
+        if self._is_closing and not self._jobs:
+            self.connection.close()
+
+    def close_when_done(self) -> None:
+        """End the pool once every job is over."""
+        with self.lock:
+            self._is_closing = True
+            if not self._jobs:
+                self.connection.close()
+
+    def wait_until_disconnected(self) -> None:
+        self._changed.wait_for(lambda: self.ending)
 
     def parcel(self, packed: bytes | Packed, directory: str | None = None) -> Payload:
         """The travelling form of a packed value, which is to be given to `free`."""
@@ -125,18 +154,34 @@ class Client:
         request = next(self._request_ids)
         self.count_busy(1)
         self.connection.send(question(request))
-        self._changed.wait_for(lambda: request in self._replies)
+        self._changed.wait_for(lambda: request in self._replies or self.ending)
+        if request not in self._replies:
+            self._require_connection()
         return self._replies.pop(request)
+
+    def _require_connection(self) -> None:
+        if self.ending:
+            kind = GpuSchedError if self._greeting else ConfigError
+            raise kind(self.ending.message)
 
     def _check_request(self, request: Request) -> str | None:
         with self.lock:  # The search books and unbooks as it goes.
             return why_never(self._ledger, request)
 
     def _receive(self, message: Any) -> None:
+        if isinstance(message, FromTask):
+            return
         with self.lock:
-            if isinstance(message, Outcome):
-                if receive := self._jobs.get(message.job):
-                    receive(message)
+            if self.ending:
+                return
+            if isinstance(message, Disconnected):
+                self.ending = message.failure
+                for job, receive in list(self._jobs.items()):
+                    receive(m.Abort(job, message.failure))
+                self._changed.notify()
+            elif isinstance(message, Outcome):
+                if message.job in self._jobs:
+                    self._jobs[message.job](message)
                 elif isinstance(message, m.Deliver):
                     self.free(list(message.values))
             elif isinstance(message, m.Answer) and message.pending:

@@ -56,6 +56,14 @@ class Future(Generic[T]):
             self._changed.wait_for(lambda: self._has_ended)
         return self._was_cancelled
 
+    def _get_or_cancel(self) -> T:
+        """For a call that hands out no future: after an interrupt, nobody could get its result."""
+        try:
+            return self.get()
+        finally:
+            if not self._has_ended:
+                self._send_cancel()
+
     def _poll(self) -> bool:
         """What `get` does each time that it wakes. True once the work has ended."""
         return self._has_ended

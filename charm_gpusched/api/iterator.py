@@ -58,6 +58,9 @@ class _Stream:
         self._is_closed = self._has_reported_abortion = False
         self._changed = Condition(work.client.connection)
         self.call = Call(work, self, len(items) if isinstance(items, Sized) else None)
+        with work.client.lock:
+            if not self.call.is_over:
+                work.client.unread[self.call.id] = self._feed_all
         self._feed(self.call.read_ahead)
 
     def on_results(self, indices: Sequence[int], results: Sequence[Arrived], _: object) -> None:
@@ -85,6 +88,9 @@ class _Stream:
             self._client.connection.yield_to_loop()
             while (taken := self._take()) is None:
                 self._wait_or_feed()
+        except KeyboardInterrupt:
+            self.call.cancel()
+            raise
         finally:
             self._readers -= 1
         if room := self._room_for_a_batch(self._feeds_itself):
@@ -155,6 +161,14 @@ class _Stream:
             with self._client.lock:  # Results may have come meanwhile.
                 self.on_progress()
         self._client.connection.flush()
+
+    def _feed_all(self) -> None:
+        call = self.call
+        while not call.is_closed:
+            self._changed.wait_for(
+                lambda: call.is_closed or (call.has_room and not self._feeding.locked())
+            )
+            self._feed(call.read_ahead)
 
     def _feed_unattended(self) -> None:
         self._is_feeder_due = False

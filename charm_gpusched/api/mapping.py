@@ -20,7 +20,7 @@ Tasks = list[tuple[Any, Request]]
 def run_map(work: Work, items: Iterable[Any]) -> list[Any]:
     """It packs large items as the workers get to them."""
     work.client.connection.waiter()  # Code that may not wait is refused before anything starts.
-    return _MapFuture(work, items, is_blocking=True).get()
+    return _MapFuture(work, items, is_blocking=True)._get_or_cancel()
 
 
 def start_map(work: Work, items: Iterable[Any]) -> Future[list[Any]]:

@@ -29,15 +29,16 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
-class Pool:
+class BasePool:
     """Runs functions on every GPU of every host.
 
     Calls work from any coroutine or thread on any PE, and hold up only that one. docs/api.md lists
     their options. `chunksize=None` batches by itself; `ncores` caps the tasks running.
     """
 
-    def __init__(self, client: Callable[[], Client]) -> None:
-        """`client` gives the same one each time, and connects at the first."""
+    def __init__(self, client: Callable[[], Client], **defaults: Any) -> None:
+        """`client` gives the same one each time; `defaults` stand in for options not given."""
+        self._defaults = defaults
         self._client = client
         self._applier: Applier | None = None
         self._applying = threading.RLock()
@@ -154,7 +155,17 @@ class Pool:
 
     def _work(self, fn: Any, style: CallStyle, options: Mapping[str, Any], **more: Any) -> Work:
         client = self._client()
-        return Work.of(client, fn, style, {**options, **more})
+        return Work.of(client, fn, style, {**self._defaults_for(options), **options, **more})
+
+    def _defaults_for(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        """A call's own initializer does not get the arguments of the pool's."""
+        dropped = "initargs" if "initializer" in options else None
+        return {name: value for name, value in self._defaults.items() if name != dropped}
+
+    def _close_jobs(self) -> None:
+        with self._applying:
+            if self._applier:
+                self._applier.close()
 
 
-pool = Pool(default.client)
+pool = BasePool(default.client)

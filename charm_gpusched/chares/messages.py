@@ -5,6 +5,9 @@ from typing import NamedTuple
 from ..core.cluster import Host, Survey
 from ..core.settings import Settings
 
+JOBS_PER_PE = 10**9
+"""A job's id tells the PE that called it: PE 0 counts from 1, the next from this, and so on."""
+
 Endpoint = tuple[str, int] | None
 
 

@@ -8,6 +8,7 @@ from charm4py import charm
 
 from ..connection import Receiver
 from ..hardware.survey import find_charmrun, survey
+from ..notices import write
 from ..runner.loop import Loop
 from ..runner.script import Script
 from . import libcharm, watchdog
@@ -80,7 +81,7 @@ class Pe:
             Agent(self.loop, self.router, bind)
         else:
             parts = self.loop, self.router, self.runtime, self._storage
-            self._worker = Worker(*parts, bind, self.script, self._transport.endpoint)
+            self._worker = Worker(*parts, bind, self.script, self._transport.endpoint, write)
             for (module, name), value in list(self._globals.items()):
                 self._worker.update_global(module, name, value)
         self.router.send(SCHEDULER_PE, Bound())

@@ -3,7 +3,16 @@
 import time
 from collections.abc import Callable, Sequence
 
-from ..connection import Connection, Receiver, Refusal, Status, ThreadWaiter, Waiter, Welcome
+from ..connection import (
+    Connection,
+    FromTask,
+    Receiver,
+    Refusal,
+    Status,
+    ThreadWaiter,
+    Waiter,
+    Welcome,
+)
 from ..core.errors import ConfigError
 from ..core.messages import Abort, Answer, Deliver, Fail
 from ..runner.blobs import Blob, BlobId, Buffer
@@ -19,6 +28,8 @@ _YIELD_AFTER = 0.005
 
 
 class PeConnection(Connection):
+    runs_script = True
+
     def __init__(
         self, loop: Loop, router: Router, runtime: Runtime, storage: Storage, receive: Receiver
     ) -> None:
@@ -28,7 +39,7 @@ class PeConnection(Connection):
         self._storage = storage
         self._receive = receive
         self._workers: list[int] = []
-        router.on(dict.fromkeys((Refusal, Deliver, Fail, Abort, Answer, Status), receive))
+        router.on(dict.fromkeys((Refusal, Deliver, Fail, Abort, Answer, Status, FromTask), receive))
         router.on({Welcome: self._on_welcome})
         self.send(Connect())
 

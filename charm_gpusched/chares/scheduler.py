@@ -15,13 +15,10 @@ from ..notices import say
 from ..runner.loop import Loop
 from ..runner.serialize import blobs_in
 from .liveness import watch_hosts
-from .messages import Heartbeat, Peer
+from .messages import JOBS_PER_PE, Heartbeat, Peer
 from .recorder import Recorder
 from .router import Router
 from .storage import Free
-
-JOBS_PER_PE = 10**9
-"""A job's id tells the PE that called it: PE 0 counts from 1, the next from this, and so on."""
 
 _TICK_SECONDS = 0.25
 _EXIT_SECONDS = 4

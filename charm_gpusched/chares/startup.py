@@ -15,9 +15,9 @@ from ..runner.loop import Loop
 from ..runner.script import Script
 from ..store.runs import new_run_id
 from ..store.settings import settle_settings
-from .messages import AskSurvey, Bind, Bound, Connect, Exit, Peer, Surveyed
+from .messages import JOBS_PER_PE, AskSurvey, Bind, Bound, Connect, Exit, Peer, Surveyed
 from .router import SCHEDULER_PE, Router
-from .scheduler import JOBS_PER_PE, Scheduler
+from .scheduler import Scheduler
 
 
 class ConstantWorkersPerHostPoolScheduler(Chare):  # type: ignore[misc]

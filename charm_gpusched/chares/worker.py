@@ -2,7 +2,6 @@
 
 import os
 import socket
-import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -10,6 +9,7 @@ from typing import get_args
 
 from charm4py import charm
 
+from ..connection import FromTask
 from ..core import messages as m
 from ..core.errors import ConfigError, GpuSchedError
 from ..core.readings import GpuReading
@@ -23,7 +23,7 @@ from ..runner.loop import Loop
 from ..runner.script import Script
 from ..runner.serialize import Parcel, Payload, pack, parts_of
 from .inline import InlineRunner
-from .messages import Bind, Endpoint
+from .messages import JOBS_PER_PE, Bind, Endpoint
 from .router import SCHEDULER_PE, Router
 from .runtime import Runtime
 from .storage import Local, Storage
@@ -41,10 +41,12 @@ class Worker:
         bind: Bind,
         script: Script | None,
         endpoint: Endpoint,
+        write: Callable[[str, bool], None],
     ) -> None:
         self.loop, self.pe, self.pes, self.script = loop, router.pe, charm.numPes(), script
         self.label_output = bind.settings.label_output
         self.address = endpoint[0] if endpoint else socket.gethostname()
+        self.write = write
         self._router = router
         self._runtime = runtime
         self._storage = storage
@@ -79,10 +81,8 @@ class Worker:
                 self._initialised.clear()
         self._router.send(SCHEDULER_PE, event)
 
-    def write(self, text: str, error: bool) -> None:
-        stream = sys.stderr if error else sys.stdout
-        stream.write(text)
-        stream.flush()
+    def tell_caller(self, job: int, content: object) -> None:
+        self._router.send(job // JOBS_PER_PE, FromTask(job, content))
 
     def keep(self, content: int | Sequence[Buffer]) -> Blob:
         return self._storage.keep(content)

@@ -100,6 +100,7 @@ class Settings(CallDefaults):
     state_dir: Path = declare(Path(), values.directory)
     trusted_folders: tuple[str, ...] = declare((), _folders)
     label_output: bool = declare(True, values.flag, flag_from_text)
+    debug: bool = declare(False, values.flag, flag_from_text)
     use_all_gpus: bool = declare(False, values.flag, flag_from_text)
     command_prefix: str | None = declare(None, _command_words)
     python: str | None = declare(None, optional(_program))

@@ -33,11 +33,11 @@ def configure(**settings: object) -> None:
     _configured.update(_checked(settings, "configure()"))
 
 
-def load_settings() -> tuple[Settings, dict[str, str]]:
-    """The settings, and for each one where its value came from."""
+def load_settings(**of_pool: object) -> tuple[Settings, dict[str, str]]:
+    """The settings, and for each one where its value came from. A `Pool`'s own come first."""
     chosen: dict[str, Any] = {"state_dir": platformdirs.user_state_path(_APP)}
     origins = {setting.name: "default" for setting in fields(Settings)}
-    for origin, given in _layers():
+    for origin, given in (*_layers(), ("Pool()", of_pool)):
         layer = _checked(given, origin)
         chosen.update(layer)
         origins.update(dict.fromkeys(layer, origin))

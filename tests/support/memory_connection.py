@@ -23,6 +23,8 @@ from .simulation import surveys
 class MemoryConnection(Connection):
     """`holds(job, index)` keeps a task running for as long as it is true."""
 
+    runs_script = True
+
     def __init__(self, receive, gpus=2, run_id="in-memory"):
         self.sent, self.kept, self.ran = [], {}, []
         self.holds = lambda job, index: False

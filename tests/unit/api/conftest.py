@@ -3,7 +3,7 @@ import functools
 import pytest
 
 from charm_gpusched.api.client import Client
-from charm_gpusched.api.pool import Pool
+from charm_gpusched.api.pool import BasePool
 from support.memory_connection import MemoryConnection
 
 
@@ -14,7 +14,7 @@ def new_pool():
     def make(**machine):
         client = Client(functools.partial(MemoryConnection, **machine))
         clients.append(client)
-        return Pool(lambda: client)
+        return BasePool(lambda: client)
 
     yield make
     for client in clients:
