@@ -24,6 +24,7 @@ if TYPE_CHECKING:
         UnschedulableError,
     )
     from .core.resources import PlacementGroup, Resources, requires
+    from .plain.pool import Pool
     from .runner.context import Context, context
     from .store.control import connect
     from .store.settings import configure
@@ -37,6 +38,7 @@ __all__ = [
     "Future",
     "GpuSchedError",
     "PlacementGroup",
+    "Pool",
     "Resources",
     "SerializationError",
     "TaskCancelledError",
@@ -58,6 +60,7 @@ _HOMES = {
     ".chares.startup": ("ConstantWorkersPerHostPoolScheduler",),
     ".core.errors": tuple(name for name in __all__ if name.endswith("Error")),
     ".core.resources": ("PlacementGroup", "Resources", "requires"),
+    ".plain.pool": ("Pool",),
     ".runner.context": ("Context", "context"),
     ".store.control": ("connect",),
     ".store.settings": ("configure",),

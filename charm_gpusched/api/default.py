@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -25,7 +26,11 @@ def client() -> Client:
         return _provider()
     if script.in_task_process():
         script.OnlyInPes("The pool").refuse()
-    raise ConfigError(
-        "The pool works inside a Charm4py program: import charm_gpusched at the top of the "
-        "script, and call the pool from the main(args) that you give to charm.start."
-    )
+    if "charm4py" in sys.modules:
+        raise ConfigError(
+            "In a Charm4py program the pool works inside the main(args) that you give to "
+            "charm.start. If this program does not call charm.start, make a Pool() of its own."
+        )
+    from ..plain.pool import default_client  # It is built on this folder.
+
+    return default_client()

@@ -6,9 +6,10 @@ from dataclasses import replace
 
 from charm4py import charm
 
+from ..channel import Printed
 from ..connection import Receiver
 from ..hardware.survey import find_charmrun, survey
-from ..notices import write
+from ..notices import notice, write
 from ..runner.loop import Loop
 from ..runner.script import Script
 from . import libcharm, watchdog
@@ -25,15 +26,16 @@ from .worker import Worker
 class Pe:
     """Dormant until some PE uses the pool, so that a stock program runs as it always did."""
 
-    def __init__(self, script: Script | None, old_sockets: set[int], had_cuda: bool) -> None:
-        """The arguments are what was found before `charm.start` forked the PEs."""
+    def __init__(self, script: Script | None, old_sockets: set[int], had_cuda: bool, serves: bool) -> None:
+        """The first three were found before `charm.start` forked. `serves`: the plain form."""
+        self._serves = serves
         self.script = script
         self.is_awake = False
         self.loop = Loop()
         self._transport = Transport(old_sockets, guarded(self.wake_up))
         self.router = Router(charm.myPe(), self.loop, self._transport.transmit)
         self.runtime = Runtime(self.loop, self._transport, self.router.receive)
-        self._storage = Storage(self.router)
+        self.storage = Storage(self.router)
         self._had_cuda = had_cuda
         self._worker: Worker | None = None
         self._globals: dict[tuple[str, str], object] = {}
@@ -51,7 +53,17 @@ class Pe:
 
     def connect(self, receive: Receiver) -> PeConnection:
         self.wake_up()
-        return PeConnection(self.loop, self.router, self.runtime, self._storage, receive)
+        return PeConnection(self.loop, self.router, self.runtime, self.storage, receive)
+
+    def write(self, text: str, is_error: bool) -> None:
+        """Show something to the user, who in the plain form is at the far end of PE 0's socket."""
+        if self._serves:
+            self.router.send(SCHEDULER_PE, Printed(text, is_error))
+        else:
+            write(text, is_error)
+
+    def say(self, text: str) -> None:
+        self.write(notice(text), is_error=True)
 
     def note_globals(self, module: str, values: dict[str, object]) -> None:
         """What `updateGlobals` has given this PE, which its runners should have too."""
@@ -66,7 +78,7 @@ class Pe:
         self.router.send(SCHEDULER_PE, Surveyed(seen, os.getpid(), self._transport.endpoint))
 
     def _on_bind(self, bind: Bind) -> None:
-        self._storage.bind(bind.host)
+        self.storage.bind(bind.host)
         is_agent = self.router.pe == bind.host.agent_pe
         if connection := self._transport.charmrun:
             addresses = {peer.name: peer.endpoint[0] for peer in bind.peers if peer.endpoint}
@@ -80,8 +92,8 @@ class Pe:
         if is_agent:
             Agent(self.loop, self.router, bind)
         else:
-            parts = self.loop, self.router, self.runtime, self._storage
-            self._worker = Worker(*parts, bind, self.script, self._transport.endpoint, write)
+            parts = self.loop, self.router, self.runtime, self.storage
+            self._worker = Worker(*parts, bind, self.script, self._transport.endpoint, self.write)
             for (module, name), value in list(self._globals.items()):
                 self._worker.update_global(module, name, value)
         self.router.send(SCHEDULER_PE, Bound())

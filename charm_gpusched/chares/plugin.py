@@ -1,7 +1,7 @@
 """Joins api/ to the PEs, and both to Charm4py's start, exit and globals."""
 
-import functools
 import gc
+import json
 import os
 import sys
 import threading
@@ -15,6 +15,7 @@ from charm4py.chare import ARRAY, GROUP
 
 from ..api import default
 from ..api.client import Client
+from ..core.caller import RUN_OPTIONS, Caller
 from ..core.errors import ConfigError, GpuSchedError
 from ..hardware.cuda import cuda_is_initialised
 from ..notices import say
@@ -23,6 +24,7 @@ from . import coroutines, stock_pool
 from .messages import Exit
 from .pe import Pe
 from .router import SCHEDULER_PE
+from .server import Server
 from .startup import ConstantWorkersPerHostPoolScheduler
 from .transport import internet_sockets
 
@@ -41,9 +43,10 @@ class Unfreezer(Chare):  # type: ignore[misc]
         gc.unfreeze()
 
 
-def install() -> None:
-    """Call just before `charm.start`, which forks the PEs."""
-    make_pe = functools.partial(Pe, script.remember(), internet_sockets(), cuda_is_initialised())
+def install(caller: Caller | None = None) -> None:
+    """Call just before `charm.start`, which forks the PEs. A `caller` makes it the plain form."""
+    _start_again_if_taken_for_plain()
+    found = None if caller else script.remember(), internet_sockets(), cuda_is_initialised()
     # Charm4py collects garbage several times as it starts, which in forked PEs copies every page.
     is_freezing = gc.get_freeze_count() < 1000  # Python 3.12 freezes a few; more are the script's.
     if is_freezing:
@@ -55,15 +58,27 @@ def install() -> None:
     def register_and_plug_in() -> None:
         """Charm++ calls this on each PE, before `main()` starts on any."""
         register()
-        _Plugin(make_pe(), is_freezing)
+        _Plugin(Pe(*found, serves=bool(caller)), caller, is_freezing)
 
     charm.registerMainModule = register_and_plug_in
     stock_pool.extend_calls()
 
 
+def _start_again_if_taken_for_plain() -> None:
+    """`run` goes by a script's imports, and cannot see those that an installed package makes."""
+    run = json.loads(os.environ.get(RUN_OPTIONS, "{}"))
+    if run.get("pid") == os.getpid() and run["as_charm4py"]:
+        del os.environ[RUN_OPTIONS]
+        sys.stdout.flush()
+        os.chdir(run["directory"])
+        os.execv(sys.executable, [sys.executable, "-m", "charm_gpusched", *run["as_charm4py"]])
+
+
 class _Plugin:
-    def __init__(self, pe: Pe, must_unfreeze: bool) -> None:
+    def __init__(self, pe: Pe, caller: Caller | None, must_unfreeze: bool) -> None:
         self._pe = pe
+        self._caller = caller
+        self._server: Server | None = None
         self._must_unfreeze = must_unfreeze
         self._client: Client | None = None
         self._connecting = threading.Lock()
@@ -96,8 +111,12 @@ class _Plugin:
             # A lone chare would be made only when main() first yields, which it may never do.
             # A group's member on this PE, which is PE 0, exists at once.
             group = Group(ConstantWorkersPerHostPoolScheduler)
-            group.ckLocalBranch().serve(pe.loop, pe.router, pe.script, self._leave)
-            if main := charm.entry_func:
+            program = self._caller or pe.script
+            argv = program.argv if program else ["app.py"]
+            group.ckLocalBranch().serve(pe.loop, pe.router, argv, pe.say, self._leave)
+            if self._caller:
+                self._server = Server(pe, self._caller.socket_path)
+            elif main := charm.entry_func:
                 charm.entry_func = lambda args: self._run_main(main, args)
 
         charm._createInternalChares = create_internal_chares
@@ -142,7 +161,10 @@ class _Plugin:
 
         if code:
             self._pe.loop.call_later(_FAILED_EXIT_SECONDS, lambda: os._exit(code))
-        self._pe.runtime.call_on_main(leave)
+        if self._server:
+            self._server.when_all_is_sent(lambda: self._pe.runtime.call_on_main(leave))
+        else:
+            self._pe.runtime.call_on_main(leave)
 
     def _report_uncaught(self) -> None:
         """A Python traceback with its causes, where Charm4py would abort with pages of C frames."""

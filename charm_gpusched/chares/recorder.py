@@ -10,7 +10,6 @@ from typing import Any, TypeVar
 
 from ..core.messages import Answer, Control
 from ..core.text import printable
-from ..notices import say
 from ..store.events import EventLog
 from ..store.files import NotPrivateError
 from ..store.runs import RunRecord, Status
@@ -24,10 +23,11 @@ _CLOSE_SECONDS = 20
 class Recorder:
     """The loop only leaves things in memory here, for the thread to write."""
 
-    def __init__(self, state_dir: Path, run_id: str, on_command: Callable[[Control], None]) -> None:
-        """`on_command` is called on the recorder's thread."""
+    def __init__(self, state_dir: Path, run_id: str, on_command: Callable[[Control], None], say: Callable[[str], None]) -> None:
+        """`on_command` and `say` are called on the recorder's thread."""
         self._state_dir = state_dir
         self._on_command = on_command
+        self._say = say
         self._log = EventLog()
         self._status: deque[Status] = deque(maxlen=1)
         self._answers: deque[Answer] = deque()
@@ -92,7 +92,7 @@ class Recorder:
                 self._has_warned = True
                 is_refused = isinstance(error, NotPrivateError)
                 other_way = ", or list it in trusted_folders" if is_refused else ""
-                say(
+                self._say(
                     f"state_dir {printable(str(self._state_dir))} cannot be written "
                     f"({error.strerror or error}). The run goes on, but status, drain and report "
                     f"may not see it. Set CHARM_GPUSCHED_STATE_DIR to another directory{other_way}."

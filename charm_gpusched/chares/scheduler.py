@@ -5,13 +5,13 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from .. import notices
 from ..connection import AskStatus, Status
 from ..core import messages as m
 from ..core.cluster import Cluster
 from ..core.engine import Engine
 from ..core.progress import ProgressLines, summary_lines
 from ..core.settings import Settings
-from ..notices import say
 from ..runner.loop import Loop
 from ..runner.serialize import blobs_in
 from .liveness import watch_hosts
@@ -34,11 +34,13 @@ class Scheduler:
         settings: Settings,
         peers: Sequence[Peer],
         about: dict[str, Any],
+        say: Callable[[str], None],
     ) -> None:
         """`about` holds the fields of the status that name the run."""
         self._loop = loop
         self._router = router
         self._peers = peers
+        self._say = say
         self._host_timeout = settings.host_timeout
         self._about = {**about, "state": "running", "started": time.time()}
         self._engine = engine = Engine(cluster, settings, time.monotonic())
@@ -48,7 +50,7 @@ class Scheduler:
         self._last_status: dict[str, Any] | None = None
         """Once the program is ending: how things stood then."""
         self._recorder = Recorder(
-            settings.state_dir, about["run"], lambda command: router.send(router.pe, command)
+            settings.state_dir, about["run"], lambda command: router.send(router.pe, command), say
         )
         gpus = [{key: gpu[key] for key in ("id", "uuid", "name")} for gpu in self._status()["gpus"]]
         self._recorder.log([{"event": "run", **about, "gpus": gpus}])
@@ -72,7 +74,7 @@ class Scheduler:
             status["time"] = time.time()
             self._recorder.close(status)
             for line in summary_lines(status) if self._wants_summary else ():
-                say(line)
+                self._say(line)
             then()
 
         finish_when_ready()
@@ -103,7 +105,7 @@ class Scheduler:
             for blob in blobs_in(commands.unwanted):
                 send(blob.id.owner, Free(blob.id))
         for notice in commands.notices:
-            say(notice)
+            self._say(notice)
         self._recorder.log(commands.log)
 
     def _status(self, most_jobs: int | None = _JOBS_PUBLISHED) -> dict[str, Any]:
@@ -121,11 +123,11 @@ class Scheduler:
             status = self._status()
             self._recorder.publish(status)
             for line in self._progress.due(status) if self._progress else ():
-                say(line)
+                self._say(line)
         self._on_event(m.Tick())
 
     def _on_lost(self, host: str) -> None:
-        say(
+        notices.say(  # Straight to charmrun, as the loop will not turn again.
             f"Host {host} is lost: nothing has come from it for {self._host_timeout:g} s "
             "(host_timeout). Charm++ cannot go on without it, so the run ends. Results under "
             "checkpoint= are kept for a rerun."

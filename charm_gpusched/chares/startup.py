@@ -10,9 +10,7 @@ from ..connection import Refusal, Welcome
 from ..core.binding import bind
 from ..core.errors import GpuSchedError
 from ..core.text import printable
-from ..notices import say
 from ..runner.loop import Loop
-from ..runner.script import Script
 from ..store.runs import new_run_id
 from ..store.settings import settle_settings
 from .messages import JOBS_PER_PE, AskSurvey, Bind, Bound, Connect, Exit, Peer, Surveyed
@@ -28,12 +26,13 @@ class ConstantWorkersPerHostPoolScheduler(Chare):  # type: ignore[misc]
     """
 
     def serve(
-        self, loop: Loop, router: Router, script: Script | None, leave: Callable[[int], None]
+        self, loop: Loop, router: Router, argv: Sequence[str], say: Callable[[str], None], leave: Callable[[int], None]
     ) -> None:
         """Stands in for the constructor, whose arguments Charm4py would pickle."""
         self._loop = loop
         self._router = router
-        self._argv: Sequence[str] = script.argv if script else ["app.py"]
+        self._argv = argv
+        self._say = say
         self._leave = leave
         self._callers: list[int] = []
         self._surveys: dict[int, Surveyed] = {}
@@ -70,14 +69,14 @@ class ConstantWorkersPerHostPoolScheduler(Chare):  # type: ignore[misc]
         surveys = [[found[pe].survey for pe in pes] for pes in layout]
         cluster, notices = bind(surveys, settings, script, expect_spares=bool(launched_as))
         for notice in notices:
-            say(notice)
+            self._say(notice)
         home, *away = [
             Peer(host.name, found[host.agent_pe].endpoint, (host.agent_pe, *host.worker_pes))
             for host in cluster.hosts
         ]
         run_id = launched_as or new_run_id()
         about = {"run": run_id, "script": script, "arguments": list(self._argv[1:]), **_slurm_job()}
-        self._scheduler = Scheduler(self._loop, self._router, cluster, settings, away, about)
+        self._scheduler = Scheduler(self._loop, self._router, cluster, settings, away, about, self._say)
         for host, pes in zip(cluster.hosts, layout, strict=True):
             pids = frozenset(found[pe].pid for pe in pes)
             peers = tuple(away) if host.agent_pe == SCHEDULER_PE else (home,)

@@ -88,7 +88,7 @@ class Storage:
     def observe_frees(self, observer: Callable[[BlobId], None]) -> None:
         self._observers.append(observer)
 
-    def keep(self, content: int | Sequence[Buffer]) -> Blob:
+    def keep(self, content: int | Sequence[Buffer], name: BlobId | None = None) -> Blob:
         """Own these bytes, or this memory file, until `free`."""
         held: int | bytes
         if not isinstance(content, int):
@@ -100,7 +100,7 @@ class Storage:
             with open(content, "rb") as reader:
                 reader.seek(0)
                 held = reader.read()
-        return self._register(BlobId(self._router.pe, next(self._serial)), held)
+        return self._register(name or BlobId(self._router.pe, next(self._serial)), held)
 
     def kept(self, blob: Blob) -> Local:
         kept = self._kept[blob.id]
@@ -114,7 +114,7 @@ class Storage:
             then(blob)
         elif (
             for_whole_host
-            and blob.host != self._host.name
+            and (blob.host != self._host.name or not blob.path)
             and self._router.pe != self._host.agent_pe
         ):
             if blob.id not in self._asked_agent:

@@ -12,6 +12,7 @@ from ..core.errors import ConfigError
 if TYPE_CHECKING:
     from ..core.settings import Settings
     from ..launch.fleet import Fleet
+    from ..launch.nodelist import Node
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -43,15 +44,20 @@ def read_settings(args: argparse.Namespace) -> "tuple[Settings, dict[str, str]]"
     return load_settings()
 
 
-def fleet(args: argparse.Namespace, settings: "Settings") -> "Fleet":
-    from ..hardware.slurm_environment import own_environment
-    from ..launch.fleet import Fleet
+def read_nodes(args: argparse.Namespace) -> "list[Node]":
     from ..launch.nodelist import read_nodelist
-    from ..launch.routes import Origin, choose_routes
 
     if args.nodegroup and not args.nodelist:
         raise ConfigError("--nodegroup chooses from a nodelist: give --nodelist too.")
-    nodes = read_nodelist(args.nodelist, args.nodegroup) if args.nodelist else []
+    return read_nodelist(args.nodelist, args.nodegroup) if args.nodelist else []
+
+
+def fleet(args: argparse.Namespace, settings: "Settings") -> "Fleet":
+    from ..hardware.slurm_environment import own_environment
+    from ..launch.fleet import Fleet
+    from ..launch.routes import Origin, choose_routes
+
+    nodes = read_nodes(args)
     origin = Origin(socket.gethostname(), os.getcwd(), sys.executable, own_environment())
     routes = choose_routes(origin, nodes, settings)
     for warning in filter(None, (route.warning for route in routes)):

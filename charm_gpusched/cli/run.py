@@ -3,6 +3,7 @@
 import argparse
 import importlib.util
 import itertools
+import json
 import os
 import shlex
 import sys
@@ -10,6 +11,7 @@ from collections.abc import Iterator, Sequence
 from importlib.machinery import PathFinder
 from typing import TYPE_CHECKING
 
+from ..core.caller import RUN_OPTIONS
 from ..core.errors import ConfigError
 from ..core.text import counted, format_size, printable
 from . import hosts
@@ -26,6 +28,11 @@ def add_commands(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser
     run = subparsers.add_parser("run", help=purpose, description=purpose, usage=usage)
     hosts.add_options(run)
     run.add_argument("--dry-run", action="store_true", help="print the commands, and run nothing")
+    run.add_argument(
+        "--form",
+        choices=("charm4py", "plain"),
+        help="whether the program calls charm.start or makes a Pool (default: by its imports)",
+    )
     add_program(run)
     run.set_defaults(handler=_run)
 
@@ -87,6 +94,7 @@ def check_program_exists(argv: Sequence[str]) -> None:
 
 
 def _run(args: argparse.Namespace) -> int:
+    from ..launch.form import is_plain
     from ..launch.layout import lay_out
     from ..launch.supervisor import Supervisor
     from ..store.runs import new_run_id
@@ -95,6 +103,8 @@ def _run(args: argparse.Namespace) -> int:
     argv = program(args)
     check_program_exists(argv)
     settings, _ = hosts.read_settings(args)
+    if args.form == "plain" or (args.form is None and is_plain(argv)):
+        return _run_plain(args, argv)
     with hosts.fleet(args, settings) as fleet:
         surveys = [hello.survey for hello in fleet.greet()]
         layout = lay_out(surveys, settings, args.cpu_workers)
@@ -109,6 +119,23 @@ def _run(args: argparse.Namespace) -> int:
                 variables["_CHARM_GPUSCHED_LIVE_BAR"] = "1"
                 return Supervisor(fleet, layout, argv, bars).run(variables)
         return Supervisor(fleet, layout, argv, screen.Streams()).run(variables)
+
+
+def _run_plain(args: argparse.Namespace, argv: Sequence[str]) -> int:
+    """Become the script. Its pools start their own PEs, on the hosts that our options name."""
+    hosts.read_nodes(args)  # A bad nodelist is refused now, and not after the script's imports.
+    command = [sys.executable, *argv]
+    if args.dry_run:
+        print("# A plain program. Its Pool starts the PEs that `charm-gpusched plan` shows.")
+        print(printable(shlex.join(command)))
+        return 0
+    options = {"nodelist": args.nodelist and os.path.abspath(args.nodelist)}
+    options |= {"nodegroup": args.nodegroup, "cpu_workers": args.cpu_workers}
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items() if value]
+    as_charm4py = None if args.form else ["run", "--form=charm4py", *flags, *argv]
+    options |= {"pid": os.getpid(), "directory": os.getcwd(), "as_charm4py": as_charm4py}
+    os.environ[RUN_OPTIONS] = json.dumps(options)
+    os.execv(command[0], command)
 
 
 def _commands(layout: "Layout", routes: "Sequence[Route]", argv: Sequence[str]) -> Iterator[str]:

@@ -12,15 +12,14 @@ from ..core.cluster import OPENMP_BINDING, CpuPlace
 _OPENMP_LIBRARY = re.compile(r" (/.*/lib[gi]?omp[^/\n]*\.so[.\d]*)$", re.MULTILINE)
 
 
-def undo_openmp_binding() -> None:
-    """Give this process, and so the runners that it starts, all of its CPUs back.
+def allowed_cores() -> frozenset[int]:
+    """Under OMP_PROC_BIND, importing a library that uses OpenMP ties the process to one CPU.
 
-    Under OMP_PROC_BIND, importing a library that uses OpenMP ties the process to one CPU. The
-    OpenMP runtime still knows which ones it had, as its "places".
+    The OpenMP runtime still knows which ones it had, as its "places".
     """
-    if not any(name in os.environ for name in OPENMP_BINDING):
-        return
     cpus = os.sched_getaffinity(0)
+    if not any(name in os.environ for name in OPENMP_BINDING):
+        return frozenset(cpus)
     for path in set(_OPENMP_LIBRARY.findall(os.fsdecode(Path("/proc/self/maps").read_bytes()))):
         with contextlib.suppress(OSError, AttributeError):
             openmp = ctypes.CDLL(path, mode=os.RTLD_NOLOAD)
@@ -28,6 +27,14 @@ def undo_openmp_binding() -> None:
                 members = (ctypes.c_int * openmp.omp_get_place_num_procs(place))()
                 openmp.omp_get_place_proc_ids(place, members)
                 cpus.update(members)
+    return frozenset(cpus)
+
+
+def undo_openmp_binding() -> None:
+    """Give this process, and so the runners that it starts, all of its CPUs back."""
+    if not any(name in os.environ for name in OPENMP_BINDING):
+        return
+    cpus = allowed_cores()
     for thread in os.listdir("/proc/self/task"):
         with contextlib.suppress(OSError):  # It may have ended.
             os.sched_setaffinity(int(thread), cpus)

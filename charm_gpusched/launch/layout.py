@@ -12,6 +12,7 @@ from ..core.errors import ConfigError
 from ..core.gpu_choice import check_choice, usable_gpus
 from ..core.settings import Settings
 from . import slurm
+from .messages import Hello
 
 _MOST_CPU_WORKERS = 8
 """Unless SLURM or the user says how much of the machine is ours."""
@@ -45,13 +46,38 @@ class Layout:
         return bind(self.surveys, self.settings, expect_spares=True)
 
 
-def lay_out(hosts: Sequence[Survey], settings: Settings, cpu_workers: int | None = None) -> Layout:
-    """One PE for each GPU and one more. Raises ConfigError where the pool would."""
-    workers = [len(usable_gpus(host, settings)) for host in hosts]
-    if not any(workers):
-        workers = [cpu_workers or _cpu_workers(host, settings) for host in hosts]
-    # A host without a GPU still gets a worker, for the tasks that need none.
-    bounds = itertools.accumulate((1 + max(count, 1) for count in workers), initial=0)
+def at_most(workers: int | None, hellos: Sequence[Hello], settings: Settings) -> Settings:
+    """Settings that leave no more GPUs than that, and rather those that nobody else is using."""
+    gpus = [(hello, gpu) for hello in hellos for gpu in usable_gpus(hello.survey, settings)]
+    if workers is None or len(gpus) <= workers:
+        return settings
+    least_free = settings.min_free_percent / 100
+    gpus.sort(key=lambda pair: pair[0].free_memory.get(pair[1].uuid, 0) < least_free * pair[1].memory)
+    return replace(settings, devices=tuple(gpu.uuid for _, gpu in gpus[:workers]))
+
+
+def lay_out(
+    hosts: Sequence[Survey],
+    settings: Settings,
+    cpu_workers: int | None = None,
+    *,
+    all_cpu_workers: int | None = None,
+    first_host_works: bool = True,
+) -> Layout:
+    """One PE for each GPU and one more. Raises ConfigError where the pool would.
+
+    Without any GPU there are `all_cpu_workers` in all, or else `cpu_workers` on each host.
+    """
+    working = hosts if first_host_works else hosts[1:]
+    if any(gpus := [len(usable_gpus(host, settings)) for host in working]):
+        # A host without a GPU still gets a worker, for the tasks that need none.
+        workers = [max(count, 1) for count in gpus]
+    elif all_cpu_workers:
+        workers = [len(range(n, all_cpu_workers, len(working))) for n in range(len(working))]
+    else:
+        workers = [cpu_workers or max(1, _cpu_workers(host, settings)) for host in working]
+    workers = workers if first_host_works else [0, *workers]
+    bounds = itertools.accumulate((1 + count for count in workers), initial=0)
     ranges = [range(*pair) for pair in itertools.pairwise(bounds)]
     surveys = [[replace(h, pe=pe) for pe in pes] for h, pes in zip(hosts, ranges, strict=True)]
     try:

@@ -4,7 +4,7 @@ import base64
 import os
 import pickle
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ..core.cluster import Survey
 
@@ -22,6 +22,8 @@ class Hello:
     survey: Survey
     address: str | None
     """Where Charm++ will tell other PEs to find this host. None if that would be another's."""
+    free_memory: Mapping[str, int] = field(default_factory=dict)
+    """Of each GPU, by UUID."""
 
 
 @dataclass(frozen=True)

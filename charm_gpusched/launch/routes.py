@@ -79,6 +79,11 @@ def choose_routes(origin: Origin, nodes: Sequence[Node], settings: Settings) -> 
     return [_direct(origin, settings)]
 
 
+def scheduler_only(origin: Origin, settings: Settings) -> Route:
+    """To this host, where it is not one of the run's: its GPUs are not ours to use."""
+    return _direct(replace(origin, environment={**origin.environment, VISIBLE: ""}), settings)
+
+
 def _starter(python: str, settings: Settings) -> tuple[str, ...]:
     return (*shlex.split(settings.command_prefix or ""), settings.python or python, *_STARTER)
 

@@ -14,6 +14,7 @@ import threading
 import time
 from pathlib import Path
 
+from ..hardware import nvml
 from ..hardware.survey import survey
 from . import charmrun, messages, processes
 from .messages import GRACE_SECONDS, Connected, Ended, Hello, Printed, Signal, Start
@@ -99,7 +100,9 @@ def main() -> None:
     for name in [name for name in os.environ if name.startswith(("PMI_", "PMIX_"))]:
         del os.environ[name]  # They describe one rank, which the PEs cannot share.
 
-    _send(Hello(survey(), charmrun.announced_address()))
+    seen = survey()
+    free = {gpu.uuid: nvml.free_memory(gpu.uuid) or 0 for gpu in seen.gpus if not gpu.fault}
+    _send(Hello(seen, charmrun.announced_address(), free))
     inbox = _listen()
     order = next(filter(None, inbox.events(math.inf)))
     if isinstance(order, Start):

@@ -1,0 +1,57 @@
+"""Tells a Charm4py program from a plain one by its imports, without running any of it."""
+
+import ast
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from importlib.machinery import PathFinder
+from pathlib import Path
+
+from ..store.definitions import _is_installed as is_installed
+from ..store.definitions import is_standard
+
+_MOST_FILES = 500
+
+
+def is_plain(argv: Sequence[str]) -> bool:
+    """Whether the program, with the user's own modules, imports this package and not Charm4py."""
+    is_module = argv[0] == "-m"
+    first = os.getcwd() if is_module else os.path.dirname(os.path.realpath(argv[0]))
+    search = [first, *sys.path[1:]]
+    # Each file with the package that its relative imports start from.
+    files = list(_files_of(f"{argv[1]}.__main__", search)) if is_module else [(argv[0], "")]
+    packages = set()
+    for path, package in files:
+        for name in _imports(path, package):
+            packages.add(name.partition(".")[0])
+            if len(files) < _MOST_FILES and not name.startswith(("charm4py", "charm_gpusched")):
+                found = [f for f in _files_of(name, search) if f not in files]
+                files += [f for f in found if not is_installed(f[0]) and not is_standard(f[0])]
+    return "charm_gpusched" in packages and "charm4py" not in packages
+
+
+def _files_of(name: str, search: Sequence[str]) -> Iterator[tuple[str, str]]:
+    """Those that importing this name would run."""
+    parent = ""
+    for part in name.split("."):
+        spec = PathFinder.find_spec(part, search) if part else None
+        if spec is None:
+            return
+        search, own = list(spec.submodule_search_locations or ()), f"{parent}.{part}".lstrip(".")
+        if spec.origin and spec.origin.endswith(".py"):
+            yield spec.origin, own if search else parent
+        parent = own
+
+
+def _imports(path: str, package: str) -> Iterator[str]:
+    try:
+        tree = ast.parse(Path(path).read_bytes())
+    except (OSError, SyntaxError, ValueError, RecursionError):
+        return  # Running it will say what is wrong.
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            base = package.rsplit(".", node.level - 1)[0] if node.level else ""
+            for alias in node.names:
+                yield ".".join(filter(None, [base, node.module, alias.name]))
