@@ -139,7 +139,9 @@ class Channel:
         return bool(messages)
 
     def _write(self) -> None:
-        files = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", f)) for f in self._unsent_file]
+        files = [
+            (socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", f)) for f in self._unsent_file
+        ]
         sent = self._socket.sendmsg([self._unsent], files, socket.MSG_NOSIGNAL)
         self._unsent = self._unsent[sent:]
         while self._unsent_file:

@@ -26,7 +26,9 @@ from .worker import Worker
 class Pe:
     """Dormant until some PE uses the pool, so that a stock program runs as it always did."""
 
-    def __init__(self, script: Script | None, old_sockets: set[int], had_cuda: bool, serves: bool) -> None:
+    def __init__(
+        self, script: Script | None, old_sockets: set[int], had_cuda: bool, serves: bool
+    ) -> None:
         """The first three were found before `charm.start` forked. `serves`: the plain form."""
         self._serves = serves
         self.script = script

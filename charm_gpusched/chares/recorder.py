@@ -23,7 +23,13 @@ _CLOSE_SECONDS = 20
 class Recorder:
     """The loop only leaves things in memory here, for the thread to write."""
 
-    def __init__(self, state_dir: Path, run_id: str, on_command: Callable[[Control], None], say: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        state_dir: Path,
+        run_id: str,
+        on_command: Callable[[Control], None],
+        say: Callable[[str], None],
+    ) -> None:
         """`on_command` and `say` are called on the recorder's thread."""
         self._state_dir = state_dir
         self._on_command = on_command

@@ -26,7 +26,12 @@ class ConstantWorkersPerHostPoolScheduler(Chare):  # type: ignore[misc]
     """
 
     def serve(
-        self, loop: Loop, router: Router, argv: Sequence[str], say: Callable[[str], None], leave: Callable[[int], None]
+        self,
+        loop: Loop,
+        router: Router,
+        argv: Sequence[str],
+        say: Callable[[str], None],
+        leave: Callable[[int], None],
     ) -> None:
         """Stands in for the constructor, whose arguments Charm4py would pickle."""
         self._loop = loop
@@ -76,7 +81,9 @@ class ConstantWorkersPerHostPoolScheduler(Chare):  # type: ignore[misc]
         ]
         run_id = launched_as or new_run_id()
         about = {"run": run_id, "script": script, "arguments": list(self._argv[1:]), **_slurm_job()}
-        self._scheduler = Scheduler(self._loop, self._router, cluster, settings, away, about, self._say)
+        self._scheduler = Scheduler(
+            self._loop, self._router, cluster, settings, away, about, self._say
+        )
         for host, pes in zip(cluster.hosts, layout, strict=True):
             pids = frozenset(found[pe].pid for pe in pes)
             peers = tuple(away) if host.agent_pe == SCHEDULER_PE else (home,)

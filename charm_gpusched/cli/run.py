@@ -135,7 +135,7 @@ def _run_plain(args: argparse.Namespace, argv: Sequence[str]) -> int:
     as_charm4py = None if args.form else ["run", "--form=charm4py", *flags, *argv]
     options |= {"pid": os.getpid(), "directory": os.getcwd(), "as_charm4py": as_charm4py}
     os.environ[RUN_OPTIONS] = json.dumps(options)
-    os.execv(command[0], command)
+    return os.execv(command[0], command)
 
 
 def _commands(layout: "Layout", routes: "Sequence[Route]", argv: Sequence[str]) -> Iterator[str]:

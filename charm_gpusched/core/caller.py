@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 RUN_OPTIONS = "_CHARM_GPUSCHED_RUN_OPTIONS"
 """From `charm-gpusched run` to a plain script, as JSON: the hosts that its command line named."""
 
+
 @dataclass(frozen=True)
 class Caller:
     VARIABLE: ClassVar[str] = "_CHARM_GPUSCHED_CALLER"

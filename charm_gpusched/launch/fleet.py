@@ -108,7 +108,9 @@ class Fleet:
     def greet(self, more: Sequence[Route] = ()) -> list[Hello]:
         """Start the starters. What they say of their hosts, in the nodelist's or job's order."""
         self.routes = [*self.routes, *more]
-        self._links.extend(_Link(route, self.inbox.put) for route in self.routes[len(self._links) :])
+        self._links.extend(
+            _Link(route, self.inbox.put) for route in self.routes[len(self._links) :]
+        )
         for event in self.inbox.events(_ANSWER_SECONDS):
             if isinstance(event, Signal) and event.fatal:
                 self._kill_silent_links()

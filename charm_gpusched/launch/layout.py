@@ -52,7 +52,9 @@ def at_most(workers: int | None, hellos: Sequence[Hello], settings: Settings) ->
     if workers is None or len(gpus) <= workers:
         return settings
     least_free = settings.min_free_percent / 100
-    gpus.sort(key=lambda pair: pair[0].free_memory.get(pair[1].uuid, 0) < least_free * pair[1].memory)
+    gpus.sort(
+        key=lambda pair: pair[0].free_memory.get(pair[1].uuid, 0) < least_free * pair[1].memory
+    )
     return replace(settings, devices=tuple(gpu.uuid for _, gpu in gpus[:workers]))
 
 

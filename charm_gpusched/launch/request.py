@@ -6,7 +6,6 @@ from ..core.settings import Settings
 from .nodelist import Node
 
 
-
 @dataclass(frozen=True)
 class LaunchRequest:
     caller_pid: int

@@ -47,7 +47,15 @@ class _Salloc:
         self._is_granted = False
         try:
             self._process = subprocess.Popen(
-                ["salloc", "--job-name=charm_gpusched", *options, sys.executable, "-I", "-c", _HOLD],
+                [
+                    "salloc",
+                    "--job-name=charm_gpusched",
+                    *options,
+                    sys.executable,
+                    "-I",
+                    "-c",
+                    _HOLD,
+                ],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
