@@ -50,3 +50,10 @@ def started(machines, pattern="*"):
     """The pids of the `hold` tasks that have started, by name.attempt.host."""
     names = [path.name.split(".", 1)[1] for path in machines.directory.glob(f"started.{pattern}")]
     return {name.rpartition(".")[0]: int(name.rpartition(".")[2]) for name in names}
+
+
+def script(body, top=""):
+    """A plain script with the same helpers."""
+    helpers = _FRAME.partition("{top}")[0].replace("{{", "{").replace("}}", "}")
+    helpers = helpers.replace("from charm4py import Chare, Group, charm, coro\n", "")
+    return helpers + textwrap.dedent(top) + "\n" + textwrap.dedent(body)

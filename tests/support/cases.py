@@ -7,21 +7,23 @@ order in one pool, and after each the pool must still work.
 import ast
 import contextlib
 import json
+import os
 import sys
 import time
 import traceback
 from pathlib import Path
 
+from .plain_form import as_plain
+
 PROGRAMS = Path(__file__).parents[1] / "e2e" / "programs"
 
 
 def main(args):
-    from charm4py import charm
-
     from charm_gpusched import pool
 
-    for name, check in list(vars(sys.modules["__main__"]).items()):
-        if name.startswith("check_"):
+    program = vars(sys.modules["__main__"])
+    for name, check in list(program.items()):
+        if name.startswith("check_") and name not in os.environ.get("SKIPPED_CHECKS", "").split():
             try:
                 check()
                 assert pool.map(abs, [-1, -2]) == [1, 2]
@@ -30,7 +32,7 @@ def main(args):
                 verdict = traceback.format_exc()
             with open("verdicts", "a") as file:
                 print(json.dumps([name, verdict]), file=file)
-    charm.exit()
+    program["charm"].exit()
 
 
 class Caught:
@@ -76,9 +78,12 @@ class Checks:
     """Runs a program once, and keeps what it reported."""
 
     def __init__(self, machines, program, pes, **options):
-        finished = machines.run(
-            (PROGRAMS / program).read_text(), pes, check=False, timeout=120, **options
-        )
+        """With `pes=None` it runs in the plain form."""
+        source = (PROGRAMS / program).read_text()
+        if pes is None:
+            finished = machines.start_plain(as_plain(source), **options).wait(180)
+        else:
+            finished = machines.run(source, pes, check=False, timeout=180, **options)
         self.output, self.returncode = finished.output, finished.returncode
         verdicts = machines.directory / "verdicts"
         lines = verdicts.read_text().splitlines() if verdicts.exists() else []

@@ -139,6 +139,11 @@ class Machines:
         __tracebackhide__ = True
         return self.start(source, pes, env, args).wait(timeout, check)
 
+    def start_plain(self, source: str, env: Environment = None, args: Sequence = ()) -> Program:
+        """Start `source` as a plain script, whose `Pool()` has all the hosts."""
+        self.write("app.py", source)
+        return self.spawn(*self._plain_command(), "app.py", *args, env=env)
+
     def cli(self, *args: object, env=None, host=None, timeout=60, check=True) -> Program:
         __tracebackhide__ = True
         return self.spawn("charm-gpusched", *args, env=env, host=host).wait(timeout, check)
@@ -179,6 +184,9 @@ class Machines:
     def _placement(self) -> list[object]:
         return ["++local"]
 
+    def _plain_command(self) -> list[object]:
+        return [sys.executable]
+
 
 class TwoHosts(Machines):
     """hosta and hostb. charmrun runs on hosta and reaches both through `remote_shell`.
@@ -215,3 +223,6 @@ class TwoHosts(Machines):
 
     def _placement(self) -> list[object]:
         return ["++nodelist", self.nodelist]
+
+    def _plain_command(self) -> list[object]:
+        return ["charm-gpusched", "run", "--nodelist", self.nodelist]

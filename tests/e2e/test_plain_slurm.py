@@ -1,0 +1,103 @@
+"""`Pool` inside a SLURM job, and with an allocation of its own. hosta plays the login node."""
+
+import re
+import signal
+import sys
+
+import pytest
+
+from support import daemons
+from support.apps import script, shown, started
+from support.conditions import wait_until
+from support.network import Network
+
+ON_HOSTB = "--nodelist=hostb --gpus-per-node=2"
+EVERY_WORKER = """
+    def every_worker(pool):
+        size = pool.size
+        return sorted(pool.map(lambda n: meet("all", n, size) or where(n), range(size)))
+"""
+
+
+@pytest.fixture(scope="module")
+def network(tmp_path_factory):
+    with Network(tmp_path_factory.mktemp("network")) as hosts:
+        yield hosts
+
+
+@pytest.fixture(scope="module")
+def slurm_conf(network, tmp_path_factory):
+    with daemons.slurm(network, tmp_path_factory.mktemp("slurm")) as path:
+        yield path
+
+
+@pytest.fixture
+def cluster(two_hosts, slurm_conf):
+    two_hosts.environment["SLURM_CONF"] = str(slurm_conf)
+    two_hosts.driver.set(daemons.GPUS_PER_NODE)
+    yield two_hosts
+    two_hosts.spawn("scancel", "--me").wait()
+    wait_until(lambda: not queue(two_hosts), 90)
+
+
+def queue(cluster, *options):
+    return cluster.spawn("squeue", "--noheader", "--format=%i", *options).wait().output.split()
+
+
+def start(cluster, body):
+    cluster.write("app.py", script(body, EVERY_WORKER))
+    return cluster.spawn(sys.executable, "app.py")
+
+
+@pytest.mark.parametrize("command", [[sys.executable], ["charm-gpusched", "run"]])
+def test_in_a_job_script_it_has_all_of_the_jobs_gpus(cluster, command):
+    cluster.write("app.py", script("show(every_worker(Pool()))", EVERY_WORKER))
+    job = "--nodes=2", "--gpus-per-node=2", "--output=log", "--wrap", " ".join([*command, "app.py"])
+    cluster.spawn("sbatch", *job).wait(check=True)
+    wait_until(lambda: not queue(cluster), 90)
+    log = (cluster.directory / "log").read_text()
+    assert '[["hosta", "0"], ["hosta", "1"], ["hostb", "0"], ["hostb", "1"]]' in log
+    assert "srun:" not in log
+
+
+def test_from_a_login_node_it_says_why_it_waits_and_gives_the_allocation_back(cluster):
+    cluster.spawn("sbatch", "--nodelist=hostb", "--gpus=4", "--wrap", "sleep 600").wait(check=True)
+    (blocker,) = wait_until(lambda: queue(cluster, "--states=R"))
+    program = start(cluster, f"with Pool(slurm={ON_HOSTB!r}) as pool: show(every_worker(pool))")
+    program.wait_for_output("waits in the queue: Resources")
+    cluster.spawn("scancel", blocker).wait(check=True)
+    assert shown(program.wait(90, check=True)) == [[["hostb", "0"], ["hostb", "1"]]]
+    wait_until(lambda: not queue(cluster), 10)
+    cluster.wait_until_no_process_is_left()
+
+
+@pytest.mark.parametrize("is_granted", [False, True])
+def test_a_killed_caller_leaves_an_empty_queue(cluster, is_granted):
+    options = ON_HOSTB + ("" if is_granted else " --begin=now+1hour")
+    program = start(cluster, f"Pool(slurm={options!r}).map(hold, 'ab')")
+    wait_until(lambda: len(started(cluster)) == 2 if is_granted else queue(cluster), 60)
+    program.process.send_signal(signal.SIGKILL)
+    cluster.wait_until_no_process_is_left(timeout=5)
+    wait_until(lambda: not queue(cluster), 10)
+
+
+def test_when_the_allocation_ends_first_calls_fail_with_the_reason(cluster):
+    body = f"""
+        with Pool(slurm={ON_HOSTB!r}) as pool, raises(GpuSchedError) as caught:
+            pool.map(lambda n: n and hold(n), range(3))
+        show([str(caught.error), caught.error.partial_results])
+    """
+    program = start(cluster, body)
+    wait_until(lambda: len(started(cluster)) == 2, 60)
+    cluster.spawn("scancel", *queue(cluster)).wait(check=True)
+    ((message, partial_results),) = shown(program.wait(check=True))
+    assert re.search(r"SLURM job \d+ has ended: .*cancel", message, re.IGNORECASE), message
+    assert partial_results == {"0": 0}
+
+
+def test_a_request_that_slurm_refuses_says_why(cluster):
+    body = """
+        with raises(ConfigError, "SLURM gave no allocation", "invalid partition"):
+            Pool(slurm="--partition=nowhere")
+    """
+    start(cluster, body).wait(check=True)
