@@ -38,7 +38,8 @@ def run_in(cgroup, local, source, pes):
     return local.spawn("sh", "-c", command).wait(90, check=True)
 
 
-def test_the_youngest_task_is_stopped_before_the_kernel_kills_one(local, cgroup):
+@pytest.mark.parametrize("pause", ["", "until(Path('grown.1').exists)"], ids=["waits", "sleeps"])
+def test_the_youngest_task_is_stopped_before_the_kernel_kills_one(local, cgroup, pause):
     body = """
         def grow(number):
             if not context().attempt:
@@ -47,13 +48,16 @@ def test_the_youngest_task_is_stopped_before_the_kernel_kills_one(local, cgroup)
             for _ in range(150):
                 held.append(b"x" * 4 * 2**20)
                 time.sleep(0.02)
+            Path(f"grown.{number}").touch()
             return context().attempt
 
         with raises(UnschedulableError, "1.2GiB of memory"):
             pool.map(grow, [0], resources=Resources(memory="2GiB"))
-        show(pool.map(grow, range(2), retries=0))
+        future = pool.map_async(grow, range(2), retries=0)
+        PAUSE
+        show(future.get())
     """
-    program = run_in(cgroup, local, app(body), 3)
+    program = run_in(cgroup, local, app(body.replace("PAUSE", pause)), 3)
     assert shown(program) == [[0, 1]] and "declare Resources(memory='" in program.output
 
 

@@ -198,3 +198,56 @@ def test_output_shows_as_it_is_printed_and_a_long_job_reports_progress(local):
     assert re.search(r"1/3 done, \S+ each, \S+ left, 1/1 GPUs busy", program.output)
     local.write("release", "")
     program.wait(check=True)
+
+
+def test_a_desktops_gpu_runs(local):
+    local.driver.set([FakeGpu(total=8 * GIB, graphics=900 * 2**20)])
+    assert shown(local.run(app("show(pool.map(abs, [-1]))"), 2)) == [[1]]
+
+
+def test_a_gpu_on_which_tasks_raise_any_error_at_once_does_not_drain_the_queue(local):
+    local.driver.set(3)
+    body = """
+        def task(number):
+            if context().gpu_ids == [1]:
+                raise KeyError("nothing that the pool has heard of")
+            until(Path("release").exists)
+            return number
+
+        results = pool.map(task, range(100), return_exceptions=True)
+        show(sum(isinstance(result, KeyError) for result in results))
+    """
+    program = local.start(app(body), 4)
+    program.wait_for_output(":1, which gets no more until another GPU has tried them: KeyError")
+    local.write("release", "")
+    assert shown(program.wait(check=True)) == [2] and ":1 is quarantined" in program.output
+
+
+def test_runs_carry_their_slurm_job_and_arguments(local):
+    def start(job, *args):
+        env = {"SLURM_JOB_ID": job, "SLURM_ARRAY_JOB_ID": 26, "SLURM_ARRAY_TASK_ID": job}
+        return local.start(app("pool.map(hold, [args[2]])"), 2, env=env, args=args)
+
+    programs = start(27, "--rate", "a"), start(28, "--rate", "b")
+    wait_until(lambda: len(started(local)) == 2)
+    listing = local.cli("status", check=False).output
+    assert (
+        "app.py --rate a (SLURM job 26_27)" in listing and "--rate b (SLURM job 26_28)" in listing
+    )
+    for name in "28", "26_28":
+        assert "--rate b" in local.cli("status", "--run", name).output
+    run_id = json.loads(local.cli("status", "--json", "--run", 27).output)["run"]
+    assert "--rate a" in local.cli("status", "--run", run_id[-9:]).output
+    assert "There is no run" in local.cli("status", "--run", run_id[:3], check=False).output
+    local.write("release", "")
+    for program in programs:
+        program.wait(check=True)
+
+
+def test_a_run_that_is_stopped_says_how_to_resume(local):
+    local.write("app.py", app("pool.map(lambda n: n and hold(n), range(3), checkpoint='saved')"))
+    program = local.spawn("charm-gpusched", "run", "--cpu-workers", 2, "app.py")
+    wait_until(lambda: len(started(local)) == 2 and status(local)["tasks"]["done"])
+    program.process.terminate()
+    last_line = program.wait().output.splitlines()[-1]
+    assert "1 task done" in last_line and f"To resume from {local.directory}/saved" in last_line

@@ -413,4 +413,4 @@ def test_the_time_limit_ends_with_what_was_done_and_how_to_resume(cluster):
     last = job.wait(code=None).log.splitlines()[-1]
     assert job.field("JobState") == "TIMEOUT"
     assert "Stopped by SIGTERM: 3 tasks done" in last and "2 left unfinished" in last, job.log
-    assert re.search("checkpoint=DIRECTORY|resume from .*saved", last)
+    assert re.search("resume from .*saved", last)
