@@ -107,7 +107,7 @@ class Connection(ABC):
         return
 
     def note_busy(self, is_busy: bool) -> None:
-        """Whether the caller expects anything from the scheduler."""
+        """Whether the caller has work out. A Charm4py program is not quiescent meanwhile."""
         return
 
     def nesting(self) -> int:

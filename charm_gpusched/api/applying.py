@@ -6,10 +6,11 @@ map. The job's function is shipped once; a partial or closure that differs goes 
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
 from ..core.messages import Place
 from ..core.resources import Request
+from ..runner.serialize import Packed, parts_of
 from .call import Call
 from .futures import TaskFuture
 from .options import code_of
@@ -51,8 +52,8 @@ class _OpenJob:
     def __init__(self, work: Work, occurrences: dict[bytes, int] | None) -> None:
         self._lock = work.client.lock
         self._futures: dict[int, TaskFuture[Any]] = {}
-        self._function = work.packed if work.may_share_job else None
-        self._closes_when_idle = not work.is_light  # An open job keeps its function's data alive.
+        self._function = _as_bytes(work) if work.may_share_job else None
+        self._closes_when_idle = not work.is_small  # An open job keeps its function's data alive.
         self.call = Call(work, self, occurrences=occurrences)
 
     def reserve(self, work: Work) -> TaskFuture[Any] | None:
@@ -90,5 +91,9 @@ class _OpenJob:
         if self._closes_when_idle and not self._futures:
             call.close()
 
-    def _own_function(self, work: Work) -> bytes | None:
-        return None if self._function in (None, work.packed) else cast(bytes, work.packed)
+    def _own_function(self, work: Work) -> bytes | Packed | None:
+        return None if self._function is None or self._function == _as_bytes(work) else work.packed
+
+
+def _as_bytes(work: Work) -> bytes:
+    return b"".join(parts_of(work.packed))

@@ -3,8 +3,9 @@
 import contextlib
 import math
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from itertools import groupby, islice
+from itertools import groupby
 from typing import Any, NamedTuple, Protocol, cast
 
 from ..core import messages as m
@@ -15,7 +16,7 @@ from ..notices import say
 from ..runner import failures
 from ..runner.blobs import Blob, BlobId, Buffer
 from ..runner.execution import Program
-from ..runner.serialize import Parcel, Payload, blobs_in, pack, parts_of, unpack
+from ..runner.serialize import Packed, Parcel, Payload, blobs_in, pack, parts_of, unpack
 from ..store.checkpoint import Checkpoint
 from .client import Outcome
 from .results import Arrived, FailedResult, Results, Unpacked, size_of
@@ -23,6 +24,7 @@ from .work import Work
 
 _SLICE_SECONDS = 0.005
 _MOST_BYTES_OUT = 256 << 20
+_NEGLIGIBLE_BYTES = 1024
 
 
 class Consumer(Protocol):
@@ -50,7 +52,7 @@ _Item = bytes | _Held | Unpacked | Exception
 
 
 class Call:
-    """One thread at a time may `submit`. All else is safe from any."""
+    """One thread at a time may `pack` or `submit`. All else is safe from any."""
 
     def __init__(
         self,
@@ -61,18 +63,20 @@ class Call:
         occurrences: dict[bytes, int] | None = None,
     ) -> None:
         self._client = client = work.client
-        self.submitted = 0
+        self.packed = self.submitted = 0
         self.read_ahead = 4 * (client.workers + 1)
         """How many unfinished tasks keep its runners busy."""
         self.bytes_back = 0
         self.is_closed = False
-        """Whether it takes no more items."""
+        """Whether it sends no more items."""
         self.is_over = False
         """Whether the consumer has had every result."""
         self.abortion: FailedResult | None = None
         self._work = work  # Keeps its handles from pool.put alive.
         self._consumer = consumer
         self._checkpoint = work.open_checkpoint(occurrences)
+        self._unsent: deque[tuple[_Item, Request]] = deque()
+        self._is_closing = False
         self._out: dict[int, _Held | None] = {}
         self._bytes_out = 0
         self._in_transit = 0
@@ -92,44 +96,70 @@ class Call:
     @property
     def has_room(self) -> bool:
         """Large items are packed as the workers get to them, not all at once."""
-        return self._bytes_out < _MOST_BYTES_OUT or len(self._out) < 2 * self._client.workers
+        is_few = len(self._out) + len(self._unsent) < 2 * self._client.workers
+        return not self._is_closing and (self._bytes_out < _MOST_BYTES_OUT or is_few)
 
     def submit(
         self,
         source: Iterator[tuple[Any, Request]],
         most: int,
         lazily: bool = True,
-        function: bytes | None = None,
+        function: bytes | Packed | None = None,
+    ) -> bool:
+        """`pack`, and send at once."""
+        try:
+            return self.pack(source, most, lazily, function)
+        finally:
+            self.send(self.packed)
+
+    def pack(
+        self,
+        source: Iterator[tuple[Any, Request]],
+        most: int,
+        lazily: bool = True,
+        function: bytes | Packed | None = None,
     ) -> bool:
         """Take up to `most` items, for a few milliseconds at most. False when there are no more.
 
-        `function` is theirs, if that is not the job's.
+        With `function`, these items are for that one instead of the job's.
         """
         deadline = time.monotonic() + _SLICE_SECONDS
         room = _MOST_BYTES_OUT - self._bytes_out if lazily else math.inf
-        items: list[_Item] = []
-        requests: list[Request] = []
+        items: list[tuple[_Item, Request]] = []
+        size = 0
         try:
             for value, request in source:
                 if self.is_closed:  # Aborted while the source was waiting.
                     break
-                item = self._prepare(value, self.submitted + len(items), function)
-                items.append(item)
-                requests.append(request)
+                item = self._prepare(value, self.packed + len(items), function)
+                items.append((item, request))
                 if type(item) is not bytes:
-                    room -= getattr(item, "size", 0)
-                if len(items) >= most or time.monotonic() > deadline or room <= 0:
+                    size += getattr(item, "size", 0)
+                if len(items) >= most or time.monotonic() > deadline or size >= room:
                     return True
             return False
         finally:
             with self._client.lock:
-                self._add(items, requests)
+                self._unsent += items
+                self.packed += len(items)
+                self._bytes_out += size
+                if self.is_closed:
+                    self._drop_unsent()
+
+    def send(self, most: int) -> None:
+        """Of what is packed. That runs none of the user's code, so any thread may."""
+        with self._client.lock:
+            if self._unsent:
+                self._send([self._unsent.popleft() for _ in range(min(most, len(self._unsent)))])
+                self._close_if_all_is_sent()
+                self._note_progress()
 
     def close(self) -> None:
+        """No more items will be packed."""
         with self._client.lock:
-            if not self.is_closed:
-                self.is_closed = True
-                self._client.connection.send(m.JobClosed(self.id))
+            if not self._is_closing:
+                self._is_closing = True
+                self._close_if_all_is_sent()
                 self._note_progress()
 
     def cancel(self) -> None:
@@ -139,14 +169,15 @@ class Call:
 
     # Items, on their way out.
 
-    def _prepare(self, value: Any, index: int, function: bytes | None) -> _Item:
+    def _prepare(self, value: Any, index: int, function: bytes | Packed | None) -> _Item:
         try:
             packed = pack(value)
         except Exception as cause:
             what = f"item {index} ({type(value).__name__})"
             return SerializationError(f"{what} cannot be pickled: {cause}")
-        if type(packed) is bytes and self._checkpoint is None and function is None:
-            return packed
+        is_small = type(packed) is bytes and len(packed) <= _NEGLIGIBLE_BYTES
+        if is_small and self._checkpoint is None and function is None:
+            return cast(bytes, packed)
         key = directory = None
         if checkpoint := self._checkpoint:
             key = checkpoint.key(value)
@@ -155,38 +186,46 @@ class Call:
                 return restored
         size = len(packed) if isinstance(packed, bytes) else packed.size
         payload = self._client.parcel(packed, directory)
+        handles = getattr(packed, "shared", [])
         if function:
-            payload = Parcel(payload) if isinstance(payload, bytes) else payload
-            payload, size = payload._replace(function=function), size + len(function)
-        return _Held(payload, size, getattr(packed, "shared", None), key)
+            item, own = _as_parcel(payload), _as_parcel(self._client.parcel(function))
+            assert isinstance(own.body, bytes)
+            payload = item._replace(function=own.body, shared=item.shared + own.shared)
+            size, handles = size + len(own.body), handles + getattr(function, "shared", [])
+        return _Held(payload, size, handles, key)
 
-    def _add(self, items: list[_Item], requests: list[Request]) -> None:
-        if self.is_closed:  # Aborted meanwhile, so they are left out like those not yet read.
-            self._client.free([item.payload for item in items if isinstance(item, _Held)])
-            return
-        first, send, rest = self.submitted, self._client.connection.send, iter(items)
-        self.submitted += len(items)
-        for (request, kind), group in groupby(zip(requests, map(type, items), strict=True)):
-            indices = range(first, first + len(list(group)))
-            alike: list[Any] = list(islice(rest, len(indices)))
-            first = indices.stop
+    def _close_if_all_is_sent(self) -> None:
+        if self._is_closing and not self._unsent and not self.is_closed:
+            self.is_closed = True
+            self._client.connection.send(m.JobClosed(self.id))
+
+    def _drop_unsent(self) -> None:
+        """After an abort they are left out, like the items that were never read."""
+        self._client.free([item.payload for item, _ in self._unsent if isinstance(item, _Held)])
+        self._unsent.clear()
+
+    def _send(self, items: list[tuple[_Item, Request]]) -> None:
+        send = self._client.connection.send
+        for (kind, request), group in groupby(items, lambda pair: (type(pair[0]), pair[1])):
+            alike: list[Any] = [item for item, _ in group]
+            indices = range(self.submitted, self.submitted + len(alike))
+            self.submitted = indices.stop
             if kind is bytes:
                 self._out.update(dict.fromkeys(indices))
                 send(m.Submitted(self.id, request, indices, alike, list(map(len, alike))))
             elif kind is _Held:
                 self._out.update(zip(indices, alike, strict=True))
                 payloads, sizes = [held.payload for held in alike], [held.size for held in alike]
-                self._bytes_out += sum(sizes)
                 send(m.Submitted(self.id, request, indices, payloads, sizes))
             elif kind is Unpacked:
                 send(m.Restored(self.id, len(indices)))
+                self._bytes_out -= size_of(alike)
                 self.bytes_back += size_of(alike)
                 self._consumer.on_results(indices, alike, None)
             else:
                 self._out.update(dict.fromkeys(indices))
                 for index, error in zip(indices, alike, strict=True):
                     send(m.Rejected(self.id, index, failures.from_exception(error)))
-        self._note_progress()
 
     # Results, on their way back.
 
@@ -201,7 +240,8 @@ class Call:
         else:
             indices = list(self._out)
             self._release(indices)
-            self.is_closed = True
+            self.is_closed = self._is_closing = True
+            self._drop_unsent()
             self.abortion = self.results.aborted(outcome.failure, len(indices))
             self._consumer.on_results(
                 indices, [self.abortion] * len(indices), outcome.failure.place
@@ -292,6 +332,10 @@ class Call:
             say(f"{error} This run goes on.")
         except Exception as error:
             say(printable(f"Results of job {self.id} are not saved: {error!r}. This run goes on."))
+
+
+def _as_parcel(payload: Payload) -> Parcel:
+    return Parcel(payload) if isinstance(payload, bytes) else payload
 
 
 def _restore(index: int, saved: bytes | None) -> Unpacked | None:

@@ -29,7 +29,6 @@ class Client:
     def __init__(self, connect: Callable[[Receiver], Connection]) -> None:
         self.lock = threading.RLock()
         self.writer = Background("gpusched-checkpoint")
-        self.feeder = Background("gpusched-imap")
         self._jobs: dict[int, Callable[[Outcome], None]] = {}
         self._greeting: Welcome | Refusal | None = None
         self._replies: dict[object, Any] = {}
@@ -99,7 +98,7 @@ class Client:
 
     def flush_unless_backlogged(self, tasks: int = 0) -> None:
         """After a call. With many calls or tasks out, the next ones can wait to travel together."""
-        if max(tasks, self._busy) <= 4 * (self.workers + 1):
+        if max(tasks, self._busy) <= 2 * self.workers:
             self.connection.flush()
 
     def wait_until_idle(self) -> None:

@@ -15,6 +15,7 @@ from .work import Work
 MOST_RESULTS_HELD = 10_000
 MOST_BYTES_HELD = 1 << 30
 """How far it runs ahead of its reader."""
+_LARGE_BATCH = 4000
 
 
 class ResultIterator:
@@ -35,30 +36,36 @@ class ResultIterator:
         self._stream.close()
 
 
-def _is_plain_sequence(items: object) -> bool:
-    """Whether reading it runs none of the user's code, so that any thread may."""
+def _is_in_memory(items: object) -> bool:
+    """Whether reading it early changes nothing, as it might for a generator or a dataset."""
     array = getattr(sys.modules.get("numpy"), "ndarray", None)
     return type(items) in (list, tuple, range, array)
 
 
 class _Stream:
+    """Only the reader packs items, since it may change them between two results.
+
+    From a list it packs far ahead. Each arrival then sends more of those, also while it is away.
+    """
+
     def __init__(self, work: Work, items: Iterable[Any], ordered: bool) -> None:
         self._client = work.client
         self._ordered = ordered
         self._return_exceptions = work.options.return_exceptions
         self._source = work.with_requests(items)
-        self._source_error: BaseException | None = None
-        self._feeds_itself = _is_plain_sequence(items)
-        self._feeding = threading.Lock()
-        self._is_feeder_due = False
-        self._readers = 0
+        self._source_error: Exception | None = None
+        self._packs_ahead = _is_in_memory(items)
+        self._reading = threading.Lock()
+        """Held while the source is being read."""
+        self._is_sending = False
         self._arrived: OrderedDict[int, Arrived] = OrderedDict()
         self._yielded = self._bytes_yielded = 0
         self._recent_size = 1
         self._is_closed = self._has_reported_abortion = False
         self._changed = Condition(work.client.connection)
         self.call = Call(work, self, len(items) if isinstance(items, Sized) else None)
-        self._feed(self.call.read_ahead)
+        self._read(self.call.read_ahead)
+        self._read_ahead()
 
     def on_results(self, indices: Sequence[int], results: Sequence[Arrived], _: object) -> None:
         self._arrived.update(zip(indices, results, strict=True))
@@ -67,10 +74,9 @@ class _Stream:
 
     def on_progress(self) -> None:
         self._changed.notify()
-        is_unattended = self._feeds_itself and not self._readers and not self._is_feeder_due
-        if is_unattended and not self._feeding.locked() and self._room_for_a_batch(True):
-            self._is_feeder_due = True
-            self._client.feeder.submit(self._feed_unattended)
+        if self.call.is_over:
+            self._source = iter(())  # It may hold handles from pool.put.
+        self._send_packed()
 
     def close(self) -> None:
         self._is_closed = True
@@ -80,15 +86,10 @@ class _Stream:
     def next(self) -> Any:
         if self._is_closed:
             raise StopIteration
-        self._readers += 1
-        try:
-            self._client.connection.yield_to_loop()
-            while (taken := self._take()) is None:
-                self._wait_or_feed()
-        finally:
-            self._readers -= 1
-        if room := self._room_for_a_batch(self._feeds_itself):
-            self._feed(room)
+        self._client.connection.yield_to_loop()
+        while (taken := self._take()) is None:
+            self._wait_or_read()
+        self._read_ahead()
         result = self.call.results.unpack(*taken)
         return self._report(result) if type(result) is FailedResult else result
 
@@ -105,65 +106,80 @@ class _Stream:
             self._bytes_yielded += len(result) if type(result) is bytes else size_of(result)
         return index, result
 
-    def _wait_or_feed(self) -> None:
-        def can_feed() -> int:
-            return 0 if self._feeding.locked() else self._room(True)
-
+    def _wait_or_read(self) -> None:
         call = self.call
-        self._changed.wait_for(lambda: self._has_next() or call.is_over or can_feed())
-        if room := can_feed():
-            self._feed(room)
+
+        def wanted() -> int:
+            can_read = call.has_room and not self._reading.locked()
+            return self._room() if can_read and call.packed == call.submitted else 0
+
+        self._changed.wait_for(lambda: self._has_next() or call.is_over or wanted())
+        if count := wanted():
+            self._read(count)
         elif call.is_over and not self._has_next():
             self._finish()
 
-    def _room(self, runs_ahead: bool) -> int:
-        """How many items to read now. Unless it `runs_ahead`, only as many as have been yielded."""
+    def _room(self) -> int:
+        """How many more tasks the workers want, within the bounds on what may be held."""
         call = self.call
-        if call.is_closed or not call.has_room:
-            return 0
         wanted, unfinished = call.read_ahead, call.unfinished
         held = call.submitted - unfinished - self._yielded
-        if not runs_ahead:
-            return max(0, wanted - unfinished - held)
         free_bytes = MOST_BYTES_HELD - call.bytes_back + self._bytes_yielded
         if free_bytes <= 0 and held:
             return 0
         by_size = max(free_bytes // self._recent_size, 2 * self._client.workers)
         return max(0, min(wanted, max(MOST_RESULTS_HELD, wanted) - held, by_size) - unfinished)
 
-    def _room_for_a_batch(self, runs_ahead: bool) -> int:
-        """The room, if there is enough for a batch or the workers are about to run short."""
-        call = self.call
-        if 4 * call.unfinished > 3 * call.read_ahead:
-            return 0
-        room = self._room(runs_ahead)
-        return (
-            room if 4 * room >= call.read_ahead or call.unfinished < 2 * self._client.workers else 0
-        )
+    def _is_a_batch(self, count: int) -> bool:
+        """Small ones are worth their messages only when the workers are about to run short."""
+        is_short = self.call.unfinished < 2 * self._client.workers
+        return count > 0 and (4 * count >= min(self.call.read_ahead, _LARGE_BATCH) or is_short)
 
-    def _feed(self, most: int) -> None:
-        if not self._feeding.acquire(blocking=False):
-            return
+    def _read_ahead(self) -> None:
+        call = self.call
+        while True:
+            lead = max(call.read_ahead, MOST_RESULTS_HELD if self._packs_ahead else 0)
+            count = lead - (call.packed - self._yielded)
+            if not (self._is_a_batch(count) and call.has_room and self._read(count)):
+                break
+            if not self._packs_ahead:
+                break
+            self._client.connection.yield_to_loop()
+        if call.packed > call.submitted and not call.unfinished:
+            with self._client.lock:  # No result is on its way whose arrival would send them.
+                self._send_packed()
+            self._client.connection.flush()
+
+    def _read(self, most: int) -> bool:
+        """False if another thread or coroutine is at it."""
+        if not self._reading.acquire(blocking=False):
+            return False
         try:
-            if not self.call.submit(self._source, most):
+            if not self.call.pack(self._source, most):
                 self.call.close()
         except Exception as error:
             self._source_error = error  # Raised after the results of the items before it.
             self.call.close()
         finally:
-            self._feeding.release()
-            with self._client.lock:  # Results may have come meanwhile.
+            self._reading.release()
+            with self._client.lock:
                 self.on_progress()
         self._client.connection.flush()
+        return True
 
-    def _feed_unattended(self) -> None:
-        self._is_feeder_due = False
+    def _send_packed(self) -> None:
+        """Under the client's lock."""
+        call = self.call
+        if self._is_sending:  # Sending reports progress, which would call this again.
+            return
+        self._is_sending = True
         try:
-            if room := self._room(True):
-                self._feed(room)
-        except BaseException as error:  # Such as SystemExit, which is the reader's to meet.
-            self._source_error = error
-            self.call.close()
+            while call.packed > call.submitted and not call.is_closed:
+                if not self._is_a_batch(room := self._room()):
+                    break
+                call.send(room)
+        finally:
+            self._is_sending = False
 
     def _report(self, failed: FailedResult) -> Any:
         is_abortion = failed is self.call.abortion and not self._has_reported_abortion
@@ -195,5 +211,5 @@ class _Stream:
             raise error
         if self.call.abortion and not self._has_reported_abortion:
             self._has_reported_abortion = True
-            raise self.call.abortion.error_with({})  # Unread items must not look like their end.
+            raise self.call.abortion.error_with({})  # Or the loop would seem to have had all.
         raise StopIteration

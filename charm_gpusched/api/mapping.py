@@ -96,7 +96,7 @@ class _MapFuture(Future[list[Any]]):
         failures = [result for result in ordered if type(result) is FailedResult]
         if not failures:
             return ordered
-        # A job that cannot be loaded has no results to put failures among.
+        # A function or initializer that cannot be loaded raises, even under return_exceptions.
         fatal = abortion if abortion and not abortion.is_cancellation else None
         if self._return_exceptions and not fatal:
             return [r.error if type(r) is FailedResult else r for r in ordered]

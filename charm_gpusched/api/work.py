@@ -12,7 +12,7 @@ from ..core.options import JobOptions
 from ..core.resources import Request
 from ..core.text import printable
 from ..runner.execution import CallStyle, Program
-from ..runner.serialize import Packed, pack, parts_of
+from ..runner.serialize import INLINE_BYTES, Packed, pack, parts_of
 from ..store.checkpoint import Checkpoint
 from .client import Client
 from .options import Options, check_keywords, declaration, name_of, resolve
@@ -49,7 +49,7 @@ class Work:
         return cls(client, function, style, options, packed, setup, fingerprint(setup))
 
     @property
-    def is_light(self) -> bool:
+    def is_small(self) -> bool:
         """Whether it holds neither large nor shared data."""
         return isinstance(self.packed, bytes) and not isinstance(self.packed_setup, Packed)
 
@@ -62,7 +62,7 @@ class Work:
         options = self.options
         return (
             self.style == "apply"
-            and isinstance(self.packed, bytes)
+            and (isinstance(self.packed, bytes) or self.packed.size <= INLINE_BYTES)
             and not (options.checkpoint or options.ncores)
         )
 

@@ -52,5 +52,11 @@ class Exit(NamedTuple):
     code: int
 
 
+class Exiting(NamedTuple):
+    """From the scheduler to every PE: the program is about to end."""
+
+    code: int
+
+
 class Quit(NamedTuple):
     """From an agent to its host's PEs, when the scheduler cannot be reached."""

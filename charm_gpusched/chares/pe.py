@@ -12,13 +12,15 @@ from ..runner.loop import Loop
 from ..runner.script import Script
 from . import libcharm, watchdog
 from .agent import Agent
-from .messages import AskSurvey, Bind, Bound, Quit, Surveyed
+from .messages import AskSurvey, Bind, Bound, Exiting, Quit, Surveyed
 from .pe_connection import PeConnection
 from .router import SCHEDULER_PE, Router
 from .runtime import Runtime, guarded
 from .storage import Storage
 from .transport import Transport
 from .worker import Worker
+
+_DORMANT_PERIOD = 0.05
 
 
 class Pe:
@@ -38,7 +40,9 @@ class Pe:
         self._globals: dict[tuple[str, str], object] = {}
         self._waking = threading.Lock()
         self.router.on({AskSurvey: self._on_ask_survey, Bind: self._on_bind})
-        self.router.on({Quit: lambda _: os._exit(1)})
+        self.router.on({Quit: lambda _: os._exit(1), Exiting: lambda _: None})
+        # An idle PE keeps the GIL. Any callback lets go of it, for a thread that may use the pool.
+        libcharm.call_every(_DORMANT_PERIOD, guarded(lambda: None))
 
     def wake_up(self) -> None:
         with self._waking:
@@ -55,7 +59,7 @@ class Pe:
     def note_globals(self, module: str, values: dict[str, object]) -> None:
         """What `updateGlobals` has given this PE, which its runners should have too."""
         for name, value in values.items():
-            self._globals[module, name] = value  # First, in case the loop is binding just now.
+            self._globals[module, name] = value  # First, so that a worker made just now finds it.
             if self._worker:
                 self._worker.update_global(module, name, value)
 

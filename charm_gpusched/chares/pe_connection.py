@@ -9,7 +9,7 @@ from ..core.messages import Abort, Answer, Deliver, Fail
 from ..runner.blobs import Blob, BlobId, Buffer
 from ..runner.loop import Loop
 from . import coroutines, inline, libcharm
-from .messages import Connect
+from .messages import Connect, Exiting
 from .router import SCHEDULER_PE, Router
 from .runtime import Runtime
 from .storage import Free, Local, Storage
@@ -28,8 +28,9 @@ class PeConnection(Connection):
         self._storage = storage
         self._receive = receive
         self._workers: list[int] = []
+        self._threads = _WaitingThreads()
         router.on(dict.fromkeys((Refusal, Deliver, Fail, Abort, Answer, Status), receive))
-        router.on({Welcome: self._on_welcome})
+        router.on({Welcome: self._on_welcome, Exiting: self._threads.end_all})
         self.send(Connect())
 
     def send(self, message: object) -> None:
@@ -65,20 +66,20 @@ class PeConnection(Connection):
                 "A thread that a task with @coro or isolate=False has started cannot wait for the "
                 "pool, which may need that task's GPU. Wait in the task itself, which lends it."
             )
-        return ThreadWaiter()
+        return _UsersThreadWaiter(self._threads)
 
     def flush(self) -> None:
         self._runtime.flush()
 
     def yield_to_loop(self) -> None:
         runtime = self._runtime
-        if time.monotonic() - runtime.main_was_here > _YIELD_AFTER and coroutines.in_coroutine():
+        if time.monotonic() - runtime.last_main_turn > _YIELD_AFTER and coroutines.in_coroutine():
             coroutine = coroutines.current()
             runtime.call_on_main(lambda: coroutines.resume(coroutine))
             coroutines.pause()
 
     def note_busy(self, is_busy: bool) -> None:
-        """Charm++ does not count the pool's messages, so one stands for all of them."""
+        """Quiescence detection cannot see the pool's work, so it hears of a message in flight."""
         if is_busy:
             libcharm.hold_quiescence(True)
         else:  # Only after the coroutines that were waiting have gone on.
@@ -91,6 +92,37 @@ class PeConnection(Connection):
     def _on_welcome(self, welcome: Welcome) -> None:
         self._workers = [pe for host in welcome.cluster.hosts for pe in host.worker_pes]
         self._receive(welcome)
+
+
+class _WaitingThreads:
+    """Charm++ cannot exit while main() is joining a thread that waits for the pool."""
+
+    def __init__(self) -> None:
+        self.waiters: set[Waiter] = set()
+        self.exit_code: int | None = None
+
+    def end_all(self, exiting: Exiting) -> None:
+        self.exit_code = exiting.code
+        for waiter in list(self.waiters):
+            waiter.wake()
+
+
+class _UsersThreadWaiter(ThreadWaiter):
+    def __init__(self, threads: _WaitingThreads) -> None:
+        super().__init__()
+        self._threads = threads
+
+    def __enter__(self) -> Waiter:
+        self._threads.waiters.add(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._threads.waiters.remove(self)
+
+    def sleep(self, seconds: float | None) -> None:
+        if self._threads.exit_code is not None:
+            raise SystemExit(self._threads.exit_code)
+        super().sleep(seconds)
 
 
 class _CoroutineWaiter(Waiter):

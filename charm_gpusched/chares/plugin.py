@@ -7,7 +7,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import charm4py
 from charm4py import Chare, Group, charm
@@ -67,6 +67,7 @@ class _Plugin:
         self._must_unfreeze = must_unfreeze
         self._client: Client | None = None
         self._connecting = threading.Lock()
+        self._pid = os.getpid()
         default.provide(self._get_client)
         stock_pool.extend_waits(pe)
         self._hook_creation()
@@ -75,6 +76,8 @@ class _Plugin:
         charm.handleGeneralError = self._report_uncaught
 
     def _get_client(self) -> Client:
+        if os.getpid() != self._pid:
+            raise ConfigError("A forked child cannot use the pool. Call it from the parent.")
         if self._client is None:
             if charm.options.profiling:
                 raise ConfigError(
@@ -122,14 +125,21 @@ class _Plugin:
 
         remote.updateGlobals = update_globals
 
-    def _exit(self, exit_code: int = 0) -> NoReturn:
+    def _exit(self, exit_code: int = 0) -> None:
         """Once the pool is in use, the scheduler ends the program, after its runners."""
-        if self._pe.is_awake:
+        pe = self._pe
+        if not pe.is_awake:
+            type(charm).exit(charm, exit_code)
+        elif coroutines.on_main_thread() and pe.runtime.main_is_in_loop:
+            # A signal handler has interrupted the loop, which must go on to carry out the exit.
+            pe.router.send(SCHEDULER_PE, Exit(exit_code))
+            return
+        else:
             if self._client:
                 self._client.finish_saving()
-            self._pe.router.send(SCHEDULER_PE, Exit(exit_code))
-        else:
-            type(charm).exit(charm, exit_code)
+            pe.router.send(SCHEDULER_PE, Exit(exit_code))
+            if not coroutines.on_main_thread():
+                raise SystemExit(exit_code)
         coroutines.park_for_ever()
 
     def _leave(self, code: int) -> None:

@@ -10,6 +10,7 @@ call it while the main thread runs Python code, just as that code itself could.
 
 import heapq
 import os
+import sys
 import threading
 import time
 import traceback
@@ -28,6 +29,8 @@ _LONGEST_SLEEP_WITHOUT_SOCKET = 0.001
 _BUSY_PERIOD = 0.005
 """How often the loop turns on a PE that users' messages never leave idle."""
 _STANDBY_AFTER = 0.03
+_SWITCH_INTERVAL = 0.0002
+"""After each system call the standby thread waits this long for the GIL. Python's own is 5 ms."""
 
 
 class Runtime:
@@ -38,12 +41,12 @@ class Runtime:
         self._longest_sleep = (
             _LONGEST_SLEEP if transport.datagrams else _LONGEST_SLEEP_WITHOUT_SOCKET
         )
-        self._turning = threading.Lock()
+        self._loop_lock = threading.Lock()
         """Held by the thread that turns the loop. It owns the state of all that runs there."""
         self._for_main: deque[Callback] = deque()
         self._main_id = threading.main_thread().ident
-        self._main_is_here = False
-        self.main_was_here = time.monotonic()
+        self.main_is_in_loop = False
+        self.last_main_turn = time.monotonic()
         self._may_sleep = False
         self._charm_timers: list[float] = []
 
@@ -65,12 +68,14 @@ class Runtime:
 
     def flush(self) -> None:
         """Send now, rather than at the next turn. Other threads have woken the loop already."""
-        # Not on a user's thread: a child started there would be killed when that thread ends.
-        if threading.get_ident() == self._main_id and self._turning.acquire(blocking=False):
+        # Not on a user's thread: PR_SET_PDEATHSIG would kill a runner when that thread ends.
+        if threading.get_ident() == self._main_id and self._loop_lock.acquire(blocking=False):
+            self.main_is_in_loop = True
             try:
                 self._loop.run_soon_callbacks()
             finally:
-                self._turning.release()
+                self.main_is_in_loop = False
+                self._loop_lock.release()
 
     def _on_begin_idle(self) -> None:
         self._may_sleep = False
@@ -89,7 +94,7 @@ class Runtime:
             self._sleep_on_main()
 
     def _on_period(self) -> None:
-        if time.monotonic() - self.main_was_here > _BUSY_PERIOD:
+        if time.monotonic() - self.last_main_turn > _BUSY_PERIOD:
             self._turn_on_main(0)
 
     def _sleep_on_main(self) -> None:
@@ -103,19 +108,19 @@ class Runtime:
             libcharm.fire_timers()
 
     def _turn_on_main(self, sleep: float) -> None:
-        self._main_is_here = True
-        if not self._turning.acquire(blocking=False):
+        self.main_is_in_loop = True
+        if not self._loop_lock.acquire(blocking=False):
             self._loop.wake()
-            self._turning.acquire()
+            self._loop_lock.acquire()
             sleep = 0  # The standby thread may have put users' messages into Charm++'s queue.
         try:
             self._turn(0 if self._for_main else sleep)
         finally:
-            self._turning.release()
-            self.main_was_here = time.monotonic()
-            self._main_is_here = False
+            self._loop_lock.release()
+            self.last_main_turn = time.monotonic()
+            self.main_is_in_loop = False
         for _ in range(len(self._for_main)):
-            if self._for_main:  # A callback may not return before a nested scheduler has run more.
+            if self._for_main:  # An exit inside a callback starts a scheduler that runs the rest.
                 self._for_main.popleft()()
 
     def _turn(self, sleep: float) -> None:
@@ -130,15 +135,25 @@ class Runtime:
         try:
             while True:
                 time.sleep(_STANDBY_AFTER)
-                while not self._main_is_here and (
-                    time.monotonic() - self.main_was_here > _STANDBY_AFTER
-                ):
-                    with self._turning:
-                        libcharm.drive_network()
-                        self._turn(self._longest_sleep)
+                if self._main_is_away():
+                    self._take_over()
         except BaseException:
             traceback.print_exc()
             os._exit(1)  # The pool itself has failed, and cannot be trusted to end the program.
+
+    def _main_is_away(self) -> bool:
+        return not self.main_is_in_loop and time.monotonic() - self.last_main_turn > _STANDBY_AFTER
+
+    def _take_over(self) -> None:
+        users_interval = sys.getswitchinterval()
+        sys.setswitchinterval(min(users_interval, _SWITCH_INTERVAL))
+        ours = sys.getswitchinterval()
+        while self._main_is_away():
+            with self._loop_lock:
+                libcharm.drive_network()
+                self._turn(self._longest_sleep)
+        if sys.getswitchinterval() == ours:
+            sys.setswitchinterval(users_interval)
 
     def _note_charm_timers(self) -> None:
         """So that sleeping does not make `charm.sleep` late."""

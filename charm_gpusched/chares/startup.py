@@ -15,7 +15,7 @@ from ..runner.loop import Loop
 from ..runner.script import Script
 from ..store.runs import new_run_id
 from ..store.settings import settle_settings
-from .messages import AskSurvey, Bind, Bound, Connect, Exit, Peer, Surveyed
+from .messages import AskSurvey, Bind, Bound, Connect, Exit, Exiting, Peer, Surveyed
 from .router import SCHEDULER_PE, Router
 from .scheduler import JOBS_PER_PE, Scheduler
 
@@ -100,6 +100,8 @@ class ConstantWorkersPerHostPoolScheduler(Chare):  # type: ignore[misc]
         if self._is_exiting:
             return
         self._is_exiting = True
+        for pe in range(charm.numPes()) if self._has_started else ():
+            self._router.send(pe, Exiting(request.code))
         if self._scheduler:
             self._scheduler.shut_down(lambda: self._leave(request.code))
         else:

@@ -1,4 +1,4 @@
-"""The plugin's face: teaches `charm.pool`, `charm.iwait` and `charm.waitQD` about this pool."""
+"""Teaches `charm.pool`, `charm.iwait` and `charm.waitQD` about this pool."""
 
 import contextlib
 import copy

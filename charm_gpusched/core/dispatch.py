@@ -80,7 +80,7 @@ class Dispatcher:
         if queue is None or runner.gang or runner.state is RunnerState.STOPPING:
             return
         job, held = queue.job, len(runner.tasks)
-        depth = batching.depth(job, queue.tasks[queue.first_index].size if queue.tasks else 1)
+        depth = batching.depth(job, next(iter(queue.tasks.values())).size if queue.tasks else 1)
         low = 2 * depth // 3
         left = (job.spec.maxtasksperchild or 1 << 62) - runner.tasks_run - held
         if held > 4 * depth:
@@ -138,7 +138,7 @@ class Dispatcher:
                         self._start(queue, grants, now)
                         return True
                     stuck[queue] = is_front and not queue.runners and not self._reserve(queue, now)
-                is_front &= stuck[queue]
+                is_front &= stuck[queue]  # Of a job's queues, the first servable one may reserve.
         return False
 
     def _find_room(self, queue: TaskQueue, now: float) -> list[Grant] | None:
@@ -170,7 +170,7 @@ class Dispatcher:
         ledgers, held = self._ledgers, self._reservation
         is_senior = held is None or _seniority(queue) < _seniority(held.queue)
         if held and not is_senior and held.queue is not queue and len(queue.job.waiting) == 1:
-            return True  # Nothing depends on the answer until it has waited longest.
+            return True  # Whether it is unservable can wait until it is the oldest.
         request, hints = queue.demand.request, self.hints_for(queue, now)
         anywhere = place(ledgers.when_idle, request, hints)
         if anywhere is None:
@@ -218,8 +218,10 @@ class Dispatcher:
                     self._runners.recall(runner)
 
     def _admits(self, runner: Runner) -> bool:
-        declares_memory = bool(runner.grant.gpu_bytes)
-        return all(self._health.gpus[name].admits(declares_memory) for name in runner.place.devices)
+        for name in runner.place.devices:
+            if not self._health.gpus[name].admits(runner.grant.gpu_bytes > 0):
+                return False
+        return True
 
     def _may_stay(self, runner: Runner, queue: TaskQueue, now: float) -> bool:
         """Whether a runner takes more tasks from its queue, or makes way."""

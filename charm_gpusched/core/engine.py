@@ -109,7 +109,7 @@ class Engine:
         self._revision_of_last_pass = None  # A wait for GPU memory may have run out.
 
     def _on_shutdown(self, *_: object) -> None:
-        """Callers are not told: their coroutines must not wake while the program exits."""
+        """Callers get no outcome: their code must not go on while the program exits."""
         self._is_shut_down = True
         for job in list(self._jobs):
             self._jobs.abort(job, m.Failure(m.Cause.CANCELLED, "shutdown"), tell_caller=False)

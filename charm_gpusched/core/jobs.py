@@ -31,8 +31,10 @@ class Jobs:
         self.revision = 0
         """Goes up with each change that may let a task start."""
         self.ended = 0
-        self.counts: Counter[str] = Counter()
-        """Of the whole run: done, restored, failed, cancelled, retries, and the tasks left."""
+        self.counts = dict.fromkeys(
+            ("done", "restored", "failed", "cancelled", "retries", "left"), 0
+        )
+        """Of the whole run's tasks."""
         self._workers = workers
         self._out = out
         self._jobs: dict[int, Job] = {}
@@ -69,7 +71,8 @@ class Jobs:
         self._count_submitted(job, tasks)
         job.done += tasks
         job.restored += tasks
-        self.counts.update(restored=tasks, left=-tasks)
+        self.counts["restored"] += tasks
+        self.counts["left"] -= tasks
 
     def add_failed(self, job: Job, index: int, failure: Failure) -> None:
         self._count_submitted(job, 1)
@@ -82,8 +85,9 @@ class Jobs:
     # To runners and back.
 
     def take(self, queue: TaskQueue, count: int, now: float) -> list[Task]:
-        tasks = [queue.tasks.popitem(False)[1] for _ in range(count)]
-        for task in tasks:
+        tasks = []
+        for _ in range(count):
+            tasks.append(task := queue.tasks.popitem(False)[1])
             transition(task, TaskState.ASSIGNED)
         if not queue.tasks:
             self._tidy(queue, now)
@@ -143,7 +147,8 @@ class Jobs:
 
     def note_duration(self, job: Job, seconds: float) -> None:
         """Believe a slower time at once and a faster one by halves: large batches are the risk."""
-        job.task_seconds = max(seconds, ((job.task_seconds or 0) + seconds) / 2)
+        earlier = job.task_seconds or 0
+        job.task_seconds = seconds if seconds > earlier else (earlier + seconds) / 2
 
     def say_once(self, job: Job, topic: str, notice: str) -> None:
         if topic not in job.said:
@@ -176,7 +181,8 @@ class Jobs:
             if not job.closed:
                 job.read_ahead = batching.read_ahead(job, self._workers)
             self._out.for_callers.append(Deliver(job.id, indices, wanted, place, job.read_ahead))
-            self._remove_if_over(job)
+            if not job.tasks:
+                self._remove_if_over(job)
 
     def fail(self, job: Job, task: Task, failure: Failure, now: float) -> None:
         """End a task, queued or not, with a failure or a cancellation."""

@@ -21,18 +21,21 @@ def place(
 
     With `like`, the hosts and cards that are freest in that other ledger are tried first.
     """
-    if isinstance(request, Resources) and like is None:
+    if isinstance(request, Resources):
+        for other in sorted(like.candidates(request), key=_fullness) if like else ():
+            account = ledger.hosts[other.host.name]
+            if isinstance(grant := ledger.fit(account, request, hints, _free_cards(other)), Grant):
+                return [grant]
         for account in ledger.candidates(request):
             if isinstance(grant := ledger.fit(account, request, hints), Grant):
                 return [grant]
         return None
-    group = request if isinstance(request, PlacementGroup) else PlacementGroup([request])
-    search = _Search(ledger, group, hints, like or ledger)
-    if group.strategy.endswith("PACK"):
+    search = _Search(ledger, request, hints, like or ledger)
+    if request.strategy.endswith("PACK"):
         for account in search.hosts:
             if grants := search.run([account]):
                 return grants
-    return None if group.strategy == "STRICT_PACK" else search.run(search.hosts)
+    return None if request.strategy == "STRICT_PACK" else search.run(search.hosts)
 
 
 class _Search:
@@ -47,7 +50,7 @@ class _Search:
         self._like = like
         self._ranks = sorted(range(len(group.bundles)), key=lambda r: _ease(group.bundles[r]))
         self._booked: list[Grant] = []
-        by_room = sorted(like.hosts.values(), key=lambda h: (-h.free_share, -h.free_cpu_units))
+        by_room = sorted(like.hosts.values(), key=_fullness)
         self.hosts = [ledger.hosts[account.host.name] for account in by_room]
 
     def run(self, hosts: Sequence[HostAccount]) -> list[Grant] | None:
@@ -78,9 +81,17 @@ class _Search:
             name = account.host.name
             if self._group.strategy == "STRICT_SPREAD" and used[name]:
                 return
-            free = [card.device.id for card in self._like.hosts[name].cards if card.free_share > 0]
+            free = _free_cards(self._like.hosts[name])
             if isinstance(grant := self._ledger.fit(account, bundle, self._hints, free), Grant):
                 yield grant
+
+
+def _fullness(account: HostAccount) -> tuple[int, int]:
+    return -account.free_share, -account.free_cpu_units
+
+
+def _free_cards(account: HostAccount) -> list[str]:
+    return [card.device.id for card in account.cards if card.free_share > 0]
 
 
 def _ease(bundle: Resources) -> tuple[float, ...]:

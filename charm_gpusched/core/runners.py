@@ -64,8 +64,9 @@ class Runner:
     """False from its start, or from returning tasks, until it next ends one."""
     stop_reason: str = ""
     blockers: set[Runner] = field(default_factory=set)
+    """While it is pending: the runners that must exit first."""
     held_commands: list[RunnerCommand] = field(default_factory=list)
-    """While it is pending: whom it waits for, and what it will be sent then."""
+    """What its worker will be sent then."""
 
     def __repr__(self) -> str:
         return f"runner {self.id} on {self.place}"
@@ -332,7 +333,7 @@ class Runners:
 
     def _take(self, runner: Runner, indices: Sequence[int]) -> list[Task]:
         had_backlog = len(runner.tasks) > 1
-        tasks = [runner.tasks.pop(index) for index in indices]
+        tasks = list(map(runner.tasks.pop, indices))
         if had_backlog and len(runner.tasks) <= 1 and runner.queue:
             self.with_backlog.discard(runner.queue, runner)
         return tasks

@@ -95,6 +95,7 @@ class Executor:
 
     def forget(self, blob: BlobId) -> None:
         self._shared.pop(blob, None)
+        self._own_function = None
         if blob in self._used_by_function:
             self._function = _Function(_freed)
 
@@ -102,7 +103,8 @@ class Executor:
         if item.function is None:
             return self._function
         if self._own_function is None or self._own_function[0] != item.function:
-            self._own_function = item.function, self._open_function(item.function, Cause.ERROR)
+            opened = self._open_function(Parcel(item.function, item.shared), Cause.ERROR)
+            self._own_function = item.function, opened
         return self._own_function[1]
 
     def _open_function(self, payload: Payload, cause: Cause) -> _Function | Failure:

@@ -233,3 +233,57 @@ def test_a_thousand_open_calls_print_one_progress_line(local):
     local.write("release", "")
     assert shown(program.wait(check=True)) == [True, True]
     assert not re.search(r"(abs|hold): \d+/1 done", program.output)
+
+
+ENDINGS = {
+    "a signal handler": """
+        signal.signal(signal.SIGALRM, lambda *_: charm.exit(3))
+        future = pool.map_async(hold, "ab")
+        until(lambda: list(Path().glob("started.*")), charm.sleep)
+        signal.setitimer(signal.ITIMER_REAL, 0.1)
+        future.get()
+    """,
+    "a chare, while main joins a thread": """
+        Chare(Ender, onPE=1).end_soon()
+        charm.sleep(0.1)
+        with ThreadPoolExecutor(1) as threads:
+            threads.submit(pool.map, hold, "ab").result()
+    """,
+    "a thread that is the first to use the pool": """
+        def work():
+            time.sleep(0.1)  # By then the PE is idle.
+            pool.map(abs, [1])
+            charm.exit(3)
+
+        threading.Thread(target=work).start()
+        charm.Future().get()
+    """,
+}
+
+
+@pytest.mark.parametrize("ender", ENDINGS)
+def test_the_program_can_be_ended_by(local, ender):
+    top = """
+        import signal, threading
+        from concurrent.futures import ThreadPoolExecutor
+
+        class Ender(Chare):
+            @coro
+            def end_soon(self):
+                until(lambda: list(Path().glob("started.*")), charm.sleep)
+                charm.exit(3)
+    """
+    program = local.run(app(ENDINGS[ender], top), 3, check=False)
+    assert program.returncode == 3 and "Time in tasks" in program.output, program.output
+
+
+def test_a_forked_child_is_refused_and_harms_nothing(local):
+    body = """
+        pool.size
+        if not (child := os.fork()):
+            with raises(ConfigError, "forked child"):
+                pool.map(abs, [1])
+            os._exit(0)
+        show([os.waitpid(child, 0)[1], pool.map(abs, [-1])])
+    """
+    assert shown(local.run(app(body), 2)) == [[0, [1]]]

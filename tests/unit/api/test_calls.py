@@ -144,6 +144,15 @@ def test_partials_of_one_function_join_one_job(pool, connection):
     assert jobs_opened(connection) == 1
 
 
+def test_partials_that_hold_shared_values_join_one_job_and_let_go_of_them(pool, connection):
+    hold_all(connection)
+    futures = [pool.apply_async(partial(sum, pool.put([n, 1]))) for n in range(20)]
+    release_all(connection)
+    assert [future.get() for future in futures] == list(range(1, 21))
+    assert jobs_opened(connection) == 1
+    wait_until(lambda: not connection.kept)
+
+
 @pytest.mark.parametrize("position", [0, 1])
 def test_a_function_that_cannot_be_loaded_fails_only_its_own_call(pool, connection, position):
     hold_all(connection)

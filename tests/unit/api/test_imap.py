@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from charm_gpusched import Resources
-from charm_gpusched.api import iterator
+from charm_gpusched.api import call, iterator
 from charm_gpusched.core import messages as m
 from support.conditions import wait_until
 
@@ -14,12 +14,8 @@ def submitted(connection):
     return sum(len(sent.indices) for sent in connection.sent if isinstance(sent, m.Submitted))
 
 
-def come_to_rest(pool, connection):
-    def is_at_rest():
-        pool._client().feeder.wait()
-        return not connection.is_busy and len(connection.ran) == submitted(connection)
-
-    wait_until(lambda: is_at_rest() and is_at_rest())
+def come_to_rest(connection):
+    wait_until(lambda: not connection.is_busy and len(connection.ran) == submitted(connection))
 
 
 @pytest.mark.parametrize("items", [range(300), list(range(300))])
@@ -32,7 +28,7 @@ def test_a_list_or_range_runs_while_nobody_reads(pool, connection, items):
 def test_a_generator_is_read_only_by_the_caller(pool, connection):
     readers = set()
     results = pool.imap(abs, (readers.add(threading.current_thread()) or n for n in range(300)))
-    come_to_rest(pool, connection)
+    come_to_rest(connection)
     assert submitted(connection) < 30
     assert list(results) == list(range(300)) and readers == {threading.current_thread()}
 
@@ -44,7 +40,7 @@ def test_it_runs_ahead_only_within_its_bounds(pool, connection, monkeypatch, bou
     monkeypatch.setattr(iterator, bound, value)
     results = pool.imap(lambda _: bytes(1000), range(1000))
     wait_until(lambda: len(connection.ran) > 90)
-    come_to_rest(pool, connection)
+    come_to_rest(connection)
     assert submitted(connection) <= 105
     assert sum(1 for _ in results) == 1000
 
@@ -66,14 +62,49 @@ def test_several_threads_may_read_it(pool):
 
 def test_a_failure_carries_the_results_behind_it(pool, connection):
     results = pool.imap(lambda n: 1 / n, [0, 1, 2])
-    come_to_rest(pool, connection)
+    come_to_rest(connection)
     with pytest.raises(ZeroDivisionError) as caught:
         next(results)
     assert caught.value.partial_results == {1: 1, 2: 0.5} and list(results) == [1, 0.5]
 
 
-def test_an_error_met_while_nobody_reads_is_raised_in_its_place(pool):
+def test_an_error_met_in_packing_ahead_is_raised_in_its_place(pool):
     results = pool.imap(abs, range(100), resources=lambda n: Resources() if n < 60 else 1 / 0)
     assert list(itertools.islice(results, 60)) == list(range(60))
     with pytest.raises(ZeroDivisionError):
         next(results)
+
+
+def test_only_the_reader_touches_the_items(pool, connection):
+    """It may change them between two results, or need its own thread for `resources`."""
+    threads = set()
+
+    class Item:
+        def __reduce__(self):
+            threads.add(threading.current_thread())
+            return int, ()
+
+    def resources(_):
+        threads.add(threading.current_thread())
+        return Resources()
+
+    results = pool.imap(abs, [Item()] * 300, resources=resources)
+    wait_until(lambda: len(connection.ran) == 300)
+    assert list(results) == [0] * 300 and threads == {threading.current_thread()}
+
+
+def test_items_that_share_a_modest_object_are_packed_within_the_bound(
+    pool, connection, monkeypatch
+):
+    monkeypatch.setattr(call, "_MOST_BYTES_OUT", 10**6)
+    connection.holds = lambda *_: True
+    results = pool.imap(len, [bytes(50_000)] * 200)
+    assert results._stream.call.packed <= 21
+    connection.holds = lambda *_: False
+    assert list(results) == [50_000] * 200
+
+
+def test_a_finished_one_keeps_no_handle(pool, connection):
+    results = pool.imap(len, [pool.put(bytes(100_000))])
+    assert list(results) == [100_000]
+    wait_until(lambda: not connection.kept)
