@@ -4,6 +4,8 @@ Names are imported on first use, so the command line, `connect` and `context` ne
 """
 
 import importlib
+import os
+import sys
 from typing import TYPE_CHECKING, Any
 
 from . import _startup
@@ -66,8 +68,14 @@ _HOMES = {
     ".store.settings": ("configure",),
 }
 
+_NAMES = __all__
+del globals()["__all__"]  # Worked out on demand: in a plain program, `import *` leaves Charm++ out.
+
 
 def __getattr__(name: str) -> Any:
+    if name == "__all__":
+        has_charm = "charm4py" in sys.modules or "NETSTART" in os.environ
+        return [n for n in _NAMES if has_charm or n not in _HOMES[".chares.startup"]]
     for home, names in _HOMES.items():
         if name in names:
             globals()[name] = getattr(importlib.import_module(home, __name__), name)
@@ -76,7 +84,7 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return _NAMES
 
 
 _startup.install()

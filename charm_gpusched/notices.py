@@ -1,13 +1,15 @@
 """The pool's own lines in the program's output."""
 
+import contextlib
 import sys
 
 
 def write(text: str, is_error: bool) -> None:
     """To whatever the program has made its standard output or error."""
     if stream := sys.stderr if is_error else sys.stdout:
-        stream.write(text)
-        stream.flush()
+        with contextlib.suppress(OSError, ValueError):  # The program may have closed it.
+            stream.write(text)
+            stream.flush()
 
 
 def notice(text: str) -> str:

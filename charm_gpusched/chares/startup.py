@@ -13,7 +13,7 @@ from ..core.text import printable
 from ..runner.loop import Loop
 from ..store.runs import new_run_id
 from ..store.settings import settle_settings
-from .messages import JOBS_PER_PE, AskSurvey, Bind, Bound, Connect, Exit, Peer, Surveyed
+from .messages import JOBS_PER_PE, AskSurvey, Bind, Bound, Connect, Exit, Exiting, Peer, Surveyed
 from .router import SCHEDULER_PE, Router
 from .scheduler import Scheduler
 
@@ -106,6 +106,8 @@ class ConstantWorkersPerHostPoolScheduler(Chare):  # type: ignore[misc]
         if self._is_exiting:
             return
         self._is_exiting = True
+        for pe in range(charm.numPes()) if self._has_started else ():
+            self._router.send(pe, Exiting(request.code))
         if self._scheduler:
             self._scheduler.shut_down(lambda: self._leave(request.code))
         else:

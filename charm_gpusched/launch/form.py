@@ -7,8 +7,7 @@ from collections.abc import Iterator, Sequence
 from importlib.machinery import PathFinder
 from pathlib import Path
 
-from ..store.definitions import _is_installed as is_installed
-from ..store.definitions import is_standard
+from ..store.definitions import is_installed, is_standard
 
 _MOST_FILES = 500
 

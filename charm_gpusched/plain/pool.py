@@ -68,7 +68,7 @@ class Pool(BasePool):
         self._is_closed = False
         # Not at once: a finalizer may run on any thread, in the middle of anything.
         close = functools.partial(_close, client, applier)
-        self._finalizer = weakref.finalize(self, client.feeder.submit, close)
+        self._finalizer = weakref.finalize(self, client.writer.submit, close)
         self._finalizer.atexit = False
 
     def close(self) -> None:

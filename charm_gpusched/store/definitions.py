@@ -19,12 +19,12 @@ _CALL_FLAGS = (
 )
 
 
-def _is_installed(file: str) -> bool:
+def is_installed(file: str) -> bool:
     return not {"site-packages", "dist-packages"}.isdisjoint(file.split(os.sep))
 
 
 def is_standard(file: str) -> bool:
-    return file.startswith((_STANDARD_LIBRARY, "<frozen ")) and not _is_installed(file)
+    return file.startswith((_STANDARD_LIBRARY, "<frozen ")) and not is_installed(file)
 
 
 def is_library(cls: type) -> bool:
@@ -33,7 +33,7 @@ def is_library(cls: type) -> bool:
     if cls.__module__ == "__main__":
         return False
     if file := getattr(module, "__file__", None):
-        return _is_installed(file) or is_standard(file)
+        return is_installed(file) or is_standard(file)
     immutable_type = 1 << 8  # Only classes written in C have this flag.
     return cls.__module__ in sys.stdlib_module_names or bool(cls.__flags__ & immutable_type)
 

@@ -72,14 +72,18 @@ def test_it_takes_over_nothing_and_prints_no_banner(local):
         assert len(os.listdir("/proc/self/fd")) == descriptors
         sys.exit(7)
     """
-    program = run(local, body, check=False, env={"PYTHONUNBUFFERED": 1})
+    program = run(local, body, check=False)
     assert program.output == f"top level\n[1.0 {local.hosts[0]}:0] from a task 1\nafter the call\n"
     assert program.returncode == 7
 
 
 def test_its_socket_is_the_owners_alone_and_gone_once_connected(local, tmp_path):
-    local.write("slow/sitecustomize.py", "import os, sys, time\n"
-        "while 'launcher' in sys.orig_argv[-1] and not os.path.exists('go'): time.sleep(0.02)")  # fmt: skip
+    held_back = """
+        import os, sys, time
+        while 'launcher' in sys.orig_argv[-1] and not os.path.exists('go'):
+            time.sleep(0.02)
+    """
+    local.write("slow/sitecustomize.py", held_back)
     env = {
         "TMPDIR": "/tmp",
         "PYTHONPATH": f"{local.directory}/slow:{local.environment['PYTHONPATH']}",

@@ -23,7 +23,7 @@ SPECIAL_METHODS = ("__iter__", "__next__", "__len__")
 
 
 def describe():
-    objects = {name: getattr(charm_gpusched, name) for name in charm_gpusched.__all__}
+    objects = {name: getattr(charm_gpusched, name) for name in dir(charm_gpusched)}
     objects["pool"] = type(objects["pool"])
     objects["connect()"] = inspect.signature(control.connect).return_annotation
     settings = _defaults(Settings)

@@ -142,6 +142,7 @@ class Machines:
     def start_plain(self, source: str, env: Environment = None, args: Sequence = ()) -> Program:
         """Start `source` as a plain script, whose `Pool()` has all the hosts."""
         self.write("app.py", source)
+        env = {"PYTHONUNBUFFERED": 1, **(env or {})}
         return self.spawn(*self._plain_command(), "app.py", *args, env=env)
 
     def cli(self, *args: object, env=None, host=None, timeout=60, check=True) -> Program:
