@@ -1,6 +1,7 @@
 """The manual's samples run, and its links lead somewhere."""
 
 import re
+import sys
 from pathlib import Path
 
 from support.apps import app
@@ -15,9 +16,17 @@ def samples(page, language):
 
 def test_the_readmes_program_on_two_hosts_of_two_gpus(two_hosts):
     two_hosts.driver.set(2)
-    (program,) = samples(ROOT / "README.md", "python")
+    program, _ = samples(ROOT / "README.md", "python")
     places = re.findall(r"'(host[ab])', \[(\d)\]", two_hosts.run(program, 6).output)
     assert sorted(places) == [(host, gpu) for host in ("hosta", "hostb") for gpu in "01"]
+
+
+def test_the_readmes_plain_program(local):
+    local.driver.set(2)
+    local.write("app.py", samples(ROOT / "README.md", "python")[1])
+    output = local.spawn(sys.executable, "app.py").wait(check=True).output
+    gpus = re.findall(r"', \[(\d)\]", output)
+    assert len(gpus) == 4 and set(gpus) == {"0", "1"}
 
 
 def test_the_samples_in_docs(local):
