@@ -2,6 +2,7 @@
 
 import importlib.util
 import re
+import shutil
 import socket
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -37,11 +38,12 @@ def command(pes: int, hosts: Collection[str]) -> list[str]:
     It writes a script that starts a PE into its working directory, and hands that to what it
     takes for mpiexec. With `cat` in that place, the script is the first thing that it prints.
     """
+    cat = shutil.which("cat") or "/bin/cat"  # Without one, charmrun would wait in silence.
     only_here = set(hosts) == {socket.gethostname()}
     return [
         *(str(find_binary()), f"+p{pes}", "++quiet", "++timeout", str(CONNECT_SECONDS)),
         *(("++useip", "127.0.0.1") if only_here else ()),
-        *("++mpiexec-no-n", "++remote-shell", "cat", "/bin/true"),
+        *("++mpiexec-no-n", "++remote-shell", cat, "/bin/true"),
     ]
 
 
