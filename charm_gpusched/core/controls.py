@@ -63,16 +63,16 @@ class Controls:
             self._health.drain(gpu)
             self._outcomes.clear_gpu(gpu, event.graceful)
 
-        def residents() -> list[Runner]:
+        def on_gpu() -> list[Runner]:
             return [runner for name in names for runner in self._runners.on_device(name)]
 
-        for runner in dict.fromkeys(residents()):
+        for runner in dict.fromkeys(on_gpu()):
             if runner.first_task and runner.state is not RunnerState.STOPPING:
                 self._say_pending(event, runner, runner.first_task.index)
         listing = ", ".join(names)
         self._out.notices.append(f"Draining {listing}.")
         message = f"Drained {listing}."
-        self._unanswered.append(_Unanswered(event.request, lambda: not residents(), message, gpus))
+        self._unanswered.append(_Unanswered(event.request, lambda: not on_gpu(), message, gpus))
 
     def _resume(self, event: Control) -> None:
         gpus = self._named_gpus(event.target)

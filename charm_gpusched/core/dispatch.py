@@ -104,7 +104,7 @@ class Dispatcher:
     def hints_for(self, queue: TaskQueue, now: float) -> RetryHints:
         """As many of a retry's hints as the GPUs that are usable now could ever meet."""
         request, hints = queue.demand
-        if queue.job.doubted:
+        if queue.job.cross_checks:
             hints = replace(hints, avoid=hints.avoid | queue.job.avoided_gpus)
         if hints is NO_HINTS:
             return hints
@@ -168,8 +168,8 @@ class Dispatcher:
     def _reserve(self, queue: TaskQueue, now: float) -> bool:
         """Reserve for this queue unless another has waited longer. False if that cannot help."""
         ledgers, held = self._ledgers, self._reservation
-        is_senior = held is None or _seniority(queue) < _seniority(held.queue)
-        if held and not is_senior and held.queue is not queue and len(queue.job.waiting) == 1:
+        goes_first = held is None or _priority(queue) < _priority(held.queue)
+        if held and not goes_first and held.queue is not queue and len(queue.job.waiting) == 1:
             return True  # Whether it is unservable can wait until it is the oldest.
         request, hints = queue.demand.request, self.hints_for(queue, now)
         anywhere = place(ledgers.when_idle, request, hints)
@@ -177,7 +177,7 @@ class Dispatcher:
             if held and held.queue is queue:
                 self._reservation = None
             return False
-        if is_senior:
+        if goes_first:
             grants = place(ledgers.when_idle, request, hints, like=ledgers.now) or anywhere
             self._reservation = Reservation(queue, grants, self._health.gpu_transitions)
             for host in dict.fromkeys(grant.host for grant in grants):
@@ -231,7 +231,7 @@ class Dispatcher:
             (queue.demand.hints.fresh_runner and runner.tasks_run)
             or not account.health.has_room_for(account.runners)
             or not self._admits(runner)
-            or (job.doubted and not job.avoided_gpus.isdisjoint(runner.place.devices))
+            or (job.cross_checks and not job.avoided_gpus.isdisjoint(runner.place.devices))
         ):
             return False
         for other in self._runners.resuming:
@@ -242,24 +242,26 @@ class Dispatcher:
             return False  # An earlier task of the same job waits.
         if turn < TURN or not self._jobs.waiting.has_others_than(job):
             return True
-        return not any(self._is_owed(rival, runner, turn) for rival in self._candidates(LOOK_AHEAD))
+        return not any(
+            self._should_yield_to(other, runner, turn) for other in self._candidates(LOOK_AHEAD)
+        )
 
-    def _is_owed(self, rival: Job, runner: Runner, turn: float) -> bool:
+    def _should_yield_to(self, other: Job, runner: Runner, turn: float) -> bool:
         """Whether a waiting job should have this runner's resources."""
         assert runner.queue is not None
         job, held = runner.queue.job, self._reservation
-        if rival is job:
+        if other is job:
             return False
-        is_starved = not rival.active or (
+        is_starved = not other.active or (
             held is not None
-            and held.queue.job is rival
+            and held.queue.job is other
             and any(grant.host == runner.grant.host for grant in held.grants)
         )
-        if rival.spec.setup == job.spec.setup:
-            return is_starved or rival.active < job.active
+        if other.spec.setup == job.spec.setup:
+            return is_starved or other.active < job.active
         # Another initializer means another runner: change seldom, and only if it helps.
-        return (is_starved or rival.active + 1 < job.active) and turn >= 5 * runner.warm_up_seconds
+        return (is_starved or other.active + 1 < job.active) and turn >= 5 * runner.warm_up_seconds
 
 
-def _seniority(queue: TaskQueue) -> tuple[int, float]:
+def _priority(queue: TaskQueue) -> tuple[int, float]:
     return -queue.job.spec.nesting, queue.unserved_since

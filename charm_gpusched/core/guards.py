@@ -44,12 +44,12 @@ class Guards:
 
     def on_gpu_observed(self, event: GpuObserved, _: float) -> None:
         gpu = self._health.gpus[event.device]
-        residents = self._runners.on_device(event.device)
-        self._health.observe_gpu(gpu, event.reading, pool_is_on_it=bool(residents))
+        on_gpu = self._runners.on_device(event.device)
+        self._health.observe_gpu(gpu, event.reading, pool_is_on_it=bool(on_gpu))
         if event.reading.fault:
             self._outcomes.quarantine(gpu, event.reading.fault)
         # Running tasks finish, but nothing new starts, and the card is left to its other users.
-        self._wind_down([r for r in residents if not gpu.admits(bool(r.grant.gpu_bytes))])
+        self._stop_feeding([r for r in on_gpu if not gpu.admits(bool(r.grant.gpu_bytes))])
 
     def on_memory_observed(self, event: MemoryObserved, now: float) -> None:
         self._health.observe_memory(event.host, event.reading)
@@ -57,7 +57,7 @@ class Guards:
             return
         runners = self._runners.on_host(event.host)
         if len(runners) > 1:
-            self._wind_down(runners)
+            self._stop_feeding(runners)
         last_eviction = self._health.hosts[event.host].last_eviction
         if not event.reading.critical or now - last_eviction < EVICTION_PAUSE:
             return
@@ -92,7 +92,7 @@ class Guards:
     def _is_being_served(self, request: Request) -> bool:
         return any(r.queue and r.queue.demand.request == request for r in self._runners)
 
-    def _wind_down(self, runners: list[Runner]) -> None:
+    def _stop_feeding(self, runners: list[Runner]) -> None:
         for runner in runners:
             if runner.state is RunnerState.IDLE:
                 self._runners.stop(runner, kill=False)

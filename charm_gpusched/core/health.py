@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 
 from .cluster import Cluster, Device
 from .messages import Commands
-from .readings import GpuReading, MemoryReading, Stranger
+from .readings import ForeignProcess, GpuReading, MemoryReading
 from .states import GpuState, transition
 from .text import format_size, printable
 
 LOCKING_POLICIES = ("no_own_process", "exclusive")
-STRIKES = 3
+FAULTS_TO_ACT_ON = 3
 """Failures in a row, of tasks that then succeed elsewhere, that quarantine a GPU."""
 
 TaskId = tuple[int, int]
@@ -32,7 +32,8 @@ class GpuHealth:
     errors_in_a_row: int = 0
     suspects: set[TaskId] = field(default_factory=set)
     """Tasks that have failed here, and are being tried again, since the last success here."""
-    strikes: int = 0
+    confirmed_faults: int = 0
+    """How many of those went on to succeed on another GPU."""
     busy_seconds: float = 0
 
     def __post_init__(self) -> None:
@@ -110,15 +111,15 @@ class Health:
 
     def resume(self, gpu: GpuHealth) -> None:
         gpu.fault = None
-        _forgive(gpu)
+        _clear_faults(gpu)
         self._move(gpu, _state_by_policy(gpu))
 
     def note_work(self, devices: Iterable[str], seconds: float, succeeded: bool) -> None:
         for name in devices:
             gpu = self.gpus[name]
             gpu.busy_seconds += seconds
-            if succeeded and (gpu.errors_in_a_row or gpu.suspects or gpu.strikes):
-                _forgive(gpu)
+            if succeeded and (gpu.errors_in_a_row or gpu.suspects or gpu.confirmed_faults):
+                _clear_faults(gpu)
 
     def note_error(self, gpu: GpuHealth) -> None:
         gpu.errors_in_a_row += 1
@@ -132,9 +133,9 @@ class Health:
 
     def note_success_elsewhere(self, gpu: GpuHealth, task: TaskId) -> bool:
         """Count it against this GPU if the task failed here. True once that has been enough."""
-        gpu.strikes += task in gpu.suspects
+        gpu.confirmed_faults += task in gpu.suspects
         gpu.suspects.discard(task)
-        return gpu.strikes >= STRIKES
+        return gpu.confirmed_faults >= FAULTS_TO_ACT_ON
 
     def observe_memory(self, host: str, reading: MemoryReading) -> None:
         self.revision += self.hosts[host].is_short and not reading.short
@@ -158,9 +159,9 @@ class Health:
             self._out.log.append({**entry, "reason": gpu.reason})
 
 
-def _forgive(gpu: GpuHealth) -> None:
+def _clear_faults(gpu: GpuHealth) -> None:
     gpu.suspects.clear()
-    gpu.strikes = gpu.errors_in_a_row = 0
+    gpu.confirmed_faults = gpu.errors_in_a_row = 0
 
 
 def _state_by_policy(gpu: GpuHealth) -> GpuState:
@@ -169,9 +170,9 @@ def _state_by_policy(gpu: GpuHealth) -> GpuState:
 
 def _why_taken(policy: str, reading: GpuReading, pool_is_on_it: bool) -> str | None:
     in_the_way = [
-        stranger
-        for stranger in reading.strangers
-        if policy == "exclusive" or (policy == "no_own_process" and stranger.same_user)
+        process
+        for process in reading.foreign
+        if policy == "exclusive" or (policy == "no_own_process" and process.same_user)
     ]
     if in_the_way:
         return f"used by {_holders(in_the_way)}; gpu_policy is {policy}"
@@ -189,15 +190,15 @@ def _why_too_full(gpu: GpuHealth, min_free_percent: float) -> str | None:
     if not goes_by_memory or gpu.room >= attainable * min_free_percent / 100:
         return None
     return (
-        f"only {gpu.room / gpu.size:.0%} free, used by {_holders(reading.strangers)}; "
+        f"only {gpu.room / gpu.size:.0%} free, used by {_holders(reading.foreign)}; "
         f"gpu_policy is {policy}, min_free_percent is {min_free_percent:g}"
     )
 
 
-def _holders(strangers: Sequence[Stranger]) -> str:
-    def describe(stranger: Stranger) -> str:
-        owner = f" of {printable(stranger.user)}" if stranger.user else ""
-        size = f" ({format_size(stranger.memory)})" if stranger.memory else ""
-        return f"process {stranger.pid}{owner}{size}"
+def _holders(foreign: Sequence[ForeignProcess]) -> str:
+    def describe(process: ForeignProcess) -> str:
+        owner = f" of {printable(process.user)}" if process.user else ""
+        size = f" ({format_size(process.memory)})" if process.memory else ""
+        return f"process {process.pid}{owner}{size}"
 
-    return ", ".join(map(describe, strangers)) or "processes that NVML does not name"
+    return ", ".join(map(describe, foreign)) or "processes that NVML does not name"

@@ -121,14 +121,14 @@ class Jobs:
         hints: RetryHints,
         now: float,
         charged_to: tuple[str, ...] | None = None,
-        doubts: str | None = None,
+        suspect_gpu: str | None = None,
     ) -> None:
         """`charged_to` are the devices of a failure that costs a retry."""
         if charged_to is not None:
             task.failed_on += (charged_to,)
-        if doubts:
-            task.doubts = doubts
-            job.doubted[doubts] += 1
+        if suspect_gpu:
+            task.suspect_gpu = suspect_gpu
+            job.cross_checks[suspect_gpu] += 1
         task.demand = task.demand._replace(hints=hints)
         self.counts["retries"] += 1
         self.restart(job, task, now)
@@ -212,8 +212,8 @@ class Jobs:
     def _end(self, job: Job, task: Task, state: TaskState) -> None:
         transition(task, state)
         del job.tasks[task.index]
-        if task.doubts:
-            job.doubted -= Counter([task.doubts])
+        if task.suspect_gpu:
+            job.cross_checks -= Counter([task.suspect_gpu])
             self._changed(job)
 
     def _report_failure(self, job: Job, index: int, failure: Failure) -> None:

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from .dispatch import Dispatcher
-from .health import STRIKES, GpuHealth, Health
+from .health import FAULTS_TO_ACT_ON, GpuHealth, Health
 from .jobs import EARLY_FAILURES, Jobs
 from .ledger import Ledgers
 from .messages import Cause, Commands, Exited, Failed, Failure, Finished, Returned
 from .placement import why_never
 from .resources import WHOLE
-from .retries import Retry, failed_at_once, plan_retry, plan_second_opinion
+from .retries import Retry, failed_at_once, plan_cross_check, plan_retry
 from .runners import Gang, Runner, Runners
 from .states import RunnerState, TaskState
 from .tasks import Job, Task, TaskQueue
@@ -160,23 +160,25 @@ class Outcomes:
 
     def _blame_earlier_gpus(self, job: Job, task: Task) -> None:
         names = [name for names in task.failed_on for name in names]
-        for name in dict.fromkeys([*names, task.doubts] if task.doubts else names):
+        for name in dict.fromkeys([*names, task.suspect_gpu] if task.suspect_gpu else names):
             gpu = self._health.gpus[name]
             if self._health.note_success_elsewhere(gpu, (job.id, task.index)):
-                self.quarantine(gpu, f"{STRIKES} tasks in a row failed on it and not elsewhere")
+                self.quarantine(
+                    gpu, f"{FAULTS_TO_ACT_ON} tasks in a row failed on it and not elsewhere"
+                )
 
     def _attempt_failed(
         self, runner: Runner, task: Task, failure: Failure, event: Failed | Exited, now: float
     ) -> None:
         job, failure = _job_of(runner), replace(failure, place=runner.place)
         retry = plan_retry(job.spec, task, failure, runner, self._health.gpus)
-        if task.doubts and task.doubts not in runner.place.devices:
-            self._health.note_failure_elsewhere(self._health.gpus[task.doubts])
+        if task.suspect_gpu and task.suspect_gpu not in runner.place.devices:
+            self._health.note_failure_elsewhere(self._health.gpus[task.suspect_gpu])
         is_quick = failed_at_once(job, event.end - event.start)
         if (gpu := self._only_gpu(runner)) and is_quick and not runner.gang:
             self._health.note_error(gpu)
             if retry is None and failure.cause in _MAY_BE_THE_GPUS_FAULT:
-                retry = plan_second_opinion(job, task, gpu, self._ledgers.when_idle)
+                retry = plan_cross_check(job, task, gpu, self._ledgers.when_idle)
         self._log_attempt(runner, task, event, "retried" if retry else "failed", failure)
         if runner.gang:
             # Settled when all ranks have exited: the first to complain is often only a bystander.
@@ -202,15 +204,17 @@ class Outcomes:
             self._fail(job, task, replace(failure, message=failure.message + tries), now)
         else:
             gpu = self._only_gpu(runner)
-            if gpu and (retry.doubts or (retry.costs and failure.cause is not Cause.OUT_OF_MEMORY)):
+            if gpu and (
+                retry.suspect_gpu or (retry.costs and failure.cause is not Cause.OUT_OF_MEMORY)
+            ):
                 self._health.suspect(gpu, (job.id, task.index))
             charged_to = runner.place.devices if retry.costs else None
-            self._jobs.retry(job, task, retry.hints, now, charged_to, retry.doubts)
-            if retry.doubts in job.avoided_gpus:
+            self._jobs.retry(job, task, retry.hints, now, charged_to, retry.suspect_gpu)
+            if retry.suspect_gpu in job.avoided_gpus:
                 self._jobs.say_once(
                     job,
-                    "doubt",
-                    f"task after task fails at once on GPU {retry.doubts}, which gets no more "
+                    "suspect",
+                    f"task after task fails at once on GPU {retry.suspect_gpu}, which gets no more "
                     f"until another GPU has tried them: {printable(failure.message)}",
                 )
 

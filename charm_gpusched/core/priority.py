@@ -51,5 +51,9 @@ class WaitingJobs:
 def _place(job: Job) -> tuple[Level, Hashable] | None:
     if not job.wants_runners:
         return None
-    needs = job.spec.setup, frozenset(job.waiting), job.avoided_gpus if job.doubted else frozenset()
+    needs = (
+        job.spec.setup,
+        frozenset(job.waiting),
+        job.avoided_gpus if job.cross_checks else frozenset(),
+    )
     return (-job.spec.nesting, job.active), needs

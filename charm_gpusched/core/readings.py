@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Stranger:
+class ForeignProcess:
     """A process on a GPU that is not part of this run."""
 
     pid: int
@@ -19,9 +19,9 @@ class GpuReading:
     """Bytes, or None where NVML cannot tell."""
     own: int = 0
     """Bytes that this run's processes hold."""
-    strangers: tuple[Stranger, ...] = ()
+    foreign: tuple[ForeignProcess, ...] = ()
     attributed: bool = True
-    """False if the strangers, or the memory in use, might really be this run's."""
+    """False if the foreign processes, or the memory in use, might really be this run's."""
     other_run: bool = False
     """Whether another run of this user has taken the GPU, even without touching it yet."""
     utilization: int | None = None

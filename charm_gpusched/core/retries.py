@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from .health import STRIKES, GpuHealth
+from .health import FAULTS_TO_ACT_ON, GpuHealth
 from .ledger import Ledger, RetryHints
 from .messages import Cause, Failure, JobSpec
 from .placement import place
@@ -22,8 +22,8 @@ class Retry(NamedTuple):
     hints: RetryHints
     costs: bool
     """Whether it counts against `retries`."""
-    doubts: str | None = None
-    """The GPU about which it is a second opinion."""
+    suspect_gpu: str | None = None
+    """Set if the attempt is to show whether this GPU or the item is at fault."""
 
 
 def plan_retry(
@@ -64,13 +64,13 @@ def failed_at_once(job: Job, seconds: float) -> bool:
     return seconds < max(_AT_ONCE_SECONDS, (job.task_seconds or 0) / 10)
 
 
-def plan_second_opinion(job: Job, task: Task, gpu: GpuHealth, when_idle: Ledger) -> Retry | None:
+def plan_cross_check(job: Job, task: Task, gpu: GpuHealth, when_idle: Ledger) -> Retry | None:
     """One more attempt, on another GPU, for a task that raised where several in a row have.
 
     A broken GPU and a stretch of bad items look alike: whichever GPU is free fails one task after
     another while the rest work. Only the same item on another GPU tells them apart.
     """
-    if task.doubts or gpu.errors_in_a_row < STRIKES or job.active < 2:
+    if task.suspect_gpu or gpu.errors_in_a_row < FAULTS_TO_ACT_ON or job.active < 2:
         return None
     request, hints = task.demand
     elsewhere = replace(hints, avoid=hints.avoid | {gpu.device.id})

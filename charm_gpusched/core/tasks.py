@@ -11,7 +11,7 @@ from .messages import JobSpec
 from .resources import Request
 from .states import TaskState
 
-MAX_SECOND_OPINIONS = 16
+MAX_CROSS_CHECKS = 16
 """A job stops feeding a GPU when this many tasks that failed there wait to be tried elsewhere."""
 
 
@@ -30,7 +30,7 @@ class Task:
     attempt: int = 0
     failed_on: tuple[tuple[str, ...], ...] = ()
     """The devices of each failure that cost a retry."""
-    doubts: str | None = None
+    suspect_gpu: str | None = None
     """The GPU on which it raised, if it now runs elsewhere to show whose fault that was."""
 
     @property
@@ -81,8 +81,8 @@ class Job:
     failed: int = 0
     cancelled: int = 0
     early_failures: int = 0
-    doubted: Counter[str] = field(default_factory=Counter)
-    """For each GPU, how many of its tasks doubt it."""
+    cross_checks: Counter[str] = field(default_factory=Counter)
+    """For each GPU, how many tasks that raised there are being tried on another."""
     said: set[str] = field(default_factory=set)
     """The topics of the notices that were printed about it."""
 
@@ -101,7 +101,7 @@ class Job:
 
     @property
     def avoided_gpus(self) -> frozenset[str]:
-        return frozenset(gpu for gpu, n in self.doubted.items() if n >= MAX_SECOND_OPINIONS)
+        return frozenset(gpu for gpu, n in self.cross_checks.items() if n >= MAX_CROSS_CHECKS)
 
     def waiting_in_order(self) -> list[TaskQueue]:
         return sorted(self.waiting.values(), key=lambda queue: queue.first_index)

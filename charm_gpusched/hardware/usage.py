@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 import psutil
 
 from ..core.cluster import Gpu
-from ..core.readings import GpuReading, Stranger
+from ..core.readings import ForeignProcess, GpuReading
 from . import nvml
 from .gpu_locks import is_locked
 
@@ -23,7 +23,7 @@ def read_gpu(gpu: Gpu, pe_pids: Collection[int]) -> GpuReading:
     listed = nvml.processes(gpu.uuid)
     free_after = nvml.free_memory(gpu.uuid)
     own: list[int | None] = []
-    strangers = []
+    foreign = []
     for pid, memory in (listed or {}).items():
         try:
             process = psutil.Process(pid)
@@ -31,19 +31,19 @@ def read_gpu(gpu: Gpu, pe_pids: Collection[int]) -> GpuReading:
                 own.append(memory)
             else:
                 same_user = process.uids().real == os.getuid()
-                strangers.append(Stranger(pid, process.username(), memory, same_user))
+                foreign.append(ForeignProcess(pid, process.username(), memory, same_user))
         except psutil.Error:
-            strangers.append(Stranger(pid, None, memory))
+            foreign.append(ForeignProcess(pid, None, memory))
     if own:
         attributed = None not in own
     else:
         # In a container NVML lists the host's pids, or none at all: these could be our runners.
-        attributed = listed is not None and not _in_container() and all(s.user for s in strangers)
+        attributed = listed is not None and not _in_container() and all(p.user for p in foreign)
     free = None if free_before is None else max(free_before, free_after or 0)
     return GpuReading(
         free,
         sum(memory or 0 for memory in own),
-        tuple(strangers),
+        tuple(foreign),
         attributed,
         is_locked(gpu.uuid),
         utilization,

@@ -6,12 +6,12 @@ import pytest
 
 from charm_gpusched.core import messages as m
 from charm_gpusched.core.messages import Cause
-from charm_gpusched.core.readings import GpuReading, MemoryReading, Stranger
+from charm_gpusched.core.readings import ForeignProcess, GpuReading, MemoryReading
 from charm_gpusched.core.resources import PlacementGroup, Resources
 from support.simulation import GIB, Simulation, gpus
 
-COLLEAGUE = Stranger(7, "ada", 4 * GIB)
-MYSELF = Stranger(8, "me", GIB // 2, same_user=True)
+COLLEAGUE = ForeignProcess(7, "ada", 4 * GIB)
+MYSELF = ForeignProcess(8, "me", GIB // 2, same_user=True)
 
 
 def states(sim):
@@ -82,7 +82,7 @@ def test_out_of_memory_gets_the_card_to_itself_and_then_the_largest():
 @pytest.mark.parametrize("relief", ["freed", "never"])
 def test_out_of_memory_through_others_waits_instead_of_spending_retries(relief):
     sim = Simulation({"a": 1}, gpu_policy="any")
-    sim.tell(m.GpuObserved("a:0", GpuReading(4 * GIB, strangers=(COLLEAGUE,))))
+    sim.tell(m.GpuObserved("a:0", GpuReading(4 * GIB, foreign=(COLLEAGUE,))))
     sim.submit(1, retries=1)
     sim.run(lambda *_: Cause.OUT_OF_MEMORY)
     sim.wait(100)
@@ -191,8 +191,8 @@ def test_a_shortage_that_is_not_ours_still_runs_one_task_at_a_time():
         (GpuReading(16 * GIB), "any free_memory no_own_process exclusive"),
         (GpuReading(GIB, own=15 * GIB), "any free_memory no_own_process exclusive"),
         (GpuReading(None), "any free_memory no_own_process exclusive"),
-        (GpuReading(12 * GIB, strangers=(COLLEAGUE,)), "any no_own_process"),
-        (GpuReading(15 * GIB, strangers=(MYSELF,)), "any free_memory"),
+        (GpuReading(12 * GIB, foreign=(COLLEAGUE,)), "any no_own_process"),
+        (GpuReading(15 * GIB, foreign=(MYSELF,)), "any free_memory"),
         (GpuReading(16 * GIB, other_run=True), "any free_memory"),
     ],
 )
@@ -207,7 +207,7 @@ def test_policies(policy, reading, allowed):
 
 def test_waiting_for_an_occupied_gpu_says_once_who_holds_it():
     sim = Simulation({"a": 1})
-    sim.tell(m.GpuObserved("a:0", GpuReading(12 * GIB, strangers=(COLLEAGUE,))))
+    sim.tell(m.GpuObserved("a:0", GpuReading(12 * GIB, foreign=(COLLEAGUE,))))
     sim.submit(1)
     sim.wait(2)
     sim.wait(2)
@@ -217,18 +217,18 @@ def test_waiting_for_an_occupied_gpu_says_once_who_holds_it():
 
 def test_gpu_memory_replaces_the_free_test_and_respects_what_others_use():
     sim = Simulation({"a": 1})
-    sim.tell(m.GpuObserved("a:0", GpuReading(9 * GIB, strangers=(COLLEAGUE,))))
+    sim.tell(m.GpuObserved("a:0", GpuReading(9 * GIB, foreign=(COLLEAGUE,))))
     sim.submit(9, Resources(gpu_memory="4GiB"))
     sim.settle()
     assert len(sim.running()) == 2
 
 
 @pytest.mark.parametrize("policy", ["free_memory", "exclusive"])
-def test_runners_that_nvml_cannot_attribute_are_not_taken_for_strangers(policy):
+def test_runners_that_nvml_cannot_attribute_are_not_taken_for_foreign(policy):
     sim = Simulation({"a": 1}, gpu_policy=policy)
     sim.submit(3)
     sim.settle()
-    sim.tell(m.GpuObserved("a:0", GpuReading(GIB, strangers=(Stranger(9),), attributed=False)))
+    sim.tell(m.GpuObserved("a:0", GpuReading(GIB, foreign=(ForeignProcess(9),), attributed=False)))
     sim.run()
     assert not sim.unfinished() and list(sim.processes) == [1]
 

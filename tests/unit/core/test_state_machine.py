@@ -234,8 +234,8 @@ class Pool(RuleBasedStateMachine):
     def retries_are_bounded(self):
         if not self.sim.quarantines and not self.was_crowded:  # Those make a failure free.
             for (job, _), attempts in self.injected.items():
-                second_opinions = 1
-                assert len(attempts) <= self.sim.specs[job].retries + 1 + second_opinions, "retries"
+                cross_checks = 1
+                assert len(attempts) <= self.sim.specs[job].retries + 1 + cross_checks, "retries"
 
     @invariant()
     def each_outcome_has_its_cause(self):
