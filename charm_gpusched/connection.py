@@ -90,6 +90,8 @@ class Connection(ABC):
 
     runs_script: bool
     """Whether runners run the top level of the caller's script, as in the Charm4py form."""
+    is_in_process = False
+    """Whether tasks run in the calling process, so that nothing of its state need travel."""
 
     @abstractmethod
     def send(self, message: object) -> None:

@@ -1,4 +1,4 @@
-"""`apply_async`. Calls of the same code with the same options join one job.
+"""`apply_async`. Calls of the same code, with the same options and globals, join one job.
 
 So short tasks are batched, and a thousand of them together get the same share of the GPUs as one
 map. The job's function is shipped once; a partial or closure that differs goes with its item.
@@ -30,7 +30,8 @@ class Applier:
     def apply(self, work: Work, request: Request, item: object) -> TaskFuture[Any]:
         options = replace(work.options, resources=None, initializer=None, initargs=())
         function = code_of(work.function) if work.may_share_job else fingerprint(work.packed)
-        key = function, work.setup_key, repr(options), work.client.connection.nesting()
+        nesting = work.client.connection.nesting()
+        key = function, work.setup_key, repr(options), nesting, work.carried.snapshot
         job = self._jobs.pop(key, None)
         future = job.reserve(work) if job else None
         while job is None or future is None:

@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby, islice
+from types import FunctionType
 from typing import Any, NamedTuple, Protocol, cast
 
 from ..core import messages as m
@@ -15,14 +16,16 @@ from ..notices import say
 from ..runner import failures
 from ..runner.blobs import Blob, BlobId, Buffer
 from ..runner.execution import Program
-from ..runner.serialize import Parcel, Payload, blobs_in, pack, parts_of, unpack
+from ..runner.serialize import Parcel, Payload, Trace, blobs_in, pack, parts_of, unpack
 from ..store.checkpoint import Checkpoint
+from .carrying import Carried
 from .client import Outcome
 from .results import Arrived, FailedResult, Results, Unpacked, size_of
 from .work import Work
 
 _SLICE_SECONDS = 0.005
 _MOST_BYTES_OUT = 256 << 20
+_MOST_KINDS_OF_ITEMS = 100
 
 
 class Consumer(Protocol):
@@ -78,7 +81,12 @@ class Call:
         self._in_transit = 0
         """Batches of results that are being fetched or saved."""
         self._is_busy = False
-        spec = work.job_spec(total, prefetch)
+        self._trace, self._carried, self._is_apply = Trace(), work.carried, work.style == "apply"
+        self._carried_by_code: dict[frozenset[Any], Carried] = {}
+        warning = self._checkpoint.warning if self._checkpoint else None
+        if warning:
+            client.say_once(warning)
+        spec = work.job_spec(total, prefetch, warning)
         self._program = cast(Program, spec.program)
         with client.lock:
             self.id = client.open_job(spec, self._receive)
@@ -107,6 +115,8 @@ class Call:
         """
         deadline = time.monotonic() + _SLICE_SECONDS
         room = _MOST_BYTES_OUT - self._bytes_out if lazily else math.inf
+        if self._is_apply:  # Each of its items is a submission of its own.
+            self._carried_by_code.clear()
         items: list[_Item] = []
         requests: list[Request] = []
         try:
@@ -141,11 +151,13 @@ class Call:
 
     def _prepare(self, value: Any, index: int, function: bytes | None) -> _Item:
         try:
-            packed = pack(value)
+            packed = pack(value, trace=self._trace)
+            carried = self._carried_for_item() if self._trace.definitions else None
         except Exception as cause:
+            self._trace.definitions.clear()
             what = f"item {index} ({type(value).__name__})"
             return SerializationError(f"{what} cannot be pickled: {cause}")
-        if type(packed) is bytes and self._checkpoint is None and function is None:
+        if type(packed) is bytes and self._checkpoint is None and not (function or carried):
             return packed
         key = directory = None
         if checkpoint := self._checkpoint:
@@ -154,11 +166,28 @@ class Call:
             if restored := _restore(index, checkpoint.load(key)):
                 return restored
         size = len(packed) if isinstance(packed, bytes) else packed.size
-        payload = self._client.parcel(packed, directory)
+        payload = self._client.parcel(packed, directory, carried)
+        size += len(carried.snapshot or b"") if carried else 0
         if function:
             payload = Parcel(payload) if isinstance(payload, bytes) else payload
             payload, size = payload._replace(function=function), size + len(function)
-        return _Held(payload, size, getattr(packed, "shared", None), key)
+        handles = getattr(packed, "shared", None), carried and carried.handles
+        return _Held(payload, size, handles, key)
+
+    def _carried_for_item(self) -> Carried | None:
+        """The globals that its functions and classes name, beyond those that the job has."""
+        definitions, self._trace.definitions = self._trace.definitions, []
+        # Closures of one function name the same globals, and a map may have thousands.
+        code = frozenset(
+            (each.__code__, id(each.__globals__)) if type(each) is FunctionType else id(each)
+            for each in definitions
+        )
+        if (carried := self._carried_by_code.get(code)) is None:
+            if len(self._carried_by_code) > _MOST_KINDS_OF_ITEMS:
+                self._carried_by_code.clear()
+            carried = self._client.carrier.for_item(definitions, self._carried)
+            self._carried_by_code[code] = carried
+        return carried if carried.snapshot else None
 
     def _add(self, items: list[_Item], requests: list[Request]) -> None:
         if self.is_closed:  # Aborted meanwhile, so they are left out like those not yet read.
@@ -271,6 +300,7 @@ class Call:
         change, consumer = self._is_busy - was_busy, self._consumer
         if self.is_over:
             del self._work, self._consumer  # They hold results, and handles from pool.put.
+            self._carried, self._carried_by_code = Carried(), {}
         consumer.on_progress()
         if change:
             self._client.count_busy(change)

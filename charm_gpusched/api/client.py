@@ -4,6 +4,7 @@
 code runs (pickling, a generator) or a file is touched, because messages are received under it.
 """
 
+import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterator
@@ -26,9 +27,13 @@ from ..core.ledger import Ledger
 from ..core.placement import why_never
 from ..core.resources import Request
 from ..notices import say
+from ..runner.blobs import Blob
+from ..runner.mirror import FromRunner
 from ..runner.serialize import INLINE_BYTES, Packed, Parcel, Payload, blobs_in
 from ..store.checkpoint import CheckpointStore
 from .background import Background
+from .carrying import Carried, Carrier
+from .from_tasks import TaskMessages
 from .waiting import Condition
 
 Outcome = m.Deliver | m.Fail | m.Abort
@@ -49,8 +54,11 @@ class Client:
         self.unread: dict[int, Callable[[], None]] = {}
         """For each job whose items are read as it goes: what submits all the rest."""
         self._why_never = functools.lru_cache(1024)(self._check_request)
+        self._said: set[str] = set()
+        self._from_tasks = TaskMessages(lambda event: self.connection.send(event), self.say_once)
         with self.lock:  # The greeting may come at once.
             self.connection = connect(self._receive)
+            self.carrier = Carrier(self.connection, self.say_once)
             self._changed = Condition(self.connection)
             self.count_busy(1)
 
@@ -101,13 +109,28 @@ class Client:
     def wait_until_disconnected(self) -> None:
         self._changed.wait_for(lambda: self.ending)
 
-    def parcel(self, packed: bytes | Packed, directory: str | None = None) -> Payload:
+    def parcel(
+        self, packed: bytes | Packed, directory: str | None = None, carried: Carried | None = None
+    ) -> Payload:
         """The travelling form of a packed value, which is to be given to `free`."""
+        snapshot, handles = (carried.snapshot, carried.handles) if carried else (None, ())
+        body: bytes | Blob
         if isinstance(packed, bytes):
-            return Parcel(packed, (), directory) if directory else packed
-        is_large = packed.size > INLINE_BYTES
-        body = self.connection.keep(packed.parts) if is_large else b"".join(packed.parts)
-        return Parcel(body, tuple({s.blob.id: s.blob for s in packed.shared}.items()), directory)
+            if not directory and not snapshot:
+                return packed
+            body = packed
+        else:
+            is_large = packed.size > INLINE_BYTES
+            body = self.connection.keep(packed.parts) if is_large else b"".join(packed.parts)
+            handles = [*handles, *packed.shared]
+        shared = {handle.blob.id: handle.blob for handle in handles}
+        return Parcel(body, tuple(shared.items()), directory, snapshot=snapshot)
+
+    def say_once(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            with contextlib.suppress(OSError, ValueError):  # The program may have closed stderr.
+                say(text)
 
     def free(self, value: object) -> None:
         for blob in blobs_in(value):
@@ -145,6 +168,7 @@ class Client:
 
     def finish_saving(self) -> None:
         """Before the program ends: get the results that have arrived onto the disk."""
+        self._from_tasks.wait()
         self.writer.wait()
         if isinstance(self._greeting, Welcome):
             self.checkpoints.close()
@@ -169,8 +193,18 @@ class Client:
             return why_never(self._ledger, request)
 
     def _receive(self, message: Any) -> None:
+        """Results wait behind what their job has logged, so that a call returns after that."""
         if isinstance(message, FromTask):
-            return
+            if isinstance(message.content, FromRunner):
+                self._from_tasks.take(message.job, message.content)
+        elif isinstance(message, Outcome) and self._from_tasks.has_backlog(message.job):
+            self._from_tasks.queue(message.job, lambda: self._accept(message))
+        elif isinstance(message, Disconnected) and self._from_tasks.has_backlog(None):
+            self._from_tasks.queue(0, lambda: self._accept(message))
+        else:
+            self._accept(message)
+
+    def _accept(self, message: Any) -> None:
         with self.lock:
             if self.ending:
                 return

@@ -4,15 +4,16 @@ import functools
 import weakref
 
 from ..core.errors import SerializationError
-from ..runner.serialize import Packed, Shared, pack, parts_of, unpack
+from ..runner.serialize import Packed, Shared, Trace, pack, parts_of, unpack
 from ..store.fingerprint import digest
 from .client import Client
 
 
 def put(client: Client, value: object) -> Shared:
     _, connection = client.welcome, client.connection
+    trace = Trace()
     try:
-        packed = pack(value)
+        packed = pack(value, trace=trace)
     except Exception as error:
         raise SerializationError(f"The value for pool.put cannot be pickled: {error}") from error
     if isinstance(packed, Packed) and packed.shared:
@@ -26,6 +27,6 @@ def put(client: Client, value: object) -> Shared:
         """Of the value as it was put, which the caller may have changed since."""
         return digest(unpack(connection.read(blob)))
 
-    handle = Shared(blob, content_digest)
+    handle = Shared(blob, content_digest, trace.definitions)
     weakref.finalize(handle, connection.free, blob, is_shared=True).atexit = False
     return handle

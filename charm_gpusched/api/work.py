@@ -6,15 +6,17 @@ from dataclasses import dataclass, fields
 from itertools import repeat
 from typing import Any
 
-from ..core.errors import SerializationError, TaskTimeoutError
+from ..core.errors import ConfigError, SerializationError, TaskTimeoutError
 from ..core.messages import JobSpec
 from ..core.options import JobOptions
 from ..core.resources import Request
 from ..core.text import printable
 from ..runner.execution import CallStyle, Program
-from ..runner.serialize import Packed, pack, parts_of
+from ..runner.serialize import Packed, Trace, pack, parts_of
 from ..store.checkpoint import Checkpoint
+from .carrying import Carried
 from .client import Client
+from .dependencies import dependencies_of
 from .options import Options, check_keywords, declaration, name_of, resolve
 
 _JOB_OPTIONS = [option.name for option in fields(JobOptions)]
@@ -29,6 +31,7 @@ class Work:
     packed: bytes | Packed
     packed_setup: bytes | Packed | None
     setup_key: str
+    carried: Carried
 
     @classmethod
     def of(
@@ -42,16 +45,26 @@ class Work:
         """`others` are further functions that the items will bring along."""
         checked = check_keywords(keywords)
         options = resolve(checked, [function, *others], client.welcome.settings)
-        packed = _pack_or_explain((function, options.retry_on), f"The function {name_of(function)}")
-        if options.initializer is None:
-            return cls(client, function, style, options, packed, None, "")
-        setup = _pack_or_explain((options.initializer, options.initargs), "The initializer")
-        return cls(client, function, style, options, packed, setup, fingerprint(setup))
+        connection = client.connection
+        if not (options.isolate or connection.runs_script or connection.is_in_process):
+            raise ConfigError(
+                "isolate=False and @coro run a task inside a PE of a Charm4py program, and the PEs "
+                "behind a Pool() do not run your script. Drop them, or start it with charm.start."
+            )
+        what, trace, setup_trace = f"The function {name_of(function)}", Trace(), Trace()
+        packed, setup = _pack_or_explain((function, options.retry_on), what, trace), None
+        if options.initializer is not None:
+            pair = options.initializer, options.initargs
+            setup = _pack_or_explain(pair, "The initializer", setup_trace)
+        carried = client.carrier.for_call(trace, setup_trace, options.initializer)
+        setup_key = (fingerprint(setup) if setup else "") + carried.setup_key
+        return cls(client, function, style, options, packed, setup, setup_key, carried)
 
     @property
     def is_light(self) -> bool:
         """Whether it holds neither large nor shared data."""
-        return isinstance(self.packed, bytes) and not isinstance(self.packed_setup, Packed)
+        is_small = isinstance(self.packed, bytes) and not isinstance(self.packed_setup, Packed)
+        return is_small and not self.carried.handles
 
     @property
     def may_share_job(self) -> bool:
@@ -83,16 +96,19 @@ class Work:
         if options.checkpoint is None:
             return None
         setup, version = (options.initializer, options.initargs), options.checkpoint_version
+        is_star, uses = self.style != "item", None
+        if version is None and not self.client.connection.is_in_process:
+            uses = dependencies_of(self.function, self.carried, self.client.connection.runs_script)
         return self.client.checkpoints.open(
-            options.checkpoint, self.function, *setup, version, self.style != "item", occurrences
+            options.checkpoint, self.function, *setup, version, is_star, occurrences, uses
         )
 
-    def job_spec(self, total: int | None, prefetch: bool) -> JobSpec:
+    def job_spec(self, total: int | None, prefetch: bool, warning: str | None = None) -> JobSpec:
         """Its program's payloads are to be freed."""
         client, options = self.client, self.options
         nesting = client.connection.nesting()
         program = Program(
-            client.parcel(self.packed),
+            client.parcel(self.packed, carried=self.carried),
             self.style,
             client.parcel(self.packed_setup) if self.packed_setup else None,
             self.setup_key,
@@ -116,6 +132,7 @@ class Work:
             nesting=nesting,
             total=total,
             checkpoint=options.checkpoint,
+            warning=warning,
         )
 
 
@@ -126,9 +143,9 @@ def fingerprint(packed: bytes | Packed) -> str:
     return digest.hexdigest()
 
 
-def _pack_or_explain(value: object, what: str) -> bytes | Packed:
+def _pack_or_explain(value: object, what: str, trace: Trace) -> bytes | Packed:
     try:
-        return pack(value)
+        return pack(value, trace=trace)
     except Exception as error:
         raise SerializationError(
             f"{what} cannot be pickled, with what it holds: {error}. "

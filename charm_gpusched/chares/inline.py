@@ -2,21 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
+import pickle
 import threading
 import time
 from dataclasses import replace
 from typing import cast
 
 from ..core import messages as m
-from ..runner import context, protocol
+from ..core.errors import ConfigError
+from ..runner import context, failures, protocol
 from ..runner.context import Context
 from ..runner.execution import Executor, Program
-from ..runner.handle import Entry, WorkerServices
+from ..runner.handle import MESSAGE_WINDOW, Entry, WorkerServices
+from ..runner.logs import LogEntry
+from ..runner.mirror import FromRunner, Mirror, TaskNotice
 from ..runner.serialize import Packed, Payload
 from . import coroutines
 from .runtime import Runtime
 
+_LONGEST_WAIT_FOR_CALLER = 10
+"""Seconds. The whole PE waits, and it cannot be killed."""
 _threads_before_task: dict[InlineRunner, list[threading.Thread]] = {}
 """For each task that holds its resources in this process."""
 
@@ -32,6 +39,27 @@ def is_tasks_thread() -> bool:
     return any(thread not in before for before in list(_threads_before_task.values()))
 
 
+class PeMirror(Mirror):
+    """The PE's chares share its state, so it follows a caller only while that one's task runs."""
+
+    def __init__(self, worker: WorkerServices) -> None:
+        super().__init__(self._tell_caller)
+        self._worker = worker
+        self._active: InlineRunner | None = None
+
+    def enter(self, runner: InlineRunner) -> None:
+        self._active = runner
+
+    def leave(self) -> None:
+        with contextlib.suppress(ConfigError):  # The PE's own directory may have been deleted.
+            self.follow(None, lambda *_: None)
+        self._active = None
+
+    def _tell_caller(self, message: LogEntry | TaskNotice) -> None:
+        if self._active:
+            self._active.tell_caller(pickle.dumps(message))
+
+
 class InlineRunner:
     """It holds one task at a time, and cannot interrupt it.
 
@@ -42,6 +70,7 @@ class InlineRunner:
         self,
         worker: WorkerServices,
         runtime: Runtime,
+        mirror: PeMirror,
         initialised: dict[str, Executor],
         runner: int,
         spec: m.RunnerSpec,
@@ -54,7 +83,10 @@ class InlineRunner:
         self._id = runner
         place = spec.place
         base = Context(place.host, worker.pe, list(place.gpu_ids), list(spec.gpu_uuids))
-        self._executor = Executor(base)
+        self._mirror = mirror
+        self._executor = Executor(base, mirror=mirror)
+        self._job = self._message_bytes = 0
+        self._caught_up = threading.Event()
         self._to_load: m.Assign | None = None
         self._is_running = self._must_exit = False
         self._coroutine: object = None
@@ -70,19 +102,34 @@ class InlineRunner:
             self._feed(cast(Entry, command.tasks[0]))
         elif isinstance(command, m.Proceed):
             self._runtime.call_on_main(lambda: coroutines.resume(self._coroutine))
+        elif isinstance(command, m.SendMore):
+            self._caught_up.set()
         elif isinstance(command, m.Stop):
             self._must_exit = True
             self._exit_if_asked()
 
+    def tell_caller(self, message: bytes) -> None:
+        """From the task. While it waits here, the standby thread turns the loop."""
+        self._message_bytes += len(message)
+        must_wait = self._message_bytes >= MESSAGE_WINDOW
+        self._caught_up.clear()
+        self._worker.tell_caller(self._job, FromRunner([message], self._id if must_wait else None))
+        if must_wait:
+            self._message_bytes = 0
+            self._caught_up.wait(_LONGEST_WAIT_FOR_CALLER)
+
     def lend_resources(self) -> None:
         """The task is about to wait for the pool, which may need this very GPU."""
         self._context, self._threads = context.current, _threads_before_task.pop(self)
+        self._mirror.leave()
         self._report_soon(m.Suspended(self._id))
 
     def wait_for_resources(self) -> None:
         self._report_soon(m.Woken(self._id))
         coroutines.pause()
         context.current, _threads_before_task[self] = self._context, self._threads
+        self._mirror.enter(self)
+        self._executor.follow_caller()
 
     def _feed(self, task: Entry) -> None:
         self._is_running = True
@@ -101,9 +148,11 @@ class InlineRunner:
         self._coroutine = coroutines.current()
         coroutines.current().inline_runner = self
         _threads_before_task[self] = threading.enumerate()
-        trouble = self._load(load.job, cast(Program, load.program)) if load else None
+        self._mirror.enter(self)
+        trouble = self._load(load.job, cast(Program, load.program)) if load else self._follow()
         start = time.time()
         outcome = trouble or self._executor.run(*task)
+        self._mirror.leave()
         context.current = None
         del _threads_before_task[self]
         if isinstance(outcome, m.Failure):
@@ -112,8 +161,15 @@ class InlineRunner:
             value = self._worker.keep(outcome.parts) if isinstance(outcome, Packed) else outcome
             self._report_soon(m.Finished(self._id, [task[0]], [value], [start], [time.time()]))
 
+    def _follow(self) -> m.Failure | None:
+        try:
+            self._executor.follow_caller()
+        except Exception as error:
+            return failures.from_exception(error, m.Cause.SETUP)
+        return None
+
     def _load(self, job: int, program: Program) -> m.Failure | None:
-        self.nesting = program.nesting
+        self.nesting, self._job = program.nesting, job
         initialised = self._initialised
         if program.setup_key and program.setup_key not in initialised:
             initialised.clear()  # This initializer may overwrite the others' globals.

@@ -22,7 +22,7 @@ from ..runner.handle import RunnerHandle
 from ..runner.loop import Loop
 from ..runner.script import Script
 from ..runner.serialize import Parcel, Payload, pack, parts_of
-from .inline import InlineRunner
+from .inline import InlineRunner, PeMirror
 from .messages import JOBS_PER_PE, Bind, Endpoint
 from .router import SCHEDULER_PE, Router
 from .runtime import Runtime
@@ -56,6 +56,7 @@ class Worker:
         self._initialised: dict[str, Executor] = {}
         """By setup, for the tasks that run in this PE itself."""
         self._globals: dict[tuple[str, str], protocol.UpdateGlobal] = {}
+        self._mirror = PeMirror(self)
         self._locks = _Locks()
         self._shared_in_runners: set[BlobId] = set()
         self._last_reading = 0.0
@@ -105,6 +106,7 @@ class Worker:
 
     def update_global(self, module: str, name: str, value: object) -> None:
         """From any thread: pass what `updateGlobals` gave this PE to its runners, now and later."""
+        self._mirror.globals.note_update(module, name)
         try:
             packed = pack(value)
             if not isinstance(packed, bytes) and packed.shared:
@@ -153,12 +155,13 @@ class Worker:
                 "with isolate=False or @coro would get the wrong one. Touch CUDA only inside "
                 "tasks, or drop isolate=False and @coro."
             )
-        return InlineRunner(self, self._runtime, self._initialised, runner, spec)
+        return InlineRunner(self, self._runtime, self._mirror, self._initialised, runner, spec)
 
     def _on_freed(self, blob: BlobId) -> None:
         if blob in self._shared_in_runners:
             self._shared_in_runners.remove(blob)
             self._tell_all(protocol.Forget(blob))
+            self._runtime.call_on_main(lambda: self._mirror.globals.forget(blob))
 
     def _tell_all(self, order: protocol.Order) -> None:
         for runner in self._runners.values():

@@ -11,6 +11,7 @@ from . import messages as m
 from .cluster import Cluster
 from .controls import Controls
 from .dispatch import Dispatcher
+from .gpu_use import GpuUse
 from .guards import Guards
 from .health import Health
 from .jobs import Jobs
@@ -34,6 +35,7 @@ class Engine:
         self._outcomes = outcomes = Outcomes(jobs, runners, health, ledgers, dispatcher, out)
         self._controls = Controls(jobs, runners, health, outcomes, out)
         self._guards = Guards(jobs, runners, health, ledgers, dispatcher, outcomes, out)
+        self._gpu_use = GpuUse(out)
         self._view = StatusView(jobs, runners, health, ledgers.now, dispatcher, now)
         self._revision_of_last_pass: object = None
         self._is_shut_down = False
@@ -46,6 +48,7 @@ class Engine:
             m.Restored: for_job(lambda job, e, _: jobs.add_restored(job, e.tasks)),
             m.JobClosed: for_job(lambda job, *_: jobs.close(job)),
             m.JobCancelled: for_job(lambda job, *_: outcomes.abort(job, cancellation)),
+            m.MessagesHandled: lambda e, _: runners.let_send_more(e.runner),
             m.Control: self._controls.on_control,
             m.Finished: outcomes.on_finished,
             m.Failed: outcomes.on_failed,
@@ -54,7 +57,7 @@ class Engine:
             m.RankReady: lambda e, _: runners.note_offer(runners[e.runner], e.offer),
             m.Suspended: lambda e, _: runners.suspend(runners[e.runner]),
             m.Woken: lambda e, _: runners.ask_to_resume(runners[e.runner]),
-            m.GpuObserved: self._guards.on_gpu_observed,
+            m.GpuObserved: self._on_gpu_observed,
             m.MemoryObserved: self._guards.on_memory_observed,
             m.Tick: self._on_tick,
             m.Shutdown: self._on_shutdown,
@@ -102,6 +105,11 @@ class Engine:
     def _on_job_opened(self, event: m.JobOpened, now: float) -> None:
         if not self._is_shut_down:
             self._jobs.open(event.job, event.spec, now)
+
+    def _on_gpu_observed(self, event: m.GpuObserved, now: float) -> None:
+        has_tasks = any(runner.tasks for runner in self._runners.on_device(event.device))
+        self._gpu_use.observe(event.device, event.reading, has_tasks, now)
+        self._guards.on_gpu_observed(event, now)
 
     def _on_tick(self, _: m.Tick, now: float) -> None:
         self._guards.stop_idle_runners(idle_since=now - self._idle_timeout)

@@ -23,6 +23,7 @@ from .tasks import Demand, Job, Task, TaskQueue
 MAX_WAITING_QUEUES = 32
 """How far past a waiting task the scheduler looks, within a job, for one with other needs."""
 EARLY_FAILURES = 8
+_MOST_WARNINGS = 20
 
 
 class Jobs:
@@ -33,6 +34,7 @@ class Jobs:
         self.ended = 0
         self.counts: Counter[str] = Counter()
         """Of the whole run: done, restored, failed, cancelled, retries, and the tasks left."""
+        self.warnings: dict[str, None] = {}
         self._workers = workers
         self._out = out
         self._jobs: dict[int, Job] = {}
@@ -51,6 +53,8 @@ class Jobs:
     def open(self, job_id: int, spec: JobSpec, now: float) -> None:
         job = self._jobs[job_id] = Job(job_id, spec, now)
         self.counts["left"] += job.left
+        if spec.warning and len(self.warnings) < _MOST_WARNINGS:
+            self.warnings[spec.warning] = None
         self._out.log.append({"event": "job", "job": job_id, "function": spec.function})
 
     def add(self, job: Job, submitted: Submitted, now: float) -> None:

@@ -69,6 +69,8 @@ class JobSpec(JobOptions):
     total: int | None = None
     checkpoint: str | None = None
     """The directory, for telling people how to resume."""
+    warning: str | None = None
+    """What the closing lines are to repeat."""
 
 
 @dataclass(frozen=True)
@@ -131,6 +133,12 @@ class JobClosed(NamedTuple):
 
 class JobCancelled(NamedTuple):
     job: int
+
+
+class MessagesHandled(NamedTuple):
+    """The caller has caught up with what this runner has logged."""
+
+    runner: int
 
 
 class Control(NamedTuple):
@@ -267,7 +275,13 @@ class Proceed(NamedTuple):
     runner: int
 
 
-RunnerCommand = StartRunner | Join | Assign | Feed | Recall | Evict | Stop | Proceed
+class SendMore(NamedTuple):
+    """Passes `MessagesHandled` on."""
+
+    runner: int
+
+
+RunnerCommand = StartRunner | Join | Assign | Feed | Recall | Evict | Stop | Proceed | SendMore
 
 
 # Commands for the caller of a job.

@@ -102,6 +102,5 @@ def summary_lines(status: Status) -> list[str]:
         + f" in {format_duration(status['time'] - status['started'])} (run {status['run']})."
     ]
     shares = [f"{gpu['id']} {gpu['busy_share']:.0%}" for gpu in status["gpus"]]
-    return lines + [
-        "Time in tasks: " + ", ".join(shares[at : at + 8]) for at in range(0, len(shares), 8)
-    ]
+    lines += ["Time in tasks: " + ", ".join(shares[at : at + 8]) for at in range(0, len(shares), 8)]
+    return lines + [printable(warning) for warning in status.get("warnings", ())]

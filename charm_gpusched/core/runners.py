@@ -27,6 +27,7 @@ from .messages import (
     Recall,
     RunnerCommand,
     RunnerSpec,
+    SendMore,
     StartRunner,
     Stop,
 )
@@ -181,6 +182,10 @@ class Runners:
                 self._send(rank, Join(rank.id, offers))
                 self._load(rank, runner.queue.job)
                 self._send(rank, Feed(rank.id, [(task.index, task.attempt, task.payload)], 0, 0))
+
+    def let_send_more(self, runner_id: int) -> None:
+        if runner := self._by_id.get(runner_id):  # It may have exited meanwhile.
+            self._send(runner, SendMore(runner_id))
 
     def make_idle(self, runner: Runner, now: float) -> None:
         self._detach(runner, now)

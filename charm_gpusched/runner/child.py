@@ -1,6 +1,7 @@
 """The runner process: runs the script up to `charm.start`, then tasks until it is told to stop."""
 
 import atexit
+import builtins
 import contextlib
 import ctypes
 import faulthandler
@@ -15,6 +16,7 @@ import threading
 import time
 from collections.abc import Iterator
 from dataclasses import replace
+from types import ModuleType
 from typing import Any, NoReturn
 
 from ..core.messages import Cause, Failure
@@ -23,6 +25,8 @@ from .blobs import file_holding, write_all
 from .context import Context
 from .execution import Executor
 from .group import Member
+from .logs import LogEntry
+from .mirror import Mirror, TaskNotice
 from .protocol import REPLY, TICKET, Batch, Boot, Descriptors, Forget, Load, Order, UpdateGlobal
 from .serialize import Packed, unpack
 
@@ -57,6 +61,8 @@ class Child:
         self._is_forked = False
         self._guard = contextlib.ExitStack()
         self._early_orders: list[Order] = []
+        self._replying = threading.RLock()
+        """Any thread of a task may log."""
 
     def boot(self) -> NoReturn:
         faulthandler.enable(self._descriptors.stack)
@@ -75,6 +81,9 @@ class Child:
             rerun.mark_runner(self._boot.script.path, self._descriptors.stack)
             with self._noting_trouble("the script's top level failed in a runner: "):
                 self._boot.script.run()
+        else:
+            sys.modules["__main__"] = ModuleType("__main__")  # Without the names that started us.
+            vars(sys.modules["__main__"])["__builtins__"] = builtins
         self._serve()
 
     def _serve(self) -> NoReturn:
@@ -86,6 +95,10 @@ class Child:
         atexit._clear()
         with self._noting_trouble(""):
             os.chdir(self._boot.directory)
+        self._executor.mirror = self._mirror = Mirror(
+            self._tell_caller, lambda path: rerun.mark_runner(path, self._descriptors.stack)
+        )
+        self._mirror.own_variables |= environment.fixed_for(self._boot.spec)
         if self._member and not self._member.joins_first:
             self._offer(self._member)
         for order in self._early_orders:
@@ -134,6 +147,7 @@ class Child:
         module = sys.modules.get(order.module)
         try:
             setattr(importlib.import_module(order.module), order.name, unpack(order.value))
+            self._mirror.globals.note_update(order.module, order.name)
         except Exception as error:
             if module:
                 vars(module).pop(order.name, None)
@@ -181,7 +195,15 @@ class Child:
             os.write(output, marker)
 
     def _reply(self, kind: int, data: bytes = b"", start: float = 0) -> None:
-        write_all(self._descriptors.replies, REPLY.pack(kind, len(data), start, time.time()) + data)
+        header = REPLY.pack(kind, len(data), start, time.time())
+        with self._replying:
+            write_all(self._descriptors.replies, header + data)
+
+    def _tell_caller(self, message: LogEntry | TaskNotice) -> None:
+        if not self._is_forked:
+            self._reply(protocol.MESSAGE, protocol.LENGTH.pack(self._job) + pickle.dumps(message))
+        elif isinstance(message, LogEntry):  # Its writes could land inside the runner's.
+            print(message.record["msg"], file=sys.stderr)
 
     def _reply_large(self, packed: Packed, start: float) -> None:
         file = file_holding(packed.parts)

@@ -14,6 +14,9 @@ _LAUNCHER = re.compile(
     r"|MPI_LOCAL.*|MPIR_CVAR_CH3_INTERFACE_HOSTNAME|NETSTART|NETMAGIC|Cmi.*|_CHARM_GPUSCHED_.*"
     r"|(LOCAL_|GROUP_|NODE_)?RANK|(LOCAL_)?WORLD_SIZE"
 )
+_GPU_LISTS = re.compile(
+    r"\w+_VISIBLE_DEVICES|CUDA_DEVICE_ORDER|GPU_DEVICE_ORDINAL|ZE_AFFINITY_MASK|SLURM\w*_GPUS\w*"
+)
 _THREADS = ("OMP", "MKL", "OPENBLAS", "NUMEXPR", "NUMBA", "RAYON")
 _JAX_FRACTIONS = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
 _CONTEXT_ALLOWANCE = 0.9
@@ -22,6 +25,19 @@ _CONTEXT_ALLOWANCE = 0.9
 
 def binding(cuda_names: tuple[str, ...]) -> dict[str, str]:
     return {"CUDA_VISIBLE_DEVICES": ",".join(cuda_names), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+
+
+def may_travel(name: str) -> bool:
+    """Whether a task is to see this variable as its caller has set it."""
+    return not (_LAUNCHER.fullmatch(name) or _GPU_LISTS.fullmatch(name) or name in OPENMP_BINDING)
+
+
+def fixed_for(spec: RunnerSpec) -> set[str]:
+    """The further variables that the pool has set for this runner, and no caller may change."""
+    fixed = {"MASTER_ADDR", "MASTER_PORT", "JAX_COORDINATOR_ADDRESS"} if spec.rank else set()
+    if spec.cuda_names and spec.gpu_fraction < 1:
+        fixed |= {*_JAX_FRACTIONS, "CUPY_GPU_MEMORY_LIMIT"}
+    return fixed
 
 
 def for_runner(inherited: Mapping[str, str], spec: RunnerSpec) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """Loads a job's function and runs its tasks, in a runner or in a worker PE."""
 
+import contextlib
 import functools
 import sys
 from collections.abc import Callable
@@ -8,9 +9,10 @@ from typing import Any, Literal, NamedTuple, NoReturn
 
 from ..core.errors import GpuSchedError, SerializationError, TaskCrashedError
 from ..core.messages import Cause, Failure
-from . import context, failures
+from . import context, failures, reducers
 from .blobs import Blob, BlobId
 from .context import Context
+from .mirror import Mirror
 from .serialize import Packed, Parcel, Payload, pack, unpack
 
 CallStyle = Literal["item", "star", "apply", "pair"]
@@ -38,8 +40,15 @@ class _Function(NamedTuple):
 class Executor:
     """One runner's state: the initializer has run at most once, and shared values are kept."""
 
-    def __init__(self, base: Context, gpu_fraction: float = 1) -> None:
+    def __init__(
+        self, base: Context, gpu_fraction: float = 1, mirror: Mirror | None = None
+    ) -> None:
+        """Without a `mirror`, tasks run in their caller's own process."""
         self.base = base
+        self.mirror = mirror
+        self._job_payload: Payload = b""
+        self._item_payload: Parcel | None = None
+        """The last of the job that has brought globals of its own."""
         self._gpu_fraction = gpu_fraction
         self._initialised = False
         self._shared: dict[BlobId, Any] = {}
@@ -53,6 +62,11 @@ class Executor:
     def load(self, job: int, program: Program) -> Failure | None:
         context.current = self.base, job, -1, 0, None
         self._style, self._own_function = program.style, None
+        self._job_payload, self._item_payload = program.function, None
+        try:
+            self.follow_caller()
+        except BaseException as error:
+            return failures.from_exception(error, Cause.SETUP, "the function cannot be loaded: ")
         cause = Cause.ERROR if program.is_mixed else Cause.SETUP
         self._function = self._open_function(program.function, cause)
         if isinstance(self._function, Failure) and self._function.cause.spoils_runner:
@@ -62,7 +76,8 @@ class Executor:
                 initializer, arguments = self._open(program.setup) if program.setup else (None, ())
                 self._cap_torch()
                 if initializer is not None:
-                    self.base = replace(self.base, state=initializer(*arguments))
+                    with self.mirror.initializing() if self.mirror else contextlib.nullcontext():
+                        self.base = replace(self.base, state=initializer(*arguments))
             except BaseException as error:
                 return failures.from_exception(error, Cause.SETUP, "the initializer failed: ")
         self._initialised = True
@@ -77,6 +92,9 @@ class Executor:
         if isinstance(function, Failure):
             return function
         try:
+            if not isinstance(payload, bytes) and payload.snapshot:
+                self._item_payload = payload
+                self._follow_item()
             item = self._open(payload)
         except Exception as error:
             return _as(SerializationError(f"item {index} cannot be unpickled: {error}"), error)
@@ -93,7 +111,20 @@ class Executor:
             what = f"the result of item {index} ({type(result).__name__})"
             return _as(SerializationError(f"{what} cannot be pickled: {error}"), error)
 
+    def follow_caller(self) -> None:
+        if self.mirror:
+            payload = self._job_payload
+            parcel = payload if isinstance(payload, Parcel) else Parcel(payload)
+            self.mirror.follow(parcel.snapshot, functools.partial(self._open_global, parcel))
+            self._follow_item()
+
+    def _follow_item(self) -> None:
+        if self.mirror and (item := self._item_payload) and item.snapshot:
+            self.mirror.add(item.snapshot, functools.partial(self._open_global, item))
+
     def forget(self, blob: BlobId) -> None:
+        if self.mirror:
+            self.mirror.globals.forget(blob)
         self._shared.pop(blob, None)
         if blob in self._used_by_function:
             self._function = _Function(_freed)
@@ -117,20 +148,36 @@ class Executor:
     def _open(self, payload: Payload) -> Any:
         if isinstance(payload, bytes):
             return unpack(payload)
-        for name, data in payload.shared:
-            if name not in self._shared:
-                view = data.view(writable=False) if isinstance(data, Blob) else memoryview(data)
-                self._shared[name] = unpack(_present(view))
-        body = payload.body
-        return unpack(
-            _present(body.view(writable=True) if isinstance(body, Blob) else body), self._shared
-        )
+        return unpack(_writable(payload.body), functools.partial(self._open_shared, payload))
+
+    def _open_shared(self, parcel: Parcel, name: BlobId) -> Any:
+        if name not in self._shared:
+            data = dict(parcel.shared)[name]
+            view = data.view(writable=False) if isinstance(data, Blob) else memoryview(data)
+            newer = reducers.class_states()  # Its classes are as they were at `pool.put`.
+            self._shared[name] = unpack(_present(view))
+            reducers.restore_class_states(newer)
+        return self._shared[name]
+
+    def _open_global(self, parcel: Parcel, data: bytes | BlobId, used: set[BlobId]) -> Any:
+        def open_shared(name: BlobId) -> Any:
+            used.add(name)
+            return self._open_shared(parcel, name)
+
+        if isinstance(data, bytes):
+            return unpack(data, open_shared)
+        used.add(data)
+        return unpack(_writable(dict(parcel.shared)[data]), open_shared)
 
     def _cap_torch(self) -> None:
         """Other frameworks take their cap from the environment."""
         torch = sys.modules.get("torch")
         if 0 < self._gpu_fraction < 1 and torch and torch.cuda.is_available():
             torch.cuda.set_per_process_memory_fraction(self._gpu_fraction)
+
+
+def _writable(data: bytes | Blob) -> bytes | memoryview:
+    return _present(data.view(writable=True) if isinstance(data, Blob) else data)
 
 
 def _present(data: bytes | memoryview) -> bytes | memoryview:

@@ -8,6 +8,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import Any, Protocol, cast
 
 from ..core import messages as m
@@ -17,6 +18,7 @@ from . import environment, failures, group, protocol
 from .blobs import Buffer
 from .execution import Program
 from .loop import Loop
+from .mirror import FromRunner
 from .output import Output
 from .process import RunnerProcess
 from .script import Script
@@ -28,6 +30,8 @@ LEAST_SETUP_TIME = 600.0
 """With a `timeout`, start-up and the initializer get ten times that, and at least this."""
 _LONGEST_PAUSE = 0.01
 _PARTIAL_LINE_DELAY = 0.2
+MESSAGE_WINDOW = 256 << 10
+"""Bytes of log records after which a runner waits until the caller has dealt with them."""
 
 Entry = tuple[int, int, Payload]
 
@@ -88,6 +92,8 @@ class RunnerHandle:
         self._killed_for: tuple[int | None, m.Failure] | None = None
         """Why we killed it, and in which task."""
         self._is_ending = self._has_ended = self._is_muted = self._flush_is_due = False
+        self._message_bytes = 0
+        self._awaits_caller = False
         self._process.listen(self._on_readable)
         worker.loop.watch(self._process.exit_report, self._on_exit)
         self.tell(
@@ -103,6 +109,9 @@ class RunnerHandle:
     def obey(self, command: m.RunnerCommand) -> None:
         if isinstance(command, m.Stop):
             self._stop(command.kill)
+        elif isinstance(command, m.SendMore):
+            self._awaits_caller = False
+            self._listen_again()
         elif self._is_ending:
             return  # Its exit will answer for all that it holds.
         elif isinstance(command, m.Feed):
@@ -227,10 +236,10 @@ class RunnerHandle:
         pause = min(len(self._sent) * self._expected / 3, _LONGEST_PAUSE)
         if len(self._sent) > 1 and pause > 1e-4 and self._expected < HORIZON:
             self._process.listen(None)
-            self._worker.loop.call_later(pause, self._on_pause_over)
+            self._worker.loop.call_later(pause, self._listen_again)
 
-    def _on_pause_over(self) -> None:
-        if not self._has_ended:
+    def _listen_again(self) -> None:
+        if not self._has_ended and not self._awaits_caller:
             self._process.listen(self._on_readable)
             self._on_readable()
 
@@ -238,7 +247,10 @@ class RunnerHandle:
         """Report what the runner has replied and printed."""
         # The signal that dumps a timed-out stack can cut a system call short, and the task may
         # then return something that only looks like its result.
-        replies = () if self._killed_for else self._process.replies()
+        replies = [] if self._killed_for else list(self._process.replies())
+        if messages := [reply[1] for reply in replies if reply[0] == protocol.MESSAGE]:
+            self._forward_messages(messages)
+            replies = [reply for reply in replies if reply[0] != protocol.MESSAGE]
         self._forward_output()  # Second, so that it covers every task that has replied.
         columns: tuple[list[Any], ...] = [], [], [], []
         indices, values, starts, ends = columns
@@ -262,6 +274,18 @@ class RunnerHandle:
             if not self._sent:
                 for output in self._outputs.values():
                     output.end_line()
+
+    def _forward_messages(self, messages: list[bytes]) -> None:
+        """While nobody reads its replies, a runner that logs on soon blocks."""
+        size = protocol.LENGTH.size
+        for job, of_job in groupby(messages, lambda data: protocol.LENGTH.unpack_from(data)[0]):
+            pickles = [data[size:] for data in of_job]
+            self._message_bytes += sum(map(len, pickles))
+            must_wait = self._message_bytes >= MESSAGE_WINDOW and not self._awaits_caller
+            if must_wait:
+                self._message_bytes, self._awaits_caller = 0, True
+                self._process.listen(None)
+            self._worker.tell_caller(job, FromRunner(pickles, self._id if must_wait else None))
 
     def _report_finished(self, columns: tuple[list[Any], ...]) -> None:
         if columns[0]:

@@ -20,7 +20,8 @@ LENGTH = struct.Struct("<Q")
 TICKET = struct.Struct("<I")
 REPLY = struct.Struct("<BQdd")
 """The kind, the length of what follows, and when the task started and ended."""
-VALUE, VALUE_IN_FILE, FAILURE, LOADED, OFFER = range(5)
+VALUE, VALUE_IN_FILE, FAILURE, LOADED, OFFER, MESSAGE = range(6)
+"""A MESSAGE is for a caller. It holds the job's id, packed as a LENGTH, and then a pickle."""
 
 LABEL_START, LABEL_END = b"\0\x1e", b"\x1e"
 """Around a task's id in stdout and stderr, where that task's output begins."""

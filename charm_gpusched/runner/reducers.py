@@ -3,16 +3,22 @@
 Checkpoints hold the names of the `rebuild_*` functions: never rename, move or change them.
 """
 
-import importlib
+import contextlib
+import functools
 import marshal
+import os
 import pickle
 import sys
-from types import CellType, FunctionType
+import weakref
+from collections.abc import Iterable
+from types import CellType, CodeType, FunctionType
 from typing import Any
+
+from cloudpickle import cloudpickle as _cloudpickle
 
 from ..core.errors import SerializationError
 from ..core.text import format_size
-from . import script
+from . import origins, script
 from .host_copies import on_host
 
 MAX_BYTES = 64 << 30
@@ -22,6 +28,12 @@ _FUNCTION_ATTRIBUTES = (
     *("__name__", "__qualname__", "__module__", "__doc__"),
     *("__defaults__", "__kwdefaults__", "__dict__"),
 )
+_sent: weakref.WeakSet[type] = weakref.WeakSet()
+"""The classes that have left this process by value."""
+_received: weakref.WeakKeyDictionary[type, Any] = weakref.WeakKeyDictionary()
+"""Those that have come to it so, each with the state that it was last given."""
+_markers: dict[bytes, object] = {}
+_marker_names: dict[int, bytes] = {}
 
 
 def check_size(size: int) -> None:
@@ -85,10 +97,10 @@ def is_in_script(definition: Any) -> bool:
     return found is definition
 
 
-def reduce_script_function(function: FunctionType) -> Any:
-    """A lambda or closure of the script, by value but with the receiver's globals.
+def reduce_users_function(function: FunctionType) -> Any:
+    """By value, but with the receiver's globals.
 
-    cloudpickle would send copies of the sender's, hiding what an initializer assigns.
+    cloudpickle would add copies of the sender's to every call, hiding what an initializer assigns.
     """
     cells = function.__closure__ or ()
     contents = {}
@@ -97,15 +109,25 @@ def reduce_script_function(function: FunctionType) -> Any:
             contents[position] = cell.cell_contents
         except ValueError:
             continue  # Not assigned yet.
-    state = contents, {name: getattr(function, name) for name in _FUNCTION_ATTRIBUTES}
-    code = marshal.dumps(function.__code__)  # cloudpickle would drop the file name from tracebacks.
-    return rebuild_function, (code,), state, None, None, rebuild_function_state
+    attributes = {name: getattr(function, name) for name in _FUNCTION_ATTRIBUTES}
+    if script.top_level is None:
+        with contextlib.suppress(NameError):  # From Python 3.14 they are evaluated only now.
+            attributes["__annotations__"] = function.__annotations__
+    code = function.__code__
+    arguments = _marshalled(code, code.co_filename), *origins.origin_of(function.__globals__)
+    return rebuild_function, arguments, (contents, attributes), None, None, rebuild_function_state
 
 
-def rebuild_function(marshalled: bytes) -> FunctionType:
+@functools.lru_cache(4096)
+def _marshalled(code: CodeType, _file: str) -> bytes:
+    """cloudpickle would drop the file name from tracebacks. Kept, as marshal's bytes can vary."""
+    return marshal.dumps(code)
+
+
+def rebuild_function(marshalled: bytes, module: str = "__main__", file: str = "") -> FunctionType:
     code = marshal.loads(marshalled)
     cells = tuple(CellType() for _ in code.co_freevars)
-    return FunctionType(code, vars(importlib.import_module("__main__")), closure=cells)
+    return FunctionType(code, origins.namespace_at(origins.Origin(module, file)), closure=cells)
 
 
 def rebuild_function_state(function: Any, state: tuple[dict[int, Any], dict[str, Any]]) -> None:
@@ -114,6 +136,84 @@ def rebuild_function_state(function: Any, state: tuple[dict[int, Any], dict[str,
         function.__closure__[position].cell_contents = value
     for name, value in attributes.items():
         setattr(function, name, value)
+
+
+def has_own_name(definition: Any) -> bool:
+    """Whether its module holds it under the name that it was defined with."""
+    return _look_up(definition.__module__, definition.__qualname__) is definition
+
+
+def _look_up(module: str, qualified_name: str) -> Any:
+    found = sys.modules.get(module)
+    for name in qualified_name.split("."):
+        found = getattr(found, name, None)
+    return found
+
+
+def reduce_class(cls: type) -> Any:
+    """By value. cloudpickle gives it an id, by which its home process knows it again."""
+    if cls in _received and "<locals>" not in cls.__qualname__ and script.in_task_process():
+        known_as = _cloudpickle._DYNAMIC_CLASS_TRACKER_BY_CLASS[cls]
+        return rebuild_callers_class, (known_as, cls.__module__, cls.__qualname__)
+    if cls not in _received:
+        _sent.add(cls)
+    return *_cloudpickle._dynamic_class_reduce(cls)[:5], rebuild_class_state
+
+
+def rebuild_class_state(cls: type, state: tuple[dict[str, Any], Any]) -> None:
+    """cloudpickle would also overwrite the original's attributes, and those that tasks assign."""
+    if cls in _sent:
+        return
+    given, now = _received.get(cls, ({},))[0], vars(cls)
+    attributes = {
+        name: value
+        for name, value in state[0].items()
+        if name == "_abc_impl" or name not in given or now.get(name) is given[name]
+    }
+    _received[cls] = state
+    _cloudpickle._class_setstate(cls, (attributes, state[1]))
+
+
+def class_states() -> list[tuple[type, Any]]:
+    return list(_received.items())
+
+
+def restore_class_states(states: Iterable[tuple[type, Any]]) -> None:
+    for cls, state in states:
+        if _received[cls] is not state:
+            rebuild_class_state(cls, state)
+
+
+def rebuild_callers_class(known_as: str, module: str, qualified_name: str) -> Any:
+    """The name serves a later run, which finds the result in a checkpoint."""
+    cls = _cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID.get(known_as)
+    if cls is None and (cls := _look_up(module, qualified_name)) is None:
+        raise AttributeError(f"{module} has no class {qualified_name}")
+    return cls
+
+
+def reduce_cached_function(cached: Any) -> Any:
+    """`functools.cache` would be pickled by its name alone."""
+    arguments = cached.__wrapped__, cached.cache_parameters()
+    return rebuild_cached_function, arguments
+
+
+def rebuild_cached_function(function: Any, parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
+
+
+def reduce_marker(marker: object) -> Any:
+    """A bare `object()` is only good for `is`, so all its copies in a process must be one."""
+    if id(marker) not in _marker_names:
+        name = os.urandom(12)
+        _markers[name], _marker_names[id(marker)] = marker, name
+    return rebuild_marker, (_marker_names[id(marker)],)
+
+
+def rebuild_marker(name: bytes) -> object:
+    marker = _markers.setdefault(name, object())
+    _marker_names[id(marker)] = name
+    return marker
 
 
 def reduce_to_cpu(value: Any) -> Any:

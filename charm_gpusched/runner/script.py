@@ -17,6 +17,12 @@ _FIRST_ARGUMENT = sys.argv[0] if sys.argv else ""
 top_level: dict[str, Any] | None = None
 """The script's globals as they were at `charm.start`. Every PE and runner has these names."""
 
+modules_at_start: frozenset[str] = frozenset()
+"""Those that the top level had imported by then."""
+
+at_start: list[Callable[["Script"], None]] = []
+"""Each is called in every PE, at `charm.start`."""
+
 position = -1, -1
 """In a runner, the PE of its worker and the number of PEs."""
 
@@ -56,10 +62,13 @@ class OnlyInPes:
         self.refuse()
 
     def refuse(self) -> NoReturn:
-        raise ConfigError(
-            f"{self._what} cannot be used from a task's runner process. Mark the task's function "
-            "with charm4py's @coro, and it runs in the worker PE, where it can."
+        way_on = (
+            "Return from the task, and make the further calls in the caller."
+            if top_level is None
+            else "Mark the task's function with charm4py's @coro, and it runs in the worker PE, "
+            "where it can."
         )
+        raise ConfigError(f"{self._what} cannot be used from a task's runner process. {way_on}")
 
 
 def remember() -> Script | None:
@@ -70,11 +79,15 @@ def remember() -> Script | None:
         return None
     mark_top_level()
     module = getattr(main.__spec__, "name", None)
-    return Script(path, Path(path).read_bytes(), module, _true_argv(), _FIRST_DIRECTORY)
+    script = Script(path, Path(path).read_bytes(), module, _true_argv(), _FIRST_DIRECTORY)
+    for action in at_start:
+        action(script)
+    return script
 
 
 def mark_top_level() -> None:
-    global top_level
+    global top_level, modules_at_start
+    modules_at_start = frozenset(sys.modules)
     top_level = dict(vars(sys.modules["__main__"]))
 
 

@@ -5,33 +5,43 @@ length of each (64 bits, little-endian), then the pickle and each array's bytes,
 multiple of 64. Arrays are rebuilt over those bytes, without a copy. Checkpoints store this form.
 """
 
+import functools
+import io
 import pickle
 import struct
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
-from types import FunctionType
+from dataclasses import dataclass, field
+from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import cloudpickle
 
 from ..core.errors import SerializationError
-from . import reducers, script
+from . import origins, reducers, script
 from .blobs import Blob, BlobId, Buffer
 
 INLINE_BYTES = 64 << 10
 """Up to here a value travels inside messages; beyond, as a blob."""
 
 _ALIGNMENT = 64
+_WRITTEN_IN_PYTHON = 1 << 9
+"""The flag of a class that was made at run time."""
 _SCALARS = frozenset({int, float, bool, complex, type(None)})
-_shared_values: ContextVar[Mapping[BlobId, Any]] = ContextVar("shared_values")
+_CACHED_FUNCTION: type = type(functools.cache(abs))
+_shared_values: ContextVar[Callable[[BlobId], Any]] = ContextVar("shared_values")
 
 
 class Shared:
     """What `pool.put` returns. Wherever it sits in a task's input, it arrives as the value."""
 
-    def __init__(self, blob: Blob, digest: Callable[[], bytes] | None = None) -> None:
+    def __init__(
+        self, blob: Blob, digest: Callable[[], bytes] | None = None, definitions: Sequence[Any] = ()
+    ) -> None:
         self.blob = blob
+        self.definitions = definitions
+        """As in `Trace`."""
         self._digest = digest
 
     def __repr__(self) -> str:
@@ -67,20 +77,36 @@ class Parcel(NamedTuple):
     """The item's folder in a checkpoint."""
     function: bytes | None = None
     """The item's own function, where that is not the job's."""
+    snapshot: bytes | None = None
+    """What the value's code needs of its caller's state: see snapshot.py."""
 
 
 Payload = bytes | Parcel
 
 
-def pack(value: object, to_cpu: bool = False) -> bytes | Packed:
+@dataclass
+class Trace:
+    """What `pack` has come across."""
+
+    definitions: list[Any] = field(default_factory=list)
+    """The user's functions and classes, and whatever wraps one."""
+    is_global: bool = False
+    memo: Any = None
+    """Of a global: the pickler's record of the objects in it."""
+
+
+def pack(value: object, to_cpu: bool = False, trace: Trace | None = None) -> bytes | Packed:
     kind = type(value)
     if kind in _SCALARS or (kind is str and len(value) < 1024):  # type: ignore[arg-type]
         return pickle.dumps(value, 5)
     stream = _Parts()
     buffers: list[pickle.PickleBuffer] = []
     pickler = _Pickler(stream, 5, buffers.append)
-    pickler.shared, pickler.to_cpu = [], to_cpu
+    pickler.shared, pickler.to_cpu, pickler.trace = [], to_cpu, trace or Trace()
     pickler.dump(value)
+    if trace and trace.is_global:
+        trace.memo = pickler.memo
+    del pickler.trace  # Or the two would wait for the garbage collector, with all that they hold.
     parts = _with_buffers(stream.parts, buffers) if buffers else stream.parts
     size = sum(map(len, parts))
     if size <= INLINE_BYTES and not pickler.shared:
@@ -104,7 +130,7 @@ def blobs_in(value: object) -> Iterator[Blob]:
             yield from blobs_in(part)
 
 
-def unpack(data: Buffer, shared: Mapping[BlobId, Any] | None = None) -> Any:
+def unpack(data: Buffer, shared: Callable[[BlobId], Any] | None = None) -> Any:
     """Arrays from `bytes` are writable copies; from a view they are as writable as the view."""
     if shared:
         token = _shared_values.set(shared)
@@ -138,7 +164,7 @@ def _with_buffers(stream: list[Buffer], buffers: list[pickle.PickleBuffer]) -> l
 
 
 def _shared_value(blob: BlobId) -> Any:
-    return _shared_values.get()[blob]
+    return _shared_values.get()(blob)
 
 
 class _Parts:
@@ -152,23 +178,68 @@ class _Parts:
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     shared: list[Shared]
     to_cpu: bool
+    trace: Trace
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
-        if kind is FunctionType or issubclass(kind, type):
-            if reducers.is_in_script(value):
-                return NotImplemented
-            main = vars(sys.modules["__main__"])
-            if kind is FunctionType and script.top_level and value.__globals__ is main:
-                return reducers.reduce_script_function(value)
-        elif kind is Shared:
+        if kind is FunctionType:
+            return self._reduce_function(value)
+        if issubclass(kind, type):
+            return self._reduce_class(value)
+        if kind is Shared:
+            self.trace.definitions += value.definitions
             self.shared.append(value)
             return _shared_value, (value.blob.id,)
-        elif kind is getattr(sys.modules.get("numpy"), "ndarray", None):
+        if kind is getattr(sys.modules.get("numpy"), "ndarray", None):
             if value.size and value.itemsize and not value.dtype.hasobject:
                 return reducers.reduce_array(value)
         elif isinstance(value, BaseException):
             return reducers.reduce_exception(value)
+        elif kind is object:
+            return reducers.reduce_marker(value)
+        elif kind is ModuleType and origins.is_users(vars(value)) and origins.travels(vars(value)):
+            return origins.module_at, (origins.origin_of(vars(value)),)
+        elif kind is io.TextIOWrapper and self.trace.is_global:
+            if value not in (sys.stdout, sys.stderr):  # cloudpickle would send its text instead.
+                raise TypeError("it holds an open file")
+        elif callable(value) and "__wrapped__" in getattr(value, "__dict__", ()):
+            self.trace.definitions.append(value)
+            if kind is _CACHED_FUNCTION and not _is_found_by_name(value):
+                return reducers.reduce_cached_function(value)
         elif self.to_cpu:
             return reducers.reduce_to_cpu(value)
         return super().reducer_override(value)
+
+    def _reduce_function(self, function: FunctionType) -> Any:
+        namespace = function.__globals__
+        is_users = origins.is_users(namespace)
+        if not is_users and "__wrapped__" not in vars(function):
+            return super().reducer_override(function)
+        self.trace.definitions.append(function)
+        if _is_found_by_name(function):
+            return NotImplemented
+        # In the Charm4py form, a closure of an imported module brings copies of its globals.
+        if is_users and (
+            script.top_level is None
+            or namespace["__name__"] == "__main__"
+            or origins.travels(namespace)
+        ):
+            return reducers.reduce_users_function(function)
+        return self._dynamic_function_reduce(function)
+
+    def _reduce_class(self, cls: type) -> Any:
+        is_homeless = cls.__module__ not in sys.modules and cls.__flags__ & _WRITTEN_IN_PYTHON
+        if not is_homeless and not origins.is_users(origins.namespace_of_class(cls)):
+            return super().reducer_override(cls)
+        self.trace.definitions.append(cls)
+        return NotImplemented if _is_found_by_name(cls) else reducers.reduce_class(cls)
+
+
+def _is_found_by_name(definition: Any) -> bool:
+    """Whether every other process has this function or class too."""
+    if definition.__module__ == "__main__":
+        return reducers.is_in_script(definition)
+    if not reducers.has_own_name(definition):
+        return False
+    namespace = vars(sys.modules[definition.__module__])
+    return not (origins.is_users(namespace) and origins.travels(namespace))

@@ -21,7 +21,7 @@ from .directory import CheckpointDirectory, DirectoryAccess, has_format
 from .fingerprint import Hasher
 from .segments import Segments
 from .syncer import Syncer
-from .versions import Signature, Version
+from .versions import Dependencies, Signature, Version
 
 
 class CheckpointStore:
@@ -53,6 +53,7 @@ class CheckpointStore:
         version: object = None,
         star: bool = False,
         occurrences: dict[bytes, int] | None = None,
+        dependencies: Dependencies | None = None,
     ) -> "Checkpoint":
         """`occurrences` lets several calls count their equal items as one sequence."""
         call = Signature.of(function, initializer, initargs, version, star)
@@ -62,6 +63,12 @@ class CheckpointStore:
             with _explained(path):
                 opened = self._directory(path).open(call)
             checkpoint = Checkpoint(self, path, *opened, {} if occurrences is None else occurrences)
+            try:
+                if dependencies:
+                    self._check(checkpoint, dependencies)
+            except BaseException:
+                checkpoint.close()
+                raise
             with self._lock:
                 if not self._is_closed:
                     self._open.add(checkpoint)
@@ -82,6 +89,16 @@ class CheckpointStore:
         self._renewer.close()
         self._syncer.close()
         self._directories.clear()
+
+    def _check(self, checkpoint: "Checkpoint", dependencies: Dependencies) -> None:
+        version = checkpoint._version
+
+        def is_at_work() -> bool:
+            with self._lock:
+                return any(c._claimed and c._version.folder == version.folder for c in self._open)
+
+        with _explained(version.folder):
+            checkpoint.warning = version.check_dependencies(dependencies, is_at_work)
 
     def _directory(self, path: Path) -> CheckpointDirectory:
         with self._lock:
@@ -112,6 +129,8 @@ class Checkpoint:
         segments: Segments,
         occurrences: dict[bytes, int],
     ) -> None:
+        self.warning: str | None = None
+        """Of a change that the call goes on in spite of."""
         self._store = store
         self._directory = directory
         self._access = access

@@ -22,6 +22,7 @@ from .segments import holds_results
 from .syncer import Syncer
 
 _DESCRIPTION = "variant.json"
+_DEPENDENCIES = "dependencies.json"
 _PYTHON = "Python version"
 
 
@@ -74,6 +75,15 @@ class Signature:
         return self.fingerprint if self.label is None else self.label
 
 
+@dataclass(frozen=True)
+class Dependencies:
+    """The globals and the user's modules that a call uses. They do not choose its folder."""
+
+    digests: dict[str, str]
+    """Under the words that a message uses, such as "global RATE"."""
+    only_warn: bool
+
+
 def _take_apart(function: Any) -> tuple[list[object], list[object], list[CellType]]:
     """A callable's code, the values bound to it, and the closure cells that hold such values."""
     source: list[object] = []
@@ -114,6 +124,25 @@ class Version:
     def check_exists(self) -> None:
         if not self.exists():
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(self.folder))
+
+    def check_dependencies(self, new: Dependencies, is_at_work: Callable[[], bool]) -> str | None:
+        """Raises, or gives a warning, if one has changed. One with no record is accepted."""
+        path = self.folder / _DEPENDENCIES
+        old = files.read_note(path) or {}
+        changed = [name for name, now in new.digests.items() if old.get(name, now) != now]
+        if changed and (_holds_work(self.folder) or is_at_work()):
+            what = f"The {' and the '.join(changed)}, which {self._call.name} uses,"
+            if not new.only_warn:
+                raise _changed(printable(what), self._call.version, self.folder)
+            return printable(
+                f"{what} changed since results were saved in {self.folder}, and those are used all "
+                "the same. To start afresh, pass a new label as checkpoint_version. If they are "
+                f"still right, pass {_option(self._call.version)}."
+            )
+        if old | new.digests != old:
+            files.write_json(path, old | new.digests)
+            self._syncer.add(path)
+        return None
 
     def check_classes(self, classes: set[type]) -> None:
         """Items name their classes, whose code is as much a part of the call as the function's."""

@@ -24,6 +24,7 @@ class MemoryConnection(Connection):
     """`holds(job, index)` keeps a task running for as long as it is true."""
 
     runs_script = True
+    is_in_process = True
 
     def __init__(self, receive, gpus=2, run_id="in-memory"):
         self.sent, self.kept, self.ran = [], {}, []

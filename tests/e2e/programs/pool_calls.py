@@ -309,10 +309,10 @@ def check_context():
         context()
 
 
-def check_update_globals_reaches_runners_but_mains_own_do_not():
+def check_update_globals_reaches_runners_as_mains_own_do():
     global assigned_later
     assigned_later = "from main"
-    assert pool.map(lambda _: assigned_later, [0]) == ["from the top level"]
+    assert pool.map(lambda _: assigned_later, [0]) == ["from main"]
     charm.thisProxy.updateGlobals({"assigned_later": "updated"}, awaitable=True).get()
     for options in {}, {"maxtasksperchild": 1}, {"isolate": False}:
         assert pool.map(lambda _: assigned_later, [0, 1], **options) == ["updated"] * 2

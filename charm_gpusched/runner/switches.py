@@ -1,0 +1,62 @@
+"""The settings of libraries that silently change numbers, and so travel with a call."""
+
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from .._interpreter import after_import
+
+
+class _Switch(NamedTuple):
+    read: Callable[[Any], Any]
+    write: Callable[[Any, Any], object]
+
+
+_SWITCHES = {
+    "torch": _Switch(
+        lambda torch: str(torch.get_default_dtype()).removeprefix("torch."),
+        lambda torch, name: torch.set_default_dtype(getattr(torch, name)),
+    ),
+    "jax": _Switch(
+        lambda jax: bool(jax.config.jax_enable_x64),
+        lambda jax, is_on: jax.config.update("jax_enable_x64", is_on),
+    ),
+}
+DEFAULTS = {"torch": "float32", "jax": False}
+
+
+def read() -> dict[str, Any]:
+    """Those of the libraries that are imported."""
+    found = {}
+    for library, switch in _SWITCHES.items():
+        try:
+            found[library] = switch.read(sys.modules[library])
+        except (KeyError, AttributeError):
+            continue  # It is not imported, or only half.
+    return found
+
+
+class RunnerSwitches:
+    """It imports no library: one that a task imports later is set then."""
+
+    def __init__(self) -> None:
+        self._wanted: dict[str, Any] = {}
+        self._own: dict[str, Any] = {}
+        """What a switch was before it was set."""
+        self._awaited: set[str] = set()
+
+    def follow(self, wanted: dict[str, Any]) -> None:
+        before, self._wanted = self._wanted, wanted
+        for library in _SWITCHES:
+            if wanted.get(library) == before.get(library):
+                continue
+            if library in sys.modules:
+                self._set(sys.modules[library])
+            elif library not in self._awaited:
+                self._awaited.add(library)
+                after_import(library, self._set)
+
+    def _set(self, module: Any) -> None:
+        library = module.__name__
+        own = self._own.setdefault(library, _SWITCHES[library].read(module))
+        _SWITCHES[library].write(module, self._wanted.get(library, own))

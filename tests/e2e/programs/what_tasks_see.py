@@ -1,0 +1,414 @@
+"""What a task sees, on one host with two GPUs. The argument `plain` chooses that form."""
+
+import contextlib
+import dataclasses
+import enum
+import functools
+import importlib.util
+import io
+import json
+import logging
+import os
+import sys
+import threading
+import time
+import traceback
+import xml.dom.minidom
+from pathlib import Path
+
+import numpy as np
+import own_module
+
+from charm_gpusched import CheckpointError, ConfigError, SerializationError, pool
+from support.cases import raises
+
+IS_PLAIN = "plain" in sys.argv
+os.environ["REMOVED_LATER"] = "from the top level"
+with open("top_level_runs", "a") as runs:
+    print(os.getpid(), file=runs)
+
+SCALE = 1
+RATE = 1
+CONFIG = {"rate": 1}
+LARGE = np.zeros(500_000)
+OUT = f"out-{time.time_ns()}"
+LOCK = threading.Lock()
+MARKER = object()
+STATE = {}
+NAME = "first"
+model = table = weights = optimizer = None
+counter = 0
+
+
+class Settings:
+    rate = 1
+
+
+class Colour(enum.Enum):
+    RED = 1
+
+
+@dataclasses.dataclass
+class Point:
+    x: int
+
+    def scaled(self):
+        return self.x * SCALE
+
+
+class Refused(Exception):
+    pass
+
+
+def scale(x):
+    return SCALE * x
+
+
+@functools.cache
+def cached_scale(x):
+    return scale(x)
+
+
+def decorated(function):
+    return lambda x: function(x)
+
+
+@decorated
+def hidden_scale(x):
+    return SCALE * x
+
+
+def wait_for(path):
+    while not os.path.exists(path):
+        time.sleep(0.01)
+
+
+def said_by(action):
+    with contextlib.redirect_stderr(io.StringIO()) as said:
+        result = action()
+    return result, said.getvalue()
+
+
+def check_a_global_that_the_caller_assigns():
+    global SCALE
+    assert pool.map(scale, [1, 2]) == [1, 2]
+    SCALE = 10
+    for function in scale, cached_scale, hidden_scale, lambda x: next(scale(x) for _ in "."):
+        assert pool.map(function, [1, 2]) == [10, 20]
+    assert pool.map(lambda point: point.scaled(), [Point(1)]) == [10]
+    assert pool.apply_async(lambda function: function(3), [scale]).get() == 30
+    shared = pool.put(Point(4))
+    assert pool.map(lambda point: point.scaled(), [shared]) == [40]
+    SCALE = 1
+    assert pool.map(scale, [1, 2]) == [1, 2]
+
+
+def check_changes_in_place_in_a_class_and_in_a_module():
+    def read(_):
+        return CONFIG["rate"], Settings.rate, own_module.RATE, own_module.rate()
+
+    assert pool.map(read, [0]) == [(1, 1, 1, 1)]
+    CONFIG["rate"], Settings.rate, own_module.RATE = 2, 3, 4
+    assert pool.map(read, [0]) == [(2, 3, 4, 4)]
+    assert pool.apply_async(own_module.rate).get() == 4
+    own_module.RATE = 1
+
+
+def check_a_class_attribute_that_changes_back_and_forth():
+    class Local:
+        rate = 1
+
+    def read(_):
+        return Settings.rate
+
+    Settings.rate = 1
+    old = pool.put(Settings())
+    assert pool.map(read, range(4)) == [1] * 4
+    Settings.rate = Local.rate = 2
+    assert pool.map(lambda item: item.rate, [Settings(), Local()] * 2) == [2] * 4
+    assert pool.map(read, [old] * 4) == [2] * 4
+    Settings.rate = 1
+    assert pool.map(read, range(4)) == [1] * 4
+    own = pool.map(lambda item: item.rate, [Settings()] * 4, initializer=set_own_rate)
+    assert own == [9] * 4
+
+
+def set_own_rate():
+    Settings.rate = 9
+
+
+def check_each_call_sees_the_values_of_its_own_submission():
+    global SCALE
+    gate = pool.map_async(wait_for, ["submitted"] * 2)
+    futures = []
+    for number in range(30):
+        SCALE = number // 3
+        futures += pool.apply_async(scale, [1]), pool.apply_async(Point.scaled, [Point(1)])
+        futures.append(pool.apply_async(lambda point: point.scaled(), [Point(1)]))
+    SCALE = 1
+    Path("submitted").touch()
+    assert [future.get() for future in futures] == [number // 9 for number in range(90)]
+    gate.get()
+
+
+def check_a_large_global_is_sent_once_and_again_when_it_changes():
+    def read(_):
+        LARGE[1] = 5  # It is writable, and the runner's own copy.
+        return LARGE[0]
+
+    connection = pool._client().connection
+    kept, keep = [], connection.keep
+    connection.keep = lambda parts: kept.append(1) or keep(parts)
+    for value in 1, 2:
+        LARGE[0] = value
+        assert [pool.apply_async(read, [n]).get() for n in range(5)] == [value] * 5
+        assert pool.map(read, range(9)) == [value] * 9 and len(kept) == value
+    del connection.keep
+    assert LARGE[1] == 0
+
+
+def check_globals_that_hold_one_object_still_do():
+    global weights, optimizer, table
+    weights = [np.zeros(3)]
+    optimizer, table = {"parameters": weights[0]}, pool.put([7])
+    assert pool.map(lambda _: (optimizer["parameters"] is weights[0], table), [0]) == [(True, [7])]
+    assert pool.map(lambda _, default=MARKER: default is MARKER, [0]) == [IS_PLAIN]
+
+
+def load():
+    global model
+    model = threading.Lock()
+    STATE["name"] = NAME
+    os.chdir("/")
+    os.environ["CHOSEN"] = "by the initializer"
+
+
+def check_what_the_initializer_sets_is_the_runners_own():
+    global model, NAME
+
+    def read(_):
+        return model.locked(), STATE["name"], os.getcwd(), os.environ["CHOSEN"]
+
+    for model, NAME in (None, "first"), (threading.Lock(), "first"), (3, "second"):
+        os.environ["CHOSEN"] = f"by the caller, with {model}"
+        expected = False, NAME, "/", "by the initializer"
+        assert pool.map(read, range(4), initializer=load) == [expected] * 4
+
+
+def check_what_a_task_assigns_is_the_runners_own():
+    global counter
+
+    def count(_):
+        global counter
+        counter += 1
+        return os.getpid(), counter
+
+    counter = 100
+    counts = pool.map(count, range(6))
+    counter = 200
+    counts += pool.map(count, range(6))
+    for runner in {pid for pid, _ in counts[:6]}:
+        own = sorted(number for pid, number in counts if pid == runner)
+        assert own == list(range(101, 101 + len(own)))
+
+
+def check_a_global_that_cannot_travel():
+    global LOCK
+    if IS_PLAIN:
+        with raises(SerializationError, "global LOCK", "initializer"):
+            pool.map(lambda _: LOCK.locked(), [0])
+        return
+    assert said_by(lambda: pool.map(lambda _: LOCK.locked(), [0])) == ([False], "")
+    LOCK = threading.Lock()
+    _, said = said_by(lambda: [pool.map(lambda _: LOCK.locked(), [0]) for _ in range(2)])
+    assert said.count("global LOCK") == 1
+
+
+def check_a_folder_named_by_the_time():
+    folders, said = said_by(lambda: pool.map(lambda _: OUT, range(8)))
+    if IS_PLAIN:
+        assert set(folders) == {OUT} and not said
+        assert Path("top_level_runs").read_text().split() == [str(os.getpid())]
+    else:
+        assert said.count("global OUT has another value") == 1
+
+
+def check_directory_path_variables_and_arguments():
+    def read(_):
+        import found_later
+
+        variables = [os.environ.get(name) for name in ("SET_LATER", "REMOVED_LATER")]
+        return Path("name").read_text(), found_later.VALUE, variables, sys.argv[1:]
+
+    Path("inner").mkdir()
+    Path("name").write_text("outer")
+    Path("inner/name").write_text("inner")
+    Path("inner/found_later.py").write_text("VALUE = 3")
+    home, visible = os.getcwd(), os.environ.get("CUDA_VISIBLE_DEVICES")
+    sys.path.append(os.path.abspath("inner"))
+    os.chdir("inner")
+    os.environ.update(SET_LATER="yes", CUDA_VISIBLE_DEVICES="7")
+    del os.environ["REMOVED_LATER"]
+    try:
+        for options in [{}] if IS_PLAIN else [{}, {"isolate": False}]:
+            assert pool.map(read, [0], **options) == [("inner", 3, ["yes", None], sys.argv[1:])]
+        assert pool.map(lambda _: os.environ["CUDA_VISIBLE_DEVICES"], [0]) != ["7"]
+    finally:
+        os.chdir(home)
+        del os.environ["SET_LATER"], os.environ["CUDA_VISIBLE_DEVICES"]
+        os.environ.update({"CUDA_VISIBLE_DEVICES": visible} if visible else {})
+    assert pool.map(lambda _: (os.getcwd(), os.getenv("SET_LATER")), [0, 1]) == [(home, None)] * 2
+
+
+def check_tasks_in_the_worker_pe():
+    global SCALE
+    SCALE = 5
+    if IS_PLAIN:
+        with raises(ConfigError, "isolate=False", "do not run your script"):
+            pool.map(scale, [1], isolate=False)
+    else:
+        assert pool.map(scale, range(4), isolate=False) == [0, 5, 10, 15]
+        nested = pool.map(lambda x: pool.map(scale, [x])[0] + SCALE, [1], isolate=False)
+        assert nested == [10]
+    SCALE = 1
+
+
+def check_results_and_exceptions_are_of_the_callers_classes():
+    def refuse(_):
+        raise Refused("no")
+
+    method = Point.scaled
+    assert pool.map(lambda x: (Point(x), Colour.RED), [1]) == [(Point(1), Colour.RED)]
+    with raises(Refused, 'raise Refused("no")'):
+        pool.map(refuse, [0])
+    assert Point.scaled is method
+    assert pool.map(lambda _: xml.dom.minidom.parseString("<a/>").firstChild.tagName, [0]) == ["a"]
+
+
+def check_a_redefined_helper_is_used_at_once():
+    original = scale
+    for factor in 2, 3:
+        exec(f"def scale(x): return {factor} * x", globals())
+        assert pool.map(lambda x: scale(x), [1, 2]) == [factor, 2 * factor]
+    globals()["scale"] = original
+
+
+def check_a_module_that_runners_cannot_import():
+    Path("hidden").mkdir()
+    Path("hidden/unlisted.py").write_text(Path(own_module.__file__).read_text())
+    spec = importlib.util.spec_from_file_location("unlisted", "hidden/unlisted.py")
+    module = sys.modules["unlisted"] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    module.RATE = 8
+    assert pool.apply_async(module.rate).get() == 8
+    assert type(pool.apply_async(lambda: module.Box()).get()) is module.Box
+
+
+def check_a_reloaded_module_is_used_at_once():
+    path = Path("reloaded.py")
+    path.write_text("def value(_): return 1")
+    importlib.invalidate_caches()
+    module = importlib.import_module("reloaded")
+    assert pool.map(module.value, range(4)) == [1] * 4
+    path.write_text("def value(_): return 22")
+    importlib.reload(module)
+    assert pool.map(module.value, range(4)) == [22] * 4
+
+
+def log(count):
+    logging.debug("too fine")
+    for number in range(count):
+        logging.getLogger("training").info("step %d", number, extra={"point": Point(1)})
+    try:
+        raise ValueError("logged")
+    except ValueError:
+        logging.exception("it failed")
+
+
+def check_records_are_in_the_callers_file_when_the_call_returns():
+    logging.basicConfig(filename="log", level=logging.INFO, format="%(name)s %(message)s")
+    for options in [{}] if IS_PLAIN else [{}, {"isolate": False}]:
+        os.truncate("log", 0)
+        pool.map(log, [2, 3000], **options)
+        lines = Path("log").read_text().splitlines()
+        assert lines.count("training step 1") == 2 and "training step 2999" in lines
+        assert lines.count("ValueError: logged") == 2 and "root too fine" not in lines
+    logging.root.handlers.clear()
+
+
+def check_a_slow_handler_holds_up_only_the_task_that_logs():
+    class Stuck(logging.Handler):
+        seen = 0
+
+        def emit(self, record):
+            released.wait()
+            self.seen += 1
+
+    def flood():
+        for number in range(1000):
+            logging.warning("x" * 10_000)
+            Path("flooded").write_text(str(number))
+
+    released, handler = threading.Event(), Stuck()
+    logging.root.addHandler(handler)
+    future = pool.apply_async(flood)
+    while not os.path.exists("flooded"):
+        pool.map(abs, [0])
+    for _ in range(100):
+        assert pool.map(abs, [-1]) == [1]
+    assert int(Path("flooded").read_text() or 0) < 500
+    released.set()
+    future.get()
+    assert handler.seen == 1000
+    logging.root.handlers.clear()
+
+
+def rated(x):
+    return Point(own_module.double(x) * RATE)
+
+
+def check_checkpoints_see_a_changed_global_and_an_edited_module():
+    global RATE
+
+    def resume(*words):
+        if words and IS_PLAIN:
+            with raises(CheckpointError, *words, "checkpoint_version"):
+                pool.map(rated, [1], checkpoint="saved")
+        else:
+            results, said = said_by(lambda: pool.map(rated, [1], checkpoint="saved"))
+            assert results == [Point(2)] and all(word in said for word in words)
+            assert bool(said) == bool(words), said
+
+    source = Path(own_module.__file__)
+    text = source.read_text()
+    resume()
+    source.write_text(f'"""Documented."""\n# And commented.\n{text}')
+    resume()
+    RATE = 2
+    resume("global RATE")
+    assert pool.map(rated, [1], checkpoint="saved", checkpoint_version="2") == [Point(4)]
+    RATE = 1
+    source.write_text(text.replace("2 * x", "3 * x"))
+    resume("module own_module")
+    source.write_text(text)
+    resume()
+
+
+def run_checks():
+    for name, check in list(globals().items()):
+        if name.startswith("check_"):
+            try:
+                check()
+                verdict = "passed"
+            except Exception:
+                verdict = traceback.format_exc()
+            with open("verdicts", "a") as file:
+                print(json.dumps([name, verdict]), file=file)
+
+
+if IS_PLAIN:
+    run_checks()
+else:
+    from charm4py import charm
+
+    charm.start(lambda args: (run_checks(), charm.exit()))

@@ -1,0 +1,145 @@
+"""A task sees what its caller saw, in both forms."""
+
+import contextlib
+import json
+import sys
+from importlib.util import find_spec
+
+import pytest
+
+from support.apps import app, shown
+from support.cases import PROGRAMS, names
+from support.conditions import require
+from support.machines import Machines
+
+OWN_MODULE = """
+    RATE = 1
+    class Box: pass
+    def rate(): return RATE
+    def double(x): return 2 * x
+"""
+
+
+def python(machines, *words):
+    return machines.spawn(sys.executable, *words).wait(180, check=True)
+
+
+@pytest.fixture(scope="module", params=["charm4py", "plain"])
+def checked(request, tmp_path_factory, driver_libraries):
+    source, form = (PROGRAMS / "what_tasks_see.py").read_text(), request.param
+    with contextlib.closing(Machines(tmp_path_factory.mktemp(form), driver_libraries)) as local:
+        local.driver.set(2)
+        local.write("own_module.py", OWN_MODULE)
+        if form == "plain":
+            program = python(local, local.write("app.py", source), "plain")
+        else:
+            program = local.run(source, 3, args=["--flag"], timeout=180)
+        lines = (local.directory / "verdicts").read_text().splitlines()
+        return form, dict(map(json.loads, lines)), program.output
+
+
+@pytest.mark.parametrize("name", names("what_tasks_see.py"))
+def test_check(checked, name):
+    _, verdicts, _ = checked
+    assert verdicts[name] == "passed", verdicts[name]
+
+
+def test_only_the_charm4py_forms_closing_lines_repeat_what_changed_under_a_checkpoint(checked):
+    form, _, output = checked
+    closing = output.rpartition("tasks done")[2]
+    for words in "global RATE", "module own_module":
+        assert (words in closing) == (form == "charm4py")
+
+
+def test_logging_that_the_top_level_has_set_up_stays_in_the_runner(local):
+    top = "import logging; logging.basicConfig(filename=f'log.{os.getpid()}', level='INFO')"
+    body = """
+        (runner,) = pool.map(lambda _: logging.info("here") or os.getpid(), [0])
+        show([Path(f"log.{pid}").read_text() for pid in (runner, os.getpid())])
+    """
+    assert shown(local.run(app(body, top), 2)) == [["INFO:root:here\n", ""]]
+
+
+def test_results_in_a_checkpoint_are_of_the_next_runs_classes(local):
+    script = """
+        import dataclasses, os, sys
+        from charm_gpusched import Pool
+
+        @dataclasses.dataclass
+        class Result:
+            pid: int
+
+        RATE = sys.argv[1]
+        with Pool(1) as pool:
+            (result,) = pool.map(lambda _: RATE and Result(os.getpid()), [0], checkpoint="saved")
+        print("SHOWN", result.pid * (type(result) is Result))
+    """
+    path = local.write("app.py", script)
+    assert shown(python(local, path, "1")) == shown(python(local, path, "1")) != [0]
+    assert "global RATE" in local.spawn(sys.executable, path, "2").wait().output
+    (record,) = local.directory.glob("saved/*/*/dependencies.json")
+    record.unlink()  # As release 0.1.0 leaves the folder.
+    assert shown(python(local, path, "2")) != [0]
+
+
+@pytest.mark.parametrize("mode", ["prepend", "importlib"])
+def test_functions_of_a_pytest_module(local, mode):
+    module = """
+        import pytest
+        from charm_gpusched import Pool
+
+        SCALE = 1
+        class Refused(Exception): pass
+
+        def scale(x):
+            if x < 0:
+                raise Refused
+            assert x != 7
+            return SCALE * x
+
+        def test_it(monkeypatch):
+            monkeypatch.setitem(globals(), "SCALE", 10)
+            with Pool(1) as pool:
+                assert pool.map(scale, [1, 2]) == [10, 20]
+                with pytest.raises(Refused):
+                    pool.map(scale, [-1])
+                with pytest.raises(AssertionError, match="7 != 7"):
+                    pool.map(scale, [7])
+    """
+    path = local.write("some-folder/test_inner.py", module)
+    assert "1 passed" in python(local, "-m", "pytest", f"--import-mode={mode}", path).output
+
+
+def test_a_task_that_runs_the_plain_script_again_gets_the_recipe(local):
+    script = """
+        import subprocess, sys
+        from charm_gpusched import ConfigError, Pool
+        from support.cases import raises
+
+        with Pool(1) as pool, raises(ConfigError, "PlacementGroup"):
+            pool.apply_async(lambda: subprocess.run([sys.executable, sys.argv[0]])).get()
+    """
+    python(local, local.write("app.py", script))
+
+
+@pytest.mark.parametrize(
+    ("library", "switch", "dtype"),
+    [
+        ("torch", "torch.set_default_dtype(getattr(torch, name))", "torch.ones(1).dtype"),
+        ("jax", "jax.config.update('jax_enable_x64', '64' in name)", "jax.numpy.ones(1).dtype"),
+    ],
+)
+def test_a_librarys_precision_is_the_callers(local, library, switch, dtype):
+    if library == "jax":
+        find_spec("jax") or pytest.skip("this test needs jax")
+    require(find_spec(library), f"this test needs {library}")
+    script = f"""
+        import {library}
+        from charm_gpusched import Pool
+
+        with Pool(1) as pool:
+            for name in "float64", "float32", "float64":
+                {switch}
+                assert pool.apply_async(lambda: str({dtype})).get().endswith(name)
+    """
+    python(local, local.write("app.py", script))
