@@ -6,6 +6,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
+from types import FunctionType
 from typing import Any, NamedTuple, Protocol, cast
 
 from ..core import messages as m
@@ -16,8 +17,9 @@ from ..notices import say
 from ..runner import failures
 from ..runner.blobs import Blob, BlobId, Buffer
 from ..runner.execution import Program
-from ..runner.serialize import Packed, Parcel, Payload, blobs_in, pack, parts_of, unpack
+from ..runner.serialize import Packed, Parcel, Payload, Trace, blobs_in, pack, parts_of, unpack
 from ..store.checkpoint import Checkpoint
+from .carrying import Carried
 from .client import Outcome
 from .results import Arrived, FailedResult, Results, Unpacked, size_of
 from .work import Work
@@ -25,6 +27,7 @@ from .work import Work
 _SLICE_SECONDS = 0.005
 _MOST_BYTES_OUT = 256 << 20
 _NEGLIGIBLE_BYTES = 1024
+_MOST_KINDS_OF_ITEMS = 100
 
 
 class Consumer(Protocol):
@@ -82,7 +85,12 @@ class Call:
         self._in_transit = 0
         """Batches of results that are being fetched or saved."""
         self._is_busy = False
-        spec = work.job_spec(total, prefetch)
+        self._trace, self._carried, self._is_apply = Trace(), work.carried, work.style == "apply"
+        self._carried_by_code: dict[frozenset[Any], Carried] = {}
+        warning = self._checkpoint.warning if self._checkpoint else None
+        if warning:
+            client.say_once(warning)
+        spec = work.job_spec(total, prefetch, warning)
         self._program = cast(Program, spec.program)
         with client.lock:
             self.id = client.open_job(spec, self._receive)
@@ -125,6 +133,8 @@ class Call:
         """
         deadline = time.monotonic() + _SLICE_SECONDS
         room = _MOST_BYTES_OUT - self._bytes_out if lazily else math.inf
+        if self._is_apply:  # Each of its items is a submission of its own.
+            self._carried_by_code.clear()
         items: list[tuple[_Item, Request]] = []
         size = 0
         try:
@@ -171,12 +181,14 @@ class Call:
 
     def _prepare(self, value: Any, index: int, function: bytes | Packed | None) -> _Item:
         try:
-            packed = pack(value)
+            packed = pack(value, trace=self._trace)
+            carried = self._carried_for_item() if self._trace.definitions else None
         except Exception as cause:
+            self._trace.definitions.clear()
             what = f"item {index} ({type(value).__name__})"
             return SerializationError(f"{what} cannot be pickled: {cause}")
         is_small = type(packed) is bytes and len(packed) <= _NEGLIGIBLE_BYTES
-        if is_small and self._checkpoint is None and function is None:
+        if is_small and self._checkpoint is None and not (function or carried):
             return cast(bytes, packed)
         key = directory = None
         if checkpoint := self._checkpoint:
@@ -185,14 +197,30 @@ class Call:
             if restored := _restore(index, checkpoint.load(key)):
                 return restored
         size = len(packed) if isinstance(packed, bytes) else packed.size
-        payload = self._client.parcel(packed, directory)
-        handles = getattr(packed, "shared", [])
+        payload = self._client.parcel(packed, directory, carried)
+        handles = [*getattr(packed, "shared", ()), *(carried.handles if carried else ())]
+        size += len(carried.snapshot or b"") if carried else 0
         if function:
             item, own = _as_parcel(payload), _as_parcel(self._client.parcel(function))
             assert isinstance(own.body, bytes)
             payload = item._replace(function=own.body, shared=item.shared + own.shared)
             size, handles = size + len(own.body), handles + getattr(function, "shared", [])
         return _Held(payload, size, handles, key)
+
+    def _carried_for_item(self) -> Carried | None:
+        """The globals that its functions and classes name, beyond those that the job has."""
+        definitions, self._trace.definitions = self._trace.definitions, []
+        # Closures of one function name the same globals, and a map may have thousands.
+        code = frozenset(
+            (each.__code__, id(each.__globals__)) if type(each) is FunctionType else id(each)
+            for each in definitions
+        )
+        if (carried := self._carried_by_code.get(code)) is None:
+            if len(self._carried_by_code) > _MOST_KINDS_OF_ITEMS:
+                self._carried_by_code.clear()
+            carried = self._client.carrier.for_item(definitions, self._carried)
+            self._carried_by_code[code] = carried
+        return carried if carried.snapshot else None
 
     def _close_if_all_is_sent(self) -> None:
         if self._is_closing and not self._unsent and not self.is_closed:
@@ -311,6 +339,7 @@ class Call:
         change, consumer = self._is_busy - was_busy, self._consumer
         if self.is_over:
             del self._work, self._consumer  # They hold results, and handles from pool.put.
+            self._carried, self._carried_by_code = Carried(), {}
         consumer.on_progress()
         if change:
             self._client.count_busy(change)
