@@ -11,6 +11,7 @@ from . import _startup
 if TYPE_CHECKING:
     from .api.futures import Future, TaskFuture, as_completed
     from .api.pool import pool
+    from .api.registration import register_joblib
     from .chares.startup import ConstantWorkersPerHostPoolScheduler
     from .core.errors import (
         CheckpointError,
@@ -51,12 +52,14 @@ __all__ = [
     "connect",
     "context",
     "pool",
+    "register_joblib",
     "requires",
 ]
 
 _HOMES = {
     ".api.futures": ("Future", "TaskFuture", "as_completed"),
     ".api.pool": ("pool",),
+    ".api.registration": ("register_joblib",),
     ".chares.startup": ("ConstantWorkersPerHostPoolScheduler",),
     ".core.errors": tuple(name for name in __all__ if name.endswith("Error")),
     ".core.resources": ("PlacementGroup", "Resources", "requires"),

@@ -2,32 +2,46 @@
 
 import queue
 import threading
+import weakref
 from collections.abc import Callable
+
+_Queue = queue.SimpleQueue[Callable[[], object] | None]
 
 
 class Background:
-    """Runs functions in order. They must not raise. The thread starts with the first.
+    """Runs functions in order. They must not raise.
 
-    ThreadPoolExecutor would do, but that it refuses work once the interpreter begins to exit.
+    The thread starts with the first, and ends when this object is garbage. ThreadPoolExecutor
+    would do, but that it refuses work once the interpreter begins to exit.
     """
 
     def __init__(self, name: str) -> None:
-        self._queue: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._run, name=name, daemon=True)
+        self._queue: _Queue = queue.SimpleQueue()
+        self._thread = threading.Thread(target=_run, args=[self._queue], name=name, daemon=True)
         self._started = threading.Lock()
+        weakref.finalize(self, self._queue.put, None).atexit = False
 
-    def submit(self, function: Callable[[], object]) -> None:
-        self._queue.put(function)
+    @property
+    def is_current_thread(self) -> bool:
+        return threading.current_thread() is self._thread
+
+    def start(self) -> None:
         if self._started.acquire(blocking=False):
             self._thread.start()
 
+    def submit(self, function: Callable[[], object]) -> None:
+        self._queue.put(function)
+        self.start()
+
     def wait(self) -> None:
         """Until all that was submitted has run."""
-        if self._started.locked():
+        if self._started.locked() and not self.is_current_thread:
             done = threading.Event()
             self._queue.put(done.set)
             done.wait()
 
-    def _run(self) -> None:
-        while True:
-            self._queue.get()()
+
+def _run(functions: _Queue) -> None:
+    while function := functions.get():
+        function()
+        del function  # Or the last one would keep its owner alive.

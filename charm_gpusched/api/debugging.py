@@ -40,6 +40,7 @@ from ..runner.blobs import Blob, BlobId, Buffer
 from ..runner.execution import Executor, Program
 from ..runner.serialize import Packed, Payload, parts_of
 from ..store.runs import new_run_id
+from .client import Client
 from .work import Work
 
 _NEXT_TO_NOTHING = Resources(gpus=0, cpus=1e-6)
@@ -52,7 +53,11 @@ def connect(settings: Settings, receive: Receiver) -> Connection:
     return DebugConnection(settings, receive)
 
 
-class DebugWork(Work):
+def kind_of_work(client: Client) -> type[Work]:
+    return _DebugWork if client.connection.is_in_process else Work
+
+
+class _DebugWork(Work):
     """It runs whatever it asks for, so that a GPU task can be tested on a host without a GPU."""
 
     def request_for(self, item: Any) -> Request:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+import signal
 import sys
+import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -13,6 +16,10 @@ if TYPE_CHECKING:
     from .client import Client
 
 _provider: Callable[[], Client] | None = None
+_choosing = threading.Lock()
+
+latest: Client | None = None
+"""None until `pool` has been used."""
 
 
 def provide(provider: Callable[[], Client]) -> None:
@@ -22,8 +29,12 @@ def provide(provider: Callable[[], Client]) -> None:
 
 
 def client() -> Client:
+    global latest
     if _provider is not None:
-        return _provider()
+        if latest is None:
+            with _choosing:
+                latest = latest or _debugging_client() or _provider()
+        return latest
     if script.in_task_process():
         script.OnlyInPes("The pool").refuse()
     if "charm4py" in sys.modules:
@@ -33,4 +44,21 @@ def client() -> Client:
         )
     from ..plain.pool import default_client  # It is built on this folder.
 
-    return default_client()
+    latest = default_client()
+    return latest
+
+
+def _debugging_client() -> Client | None:
+    """In a PE, if the setting `debug` is on. Runners import this file, and need none of these."""
+    from ..store.settings import load_settings, settle_settings
+    from . import debugging
+    from .client import Client
+
+    try:
+        if not load_settings()[0].debug:
+            return None
+    except ConfigError:
+        return None  # The settings that count are PE 0's, and the scheduler reports their faults.
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # Charm++ has taken Ctrl-C.
+    return Client(functools.partial(debugging.connect, settle_settings()))

@@ -5,18 +5,23 @@ from __future__ import annotations
 import functools
 import threading
 import time
+import traceback
 from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any, Generic, TypeVar
 
 from ..core.errors import ConfigError
 from ..core.messages import Control, Place
+from ..notices import say
+from .background import Background
 from .client import Client
+from .notebook import Bar
 from .results import Arrived, FailedResult, Results
-from .waiting import Condition
+from .waiting import Condition, TimeoutError
 
 T = TypeVar("T")
 F = TypeVar("F", bound="Future[Any]")
+Callback = Callable[[Any], object] | None
 
 
 class Future(Generic[T]):
@@ -26,25 +31,37 @@ class Future(Generic[T]):
         self._client = client
         self._changed = Condition(client.connection)
         self._has_ended = self._was_cancelled = False
-        self._callbacks: list[Callable[[], None]] = []
+        self._listeners: list[Callable[[], None]] = []
+        self._owed: tuple[Background, Callback, Callback] | None = None
+        """The user's callbacks with their thread, until one of them has run."""
         self._unpacking = threading.RLock()
         self._outcome: tuple[T | FailedResult] | None = None
 
     def get(self, timeout: float | None = None) -> T:
         """The result, or the task's exception. After `timeout` seconds, TimeoutError."""
-        if not self._changed.wait_for(self._poll, timeout):
+        self.wait(timeout)
+        if not self._is_ready():
             raise TimeoutError(f"No result after {timeout:g} s. The work goes on.")
-        with self._unpacking:
-            self._outcome = self._outcome or (self._unpack(),)
-        (outcome,) = self._outcome
+        outcome = self._result()
         if isinstance(outcome, FailedResult):
             raise outcome.error
         return outcome
 
+    def wait(self, timeout: float | None = None) -> None:
+        """Until it is ready, or for `timeout` seconds."""
+        self._changed.wait_for(lambda: self._poll() and self._is_ready(), timeout)
+
     def ready(self) -> bool:
-        if not self._has_ended:
+        """Whether the work has ended, and its callback has run."""
+        if not self._is_ready():
             self._client.connection.yield_to_loop()
-        return self._has_ended
+        return self._is_ready()
+
+    def successful(self) -> bool:
+        """Whether `get` returns rather than raises. ValueError until it is ready."""
+        if not self.ready():
+            raise ValueError("The future is not ready. Call wait() before successful().")
+        return not isinstance(self._result(), FailedResult)
 
     def cancel(self) -> bool:
         """End the work, killing it if it runs. False if it had ended by itself."""
@@ -64,6 +81,56 @@ class Future(Generic[T]):
             if not self._has_ended:
                 self._send_cancel()
 
+    def _is_ready(self) -> bool:
+        """A callback does not wait for callbacks: they would never have their turn."""
+        owed = self._owed
+        return self._has_ended and (owed is None or owed[0].is_current_thread)
+
+    def _result(self) -> T | FailedResult:
+        """Once the work has ended."""
+        with self._unpacking:
+            self._poll()
+            self._outcome = self._outcome or (self._unpack(),)
+        return self._outcome[0]
+
+    def _run_if_debugging(self) -> bool:
+        """Under `debug` only a wait runs tasks, and the caller may never wait through the pool."""
+        if not self._client.connection.is_in_process:
+            return False
+        try:
+            return self._changed.wait_for(lambda: self._has_ended)
+        finally:
+            if not self._has_ended:
+                self._send_cancel()
+
+    def _call_back(self, thread: Background, callback: Callback, error_callback: Callback) -> None:
+        """Before the future is handed out."""
+        if callback or error_callback:
+            thread.start()  # Once the program is exiting, Python starts no more threads.
+            with self._client.lock:
+                self._owed = thread, callback, error_callback
+                self._client.count_busy(1)
+                if self._has_ended:
+                    self._end(self._was_cancelled)
+
+    def _run_callback(self) -> None:
+        assert self._owed is not None
+        _, callback, error_callback = self._owed
+        try:
+            outcome = self._result()
+            if isinstance(outcome, FailedResult):
+                if error_callback:
+                    error_callback(outcome.error)
+            elif callback:
+                callback(outcome)
+        except BaseException:
+            say(f"A callback has failed, and the pool goes on.\n{traceback.format_exc().rstrip()}")
+        finally:
+            with self._client.lock:
+                self._owed = None
+                self._end(self._was_cancelled)
+                self._client.count_busy(-1)
+
     def _poll(self) -> bool:
         """What `get` does each time that it wakes. True once the work has ended."""
         return self._has_ended
@@ -78,16 +145,19 @@ class Future(Generic[T]):
         """Under the client's lock."""
         self._was_cancelled, self._has_ended = was_cancelled, True
         self._changed.notify()
-        while self._callbacks:
-            self._callbacks.pop(0)()
+        if self._owed:
+            self._owed[0].submit(self._run_callback)
+            return
+        while self._listeners:
+            self._listeners.pop(0)()
 
     def _when_ended(self, callback: Callable[[], None]) -> None:
         """It is called under the client's lock, on any thread."""
         with self._client.lock:
-            if self._has_ended:
+            if self._is_ready():
                 callback()
             else:
-                self._callbacks.append(callback)
+                self._listeners.append(callback)
 
     def __reduce__(self) -> Any:
         raise TypeError("a future stays on the PE that made it: pass on the result of its get()")
@@ -106,11 +176,26 @@ class TaskFuture(Future[T]):
         self._results = results
         self._index = index
         self._return_exceptions = return_exceptions
+        self._bar: Bar | None = None
+
+    def _show_in(self, bar: Bar | None) -> None:
+        """Before the future is handed out."""
+        if bar:
+            with self._client.lock:
+                self._bar = bar
+                if self._has_ended:
+                    self._count()
+
+    def _count(self) -> None:
+        if self._bar:
+            self._bar.count([self._arrived])
+            self._bar.end_call()
 
     def _settle(self, result: Arrived, place: Place | None) -> None:
         if place:
             self.host, self.gpu_ids = place.host, list(place.gpu_ids)
-        self._arrived = result
+        self._arrived: Arrived = result
+        self._count()
         self._end(isinstance(result, FailedResult) and result.is_cancellation)
 
     def _unpack(self) -> Any:

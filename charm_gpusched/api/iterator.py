@@ -2,22 +2,26 @@
 
 import sys
 import threading
+import time
 import weakref
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence, Sized
-from typing import Any, NoReturn
+from typing import Any, Generic, NoReturn, TypeVar, cast
 
+from . import notebook
 from .call import Call
 from .results import Arrived, FailedResult, Unpacked, size_of
-from .waiting import Condition
+from .waiting import Condition, TimeoutError
 from .work import Work
+
+T = TypeVar("T")
 
 MOST_RESULTS_HELD = 10_000
 MOST_BYTES_HELD = 1 << 30
 """How far it runs ahead of its reader."""
 
 
-class ResultIterator:
+class ResultIterator(Generic[T]):
     """After a task's exception it can be read further. Dropping it cancels the rest."""
 
     def __init__(self, work: Work, items: Iterable[Any], ordered: bool) -> None:
@@ -25,11 +29,15 @@ class ResultIterator:
         self._stream = stream = _Stream(work, items, ordered)
         weakref.finalize(self, stream.call.cancel).atexit = False
 
-    def __iter__(self) -> "ResultIterator":
+    def __iter__(self) -> "ResultIterator[T]":
         return self
 
-    def __next__(self) -> Any:
-        return self._stream.next()
+    def __next__(self) -> T:
+        return self.next()
+
+    def next(self, timeout: float | None = None) -> T:
+        """The next result. After `timeout` seconds, TimeoutError."""
+        return cast(T, self._stream.next(timeout))
 
     def close(self) -> None:
         self._stream.close()
@@ -57,7 +65,9 @@ class _Stream:
         self._recent_size = 1
         self._is_closed = self._has_reported_abortion = False
         self._changed = Condition(work.client.connection)
-        self.call = Call(work, self, len(items) if isinstance(items, Sized) else None)
+        self._total = len(items) if isinstance(items, Sized) else None
+        self._bar = notebook.bar_for(work, self._total)
+        self.call = Call(work, self, self._total)
         with work.client.lock:
             if not self.call.is_over:
                 work.client.unread[self.call.id] = self._feed_all
@@ -65,10 +75,15 @@ class _Stream:
 
     def on_results(self, indices: Sequence[int], results: Sequence[Arrived], _: object) -> None:
         self._arrived.update(zip(indices, results, strict=True))
+        if self._bar:
+            self._bar.count(results)
         if results:
             self._recent_size = max(1, size_of(results[-1]))
 
     def on_progress(self) -> None:
+        if self._bar and self.call.is_over:
+            bar, self._bar = self._bar, None
+            bar.end_call(max(0, (self._total or 0) - self.call.submitted))
         self._changed.notify()
         is_unattended = self._feeds_itself and not self._readers and not self._is_feeder_due
         if is_unattended and not self._feeding.locked() and self._room_for_a_batch(True):
@@ -80,14 +95,16 @@ class _Stream:
         self.call.cancel()
         self._client.connection.flush()
 
-    def next(self) -> Any:
+    def next(self, timeout: float | None = None) -> Any:
         if self._is_closed:
             raise StopIteration
+        deadline = None if timeout is None else time.monotonic() + timeout
         self._readers += 1
         try:
             self._client.connection.yield_to_loop()
             while (taken := self._take()) is None:
-                self._wait_or_feed()
+                if not self._wait_or_feed(deadline):
+                    raise TimeoutError(f"No result after {timeout:g} s. The work goes on.")
         except KeyboardInterrupt:
             self.call.cancel()
             raise
@@ -111,16 +128,21 @@ class _Stream:
             self._bytes_yielded += len(result) if type(result) is bytes else size_of(result)
         return index, result
 
-    def _wait_or_feed(self) -> None:
+    def _wait_or_feed(self, deadline: float | None) -> bool:
+        """False if the time ran out first."""
+
         def can_feed() -> int:
             return 0 if self._feeding.locked() else self._room(True)
 
         call = self.call
-        self._changed.wait_for(lambda: self._has_next() or call.is_over or can_feed())
+        left = None if deadline is None else deadline - time.monotonic()
+        if not self._changed.wait_for(lambda: self._has_next() or call.is_over or can_feed(), left):
+            return False
         if room := can_feed():
             self._feed(room)
         elif call.is_over and not self._has_next():
             self._finish()
+        return True
 
     def _room(self, runs_ahead: bool) -> int:
         """How many items to read now. Unless it `runs_ahead`, only as many as have been yielded."""

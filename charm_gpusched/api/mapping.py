@@ -7,6 +7,7 @@ from typing import Any
 
 from ..core.messages import Place
 from ..core.resources import Request
+from . import notebook
 from .call import Call
 from .futures import Future, TaskFuture
 from .results import Arrived, FailedResult
@@ -25,12 +26,17 @@ def run_map(work: Work, items: Iterable[Any]) -> list[Any]:
 
 def start_map(work: Work, items: Iterable[Any]) -> Future[list[Any]]:
     """It packs every item now, as the caller may go on to change them."""
-    return _MapFuture(work, items, is_blocking=False)
+    future = _MapFuture(work, items, is_blocking=False)
+    future._run_if_debugging()
+    return future
 
 
 def start_tasks(work: Work, items: Iterable[Any]) -> list[TaskFuture[Any]]:
     """One call, with a future for each item."""
-    return _TaskFutures(work, items).futures
+    futures = _TaskFutures(work, items).futures
+    for future in futures:
+        future._run_if_debugging()
+    return futures
 
 
 def _submit_all(
@@ -62,15 +68,20 @@ class _MapFuture(Future[list[Any]]):
         self._return_exceptions = work.options.return_exceptions
         self._batches: deque[tuple[Sequence[int], Sequence[Arrived]]] = deque()
         self._unpacked: dict[int, Any] = {}
+        self._bar = notebook.bar_for(work, len(tasks))
         self._call = Call(work, self, len(tasks), prefetch=not is_blocking)
         _submit_all(work, self._call, tasks, self._wait_for_room if is_blocking else None)
 
     def on_results(self, indices: Sequence[int], results: Sequence[Arrived], _: object) -> None:
         self._batches.append((indices, results))
+        if self._bar:
+            self._bar.count(results)
 
     def on_progress(self) -> None:
         call = self._call
         if call.is_over:
+            if self._bar:
+                self._bar.end_call(self._total - call.submitted)
             self._end(call.abortion is not None and call.abortion.is_cancellation)
         else:
             self._changed.notify()

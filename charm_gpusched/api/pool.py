@@ -3,28 +3,34 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import weakref
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from ..core.errors import ConfigError
+from ..core.errors import GpuSchedError
 from ..runner import script
-from . import default
+from . import arguments, default
+from .background import Background
 
 # Every runner imports this file too, and starts sooner without what it may not use.
 if TYPE_CHECKING or not script.in_task_process():
-    from . import mapping, sharing
+    from . import debugging, mapping, notebook, sharing
     from .applying import Applier
+    from .executor import PoolExecutor
     from .iterator import ResultIterator
-    from .work import Work
 
 if TYPE_CHECKING:
+    import concurrent.futures
+
     from typing_extensions import Unpack
 
+    from ..core.resources import Request
     from ..runner.execution import CallStyle
     from ..runner.serialize import Shared
     from .client import Client
-    from .futures import Future, TaskFuture
+    from .futures import Callback, Future, TaskFuture
     from .options import Keywords
+    from .work import Work
 
 T = TypeVar("T")
 
@@ -42,7 +48,10 @@ class BasePool:
         self._client = client
         self._applier: Applier | None = None
         self._applying = threading.RLock()
+        self._callbacks = Background("gpusched-callbacks")
+        self._executors: weakref.WeakSet[PoolExecutor] = weakref.WeakSet()
 
+    @arguments.with_multiprocessing_names
     def map(
         self,
         fn: Callable[[Any], T],
@@ -55,6 +64,7 @@ class BasePool:
         work = self._work(fn, "item", options, chunksize=chunksize, ncores=ncores)
         return mapping.run_map(work, items)
 
+    @arguments.with_multiprocessing_names
     def starmap(
         self,
         fn: Callable[..., T],
@@ -67,18 +77,47 @@ class BasePool:
         work = self._work(fn, "star", options, chunksize=chunksize, ncores=ncores)
         return mapping.run_map(work, map(tuple, items))
 
+    @arguments.with_multiprocessing_names
     def map_async(
         self,
         fn: Callable[[Any], T],
         items: Iterable[Any],
         chunksize: int | None = None,
-        ncores: int = -1,
+        ncores: int | Callback = -1,
+        error_callback: Callback = None,
+        *,
+        callback: Callback = None,
         **options: Unpack[Keywords],
     ) -> Future[list[T]]:
         """`map` as a future. The items are copied now."""
+        ncores, callback = arguments.ncores_and_callback(ncores, callback)
+        arguments.check_callbacks(callback, error_callback)
         work = self._work(fn, "item", options, chunksize=chunksize, ncores=ncores)
-        return mapping.start_map(work, items)
+        future = mapping.start_map(work, items)
+        future._call_back(self._callbacks, callback, error_callback)
+        return future
 
+    @arguments.with_multiprocessing_names
+    def starmap_async(
+        self,
+        fn: Callable[..., T],
+        items: Iterable[Iterable[Any]],
+        chunksize: int | None = None,
+        ncores: int | Callback = -1,
+        error_callback: Callback = None,
+        *,
+        callback: Callback = None,
+        **options: Unpack[Keywords],
+    ) -> Future[list[T]]:
+        """`starmap` as a future. The items are copied now."""
+        ncores, callback = arguments.ncores_and_callback(ncores, callback)
+        arguments.check_callbacks(callback, error_callback)
+        work = self._work(fn, "star", options, chunksize=chunksize, ncores=ncores)
+        future = mapping.start_map(work, map(tuple, items))
+        future._call_back(self._callbacks, callback, error_callback)
+        return future
+
+    @arguments.with_multiprocessing_names
     def imap(
         self,
         fn: Callable[[Any], T],
@@ -86,11 +125,12 @@ class BasePool:
         chunksize: int | None = None,
         ncores: int = -1,
         **options: Unpack[Keywords],
-    ) -> Iterator[T]:
+    ) -> ResultIterator[T]:
         """The results in input order, reading `items` only a bounded way ahead."""
         work = self._work(fn, "item", options, chunksize=chunksize, ncores=ncores)
         return ResultIterator(work, items, ordered=True)
 
+    @arguments.with_multiprocessing_names
     def imap_unordered(
         self,
         fn: Callable[[Any], T],
@@ -98,28 +138,53 @@ class BasePool:
         chunksize: int | None = None,
         ncores: int = -1,
         **options: Unpack[Keywords],
-    ) -> Iterator[T]:
+    ) -> ResultIterator[T]:
         """The results as they come, reading `items` only a bounded way ahead."""
         work = self._work(fn, "item", options, chunksize=chunksize, ncores=ncores)
         return ResultIterator(work, items, ordered=False)
 
-    def apply_async(
+    @arguments.with_multiprocessing_names
+    def apply(
         self,
         fn: Callable[..., T],
         args: Iterable[Any] = (),
         kwds: Mapping[str, Any] | None = None,
         **options: Unpack[Keywords],
+    ) -> T:
+        """`fn(*args, **kwds)`."""
+        item = arguments.call_item(args, kwds)
+        work = self._work(fn, "apply", options)
+        work.client.connection.waiter()  # Code that may not wait is refused before anything starts.
+        future: TaskFuture[T] = self._start_task(work, work.request_for(item[0]), item)
+        return future._get_or_cancel()
+
+    @arguments.with_multiprocessing_names
+    def apply_async(
+        self,
+        fn: Callable[..., T],
+        args: Iterable[Any] = (),
+        kwds: Mapping[str, Any] | None = None,
+        callback: Callback = None,
+        error_callback: Callback = None,
+        **options: Unpack[Keywords],
     ) -> TaskFuture[T]:
         """`fn(*args, **kwds)` as a future."""
-        if isinstance(args, str | bytes | Mapping) or not isinstance(args, Iterable):
-            raise ConfigError("args must be a tuple. For one argument write args=(value,).")
-        work, args = self._work(fn, "apply", options), tuple(args)
-        request = work.request_for(args)
-        with self._applying:
-            self._applier = self._applier or Applier()
-            future = self._applier.apply(work, request, (args, dict(kwds or {})))
+        item = arguments.call_item(args, kwds)
+        arguments.check_callbacks(callback, error_callback)
+        work = self._work(fn, "apply", options)
+        future = self._start_task(work, work.request_for(item[0]), item)
+        future._call_back(self._callbacks, callback, error_callback)
+        future._run_if_debugging()
         work.client.connection.yield_to_loop()
         return future
+
+    def executor(
+        self, max_workers: int | None = None, **options: Unpack[Keywords]
+    ) -> concurrent.futures.Executor:
+        """This pool as a `concurrent.futures.Executor`. Each of its tasks gets these options."""
+        executor = PoolExecutor(self, max_workers, options)
+        self._executors.add(executor)
+        return executor
 
     @property
     def size(self) -> int:
@@ -150,22 +215,53 @@ class BasePool:
         """End one task, running or queued."""
         return self._client().control("cancel", task_id)
 
+    def __repr__(self) -> str:
+        if script.in_task_process():
+            return "<charm_gpusched pool>"
+        return f"<charm_gpusched pool: {notebook.summary(self._running_client())}>"
+
+    def _repr_html_(self) -> str:
+        return notebook.pool_html(self._running_client())
+
     def __reduce__(self) -> str:
         return "pool"
 
     def _work(self, fn: Any, style: CallStyle, options: Mapping[str, Any], **more: Any) -> Work:
         client = self._client()
-        return Work.of(client, fn, style, {**self._defaults_for(options), **options, **more})
+        keywords = {**self._defaults_for(options), **options, **more}
+        return debugging.kind_of_work(client).of(client, fn, style, keywords)
+
+    def _start_task(self, work: Work, request: Request, item: object) -> TaskFuture[Any]:
+        future = self._apply(work, request, item)
+        future._show_in(notebook.bar_for(work, 1))
+        return future
+
+    def _apply(self, work: Work, request: Request, item: object) -> TaskFuture[Any]:
+        with self._applying:
+            self._applier = self._applier or Applier()
+            return self._applier.apply(work, request, item)
 
     def _defaults_for(self, options: Mapping[str, Any]) -> dict[str, Any]:
         """A call's own initializer does not get the arguments of the pool's."""
         dropped = "initargs" if "initializer" in options else None
         return {name: value for name, value in self._defaults.items() if name != dropped}
 
-    def _close_jobs(self) -> None:
-        with self._applying:
-            if self._applier:
-                self._applier.close()
+    def _running_client(self) -> Client | None:
+        """None unless the pool is up. It neither starts the pool nor waits."""
+        try:
+            client = default.latest if self._client is default.client else self._client()
+            return client if client and client.is_connected and client.welcome else None
+        except GpuSchedError:
+            return None
+
+    def _wait_for_callbacks(self) -> None:
+        """Those of the calls that have ended."""
+        self._callbacks.wait()
+
+    def _empty_executors(self) -> None:
+        """Before the pool closes: submit what they hold back. Not under `_applying`."""
+        for executor in list(self._executors):
+            executor._hand_over_all()
 
 
 pool = BasePool(default.client)

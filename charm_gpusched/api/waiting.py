@@ -1,9 +1,15 @@
 """Waiting for something to become true, alike for threads and coroutines."""
 
+import builtins
+import multiprocessing
 import time
 from collections.abc import Callable
 
 from ..connection import Connection, Waiter
+
+
+class TimeoutError(builtins.TimeoutError, multiprocessing.TimeoutError):
+    """A wait has run out. Scripts written for `multiprocessing` catch the one of that package."""
 
 
 class Condition:

@@ -10,7 +10,7 @@ from charm4py import charm
 from charm4py.pool import Pool as StockPool
 from charm4py.threads import LocalFuture
 
-from ..api import default, mapping, options
+from ..api import debugging, default, mapping, options
 from ..api.futures import Future, as_completed
 from ..api.pool import pool
 from ..api.work import Work
@@ -73,9 +73,10 @@ def submit() -> None:
 
 def _prepare(func: Any, iterable: Iterable[Any], given: dict[str, Any]) -> tuple[Work, list[Any]]:
     client, items = default.client(), list(iterable)
+    kind = debugging.kind_of_work(client)
     if func is None:
-        return Work.of(client, submit, "pair", given, [function for function, _ in items]), items
-    return Work.of(client, func, "item", given), items
+        return kind.of(client, submit, "pair", given, [function for function, _ in items]), items
+    return kind.of(client, func, "item", given), items
 
 
 def _task(
