@@ -1,12 +1,15 @@
 """Runs each example as its docstring says. The GPUs are fake, so torch computes on the CPU."""
 
 import re
+import sys
 from importlib.util import find_spec
 from pathlib import Path
 
+import nbformat
 import pytest
 
 from support.conditions import require
+from support.kernels import Kernel
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -91,3 +94,25 @@ def test_lightning_runs_a_trial_on_each_gpu_and_then_one_across_a_group(local):
     assert sorted(gpu for gpu, *_ in ranks) == ["0", "1"], output
     first, second = ([float(weight) for weight in weights] for _, *weights in ranks)
     assert first == second == pytest.approx([2, -3], abs=0.05)
+
+
+def test_hydra_sweep_logs_every_trial_into_each_runs_own_file(local):
+    local.driver.set(2)
+    overrides = "--multirun", "learning_rates=[0.001,0.01]", "momenta=[0]", "steps=50,100"
+    local.spawn(sys.executable, EXAMPLES / "hydra_sweep.py", *overrides).wait(check=True)
+
+    logs = [path.read_text() for path in sorted(local.directory.glob("multirun/**/*.log"))]
+    for steps, log in zip((50, 100), logs, strict=True):
+        assert len(re.findall(r"momentum 0: loss \S+ on GPUs \[\d\]", log)) == 2, log
+        assert f"best: loss {25 * 0.98 ** (2 * steps):.3g} with rate 0.01" in log
+
+
+def test_the_notebook_runs_from_top_to_bottom(local):
+    local.driver.set(2)
+    cells = nbformat.read(EXAMPLES / "notebook.ipynb", 4).cells
+    with Kernel(local) as kernel:
+        shown, _, swept, _ = (kernel.run(c.source) for c in cells if c.cell_type == "code")
+
+    assert shown.result["text/html"].count("<td>idle</td>") == 2
+    assert swept.result["text/plain"] == "{0.1: 0.0, 0.01: 0.44, 0.001: 16.75}"
+    assert swept.text.count("ran on GPUs") == 3

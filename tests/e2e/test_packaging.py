@@ -53,6 +53,8 @@ def test_an_installed_wheel_has_every_file_and_runs_the_first_steps(local, tmp_p
 
     quickstart = ROOT / "examples" / "quickstart.py"
     assert "learning rate 0.001: loss 16.8" in installed_command("run", quickstart)
+    plain = "from charm_gpusched import Pool; print(Pool(1).map(abs, [-7]))"
+    assert "[7]" in local.spawn(venv / "bin" / "python", "-c", plain).wait(check=True).output
     jobscript = installed_command("jobscript", "--nodes", 2, quickstart)
     assert "#SBATCH --nodes=2" in jobscript and str(venv) in jobscript
     installed_command("report")
