@@ -2,15 +2,19 @@
 
 import sys
 import threading
+import time
 import weakref
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence, Sized
-from typing import Any, NoReturn
+from typing import Any, Generic, NoReturn, TypeVar, cast
 
+from . import notebook
 from .call import Call
 from .results import Arrived, FailedResult, Unpacked, size_of
-from .waiting import Condition
+from .waiting import Condition, TimeoutError
 from .work import Work
+
+T = TypeVar("T")
 
 MOST_RESULTS_HELD = 10_000
 MOST_BYTES_HELD = 1 << 30
@@ -18,7 +22,7 @@ MOST_BYTES_HELD = 1 << 30
 _LARGE_BATCH = 4000
 
 
-class ResultIterator:
+class ResultIterator(Generic[T]):
     """After a task's exception it can be read further. Dropping it cancels the rest."""
 
     def __init__(self, work: Work, items: Iterable[Any], ordered: bool) -> None:
@@ -26,11 +30,15 @@ class ResultIterator:
         self._stream = stream = _Stream(work, items, ordered)
         weakref.finalize(self, stream.call.cancel).atexit = False
 
-    def __iter__(self) -> "ResultIterator":
+    def __iter__(self) -> "ResultIterator[T]":
         return self
 
-    def __next__(self) -> Any:
-        return self._stream.next()
+    def __next__(self) -> T:
+        return self.next()
+
+    def next(self, timeout: float | None = None) -> T:
+        """The next result. After `timeout` seconds, TimeoutError."""
+        return cast(T, self._stream.next(timeout))
 
     def close(self) -> None:
         self._stream.close()
@@ -63,7 +71,9 @@ class _Stream:
         self._recent_size = 1
         self._is_closed = self._has_reported_abortion = False
         self._changed = Condition(work.client.connection)
-        self.call = Call(work, self, len(items) if isinstance(items, Sized) else None)
+        self._total = len(items) if isinstance(items, Sized) else None
+        self._bar = notebook.bar_for(work, self._total)
+        self.call = Call(work, self, self._total)
         with work.client.lock:
             if not self.call.is_over:
                 work.client.unread[self.call.id] = self._submit_all
@@ -72,10 +82,15 @@ class _Stream:
 
     def on_results(self, indices: Sequence[int], results: Sequence[Arrived], _: object) -> None:
         self._arrived.update(zip(indices, results, strict=True))
+        if self._bar:
+            self._bar.count(results)
         if results:
             self._recent_size = max(1, size_of(results[-1]))
 
     def on_progress(self) -> None:
+        if self._bar and self.call.is_over:
+            bar, self._bar = self._bar, None
+            bar.end_call(max(0, (self._total or 0) - self.call.submitted))
         self._changed.notify()
         if self.call.is_over:
             self._source = iter(())  # It may hold handles from pool.put.
@@ -86,13 +101,15 @@ class _Stream:
         self.call.cancel()
         self._client.connection.flush()
 
-    def next(self) -> Any:
+    def next(self, timeout: float | None = None) -> Any:
         if self._is_closed:
             raise StopIteration
+        deadline = None if timeout is None else time.monotonic() + timeout
         try:
             self._client.connection.yield_to_loop()
             while (taken := self._take()) is None:
-                self._wait_or_read()
+                if not self._wait_or_read(deadline):
+                    raise TimeoutError(f"No result after {timeout:g} s. The work goes on.")
         except KeyboardInterrupt:
             self.call.cancel()
             raise
@@ -113,18 +130,22 @@ class _Stream:
             self._bytes_yielded += len(result) if type(result) is bytes else size_of(result)
         return index, result
 
-    def _wait_or_read(self) -> None:
+    def _wait_or_read(self, deadline: float | None) -> bool:
+        """False if the time ran out first."""
         call = self.call
 
         def wanted() -> int:
             can_read = call.has_room and not self._reading.locked()
             return self._room() if can_read and call.packed == call.submitted else 0
 
-        self._changed.wait_for(lambda: self._has_next() or call.is_over or wanted())
+        left = None if deadline is None else deadline - time.monotonic()
+        if not self._changed.wait_for(lambda: self._has_next() or call.is_over or wanted(), left):
+            return False
         if count := wanted():
             self._read(count)
         elif call.is_over and not self._has_next():
             self._finish()
+        return True
 
     def _room(self) -> int:
         """How many more tasks the workers want, within the bounds on what may be held."""

@@ -9,6 +9,7 @@ import pytest
 from support import daemons
 from support.apps import script, shown, started
 from support.conditions import wait_until
+from support.kernels import Kernel
 from support.network import Network
 
 ON_HOSTB = "--nodelist=hostb --gpus-per-node=2"
@@ -81,7 +82,11 @@ def test_a_killed_caller_leaves_an_empty_queue(cluster, is_granted):
     wait_until(lambda: not queue(cluster), 10)
 
 
-def test_when_the_allocation_ends_first_calls_fail_with_the_reason(cluster):
+@pytest.mark.parametrize(
+    ("ending", "reason"),
+    [("scancel {}", "has ended: .*cancel"), ("scontrol update job={} EndTime=now+1", "time limit")],
+)
+def test_when_the_allocation_ends_first_calls_fail_with_the_reason(cluster, ending, reason):
     body = f"""
         with Pool(slurm={ON_HOSTB!r}) as pool, raises(GpuSchedError) as caught:
             pool.map(lambda n: n and hold(n), range(3))
@@ -89,9 +94,9 @@ def test_when_the_allocation_ends_first_calls_fail_with_the_reason(cluster):
     """
     program = start(cluster, body)
     wait_until(lambda: len(started(cluster)) == 2, 60)
-    cluster.spawn("scancel", *queue(cluster)).wait(check=True)
-    ((message, partial_results),) = shown(program.wait(check=True))
-    assert re.search(r"SLURM job \d+ has ended: .*cancel", message, re.IGNORECASE), message
+    cluster.spawn(*ending.format(*queue(cluster)).split()).wait(check=True)
+    ((message, partial_results),) = shown(program.wait(120, check=True))
+    assert re.search(rf"SLURM job \d+ .*{reason}", message, re.IGNORECASE), message
     assert partial_results == {"0": 0}
 
 
@@ -101,3 +106,32 @@ def test_a_request_that_slurm_refuses_says_why(cluster):
             Pool(slurm="--partition=nowhere")
     """
     start(cluster, body).wait(check=True)
+
+
+def test_a_notebook_maps_on_another_host_is_interrupted_and_maps_again(cluster):
+    definitions = """
+        import os, pathlib, time
+        from charm_gpusched import Pool, context
+
+        def train(seconds):
+            pathlib.Path(f"began-{context().task_id}").touch()
+            while len(list(pathlib.Path().glob("began-*"))) % 2:
+                time.sleep(0.02)
+            time.sleep(seconds)
+            return context().host, context().gpu_ids
+    """
+    both_gpus = "[('hostb', [0]), ('hostb', [1])]"
+    with Kernel(cluster) as kernel:
+        kernel.run(definitions)
+        assert kernel.run("os.uname().nodename").result["text/plain"] == "'hosta'"
+        kernel.run(f"pool = Pool(slurm={ON_HOSTB!r})")
+        assert kernel.run("sorted(pool.map(train, [0, 0]))").result["text/plain"] == both_gpus
+        endless = kernel.start("pool.map(train, [600] * 10)")
+        wait_until(lambda: len(list(cluster.directory.glob("began-*"))) == 4)
+        kernel.interrupt()
+        kernel.read_until(lambda: endless.is_over)
+        assert endless.error["ename"] == "KeyboardInterrupt"
+        assert kernel.run("sorted(pool.map(train, [0, 0]))").result["text/plain"] == both_gpus
+        assert len(queue(cluster)) == 1
+    wait_until(lambda: not queue(cluster), 10)
+    cluster.wait_until_no_process_is_left()
