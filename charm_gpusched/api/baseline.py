@@ -51,7 +51,7 @@ def _state(value: Any, trace: Trace, depth: int = 0) -> object:
         trace.definitions.append(value)
         return id(value)
     is_charms = str(type(value).__module__).startswith("charm4py")
-    if is_charms or isinstance(value, ModuleType | str | bytes) or _is_read_only(value):
+    if is_charms or isinstance(value, ModuleType | str | bytes) or is_read_only(value):
         return id(value)
     with contextlib.suppress(Exception):
         return checksum(parts_of(pack(value, trace=trace)))
@@ -66,7 +66,8 @@ def _state(value: Any, trace: Trace, depth: int = 0) -> object:
     return id(value)
 
 
-def _is_read_only(value: Any) -> bool:
+def is_read_only(value: Any) -> bool:
+    """Whether it is an array that nothing can write to, which need not be read at each call."""
     array = getattr(sys.modules.get("numpy"), "ndarray", ())
     if not isinstance(value, array) or value.flags.writeable or value.dtype.hasobject:
         return False
@@ -75,7 +76,8 @@ def _is_read_only(value: Any) -> bool:
 
 def _note_start(program: script.Script) -> None:
     for name, _, value in _all_globals(program):
-        _first[name] = _First(value, _state(value, Trace(is_global=True)))
+        with contextlib.suppress(Exception):  # A lazy proxy may refuse even `isinstance`.
+            _first[name] = _First(value, _state(value, Trace(is_global=True)))
 
 
 def _all_globals(program: script.Script) -> Iterator[Reference]:
@@ -88,7 +90,7 @@ def _all_globals(program: script.Script) -> Iterator[Reference]:
             continue
         origin = origins.Origin(module.__name__)
         for name, value in list(namespace.items()):
-            if isinstance(value, type):
+            if issubclass(type(value), type):
                 yield from attributes_of(value)
             if not name.startswith("__") and (origin.module != "__main__" or name in named):
                 yield Reference(GlobalName(origin, name), namespace, value)

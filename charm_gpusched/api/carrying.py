@@ -155,8 +155,7 @@ class Carrier:
         pickled = _Pickled([reference], packed, trace, checksum(parts_of(packed)))
         if state is not None:
             trace.memo = None
-            if isinstance(packed, bytes):
-                self._constants[name] = state, pickled
+            self._constants[name] = state, pickled
         return pickled
 
     def _note_time(self, name: GlobalName, seconds: float) -> None:
@@ -165,8 +164,8 @@ class Carrier:
         if before > _SLOW_SECONDS:
             self._say_once(
                 f"Every call reads through the global {name} to see whether it has changed, and "
-                f"that has taken over {_SLOW_SECONDS} s by now. Make fewer and larger calls, or "
-                "give tasks a handle from pool.put instead."
+                f"that has taken over {_SLOW_SECONDS} s by now. Make fewer and larger calls, "
+                "give tasks a handle from pool.put instead, or make an array read-only."
             )
 
     def _finish(self, search: _Search, surroundings: Surroundings) -> Carried:
@@ -177,6 +176,8 @@ class Carrier:
         for names, sent in list(self._large.items()):
             if not sent.is_still_there():
                 self._large.pop(names, None)
+                if _is_stale(self._constants.get(sent.name)):
+                    self._constants.pop(sent.name, None)
         handles: list[Shared] = []
         values = tuple(self._send(each, handles) for each in _join_aliases(search.pickled))
         snapshot = Snapshot(
@@ -256,6 +257,13 @@ class _Sent(NamedTuple):
         return "." in self.name.path or id(self.namespace.get(self.name.path)) == self.identity
 
 
+def _is_stale(constant: tuple[object, _Pickled] | None) -> bool:
+    if constant is None:
+        return False
+    name, namespace, value = constant[1].references[0]
+    return namespace.get(name.path) is not value
+
+
 @functools.lru_cache(16)
 def _pickled_snapshot(snapshot: Snapshot) -> bytes:
     return pickle.dumps(snapshot, 5)
@@ -293,6 +301,8 @@ def _constant_state(value: Any) -> object:
     """For a value that is too simple to change unseen: what to compare. Else None."""
     if type(value) in _CONSTANTS or isinstance(value, ModuleType):
         return ()
+    if baseline.is_read_only(value):
+        return value.shape, value.dtype
     if type(value) is FunctionType and not (value.__closure__ or vars(value)):
         defaults = *(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()
         if all(type(default) in _CONSTANTS for default in defaults):

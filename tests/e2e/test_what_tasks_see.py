@@ -143,3 +143,22 @@ def test_a_librarys_precision_is_the_callers(local, library, switch, dtype):
                 assert pool.apply_async(lambda: str({dtype})).get().endswith(name)
     """
     python(local, local.write("app.py", script))
+
+
+def test_functions_and_classes_of_a_notebooks_cells(local):
+    cells = [
+        "from charm_gpusched import Pool\npool = Pool(1)",
+        "class Box:\n    def value(self): return SCALE\ndef make(_): return Box()",
+        "SCALE = 1\n(box,) = pool.map(make, [0])\nassert type(box) is Box",
+        "SCALE = 2\nassert pool.map(lambda box: box.value(), [box]) == [2]",
+        "class Box:\n    def value(self): return -SCALE",
+        "assert pool.map(lambda n: make(n).value(), [0]) == [-2]",
+        "assert type(pool.apply_async(make, [0]).get()) is Box\npool.terminate()",
+    ]
+    script = f"""
+        from nbclient import execute
+        from nbformat.v4 import new_code_cell, new_notebook
+
+        execute(new_notebook(cells=[new_code_cell(cell) for cell in {cells!r}]))
+    """
+    python(local, local.write("run_notebook.py", script))

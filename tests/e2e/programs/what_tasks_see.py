@@ -165,6 +165,9 @@ def check_a_large_global_is_sent_once_and_again_when_it_changes():
         assert pool.map(read, range(9)) == [value] * 9 and len(kept) == value
     del connection.keep
     assert LARGE[1] == 0
+    LARGE[0] = 3
+    LARGE.setflags(write=False)
+    assert pool.map(lambda _: LARGE[0], [0]) == pool.map(lambda _: LARGE[0], [0]) == [3]
 
 
 def check_globals_that_hold_one_object_still_do():
