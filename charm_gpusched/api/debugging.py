@@ -53,8 +53,12 @@ def connect(settings: Settings, receive: Receiver) -> Connection:
     return DebugConnection(settings, receive)
 
 
+def is_on(client: Client) -> bool:
+    return isinstance(client.connection, DebugConnection)
+
+
 def kind_of_work(client: Client) -> type[Work]:
-    return _DebugWork if client.connection.is_in_process else Work
+    return _DebugWork if is_on(client) else Work
 
 
 class _DebugWork(Work):

@@ -21,7 +21,7 @@ from ..core import values
 from ..core.errors import ConfigError, SerializationError
 from ..core.resources import Request
 from ..runner.serialize import pack
-from . import notebook
+from . import debugging, notebook
 from .capacity import tasks_at_once
 from .futures import TaskFuture
 from .options import check_keywords, code_of
@@ -184,7 +184,7 @@ class PoolExecutor(concurrent.futures.Executor):
             backlog = _Backlog(tasks_at_once(client.welcome.cluster, request))
             self._backlogs[request] = backlog
         has_room = not backlog.held and self._has_room(backlog, submission)
-        if has_room or client.connection.is_in_process:
+        if has_room or debugging.is_on(client):
             self._hand_over(backlog, submission)
         else:
             submission.item = submission.item and _copy_unless_large(submission.item)
@@ -270,8 +270,7 @@ class PoolExecutor(concurrent.futures.Executor):
 
 
 def refuse_inside_task(work: Work, what: str) -> None:
-    connection = work.client.connection
-    if connection.nesting() and not connection.is_in_process:
+    if work.client.connection.nesting() and not debugging.is_on(work.client):
         raise ConfigError(
             f"{what} cannot be used inside a task, which would keep its GPU while it waits for "
             "others that need it. Use pool.map or pool.apply_async there."

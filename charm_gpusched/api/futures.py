@@ -13,6 +13,7 @@ from typing import Any, Generic, TypeVar
 from ..core.errors import ConfigError
 from ..core.messages import Control, Place
 from ..notices import say
+from . import debugging
 from .background import Background
 from .client import Client
 from .notebook import Bar
@@ -95,7 +96,7 @@ class Future(Generic[T]):
 
     def _run_if_debugging(self) -> bool:
         """Under `debug` only a wait runs tasks, and the caller may never wait through the pool."""
-        if not self._client.connection.is_in_process:
+        if not debugging.is_on(self._client):
             return False
         try:
             return self._changed.wait_for(lambda: self._has_ended)

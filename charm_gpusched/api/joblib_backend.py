@@ -11,6 +11,7 @@ from joblib.parallel import ParallelBackendBase
 
 from ..core.errors import ConfigError
 from ..core.resources import PlacementGroup, Request, Resources
+from . import debugging
 from .capacity import tasks_at_once
 from .executor import refuse_inside_task
 from .futures import TaskFuture
@@ -114,6 +115,6 @@ class JoblibBackend(ParallelBackendBase):  # type: ignore[misc]
         request = work.options.request_for(function, args)
         if isinstance(request, PlacementGroup):
             raise ConfigError("joblib expects one result a call: use pool.map for a group.")
-        if not work.client.connection.is_in_process:
+        if not debugging.is_on(work.client):
             work.client.refuse_if_impossible(request)
         return self._pool._start_task(work, request, ((batch,), {}))

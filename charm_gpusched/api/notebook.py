@@ -11,6 +11,7 @@ from typing import Any
 
 from ..core.errors import GpuSchedError
 from ..core.text import counted, format_duration, format_size, printable
+from . import debugging
 from .client import Client
 from .options import name_of
 from .results import FailedResult
@@ -162,7 +163,7 @@ def summary(client: Client | None) -> str:
     kind = "GPU" if any(device.gpu for device in cluster.devices) else "CPU worker"
     hosts = [host.name for host in cluster.hosts if host.devices]
     where = ", ".join(hosts) if len(hosts) <= 4 else counted(len(hosts), "host")
-    mode = ", under debug" if client.connection.is_in_process else ""
+    mode = ", under debug" if debugging.is_on(client) else ""
     return printable(f"{counted(len(cluster.devices), kind)} on {where}{mode}")
 
 

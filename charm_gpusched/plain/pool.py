@@ -74,6 +74,7 @@ class Pool(BasePool):
     def close(self) -> None:
         """Take no more calls, and end the workers once those that were made are over."""
         client = self._client()
+        self._empty_executors()
         with self._applying:
             self._is_closed = True
             self._finalizer.detach()
@@ -88,6 +89,7 @@ class Pool(BasePool):
         for submit_the_rest in list(client.unread.values()):
             submit_the_rest()
         _wait_until_gone(client)
+        self._wait_for_callbacks()
 
     def terminate(self) -> None:
         """Cancel what is unfinished, and end the workers now."""

@@ -97,7 +97,7 @@ def fill(pool):
 
 
 def run_script(machines, source):
-    return machines.spawn(sys.executable, machines.write("app.py", source)).wait(120, check=True)
+    return machines.spawn(sys.executable, machines.write("app.py", source)).wait(60, check=True)
 
 
 def run_in_form(machines, form, body, top):
