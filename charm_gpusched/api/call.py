@@ -85,6 +85,7 @@ class Call:
         self._in_transit = 0
         """Batches of results that are being fetched or saved."""
         self._is_busy = False
+        self._starts_below: int | None = None
         self._trace, self._carried, self._is_apply = Trace(), work.carried, work.style == "apply"
         self._carried_by_code: dict[frozenset[Any], Carried] = {}
         warning = self._checkpoint.warning if self._checkpoint else None
@@ -176,6 +177,12 @@ class Call:
         """It takes no lock, as a finalizer may call it."""
         if not self.is_over:
             self._client.connection.send(m.JobCancelled(self.id))
+
+    def throttle(self, below: int | None) -> None:
+        """Under the lock. Submitted tasks from this index on are to wait; with None, none are."""
+        if below != self._starts_below and not self.is_over:
+            self._starts_below = below
+            self._client.connection.send(m.Throttled(self.id, below))
 
     # Items, on their way out.
 

@@ -65,7 +65,8 @@ class _Stream:
         self._packs_ahead = _is_in_memory(items)
         self._reading = threading.Lock()
         """Held while the source is being read."""
-        self._is_sending = False
+        self._is_sending = self._is_throttled = False
+        self._is_bounded = True
         self._arrived: OrderedDict[int, Arrived] = OrderedDict()
         self._yielded = self._bytes_yielded = 0
         self._recent_size = 1
@@ -94,6 +95,7 @@ class _Stream:
         self._changed.notify()
         if self.call.is_over:
             self._source = iter(())  # It may hold handles from pool.put.
+        self._throttle()
         self._send_packed()
 
     def close(self) -> None:
@@ -128,6 +130,8 @@ class _Stream:
             result = self._arrived.pop(index)
             self._yielded += 1
             self._bytes_yielded += len(result) if type(result) is bytes else size_of(result)
+            if self._is_throttled:
+                self._throttle()
         return index, result
 
     def _wait_or_read(self, deadline: float | None) -> bool:
@@ -157,6 +161,14 @@ class _Stream:
             return 0
         by_size = max(free_bytes // self._recent_size, 2 * self._client.workers)
         return max(0, min(wanted, max(MOST_RESULTS_HELD, wanted) - held, by_size) - unfinished)
+
+    def _throttle(self) -> None:
+        """Under the client's lock. Thousands may have been sent while results were still small."""
+        held = self.call.bytes_back - self._bytes_yielded
+        limit = MOST_BYTES_HELD * (0.75 if self._is_throttled else 1)
+        self._is_throttled = self._is_bounded and held >= limit
+        next_few = self._yielded + 2 * self._client.workers
+        self.call.throttle(next_few if self._is_throttled else None)
 
     def _is_a_batch(self, count: int) -> bool:
         """Small ones are worth their messages only when the workers are about to run short."""
@@ -198,6 +210,9 @@ class _Stream:
     def _submit_all(self) -> None:
         """Beyond the bounds on what is held, for a pool that is being joined."""
         call = self.call
+        with self._client.lock:
+            self._is_bounded = False
+            self._throttle()
         while not call.is_closed:
             call.send(call.packed)
             self._changed.wait_for(

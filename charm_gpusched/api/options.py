@@ -14,6 +14,7 @@ from ..core.resources import declared_by as declared_resources
 from ..core.settings import Settings
 from ..core.text import suggest
 from ..core.values import declare
+from ..store.files import working_directory
 
 SCHEDULER = "per_host"
 _FROM_SETTINGS = [option.name for option in fields(CallDefaults)]
@@ -60,7 +61,8 @@ def _exception_types(value: object, name: str) -> tuple[Any, ...]:
 
 
 def _path(value: object, name: str) -> str:
-    return os.path.abspath(os.path.expanduser(values.directory(value, name)))
+    path = os.path.expanduser(values.directory(value, name))
+    return os.path.normpath(path if os.path.isabs(path) else f"{working_directory()}/{path}")
 
 
 @dataclass(frozen=True, kw_only=True)

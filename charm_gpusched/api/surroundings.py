@@ -7,15 +7,15 @@ import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..core.errors import ConfigError
 from ..runner import environment, logs, script, switches
 from ..runner.snapshot import Surroundings
+from ..store.files import working_directory
 
 
 class _AtStart(NamedTuple):
     """What runners get by running the script's top level."""
 
-    directory: str
+    directory: str | None
     path: list[str]
     variables: dict[str, str]
     switches: dict[str, Any]
@@ -26,7 +26,7 @@ _at_start: _AtStart | None = None
 
 def _note_start(_: script.Script) -> None:
     global _at_start
-    _at_start = _AtStart(os.getcwd(), list(sys.path), dict(os.environ), switches.read())
+    _at_start = _AtStart(environment.directory(), list(sys.path), dict(os.environ), switches.read())
 
 
 script.at_start.append(_note_start)
@@ -39,14 +39,7 @@ class SurroundingsReader:
         self._last: tuple[object, tuple[tuple[str, str | None], ...]] = None, ()
 
     def read(self) -> Surroundings:
-        try:
-            directory = os.getcwd()
-        except OSError:
-            raise ConfigError(
-                "The working directory has been deleted, and tasks would start in it. "
-                "Change to another before the call."
-            ) from None
-        start = _at_start
+        directory, start = working_directory(), _at_start
         usual = switches.DEFAULTS | start.switches if start else switches.DEFAULTS
         file = getattr(sys.modules["__main__"], "__file__", None)
         return Surroundings(

@@ -12,12 +12,13 @@ from typing import cast
 
 from ..core import messages as m
 from ..core.errors import ConfigError
-from ..runner import context, failures, protocol
+from ..runner import context, failures, gpu_binding, protocol
 from ..runner.context import Context
 from ..runner.execution import Executor, Program
 from ..runner.handle import MESSAGE_WINDOW, Entry, WorkerServices
 from ..runner.logs import LogEntry
 from ..runner.mirror import FromRunner, Mirror, TaskNotice
+from ..runner.process_state import ProcessState
 from ..runner.serialize import Packed, Payload
 from . import coroutines
 from .runtime import Runtime
@@ -46,11 +47,16 @@ class PeMirror(Mirror):
         super().__init__(self._tell_caller)
         self._worker = worker
         self._active: InlineRunner | None = None
+        self._guard = contextlib.ExitStack()
 
     def enter(self, runner: InlineRunner) -> None:
         self._active = runner
+        self._guard.enter_context(
+            gpu_binding.kept(lambda text: self._tell_caller(TaskNotice(text)))
+        )
 
     def leave(self) -> None:
+        self._guard.close()
         with contextlib.suppress(ConfigError):  # The PE's own directory may have been deleted.
             self.follow(None, lambda *_: None)
         self._active = None
@@ -80,7 +86,7 @@ class InlineRunner:
         self._worker = worker
         self._runtime = runtime
         self._initialised = initialised
-        self._id = runner
+        self._id, self._delay = runner, spec.delay
         place = spec.place
         base = Context(place.host, worker.pe, list(place.gpu_ids), list(spec.gpu_uuids))
         self._mirror = mirror
@@ -142,7 +148,12 @@ class InlineRunner:
             entry = task[0], task[1], payloads[0]
             self._runtime.call_on_main(lambda: coroutines.spawn(lambda: self._run(entry, load)))
 
-        self._worker.localize([task[2], program.function, program.setup or b""], on_local)
+        payloads = [task[2], program.function, program.setup or b""]
+        delay, self._delay = self._delay, 0
+        if delay:
+            self._worker.loop.call_later(delay, lambda: self._worker.localize(payloads, on_local))
+        else:
+            self._worker.localize(payloads, on_local)
 
     def _run(self, task: Entry, load: m.Assign | None) -> None:
         self._coroutine = coroutines.current()
@@ -150,8 +161,9 @@ class InlineRunner:
         _threads_before_task[self] = threading.enumerate()
         self._mirror.enter(self)
         trouble = self._load(load.job, cast(Program, load.program)) if load else self._follow()
-        start = time.time()
+        start, state = time.time(), ProcessState()
         outcome = trouble or self._executor.run(*task)
+        state.restore()
         self._mirror.leave()
         context.current = None
         del _threads_before_task[self]

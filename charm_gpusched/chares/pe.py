@@ -10,6 +10,7 @@ from ..channel import Printed
 from ..connection import Receiver
 from ..hardware.survey import find_charmrun, survey
 from ..notices import notice, write
+from ..runner import descriptors
 from ..runner.loop import Loop
 from ..runner.script import Script
 from . import libcharm, watchdog
@@ -53,6 +54,7 @@ class Pe:
         with self._waking:
             if not self.is_awake:
                 self.is_awake = True
+                descriptors.raise_limit()
                 if self._transport.charmrun:
                     libcharm.replace_streams()
                 self.runtime.start()

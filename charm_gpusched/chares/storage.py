@@ -1,7 +1,6 @@
 """The blobs that a PE keeps, and how one reaches another host."""
 
 import os
-import resource
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -9,12 +8,14 @@ from itertools import count
 from typing import NamedTuple
 
 from ..core.cluster import Host
-from ..runner import blobs
+from ..runner import blobs, descriptors
 from ..runner.blobs import Blob, BlobId, Buffer
 from .router import Router
 
 _PIECE = 1 << 20
 _PIECES_IN_FLIGHT = 4
+_LEAST_SIZE_BY_QUARTER = 0, 1 << 16, 1 << 19, 1 << 24
+"""As a PE's descriptors run out they go only to ever larger blobs, whose copies cost the most."""
 
 Local = Blob | bytes
 """A blob that this host can open, or its content. Empty if its owner has let it go."""
@@ -77,7 +78,8 @@ class Storage:
         self._kept: dict[BlobId, _Kept] = {}
         self._downloads: dict[BlobId, _Download] = {}
         self._asked_agent: defaultdict[BlobId, list[Then]] = defaultdict(list)
-        self._most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4
+        self._files: set[BlobId] = set()
+        """The blobs that take a descriptor."""
         router.on({Fetch: self._on_fetch, Piece: self._on_piece, Free: self._on_free})
         router.on({Locate: self._on_locate, Located: self._on_located})
 
@@ -92,9 +94,11 @@ class Storage:
         """Own these bytes, or this memory file, until `free`."""
         held: int | bytes
         if not isinstance(content, int):
-            file = blobs.file_holding(content) if self._has_spare_files else None
+            file = (
+                blobs.file_holding(content) if self._has_file_for(sum(map(len, content))) else None
+            )
             held = b"".join(content) if file is None else file
-        elif self._has_spare_files:
+        elif self._has_file_for(os.fstat(content).st_size):
             held = content
         else:
             with open(content, "rb") as reader:
@@ -142,15 +146,17 @@ class Storage:
         for name, blob in missing.items():
             self.localize(blob, collect(name), shared)
 
-    @property
-    def _has_spare_files(self) -> bool:
-        return len(self._kept) + len(self._downloads) < self._most_files
+    def _has_file_for(self, size: int) -> bool:
+        quarter = 4 * (len(self._files) + len(self._downloads)) // descriptors.most_for_blobs()
+        return quarter < 4 and size >= _LEAST_SIZE_BY_QUARTER[quarter]
 
     def _register(self, name: BlobId, content: int | bytes) -> Blob:
         assert self._host is not None
         if isinstance(content, bytes):
             blob = Blob(name, len(content), self._host.name)
         else:
+            content = descriptors.moved_up(content)
+            self._files.add(name)
             file = os.fstat(content)
             path = f"/proc/{os.getpid()}/fd/{content}"
             blob = Blob(name, file.st_size, self._host.name, path, file.st_ino)
@@ -159,7 +165,7 @@ class Storage:
 
     def _download(self, blob: Blob, then: Then) -> None:
         if blob.id not in self._downloads:
-            file = blobs.file_holding([]) if self._has_spare_files else None
+            file = blobs.file_holding([]) if self._has_file_for(blob.size) else None
             self._downloads[blob.id] = _Download(blob, [], bytearray() if file is None else file)
             self._request_pieces(self._downloads[blob.id])
         self._downloads[blob.id].waiting.append(then)
@@ -236,5 +242,6 @@ class Storage:
         if kept := self._kept.pop(name, None):
             if isinstance(kept.content, int):
                 os.close(kept.content)
+                self._files.discard(name)
             for pe in kept.copied_by:
                 self._router.send(pe, Free(name))

@@ -1,5 +1,6 @@
 """A worker PE: supervises the runners that the scheduler puts here, and watches its GPU."""
 
+import errno
 import os
 import socket
 import time
@@ -17,6 +18,7 @@ from ..hardware import gpu_locks, usage
 from ..notices import say
 from ..runner import environment, failures, protocol
 from ..runner.blobs import Blob, BlobId, Buffer
+from ..runner.clock import RunningClock
 from ..runner.execution import Executor
 from ..runner.handle import RunnerHandle
 from ..runner.loop import Loop
@@ -29,6 +31,7 @@ from .runtime import Runtime
 from .storage import Local, Storage
 
 _READING_SECONDS = 0.4
+_NO_ROOM = errno.EMFILE, errno.ENFILE, errno.EAGAIN, errno.ENOMEM
 
 
 class Worker:
@@ -44,6 +47,7 @@ class Worker:
         write: Callable[[str, bool], None],
     ) -> None:
         self.loop, self.pe, self.pes, self.script = loop, router.pe, charm.numPes(), script
+        self.clock = RunningClock(loop)
         self.label_output = bind.settings.label_output
         self.address = endpoint[0] if endpoint else socket.gethostname()
         self.write = write
@@ -75,7 +79,7 @@ class Worker:
             routine = isinstance(event, m.Failed) and event.failure.cause is m.Cause.ERROR
             if not routine or time.monotonic() - self._last_reading > 0.01:
                 self._observe_gpu()
-        if isinstance(event, m.Exited):
+        if isinstance(event, m.Exited | m.NoRoom):
             self._runners.pop(event.runner, None)
             self._locks.release(event.runner)
             if not any(isinstance(runner, InlineRunner) for runner in self._runners.values()):
@@ -143,7 +147,10 @@ class Worker:
                 self._router.send(SCHEDULER_PE, m.GpuObserved(device, GpuReading(other_run=True)))
         except (OSError, GpuSchedError) as error:
             failure = failures.from_exception(error, m.Cause.SETUP, "no runner could be started: ")
-            self.report(m.Exited(runner, None, failure, now, now))
+            if isinstance(error, OSError) and error.errno in _NO_ROOM:
+                self.report(m.NoRoom(runner, failure))
+            else:
+                self.report(m.Exited(runner, None, failure, now, now))
         else:
             for order in self._globals.values():
                 handle.tell(order)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..core.errors import ConfigError
+from ..store.files import working_directory
 
 if TYPE_CHECKING:
     from ..core.settings import Settings
@@ -58,7 +59,7 @@ def fleet(args: argparse.Namespace, settings: "Settings") -> "Fleet":
     from ..launch.routes import Origin, choose_routes
 
     nodes = read_nodes(args)
-    origin = Origin(socket.gethostname(), os.getcwd(), sys.executable, own_environment())
+    origin = Origin(socket.gethostname(), working_directory(), sys.executable, own_environment())
     routes = choose_routes(origin, nodes, settings)
     for warning in filter(None, (route.warning for route in routes)):
         print(f"charm-gpusched: {warning}", file=sys.stderr)

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 from ..core.caller import RUN_OPTIONS
 from ..core.errors import ConfigError
 from ..core.text import counted, format_size, printable
+from ..store.files import working_directory
 from . import hosts
 
 if TYPE_CHECKING:
@@ -79,7 +80,7 @@ def program(args: argparse.Namespace) -> list[str]:
 
 
 def check_program_exists(argv: Sequence[str]) -> None:
-    here = printable(os.getcwd())
+    here = printable(working_directory())
     if argv[0] != "-m":
         if not os.path.isfile(argv[0]):
             raise ConfigError(f"There is no script {printable(argv[0])} in {here}.")

@@ -59,7 +59,7 @@ class Dispatcher:
         """Start whatever can start. Gives the queues that even an idle pool could not serve."""
         self._resume_runners()
         if (held := self._reservation) and not (
-            held.queue.tasks
+            held.queue.startable
             and held.queue.job.wants_runners
             and held.gpu_transitions == self._health.gpu_transitions
         ):
@@ -86,10 +86,10 @@ class Dispatcher:
         if held > 4 * depth:
             self._runners.recall(runner)  # The tasks have become slower since it got them.
         elif held <= low and left > 0 and (runner.may_prefetch or not held):
-            if queue.tasks and self._may_stay(runner, queue, now):
+            if queue.startable and self._may_stay(runner, queue, now):
                 fair_part = -(-len(queue.tasks) // queue.runners)
                 room = depth - held if runner.may_prefetch else 1
-                self._runners.feed(runner, min(room, left, fair_part), now)
+                self._runners.feed(runner, min(room, left, fair_part, queue.startable), now)
             if 0 < len(runner.tasks) <= low and not queue.tasks and not job.closed:
                 self._needs_tasks.add(queue, runner)
         if not runner.tasks:
@@ -106,6 +106,8 @@ class Dispatcher:
         request, hints = queue.demand
         if queue.job.cross_checks:
             hints = replace(hints, avoid=hints.avoid | queue.job.avoided_gpus)
+        if queue.job.setups.failed_tries:
+            hints = replace(hints, left_out=queue.job.setups.left_out)
         if hints is NO_HINTS:
             return hints
         if now - queue.opened > MEMORY_WAIT:
@@ -133,6 +135,8 @@ class Dispatcher:
         for job in self._candidates(most):
             is_front = True
             for queue in job.waiting_in_order():
+                if not queue.startable:
+                    break
                 if queue not in stuck:
                     if grants := self._find_room(queue, now):
                         self._start(queue, grants, now)
@@ -158,9 +162,11 @@ class Dispatcher:
     def _place_warm_first(self, queue: TaskQueue, hints: RetryHints) -> list[Grant] | None:
         ledger, request = self._ledgers.now, queue.demand.request
         if isinstance(request, Resources):
+            # A warm runner has its setup behind it, however that goes for new ones on its host.
+            if_warm = replace(hints, left_out=frozenset()) if hints.left_out else hints
             for runner in self._runners.warm(queue.job.spec.setup):
                 devices = runner.place.devices
-                grant = ledger.fit(ledger.hosts[runner.grant.host], request, hints, devices)
+                grant = ledger.fit(ledger.hosts[runner.grant.host], request, if_warm, devices)
                 if isinstance(grant, Grant) and grant.device_ids == devices:
                     return [grant]
         return place(ledger, request, hints)

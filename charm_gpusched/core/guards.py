@@ -1,4 +1,4 @@
-"""Reacts to what the hosts report, and to the passing of time."""
+"""Reacts to what the hosts and callers run short of, and to the passing of time."""
 
 from itertools import islice
 
@@ -6,14 +6,15 @@ from .dispatch import LOOK_AHEAD, Dispatcher
 from .health import Health
 from .jobs import Jobs
 from .ledger import Ledgers
-from .messages import Commands, GpuObserved, MemoryObserved
+from .messages import Commands, Exited, GpuObserved, MemoryObserved, NoRoom, Throttled
 from .outcomes import Outcomes
 from .placement import place, why_not_now
 from .readings import MemoryReading
 from .resources import Request, Resources
 from .runners import Runner, Runners
 from .states import RunnerState
-from .text import format_size
+from .tasks import Job
+from .text import format_size, printable
 
 EVICTION_PAUSE = 0.5
 """Seconds for the readings to show what stopping one task has freed."""
@@ -42,10 +43,11 @@ class Guards:
         self._outcomes = outcomes
         self._out = out
 
-    def on_gpu_observed(self, event: GpuObserved, _: float) -> None:
+    def on_gpu_observed(self, event: GpuObserved, now: float) -> None:
         gpu = self._health.gpus[event.device]
         on_gpu = self._runners.on_device(event.device)
-        self._health.observe_gpu(gpu, event.reading, pool_is_on_it=bool(on_gpu))
+        left_meanwhile = gpu.last_exit > now - event.seconds
+        self._health.observe_gpu(gpu, event.reading, pool_is_on_it=bool(on_gpu) or left_meanwhile)
         if event.reading.fault:
             self._outcomes.quarantine(gpu, event.reading.fault)
         # Running tasks finish, but nothing new starts, and the card is left to its other users.
@@ -68,6 +70,26 @@ class Guards:
             self._health.limit_runners(event.host, len(working) - 1, now)
             self._out.notices.append(_eviction_notice(youngest, event.reading, len(working) - 1))
             self._runners.interrupt(youngest, f"{event.host} was short of memory")
+
+    def on_no_room(self, event: NoRoom, now: float) -> None:
+        """The task waits for the host's other runners to make room. With none, it is a failure."""
+        runner = self._runners[event.runner]
+        host, group = runner.grant.host, runner.gang.runners if runner.gang else [runner]
+        others = [r for r in self._runners.on_host(host) if r.isolated and r not in group]
+        if others and runner.queue:
+            self._health.limit_runners(host, max(1, sum(bool(r.queue) for r in others)), now)
+            for other in others:
+                if other.state is RunnerState.IDLE:
+                    self._runners.stop(other, kill=False)
+            why = printable(event.failure.message)
+            notice = f"{host} has no room for more runners, so further tasks wait: {why}"
+            self._jobs.say_once(runner.queue.job, "no room", notice)
+        self._outcomes.on_exited(Exited(runner.id, None, None if others else event.failure), now)
+
+    def on_throttled(self, job: Job, event: Throttled, _: float) -> None:
+        self._jobs.throttle(job, event.below)
+        for runner in self._runners.of_job(job) if event.below is not None else ():
+            self._runners.recall(runner)
 
     def stop_idle_runners(self, idle_since: float) -> None:
         for runner in self._runners.idle():

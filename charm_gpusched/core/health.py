@@ -11,7 +11,7 @@ from .text import format_size, printable
 
 LOCKING_POLICIES = ("no_own_process", "exclusive")
 FAULTS_TO_ACT_ON = 3
-"""Failures in a row, of tasks that then succeed elsewhere, that quarantine a GPU."""
+"""Failures in a row, of tasks that then succeed elsewhere, that put a GPU on probation."""
 
 TaskId = tuple[int, int]
 
@@ -34,6 +34,12 @@ class GpuHealth:
     """Tasks that have failed here, and are being tried again, since the last success here."""
     confirmed_faults: int = 0
     """How many of those went on to succeed on another GPU."""
+    blames_cuda: bool = False
+    """Whether the last of them failed with an error that only a GPU gives."""
+    on_probation_since: float | None = None
+    """When that became enough. An outage of storage, say, looks the same, but is over by then."""
+    last_exit: float = float("-inf")
+    """When a runner last left it."""
     busy_seconds: float = 0
 
     def __post_init__(self) -> None:
@@ -56,6 +62,9 @@ class GpuHealth:
     def reason(self) -> str | None:
         return self.fault if self.is_out_of_service else self.taken or self.too_full
 
+    def was_on_probation_at(self, time: float) -> bool:
+        return self.on_probation_since is not None and self.on_probation_since <= time
+
     def admits(self, declares_memory: bool) -> bool:
         return self.state is GpuState.USABLE or (
             self.state is GpuState.OCCUPIED and declares_memory and not self.taken
@@ -67,7 +76,7 @@ class HostHealth:
     is_short: bool = False
     """Whether its real memory is nearly used up."""
     runner_limit: int | None = None
-    """After a task was stopped for lack of memory: how many runners may work here at once."""
+    """After it ran out of memory or descriptors: how many runners may work here at once."""
     last_eviction: float = float("-inf")
 
     def has_room_for(self, runners: int) -> bool:
@@ -128,14 +137,21 @@ class Health:
         """A task that raised here has raised on another GPU too, so the items are at fault."""
         gpu.errors_in_a_row = 0
 
-    def suspect(self, gpu: GpuHealth, task: TaskId) -> None:
+    def suspect(self, gpu: GpuHealth, task: TaskId, blames_cuda: bool) -> None:
         gpu.suspects.add(task)
+        gpu.blames_cuda = blames_cuda
 
-    def note_success_elsewhere(self, gpu: GpuHealth, task: TaskId) -> bool:
-        """Count it against this GPU if the task failed here. True once that has been enough."""
+    def note_success_elsewhere(self, gpu: GpuHealth, task: TaskId, now: float) -> bool:
+        """Count it against this GPU if the task failed here. True if that leaves no doubt."""
         gpu.confirmed_faults += task in gpu.suspects
         gpu.suspects.discard(task)
-        return gpu.confirmed_faults >= FAULTS_TO_ACT_ON
+        if gpu.confirmed_faults >= FAULTS_TO_ACT_ON and gpu.on_probation_since is None:
+            gpu.on_probation_since = now
+        return gpu.on_probation_since is not None and gpu.blames_cuda
+
+    def note_exit(self, devices: Iterable[str], now: float) -> None:
+        for name in devices:
+            self.gpus[name].last_exit = now
 
     def observe_memory(self, host: str, reading: MemoryReading) -> None:
         self.revision += self.hosts[host].is_short and not reading.short
@@ -162,6 +178,7 @@ class Health:
 def _clear_faults(gpu: GpuHealth) -> None:
     gpu.suspects.clear()
     gpu.confirmed_faults = gpu.errors_in_a_row = 0
+    gpu.on_probation_since = None
 
 
 def _state_by_policy(gpu: GpuHealth) -> GpuState:

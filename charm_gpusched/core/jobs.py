@@ -40,6 +40,7 @@ class Jobs:
         self._workers = workers
         self._out = out
         self._jobs: dict[int, Job] = {}
+        self._working_setups: set[str] = set()
 
     def __iter__(self) -> Iterator[Job]:
         return iter(self._jobs.values())
@@ -82,6 +83,10 @@ class Jobs:
         self._count_submitted(job, 1)
         self._report_failure(job, index, failure)
 
+    def throttle(self, job: Job, below: int | None) -> None:
+        job.starts_below = below
+        self._changed(job)
+
     def close(self, job: Job) -> None:
         job.closed = True
         self._remove_if_over(job)
@@ -93,8 +98,7 @@ class Jobs:
         for _ in range(count):
             tasks.append(task := queue.tasks.popitem(False)[1])
             transition(task, TaskState.ASSIGNED)
-        if not queue.tasks:
-            self._tidy(queue, now)
+        self._tidy(queue, now)
         return tasks
 
     def requeue(self, job: Job, tasks: Sequence[Task], now: float) -> None:
@@ -154,6 +158,23 @@ class Jobs:
         earlier = job.task_seconds or 0
         job.task_seconds = seconds if seconds > earlier else (earlier + seconds) / 2
 
+    def note_setup_worked(self, job: Job, host: str, is_new_runner: bool) -> None:
+        if not job.setups.has_worked and job.spec.setup:
+            self._working_setups.add(job.spec.setup)
+        job.setups.has_worked = True
+        if is_new_runner and job.setups.failed_tries.pop(host, 0):
+            self._changed(job)
+
+    def note_setup_failed(self, job: Job, host: str, tries: int, failure: Failure) -> None:
+        setups = job.setups
+        setups.failed_tries[host] = max(tries, setups.failed_tries.get(host, 0))
+        setups.last_failure = failure
+        self._changed(job)
+
+    def has_setup_worked(self, job: Job) -> bool:
+        """In this job, or in an earlier one with the same initializer."""
+        return job.setups.has_worked or job.spec.setup in self._working_setups
+
     def say_once(self, job: Job, topic: str, notice: str) -> None:
         if topic not in job.said:
             job.said.add(topic)
@@ -193,8 +214,7 @@ class Jobs:
         if task.state is TaskState.QUEUED and not job.overflow.pop(task.index, None):
             queue = job.queues[task.demand]
             del queue.tasks[task.index]
-            if not queue.tasks:
-                self._tidy(queue, now)
+            self._tidy(queue, now)
         self._end(job, task, _final_state(failure))
         self._report_failure(job, task.index, failure)
 
@@ -252,11 +272,15 @@ class Jobs:
         job.waiting[demand] = queue
         return queue
 
-    def _tidy(self, emptied: TaskQueue, now: float) -> None:
-        job = emptied.job
-        del job.waiting[emptied.demand]
-        if not emptied.runners:
-            del job.queues[emptied.demand]
+    def _tidy(self, queue: TaskQueue, now: float) -> None:
+        """After tasks have left it."""
+        job = queue.job
+        if queue.startable:
+            return
+        if not queue.tasks:
+            del job.waiting[queue.demand]
+            if not queue.runners:
+                del job.queues[queue.demand]
         while job.overflow and len(job.waiting) < MAX_WAITING_QUEUES:
             index, task = job.overflow.popitem(False)
             self._queue_for(job, task.demand, now).tasks[index] = task

@@ -21,6 +21,8 @@ class RetryHints:
     card_size: int = 0
     free_bytes: int = 0
     fresh_runner: bool = False
+    left_out: frozenset[str] = frozenset()
+    """Hosts on which the job's setup keeps failing."""
 
 
 NO_HINTS = RetryHints()
@@ -52,6 +54,8 @@ class Lack(Enum):
     CPUS = "free CPUs"
     MEMORY = "free memory in the host's budget"
     REAL_MEMORY = "the host's real memory, which is short"
+    ROOM = "room for another runner on the host"
+    SETUP = "a host that is not left out"
     WORKERS = "a worker PE"
 
 
@@ -124,6 +128,8 @@ class Ledger:
         host = account.host
         if not host.worker_pes:
             return Lack.WORKERS
+        if host.name in hints.left_out:
+            return Lack.SETUP
         cards = self._choose_cards(account, bundle, hints, preferred)
         if cards is None:
             return Lack.GPUS
@@ -132,7 +138,7 @@ class Ledger:
         if bundle.host_bytes > max(0, account.free_bytes):
             return Lack.MEMORY
         if not account.health.has_room_for(account.runners + 1):
-            return Lack.REAL_MEMORY
+            return Lack.REAL_MEMORY if account.health.is_short else Lack.ROOM
         share = _share(cards[0], bundle, hints) if cards else 0
         devices = tuple([card.device for card in cards])
         return Grant(

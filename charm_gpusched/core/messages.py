@@ -92,6 +92,8 @@ class RunnerSpec:
     isolate: bool = True
     lock_alone: bool = False
     rank: Rank | None = None
+    delay: float = 0
+    """Seconds to wait before its setup, which has just failed on this host."""
 
 
 # Events from callers.
@@ -133,6 +135,13 @@ class JobClosed(NamedTuple):
 
 class JobCancelled(NamedTuple):
     job: int
+
+
+class Throttled(NamedTuple):
+    """The caller holds too many results: only tasks below this index may start. None lifts that."""
+
+    job: int
+    below: int | None
 
 
 class MessagesHandled(NamedTuple):
@@ -186,6 +195,13 @@ class Exited(NamedTuple):
     end: float = 0
 
 
+class NoRoom(NamedTuple):
+    """In place of `Exited`: it never started, as its worker is out of descriptors or processes."""
+
+    runner: int
+    failure: Failure
+
+
 class RankReady(NamedTuple):
     runner: int
     offer: object
@@ -207,6 +223,8 @@ class Woken(NamedTuple):
 class GpuObserved(NamedTuple):
     device: str
     reading: GpuReading
+    seconds: float = 0
+    """How long the reading took."""
 
 
 class MemoryObserved(NamedTuple):

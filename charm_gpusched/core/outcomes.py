@@ -6,17 +6,19 @@ from dataclasses import replace
 from .dispatch import Dispatcher
 from .health import FAULTS_TO_ACT_ON, GpuHealth, Health
 from .jobs import EARLY_FAILURES, Jobs
-from .ledger import Ledgers
+from .ledger import Ledgers, RetryHints
 from .messages import Cause, Commands, Exited, Failed, Failure, Finished, Returned
-from .placement import why_never
-from .resources import WHOLE
+from .placement import place, why_never
+from .resources import WHOLE, Resources
 from .retries import Retry, failed_at_once, plan_cross_check, plan_retry
 from .runners import Gang, Runner, Runners
+from .setups import DELAYS
 from .states import RunnerState, TaskState
 from .tasks import Job, Task, TaskQueue
 from .text import counted, printable
 
 _MAY_BE_THE_GPUS_FAULT = (Cause.ERROR, Cause.RETRY_ON, Cause.CRASH, Cause.BROKEN_CONTEXT)
+_FAILS_ALONE = f"{FAULTS_TO_ACT_ON} tasks in a row failed on it and not elsewhere"
 
 
 class Outcomes:
@@ -42,7 +44,7 @@ class Outcomes:
         runner = self._runners[event.runner]
         job, place = _job_of(runner), runner.place
         seconds = sum(event.ends) - sum(event.starts)
-        tasks = self._take_ended(runner, event.indices, seconds, True, now)
+        tasks = self._take_ended(runner, event.indices, seconds, None, now)
         self._jobs.note_duration(job, seconds / len(tasks))
         self._out.log.append(
             {
@@ -63,12 +65,13 @@ class Outcomes:
         self._jobs.finish(job, tasks, values, place)
         for task in tasks:
             if task.attempt and task.state is TaskState.DONE:
-                self._blame_earlier_gpus(job, task)
+                self._blame_earlier_gpus(job, task, now)
         self._dispatcher.refill(runner, now)
 
     def on_failed(self, event: Failed, now: float) -> None:
         runner = self._runners[event.runner]
-        (task,) = self._take_ended(runner, [event.task], event.end - event.start, False, now)
+        seconds, cause = event.end - event.start, event.failure.cause
+        (task,) = self._take_ended(runner, [event.task], seconds, cause, now)
         if event.failure.cause.spoils_runner:
             self._runners.stop(runner)
         self._attempt_failed(runner, task, event.failure, event, now)
@@ -83,6 +86,7 @@ class Outcomes:
 
     def on_exited(self, event: Exited, now: float) -> None:
         runner = self._runners[event.runner]
+        self._health.note_exit(runner.place.devices, now)
         if runner.queue is None:
             self._runners.remove(runner, now)
             return
@@ -90,7 +94,8 @@ class Outcomes:
         if index is None and event.failure and first and (runner.gang or not runner.tasks_run):
             index = first.index  # Or a runner that dies as it starts would be replaced for ever.
         if index is not None:
-            (task,) = self._take_ended(runner, [index], event.end - event.start, False, now)
+            cause = event.failure.cause if event.failure else Cause.CANCELLED
+            (task,) = self._take_ended(runner, [index], event.end - event.start, cause, now)
             if event.failure:
                 self._attempt_failed(runner, task, event.failure, event, now)
             else:
@@ -130,6 +135,7 @@ class Outcomes:
         """Fail the tasks of a queue that could not run even if every drain were lifted."""
         reason = queue.tasks and why_never(self._ledgers.at_best, queue.demand.request)
         if not reason:
+            self._refuse_if_left_out(queue, now)
             return
         if all(gpu.is_quarantined for gpu in self._health.gpus.values()):
             self.abort(queue.job, Failure(Cause.UNSCHEDULABLE, f"No GPU is left. {reason}"))
@@ -151,27 +157,51 @@ class Outcomes:
             self._health.quarantine(gpu, fault)
             self.clear_gpu(gpu, graceful=False)
 
+    def _refuse_if_left_out(self, queue: TaskQueue, now: float) -> None:
+        job, at_best = queue.job, self._ledgers.at_best
+        failure, hints = job.setups.last_failure, RetryHints(left_out=job.setups.left_out)
+        if failure and not place(at_best, queue.demand.request, hints):
+            if not place(at_best, Resources(), hints):
+                self.abort(job, failure)
+            while queue.tasks:
+                self._fail(job, queue.tasks[queue.first_index], failure, now)
+
     def _take_ended(
-        self, runner: Runner, indices: Sequence[int], seconds: float, succeeded: bool, now: float
+        self,
+        runner: Runner,
+        indices: Sequence[int],
+        seconds: float,
+        cause: Cause | None,
+        now: float,
     ) -> list[Task]:
+        """`cause` is None for a success."""
+        if cause is not Cause.SETUP and (cause is None or not runner.gang):
+            self._jobs.note_setup_worked(_job_of(runner), runner.grant.host, not runner.tasks_run)
+        if cause in _MAY_BE_THE_GPUS_FAULT and not runner.gang:
+            gpu = self._only_gpu(runner)
+            if gpu and gpu.was_on_probation_at(runner.since):
+                self.quarantine(gpu, _FAILS_ALONE)
         share = runner.grant.share / WHOLE
-        self._health.note_work(runner.place.devices, seconds * share, succeeded)
+        self._health.note_work(runner.place.devices, seconds * share, succeeded=cause is None)
         return self._runners.take_ended(runner, indices, seconds, now)
 
-    def _blame_earlier_gpus(self, job: Job, task: Task) -> None:
+    def _blame_earlier_gpus(self, job: Job, task: Task, now: float) -> None:
         names = [name for names in task.failed_on for name in names]
         for name in dict.fromkeys([*names, task.suspect_gpu] if task.suspect_gpu else names):
             gpu = self._health.gpus[name]
-            if self._health.note_success_elsewhere(gpu, (job.id, task.index)):
-                self.quarantine(
-                    gpu, f"{FAULTS_TO_ACT_ON} tasks in a row failed on it and not elsewhere"
-                )
+            if self._health.note_success_elsewhere(gpu, (job.id, task.index), now):
+                self.quarantine(gpu, _FAILS_ALONE)
 
     def _attempt_failed(
         self, runner: Runner, task: Task, failure: Failure, event: Failed | Exited, now: float
     ) -> None:
         job, failure = _job_of(runner), replace(failure, place=runner.place)
         retry = plan_retry(job.spec, task, failure, runner, self._health.gpus)
+        if failure.cause is Cause.SETUP and not runner.gang:
+            is_retried = retry or self._may_set_up_again(job, runner)
+            self._log_attempt(runner, task, event, "retried" if is_retried else "failed", failure)
+            self._retry_or_fail(job, task, runner, failure, retry, now)
+            return
         if task.suspect_gpu and task.suspect_gpu not in runner.place.devices:
             self._health.note_failure_elsewhere(self._health.gpus[task.suspect_gpu])
         is_quick = failed_at_once(job, event.end - event.start)
@@ -198,7 +228,7 @@ class Outcomes:
         if task.has_ended:
             return
         if retry is None and failure.cause is Cause.SETUP:
-            self.abort(job, failure)
+            self._setup_failed(job, task, runner, failure, now)
         elif retry is None:
             tries = f" ({counted(task.attempt + 1, 'attempt')})" if task.attempt else ""
             self._fail(job, task, replace(failure, message=failure.message + tries), now)
@@ -207,7 +237,9 @@ class Outcomes:
             if gpu and (
                 retry.suspect_gpu or (retry.costs and failure.cause is not Cause.OUT_OF_MEMORY)
             ):
-                self._health.suspect(gpu, (job.id, task.index))
+                self._health.suspect(
+                    gpu, (job.id, task.index), failure.cause is Cause.BROKEN_CONTEXT
+                )
             charged_to = runner.place.devices if retry.costs else None
             self._jobs.retry(job, task, retry.hints, now, charged_to, retry.suspect_gpu)
             if retry.suspect_gpu in job.avoided_gpus:
@@ -217,6 +249,29 @@ class Outcomes:
                     f"task after task fails at once on GPU {retry.suspect_gpu}, which gets no more "
                     f"until another GPU has tried them: {printable(failure.message)}",
                 )
+
+    def _may_set_up_again(self, job: Job, runner: Runner) -> bool:
+        """A setup that has never worked is wrong, once the last of the first runners says so."""
+        return self._jobs.has_setup_worked(job) or any(
+            other.tasks and other.setup_try == 1 and other is not runner
+            for other in self._runners.of_job(job)
+            if other.state is not RunnerState.STOPPING
+        )
+
+    def _setup_failed(
+        self, job: Job, task: Task, runner: Runner, failure: Failure, now: float
+    ) -> None:
+        if not self._may_set_up_again(job, runner):
+            self.abort(job, failure)
+            return
+        host, why = runner.grant.host, printable(failure.message)
+        self._jobs.note_setup_failed(job, host, runner.setup_try, failure)
+        self._jobs.requeue(job, [task], now)  # The task itself has not started.
+        if host in job.setups.left_out:
+            notice = f"{host} is left out of this call, after {len(DELAYS)} tries: {why}"
+            self._jobs.say_once(job, f"left out {host}", notice)
+        elif runner.setup_try > 1 or self._jobs.has_setup_worked(job):
+            self._jobs.say_once(job, "setup", f"trying again on {host}, where {why}")
 
     def _fail(self, job: Job, task: Task, failure: Failure, now: float) -> None:
         self._jobs.fail(job, task, failure, now)

@@ -53,7 +53,8 @@ def _place(job: Job) -> tuple[Level, Hashable] | None:
         return None
     needs = (
         job.spec.setup,
-        frozenset(job.waiting),
-        job.avoided_gpus if job.cross_checks else frozenset(),
+        frozenset(demand for demand, queue in job.waiting.items() if queue.startable),
+        job.avoided_gpus if job.cross_checks else None,
+        job.setups.left_out if job.setups.failed_tries else None,
     )
     return (-job.spec.nesting, job.active), needs

@@ -61,6 +61,8 @@ class Runner:
     turn_began: float = 0
     tasks_run: int = 0
     warm_up_seconds: float = 0
+    setup_try: int = 1
+    """Which try at its job's setup on this host it belongs to."""
     may_prefetch: bool = False
     """False from its start, or from returning tasks, until it next ends one."""
     stop_reason: str = ""
@@ -323,6 +325,7 @@ class Runners:
 
     def _attach(self, runner: Runner, queue: TaskQueue, grant: Grant, now: float) -> None:
         runner.queue, runner.grant, runner.turn_began = queue, grant, now
+        runner.setup_try = queue.job.setups.failed_tries.get(grant.host, 0) + 1
         self._by_job.add(queue.job, runner)
         self._jobs.count_runner(queue, 1, now)
         self._jobs.count_active(queue.job, runner.is_alone)
@@ -366,7 +369,7 @@ class Runners:
         else:
             taken = [runner.worker for runner in neighbours]
             worker = min(reversed(account.host.worker_pes), key=taken.count)
-        spec = _runner_spec(grant, job.spec.isolate, rank)
+        spec = _runner_spec(grant, job, rank)
         runner = Runner(
             next(self._ids), worker, grant, spec.place, job.spec.setup, spec.isolate, now
         )
@@ -383,7 +386,7 @@ class Runners:
         return runner
 
 
-def _runner_spec(grant: Grant, isolate: bool, rank: Rank | None) -> RunnerSpec:
+def _runner_spec(grant: Grant, job: Job, rank: Rank | None) -> RunnerSpec:
     gpus = [device.gpu for device in grant.devices if device.gpu]
     return RunnerSpec(
         Place(grant.host, grant.device_ids, tuple(gpu.index for gpu in gpus)),
@@ -392,9 +395,10 @@ def _runner_spec(grant: Grant, isolate: bool, rank: Rank | None) -> RunnerSpec:
         grant.share / WHOLE,
         grant.cores,
         grant.threads,
-        isolate,
+        job.spec.isolate,
         any(device.policy in LOCKING_POLICIES for device in grant.devices),
         rank,
+        job.setups.delay_on(grant.host),
     )
 
 

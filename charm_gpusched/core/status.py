@@ -85,12 +85,18 @@ class StatusView:
                 "function": job.spec.function,
                 "tasks": len(queue.tasks),
                 "reason": explain(queue.demand.request, self._dispatcher.hints_for(queue, now))
-                if job.is_below_ncores
-                else f"ncores={job.spec.ncores} caps the tasks that run at once",
+                if job.is_below_ncores and queue.startable
+                else _own_limit(job),
             }
             for job in jobs
             for queue in job.waiting_in_order()[:_REASONS_PER_JOB]
         ]
+
+
+def _own_limit(job: Job) -> str:
+    if job.is_below_ncores:
+        return "its caller holds as many unread results as it may"
+    return f"ncores={job.spec.ncores} caps the tasks that run at once"
 
 
 def _job(job: Job, running: int, now: float) -> Row:

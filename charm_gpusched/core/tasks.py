@@ -9,6 +9,7 @@ from typing import NamedTuple
 from .ledger import NO_HINTS, RetryHints
 from .messages import JobSpec
 from .resources import Request
+from .setups import SetupRecord
 from .states import TaskState
 
 MAX_CROSS_CHECKS = 16
@@ -54,6 +55,13 @@ class TaskQueue:
     def first_index(self) -> int:
         return next(iter(self.tasks))
 
+    @property
+    def startable(self) -> int:
+        """How many of its tasks may start, at most."""
+        if self.job.starts_below is None or not self.tasks:
+            return len(self.tasks)
+        return max(0, min(len(self.tasks), self.job.starts_below - self.first_index))
+
 
 @dataclass(eq=False)
 class Job:
@@ -75,6 +83,9 @@ class Job:
     task_seconds: float | None = None
     read_ahead: int = 0
     """What its caller was last told."""
+    starts_below: int | None = None
+    """While its caller has no room for more results: the index from which tasks wait."""
+    setups: SetupRecord = field(default_factory=SetupRecord)
     submitted: int = 0
     done: int = 0
     restored: int = 0
@@ -92,6 +103,8 @@ class Job:
 
     @property
     def wants_runners(self) -> bool:
+        if self.starts_below is not None and not any(q.startable for q in self.waiting.values()):
+            return False
         return bool(self.waiting) and self.is_below_ncores
 
     @property

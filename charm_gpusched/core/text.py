@@ -1,5 +1,6 @@
 """Reading amounts as people type them, and wording shared by messages."""
 
+import contextlib
 import difflib
 import math
 import re
@@ -19,7 +20,8 @@ def parse_size(value: object, name: str) -> int:
         if match := _SIZE.fullmatch(value.strip().upper()):
             amount = float(match[1]) * 1024 ** (_UNITS.index(match[2]) + 1 if match[2] else 0)
     elif not isinstance(value, bool) and hasattr(value, "__float__"):
-        amount = float(value)
+        with contextlib.suppress(OverflowError):
+            amount = float(value)
     if not 1 <= amount < math.inf:
         raise ConfigError(f"{name}={value!r} is not a size. Give bytes, or a text like '8GiB'.")
     return math.ceil(amount)
@@ -58,6 +60,11 @@ def suggest(word: str, known: Iterable[str]) -> str:
     if nearest := difflib.get_close_matches(word.lower(), by_lower_case, n=1):
         return f"Did you mean {by_lower_case[nearest[0]]!r}?"
     return f"Choose from: {', '.join(choices)}."
+
+
+def shortened(text: str, most: int = 80) -> str:
+    """Without its middle, if it is long."""
+    return text if len(text) <= most else f"{text[: most // 4]}...{text[-(most // 2) :]}"
 
 
 def printable(text: str) -> str:

@@ -5,6 +5,7 @@ import math
 import numbers
 import os
 import re
+import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -47,7 +48,8 @@ def number(value: object, name: str) -> float:
     """A finite number, zero or more."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise ConfigError(f"{name}={value!r} is not a number.")
-    if not 0 <= float(value) < math.inf:
+    is_huge = isinstance(value, int) and abs(value) > sys.float_info.max
+    if is_huge or not 0 <= float(value) < math.inf:
         raise ConfigError(f"{name}={value!r} cannot be: give a finite number, zero or more.")
     return float(value)
 

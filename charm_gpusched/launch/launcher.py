@@ -17,6 +17,7 @@ import time
 from ..core.caller import Caller
 from ..core.errors import GpuSchedError
 from ..hardware.slurm_environment import own_environment
+from ..store.files import working_directory
 from ..store.runs import new_run_id
 from . import processes, salloc
 from .fleet import Fleet
@@ -63,7 +64,7 @@ def main() -> int:
 
 
 def _run(request: LaunchRequest) -> int:
-    origin = Origin(socket.gethostname(), os.getcwd(), sys.executable, own_environment())
+    origin = Origin(socket.gethostname(), working_directory(), sys.executable, own_environment())
     routes = choose_routes(origin, request.nodes, request.settings)
     for warning in filter(None, (route.warning for route in routes)):
         _tell(warning)

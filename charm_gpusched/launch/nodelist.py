@@ -7,12 +7,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..core.errors import ConfigError
-from ..core.text import printable, suggest
+from ..core.text import printable, shortened, suggest
+from ..store.text_files import read_text
 
 _HOST = re.compile(r"(?:(\w[\w.@-]*)@)?(\w[\w.-]*)(?::\d+)?", re.ASCII)
 # As charmrun splits a line: quotes keep a word together only if they start it.
 _WORD = re.compile(r"""'[^']*'(?!\S)|"[^"]*"(?!\S)|\S+""")
 _MOST_BYTES = 1 << 20
+_LONGEST_LINE = 16_000
+_MOST_WORDS = 100
+_MOST_PATHFIXES = 100
 _USED_OPTIONS = ("login", "nice", "pathfix", "setup", "shell")
 # Counts and speeds mean nothing here, as a host's GPUs decide how many PEs it gets.
 _IGNORED_OPTIONS = ("cpus", "debugger", "ext", "max_slots", "passwd", "slots", "speed", "xterm")
@@ -39,18 +43,11 @@ class Node:
 
 
 def read_nodelist(path: Path, group: str | None = None) -> list[Node]:
+    text = read_text(path, "nodelist", _MOST_BYTES, _LONGEST_LINE)
     try:
-        with path.open("rb") as file:
-            data = file.read(_MOST_BYTES + 1)
-    except OSError as error:
-        raise ConfigError(f"{printable(str(path))} cannot be read: {error.strerror}.") from None
-    if len(data) > _MOST_BYTES:
-        raise ConfigError(f"{printable(str(path))} is not a nodelist: it is longer than 1 MiB.")
-    utf16 = data.startswith((b"\xff\xfe", b"\xfe\xff"))
-    try:
-        return parse_nodelist(data.decode("utf-16" if utf16 else "utf-8-sig", "replace"), group)
+        return parse_nodelist(text, group)
     except ConfigError as error:
-        raise ConfigError(printable(f"{path}: {error}")) from None
+        raise ConfigError(printable(f"{path}: {shortened(str(error), 1000)}")) from None
 
 
 def parse_nodelist(text: str, group: str | None = None) -> list[Node]:
@@ -61,6 +58,8 @@ def parse_nodelist(text: str, group: str | None = None) -> list[Node]:
     for number, line in enumerate(text.replace("\x1a", "").splitlines(), 1):
         words = _WORD.findall(re.sub(r"(^|\s)#.*", "", line))
         try:
+            if len(words) > _MOST_WORDS:
+                raise ConfigError(f"it has over {_MOST_WORDS} words. Write one host on each line.")
             keyword = words[0].lower() if words else None
             if keyword in ("group", "host") and (len(words) == 1 or words[1].startswith("+")):
                 raise ConfigError(f"{words[0]!r} needs a name after it.")
@@ -112,6 +111,8 @@ def _with_options(node: Node, words: list[str]) -> Node:
         if len(values) < count or values[0].startswith("++"):
             raise ConfigError(f"{word!r} lacks its value.")
         node = _with_option(node, name, values)
+        if len(node.pathfixes) > _MOST_PATHFIXES:
+            raise ConfigError(f"a host may have at most {_MOST_PATHFIXES} of {word!r}.")
         if name == "shell" and words and words[0].startswith("-"):
             break  # Of `++shell ssh -X`, charmrun takes `ssh` and ignores the rest of the line.
     return node

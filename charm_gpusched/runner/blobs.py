@@ -22,6 +22,8 @@ _libc.madvise.argtypes = [ctypes.c_ssize_t, ctypes.c_size_t, ctypes.c_int]
 _MFD_CLOEXEC, _MADV_POPULATE_READ = 1, 22
 _MOST_MAPPINGS = 16_000
 """A quarter of Linux's usual vm.max_map_count. At that limit, malloc itself starts to fail."""
+_LEAST_PRIVATE_MAPPING = 256 << 10
+"""A smaller value that only one process uses is copied, which keeps the mappings for large ones."""
 _mapped: set[int] = set()
 
 
@@ -88,11 +90,12 @@ def write_all(descriptor: int, data: Buffer) -> None:
 def map_file(descriptor: int, size: int, writable: bool) -> memoryview:
     access = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
     address = -1
-    if len(_mapped) < _MOST_MAPPINGS:
+    if len(_mapped) < _MOST_MAPPINGS and (size >= _LEAST_PRIVATE_MAPPING or not writable):
         address = _libc.mmap(None, size, access, mmap.MAP_PRIVATE, descriptor, 0)
-    if address == -1:  # Out of mappings: a copy will do.
-        with open(f"/proc/self/fd/{descriptor}", "rb") as file:
-            view = memoryview(bytearray(file.read()))
+    if address == -1:
+        view, at = memoryview(bytearray(size)), 0
+        while at < size and (count := os.preadv(descriptor, [view[at:]], at)):
+            at += count
     else:
         # One call instead of a fault every few pages. Older kernels just refuse it.
         _libc.madvise(address, size, _MADV_POPULATE_READ)

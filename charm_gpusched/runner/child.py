@@ -20,18 +20,21 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 from ..core.messages import Cause, Failure
-from . import environment, failures, protocol, reaper, rerun, script
+from . import environment, failures, gpu_binding, protocol, reaper, rerun, script
 from .blobs import file_holding, write_all
 from .context import Context
 from .execution import Executor
 from .group import Member
 from .logs import LogEntry
 from .mirror import Mirror, TaskNotice
+from .process_state import ProcessState
 from .protocol import REPLY, TICKET, Batch, Boot, Descriptors, Forget, Load, Order, UpdateGlobal
 from .serialize import Packed, unpack
 
 _JOIN_SECONDS = 120
 _LINE_BUFFERED = 1
+_RESTORE_SECONDS = 2e-4
+"""A full check of the process takes as long as an empty task, so those share one this often."""
 
 
 def main(*descriptors: int) -> NoReturn:
@@ -60,6 +63,9 @@ class Child:
         self._cores: tuple[int, ...] = ()
         self._is_forked = False
         self._guard = contextlib.ExitStack()
+        self._state: ProcessState | None = None
+        """The process as the job's setup left it."""
+        self._restored = 0.0
         self._early_orders: list[Order] = []
         self._replying = threading.RLock()
         """Any thread of a task may log."""
@@ -72,7 +78,9 @@ class Child:
         libc.setvbuf(ctypes.c_void_p.in_dll(libc, "stdout"), None, _LINE_BUFFERED, 0)
         self._pin(self._boot.spec.cores)
         os.environ.update(self._boot.hidden_variables)
-        self._guard.enter_context(_fixed(environment.binding(self._boot.spec.cuda_names)))
+        # A top level that sets CUDA_VISIBLE_DEVICES has thereby chosen the pool's GPUs: no warning.
+        self._guard.enter_context(gpu_binding.kept(lambda _: None))
+        time.sleep(self._boot.spec.delay)
         if self._member and self._member.joins_first:
             self._join_first(self._member)
         script.instead_of_start = self._serve
@@ -89,12 +97,11 @@ class Child:
     def _serve(self) -> NoReturn:
         """Called from inside `charm.start`, so whatever the script holds open there stays open."""
         self._guard.close()
+        self._guard.enter_context(gpu_binding.kept(self._warn))
         if self._boot.script:
             script.mark_top_level()
         # As in a PE. The script's handlers may tidy up what other runners still use.
         atexit._clear()
-        with self._noting_trouble(""):
-            os.chdir(self._boot.directory)
         self._executor.mirror = self._mirror = Mirror(
             self._tell_caller, lambda path: rerun.mark_runner(path, self._descriptors.stack)
         )
@@ -124,7 +131,7 @@ class Child:
         if isinstance(order, Batch):
             self._run(order)
         elif isinstance(order, Load):
-            self._job, self._to_load = order.job, order
+            self._job, self._to_load, self._state = order.job, order, None
             self._pin(order.cores)
         elif isinstance(order, Forget):
             self._executor.forget(order.blob)
@@ -157,11 +164,11 @@ class Child:
     def _run(self, batch: Batch) -> None:
         for ticket, (index, attempt, payload) in enumerate(batch.tasks, batch.first_ticket):
             if not self._claim(ticket):
-                return
+                break
             if self._to_load and not self._trouble:
                 self._label(b"%d.setup" % self._job)
                 self._trouble = self._executor.load(self._job, self._to_load.program)
-                self._to_load = None
+                self._to_load, self._state = None, ProcessState()
                 self._reply(protocol.LOADED)
             self._label(b"%d.%d" % (self._job, index))
             start = time.time()
@@ -176,6 +183,22 @@ class Child:
                 self._reply(protocol.FAILURE, pickle.dumps(outcome), start)
                 if outcome.cause.spoils_runner:
                     threading.Event().wait()  # Start nothing more: the kill is on its way.
+            self._undo_changes(may_skip=True)
+        self._undo_changes(may_skip=False)
+
+    def _undo_changes(self, may_skip: bool) -> None:
+        if self._state is None or self._member:
+            return
+        now = time.monotonic()
+        if may_skip and now - self._restored < _RESTORE_SECONDS and self._state.seems_unchanged():
+            return
+        self._restored = now
+        if lasting := self._state.restore():
+            self._warn(f"A task has changed {lasting} for good, so its runner is replaced.")
+            _exit_gently()
+
+    def _warn(self, text: str) -> None:
+        self._tell_caller(TaskNotice(text))
 
     def _claim(self, ticket: int) -> bool:
         """False if the worker has taken the task back."""
@@ -233,30 +256,6 @@ class Child:
             yield
         except BaseException as error:
             self._trouble = self._trouble or failures.from_exception(error, Cause.SETUP, doing)
-
-
-@contextlib.contextmanager
-def _fixed(variables: dict[str, str]) -> Iterator[None]:
-    """Ignore assignments to these variables.
-
-    A script that sets CUDA_VISIBLE_DEVICES at its top level has thereby chosen the pool's GPUs.
-    Doing so again in a runner would undo that runner's binding.
-    """
-    plain = type(os.environ)
-
-    class Guarded(plain):  # type: ignore[valid-type, misc]
-        def __setitem__(self, name: str, value: str) -> None:
-            super().__setitem__(name, variables.get(name, value))
-
-        def __delitem__(self, name: str) -> None:
-            if name not in variables:
-                super().__delitem__(name)
-
-    os.environ.__class__ = Guarded
-    try:
-        yield
-    finally:
-        os.environ.__class__ = plain
 
 
 def _exit_gently() -> NoReturn:

@@ -1,5 +1,6 @@
-"""The environment variables of a runner."""
+"""The environment variables and the working directory of a runner."""
 
+import os
 import re
 from collections.abc import Mapping
 
@@ -21,6 +22,14 @@ _THREADS = ("OMP", "MKL", "OPENBLAS", "NUMEXPR", "NUMBA", "RAYON")
 _JAX_FRACTIONS = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
 _CONTEXT_ALLOWANCE = 0.9
 """Each process's CUDA context needs memory too, outside any framework's cap."""
+
+
+def directory() -> str | None:
+    """This process's working directory, unless that has been deleted."""
+    try:
+        return os.getcwd()
+    except OSError:
+        return None
 
 
 def binding(cuda_names: tuple[str, ...]) -> dict[str, str]:

@@ -16,6 +16,7 @@ from ..core.batching import HORIZON
 from ..core.text import format_duration
 from . import environment, failures, group, protocol
 from .blobs import Buffer
+from .clock import RunningClock
 from .execution import Program
 from .loop import Loop
 from .mirror import FromRunner
@@ -40,6 +41,7 @@ class WorkerServices(Protocol):
     """What a handle needs from the PE that it lives in."""
 
     loop: Loop
+    clock: RunningClock
     pe: int
     pes: int
     address: str
@@ -66,6 +68,7 @@ class _Step:
 class RunnerHandle:
     def __init__(self, worker: WorkerServices, runner: int, spec: m.RunnerSpec) -> None:
         self._worker = worker
+        self._now = worker.clock.now
         self._id = runner
         self._is_mpi = bool(spec.rank and spec.rank.mpi)
         variables = environment.for_runner(os.environ, spec)
@@ -84,7 +87,7 @@ class RunnerHandle:
         self._sent: deque[Entry] = deque()
         """Tasks that the runner has, in order. The first is running, or about to."""
         self._next_ticket = 0
-        self._began = time.monotonic()
+        self._began = self._now()
         self._is_loading = True
         self._timeout: float | None = None
         self._expected = self._return_after = 0.0
@@ -96,11 +99,7 @@ class RunnerHandle:
         self._awaits_caller = False
         self._process.listen(self._on_readable)
         worker.loop.watch(self._process.exit_report, self._on_exit)
-        self.tell(
-            protocol.Boot(
-                worker.script, spec, worker.pe, worker.pes, worker.address, os.getcwd(), hidden
-            )
-        )
+        self.tell(protocol.Boot(worker.script, spec, worker.pe, worker.pes, worker.address, hidden))
 
     def tell(self, order: protocol.Order) -> None:
         if not self._is_ending:
@@ -139,7 +138,7 @@ class RunnerHandle:
     def _feed(self, tasks: Sequence[Entry]) -> None:
         def send(payloads: list[Payload]) -> None:
             if not self._sent:
-                self._began = time.monotonic()
+                self._began = self._now()
             self._sent += tasks
             local = [(task[0], task[1], p) for task, p in zip(tasks, payloads, strict=True)]
             self._process.issue_tickets(self._next_ticket, len(tasks))
@@ -211,17 +210,17 @@ class RunnerHandle:
         due = min(self._deadlines())
         if due < self._alarm:
             self._alarm = due
-            self._worker.loop.call_later(due - time.monotonic(), lambda: self._on_alarm(due))
+            self._worker.loop.call_later(due - self._now(), lambda: self._on_alarm(due))
 
     def _on_alarm(self, due: float) -> None:
         if due != self._alarm or self._is_ending:
             return
         self._alarm = math.inf
         self._collect()
-        if time.monotonic() >= min(self._deadlines()):
+        if self._now() >= min(self._deadlines()):
             self._return_all_but_first()
-        if time.monotonic() >= self._deadlines()[1]:
-            spent = format_duration(time.monotonic() - self._began)
+        if self._now() >= self._deadlines()[1]:
+            spent = format_duration(self._now() - self._began)
             what = "its start-up and initializer" if self._is_loading else "it"
             message = f"{what} was killed after {spent} (timeout={self._timeout:g})"
             self._killed_for = self._sent[0][0], m.Failure(m.Cause.TIMEOUT, message)
@@ -269,7 +268,7 @@ class RunnerHandle:
             starts.append(start)
             ends.append(end)
         if any_reply:
-            self._began = time.monotonic()
+            self._began = self._now()
             self._report_finished(columns)
             if not self._sent:
                 for output in self._outputs.values():
@@ -340,5 +339,5 @@ class RunnerHandle:
             )
         self._process.close()
         end = time.time()
-        start = end - (time.monotonic() - self._began)
+        start = end - (self._now() - self._began)
         self._worker.report(m.Exited(self._id, running, failure, start, end))

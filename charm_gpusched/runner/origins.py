@@ -11,7 +11,7 @@ import sys
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from . import script
+from . import environment, script
 
 Namespace = dict[str, Any]
 
@@ -58,7 +58,7 @@ def travels(namespace: Namespace) -> bool:
         return False
     if type(namespace.get("__loader__")).__module__.startswith("_pytest."):
         return True  # An import would miss its rewritten asserts, and what fixtures have patched.
-    return not _is_importable(name, namespace["__file__"], tuple(sys.path), os.getcwd())
+    return not _is_importable(name, namespace["__file__"], tuple(sys.path), environment.directory())
 
 
 @functools.lru_cache(1024)

@@ -14,8 +14,9 @@ import sys
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 
-from . import open_mpi, protocol, reaper
+from . import descriptors, open_mpi, protocol, reaper
 from .blobs import new_file
+from .environment import directory
 from .loop import Callback, Loop
 
 _PIPE_BYTES = 1 << 20
@@ -29,6 +30,7 @@ class RunnerProcess:
     """Never blocks: a PE that waits for its runner cannot enforce a timeout."""
 
     def __init__(self, loop: Loop, environment: Mapping[str, str], launcher: Sequence[str]) -> None:
+        descriptors.require_room_for_runner()
         self._loop = loop
         self._unsent: deque[memoryview] = deque()
         self._unparsed = bytearray()
@@ -63,6 +65,7 @@ class RunnerProcess:
             self._reaper = subprocess.Popen(
                 [*reap, *launcher, *runner, *map(str, inherited)],
                 env={**environment, open_mpi.FOLDER_VARIABLE: scratch},
+                cwd=None if directory() else "/",  # Many imports fail in a deleted one.
                 stdin=subprocess.DEVNULL,
                 stdout=out,
                 stderr=err,
@@ -125,6 +128,7 @@ class RunnerProcess:
 
     def kill(self, dump_stack: bool = False) -> None:
         self._reaper.send_signal(reaper.DUMP_STACK_AND_KILL if dump_stack else reaper.KILL)
+        self._reaper.send_signal(signal.SIGCONT)  # In case a task has stopped its parent.
 
     def has_exited(self) -> bool:
         poll = select.poll()
@@ -136,8 +140,10 @@ class RunnerProcess:
         report = self.read(self.exit_report)
         reaper_code = self._reaper.wait()
         if reaper_code:  # Somebody killed the reaper itself, which may have left children.
-            with contextlib.suppress(OSError):
-                os.killpg(self._reaper.pid, signal.SIGKILL)
+            for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+                with contextlib.suppress(OSError):
+                    if os.getsid(pid) == self._reaper.pid:
+                        os.kill(pid, signal.SIGKILL)
         return int(report) if report else reaper_code or None
 
     def stack(self) -> str:

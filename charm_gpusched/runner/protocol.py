@@ -41,7 +41,6 @@ class Boot(NamedTuple):
     pe: int
     pes: int
     address: str
-    directory: str
     hidden_variables: dict[str, str]
     """Those that mpiexec must not see, but the task should."""
 

@@ -32,6 +32,7 @@ def supervise(parent: int, report: int, command: list[str]) -> None:
     os.set_inheritable(report, False)
     if (runner := os.fork()) == 0:
         die_with_parent()
+        os.setpgid(0, 0)  # Or a task that stops or kills its own group would take us along.
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         # When memory runs out the kernel should take a runner: a PE's death ends the whole job.
         with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
@@ -43,6 +44,7 @@ def supervise(parent: int, report: int, command: list[str]) -> None:
         reap(codes)
     if received == DUMP_STACK_AND_KILL:
         os.kill(runner, DUMP_STACK_AND_KILL)
+        os.kill(runner, signal.SIGCONT)
         time.sleep(0.05)
     reap(codes)
     died_by_itself = runner in codes

@@ -10,8 +10,9 @@ from typing import Any, NoReturn
 
 from .._interpreter import run_as_main
 from ..core.errors import ConfigError
+from . import environment
 
-_FIRST_DIRECTORY = os.getcwd()
+_FIRST_DIRECTORY = environment.directory() or ""
 _FIRST_ARGUMENT = sys.argv[0] if sys.argv else ""
 
 top_level: dict[str, Any] | None = None
@@ -41,7 +42,13 @@ class Script:
     directory: str
 
     def run(self) -> None:
-        os.chdir(self.directory)
+        try:
+            os.chdir(self.directory)
+        except OSError as error:
+            raise ConfigError(
+                "Each new runner runs it in the directory where the program started, "
+                f"{self.directory}: {error.strerror}. If that was deleted, create it again."
+            ) from None
         sys.argv = list(self.argv)
         run_as_main(self.path, self.source, self.module)
 

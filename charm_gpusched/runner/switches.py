@@ -36,6 +36,11 @@ def read() -> dict[str, Any]:
     return found
 
 
+def write(values: dict[str, Any]) -> None:
+    for library, value in values.items():
+        _SWITCHES[library].write(sys.modules[library], value)
+
+
 class RunnerSwitches:
     """It imports no library: one that a task imports later is set then."""
 

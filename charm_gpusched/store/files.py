@@ -11,6 +11,8 @@ from collections.abc import Iterable
 from pathlib import Path, PosixPath
 from typing import Any, BinaryIO
 
+from ..core.errors import ConfigError
+
 
 class UntrustedFileError(OSError):
     """Another user could have written this file, or it is no ordinary file."""
@@ -22,6 +24,16 @@ class NotPrivateError(UntrustedFileError):
 
 class TrustedPath(PosixPath):
     """A path whose owner and mode are not checked. Paths made from it are of this type too."""
+
+
+def working_directory() -> str:
+    try:
+        return os.getcwd()
+    except OSError:
+        raise ConfigError(
+            "The working directory has been deleted, and tasks would start in it. "
+            "Change to another first."
+        ) from None
 
 
 def resolved(folders: Iterable[str]) -> list[str]:

@@ -11,10 +11,16 @@ import platformdirs
 
 from ..core.errors import ConfigError
 from ..core.settings import Settings, read_setting
+from ..core.text import shortened
 from . import files
+from .text_files import read_text
 
 _PREFIX = "CHARM_GPUSCHED_"
 _APP = "charm-gpusched"
+_MOST_BYTES = 64 << 10
+_LONGEST_LINE = 4000
+"""TOML's parser takes quadratic time and memory for a long dotted key."""
+_FLAT = "A setting is one value or one list, and stands under no [heading]."
 
 _configured: dict[str, Any] = {}
 _in_use = False
@@ -71,17 +77,20 @@ def _read_file(path: Path) -> dict[str, object]:
         import tomli as tomllib
 
     try:
-        data = path.read_bytes()
-        utf16 = data.startswith((b"\xff\xfe", b"\xfe\xff"))
-        text = data.decode("utf-16" if utf16 else "utf-8-sig", errors="replace")
-        return tomllib.loads("\n".join(map(_lower_boolean, text.splitlines())))
-    except OSError as error:
-        raise ConfigError(f"{path} cannot be read: {error.strerror}.") from None
+        lines = read_text(path, "settings file", _MOST_BYTES, _LONGEST_LINE).splitlines()
+        given = tomllib.loads("\n".join(map(_lower_boolean, lines)))
+    except RecursionError:
+        raise ConfigError(f"{path} is nested too deeply. {_FLAT}") from None
     except tomllib.TOMLDecodeError as error:
         raise ConfigError(
             f"{path} is not valid TOML: {error}. Each line is a name, '=' and a value, "
             'with quotes around text: gpu_policy = "exclusive".'
         ) from None
+    for key, value in given.items():
+        entries = value if isinstance(value, list) else [value]
+        if any(isinstance(entry, list | dict) for entry in entries):
+            raise ConfigError(f"{path}: {shortened(key)!r} is a table or a nested list. {_FLAT}")
+    return given
 
 
 def _lower_boolean(line: str) -> str:
@@ -94,4 +103,4 @@ def _checked(given: Mapping[str, object], origin: str) -> dict[str, Any]:
     try:
         return dict(read_setting(key, value) for key, value in given.items())
     except ConfigError as error:
-        raise ConfigError(f"{origin}: {error}") from None
+        raise ConfigError(f"{origin}: {shortened(str(error), 1000)}") from None

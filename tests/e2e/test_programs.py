@@ -31,7 +31,7 @@ def resources(tmp_path_factory, driver_libraries):
     with Network(root) as net, contextlib.closing(TwoHosts(root, driver_libraries, net)) as hosts:
         hosts.driver.set(2)
         module = hosts.write(
-            "hosta/only_on_hosta.py", "import time\ndef wait_for_ever(_): time.sleep(600)"
+            "hosta/only_on_hosta.py", "import os\ndef host(_): return os.uname().nodename"
         )
         ranked = {"PMI_RANK": 1, "SLURM_PROCID": 1, "SLURM_NTASKS": 6}
         hosts.set_login_environment(ranked, "hostb")

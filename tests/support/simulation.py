@@ -65,6 +65,7 @@ class Simulation:
         self.open_jobs = set()
         self.out_of_service = set()
         self.quarantines = 0
+        self.most_processes = float("inf")
         self._places, self._sizes = {}, {}
 
     # The caller's side.
@@ -137,6 +138,9 @@ class Simulation:
         command = self.commands[pe].popleft()
         runner = command.runner
         if isinstance(command, m.StartRunner):
+            if len(self.processes) >= self.most_processes:
+                self.events[pe].append(m.NoRoom(runner, m.Failure(m.Cause.SETUP, "no room")))
+                return
             self.processes[runner] = Process(pe, command.spec)
         process = self.processes.get(runner)
         if process is None or process.dying:

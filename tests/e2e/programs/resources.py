@@ -75,8 +75,9 @@ def check_exactly_the_four_gpus_work_at_once():
 def check_a_module_missing_on_one_host():
     import only_on_hosta
 
+    assert pool.map(only_on_hosta.host, range(4), retries=0) == ["hosta"] * 4
     with raises(ModuleNotFoundError, "only_on_hosta", "hostb"):
-        pool.map(only_on_hosta.wait_for_ever, range(4))
+        pool.map(only_on_hosta.host, range(4), resources=Resources(device="hostb"))
 
 
 def check_cpu_budgets():

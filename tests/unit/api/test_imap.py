@@ -45,6 +45,20 @@ def test_it_runs_ahead_only_within_its_bounds(pool, connection, monkeypatch, bou
     assert sum(1 for _ in results) == 1000
 
 
+def test_results_that_turn_large_behind_a_slow_task_stay_within_the_bound(
+    pool, connection, monkeypatch
+):
+    monkeypatch.setattr(iterator, "MOST_BYTES_HELD", 10**6)
+    connection.holds = lambda _, index: index == 3000
+    results = pool.imap(lambda n: bytes(20_000 * (n > 3000)), range(4000), chunksize=200)
+    assert not any(itertools.islice(results, 3000))
+    wait_until(lambda: any("unread" in wait["reason"] for wait in pool.status()["waiting"]))
+    wait_until(lambda: pool.status()["tasks"]["running"] == 1)
+    assert submitted(connection) > 3500 and len(connection.ran) <= 3055
+    connection.holds = lambda *_: False
+    assert sum(map(len, results)) == 999 * 20_000
+
+
 def test_dropping_it_cancels_the_rest(pool, connection):
     connection.holds = lambda _, index: index > 0
     results = pool.imap(abs, itertools.count())

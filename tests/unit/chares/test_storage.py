@@ -131,6 +131,12 @@ def test_messages_are_handled_in_the_order_of_their_sending(network):
     assert seen == [0, 1, 2, 3, 4]
 
 
+def test_a_modest_private_value_takes_no_mapping(network):
+    blob = network.pes[0].keep([DATA[:66_000]])
+    assert type(blob.view(writable=True).obj) is bytearray
+    assert type(blob.view(writable=False).obj) is not bytearray
+
+
 def test_beyond_the_budget_of_mappings_a_blob_is_copied(network, monkeypatch):
     blob = network.pes[0].keep([DATA])
     monkeypatch.setattr(blobs, "_MOST_MAPPINGS", len(blobs._mapped) + 1)

@@ -58,6 +58,8 @@ def test_options_come_from_the_file_the_group_and_the_host():
         ("host a ++login", "lacks its value"),
         ("host a ++nice much", "not a value for nice"),
         ("gpu[01-04]", "scontrol show hostnames"),
+        pytest.param("a" + " ++cpus 1" * 60, "over 100 words", id="words"),
+        pytest.param("++pathfix a b\n" * 101, "line 101: .* at most 100", id="pathfixes"),
         ("-oProxyCommand=x", "not a host name"),
     ],
 )
@@ -79,5 +81,5 @@ def test_a_shell_is_one_word_or_quoted_as_for_charmrun(options, node):
 
 
 def test_an_endless_file_is_refused():
-    with pytest.raises(ConfigError, match="longer than 1 MiB"):
+    with pytest.raises(ConfigError, match="longer than 1MiB"):
         read_nodelist(Path("/dev/zero"))

@@ -10,6 +10,7 @@ import pytest
 
 from charm_gpusched.core import messages as m
 from charm_gpusched.runner import handle, protocol
+from charm_gpusched.runner.clock import RunningClock
 from charm_gpusched.runner.execution import Program
 from charm_gpusched.runner.loop import Loop
 
@@ -79,11 +80,13 @@ class Worker:
     pe, pes, address, script, label_output = 1, 2, "a", None, True
 
     def __init__(self, monkeypatch):
-        self.now, self.loop = 0.0, Loop()
+        self.now, self.cpu_time, self.loop = 0.0, 0.0, Loop()
         self.events, self.downloads = [], deque()
         self.report = self.events.append
         monkeypatch.setattr(time, "monotonic", lambda: self.now)
         monkeypatch.setattr(handle, "RunnerProcess", Process)
+        monkeypatch.setattr(time, "process_time", lambda: self.cpu_time)
+        self.clock = RunningClock(self.loop)
         self.handle = handle.RunnerHandle(self, 1, SPEC)
         self.process = self.handle._process
         self.handle.obey(m.Assign(1, 1, Program(b"function", timeout=10), (0,)))
@@ -96,8 +99,9 @@ class Worker:
     def feed(self, *indices, payload=b"near"):
         self.handle.obey(m.Feed(1, [(index, 0, payload) for index in indices], 1, 5))
 
-    def wait(self, seconds=0):
+    def wait(self, seconds=0, is_stopped=False):
         self.now += seconds
+        self.cpu_time += 0 if is_stopped else seconds
         self.loop.turn(0)
 
     def said(self):
@@ -170,6 +174,18 @@ def test_a_result_that_is_there_at_the_deadline_counts(worker):
     worker.process.reply()
     worker.wait(11)
     assert worker.said() == [("Finished", [0])] and not worker.process.was_killed
+
+
+def test_time_for_which_the_worker_was_stopped_does_not_count(worker):
+    worker.feed(0)
+    worker.process.begin()
+    worker.wait(1000, is_stopped=True)
+    for _ in range(36):  # It sleeps, as an idle worker does.
+        worker.wait(0.25, is_stopped=True)
+    assert not worker.process.was_killed
+    for _ in range(4):
+        worker.wait(0.25, is_stopped=True)
+    assert worker.process.was_killed
 
 
 def test_what_a_task_returns_once_it_is_being_killed_does_not(worker):

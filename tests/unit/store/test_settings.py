@@ -76,6 +76,29 @@ def test_an_error_names_the_file_and_the_fix(tmp_path, line, words):
         load_settings()
 
 
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("devices = " + "[\n" * 5000 + "]\n" * 5000, "nested too deeply"),
+        ("devices = " + "[" * 5000 + "]" * 5000, "line 1 has over 4,000 characters"),
+        ("retries" + ".a" * 1900 + " = 1", "'retries' is a table"),
+        ("retries = " + "9" * 5000, "line 1 has over 4,000 characters"),
+        ("retries = " + "9" * 3000, "finite number"),
+        ("host_memory = " + "9" * 3000, "not a size"),
+        ("retries = 0x" + "f" * 3900, "not valid TOML|finite number"),
+        ("\n" + "a." * 30_000 + "a = 1", "line 2 has over 4,000 characters"),
+        ("k" * 3000 + " = 1", "not a setting"),
+        ("#\n" * 40_000, "longer than 64KiB"),
+    ],
+    ids=range(10),
+)
+def test_an_outsize_file_gets_a_short_refusal(tmp_path, text, words):
+    (tmp_path / "charm-gpusched.toml").write_text(text)
+    with pytest.raises(ConfigError, match=f"charm-gpusched.toml.*({words})") as caught:
+        load_settings()
+    assert len(str(caught.value)) < 1200
+
+
 def test_a_command_is_a_line_or_a_list(tmp_path, monkeypatch):
     (tmp_path / "charm-gpusched.toml").write_text('command_prefix = ["enter", "my image"]')
     monkeypatch.setenv("CHARM_GPUSCHED_SRUN_OPTIONS", ' --comment="a b"  -v')

@@ -1,0 +1,171 @@
+"""Ordinary extremes, in both forms. None costs more than its scope."""
+
+import contextlib
+import signal
+import sys
+import time
+
+import pytest
+
+from support.apps import app, script, shown, started
+from support.cases import PROGRAMS, Checks, names
+from support.conditions import wait_until
+from support.machines import Machines
+from support.plain_form import needs_charm4py
+
+FORMS = "charm4py", "plain"
+both_forms = pytest.mark.parametrize("form", FORMS)
+
+
+def start(machines, form, body, top="", workers=2, before=":", env=None):
+    """`before` is a shell command, such as `ulimit`."""
+    machines.driver.set(workers)
+    machines.write("app.py", script(body, top) if form == "plain" else app(body, top))
+    charmrun = f"charmrun +p{workers + 1} app.py ++local"
+    command = f"{sys.executable} -u app.py" if form == "plain" else charmrun
+    return machines.spawn("sh", "-c", f"{before} && exec {command}", env=env)
+
+
+def run(*args, **options):
+    return start(*args, **options).wait(120, check=True)
+
+
+@pytest.fixture(scope="module", params=FORMS)
+def checks(request, tmp_path_factory, driver_libraries):
+    source, is_plain = (PROGRAMS / "extremes.py").read_text(), request.param == "plain"
+    skipped = [name for name in names("extremes.py") if is_plain and needs_charm4py(source, name)]
+    with contextlib.closing(Machines(tmp_path_factory.mktemp("run"), driver_libraries)) as local:
+        local.driver.set(2)
+        env = {"SKIPPED_CHECKS": " ".join(skipped)}
+        return Checks(local, "extremes.py", None if is_plain else 3, env=env), skipped
+
+
+@pytest.mark.parametrize("name", names("extremes.py"))
+def test_check(checks, name):
+    verdicts, of_the_other_form = checks
+    if name not in of_the_other_form:
+        verdicts.verify(name)
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "changes CUDA_VISIBLE_DEVICES. That is ignored",
+        "changed sys.stdout or sys.stderr for good",
+        "where the initializer failed: OSError: Stale file handle",
+    ],
+)
+def test_what_the_pool_has_put_right_is_said_once(checks, words):
+    assert checks[0].output.count(words) == 1
+
+
+IS_MAPPED = """
+    import numpy as np, select
+
+    def is_mapped(array):
+        address = array.ctypes.data
+        spans = [line.split()[0] for line in open("/proc/self/maps") if "memfd:charm" in line]
+        return any(int(a, 16) <= address < int(b, 16) for a, b in (s.split("-") for s in spans))
+"""
+
+
+@both_forms
+def test_more_shared_arrays_than_the_soft_limit_of_descriptors(local, form):
+    body = """
+        handles = [pool.put(np.full(2**14, n)) for n in range(1200)]
+        found = pool.map(lambda array: (int(array[0]), is_mapped(array)), handles[::20])
+        show(found == [(n, True) for n in range(0, 1200, 20)])
+        show(select.select([], [os.open(os.devnull, os.O_WRONLY)], [])[1] != [])
+    """
+    assert shown(run(local, form, body, IS_MAPPED, before="ulimit -Sn 1024")) == [True, True]
+
+
+@both_forms
+def test_tiny_shared_values_leave_a_descriptor_for_a_large_one(local, form):
+    body = """
+        tiny, large = [pool.put(n) for n in range(600)], pool.put(np.ones(2**20))
+
+        def inode(number):
+            meet("both", number, 2)
+            maps = Path("/proc/self/maps").read_text().splitlines()
+            return is_mapped(large), [line.split()[4] for line in maps if "memfd:charm" in line]
+
+        first, second = pool.map(inode, range(2))
+        show([first[0], first == second, pool.map(abs, tiny[-2:])])
+    """
+    program = run(local, form, body, IS_MAPPED, before="ulimit -n 1024")
+    assert shown(program) == [[True, True, [598, 599]]]
+
+
+@both_forms
+def test_tasks_beyond_the_descriptors_of_a_worker_wait(local, form):
+    body = """
+        def task(number):
+            until(Path("release").exists)
+            return context().attempt, bytes(100_000)
+
+        results = pool.map(task, range(12), resources=Resources(gpus=0, cpus=0.01), retries=0)
+        show(results == [(0, bytes(100_000))] * 12)
+    """
+    program = start(local, form, body, workers=1, before="ulimit -n 100")
+    program.wait_for_output("has no room for more runners")
+    local.write("release", "")
+    assert shown(program.wait(check=True)) == [True] and "ulimit -n 100" in program.output
+
+
+@both_forms
+def test_a_runner_that_starts_after_the_first_directory_was_deleted(local, form):
+    body = """
+        first = os.getcwd()
+        pool.map(abs, [0])
+        os.chdir("..")
+        shutil.rmtree(first)
+        try:
+            show(pool.map(lambda _: os.getcwd(), [0], initializer=os.getcwd) == [os.getcwd()])
+        except ConfigError as error:
+            show(f"{first}: No such file or directory. If that was deleted" in str(error))
+        os.mkdir(first)
+        os.chdir(first)
+        show(pool.map(lambda _: os.getcwd(), [0], initializer=os.getcwd) == [first])
+    """
+    assert shown(run(local, form, body, "import shutil")) == [True, True]
+
+
+def test_a_pool_that_starts_in_a_deleted_directory(local):
+    body = """
+        os.mkdir("doomed")
+        os.chdir("doomed")
+        os.rmdir("../doomed")
+        with raises(ConfigError, "working directory has been deleted") as caught:
+            Pool().map(abs, [0])
+        show("Traceback" in str(caught.error))
+    """
+    assert shown(run(local, "plain", body)) == [False]
+
+
+def test_a_deleted_checkpoint_is_named_in_the_plain_form(local):
+    body = """
+        def task(number):
+            if number == 2:
+                shutil.rmtree("saved")
+            return number
+
+        show(pool.map(task, range(5), checkpoint="saved", ncores=1))
+    """
+    program = run(local, "plain", body, "import shutil")
+    assert shown(program) == [list(range(5))]
+    assert program.output.count("was deleted or moved while in use") == 1
+
+
+@both_forms
+def test_time_for_which_the_whole_run_is_stopped_does_not_count(local, form):
+    program = start(local, form, "show(pool.map(hold, 'ab', timeout=6))")
+    wait_until(lambda: len(started(local)) == 2)
+    processes = local.processes()
+    for process in processes:
+        process.send_signal(signal.SIGSTOP)
+    time.sleep(7)
+    for process in processes:
+        process.send_signal(signal.SIGCONT)
+    local.write("release", "")
+    assert shown(program.wait(check=True)) == [["a", "b"]]
