@@ -88,6 +88,10 @@ class Host:
     cpus: float
     memory: int
 
+    @property
+    def pes(self) -> tuple[int, ...]:
+        return self.agent_pe, *self.worker_pes
+
 
 @dataclass(frozen=True)
 class Cluster:
@@ -96,6 +100,9 @@ class Cluster:
     @property
     def devices(self) -> list[Device]:
         return [device for host in self.hosts for device in host.devices]
+
+    def host_of(self, pe: int) -> Host:
+        return next(host for host in self.hosts if pe in host.pes)
 
 
 def names_gpu(name: str, host: str, gpu: Gpu) -> bool:

@@ -75,10 +75,11 @@ class Controls:
         self._unanswered.append(_Unanswered(event.request, lambda: not on_gpu(), message, gpus))
 
     def _resume(self, event: Control) -> None:
-        gpus = self._named_gpus(event.target)
+        named = self._named_gpus(event.target)
+        gpus = [gpu for gpu in named if not gpu.is_lost] or named
         for gpu in gpus:
-            if gpu.latest.fault:
-                raise ControlError(f"{gpu.device.id} cannot resume. {gpu.latest.fault}.")
+            if fault := gpu.fault if gpu.is_lost else gpu.latest.fault:
+                raise ControlError(f"{gpu.device.id} cannot resume. {fault}.")
         for gpu in gpus:
             self._health.resume(gpu)
         message = f"Resumed {', '.join(gpu.device.id for gpu in gpus)}."

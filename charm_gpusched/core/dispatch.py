@@ -81,6 +81,7 @@ class Dispatcher:
             return
         job, held = queue.job, len(runner.tasks)
         depth = batching.depth(job, next(iter(queue.tasks.values())).size if queue.tasks else 1)
+        depth = 1 if queue.demand.hints.unbatched else depth
         low = 2 * depth // 3
         left = (job.spec.maxtasksperchild or 1 << 62) - runner.tasks_run - held
         if held > 4 * depth:

@@ -16,6 +16,7 @@ from .guards import Guards
 from .health import Health
 from .jobs import Jobs
 from .ledger import Ledgers
+from .losses import Losses
 from .outcomes import Outcomes
 from .runners import Runners
 from .settings import Settings
@@ -35,6 +36,7 @@ class Engine:
         self._outcomes = outcomes = Outcomes(jobs, runners, health, ledgers, dispatcher, out)
         self._controls = Controls(jobs, runners, health, outcomes, out)
         self._guards = Guards(jobs, runners, health, ledgers, dispatcher, outcomes, out)
+        losses = Losses(cluster, jobs, runners, health, ledgers, outcomes, out)
         self._gpu_use = GpuUse(out)
         self._view = StatusView(jobs, runners, health, ledgers.now, dispatcher, now)
         self._revision_of_last_pass: object = None
@@ -48,6 +50,8 @@ class Engine:
             m.Restored: for_job(lambda job, e, _: jobs.add_restored(job, e.tasks)),
             m.JobClosed: for_job(lambda job, *_: jobs.close(job)),
             m.JobCancelled: for_job(lambda job, *_: outcomes.abort(job, cancellation)),
+            m.Received: for_job(lambda job, e, _: jobs.note_received(job, e.indices)),
+            m.NotReceived: for_job(losses.on_not_received),
             m.MessagesHandled: lambda e, _: runners.let_send_more(e.runner),
             m.Control: self._controls.on_control,
             m.Finished: outcomes.on_finished,
@@ -59,6 +63,8 @@ class Engine:
             m.Woken: lambda e, _: runners.ask_to_resume(runners[e.runner]),
             m.GpuObserved: self._on_gpu_observed,
             m.MemoryObserved: self._guards.on_memory_observed,
+            m.HostSilent: lambda e, _: health.note_silence(e.host, e.is_silent),
+            m.Lost: losses.on_lost,
             m.Tick: self._on_tick,
             m.Shutdown: self._on_shutdown,
         }
@@ -74,6 +80,10 @@ class Engine:
     @property
     def has_runner_processes(self) -> bool:
         return any(runner.isolated for runner in self._runners)
+
+    @property
+    def open_jobs(self) -> list[int]:
+        return [job.id for job in self._jobs]
 
     def handle(self, events: Iterable[object], now: float) -> m.Commands:
         jobs_ended = self._jobs.ended

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from .cluster import Cluster, Device
+from .cluster import Cluster, Device, Host
 from .messages import Commands
 from .readings import ForeignProcess, GpuReading, MemoryReading
 from .states import GpuState, transition
@@ -21,7 +21,7 @@ class GpuHealth:
     device: Device
     state: GpuState = GpuState.USABLE
     fault: str | None = None
-    """Why it is quarantined."""
+    """Why it is quarantined or lost."""
     latest: GpuReading = field(default_factory=GpuReading)
     room: int = 0
     """Bytes that the pool can have: those that are free, and those it holds already."""
@@ -48,9 +48,18 @@ class GpuHealth:
         return self.state is GpuState.QUARANTINED
 
     @property
+    def is_lost(self) -> bool:
+        return self.state is GpuState.LOST
+
+    @property
+    def is_broken(self) -> bool:
+        """No request should wait for it."""
+        return self.state is GpuState.QUARANTINED or self.state is GpuState.LOST
+
+    @property
     def is_out_of_service(self) -> bool:
-        """It takes no task until somebody resumes it."""
-        return self.state is GpuState.QUARANTINED or self.state is GpuState.DRAINED
+        """It takes no task, whatever its readings say."""
+        return self.is_broken or self.state is GpuState.DRAINED
 
     @property
     def reason(self) -> str | None:
@@ -69,6 +78,7 @@ class HostHealth:
     runner_limit: int | None = None
     """After a task was stopped for lack of memory: how many runners may work here at once."""
     last_eviction: float = float("-inf")
+    is_silent: bool = False
 
     def has_room_for(self, runners: int) -> bool:
         """One runner is always allowed, or a shortage that is not ours would stop the run."""
@@ -82,6 +92,7 @@ class Health:
         self.revision = 0
         """Goes up with each change that may let a task start."""
         self.gpu_transitions = 0
+        self.losses: list[dict[str, object]] = []
         self._min_free_percent = min_free_percent
         self._out = out
         self._limited_hosts: set[str] = set()
@@ -99,7 +110,7 @@ class Health:
             self._move(gpu, _state_by_policy(gpu))
 
     def drain(self, gpu: GpuHealth) -> None:
-        if not gpu.is_quarantined:
+        if not gpu.is_broken:
             self._move(gpu, GpuState.DRAINED)
 
     def quarantine(self, gpu: GpuHealth, fault: str) -> None:
@@ -113,6 +124,22 @@ class Health:
         gpu.fault = None
         _clear_faults(gpu)
         self._move(gpu, _state_by_policy(gpu))
+
+    def lose(self, host: Host, pes: Sequence[int], what: str) -> list[GpuHealth]:
+        """Gives the GPUs of these PEs."""
+        gpus = [self.gpus[device.id] for device in host.devices if device.pe in pes]
+        self.losses.append({"host": host.name, "pes": list(pes), "message": what})
+        self._out.log.append({"event": "lost", **self.losses[-1]})
+        for gpu in gpus:
+            gpu.fault = what
+            self._move(gpu, GpuState.LOST)
+        self.revision += 1
+        self.gpu_transitions += 1  # A reservation may also rest on a worker that has no GPU.
+        return gpus
+
+    def note_silence(self, host: str, is_silent: bool) -> None:
+        self.hosts[host].is_silent = is_silent
+        self.revision += 1
 
     def note_work(self, devices: Iterable[str], seconds: float, succeeded: bool) -> None:
         for name in devices:

@@ -137,6 +137,10 @@ class Jobs:
         self.counts["retries"] += 1
         self.restart(job, task, now)
 
+    def count_loss(self, task: Task, hints: RetryHints) -> None:
+        task.losses += 1
+        task.demand = task.demand._replace(hints=hints)
+
     def count_runner(self, queue: TaskQueue, change: int, now: float) -> None:
         """A runner has joined a queue (1) or left it (-1)."""
         queue.runners += change
@@ -168,25 +172,47 @@ class Jobs:
     # How tasks end.
 
     def finish(
-        self, job: Job, tasks: Sequence[Task], values: Sequence[object], place: Place
+        self,
+        job: Job,
+        tasks: Sequence[Task],
+        values: Sequence[object],
+        place: Place,
+        wants_receipt: bool,
     ) -> None:
+        state = TaskState.DELIVERING if wants_receipt else TaskState.DONE
         indices, wanted = [], []
         for task, value in zip(tasks, values, strict=True):
             if task.state is TaskState.ASSIGNED:
-                self._end(job, task, TaskState.DONE)
+                self._end(job, task, state)
                 indices.append(task.index)
                 wanted.append(value)
             else:  # The result has crossed a cancellation.
                 self._out.unwanted.append(value)
         if indices:
-            job.done += len(indices)
-            self.counts["done"] += len(indices)
-            self.counts["left"] -= len(indices)
+            if wants_receipt:
+                job.delivering.update((task.index, task) for task in tasks if task.state is state)
+            self._count_done(job, len(indices))
             if not job.closed:
                 job.read_ahead = batching.read_ahead(job, self._workers)
-            self._out.for_callers.append(Deliver(job.id, indices, wanted, place, job.read_ahead))
+            delivery = Deliver(job.id, indices, wanted, place, job.read_ahead, wants_receipt)
+            self._out.for_callers.append(delivery)
             if not job.tasks:
                 self._remove_if_over(job)
+
+    def note_received(self, job: Job, indices: Sequence[int]) -> None:
+        for index in indices:
+            transition(job.delivering.pop(index), TaskState.DONE)
+        self._remove_if_over(job)
+
+    def take_back_results(self, job: Job, indices: Sequence[int]) -> list[Task]:
+        """These tasks are not done after all. They are to be requeued or failed."""
+        tasks = list(map(job.delivering.pop, indices))
+        for task in tasks:
+            transition(task, TaskState.ASSIGNED)
+            task.suspect_gpu = None  # Its success has settled that.
+            job.tasks[task.index] = task
+        self._count_done(job, -len(tasks))
+        return tasks
 
     def fail(self, job: Job, task: Task, failure: Failure, now: float) -> None:
         """End a task, queued or not, with a failure or a cancellation."""
@@ -208,6 +234,7 @@ class Jobs:
         for task in list(job.tasks.values()):
             self._end(job, task, TaskState.CANCELLED)
         job.overflow.clear()
+        job.delivering.clear()
         for queue in list(job.waiting.values()):
             queue.tasks.clear()
             self._tidy(queue, job.opened)
@@ -231,6 +258,11 @@ class Jobs:
         job.submitted += tasks
         self.counts["left"] += job.left - before
 
+    def _count_done(self, job: Job, tasks: int) -> None:
+        job.done += tasks
+        self.counts["done"] += tasks
+        self.counts["left"] -= tasks
+
     def _count_ended(self, job: Job, state: TaskState, tasks: int) -> None:
         if state is TaskState.CANCELLED:
             job.cancelled += tasks
@@ -240,7 +272,7 @@ class Jobs:
         self.counts["left"] -= tasks
 
     def _remove_if_over(self, job: Job) -> None:
-        if job.closed and not job.tasks and job.id in self._jobs:
+        if job.closed and not job.tasks and not job.delivering and job.id in self._jobs:
             del self._jobs[job.id]
             self.counts["left"] -= job.left
             self.ended += 1

@@ -21,6 +21,7 @@ class RetryHints:
     card_size: int = 0
     free_bytes: int = 0
     fresh_runner: bool = False
+    unbatched: bool = False
 
 
 NO_HINTS = RetryHints()
@@ -53,6 +54,7 @@ class Lack(Enum):
     MEMORY = "free memory in the host's budget"
     REAL_MEMORY = "the host's real memory, which is short"
     WORKERS = "a worker PE"
+    ANSWER = "an answer from a host that has fallen silent"
 
 
 @dataclass(eq=False)
@@ -68,6 +70,8 @@ class HostAccount:
     host: Host
     health: HostHealth
     cards: list[CardAccount]
+    workers: list[int]
+    """Those that are not lost."""
     free_cpu_units: int
     free_bytes: int
     core_load: dict[int, int] = field(default_factory=dict)
@@ -99,6 +103,7 @@ class Ledger:
                 host,
                 hosts[host.name] if hosts else HostHealth(),
                 [self.cards[device.id] for device in host.devices],
+                list(host.worker_pes),
                 units(host.cpus),
                 host.memory,
                 dict.fromkeys(host.cores, 0),
@@ -122,8 +127,10 @@ class Ledger:
     ) -> Grant | Lack:
         """The grant that this host could give now, or what it lacks. Nothing is booked."""
         host = account.host
-        if not host.worker_pes:
+        if not account.workers:
             return Lack.WORKERS
+        if account.health.is_silent:
+            return Lack.ANSWER
         cards = self._choose_cards(account, bundle, hints, preferred)
         if cards is None:
             return Lack.GPUS
@@ -203,7 +210,7 @@ class Ledger:
 
     def _takes(self, card: CardAccount, bundle: Resources, hints: RetryHints) -> bool:
         health = card.health
-        if card.free_share <= 0 or health.is_quarantined or card.device.id in hints.avoid:
+        if card.free_share <= 0 or health.is_broken or card.device.id in hints.avoid:
             return False
         if card.device.gpu is None and bundle.needs_real_gpu:
             return False
@@ -233,6 +240,10 @@ class Ledgers(NamedTuple):
         gpus = health.gpus
         now = Ledger(cluster, gpus, health.hosts)
         return cls(now, Ledger(cluster, gpus), Ledger(cluster, gpus, at_best=True))
+
+    def remove_workers(self, host: str, pes: set[int]) -> None:
+        for account in (ledger.hosts[host] for ledger in self):
+            account.workers = [pe for pe in account.workers if pe not in pes]
 
 
 def _share(card: CardAccount, bundle: Resources, hints: RetryHints) -> int:

@@ -135,6 +135,20 @@ class JobCancelled(NamedTuple):
     job: int
 
 
+class Received(NamedTuple):
+    """The caller has fetched the results of a `Deliver` that asked for a receipt."""
+
+    job: int
+    indices: Sequence[int]
+
+
+class NotReceived(NamedTuple):
+    """It could not, as a worker that held them is lost."""
+
+    job: int
+    indices: Sequence[int]
+
+
 class MessagesHandled(NamedTuple):
     """The caller has caught up with what this runner has logged."""
 
@@ -159,6 +173,8 @@ class Finished(NamedTuple):
     values: Sequence[object]
     starts: Sequence[float]
     ends: Sequence[float]
+    keeps_values: bool = False
+    """Whether some of the values only name what the worker keeps for the caller to fetch."""
 
 
 class Failed(NamedTuple):
@@ -212,6 +228,23 @@ class GpuObserved(NamedTuple):
 class MemoryObserved(NamedTuple):
     host: str
     reading: MemoryReading
+
+
+class Lost(NamedTuple):
+    """PEs of one host, of which nothing runs any more. No later event comes from them.
+
+    A worker may send this about itself. The core then gets it once that worker has been ended.
+    """
+
+    pes: Sequence[int]
+    reason: str
+    is_whole_host: bool = False
+    time: float = 0
+
+
+class HostSilent(NamedTuple):
+    host: str
+    is_silent: bool
 
 
 class Tick(NamedTuple):
@@ -295,6 +328,7 @@ class Deliver(NamedTuple):
     place: Place | None
     read_ahead: int
     """How many unfinished tasks keep this job's runners busy."""
+    wants_receipt: bool = False
 
 
 class Fail(NamedTuple):

@@ -55,14 +55,14 @@ class Outcomes:
                 "ends": event.ends,
             }
         )
-        values = event.values
-        if runner.gang:
-            if (by_rank := self._runners.note_rank_result(runner, values[0])) is None:
+        values, are_kept = event.values, event.keeps_values
+        if gang := runner.gang:
+            if (by_rank := self._runners.note_rank_result(runner, values[0], are_kept)) is None:
                 return
-            values, place = [by_rank], runner.gang.runners[0].place
-        self._jobs.finish(job, tasks, values, place)
+            values, place, are_kept = [by_rank], gang.runners[0].place, gang.keeps_values
+        self._jobs.finish(job, tasks, values, place, are_kept)
         for task in tasks:
-            if task.attempt and task.state is TaskState.DONE:
+            if task.attempt and task.state in (TaskState.DONE, TaskState.DELIVERING):
                 self._blame_earlier_gpus(job, task)
         self._dispatcher.refill(runner, now)
 
@@ -94,12 +94,12 @@ class Outcomes:
             if event.failure:
                 self._attempt_failed(runner, task, event.failure, event, now)
             else:
-                self._log_attempt(runner, task, event, "interrupted")
+                self.log_attempt(runner, task, event, "interrupted")
                 if runner.gang is None:
                     self._jobs.restart(job, task, now)
         unstarted = self._runners.remove(runner, now)
         if runner.gang:
-            self._rank_exited(job, runner, runner.gang, now)
+            self.rank_exited(job, runner, runner.gang, now)
         else:
             self._jobs.requeue(job, unstarted, now)
 
@@ -114,7 +114,8 @@ class Outcomes:
             holders = [
                 runner
                 for runner in self._runners.of_job(job)
-                if task.index in runner.tasks or (runner.gang and runner.gang.task is task)
+                if task.index in runner.tasks
+                or (runner.gang and runner.gang.task is task and not runner.gang.is_complete)
             ]
             self._runners.evict(holders[0], [task.index])
         self._jobs.fail(job, task, Failure(Cause.CANCELLED, "the task was cancelled"), now)
@@ -131,11 +132,11 @@ class Outcomes:
         reason = queue.tasks and why_never(self._ledgers.at_best, queue.demand.request)
         if not reason:
             return
-        if all(gpu.is_quarantined for gpu in self._health.gpus.values()):
+        if all(gpu.is_broken for gpu in self._health.gpus.values()):
             self.abort(queue.job, Failure(Cause.UNSCHEDULABLE, f"No GPU is left. {reason}"))
         while queue.tasks:
             task = queue.tasks[queue.first_index]
-            self._fail(queue.job, task, Failure(Cause.UNSCHEDULABLE, reason), now)
+            self.fail(queue.job, task, Failure(Cause.UNSCHEDULABLE, reason), now)
 
     def clear_gpu(self, gpu: GpuHealth, graceful: bool) -> None:
         """Get every runner off a GPU. Their tasks run again elsewhere, at no cost."""
@@ -147,7 +148,7 @@ class Outcomes:
                 self._runners.interrupt(runner, f"{name} was {gpu.state.value}")
 
     def quarantine(self, gpu: GpuHealth, fault: str) -> None:
-        if not gpu.is_quarantined:
+        if not gpu.is_broken:
             self._health.quarantine(gpu, fault)
             self.clear_gpu(gpu, graceful=False)
 
@@ -179,7 +180,7 @@ class Outcomes:
             self._health.note_error(gpu)
             if retry is None and failure.cause in _MAY_BE_THE_GPUS_FAULT:
                 retry = plan_cross_check(job, task, gpu, self._ledgers.when_idle)
-        self._log_attempt(runner, task, event, "retried" if retry else "failed", failure)
+        self.log_attempt(runner, task, event, "retried" if retry else "failed", failure)
         if runner.gang:
             # Settled when all ranks have exited: the first to complain is often only a bystander.
             self._runners.note_rank_failure(runner, failure)
@@ -201,7 +202,7 @@ class Outcomes:
             self.abort(job, failure)
         elif retry is None:
             tries = f" ({counted(task.attempt + 1, 'attempt')})" if task.attempt else ""
-            self._fail(job, task, replace(failure, message=failure.message + tries), now)
+            self.fail(job, task, replace(failure, message=failure.message + tries), now)
         else:
             gpu = self._only_gpu(runner)
             if gpu and (
@@ -218,7 +219,7 @@ class Outcomes:
                     f"until another GPU has tried them: {printable(failure.message)}",
                 )
 
-    def _fail(self, job: Job, task: Task, failure: Failure, now: float) -> None:
+    def fail(self, job: Job, task: Task, failure: Failure, now: float) -> None:
         self._jobs.fail(job, task, failure, now)
         self._give_up_if_failing(job)
 
@@ -231,7 +232,9 @@ class Outcomes:
             why = f"cancelled because the first {EARLY_FAILURES} tasks all failed"
             self.abort(job, Failure(Cause.CANCELLED, why))
 
-    def _rank_exited(self, job: Job, runner: Runner, gang: Gang, now: float) -> None:
+    def rank_exited(self, job: Job, runner: Runner, gang: Gang, now: float) -> None:
+        if gang.is_complete:
+            return
         if runner not in gang.results and not gang.task.has_ended:
             self._runners.interrupt(runner, "another rank was stopped")
         if any(rank.state is not RunnerState.EXITED for rank in gang.runners):
@@ -251,7 +254,7 @@ class Outcomes:
         place = runner.place
         return self._health.gpus[place.devices[0]] if len(place.gpu_ids) == 1 else None
 
-    def _log_attempt(
+    def log_attempt(
         self,
         runner: Runner,
         task: Task,

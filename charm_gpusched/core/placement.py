@@ -103,14 +103,17 @@ def why_never(at_best: Ledger, request: Request) -> str | None:
     """Why a request can never run, with the most that any host has; None if it can."""
     if place(at_best, request):
         return None
-    hosts = [account for account in at_best.hosts.values() if account.host.worker_pes]
+    hosts = [account for account in at_best.hosts.values() if account.workers]
     cards = list(at_best.cards.values())
     for pin in (str(b.device) for b in request.bundles if b.device is not None):
         known = any(names_device(pin, card.device) for card in cards)
         if not known and not any(names_host(pin, name) for name in at_best.hosts):
             listing = ", ".join(at_best.cards)
             return f"{request!r} can never run: {pin!r} is none of this run's GPUs ({listing})."
-    working = [[c for c in h.cards if c.device.gpu and not c.health.is_quarantined] for h in hosts]
+    losses = "".join(dict.fromkeys(f" {c.health.fault}." for c in cards if c.health.is_lost))
+    if not hosts:
+        return f"{request!r} can never run: no worker is left.{losses}"
+    working = [[c for c in h.cards if c.device.gpu and not c.health.is_broken] for h in hosts]
     largest = max((card.health.size for host in working for card in host), default=0)
     most = [
         counted(max(map(len, working)), "GPU") + (f" of {format_size(largest)}" if largest else ""),
@@ -120,13 +123,13 @@ def why_never(at_best: Ledger, request: Request) -> str | None:
     reason = f"{request!r} can never run: the most that any host has is {', '.join(most)}"
     if isinstance(request, PlacementGroup):
         reason += f"; in all there are {counted(len(hosts), 'host')}"
-        reason += f" and {counted(len(cards), 'worker')}"
+        reason += f" and {counted(sum(not card.health.is_lost for card in cards), 'worker')}"
     if not any(card.device.gpu for card in cards) and any(
         b.needs_real_gpu for b in request.bundles
     ):
         reason += ". Leave out gpus and gpu_memory to take a CPU worker where there is no GPU"
-    lost = [f"{c.device.id} ({c.health.fault})" for c in cards if c.health.is_quarantined]
-    return reason + (f". Quarantined: {', '.join(lost)}." if lost else ".")
+    bad = [f"{c.device.id} ({c.health.fault})" for c in cards if c.health.is_quarantined]
+    return reason + (f". Quarantined: {', '.join(bad)}." if bad else ".") + losses
 
 
 def why_not_now(ledger: Ledger, request: Request, hints: RetryHints) -> str:
@@ -150,6 +153,8 @@ def why_not_now(ledger: Ledger, request: Request, hints: RetryHints) -> str:
 
 def _held_by(health: GpuHealth, bundles: list[Resources]) -> str | None:
     name = health.device.id
+    if health.is_lost:
+        return None
     if health.state is GpuState.DRAINED:
         return f"{name} is drained (undo with `charm-gpusched resume {name}`)"
     if health.state is not GpuState.USABLE:

@@ -98,6 +98,10 @@ class Gang:
     results: dict[Runner, object] = field(default_factory=dict)
     failures: dict[Runner, Failure] = field(default_factory=dict)
     interrupted: bool = False
+    has_lost_rank: bool = False
+    keeps_values: bool = False
+    is_complete: bool = False
+    """Whether every rank has given its result. The task's fate no longer depends on them."""
 
 
 class Runners:
@@ -203,11 +207,9 @@ class Runners:
         self.resuming.append(runner)
 
     def resume(self, runner: Runner) -> None:
-        assert runner.queue is not None
         self._move(runner, RunnerState.BUSY)
         self.resuming.remove(runner)
-        self._ledger.book(runner.grant)
-        self._jobs.count_active(runner.queue.job, 1)
+        self._take_back_resources(runner)
         self._send(runner, Proceed(runner.id))
 
     # Its tasks.
@@ -256,13 +258,15 @@ class Runners:
         else:
             self._send(runner, Evict(runner.id, frozenset(indices)))
 
-    def note_rank_result(self, runner: Runner, value: object) -> list[object] | None:
+    def note_rank_result(self, runner: Runner, value: object, kept: bool) -> list[object] | None:
         """The group's results by rank, once it has all. Its runners are then stopped."""
         gang = runner.gang
         assert gang is not None
         gang.results[runner] = value
+        gang.keeps_values |= kept
         if len(gang.results) < len(gang.runners):
             return None
+        gang.is_complete = True
         for rank in gang.runners:
             self.stop(rank, kill=False)
         return [gang.results.pop(rank) for rank in gang.runners]
@@ -271,6 +275,15 @@ class Runners:
         assert runner.gang is not None
         runner.gang.failures[runner] = failure
         self.interrupt(runner, "another rank failed")
+
+    def note_rank_loss(self, runner: Runner, reason: str) -> bool:
+        """True for the attempt's first. Failures of other ranks may well have come from it."""
+        gang = runner.gang
+        assert gang is not None
+        is_first = not gang.has_lost_rank and not gang.is_complete
+        gang.has_lost_rank = gang.interrupted = True
+        self.interrupt(runner, reason)
+        return is_first
 
     # Its end.
 
@@ -302,6 +315,10 @@ class Runners:
     def remove(self, runner: Runner, now: float) -> list[Task]:
         """It has exited. Gives the tasks that it still held, and starts who waited for this."""
         tasks = self._take(runner, list(runner.tasks))
+        if runner.state is RunnerState.RESUMING:
+            self.resuming.remove(runner)
+        if runner.state in (RunnerState.SUSPENDED, RunnerState.RESUMING):
+            self._take_back_resources(runner)  # Only to give them up like any other.
         if runner.queue:
             self._detach(runner, now)
         self._move(runner, RunnerState.EXITED)
@@ -320,6 +337,11 @@ class Runners:
         if state is RunnerState.IDLE:
             self._idle_by_setup.add(runner.setup, runner)
         self.revision += 1
+
+    def _take_back_resources(self, runner: Runner) -> None:
+        assert runner.queue is not None
+        self._ledger.book(runner.grant)
+        self._jobs.count_active(runner.queue.job, 1)
 
     def _attach(self, runner: Runner, queue: TaskQueue, grant: Grant, now: float) -> None:
         runner.queue, runner.grant, runner.turn_began = queue, grant, now
@@ -365,7 +387,7 @@ class Runners:
             worker = grant.devices[0].pe
         else:
             taken = [runner.worker for runner in neighbours]
-            worker = min(reversed(account.host.worker_pes), key=taken.count)
+            worker = min(reversed(account.workers), key=taken.count)
         spec = _runner_spec(grant, job.spec.isolate, rank)
         runner = Runner(
             next(self._ids), worker, grant, spec.place, job.spec.setup, spec.isolate, now

@@ -13,6 +13,8 @@ class TaskState(State):
     QUEUED = "queued"
     ASSIGNED = "assigned"
     """A runner has it: running, or prefetched behind the running one."""
+    DELIVERING = "delivering"
+    """Its result is too large for a message, and the caller has yet to fetch it from the worker."""
     DONE = "done"
     FAILED = "failed"
     CANCELLED = "cancelled"
@@ -39,26 +41,30 @@ class GpuState(State):
     """Other processes keep some or all tasks off it, by `gpu_policy`."""
     DRAINED = "drained"
     QUARANTINED = "quarantined"
+    LOST = "lost"
+    """With its worker or its host."""
 
 
 _T, _R, _G = TaskState, RunnerState, GpuState
 TRANSITIONS: dict[State, set[State]] = {
     _T.QUEUED: {_T.ASSIGNED, _T.FAILED, _T.CANCELLED},
-    _T.ASSIGNED: {_T.QUEUED, _T.DONE, _T.FAILED, _T.CANCELLED},
+    _T.ASSIGNED: {_T.QUEUED, _T.DELIVERING, _T.DONE, _T.FAILED, _T.CANCELLED},
+    _T.DELIVERING: {_T.DONE, _T.ASSIGNED},
     _T.DONE: set(),
     _T.FAILED: set(),
     _T.CANCELLED: set(),
     _R.PENDING: {_R.BUSY, _R.STOPPING},
     _R.BUSY: {_R.IDLE, _R.SUSPENDED, _R.STOPPING, _R.EXITED},
     _R.IDLE: {_R.BUSY, _R.STOPPING, _R.EXITED},
-    _R.SUSPENDED: {_R.RESUMING},
-    _R.RESUMING: {_R.BUSY},
+    _R.SUSPENDED: {_R.RESUMING, _R.EXITED},
+    _R.RESUMING: {_R.BUSY, _R.EXITED},
     _R.STOPPING: {_R.EXITED},
     _R.EXITED: set(),
-    _G.USABLE: {_G.OCCUPIED, _G.DRAINED, _G.QUARANTINED},
-    _G.OCCUPIED: {_G.USABLE, _G.DRAINED, _G.QUARANTINED},
-    _G.DRAINED: {_G.USABLE, _G.OCCUPIED, _G.QUARANTINED},
-    _G.QUARANTINED: {_G.USABLE, _G.OCCUPIED},
+    _G.USABLE: {_G.OCCUPIED, _G.DRAINED, _G.QUARANTINED, _G.LOST},
+    _G.OCCUPIED: {_G.USABLE, _G.DRAINED, _G.QUARANTINED, _G.LOST},
+    _G.DRAINED: {_G.USABLE, _G.OCCUPIED, _G.QUARANTINED, _G.LOST},
+    _G.QUARANTINED: {_G.USABLE, _G.OCCUPIED, _G.LOST},
+    _G.LOST: set(),
 }
 
 

@@ -57,6 +57,7 @@ class StatusView:
             "jobs": [_job(job, per_job[job.id], now) for job in listed],
             "more_jobs": len(self._jobs) - len(listed) if len(listed) == most_jobs else 0,
             "waiting": self._waits(listed, now),
+            "lost": list(self._health.losses),
             "warnings": list(self._jobs.warnings),
         }
 

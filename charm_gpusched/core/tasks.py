@@ -32,6 +32,8 @@ class Task:
     """The devices of each failure that cost a retry."""
     suspect_gpu: str | None = None
     """The GPU on which it raised, if it now runs elsewhere to show whose fault that was."""
+    losses: int = 0
+    """How many lost workers it has been on."""
 
     @property
     def has_ended(self) -> bool:
@@ -64,6 +66,8 @@ class Job:
     """Whether all its tasks have been submitted."""
     tasks: dict[int, Task] = field(default_factory=dict)
     """Those that have not ended."""
+    delivering: dict[int, Task] = field(default_factory=dict)
+    """Those that count as done, but run again if their results do not reach the caller."""
     queues: dict[Demand, TaskQueue] = field(default_factory=dict)
     """Those with tasks or runners."""
     waiting: dict[Demand, TaskQueue] = field(default_factory=dict)

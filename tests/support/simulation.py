@@ -65,6 +65,11 @@ class Simulation:
         self.open_jobs = set()
         self.out_of_service = set()
         self.quarantines = 0
+        self.lost = set()
+        """PEs that have died, which the core may not know yet."""
+        self.deliveries = deque()
+        """Large results that the caller has heard of, and has yet to fetch."""
+        self._holders = defaultdict(set)
         self._places, self._sizes = {}, {}
 
     # The caller's side.
@@ -110,23 +115,40 @@ class Simulation:
         for pe, command in out.for_workers:
             if isinstance(command, m.StartRunner):
                 self._places[command.runner] = command.spec.place.devices
-            if isinstance(command, m.StartRunner | m.Feed):
+            if isinstance(command, m.StartRunner | m.Feed) and pe not in self.lost:
                 closed = self.out_of_service.intersection(self._places[command.runner])
                 assert not closed, "work was sent to a drained or quarantined GPU"
-            self.commands[pe].append(command)
+            if pe not in self.lost:
+                self.commands[pe].append(command)
         for outcome in out.for_callers:
+            if isinstance(outcome, m.Deliver) and outcome.wants_receipt:
+                holders = set().union(*(self._holders.pop((outcome.job, i)) for i in outcome.indices))
+                self.deliveries.append((outcome, holders))
+                continue
             if isinstance(outcome, m.Deliver):
                 ended = dict(zip(outcome.indices, outcome.values, strict=True))
             elif isinstance(outcome, m.Fail):
                 ended = {outcome.task: outcome.failure}
             else:
                 self.open_jobs.discard(outcome.job)
+                self.deliveries = deque(d for d in self.deliveries if d[0].job != outcome.job)
                 ended = {i: outcome.failure for j, i in self.unfinished() if j == outcome.job}
-            for index, value in ended.items():
-                assert (outcome.job, index) not in self.outcomes, "a task ended twice"
-                self.outcomes[outcome.job, index] = value
+            self._end(outcome.job, ended)
         self.notices += out.notices
         self.answers += out.answers
+
+    def fetch(self):
+        delivery, holders = self.deliveries.popleft()
+        if holders & self.lost:
+            self.tell(m.NotReceived(delivery.job, delivery.indices))
+        else:
+            self._end(delivery.job, dict(zip(delivery.indices, delivery.values, strict=True)))
+            self.tell(m.Received(delivery.job, delivery.indices))
+
+    def _end(self, job, values):
+        for index, value in values.items():
+            assert (job, index) not in self.outcomes, "a task ended twice"
+            self.outcomes[job, index] = value
 
     def unfinished(self):
         return [task for task in self.requests if task not in self.outcomes]
@@ -175,6 +197,7 @@ class Simulation:
             *(lambda pe=pe: self.deliver_command(pe) for pe, q in self.commands.items() if q),
             *(lambda pe=pe: self.deliver_event(pe) for pe, q in self.events.items() if q),
             *(lambda runner=runner: self._offer(runner) for runner in waiting),
+            *([self.fetch] if self.deliveries else []),
         ]
 
     def exit_steps(self):
@@ -192,11 +215,14 @@ class Simulation:
     def devices_of(self, job, index):
         return self.processes[self.running()[job, index]].spec.place.devices
 
-    def finish(self, runner, seconds=1.0):
+    def finish(self, runner, seconds=1.0, large=False):
         process = self.processes[runner]
         index = process.tasks.popleft()[0]
         process.tasks_run += 1
-        self._report(runner, m.Finished(runner, [index], [(process.job, index)], [0], [seconds]))
+        task = process.job, index
+        if large:
+            self._holders[task].add(process.pe)
+        self._report(runner, m.Finished(runner, [index], [task], [0], [seconds], large))
         self._begin(process)
 
     def fail(self, runner, cause):
@@ -216,6 +242,16 @@ class Simulation:
             runner, m.Exited(runner, index, None if cause is None else m.Failure(cause, cause.name))
         )
         del self.processes[runner]
+
+    def lose(self, *pes):
+        """They die with what is on their wires. The core hears of it as of any other event."""
+        self.lost.update(pes)
+        self.processes = {r: p for r, p in self.processes.items() if p.pe not in pes}
+        for pe in pes:
+            self.commands[pe].clear()
+            self.events[pe].clear()
+        is_whole = set(self.cluster.host_of(pes[0]).pes) <= self.lost
+        self.events["watchdog"].append(m.Lost(pes, "it was unplugged", is_whole))
 
     def suspend(self, runner):
         self.processes[runner].suspended = self.processes[runner].has_lent = True
@@ -280,7 +316,7 @@ class Simulation:
         for entry in log:
             if entry["event"] == "gpu":
                 self.out_of_service.discard(entry["gpu"])
-                if entry["state"] in ("drained", "quarantined"):
+                if entry["state"] in ("drained", "quarantined", "lost"):
                     self.out_of_service.add(entry["gpu"])
                 self.quarantines += entry["state"] == "quarantined"
 

@@ -21,7 +21,7 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from charm_gpusched.core import health, jobs, ledger, outcomes, resources, tasks
+from charm_gpusched.core import health, jobs, ledger, losses, outcomes, resources, tasks
 from charm_gpusched.core import messages as m
 from charm_gpusched.core.messages import Cause
 from charm_gpusched.core.placement import why_never
@@ -95,6 +95,7 @@ class Pool(RuleBasedStateMachine):
         self.failed_setups = set()
         self.children = {}
         """For each suspended runner, the job that its task waits for."""
+        self.ever_lost = 0
         self.crashed_at_start = self.was_crowded = self.is_shut_down = False
         self.checked = 0
         self.submit(first, 8, closed=True)
@@ -157,13 +158,17 @@ class Pool(RuleBasedStateMachine):
 
     # The network, the workers and the clock.
 
-    @rule(order=st.lists(picks, min_size=1, max_size=12), seconds=st.sampled_from([1e-5, 0.01, 1]))
-    def advance(self, order, seconds):
+    @rule(
+        order=st.lists(picks, min_size=1, max_size=12),
+        seconds=st.sampled_from([1e-5, 0.01, 1]),
+        large=st.booleans(),
+    )
+    def advance(self, order, seconds, large):
         sim = self.sim
         for number in order:
             sim.now += 0.01
             self.wake_parents()
-            finishes = [lambda runner=runner: sim.finish(runner, seconds) for runner in sim.busy()]
+            finishes = [lambda r=r: sim.finish(r, seconds, large) for r in sim.busy()]
             if steps := sim.wire_steps() + sim.exit_steps() + finishes:
                 pick(steps, number)()
 
@@ -217,11 +222,30 @@ class Pool(RuleBasedStateMachine):
     def run_long(self, which):
         self.sim.give_back(pick([r for r in self.in_runners() if r in self.sim.busy()], which))
 
+    @running(lambda self: self.living())
+    @rule(which=picks, whole_host=st.booleans(), at_once=st.booleans())
+    def lose(self, which, whole_host, at_once):
+        sim, pe = self.sim, pick(self.living(), which)
+        host = sim.cluster.host_of(pe)
+        pes = [p for p in host.pes if p in self.living()] if whole_host else [pe]
+        self.ever_lost += 1
+        sim.lose(*pes)
+        for runner in [runner for runner in self.children if runner not in sim.processes]:
+            self.cancelled.add(orphan := self.children.pop(runner))
+            sim.tell(m.JobCancelled(orphan))
+        if at_once:
+            sim.settle()
+
+    @rule(which=picks, is_silent=st.booleans())
+    def fall_silent(self, which, is_silent):
+        self.sim.tell(m.HostSilent(pick(self.sim.cluster.hosts, which).name, is_silent))
+
     @rule(which=picks, free=st.sampled_from([16 * GIB, 9 * GIB, 1, None]))
     def read_gpu(self, which, free):
         self.was_crowded |= free != 16 * GIB
         reading = GpuReading(free, fault=None if free else "lost")
-        self.sim.tell(m.GpuObserved(pick(self.sim.cluster.devices, which).id, reading))
+        if (device := pick(self.sim.cluster.devices, which)).pe not in self.sim.lost:
+            self.sim.tell(m.GpuObserved(device.id, reading))
 
     @rule(which=picks, free=st.sampled_from([60 * GIB, 7 * GIB, 1]))
     def read_memory(self, which, free):
@@ -234,8 +258,8 @@ class Pool(RuleBasedStateMachine):
     def retries_are_bounded(self):
         if not self.sim.quarantines and not self.was_crowded:  # Those make a failure free.
             for (job, _), attempts in self.injected.items():
-                cross_checks = 1
-                assert len(attempts) <= self.sim.specs[job].retries + 1 + cross_checks, "retries"
+                free = 1 + self.ever_lost  # A cross-check, and failures that a loss has hidden.
+                assert len(attempts) <= self.sim.specs[job].retries + 1 + free, "retries"
 
     @invariant()
     def each_outcome_has_its_cause(self):
@@ -254,11 +278,14 @@ class Pool(RuleBasedStateMachine):
         if cause is Cause.SETUP:
             return job in self.failed_setups
         if cause is Cause.UNSCHEDULABLE:
-            return sim.quarantines or why_never(ledger.Ledger(sim.cluster), sim.requests[task])
+            has_shrunk = sim.quarantines or sim.lost
+            return has_shrunk or why_never(ledger.Ledger(sim.cluster), sim.requests[task])
         if cause is Cause.CANCELLED:
             causes = [getattr(o, "cause", cause) for t, o in sim.outcomes.items() if t[0] == job]
             failures, limit = len(causes) - causes.count(cause), sim.specs[job].max_failures
             return {job, task} & self.cancelled or (limit and failures >= limit)
+        if "workers that were lost" in sim.outcomes[task].message:
+            return len(sim.lost) >= 3
         attempts = self.injected[task]
         has_spent_retries = cause not in RETRIED or len(attempts) > sim.specs[job].retries
         was_injected = any(cause in causes for causes in attempts.values())
@@ -275,6 +302,8 @@ class Pool(RuleBasedStateMachine):
         if self.is_shut_down:
             assert not self.in_runners() and not sim.engine.has_runner_processes
             return
+        for host in sim.cluster.hosts:
+            sim.tell(m.HostSilent(host.name, False))
         for job in sorted(sim.open_jobs):
             sim.close(job)
         for device in sim.cluster.devices:
@@ -314,6 +343,10 @@ class Pool(RuleBasedStateMachine):
             del self.children[runner]
             self.sim.wake(runner)
         return ready
+
+    def living(self):
+        pes = [pe for host in self.sim.cluster.hosts for pe in host.pes]
+        return [pe for pe in pes if pe and pe not in self.sim.lost]
 
     def in_pes(self):
         return [runner for runner, process in self.sim.busy().items() if not process.spec.isolate]
@@ -363,6 +396,14 @@ def forget_gpu_bytes(patch):
     patch(ledger.Ledger, "_change", lambda s, grant, n: stock(s, replace(grant, gpu_bytes=0), n))
 
 
+def blame_tasks_for_one_loss(patch):
+    patch(losses, "MOST_LOSSES", 1)
+
+
+def forget_lost_results(patch):
+    patch(losses.Losses, "on_not_received", lambda *_: None)
+
+
 @pytest.mark.parametrize(
     ("fault", "words"),
     [
@@ -371,6 +412,8 @@ def forget_gpu_bytes(patch):
         (retry_for_ever, "retries"),
         (fail_interrupted_tasks, "had no cause"),
         (forget_gpu_bytes, "GPU bytes"),
+        (blame_tasks_for_one_loss, "had no cause"),
+        (forget_lost_results, "left waiting"),
     ],
 )
 def test_it_finds_a_broken_core(monkeypatch, fault, words):
