@@ -1,5 +1,6 @@
 """Messages between a plain caller and PE 0, over a Unix socket, with memory files beside them."""
 
+import contextlib
 import os
 import pickle
 import select
@@ -36,6 +37,7 @@ class FetchBlob(NamedTuple):
 class FetchedBlob(NamedTuple):
     blob: Blob
     data: bytes | None
+    """Empty if its worker is lost."""
 
 
 class FreeBlob(NamedTuple):
@@ -134,8 +136,9 @@ class Channel:
             messages.append(message)
         if messages:
             data = pickle.dumps(messages, 5)
-            self._unsent = memoryview(_HEADER.pack(len(data), file is not None) + data)
-            self._unsent_file = [file()] if file else []
+            with contextlib.suppress(OSError):  # The other side then asks for the bytes instead.
+                self._unsent_file = [file()] if file else []
+            self._unsent = memoryview(_HEADER.pack(len(data), bool(self._unsent_file)) + data)
         return bool(messages)
 
     def _write(self) -> None:

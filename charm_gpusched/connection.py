@@ -1,8 +1,8 @@
 """The seam between a caller and the scheduler. It is all that api/ knows of the other side.
 
 A caller sends the core's events about jobs, `Control` and `AskStatus`. It receives a `Welcome` or a
-`Refusal`, and then `Deliver`, `Fail`, `Abort`, `Answer`, `Status` and `FromTask`. `Disconnected`
-is the last message of a connection that has ended.
+`Refusal`, and then `Deliver`, `Fail`, `Abort`, `Answer`, `Status`, `FromTask` and `WorkersLost`.
+`Disconnected` is the last message of a connection that has ended.
 """
 
 import threading
@@ -48,6 +48,12 @@ class FromTask(NamedTuple):
 
     job: int
     content: object
+
+
+class WorkersLost(NamedTuple):
+    """The pool goes on without these PEs."""
+
+    pes: Sequence[int]
 
 
 class Disconnected(NamedTuple):
@@ -107,7 +113,10 @@ class Connection(ABC):
 
     @abstractmethod
     def fetch(self, blobs: Sequence[Blob], then: Callable[[dict[BlobId, Buffer]], None]) -> None:
-        """Call `then`, on any thread, with a private copy of each that could be had."""
+        """Call `then`, on any thread, with a private copy of each that could be had.
+
+        One is missing if its worker is lost, or the connection has ended.
+        """
 
     @abstractmethod
     def free(self, blob: Blob, is_shared: bool = False) -> None:

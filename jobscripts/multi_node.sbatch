@@ -7,6 +7,7 @@
 #SBATCH --ntasks-per-node=1
 #SBATCH --cpus-per-task=5
 #SBATCH --time=01:00:00
+#SBATCH --no-kill
 
 # The program and its arguments are this script's. Submit with its Python environment active.
 [ $# -gt 0 ] || set -- app.py

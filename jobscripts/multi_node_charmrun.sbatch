@@ -8,6 +8,7 @@
 #SBATCH --ntasks-per-node=1
 #SBATCH --cpus-per-task=5
 #SBATCH --time=01:00:00
+#SBATCH --no-kill
 
 # The program and its arguments are this script's. Submit with its Python environment active.
 [ $# -gt 0 ] || set -- app.py
@@ -21,7 +22,7 @@ start_pes() {
     # A node's PEs share all that the job has there, whatever it, or a job around it, asked for.
     unset SLURM_{CPUS,TRES,GPUS}_PER_TASK SLURM_GPUS{,_PER_NODE} SLURM_{GPU,TRES}_BIND
     srun --ntasks=$(((GPUS + 1) * NODES)) --ntasks-per-node=$((GPUS + 1)) --gres=gpu:"$GPUS" \
-        --mem=0 --overcommit --whole --cpu-bind=none --mpi=pmi2 "$0"
+        --mem=0 --overcommit --whole --cpu-bind=none --mpi=pmi2 --no-kill "$0"
 }
 export -f start_pes
 

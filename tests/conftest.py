@@ -8,7 +8,7 @@ import pytest
 from support.conditions import require
 from support.driver import build_libraries
 from support.machines import Machines, TwoHosts
-from support.network import Network
+from support.network import FIVE_HOSTS, Network
 
 
 @pytest.fixture(scope="session")
@@ -35,4 +35,13 @@ def network(tmp_path):
 @pytest.fixture
 def two_hosts(tmp_path, driver_libraries, network):
     with contextlib.closing(TwoHosts(tmp_path, driver_libraries, network)) as machines:
+        yield machines
+
+
+@pytest.fixture
+def five_hosts(tmp_path, driver_libraries):
+    with (
+        Network(tmp_path, FIVE_HOSTS) as network,
+        contextlib.closing(TwoHosts(tmp_path, driver_libraries, network)) as machines,
+    ):
         yield machines

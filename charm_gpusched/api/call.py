@@ -276,38 +276,56 @@ class Call:
             )
         self._note_progress()
 
-    def _release(self, indices: Sequence[int]) -> list[_Held | None]:
-        released = list(map(self._out.pop, indices))
-        for held in filter(None, released):
+    def _release(self, indices: Sequence[int]) -> None:
+        self._free_items(list(map(self._out.pop, indices)))
+
+    def _free_items(self, items: list[_Held | None]) -> None:
+        for held in filter(None, items):
             self._bytes_out -= held.size
             self._client.free(held.payload)
-        return released
 
     def _on_delivery(self, delivery: m.Deliver) -> None:
-        released = self._release(delivery.indices)
         values: Sequence[Any] = delivery.values
         if self._checkpoint is None and set(map(type, values)) <= {bytes}:
+            self._release(delivery.indices)
             self.bytes_back += sum(map(len, values))
             self._consumer.on_results(delivery.indices, values, delivery.place)
             return
+        items = list(map(self._out.pop, delivery.indices))
         self.bytes_back += size_of(list(values))
         self._in_transit += 1
-        blobs, checkpoint = list(blobs_in(list(values))), self._checkpoint
+        blobs = list(blobs_in(list(values)))
 
         def on_fetched(contents: dict[BlobId, Buffer]) -> None:
-            if len(contents) < len(blobs):  # The connection has ended, which has aborted the job.
-                assert self.abortion is not None
-                self._arrive(delivery, [self.abortion] * len(values))
-                return
-            results = [_with_contents(value, contents) for value in values]
-            self._client.free(blobs)
-            if checkpoint is None:
-                self._arrive(delivery, results)
-            else:
-                keys = [held.key for held in released if held and held.key]
-                self._client.writer.submit(lambda: self._save(delivery, keys, results))
+            with self._client.lock:
+                self._client.free(blobs)
+                if len(contents) == len(blobs):
+                    self._accept(delivery, items, [_with_contents(v, contents) for v in values])
+                else:
+                    self._run_again(delivery, items)
 
         self._client.connection.fetch(blobs, on_fetched) if blobs else on_fetched({})
+
+    def _accept(self, delivery: m.Deliver, items: list[_Held | None], results: list[Any]) -> None:
+        self._free_items(items)
+        if delivery.wants_receipt:
+            self._client.connection.send(m.Received(self.id, delivery.indices))
+        if self._checkpoint is None:
+            self._arrive(delivery, results)
+        else:
+            keys = [held.key for held in items if held and held.key]
+            self._client.writer.submit(lambda: self._save(delivery, keys, results))
+
+    def _run_again(self, delivery: m.Deliver, items: list[_Held | None]) -> None:
+        """The worker that kept these results is lost, which is why the items were kept so long."""
+        if self.abortion:
+            self._free_items(items)
+            self._arrive(delivery, [self.abortion] * len(items))
+            return
+        self._out.update(zip(delivery.indices, items, strict=True))
+        self.bytes_back -= size_of(list(delivery.values))
+        self._in_transit -= 1
+        self._client.connection.send(m.NotReceived(self.id, delivery.indices))
 
     def _save(self, delivery: m.Deliver, keys: list[str], results: list[Any]) -> None:
         """On the writer's thread. The caller sees a result only once a kill cannot lose it."""

@@ -20,6 +20,7 @@ from ..connection import (
     Refusal,
     Status,
     Welcome,
+    WorkersLost,
 )
 from ..core import messages as m
 from ..core.errors import ConfigError, ControlError, GpuSchedError, UnschedulableError
@@ -52,6 +53,7 @@ class Client:
         """Why the connection has ended, once it has."""
         self.unread: dict[int, Callable[[], None]] = {}
         """For each job whose items are read as it goes: what submits all the rest."""
+        self.lost_pes: set[int] = set()
         self._why_never = functools.lru_cache(1024)(self._check_request)
         self._said: set[str] = set()
         self._from_tasks = TaskMessages(lambda event: self.connection.send(event), self.say_once)
@@ -217,6 +219,8 @@ class Client:
                     self._jobs[message.job](message)
                 elif isinstance(message, m.Deliver):
                     self.free(list(message.values))
+            elif isinstance(message, WorkersLost):
+                self.lost_pes.update(message.pes)
             elif isinstance(message, m.Answer) and message.pending:
                 say(message.message)
             else:

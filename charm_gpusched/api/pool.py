@@ -188,8 +188,9 @@ class BasePool:
 
     @property
     def size(self) -> int:
-        """The number of workers."""
-        return len(self._client().welcome.cluster.devices)
+        """The number of workers, less those that are lost."""
+        client = self._client()
+        return sum(device.pe not in client.lost_pes for device in client.welcome.cluster.devices)
 
     def put(self, value: object) -> Shared:
         """A handle that arrives in tasks as the value, which each host then holds once.

@@ -1,4 +1,4 @@
-"""A host's reserved PE: reports the host's memory, which is also its heartbeat."""
+"""A host's reserved PE: reports the host's memory. If it is lost, a worker does that as well."""
 
 import os
 import time
@@ -6,14 +6,12 @@ from dataclasses import replace
 
 from ..core.messages import MemoryObserved
 from ..hardware import limits, usage
-from ..notices import say
 from ..runner.loop import Loop
-from .liveness import watch_hosts
-from .messages import Bind, Heartbeat, Quit
+from .messages import Bind
 from .router import SCHEDULER_PE, Router
 
 _READING_SECONDS = 0.1
-_HEARTBEAT_SECONDS = 0.5
+_REPORT_SECONDS = 0.5
 
 
 class Agent:
@@ -23,9 +21,6 @@ class Agent:
         self._cgroups = limits.Cgroups()
         self._next_report = 0.0
         loop.every(_READING_SECONDS, self._observe_memory)
-        if router.pe != SCHEDULER_PE:
-            router.on({Heartbeat: lambda _: None})
-            watch_hosts(loop, router, bind.peers, bind.settings.host_timeout, self._on_cut_off)
 
     def _observe_memory(self) -> None:
         readings = self._cgroups.memory()
@@ -34,12 +29,5 @@ class Agent:
             workers = self._bind.pids - {os.getpid()}
             reading = replace(reading, largest_runner=usage.largest_child(workers))
         if reading.short or time.monotonic() >= self._next_report:
-            self._next_report = 0 if reading.short else time.monotonic() + _HEARTBEAT_SECONDS
+            self._next_report = 0 if reading.short else time.monotonic() + _REPORT_SECONDS
             self._router.send(SCHEDULER_PE, MemoryObserved(self._bind.host.name, reading))
-
-    def _on_cut_off(self, scheduler_host: str) -> None:
-        """If charmrun can still be reached it ends the job. If not, this host frees its GPUs."""
-        host = self._bind.host
-        say(f"{scheduler_host} cannot be reached from {host.name}. Ending the run.")
-        for pe in (*host.worker_pes, host.agent_pe):
-            self._router.send(pe, Quit())

@@ -159,7 +159,8 @@ class InlineRunner:
             self._report_soon(m.Failed(self._id, task[0], outcome, start, time.time()))
         else:
             value = self._worker.keep(outcome.parts) if isinstance(outcome, Packed) else outcome
-            self._report_soon(m.Finished(self._id, [task[0]], [value], [start], [time.time()]))
+            times, is_kept = ([start], [time.time()]), value is not outcome
+            self._report_soon(m.Finished(self._id, [task[0]], [value], *times, is_kept))
 
     def _follow(self) -> m.Failure | None:
         try:

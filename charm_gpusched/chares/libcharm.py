@@ -13,6 +13,8 @@ import charm4py
 # Conditions of Converse's scheduler, from converse.h of Charm++ 8.
 BEGIN_IDLE, STILL_IDLE = 2, 3
 
+PATH = os.path.join(os.path.dirname(charm4py.__file__), ".libs", "libcharm.so")
+
 _CALLBACK = ctypes.CFUNCTYPE(None)
 _HANDLER = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 _HEADER_BYTES = 128  # More than Converse's header takes in any build.
@@ -23,7 +25,11 @@ _kept: list[object] = []  # What C still uses, without holding a reference.
 @functools.cache
 def _library() -> ctypes.PyDLL:
     """PyDLL keeps the GIL during a call, which is what lets several threads use the library."""
-    return ctypes.PyDLL(os.path.join(os.path.dirname(charm4py.__file__), ".libs", "libcharm.so"))
+    return ctypes.PyDLL(PATH)
+
+
+def address_of(variable: str) -> int:
+    return ctypes.addressof(ctypes.c_char.in_dll(_library(), variable))
 
 
 def call_on(condition: int, function: Callable[[], None]) -> None:
@@ -78,6 +84,11 @@ def drive_network() -> None:
 
 def schedule_for_ever() -> None:
     _library().CsdScheduler(-1)
+
+
+def exit_alone(code: int) -> None:
+    """LrtsExit: report this PE's end to charmrun, and wait for that to hang up. Never returns."""
+    _library()["_Z8LrtsExiti"](code)
 
 
 def hold_quiescence(hold: bool) -> None:

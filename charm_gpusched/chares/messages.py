@@ -4,11 +4,10 @@ from typing import NamedTuple
 
 from ..core.cluster import Host, Survey
 from ..core.settings import Settings
+from .watchdog import Plan
 
 JOBS_PER_PE = 10**9
 """A job's id tells the PE that called it: PE 0 counts from 1, the next from this, and so on."""
-
-Endpoint = tuple[str, int] | None
 
 
 class Connect(NamedTuple):
@@ -22,16 +21,8 @@ class AskSurvey(NamedTuple):
 class Surveyed(NamedTuple):
     survey: Survey
     pid: int
-    endpoint: Endpoint
-
-
-class Peer(NamedTuple):
-    """Another host, on which this one depends."""
-
-    name: str
-    endpoint: Endpoint
-    pes: tuple[int, ...]
-    """Its reserved PE first."""
+    start_time: int
+    address: str | None
 
 
 class Bind(NamedTuple):
@@ -39,16 +30,27 @@ class Bind(NamedTuple):
     settings: Settings
     pids: frozenset[int]
     """Of the host's PEs."""
-    peers: tuple[Peer, ...]
-    """The scheduler's host, or for that one all the others."""
+    watchdog: Plan | None
+    """For the agent. A build without charmrun has no watchdogs."""
 
 
 class Bound(NamedTuple):
     pass
 
 
-class Heartbeat(NamedTuple):
-    """From the scheduler to an agent, whose memory readings are its own heartbeat."""
+class PesLost(NamedTuple):
+    """From the scheduler to the PEs that are left."""
+
+    pes: tuple[int, ...]
+    what: str
+    seconds: float
+    """For how long they may already have been out of action."""
+
+
+class GiveUp(NamedTuple):
+    """To the scheduler: the program cannot do without a lost PE."""
+
+    why: str
 
 
 class Exit(NamedTuple):
@@ -59,7 +61,3 @@ class Exiting(NamedTuple):
     """From the scheduler to every PE: the program is about to end."""
 
     code: int
-
-
-class Quit(NamedTuple):
-    """From an agent to its host's PEs, when the scheduler cannot be reached."""

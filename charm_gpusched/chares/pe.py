@@ -1,25 +1,29 @@
 """The pool's parts on one PE. Which role it plays is settled when the pool starts."""
 
+import functools
 import os
+import socket
 import threading
 from dataclasses import replace
 
 from charm4py import charm
 
 from ..channel import Printed
-from ..connection import Receiver
-from ..hardware.survey import find_charmrun, survey
+from ..connection import Receiver, WorkersLost
+from ..hardware.survey import survey
 from ..notices import notice, write
 from ..runner.loop import Loop
 from ..runner.script import Script
 from . import libcharm, watchdog
 from .agent import Agent
-from .messages import AskSurvey, Bind, Bound, Exiting, Quit, Surveyed
+from .messages import AskSurvey, Bind, Bound, Exiting, GiveUp, PesLost, Surveyed
 from .pe_connection import PeConnection
 from .router import SCHEDULER_PE, Router
 from .runtime import Runtime, guarded
 from .storage import Storage
 from .transport import Transport
+from .user_chares import UserChares
+from .watchdog_handle import WatchdogHandle
 from .worker import Worker
 
 _DORMANT_PERIOD = 0.05
@@ -36,16 +40,21 @@ class Pe:
         self.script = script
         self.is_awake = False
         self.loop = Loop()
-        self._transport = Transport(old_sockets, guarded(self.wake_up))
-        self.router = Router(charm.myPe(), self.loop, self._transport.transmit)
-        self.runtime = Runtime(self.loop, self._transport, self.router.receive)
+        self.transport = Transport(old_sockets, guarded(self.wake_up))
+        self.router = Router(charm.myPe(), self.loop, self.transport.transmit)
+        self.runtime = Runtime(self.loop, self.transport, self.router.receive)
         self.storage = Storage(self.router)
+        self.user_chares = UserChares(self._give_up)
+        self.watchdog: WatchdogHandle | None = None
+        self._bind: Bind | None = None
+        self._agent: Agent | None = None
+        self._receive: Receiver = lambda _: None
         self._had_cuda = had_cuda
         self._worker: Worker | None = None
         self._globals: dict[tuple[str, str], object] = {}
         self._waking = threading.Lock()
         self.router.on({AskSurvey: self._on_ask_survey, Bind: self._on_bind})
-        self.router.on({Quit: lambda _: os._exit(1), Exiting: lambda _: None})
+        self.router.on({PesLost: self.on_lost, Exiting: lambda _: None})
         # An idle PE keeps the GIL. Any callback lets go of it, for a thread that may use the pool.
         libcharm.call_every(_DORMANT_PERIOD, guarded(lambda: None))
 
@@ -53,12 +62,13 @@ class Pe:
         with self._waking:
             if not self.is_awake:
                 self.is_awake = True
-                if self._transport.charmrun:
+                if self.transport.charmrun:
                     libcharm.replace_streams()
                 self.runtime.start()
 
     def connect(self, receive: Receiver) -> PeConnection:
         self.wake_up()
+        self._receive = receive
         return PeConnection(self.loop, self.router, self.runtime, self.storage, receive)
 
     def write(self, text: str, is_error: bool) -> None:
@@ -78,28 +88,47 @@ class Pe:
             if self._worker:
                 self._worker.update_global(module, name, value)
 
+    @functools.cached_property
+    def watchdog_socket(self) -> socket.socket:
+        """Kept here, so that a watchdog which is started again has the same port."""
+        datagrams = socket.socket(type=socket.SOCK_DGRAM)
+        datagrams.bind(("" if charm.numHosts() > 1 else "127.0.0.1", 0))
+        return datagrams
+
+    def on_lost(self, news: PesLost) -> None:
+        self.router.lost.update(news.pes)
+        self.transport.mute(news.pes)
+        if why := self.user_chares.needs(news):
+            self._give_up(why)
+        self._receive(WorkersLost(news.pes))
+        if self._bind:
+            self.storage.note_losses()
+            self._be_agent_if_due(self._bind)
+
+    def _give_up(self, why: str) -> None:
+        self.router.send(SCHEDULER_PE, GiveUp(why))
+
+    def _be_agent_if_due(self, bind: Bind) -> None:
+        if self.storage.agent == self.router.pe and not self._agent:
+            self._agent = Agent(self.loop, self.router, bind)
+
     def _on_ask_survey(self, _: AskSurvey) -> None:
         seen = survey(self.router.pe)
         seen = replace(seen, cuda_initialised=seen.cuda_initialised or self._had_cuda)
-        self.router.send(SCHEDULER_PE, Surveyed(seen, os.getpid(), self._transport.endpoint))
+        process = os.getpid(), watchdog.start_time(os.getpid())
+        self.router.send(SCHEDULER_PE, Surveyed(seen, *process, self.transport.address))
 
     def _on_bind(self, bind: Bind) -> None:
         self.storage.bind(bind.host)
-        is_agent = self.router.pe == bind.host.agent_pe
-        if connection := self._transport.charmrun:
-            addresses = {peer.name: peer.endpoint[0] for peer in bind.peers if peer.endpoint}
-            charmrun = find_charmrun() if is_agent and addresses else None
-            self._watchdog = watchdog.start(
-                connection.fileno(),
-                addresses,
-                bind.settings.host_timeout,
-                charmrun.pid if charmrun else None,
-            )
-        if is_agent:
-            Agent(self.loop, self.router, bind)
-        else:
+        self._bind = bind
+        self._be_agent_if_due(bind)
+        if bind.watchdog and (charmrun := self.transport.charmrun):
+            on_news = functools.partial(self.router.send, SCHEDULER_PE)
+            sockets = self.watchdog_socket, charmrun
+            self.watchdog = WatchdogHandle(self.loop, bind.watchdog, *sockets, on_news)
+        if self.router.pe != bind.host.agent_pe:
             parts = self.loop, self.router, self.runtime, self.storage
-            self._worker = Worker(*parts, bind, self.script, self._transport.endpoint, self.write)
+            self._worker = Worker(*parts, bind, self.script, self.transport.address, self.write)
             for (module, name), value in list(self._globals.items()):
                 self._worker.update_global(module, name, value)
         self.router.send(SCHEDULER_PE, Bound())

@@ -54,14 +54,27 @@ class PeConnection(Connection):
         return _content(self._storage.kept(blob))
 
     def fetch(self, blobs: Sequence[Blob], then: Callable[[dict[BlobId, Buffer]], None]) -> None:
-        def on_local(found: dict[BlobId, Local]) -> None:
-            then({name: _content(local) for name, local in found.items()})
+        contents: dict[BlobId, Buffer] = {}
 
-        self._loop.call_soon(lambda: self._storage.localize_all(blobs, on_local, shared=False))
+        def get_the_rest(wanted: Sequence[Blob]) -> None:
+            self._storage.localize_all(wanted, lambda found: on_local(wanted, found), shared=False)
+
+        def on_local(wanted: Sequence[Blob], found: dict[BlobId, Local]) -> None:
+            vanished = []
+            for blob in wanted:
+                try:
+                    if content := _content(found[blob.id]):
+                        contents[blob.id] = content
+                except (FileNotFoundError, ProcessLookupError, PermissionError):
+                    vanished.append(blob._replace(path=None))  # Its owner has died just now.
+            get_the_rest(vanished) if vanished else then(contents)
+
+        self._loop.call_soon(lambda: get_the_rest(blobs))
 
     def free(self, blob: Blob, is_shared: bool = False) -> None:
-        # Workers map a blob without asking its owner, which so cannot know who has it.
-        for pe in {blob.id.owner, *(self._workers if is_shared else ())}:
+        # Workers map a blob without asking its owner, which so cannot know who has it. Nor can a
+        # lost owner tell this PE to drop its copy.
+        for pe in {blob.id.owner, self._router.pe, *(self._workers if is_shared else ())}:
             self._router.send(pe, Free(blob.id))
 
     def waiter(self) -> Waiter:

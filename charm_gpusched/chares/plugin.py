@@ -85,7 +85,10 @@ class _Plugin:
         self._pid = os.getpid()
         default.provide(self._get_client)
         stock_pool.extend_waits(pe)
-        self._hook_creation()
+        if pe.router.pe == SCHEDULER_PE:
+            self._hook_creation()
+        else:
+            pe.user_chares.watch()
         self._hook_update_globals()
         charm.exit = self._exit
         charm.handleGeneralError = self._report_uncaught
@@ -116,7 +119,9 @@ class _Plugin:
             group = Group(ConstantWorkersPerHostPoolScheduler)
             program = self._caller or pe.script
             argv = program.argv if program else ["app.py"]
-            group.ckLocalBranch().serve(pe.loop, pe.router, argv, pe.say, self._leave)
+            self._scheduler = group.ckLocalBranch()
+            self._scheduler.serve(pe, argv, self._leave)
+            pe.user_chares.watch()
             if self._caller:
                 self._server = Server(pe, self._caller.socket_path)
             elif main := charm.entry_func:
@@ -167,7 +172,7 @@ class _Plugin:
         def leave() -> None:
             if self._client:
                 self._client.finish_saving()
-            type(charm).exit(charm, code)
+            self._scheduler.exit_charm(code)
 
         if code:
             self._pe.loop.call_later(_FAILED_EXIT_SECONDS, lambda: os._exit(code))

@@ -24,6 +24,8 @@ class Router:
         """Of the message that is being handled."""
         self.received: Counter[int] = Counter()
         """How many batches have come from each PE."""
+        self.lost: set[int] = set()
+        """Nothing goes to these PEs, and whatever still comes from them is ignored."""
         self._loop = loop
         self._transmit = transmit
         self._handlers: dict[type, Handler] = {}
@@ -50,6 +52,8 @@ class Router:
 
     def receive(self, data: bytes) -> None:
         sender, number, messages = pickle.loads(data)
+        if sender in self.lost:
+            return
         self._early[sender, number] = messages
         while messages := self._early.pop((sender, self.received[sender]), None):
             self.received[sender] += 1
@@ -70,6 +74,8 @@ class Router:
                 pe, message = self._outgoing.popleft()
                 by_pe[pe].append(message)
             own = by_pe.pop(self.pe, [])
+            for pe in self.lost:
+                by_pe.pop(pe, None)
             if by_pe:  # These first: GPUs may be waiting for them.
                 self._transmit({pe: self._numbered(pe, batch) for pe, batch in by_pe.items()})
             self._dispatch(self.pe, own)

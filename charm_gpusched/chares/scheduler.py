@@ -2,10 +2,9 @@
 
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
-from .. import notices
 from ..connection import AskStatus, Status
 from ..core import messages as m
 from ..core.cluster import Cluster
@@ -14,8 +13,7 @@ from ..core.progress import ProgressLines, summary_lines
 from ..core.settings import Settings
 from ..runner.loop import Loop
 from ..runner.serialize import blobs_in
-from .liveness import watch_hosts
-from .messages import JOBS_PER_PE, Heartbeat, Peer
+from .messages import JOBS_PER_PE
 from .recorder import Recorder
 from .router import Router
 from .storage import Free
@@ -32,16 +30,13 @@ class Scheduler:
         router: Router,
         cluster: Cluster,
         settings: Settings,
-        peers: Sequence[Peer],
         about: dict[str, Any],
         say: Callable[[str], None],
     ) -> None:
         """`about` holds the fields of the status that name the run."""
         self._loop = loop
         self._router = router
-        self._peers = peers
         self._say = say
-        self._host_timeout = settings.host_timeout
         self._about = {**about, "state": "running", "started": time.time()}
         self._engine = engine = Engine(cluster, settings, time.monotonic())
         self._events: list[object] = []
@@ -55,16 +50,27 @@ class Scheduler:
         gpus = [{key: gpu[key] for key in ("id", "uuid", "name")} for gpu in self._status()["gpus"]]
         self._recorder.log([{"event": "run", **about, "gpus": gpus}])
         self._recorder.publish(self._status())
-        router.on(dict.fromkeys(engine.event_types, self._on_event))
+        router.on(dict.fromkeys(engine.event_types, self.on_event))
         router.on({m.JobOpened: self._on_job_opened, AskStatus: self._on_ask_status})
         loop.every(_TICK_SECONDS, self._on_tick)
-        watch_hosts(loop, router, peers, self._host_timeout, self._on_lost, lambda: engine.has_work)
+
+    @property
+    def has_work(self) -> bool:
+        return self._engine.has_work
+
+    def lose(self, event: m.Lost) -> None:
+        self._decide()
+        # Tasks on those PEs may have made calls of their own, which nobody waits for now.
+        for job in self._engine.open_jobs:
+            if job // JOBS_PER_PE in event.pes:
+                self.on_event(m.JobCancelled(job))
+        self.on_event(event)
 
     def shut_down(self, then: Callable[[], None]) -> None:
         """Call `then` once the runners have gone, so that their GPUs are free by then."""
         self._decide()
         self._last_status = status = self._status()
-        self._on_event(m.Shutdown())
+        self.on_event(m.Shutdown())
         deadline = time.monotonic() + _EXIT_SECONDS
 
         def finish_when_ready() -> None:
@@ -81,9 +87,9 @@ class Scheduler:
 
     def _on_job_opened(self, event: m.JobOpened) -> None:
         self._wants_summary |= event.spec.progress
-        self._on_event(event)
+        self.on_event(event)
 
-    def _on_event(self, event: object) -> None:
+    def on_event(self, event: object) -> None:
         if not self._events:
             self._router.defer(self._decide)
         self._events.append(event)
@@ -117,19 +123,9 @@ class Scheduler:
         self._router.send(self._router.sender, Status(question.request, self._status(None)))
 
     def _on_tick(self) -> None:
-        for peer in self._peers:
-            self._router.send(peer.pes[0], Heartbeat())
         if self._last_status is None:
             status = self._status()
             self._recorder.publish(status)
             for line in self._progress.due(status) if self._progress else ():
                 self._say(line)
-        self._on_event(m.Tick())
-
-    def _on_lost(self, host: str) -> None:
-        notices.say(  # Straight to charmrun, as the loop will not turn again.
-            f"Host {host} is lost: nothing has come from it for {self._host_timeout:g} s "
-            "(host_timeout). Charm++ cannot go on without it, so the run ends. Results under "
-            "checkpoint= are kept for a rerun."
-        )
-        os._exit(1)  # An orderly exit would wait for that host.
+        self.on_event(m.Tick())

@@ -1,13 +1,11 @@
 """On PE 0 in the plain form: stands in for the caller at the other end of the local socket."""
 
-import os
 import socket
 import time
 from collections.abc import Callable
 from typing import Any
 
 from ..channel import Channel, Close, FetchBlob, FetchedBlob, FreeBlob, Keep, Kept, Printed
-from ..runner.blobs import Blob
 from .messages import Exit
 from .pe import Pe
 from .router import SCHEDULER_PE
@@ -52,12 +50,16 @@ class Server:
             self._connection.send(message)
 
     def _hand_over(self, request: FetchBlob, local: Local) -> None:
-        if isinstance(local, Blob) and local.path and request.as_file:
-            path = local.path  # Good until the caller frees the blob, which it does on getting it.
-            self._channel.send(FetchedBlob(request.blob, None), lambda: os.open(path, os.O_RDONLY))
+        blob = request.blob
+        if isinstance(local, bytes):
+            self._channel.send(FetchedBlob(blob, local))
+        elif request.as_file:
+            self._channel.send(FetchedBlob(blob, None), local.open)
         else:
-            data = local if isinstance(local, bytes) else bytes(local.view(writable=False))
-            self._channel.send(FetchedBlob(request.blob, data))
+            try:
+                self._channel.send(FetchedBlob(blob, bytes(local.view(writable=False))))
+            except OSError:  # Its owner has died just now, so it can only be asked in vain.
+                self._on_message(FetchBlob(blob._replace(path=None), as_file=False), None)
 
     def _exit(self) -> None:
         self._pe.router.send(SCHEDULER_PE, Exit(0))

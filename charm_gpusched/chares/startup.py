@@ -10,12 +10,12 @@ from ..connection import Refusal, Welcome
 from ..core.binding import bind
 from ..core.errors import GpuSchedError
 from ..core.text import printable
-from ..runner.loop import Loop
 from ..store.runs import new_run_id
 from ..store.settings import settle_settings
-from .messages import JOBS_PER_PE, AskSurvey, Bind, Bound, Connect, Exit, Exiting, Peer, Surveyed
-from .router import SCHEDULER_PE, Router
+from .messages import JOBS_PER_PE, AskSurvey, Bind, Bound, Connect, Exit, Exiting, Surveyed
+from .pe import Pe
 from .scheduler import Scheduler
+from .survival import Survival, watchdog_plans
 
 
 class ConstantWorkersPerHostPoolScheduler(Chare):  # type: ignore[misc]
@@ -25,28 +25,27 @@ class ConstantWorkersPerHostPoolScheduler(Chare):  # type: ignore[misc]
     not as entry methods, which could not run while `main()` does.
     """
 
-    def serve(
-        self,
-        loop: Loop,
-        router: Router,
-        argv: Sequence[str],
-        say: Callable[[str], None],
-        leave: Callable[[int], None],
-    ) -> None:
+    def serve(self, pe: Pe, argv: Sequence[str], leave: Callable[[int], None]) -> None:
         """Stands in for the constructor, whose arguments Charm4py would pickle."""
-        self._loop = loop
-        self._router = router
+        self._pe = pe
+        self._router = router = pe.router
         self._argv = argv
-        self._say = say
         self._leave = leave
         self._callers: list[int] = []
         self._surveys: dict[int, Surveyed] = {}
         self._unbound = charm.numPes()
         self._greeting: Welcome | Refusal | None = None
         self._scheduler: Scheduler | None = None
+        self._survival: Survival | None = None
         self._has_started = self._is_exiting = False
         router.on({Connect: self._on_connect, Surveyed: self._on_surveyed})
         router.on({Bound: self._on_bound, Exit: self._on_exit})
+
+    def exit_charm(self, code: int) -> None:
+        """On the main thread, when the pool has nothing more to do."""
+        if self._survival:
+            self._survival.stand_by_to_exit(code)
+        type(charm).exit(charm, code)
 
     def _on_connect(self, _: Connect) -> None:
         self._callers.append(self._router.sender)
@@ -74,25 +73,23 @@ class ConstantWorkersPerHostPoolScheduler(Chare):  # type: ignore[misc]
         surveys = [[found[pe].survey for pe in pes] for pes in layout]
         cluster, notices = bind(surveys, settings, script, expect_spares=bool(launched_as))
         for notice in notices:
-            self._say(notice)
-        home, *away = [
-            Peer(host.name, found[host.agent_pe].endpoint, (host.agent_pe, *host.worker_pes))
-            for host in cluster.hosts
-        ]
+            self._pe.say(notice)
         run_id = launched_as or new_run_id()
         about = {"run": run_id, "script": script, "arguments": list(self._argv[1:]), **_slurm_job()}
-        self._scheduler = Scheduler(
-            self._loop, self._router, cluster, settings, away, about, self._say
-        )
+        pe = self._pe
+        self._scheduler = Scheduler(pe.loop, pe.router, cluster, settings, about, pe.say)
+        self._survival = Survival(pe, self._scheduler, cluster, settings)
+        plans = watchdog_plans(pe, cluster, settings, found)
         for host, pes in zip(cluster.hosts, layout, strict=True):
-            pids = frozenset(found[pe].pid for pe in pes)
-            peers = tuple(away) if host.agent_pe == SCHEDULER_PE else (home,)
-            for pe in pes:
-                self._router.send(pe, Bind(host, settings, pids, peers))
+            pids = frozenset(found[number].pid for number in pes)
+            for number in pes:
+                self._router.send(number, Bind(host, settings, pids, plans.get(number)))
         return Welcome(cluster, settings, run_id, first_job=1)
 
     def _on_bound(self, _: Bound) -> None:
         self._unbound -= 1
+        if not self._unbound and self._survival:
+            self._survival.note_start()
         self._greet_if_ready()
 
     def _greet_if_ready(self) -> None:
@@ -108,7 +105,8 @@ class ConstantWorkersPerHostPoolScheduler(Chare):  # type: ignore[misc]
         self._is_exiting = True
         for pe in range(charm.numPes()) if self._has_started else ():
             self._router.send(pe, Exiting(request.code))
-        if self._scheduler:
+        if self._scheduler and self._survival:
+            self._survival.note_exit()
             self._scheduler.shut_down(lambda: self._leave(request.code))
         else:
             self._leave(request.code)

@@ -1,8 +1,8 @@
 """The blobs that a PE keeps, and how one reaches another host."""
 
+import contextlib
 import os
 import resource
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import count
@@ -17,7 +17,7 @@ _PIECE = 1 << 20
 _PIECES_IN_FLIGHT = 4
 
 Local = Blob | bytes
-"""A blob that this host can open, or its content. Empty if its owner has let it go."""
+"""A blob that this host can open, or its content. Empty if its owner has let it go, or is lost."""
 Then = Callable[[Local], None]
 
 
@@ -71,19 +71,39 @@ class Storage:
     def __init__(self, router: Router) -> None:
         self._router = router
         self._host: Host | None = None
+        self.agent = -1
+        """The host's first PE that is not lost."""
         self._observers: list[Callable[[BlobId], None]] = []
         # From a random start, so that the blobs of two Charm++ jobs never share an id.
         self._serial = count(int.from_bytes(os.urandom(7), "little"))
         self._kept: dict[BlobId, _Kept] = {}
         self._downloads: dict[BlobId, _Download] = {}
-        self._asked_agent: defaultdict[BlobId, list[Then]] = defaultdict(list)
+        self._asked_agent: dict[BlobId, tuple[Blob, list[Then]]] = {}
         self._most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4
         router.on({Fetch: self._on_fetch, Piece: self._on_piece, Free: self._on_free})
         router.on({Locate: self._on_locate, Located: self._on_located})
 
     def bind(self, host: Host) -> None:
         """Nothing is kept or fetched before the pool has started."""
-        self._host = host
+        self._host, self.agent = host, host.agent_pe
+
+    def note_losses(self) -> None:
+        """Stop waiting for the PEs that the router now has for lost."""
+        assert self._host is not None
+        lost = self._router.lost
+        for name in [name for name in self._downloads if name.owner in lost]:
+            self._on_piece(Piece(name, b""))
+        if self.agent in lost:
+            self.agent = next(pe for pe in self._host.pes if pe not in lost)
+            for name, kept in list(self._kept.items()):
+                if (
+                    name.owner != self._router.pe
+                ):  # So that its owner knows whom to tell to free it.
+                    self._router.send(name.owner, Fetch(name, kept.blob.size))
+            asked, self._asked_agent = self._asked_agent, {}
+            for blob, waiting in asked.values():
+                for then in waiting:
+                    self.localize(blob, then)
 
     def observe_frees(self, observer: Callable[[BlobId], None]) -> None:
         self._observers.append(observer)
@@ -115,11 +135,11 @@ class Storage:
         elif (
             for_whole_host
             and (blob.host != self._host.name or not blob.path)
-            and self._router.pe != self._host.agent_pe
+            and self._router.pe != self.agent
         ):
             if blob.id not in self._asked_agent:
-                self._router.send(self._host.agent_pe, Locate(blob))
-            self._asked_agent[blob.id].append(then)
+                self._router.send(self.agent, Locate(blob))
+            self._asked_agent.setdefault(blob.id, (blob, []))[1].append(then)
         else:
             self._download(blob, then)
 
@@ -158,6 +178,9 @@ class Storage:
         return blob
 
     def _download(self, blob: Blob, then: Then) -> None:
+        if blob.id.owner in self._router.lost:
+            then(b"")
+            return
         if blob.id not in self._downloads:
             file = blobs.file_holding([]) if self._has_spare_files else None
             self._downloads[blob.id] = _Download(blob, [], bytearray() if file is None else file)
@@ -214,16 +237,22 @@ class Storage:
         asker = self._router.sender
 
         def answer(local: Local) -> None:
-            self._router.send(
-                asker, Located(request.blob, local if isinstance(local, Blob) else None)
-            )
+            if kept := self._kept.get(request.blob.id):
+                kept.copied_by.add(asker)
+            copy = local if isinstance(local, Blob) else None
+            self._router.send(asker, Located(request.blob, copy))
 
         self.localize(request.blob, answer)
 
     def _on_located(self, answer: Located) -> None:
-        for then in self._asked_agent.pop(answer.blob.id):
-            if answer.copy and answer.copy.is_readable_here():
-                then(answer.copy)
+        copy = answer.copy
+        if copy and self._has_spare_files:
+            # The same memory under a descriptor of our own, which no loss of the agent can take.
+            with contextlib.suppress(OSError):
+                copy = self._register(copy.id, copy.open())
+        for then in self._asked_agent.pop(answer.blob.id)[1]:
+            if copy and copy.is_readable_here():
+                then(copy)
             else:
                 self._download(answer.blob, then)
 

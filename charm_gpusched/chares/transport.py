@@ -11,14 +11,17 @@ import os
 import socket
 import struct
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
-from . import libcharm
+from ..core import charmrun_frames as frames
+from . import libcharm, node_table
 
 # Numbers in Converse's table of handlers, far above those that Charm++ gives out.
 _DATA, _WAKE_UP = 2000, 2001
 _IMMEDIATE = 0x8000
 _LENGTH = struct.Struct("<Q")
+_SEND_BUFFER = 4 << 20
+"""Room for what is sent to a dead host before it is muted. `net.core.wmem_max` caps it."""
 
 
 class Transport:
@@ -26,6 +29,11 @@ class Transport:
         """`on_wake_up` runs on the main thread, when another PE first sends to this one."""
         self.datagrams, self.charmrun = _find_sockets(sockets_before_start)
         """Charm++'s UDP socket and its connection to charmrun. MPI and OFI builds have neither."""
+        self.has_relay = bool(self.charmrun) and frames.RELAY_VARIABLE in os.environ
+        self._sink: socket.socket | None = None
+        self._muted: dict[int, node_table.Address] = {}
+        if self.datagrams:
+            self.datagrams.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER)
         self._arrived: deque[int] = deque()
         self._woken: set[int] = set()
         self._data_header = libcharm.header_for(_DATA | _IMMEDIATE)
@@ -40,9 +48,9 @@ class Transport:
         libcharm.set_handler(_WAKE_UP, wake_up)
 
     @property
-    def endpoint(self) -> tuple[str, int] | None:
-        """This host's address as the others know it, and a TCP port where nothing listens."""
-        return self.charmrun.getsockname() if self.charmrun else None
+    def address(self) -> str | None:
+        """This host's, as charmrun sees it."""
+        return self.charmrun.getsockname()[0] if self.charmrun else None
 
     @property
     def has_arrivals(self) -> bool:
@@ -55,6 +63,32 @@ class Transport:
                 libcharm.send(pe, libcharm.header_for(_WAKE_UP))
             libcharm.send(pe, b"".join((self._data_header, _LENGTH.pack(len(data)), data)))
         libcharm.drive_network()
+
+    def mute(self, pes: Iterable[int], is_muted: bool = True) -> None:
+        """Keep what is sent to these PEs off the network. Charm++ resends it if they come back."""
+        if self._sink is None:
+            self._sink = socket.socket(type=socket.SOCK_DGRAM)
+            self._sink.bind(("127.0.0.1", 0))  # Never read, so the kernel drops what comes.
+        for pe in pes:
+            if not is_muted and pe in self._muted:
+                node_table.redirect(pe, self._muted.pop(pe))
+            elif is_muted and pe not in self._muted and (address := node_table.address_of(pe)):
+                self._muted[pe] = address
+                node_table.redirect(pe, self._sink.getsockname())
+
+    def tell_relay(self, kind: str, text: str = "") -> None:
+        if self.has_relay:
+            self._tell_charmrun(frames.frame(kind, text))
+
+    def end_job(self, code: int, pes: int) -> None:
+        """End it as if all PEs had exited with this code. The others go when charmrun does."""
+        self._tell_charmrun(frames.frame(frames.ENDING, str(code)) * (pes - 1))
+        libcharm.exit_alone(code)
+
+    def _tell_charmrun(self, data: bytes) -> None:
+        # With the GIL held, or this could land inside a frame that another thread is writing.
+        if self.charmrun:
+            ctypes.PyDLL(None).send(self.charmrun.fileno(), data, len(data), socket.MSG_NOSIGNAL)
 
     def take_arrivals(self) -> Iterator[bytes]:
         for _ in range(len(self._arrived)):

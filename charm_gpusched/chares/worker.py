@@ -23,7 +23,7 @@ from ..runner.loop import Loop
 from ..runner.script import Script
 from ..runner.serialize import Parcel, Payload, pack, parts_of
 from .inline import InlineRunner, PeMirror
-from .messages import JOBS_PER_PE, Bind, Endpoint
+from .messages import JOBS_PER_PE, Bind
 from .router import SCHEDULER_PE, Router
 from .runtime import Runtime
 from .storage import Local, Storage
@@ -40,12 +40,12 @@ class Worker:
         storage: Storage,
         bind: Bind,
         script: Script | None,
-        endpoint: Endpoint,
+        address: str | None,
         write: Callable[[str, bool], None],
     ) -> None:
         self.loop, self.pe, self.pes, self.script = loop, router.pe, charm.numPes(), script
         self.label_output = bind.settings.label_output
-        self.address = endpoint[0] if endpoint else socket.gethostname()
+        self.address = address or socket.gethostname()
         self.write = write
         self._router = router
         self._runtime = runtime

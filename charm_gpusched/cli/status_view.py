@@ -20,6 +20,7 @@ _STYLES = {
     "drained": "yellow",
     "occupied": "yellow",
     "quarantined": "red",
+    "lost": "red",
     "dead": "bold red",
 }
 
@@ -66,6 +67,7 @@ def _sections(status: Status) -> Iterator[RenderableType]:
         yield _gpu_table(status)
     without_gpu = [row for row in status["running"] if not row["gpus"]]
     notes = [
+        *_limited(f"{loss['message']}." for loss in status.get("lost", ())),
         *_limited(map(_describe_job, status["jobs"]), unlisted=status.get("more_jobs", 0)),
         *_limited(f"Running on {row['host']}: {_describe_task(row)}" for row in without_gpu),
         *_limited(
@@ -119,7 +121,8 @@ def _gpu_table(status: Status) -> Table:
     table.add_column("TASKS", overflow="fold")
     for gpu in status["gpus"]:
         tasks = (_describe_task(running[id_]) if id_ in running else id_ for id_ in gpu["tasks"])
-        lines = [*_limited(tasks, _MAX_TASKS_PER_GPU), *filter(None, [gpu["reason"]])]
+        reason = gpu["state"] != "lost" and gpu["reason"]  # A loss has one line, below.
+        lines = [*_limited(tasks, _MAX_TASKS_PER_GPU), *filter(None, [reason])]
         table.add_row(
             _text(gpu["id"]),
             _text(gpu["name"] or "-"),

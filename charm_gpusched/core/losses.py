@@ -80,7 +80,9 @@ class Losses:
         was_running = runner.state is not RunnerState.STOPPING
         tasks: Sequence[Task] = self._runners.remove(runner, now)
         for task in reversed(tasks):  # Any of them may have begun.
-            if not (was_running and self._fail_if_lost_too_often(job, task, runner.place, what, now)):
+            if not (
+                was_running and self._fail_if_lost_too_often(job, task, runner.place, what, now)
+            ):
                 self._jobs.restart(job, task, now)
 
     def _fail_if_lost_too_often(

@@ -2,22 +2,24 @@
 
 import contextlib
 import os
+import re
 import signal
 import subprocess
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from ..core.errors import ConfigError
 from ..core.text import describe_exit, printable
 from . import charmrun, messages, processes
-from .messages import Hello, Signal, Start
+from .messages import Hello, Left, Signal, Start
 from .routes import Route
 
 _ANSWER_SECONDS = 180
 _CLOSE_SECONDS = 15
 _COMPLAINTS_KEPT = 4000
+_LOST_TASK = re.compile(rb"^srun: error: (\S+: tasks? [\d,-]+: |Node failure)", re.MULTILINE)
 _FATAL_SIGNALS = signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM
 
 
@@ -40,6 +42,8 @@ class _Link:
     def __init__(self, route: Route, deliver: Callable[[object], None]) -> None:
         self.route = route
         self.hellos: list[Hello] = []
+        self.left: set[str] = set()
+        self.needs_all_hosts = True
         self._complaints = b""
         try:
             self.process = subprocess.Popen(
@@ -59,6 +63,10 @@ class _Link:
         self.reader = processes.in_background(lambda: self._read(deliver))
         self.write(os.fsencode(route.script))
 
+    @property
+    def hosts(self) -> set[str]:
+        return {hello.survey.host for hello in self.hellos}
+
     def write(self, data: bytes) -> None:
         assert self.process.stdin is not None
         with contextlib.suppress(OSError):  # The reader reports the command's end.
@@ -72,6 +80,10 @@ class _Link:
     def _read(self, deliver: Callable[[object], None]) -> None:
         def note(data: bytes) -> None:
             self._complaints = (self._complaints + data)[-_COMPLAINTS_KEPT:]
+            # srun is told to go on without a node, which is right only once the pool has started.
+            if self.needs_all_hosts and _LOST_TASK.search(self._complaints):
+                self.needs_all_hosts = False
+                self.process.terminate()
 
         errors = processes.pump(self.process.stderr, note)
         decoder = messages.Decoder()
@@ -79,6 +91,8 @@ class _Link:
             for message in decoder.feed(data):
                 if isinstance(message, Hello):
                     self.hellos.append(message)
+                elif isinstance(message, Left):
+                    self.left.add(message.host)
                 deliver(message)
         code = self.process.wait()
         errors.join(1)  # ssh's ControlPersist keeps it open.
@@ -139,14 +153,25 @@ class Fleet:
                 local = replace(order, argv=(node.path(order.argv[0]), *order.argv[1:]))
             link.write(messages.encode(local))
 
-    def close(self) -> None:
+    def tolerate_losses(self) -> None:
+        for link in self._links:
+            link.needs_all_hosts = False
+
+    def hosts_on(self, route: Route) -> set[str]:
+        return {host for link in self._links if link.route is route for host in link.hosts}
+
+    def close(self, absent: Collection[str] = ()) -> None:
         """Hang up, and wait until the starters have cleaned their hosts."""
         links, self._links = self._links, []
         for link in links:
             link.hang_up()
         deadline = time.monotonic() + _CLOSE_SECONDS
         for link in links:
-            link.reader.join(max(0, deadline - time.monotonic()))
+            while link.reader.is_alive() and time.monotonic() < deadline:
+                # Its command would go on waiting for a host that will never answer.
+                if (missing := link.hosts - link.left) and missing.issubset(absent):
+                    break
+                link.reader.join(0.02)
             link.process.kill()
 
     def _silent_links(self) -> Iterator[_Link]:

@@ -67,6 +67,13 @@ class Ended:
     unseen_output: bytes
 
 
+@dataclass(frozen=True)
+class Left:
+    """A starter's last word: nothing of the run is left on its host."""
+
+    host: str
+
+
 def encode(message: object) -> bytes:
     """Lines that each name their message, so that those of several senders may mix."""
     text, name = base64.b64encode(pickle.dumps(message)), os.urandom(6).hex().encode()

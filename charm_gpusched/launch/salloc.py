@@ -50,6 +50,7 @@ class _Salloc:
                 [
                     "salloc",
                     "--job-name=charm_gpusched",
+                    "--no-kill",
                     *options,
                     sys.executable,
                     "-I",

@@ -90,7 +90,7 @@ def _srun(nodes: int) -> tuple[str, ...]:
     return (
         *("srun", f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1"),
         *("--whole", "--overlap", "--cpu-bind=none", "--mpi=none", "--export=ALL"),
-        *("--input=all", "--kill-on-bad-exit=1", "--wait=0"),
+        *("--input=all", "--kill-on-bad-exit=0", "--no-kill", "--wait=0"),
     )
 
 

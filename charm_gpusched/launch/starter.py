@@ -17,7 +17,7 @@ from pathlib import Path
 from ..hardware import nvml
 from ..hardware.survey import survey
 from . import charmrun, messages, processes
-from .messages import GRACE_SECONDS, Connected, Ended, Hello, Printed, Signal, Start
+from .messages import GRACE_SECONDS, Connected, Ended, Hello, Left, Printed, Signal, Start
 from .routes import OWN_VISIBLE_DEVICES
 
 # How long PEs get to end by themselves once charmrun has.
@@ -113,6 +113,7 @@ def main() -> None:
             _watch(pes, inbox)
         finally:
             _leave_nothing(pes)
+            _send(Left(host))
 
 
 def _listen() -> processes.Inbox:

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+from ..core import charmrun_frames as frames
 from ..core.errors import ConfigError
 from ..core.progress import summary_lines
 from ..core.text import describe_exit, printable
@@ -24,6 +25,8 @@ from . import charmrun, processes
 from .fleet import Closed, Fleet, interruption
 from .layout import Layout
 from .messages import GRACE_SECONDS, Connected, Ended, Printed, Signal, Start
+from .relay import Announced, Relay
+from .routes import Route
 
 _SLOW_START_SECONDS = 30
 # After a first sign of trouble, time for a better explanation to arrive.
@@ -61,16 +64,19 @@ class Supervisor:
         self._deadline = math.inf
         self._environment: dict[str, str] = {}
         self._last_output = b""
+        self._survives = False
+        self._absent: set[str] = set()
+        self._working = {host for host, pes in layout.pes.items() if len(pes) > 1}
 
     def run(self, environment: Mapping[str, str], timeout: float = math.inf) -> int:
         """The program's exit code. `environment` is added to that of the PEs."""
-        self._environment = dict(environment)
+        self._environment = {**environment, frames.RELAY_VARIABLE: "1"}
         datagram_size = self._layout.settings.datagram_size
         if arguments := charmrun.network_arguments(datagram_size, len(self._layout.pes)):
             self._environment["_CHARM_GPUSCHED_CHARM_ARGS"] = json.dumps(arguments)
         process, contact = self._start_charmrun()
         pumps = [
-            processes.pump(pipe, functools.partial(self._relay, descriptor))
+            processes.pump(pipe, functools.partial(self._show, descriptor))
             for descriptor, pipe in ((1, process.stdout), (2, process.stderr))
             if pipe
         ]
@@ -78,11 +84,12 @@ class Supervisor:
         self._deadline = time.monotonic() + timeout
         try:
             charmrun.check_contact(contact, self._layout.pes)
-            self._fleet.send(Start(self._layout.pes, self._argv, contact, self._environment))
+            self._relay = relay = Relay(contact, self._layout.total, self._fleet.inbox.put)
+            self._fleet.send(Start(self._layout.pes, self._argv, relay.contact, self._environment))
             self._watch(address=contact.split()[0])
         finally:
             process.kill()
-            self._fleet.close()
+            self._fleet.close(self._absent)
         # Whoever reads our output may be slow, but is not worth ignoring a signal for.
         for pump in pumps:
             while pump.is_alive():
@@ -129,6 +136,7 @@ class Supervisor:
         slow_start = time.monotonic() + _SLOW_START_SECONDS
         for event in self._fleet.inbox.events(math.inf):
             if isinstance(event, Signal):
+                self._relay.hides_losses &= not event.fatal
                 again = event.number == self._signal == signal.SIGINT
                 self._fleet.send(Signal(signal.SIGKILL, fatal=True) if again else event)
             self._note(event)
@@ -148,7 +156,7 @@ class Supervisor:
     def _note(self, event: object) -> None:
         match event:
             case Printed(descriptor, data):
-                self._relay(descriptor, data)
+                self._show(descriptor, data)
             case Connected(host):
                 self._unconnected.remove(host)
             case Signal(number, fatal=True):
@@ -158,6 +166,15 @@ class Supervisor:
                 # The PEs usually all fail alike, and this one's output has been shown.
                 self._first_ended = event
                 self._end_within(0)
+            case Announced(frames.SURVIVE):
+                self._survives = True
+                self._fleet.tolerate_losses()
+            case Announced(frames.ABSENT, host):
+                self._absent.add(host)
+            case Ended(pe=pe) if pe and self._survives:
+                pass  # The pool says so, and goes on or ends the run.
+            case Closed(route) if self._survives and self._can_do_without(route):
+                pass
             case Ended():
                 # The PEs that exit because one was killed may be reported before it.
                 first = self._first_ended
@@ -169,6 +186,11 @@ class Supervisor:
                 self._end_within(0 if self._unconnected else _SETTLE_SECONDS)
             case _CharmrunEnded(code):
                 self._charmrun_code = code
+
+    def _can_do_without(self, route: Route) -> bool:
+        hosts = self._fleet.hosts_on(route)
+        self._working -= hosts
+        return bool(self._working) and next(iter(self._layout.pes)) not in hosts
 
     def _take_last_events(self) -> None:
         """What the starters said while they closed. Ends that we caused are not news."""
@@ -182,7 +204,7 @@ class Supervisor:
         if code == 0:
             return 0
         if ended and not ended.connected:
-            self._relay(2, ended.unseen_output)
+            self._show(2, ended.unseen_output)
             name = self._argv[1] if self._argv[0] == "-m" else self._argv[0]
             self._say(
                 f"{printable(name)} {describe_exit(ended.code)} on "
@@ -202,7 +224,7 @@ class Supervisor:
     def _end_within(self, seconds: float) -> None:
         self._deadline = min(self._deadline, time.monotonic() + seconds)
 
-    def _relay(self, descriptor: int, data: bytes) -> None:
+    def _show(self, descriptor: int, data: bytes) -> None:
         data = _LOST_PE.sub(b"", data) if self._signal else data
         self._last_output = data or self._last_output
         try:
@@ -215,7 +237,7 @@ class Supervisor:
             self._fleet.inbox.put(Signal(signal.SIGTERM, fatal=True))
 
     def _say(self, text: str) -> None:
-        self._relay(2, _as_output(text))
+        self._show(2, _as_output(text))
 
 
 def _as_output(message: str) -> bytes:

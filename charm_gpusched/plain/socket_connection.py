@@ -146,7 +146,7 @@ class SocketConnection(Connection):
             self.send(FetchBlob(fetched.blob, as_file=False))
             return
         for collect in self._fetching.pop(fetched.blob.id, ()):
-            collect(fetched.blob.id, content)
+            collect(fetched.blob.id, content or None)
 
     def _show_notice(self, text: str) -> None:
         self._show(text, is_error=True)

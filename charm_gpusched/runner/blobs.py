@@ -46,12 +46,17 @@ class Blob(NamedTuple):
         except OSError:
             return False
 
+    def open(self) -> int:
+        descriptor = os.open(self.path or "", os.O_RDONLY | os.O_NONBLOCK)
+        if os.fstat(descriptor).st_ino != self.inode:
+            os.close(descriptor)
+            raise FileNotFoundError("the shared data has been freed")
+        return descriptor
+
     def view(self, writable: bool) -> memoryview:
         """Map it. Writes, if allowed, go to private copies of the pages."""
-        descriptor = os.open(self.path or "", os.O_RDONLY | os.O_NONBLOCK)
+        descriptor = self.open()
         try:
-            if os.fstat(descriptor).st_ino != self.inode:
-                raise FileNotFoundError("the shared data has been freed")
             return map_file(descriptor, self.size, writable)
         finally:
             os.close(descriptor)

@@ -289,7 +289,9 @@ class RunnerHandle:
 
     def _report_finished(self, columns: tuple[list[Any], ...]) -> None:
         if columns[0]:
-            self._worker.report(m.Finished(self._id, *(column.copy() for column in columns)))
+            indices, values, starts, ends = (column.copy() for column in columns)
+            are_kept = set(map(type, values)) != {bytes}
+            self._worker.report(m.Finished(self._id, indices, values, starts, ends, are_kept))
             for column in columns:
                 column.clear()
 

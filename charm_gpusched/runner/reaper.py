@@ -17,7 +17,7 @@ import time
 KILL = signal.SIGTERM
 DUMP_STACK_AND_KILL = signal.SIGUSR2
 
-_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
 _AWAITED = {KILL, DUMP_STACK_AND_KILL, signal.SIGINT, signal.SIGHUP, signal.SIGCHLD}
 
 _prctl = ctypes.CDLL(None).prctl
@@ -27,13 +27,14 @@ def supervise(parent: int, report: int, command: list[str]) -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
     die_with_parent(KILL)
     adopt_orphans()
+    _prctl(_PR_SET_NAME, name_for(parent).encode())
     if os.getppid() != parent:
         return
     os.set_inheritable(report, False)
     if (runner := os.fork()) == 0:
         die_with_parent()
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
-        # When memory runs out the kernel should take a runner: a PE's death ends the whole job.
+        # When memory runs out the kernel should take a runner, which unlike a PE is replaced.
         with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
             score.write("900")
         os.execv(command[0], command)
@@ -50,6 +51,11 @@ def supervise(parent: int, report: int, command: list[str]) -> None:
     if died_by_itself or codes[runner] != -signal.SIGKILL:
         with contextlib.suppress(OSError):
             os.write(report, str(codes[runner]).encode())
+
+
+def name_for(worker: int) -> str:
+    """By this the watchdog finds the reapers of a worker that has died, and waits for them."""
+    return f"reaper-{worker}"
 
 
 def die_with_parent(number: int = signal.SIGKILL) -> None:

@@ -10,6 +10,7 @@ import pytest
 from support.apps import app, shown, started
 from support.conditions import wait_until
 
+ENDS_AT_A_LOSS = "configure(host_timeout=3, survive_losses=False)"
 FAMILY = """
     def with_family(name):
         os.system("setsid sleep 600 >/dev/null 2>&1 &")
@@ -71,10 +72,10 @@ def test_sigkill_leaves_no_orphan_even_while_main_computes(two_hosts, victim):
 
 
 @pytest.mark.parametrize("waiting_for", ["pool.map(hold, range(2))", "charm.sleep(600)"])
-def test_a_cut_link_ends_the_run_on_both_sides(two_hosts, waiting_for):
+def test_without_survive_losses_a_cut_link_ends_the_run_on_both_sides(two_hosts, waiting_for):
     two_hosts.driver.set(1)
     body = f"pool.size\ncharm.sleep(1)\nshow('up')\n{waiting_for}"
-    program = two_hosts.start(app(body, "configure(host_timeout=3)"), 4)
+    program = two_hosts.start(app(body, ENDS_AT_A_LOSS), 4)
     wait_until(lambda: shown(program))
     two_hosts.network.cut("hostb")
     assert program.wait().returncode != 0 and "Host hostb is lost" in program.output
@@ -85,7 +86,8 @@ def test_a_cut_link_ends_the_run_on_both_sides(two_hosts, waiting_for):
 def test_an_interface_that_goes_away_ends_the_run(two_hosts, host, change):
     """Without a route, Charm++ itself never returns from sending."""
     two_hosts.driver.set(1)
-    program = two_hosts.start(app("pool.map(hold, range(2))", "configure(host_timeout=3)"), 4)
+    top = ENDS_AT_A_LOSS if host == "hostb" else "configure(host_timeout=3)"
+    program = two_hosts.start(app("pool.map(hold, range(2))", top), 4)
     wait_until(lambda: len(started(two_hosts)) == 2)
     two_hosts.spawn("ip", "link", *change.split(), host=host).wait(check=True)
     assert program.wait().returncode != 0 and "Host hostb is lost" in program.output

@@ -7,6 +7,8 @@ import psutil
 import pytest
 
 from support import daemons
+from support.apps import app, shown, started
+from support.conditions import wait_until
 from support.launched import ALL_AT_ONCE, ASK_EVERY_PE, ENDLESS, gpus, result
 from support.machines import TESTS
 from support.network import Network
@@ -77,15 +79,30 @@ def test_a_signal_leaves_nothing_on_any_host(hosts, number):
     assert not list(hosts.directory.glob("charmrun.*"))
 
 
-def test_a_cut_link_ends_the_run_on_both_sides(hosts):
+def test_a_cut_link_ends_the_run_on_both_sides_without_survive_losses(hosts):
     hosts.write("app.py", ENDLESS)
-    run = hosts.spawn("charm-gpusched", *RUN, env={"CHARM_GPUSCHED_HOST_TIMEOUT": 3})
+    env = {"CHARM_GPUSCHED_HOST_TIMEOUT": 3, "CHARM_GPUSCHED_SURVIVE_LOSSES": "no"}
+    run = hosts.spawn("charm-gpusched", *RUN, env=env)
     run.wait_for_output("working", count=2)
     hosts.network.cut("hostb")
     try:
         assert run.wait().returncode == 1
-        assert "hostb" in run.output.splitlines()[-1]
+        assert "Host hostb is lost" in run.output
         hosts.wait_until_no_process_is_left(30)
+    finally:
+        hosts.network.restore("hostb")
+
+
+def test_the_run_outlives_a_cut_link(hosts):
+    hosts.write("app.py", app("show(pool.map(hold, range(2)))"))
+    run = hosts.spawn("charm-gpusched", *RUN, env={"CHARM_GPUSCHED_HOST_TIMEOUT": 3})
+    wait_until(lambda: len(started(hosts)) == 2)
+    hosts.network.cut("hostb")
+    try:
+        run.wait_for_output("Host hostb is lost")
+        (hosts.directory / "release").touch()
+        assert shown(run.wait(check=True)) == [[0, 1]]
+        hosts.wait_until_no_process_is_left()
     finally:
         hosts.network.restore("hostb")
 

@@ -1,4 +1,4 @@
-"""Real sshd and real SLURM on the two test hosts. Their clients work only on those hosts."""
+"""Real sshd and real SLURM on the test hosts. Their clients work only on those hosts."""
 
 import contextlib
 import os
@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 from .conditions import require, wait_until
-from .network import HOSTS, Network
+from .network import Network
 
 GPUS_PER_NODE = 4
 CPUS_PER_NODE = 8
@@ -75,21 +75,22 @@ def sshd(network: Network, directory: Path) -> Iterator[Path]:
     )
     client.chmod(0o755)
     with _Daemons(network, directory, {}) as daemons:
-        for host in HOSTS:
+        for host in network.hosts:
             network.path(host, "/run/sshd").mkdir(exist_ok=True)
             daemons.start(host, "sshd", "-De", "-f", directory / "sshd_config")
-        for host in HOSTS:
+        for host in network.hosts:
             daemons.wait_until_it_prints(host, "hosta", str(client), host, "hostname")
         yield client.parent
 
 
 @contextlib.contextmanager
 def slurm(network: Network, directory: Path) -> Iterator[Path]:
-    """Yields the path for SLURM_CONF. hosta is the controller, and both hosts are nodes."""
+    """Yields the path for SLURM_CONF. hosta is the controller, and all hosts are nodes."""
     _require_programs("slurmctld slurmd slurm-client munge", "slurmctld", "slurmd", "munged")
     for number in range(GPUS_PER_NODE):
         (directory / f"nvidia{number}").symlink_to("/dev/null")  # SLURM only counts them.
     gres = f"gpu:a100:{GPUS_PER_NODE},scratch:100"
+    nodes = ",".join(network.hosts)
     files = {
         "slurm.conf": f"""
             ClusterName=test
@@ -106,7 +107,7 @@ def slurm(network: Network, directory: Path) -> Iterator[Path]:
             SchedulerParameters=batch_sched_delay=0,sched_interval=1,sched_min_interval=0
             SlurmdParameters=config_overrides
             GresTypes=gpu,scratch
-            NodeName=hosta,hostb CPUs={CPUS_PER_NODE} RealMemory=4000 Gres={gres}
+            NodeName={nodes} CPUs={CPUS_PER_NODE} RealMemory=4000 Gres={gres}
             PartitionName=all Nodes=ALL Default=YES State=UP
         """,
         "gres.conf": f"""
@@ -123,13 +124,14 @@ def slurm(network: Network, directory: Path) -> Iterator[Path]:
 
     configuration = directory / "slurm.conf"
     with _Daemons(network, directory, {"SLURM_CONF": str(configuration)}) as daemons:
-        for host in HOSTS:
+        for host in network.hosts:
             network.path(host, "/run/munge").mkdir(exist_ok=True)
             seed = "--seed-file=/run/munge/seed"
             daemons.start(host, "munged", "--foreground", "--force", f"--key-file={key}", seed)
             daemons.wait_until_it_prints("MUNGE:", host, "munge", "--no-input")
         daemons.start("hosta", "slurmctld", "-D")
-        for host in HOSTS:
+        for host in network.hosts:
             daemons.start(host, "slurmd", "-D")
-        daemons.wait_until_it_prints("2 idle\n", "hosta", "sinfo", "--noheader", "--format=%D %t")
+        idle = f"{len(network.hosts)} idle\n"
+        daemons.wait_until_it_prints(idle, "hosta", "sinfo", "--noheader", "--format=%D %t")
         yield configuration

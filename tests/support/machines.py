@@ -28,7 +28,7 @@ import psutil
 
 from .conditions import wait_until
 from .driver import FakeDriver
-from .network import HOSTS, Network
+from .network import Network
 
 BIN = Path(sys.executable).parent
 TESTS = Path(__file__).parents[1]
@@ -190,16 +190,18 @@ class Machines:
 
 
 class TwoHosts(Machines):
-    """hosta and hostb. charmrun runs on hosta and reaches both through `remote_shell`.
+    """Those of a `Network`. charmrun runs on hosta and reaches all through `remote_shell`.
 
     Like ssh, that shell loses the caller's variables, so `env=` reaches no PE. Use
     `set_login_environment`.
     """
 
     def __init__(self, root: Path, libraries: Path, network: Network):
-        super().__init__(root, libraries, HOSTS)
+        super().__init__(root, libraries, network.hosts)
         self.network = network
-        self.nodelist = self.write("nodes", "group main\nhost hosta\nhost hostb\n")
+        self.nodelist = self.write(
+            "nodes", "group main\n" + "".join(f"host {h}\n" for h in self.hosts)
+        )
         self.remote_shell = root / "remote-shell"
         self.remote_shell.write_text(
             "#!/bin/sh\n"

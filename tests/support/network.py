@@ -1,25 +1,29 @@
-"""Two hosts on this machine, joined by a switch and cut off from everything else.
+"""Hosts on this machine, joined by a switch and cut off from everything else.
 
 Each has its own address, host name, /etc/hosts, /run and /dev/shm. They share the file system
 and the process table. The namespaces have no names, so they vanish with their last process.
 """
 
+import contextlib
 import os
 import shutil
+import signal
 import subprocess
 from pathlib import Path
 
 from .conditions import require
 
-ADDRESSES = {"hosta": "10.77.0.1", "hostb": "10.77.0.2"}
-HOSTS = tuple(ADDRESSES)
-_MACS = {"hosta": "02:00:00:00:00:0a", "hostb": "02:00:00:00:00:0b"}
+FIVE_HOSTS = "hosta", "hostb", "hostc", "hostd", "hoste"
+HOSTS = FIVE_HOSTS[:2]
+ADDRESSES = {host: f"10.77.0.{number}" for number, host in enumerate(FIVE_HOSTS, 1)}
+_MACS = {host: f"02:00:00:00:00:0{host[-1]}" for host in FIVE_HOSTS}
 
 
 class Network:
-    def __init__(self, directory: Path):
+    def __init__(self, directory: Path, hosts: tuple[str, ...] = HOSTS):
         require(os.geteuid() == 0, "the test hosts need root")
         require(shutil.which("ip"), "the test hosts need `ip`, from iproute2")
+        self.hosts = hosts
         self._directory = directory
         self._holders: dict[str, subprocess.Popen] = {}
 
@@ -50,21 +54,47 @@ class Network:
     def restore(self, host: str = "hostb") -> None:
         self._shell("switch", f"ip link set dev {host} master switch")
 
+    def throttle(self, host: str, rate: str) -> None:
+        """Of what the host sends, as in "1mbit"."""
+        self._shell(host, f"tc qdisc add dev eth0 root tbf rate {rate} burst 32kb latency 400ms")
+
+    def crash(self, host: str) -> None:
+        """As a power cut does. The others then ask for it by ARP, and get no answer."""
+        self.cut(host)
+        for other in set(self.hosts) - {host}:
+            self._shell(other, f"ip neighbour flush to {ADDRESSES[host]} nud all")
+        while doomed := self.processes(host):
+            for number in signal.SIGSTOP, signal.SIGKILL:  # So that none sees another die.
+                for pid in doomed:
+                    with contextlib.suppress(ProcessLookupError):
+                        os.kill(pid, number)
+
+    def processes(self, host: str) -> list[int]:
+        """All on that host. Only what a test has started can be in its namespace."""
+        holder, found = self._holders[host].pid, []
+        for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+            with contextlib.suppress(OSError):
+                if pid != holder and os.path.samefile(
+                    f"/proc/{pid}/ns/net", f"/proc/{holder}/ns/net"
+                ):
+                    found.append(pid)
+        return found
+
     def drop_fragments(self) -> None:
         """As some firewalls and cloud networks do. The hosts get no memory to reassemble any."""
-        for host in HOSTS:
+        for host in self.hosts:
             self._shell(host, "echo 0 >/proc/sys/net/ipv4/ipfrag_low_thresh")
             self._shell(host, "echo 0 >/proc/sys/net/ipv4/ipfrag_high_thresh")
 
     def fragments_dropped(self) -> int:
         total = 0
-        for host in HOSTS:
+        for host in self.hosts:
             counters = Path(f"/proc/{self._holders[host].pid}/net/snmp").read_text().splitlines()
             total += int(dict(zip(*map(str.split, counters[:2]), strict=True))["ReasmFails"])
         return total
 
     def _build(self) -> None:
-        for name in ("switch", *HOSTS):
+        for name in ("switch", *self.hosts):
             # `cat` ends when its pipe closes, even if pytest is killed.
             holder = self._holders[name] = subprocess.Popen(
                 ["unshare", "--net", "--uts", "--mount", "sh", "-c", "echo ready; exec cat"],
@@ -74,10 +104,10 @@ class Network:
             require(holder.stdout.readline(), "this machine does not allow new namespaces")
         names = self._directory / "etc-hosts"
         names.write_text(
-            "127.0.0.1 localhost\n" + "".join(f"{ip} {host}\n" for host, ip in ADDRESSES.items())
+            "127.0.0.1 localhost\n" + "".join(f"{ADDRESSES[host]} {host}\n" for host in self.hosts)
         )
         self._shell("switch", "ip link add name switch up type bridge")
-        for host, other in (HOSTS, HOSTS[::-1]):
+        for host in self.hosts:
             cable = f"type veth peer name eth0 netns {self._holders[host].pid}"
             self._shell("switch", f"ip link add name {host} up master switch {cable}")
             self._shell(
@@ -90,10 +120,12 @@ class Network:
                 ip address add {ADDRESSES[host]}/24 dev eth0
                 ip link set dev lo up
                 ip link set dev eth0 address {_MACS[host]} up
-                # Without ARP, a cut link gives no "no route to host" and heals at once.
-                ip neighbour add {ADDRESSES[other]} lladdr {_MACS[other]} dev eth0
                 """,
             )
+            # Without ARP, a cut link gives no "no route to host" and heals at once.
+            others = [other for other in self.hosts if other != host]
+            lines = [f"ip neighbour add {ADDRESSES[o]} lladdr {_MACS[o]} dev eth0" for o in others]
+            self._shell(host, "\n".join(lines))
 
     def _shell(self, host: str, script: str) -> None:
         subprocess.run([*self.enter(host), "sh", "-ec", script], check=True, timeout=30)

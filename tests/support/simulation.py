@@ -122,7 +122,9 @@ class Simulation:
                 self.commands[pe].append(command)
         for outcome in out.for_callers:
             if isinstance(outcome, m.Deliver) and outcome.wants_receipt:
-                holders = set().union(*(self._holders.pop((outcome.job, i)) for i in outcome.indices))
+                holders = set().union(
+                    *(self._holders.pop((outcome.job, i)) for i in outcome.indices)
+                )
                 self.deliveries.append((outcome, holders))
                 continue
             if isinstance(outcome, m.Deliver):
