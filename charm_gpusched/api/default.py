@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import signal
 import sys
 import threading
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from .client import Client
 
 _provider: Callable[[], Client] | None = None
+_provided_in = 0
 _choosing = threading.Lock()
 
 latest: Client | None = None
@@ -24,13 +26,15 @@ latest: Client | None = None
 
 def provide(provider: Callable[[], Client]) -> None:
     """The plugin calls this in each PE."""
-    global _provider
-    _provider = provider
+    global _provider, _provided_in
+    _provider, _provided_in = provider, os.getpid()
 
 
 def client() -> Client:
     global latest
     if _provider is not None:
+        if os.getpid() != _provided_in:
+            raise ConfigError("A forked child cannot use the pool. Call it from the parent.")
         if latest is None:
             with _choosing:
                 latest = latest or _debugging_client() or _provider()

@@ -82,7 +82,6 @@ class _Plugin:
         self._must_unfreeze = must_unfreeze
         self._client: Client | None = None
         self._connecting = threading.Lock()
-        self._pid = os.getpid()
         default.provide(self._get_client)
         stock_pool.extend_waits(pe)
         self._hook_creation()
@@ -91,8 +90,6 @@ class _Plugin:
         charm.handleGeneralError = self._report_uncaught
 
     def _get_client(self) -> Client:
-        if os.getpid() != self._pid:
-            raise ConfigError("A forked child cannot use the pool. Call it from the parent.")
         if self._client is None:
             if charm.options.profiling:
                 raise ConfigError(

@@ -20,7 +20,7 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 from ..core.messages import Cause, Failure
-from . import environment, failures, protocol, reaper, rerun, script
+from . import environment, failures, protocol, reaper, rerun, script, spawning
 from .blobs import file_holding, write_all
 from .context import Context
 from .execution import Executor
@@ -84,6 +84,7 @@ class Child:
         else:
             sys.modules["__main__"] = ModuleType("__main__")  # Without the names that started us.
             vars(sys.modules["__main__"])["__builtins__"] = builtins
+            spawning.pass_globals_on(self._executor.parcels_of_globals)
         self._serve()
 
     def _serve(self) -> NoReturn:

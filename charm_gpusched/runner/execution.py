@@ -118,9 +118,18 @@ class Executor:
             self.mirror.follow(parcel.snapshot, functools.partial(self._open_global, parcel))
             self._follow_item()
 
+    def add_globals(self, parcel: Parcel) -> None:
+        if self.mirror and parcel.snapshot:
+            self.mirror.add(parcel.snapshot, functools.partial(self._open_global, parcel))
+
+    def parcels_of_globals(self) -> list[Parcel]:
+        """What `add_globals` needs to give another process the current task's."""
+        payloads = self._job_payload, self._item_payload
+        return [each._replace(body=b"") for each in payloads if isinstance(each, Parcel)]
+
     def _follow_item(self) -> None:
-        if self.mirror and (item := self._item_payload) and item.snapshot:
-            self.mirror.add(item.snapshot, functools.partial(self._open_global, item))
+        if self._item_payload:
+            self.add_globals(self._item_payload)
 
     def forget(self, blob: BlobId) -> None:
         if self.mirror:

@@ -79,7 +79,7 @@ def test_a_stopped_run_says_last_what_was_done(local):
     body = """
         pool.map(abs, range(3))
         pool.apply_async(hold, ["a"])
-        until(lambda: connect().status()["running"], charm.sleep)
+        until(lambda: "hold" in str(connect().status()["running"]), charm.sleep)
         show("held")
         charm.sleep(600)
     """

@@ -375,5 +375,7 @@ def forget_gpu_bytes(patch):
 )
 def test_it_finds_a_broken_core(monkeypatch, fault, words):
     fault(monkeypatch.setattr)
+    # It stops at the first find. When that comes depends on which modules Hypothesis has seen.
+    until_found = settings(SETTINGS, phases=[Phase.generate], max_examples=5000)
     with pytest.raises(AssertionError, match=words):
-        run_state_machine_as_test(Pool, settings=settings(SETTINGS, phases=[Phase.generate]))
+        run_state_machine_as_test(Pool, settings=until_found)
