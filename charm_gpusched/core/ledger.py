@@ -21,6 +21,7 @@ class RetryHints:
     card_size: int = 0
     free_bytes: int = 0
     fresh_runner: bool = False
+    unbatched: bool = False
     left_out: frozenset[str] = frozenset()
     """Hosts on which the job's setup keeps failing."""
 
@@ -57,6 +58,7 @@ class Lack(Enum):
     ROOM = "room for another runner on the host"
     SETUP = "a host that is not left out"
     WORKERS = "a worker PE"
+    ANSWER = "an answer from a host that has fallen silent"
 
 
 @dataclass(eq=False)
@@ -72,6 +74,8 @@ class HostAccount:
     host: Host
     health: HostHealth
     cards: list[CardAccount]
+    workers: list[int]
+    """Those that are not lost."""
     free_cpu_units: int
     free_bytes: int
     core_load: dict[int, int] = field(default_factory=dict)
@@ -103,6 +107,7 @@ class Ledger:
                 host,
                 hosts[host.name] if hosts else HostHealth(),
                 [self.cards[device.id] for device in host.devices],
+                list(host.worker_pes),
                 units(host.cpus),
                 host.memory,
                 dict.fromkeys(host.cores, 0),
@@ -126,8 +131,10 @@ class Ledger:
     ) -> Grant | Lack:
         """The grant that this host could give now, or what it lacks. Nothing is booked."""
         host = account.host
-        if not host.worker_pes:
+        if not account.workers:
             return Lack.WORKERS
+        if account.health.is_silent:
+            return Lack.ANSWER
         if host.name in hints.left_out:
             return Lack.SETUP
         cards = self._choose_cards(account, bundle, hints, preferred)
@@ -209,7 +216,7 @@ class Ledger:
 
     def _takes(self, card: CardAccount, bundle: Resources, hints: RetryHints) -> bool:
         health = card.health
-        if card.free_share <= 0 or health.is_quarantined or card.device.id in hints.avoid:
+        if card.free_share <= 0 or health.is_broken or card.device.id in hints.avoid:
             return False
         if card.device.gpu is None and bundle.needs_real_gpu:
             return False
@@ -239,6 +246,10 @@ class Ledgers(NamedTuple):
         gpus = health.gpus
         now = Ledger(cluster, gpus, health.hosts)
         return cls(now, Ledger(cluster, gpus), Ledger(cluster, gpus, at_best=True))
+
+    def remove_workers(self, host: str, pes: set[int]) -> None:
+        for account in (ledger.hosts[host] for ledger in self):
+            account.workers = [pe for pe in account.workers if pe not in pes]
 
 
 def _share(card: CardAccount, bundle: Resources, hints: RetryHints) -> int:
