@@ -1,82 +1,192 @@
-"""Everything goes wrong at random, on two hosts. `make chaos` runs it at full length."""
+"""Everything goes wrong at random, on five hosts. `make chaos` runs it at full length."""
 
 import contextlib
 import os
 import random
+import re
+import signal
 import time
+from collections import Counter
 
 import psutil
+import pytest
 
-from support.apps import app, shown
+from support.apps import shown, start_in
 
-TASKS = int(os.environ.get("CHAOS_TASKS", 1500))
-KILLS = int(os.environ.get("CHAOS_KILLS", 2))
+TASKS = int(os.environ.get("CHAOS_TASKS", 3000))
+KILLS = int(os.environ.get("CHAOS_KILLS", 1))
 SEED = int(os.environ.get("CHAOS_SEED", 1))
 
-TOP = """
-    import random
-    SEED, TASKS = map(int, sys.argv[1:3])
+TOP = f"""
+    import fcntl, random
+    configure(host_timeout=4)
+
+    def right_value(number):
+        return random.Random(number).randbytes(8 if number % 50 else 200_000)
 
     def task(number):
-        fate = random.Random(f"{SEED} {number} {context().attempt}").random()
-        if fate < 0.002:
-            os.abort()
-        if fate < 0.003:
-            time.sleep(600)
-        if fate < 0.005:
-            raise RuntimeError("CUDA out of memory. Tried to allocate 1 GiB")
-        time.sleep(fate / 100)
-        return number, number**2
+        fate = random.Random(f"{SEED} {{number}} {{context().attempt}}").random()
+        with open("locks", "a") as locks:
+            try:
+                fcntl.lockf(locks, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, number)
+            except OSError:
+                Path("twice-at-once").touch()
+            if fate < 0.002:
+                os.abort()
+            if fate < 0.003:
+                time.sleep(600)
+            if fate < 0.005:
+                raise RuntimeError("CUDA out of memory. Tried to allocate 1 GiB")
+            time.sleep(fate * {max(0.01, 150 / TASKS)})
+        return number, right_value(number)
 """
-BODY = """
-    options = {"timeout": 1, "retry_on": TaskTimeoutError, "retries": 20, "checkpoint": "saved"}
-    results = []
-    for result in pool.imap_unordered(task, range(TASKS), **options):
-        results.append(result)
-        if len(results) % 10 == 0:
-            print("delivered", len(results))
-    show([sorted(results), pool.status()["tasks"]])
+BODY = f"""
+    options = dict(timeout=1, retry_on=TaskTimeoutError, retries=20, checkpoint="saved")
+    seen = set()
+    for number, value in pool.imap_unordered(task, range({TASKS}), **options):
+        assert number not in seen and value == right_value(number)
+        seen.add(number)
+        if len(seen) % 10 == 0:
+            print("delivered", len(seen))
+    counts = pool.status()["tasks"]
+    until(Path("release").exists, timeout=200)
+    show([seen == set(range({TASKS})), counts, pool.map(abs, [-1, -2])])
 """
 
 
-def delivered(program):
-    return 10 * program.output.count("delivered ")
+class Chaos:
+    """One run's faults. Each is a generator, which yields for as long as it has to wait."""
+
+    def __init__(self, machines, program, chance, done):
+        self._machines, self._network = machines, machines.network
+        self._program, self._chance, self._done = program, chance, done
+
+    @property
+    def delivered(self):
+        return 10 * self._program.output.count("delivered ")
+
+    def steps(self, names):
+        """Two at a time. More could put one task on three lost workers, which rightly fails it."""
+        hosts = self._chance.sample(self._machines.hosts[1:], 4)
+        names = self._chance.sample(names, len(names))
+        faults = [getattr(self, name)(host) for name, host in zip(names, hosts, strict=False)]
+        for pair in faults[:2], faults[2:]:
+            yield from self._progress(self._chance.randrange(100, 300))
+            yield from self.cut_briefly(self._chance.choice(hosts[2:]))
+            while pair := [fault for fault in pair if next(fault, "over") != "over"]:
+                yield
+
+    def crash(self, host):
+        self._network.crash(host)
+        yield from self._loss(host, "crashed hosts")
+
+    def cut(self, host):
+        self._network.cut(host)
+        yield from self._loss(host, "cut links")
+
+    def cut_and_mend(self, host):
+        yield from self.cut(host)
+        self._network.restore(host)
+
+    def cut_briefly(self, host):
+        self._network.cut(host)
+        mend_at = time.monotonic() + self._chance.uniform(0, 2)
+        while time.monotonic() < mend_at:
+            yield
+        self._network.restore(host)
+        self._done["short outages"] += 1
+
+    def kill_pe(self, host):
+        yield from self._signal_pe(host, signal.SIGKILL)
+        yield from self._loss(host, "killed PEs")
+
+    def stop_pe(self, host):
+        yield from self._signal_pe(host, signal.SIGSTOP)
+        yield from self._loss(host, "stopped PEs")
+
+    def kill_runner(self):
+        with contextlib.suppress(psutil.Error, IndexError):
+            reapers = [p for p in self._machines.processes() if p.name().startswith("reaper-")]
+            self._chance.choice(reapers).children()[0].kill()
+            self._done["killed runners"] += 1
+
+    def kill_job(self):
+        self._pes("hosta")[0].kill()
+        self._done["killed jobs"] += 1
+
+    def _signal_pe(self, host, number):
+        while not (pes := self._pes(host)) and f"Host {host} is lost" not in self._program.output:
+            yield
+        if pes:
+            self._chance.choice(pes).send_signal(number)
+
+    def _pes(self, host):
+        """The agent first, which has a watchdog where a worker has reapers."""
+        found = []
+        for pid in self._network.processes(host):
+            with contextlib.suppress(psutil.Error):
+                process = psutil.Process(pid)
+                children = [" ".join(child.cmdline()) for child in process.children()]
+                if any("chares.watchdog" in child for child in children):
+                    found.insert(0, process)
+                elif any(child.name() == f"reaper-{pid}" for child in process.children()):
+                    found.append(process)
+        return found
+
+    def _loss(self, host, kind):
+        while not re.search(f"{host} (is|are) lost", self._program.output):
+            yield
+        self._done[kind] += 1
+
+    def _progress(self, results):
+        goal = min(self.delivered + results, TASKS)
+        while self.delivered < goal:
+            yield
 
 
-def kill_one(machines, chance, is_victim):
-    with contextlib.suppress(psutil.Error, IndexError):
-        chance.choice([p for p in machines.processes() if is_victim(p.cmdline())]).kill()
-
-
-def test_every_result_is_right_and_delivered_once(two_hosts):
-    two_hosts.driver.set(2)
-    chance = random.Random(SEED)
-    kill_points = sorted(chance.sample(range(TASKS // 10, TASKS * 7 // 10), KILLS))
-    deadline = time.monotonic() + 120 + TASKS / 10
+@pytest.mark.parametrize(
+    ("form", "faults"),
+    [
+        ("Charm4py", ["crash", "cut_and_mend", "kill_pe", "stop_pe"]),
+        ("plain", ["crash", "cut_and_mend", "kill_pe", "stop_pe"]),
+        ("charmrun", ["crash", "cut", "stop_pe"]),  # It ends the job when it hears of a death.
+    ],
+)
+def test_every_result_is_right_and_delivered_once(five_hosts, form, faults):
+    five_hosts.driver.set(2)
+    chance, done = random.Random(f"{SEED} {form}"), Counter()
+    share = TASKS * 6 // 10 // KILLS
+    kill_points = [n * share + chance.randrange(share // 3, share) for n in range(KILLS)]
+    deadline = time.monotonic() + 200 + TASKS / 20
     before_last_kill = 0
     for kill_at in [*kill_points, None]:
-        program = two_hosts.start(app(BODY, TOP), 6, args=[SEED, TASKS])
-        next_runner_kill = 0
+        program = start_in(form, five_hosts, BODY, TOP)
+        chaos = Chaos(five_hosts, program, chance, done)
+        restored, steps, next_runner_kill = before_last_kill, None, 0
         while program.returncode is None:
             assert time.monotonic() < deadline, program.output[-3000:]
-            count = delivered(program)
+            count = chaos.delivered
             if kill_at is not None and count >= kill_at:
-                before_last_kill = count
-                kill_one(two_hosts, chance, lambda command: "app.py" in command[:3])
-                program.wait()
-            elif count > next_runner_kill:
-                next_runner_kill = count + chance.randrange(300)
-                kill_one(
-                    two_hosts,
-                    chance,
-                    lambda command: command[1:2] == ["-c"] and "runner" in command[2],
-                )
+                before_last_kill, kill_at = count, None
+                chaos.kill_job()
+                assert program.wait().returncode
+                break
+            if count > restored:
+                steps = steps or chaos.steps(faults)
+                if next(steps, "over") == "over" and kill_at is None:
+                    (five_hosts.directory / "release").touch()
+                if count > next_runner_kill:
+                    next_runner_kill = count + chance.randrange(600)
+                    chaos.kill_runner()
             time.sleep(0.02)
-        two_hosts.wait_until_no_process_is_left()
+        assert kill_at is None, program.output[-3000:]
+        five_hosts.wait_until_no_process_is_left(30)
+        for host in five_hosts.hosts:
+            five_hosts.network.restore(host)
     assert program.returncode == 0, program.output[-3000:]
-    ((results, counts),) = shown(program)
-    assert results == [[number, number**2] for number in range(TASKS)]
-    assert (
-        counts["restored"] >= before_last_kill > 0 and counts["done"] + counts["restored"] == TASKS
-    )
-    print(f"{TASKS} tasks, {KILLS} kills of the job; its last run: {counts}")
+    ((has_all, counts, last_call),) = shown(program)
+    assert has_all and last_call == [1, 2]
+    assert not (five_hosts.directory / "twice-at-once").exists()
+    assert counts["restored"] >= before_last_kill > 0
+    assert counts["done"] + counts["restored"] == TASKS
+    print(f"\n{form}: {TASKS} tasks through {dict(done)}; the last run: {counts}")

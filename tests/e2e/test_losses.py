@@ -8,7 +8,9 @@ import textwrap
 import psutil
 import pytest
 
-from support.apps import app, script, shown, started
+from support import daemons
+from support.apps import app, shown, start_in, started
+from support.batch_jobs import Job
 from support.conditions import wait_until
 
 QUICK = "configure(host_timeout=3)\n"
@@ -16,14 +18,7 @@ FORMS = pytest.mark.parametrize("form", ["Charm4py", "plain"])
 
 
 def launch(machines, form, body, top=""):
-    if form == "plain":
-        return machines.start_plain(script(body, QUICK + textwrap.dedent(top)))
-    if form == "charmrun":
-        pes = sum(len(machines.driver.gpus(host)) + 1 for host in machines.hosts)
-        return machines.start(app(body, QUICK + textwrap.dedent(top)), pes)
-    machines.write("app.py", app(body, QUICK + textwrap.dedent(top)))
-    where = ["--nodelist", machines.nodelist] if machines.hosts[1:] else []
-    return machines.spawn("charm-gpusched", "run", *where, "app.py")
+    return start_in(form, machines, body, QUICK + textwrap.dedent(top))
 
 
 def wait_for_tasks(machines, count):
@@ -269,7 +264,8 @@ OWN_CHARE = """
         ("", "charm.thisProxy[2].myPe(ret=True).get()", False),
         (
             "charm.thisProxy.updateGlobals({'A': 1}, awaitable=True).get(); charm.waitQD(); "
-            "own = Chare(Own, onPE=1); own.where(ret=True).get()",
+            "own = Chare(Own, onPE=1); own.where(ret=True).get(); "
+            "charm.sleep(4)  # What was broadcast just before a loss may not have arrived.",
             "assert own.where(ret=True).get() == 1; charm.sleep(0.01)",
             True,
         ),
@@ -321,3 +317,33 @@ def test_what_charm_resends_to_a_crashed_host_stays_out_of_the_send_buffer(two_h
         return "FAILED" in two_hosts.spawn("ip", "neighbour", "show", "10.77.0.2").wait().output
 
     wait_until(lambda: all(has_stopped_asking() for _ in range(10)))
+
+
+def test_a_slurm_job_outlives_two_of_five_hosts_and_one_more_worker(five_hosts, tmp_path):
+    five_hosts.driver.set(daemons.GPUS_PER_NODE)
+    body = """
+        long = pool.apply_async(hold, ["long"], resources=Resources(device="hostb:0"), retries=0)
+        results = pool.map(hold, range(60), retries=0)
+        Path("release").touch()
+        show([results, long.get(), pool.size])
+    """
+    five_hosts.write("app.py", app(body, "configure(host_timeout=8)"))
+    (tmp_path / "slurm").mkdir()
+    with daemons.slurm(five_hosts.network, tmp_path / "slurm") as configuration:
+        five_hosts.environment["SLURM_CONF"] = str(configuration)
+        five_hosts.write("job.sh", five_hosts.cli("jobscript", "app.py").output)
+        job = Job(five_hosts, "--nodes=5", "--gres=gpu:2", "job.sh")
+        wait_for_tasks(five_hosts, 10)
+        worker_on(five_hosts, "hostc").kill()
+        for host in "hostd", "hoste":
+            five_hosts.network.crash(host)
+            down = f"NodeName={host}", "State=DOWN", "Reason=crashed"
+            five_hosts.spawn("scontrol", "update", *down).wait(check=True)  # As SlurmdTimeout does.
+        job.wait_for_log(" is lost", 3)
+        for number in range(60):
+            (five_hosts.directory / f"release.{number}").touch()
+        job.wait(0)
+        assert f"SHOWN {json.dumps([list(range(60)), 'long', 5])}" in job.log
+        assert list(started(five_hosts, "long.*")) == ["long.0.hostb"]
+        assert len(started(five_hosts)) == 61 + 5
+        five_hosts.wait_until_no_process_is_left()

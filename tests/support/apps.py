@@ -57,3 +57,15 @@ def script(body, top=""):
     helpers = _FRAME.partition("{top}")[0].replace("{{", "{").replace("}}", "}")
     helpers = helpers.replace("from charm4py import Chare, Group, charm, coro\n", "")
     return helpers + textwrap.dedent(top) + "\n" + textwrap.dedent(body)
+
+
+def start_in(form, machines, body, top=""):
+    """`form` is "plain" or "Charm4py", both under `run`, or "charmrun" for that alone."""
+    if form == "plain":
+        return machines.start_plain(script(body, top))
+    if form == "charmrun":
+        pes = sum(len(machines.driver.gpus(host)) + 1 for host in machines.hosts)
+        return machines.start(app(body, top), pes)
+    machines.write("app.py", app(body, top))
+    where = ["--nodelist", machines.nodelist] if machines.hosts[1:] else []
+    return machines.spawn("charm-gpusched", "run", *where, "app.py")
