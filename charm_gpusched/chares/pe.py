@@ -133,4 +133,6 @@ class Pe:
             self._worker = Worker(*parts, bind, self.script, self.transport.address, self.write)
             for (module, name), value in list(self._globals.items()):
                 self._worker.update_global(module, name, value)
-        self.router.send(SCHEDULER_PE, Bound())
+            self._worker.report(Bound())
+        else:
+            self.router.send(SCHEDULER_PE, Bound())

@@ -252,7 +252,7 @@ class Storage:
 
     def _on_located(self, answer: Located) -> None:
         copy = answer.copy
-        if copy and self._has_spare_files:
+        if copy and self._has_file_for(copy.size):
             # The same memory under a descriptor of our own, which no loss of the agent can take.
             with contextlib.suppress(OSError):
                 copy = self._register(copy.id, copy.open())

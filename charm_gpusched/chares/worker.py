@@ -1,11 +1,13 @@
 """A worker PE: supervises the runners that the scheduler puts here, and watches its GPU."""
 
 import errno
+import math
 import os
 import socket
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import get_args
 
 from charm4py import charm
@@ -24,13 +26,13 @@ from ..runner.handle import RunnerHandle
 from ..runner.loop import Loop
 from ..runner.script import Script
 from ..runner.serialize import Parcel, Payload, pack, parts_of
+from .gpu_monitor import GpuMonitor
 from .inline import InlineRunner, PeMirror
-from .messages import JOBS_PER_PE, Bind
+from .messages import JOBS_PER_PE, Bind, Bound
 from .router import SCHEDULER_PE, Router
 from .runtime import Runtime
 from .storage import Local, Storage
 
-_READING_SECONDS = 0.4
 _NO_ROOM = errno.EMFILE, errno.ENFILE, errno.EAGAIN, errno.ENOMEM
 
 
@@ -49,13 +51,13 @@ class Worker:
         self.loop, self.pe, self.pes, self.script = loop, router.pe, charm.numPes(), script
         self.clock = RunningClock(loop)
         self.label_output = bind.settings.label_output
+        self.host_timeout = timeout = bind.settings.host_timeout
         self.address = address or socket.gethostname()
         self.write = write
         self._router = router
         self._runtime = runtime
         self._storage = storage
         self._device = device = next((d for d in bind.host.devices if d.pe == self.pe), None)
-        self._pids = bind.pids
         self._runners: dict[int, RunnerHandle | InlineRunner] = {}
         self._initialised: dict[str, Executor] = {}
         """By setup, for the tasks that run in this PE itself."""
@@ -63,28 +65,32 @@ class Worker:
         self._mirror = PeMirror(self)
         self._locks = _Locks()
         self._shared_in_runners: set[BlobId] = set()
-        self._last_reading = 0.0
+        self._monitor: GpuMonitor | None = None
         storage.observe_frees(self._on_freed)
         router.on(dict.fromkeys(get_args(m.RunnerCommand), self._on_command))
         if device and (gpu := device.gpu):
             os.environ.update(environment.binding((device.cuda_names[gpu.uuid],)))
-            self.loop.every(_READING_SECONDS, self._observe_gpu)
-            self._observe_gpu()
+            read = partial(usage.read_gpu, gpu, bind.pids)
+            why = f"the GPU driver has not answered for {timeout:g} s (host_timeout)"
+            on_stuck = partial(self.give_up, why)
+            self._monitor = GpuMonitor(loop, device.id, read, self._send, timeout, on_stuck)
         elif bind.host.devices and bind.host.devices[0].gpu:
             os.environ.update(environment.binding(()))  # A spare PE keeps off the others' GPUs.
 
     def report(self, event: object) -> None:
-        if isinstance(event, m.Failed | m.Exited):
-            # The scheduler judges a failure by the state of the GPU at that moment.
-            routine = isinstance(event, m.Failed) and event.failure.cause is m.Cause.ERROR
-            if not routine or time.monotonic() - self._last_reading > 0.01:
-                self._observe_gpu()
         if isinstance(event, m.Exited | m.NoRoom):
             self._runners.pop(event.runner, None)
             self._locks.release(event.runner)
             if not any(isinstance(runner, InlineRunner) for runner in self._runners.values()):
                 self._initialised.clear()
-        self._router.send(SCHEDULER_PE, event)
+        if self._monitor:
+            self._monitor.after_reading(partial(self._send, event), *_wait_for_reading(event))
+        else:
+            self._send(event)
+
+    def give_up(self, reason: str) -> None:
+        """Have this PE ended, and its tasks run elsewhere."""
+        self._send(m.Lost([self.pe], reason))
 
     def tell_caller(self, job: int, content: object) -> None:
         self._router.send(job // JOBS_PER_PE, FromTask(job, content))
@@ -144,7 +150,7 @@ class Worker:
             # Another run was quicker. The reading that follows the exit keeps tasks away.
             self.report(m.Exited(runner))
             for device in spec.place.devices:
-                self._router.send(SCHEDULER_PE, m.GpuObserved(device, GpuReading(other_run=True)))
+                self.report(m.GpuObserved(device, GpuReading(other_run=True)))
         except (OSError, GpuSchedError) as error:
             failure = failures.from_exception(error, m.Cause.SETUP, "no runner could be started: ")
             if isinstance(error, OSError) and error.errno in _NO_ROOM:
@@ -174,11 +180,19 @@ class Worker:
         for runner in self._runners.values():
             runner.tell(order)
 
-    def _observe_gpu(self) -> None:
-        if self._device and self._device.gpu:
-            self._last_reading = time.monotonic()
-            reading = usage.read_gpu(self._device.gpu, self._pids)
-            self._router.send(SCHEDULER_PE, m.GpuObserved(self._device.id, reading))
+    def _send(self, event: object) -> None:
+        self._router.send(SCHEDULER_PE, event)
+
+
+def _wait_for_reading(event: object) -> tuple[float, float]:
+    """How long an event may wait for a reading of the GPU, and how old that may be."""
+    if isinstance(event, Bound):
+        return math.inf, 0  # Or the first task could start on a GPU that is somebody else's.
+    if not isinstance(event, m.Failed | m.Exited) or event.failure is None:
+        return 0, 0
+    # The scheduler judges a failure by the state of the GPU at that moment.
+    is_routine = isinstance(event, m.Failed) and not event.failure.cause.spoils_runner
+    return (0.2, 0.01) if is_routine else (2, 0)
 
 
 class _Locks:

@@ -97,6 +97,7 @@ def check_program_exists(argv: Sequence[str]) -> None:
 def _run(args: argparse.Namespace) -> int:
     from ..launch.form import is_plain
     from ..launch.layout import lay_out
+    from ..launch.processes import around_ctrl_z
     from ..launch.supervisor import Supervisor
     from ..store.runs import new_run_id
     from . import screen
@@ -116,7 +117,7 @@ def _run(args: argparse.Namespace) -> int:
         variables = {"_CHARM_GPUSCHED_RUN_ID": run_id}
         # The bar reads what PE 0 writes, which over ssh may be on another file system.
         if screen.is_terminal() and fleet.routes[0].node is None:
-            with screen.LiveBars(settings.state_dir, run_id) as bars:
+            with screen.LiveBars(settings.state_dir, run_id) as bars, around_ctrl_z(bars.hidden):
                 variables["_CHARM_GPUSCHED_LIVE_BAR"] = "1"
                 return Supervisor(fleet, layout, argv, bars).run(variables)
         return Supervisor(fleet, layout, argv, screen.Streams()).run(variables)

@@ -1,8 +1,10 @@
 """Where a running program's output goes: straight through, or above live progress bars."""
 
+import contextlib
 import os
 import select
 import threading
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -47,7 +49,7 @@ class LiveBars(Streams):
         self._run = state_dir, run_id
         self._console = Console()
         self._live: Live | None = None
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._over = threading.Event()
         self._painter = threading.Thread(target=self._paint, daemon=True)
         self._in_mid_line = False
@@ -60,6 +62,13 @@ class LiveBars(Streams):
     def __exit__(self, *_: object) -> None:
         self._over.set()
         self._painter.join()
+
+    @contextlib.contextmanager
+    def hidden(self) -> Iterator[None]:
+        """Leave the terminal as it was, with its cursor, to the shell."""
+        with self._lock:
+            self._hide()
+            yield
 
     def write(self, descriptor: int, data: bytes) -> None:
         from rich.segment import Segment, Segments

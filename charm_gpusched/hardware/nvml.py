@@ -1,7 +1,9 @@
 """The host's GPUs, through NVML. Nothing here initialises CUDA."""
 
 import functools
+import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +17,8 @@ _ERRORS = (pynvml.NVMLError, pynvml.NVMLLibraryMismatchError)
 _FATAL = (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED)
 _NVLINK_SCORE = 100
 _AFFINITY_WORDS = 32
+_LISTING_SECONDS = 150
+"""Without persistence mode, the driver can take several seconds for each card."""
 
 _handles: dict[str, Any] = {}
 
@@ -22,6 +26,22 @@ _handles: dict[str, Any] = {}
 @functools.cache
 def list_gpus() -> tuple[tuple[Gpu, ...], str | None]:
     """Every card, or its MIG slices; and what is wrong with the driver, if there is one."""
+    listing: Future[tuple[tuple[Gpu, ...], str | None]] = Future()
+
+    def ask() -> None:
+        try:
+            listing.set_result(_list_gpus())
+        except Exception as error:
+            listing.set_exception(error)
+
+    # Not an executor, whose threads are waited for at exit.
+    threading.Thread(target=ask, daemon=True).start()
+    if wait([listing], _LISTING_SECONDS).done:
+        return listing.result()
+    return (), f"NVML has not answered in {_LISTING_SECONDS} s"
+
+
+def _list_gpus() -> tuple[tuple[Gpu, ...], str | None]:
     try:
         pynvml.nvmlInit()
         count = pynvml.nvmlDeviceGetCount()

@@ -13,7 +13,7 @@ from typing import Any
 from ..core.errors import ConfigError
 from ..core.text import describe_exit, printable
 from . import charmrun, messages, processes
-from .messages import Hello, Left, Signal, Start
+from .messages import Hello, Left, Resume, Signal, Start, Suspend
 from .routes import Route
 
 _ANSWER_SECONDS = 180
@@ -146,12 +146,18 @@ class Fleet:
             "run there: a stuck file system or GPU driver does this."
         )
 
-    def send(self, order: Start | Signal) -> None:
+    def send(self, order: Start | Signal | Suspend | Resume) -> None:
         for link in self._links:
             node, local = link.route.node, order
             if node and isinstance(order, Start):
                 local = replace(order, argv=(node.path(order.argv[0]), *order.argv[1:]))
             link.write(messages.encode(local))
+
+    @contextlib.contextmanager
+    def suspended(self) -> Iterator[None]:
+        self.send(Suspend())
+        yield
+        self.send(Resume())
 
     def tolerate_losses(self) -> None:
         for link in self._links:

@@ -14,6 +14,8 @@ import sys
 import threading
 import time
 
+import psutil
+
 from ..core.caller import Caller
 from ..core.errors import GpuSchedError
 from ..hardware.slurm_environment import own_environment
@@ -22,11 +24,13 @@ from ..store.runs import new_run_id
 from . import processes, salloc
 from .fleet import Fleet
 from .layout import at_most, lay_out
+from .messages import Resume, Suspend
 from .request import LaunchRequest
 from .routes import Origin, choose_routes, scheduler_only
 from .supervisor import Supervisor
 
 _SERVE = "-m", "charm_gpusched.chares.serve"
+_POLL_SECONDS = 0.1
 _ORDERLY_EXIT_SECONDS = 1
 """After the caller's death, time for PE 0 to notice it too and close the run's record."""
 
@@ -87,15 +91,28 @@ def _run(request: LaunchRequest) -> int:
         variables = {"_CHARM_GPUSCHED_RUN_ID": new_run_id(), Caller.VARIABLE: caller.encode()}
         if request.caller_draws_bars:
             variables["_CHARM_GPUSCHED_LIVE_BAR"] = "1"
+        processes.in_background(lambda: _suspend_with(request.caller_pid, fleet.inbox))
         return Supervisor(fleet, layout, _SERVE, _Diagnostics()).run(variables)
 
 
 def _end_with(caller: int) -> None:
     """Not by a pipe, which the caller's forked children would keep open."""
     while os.getppid() == caller:
-        time.sleep(0.1)
+        time.sleep(_POLL_SECONDS)
     time.sleep(_ORDERLY_EXIT_SECONDS)
     signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+
+
+def _suspend_with(caller: int, inbox: processes.Inbox) -> None:
+    """Ctrl-Z reaches only the caller, whose signals are its own. So we look at its state."""
+    with contextlib.suppress(psutil.Error):
+        process, was_stopped = psutil.Process(caller), False
+        while True:
+            if (process.status() == psutil.STATUS_STOPPED) != was_stopped:
+                was_stopped = not was_stopped
+                inbox.put(Suspend() if was_stopped else Resume())
+            time.sleep(_POLL_SECONDS)
+    inbox.put(Resume())  # The caller has gone, and PE 0 is to close the run's record.
 
 
 def _tell(text: str) -> None:

@@ -43,6 +43,16 @@ class Signal:
 
 
 @dataclass(frozen=True)
+class Suspend:
+    """Stop every process of the run where it stands, as Ctrl-Z does to one program."""
+
+
+@dataclass(frozen=True)
+class Resume:
+    """Undo `Suspend`."""
+
+
+@dataclass(frozen=True)
 class Printed:
     """Output of PE 0 from before Charm++ took over its streams. Other PEs would repeat it."""
 

@@ -1,26 +1,34 @@
 """Child processes: reading them, and making sure that they end."""
 
+import contextlib
 import os
 import queue
+import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import IO
 
-from ..runner.reaper import adopt_orphans, die_with_parent, end_descendants, reap
+from ..core.liveness import RunningClock
+from ..runner.reaper import adopt_orphans, descendants, die_with_parent, end_descendants, reap
 
 __all__ = [
     "Inbox",
     "adopt_orphans",
+    "around_ctrl_z",
     "chunks",
     "die_with_parent",
     "end_descendants",
     "in_background",
     "pump",
     "reap",
+    "resume_descendants",
+    "suspend_descendants",
 ]
 
 _TICK_SECONDS = 0.2
+_MOST_ROUNDS = 10
 
 
 def in_background(work: Callable[[], object]) -> threading.Thread:
@@ -44,6 +52,46 @@ def pump(pipe: IO[bytes] | None, receive: Callable[[bytes], object]) -> threadin
     return in_background(read)
 
 
+@contextlib.contextmanager
+def around_ctrl_z(pause: Callable[[], AbstractContextManager[None]]) -> Iterator[None]:
+    """Meanwhile, this process enters `pause()` before Ctrl-Z stops it, and leaves it after `fg`."""
+    previous = signal.getsignal(signal.SIGTSTP)
+
+    def handle(*_: object) -> None:
+        with pause():
+            signal.signal(signal.SIGTSTP, previous)
+            signal.raise_signal(signal.SIGTSTP)
+            signal.signal(signal.SIGTSTP, handle)
+
+    if previous != signal.SIG_IGN:
+        signal.signal(signal.SIGTSTP, handle)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTSTP, previous)
+
+
+def suspend_descendants() -> None:
+    stopped: set[int] = set()
+    # Again and again, as one may have forked before its signal came.
+    for _ in range(_MOST_ROUNDS):
+        if not (running := [pid for pid in descendants() if pid not in stopped]):
+            break
+        _signal_all(running, signal.SIGSTOP)
+        stopped.update(running)
+
+
+def resume_descendants() -> None:
+    """Children first, so that nobody who watches a process sees it stopped."""
+    _signal_all(descendants()[::-1], signal.SIGCONT)
+
+
+def _signal_all(pids: list[int], number: int) -> None:
+    for pid in pids:
+        with contextlib.suppress(OSError):
+            os.kill(pid, number)
+
+
 class Inbox:
     """Events from threads and signal handlers, for the main thread."""
 
@@ -58,8 +106,8 @@ class Inbox:
 
         Those pauses also let Python run the handler of a signal that hit another thread.
         """
-        deadline = time.monotonic() + seconds
-        while time.monotonic() < deadline or not self._queue.empty():
+        clock = RunningClock(time.monotonic())
+        while clock.read(time.monotonic()) < seconds or not self._queue.empty():
             try:
                 yield self._queue.get(timeout=_TICK_SECONDS)
             except queue.Empty:

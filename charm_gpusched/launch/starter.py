@@ -17,7 +17,18 @@ from pathlib import Path
 from ..hardware import nvml
 from ..hardware.survey import survey
 from . import charmrun, messages, processes
-from .messages import GRACE_SECONDS, Connected, Ended, Hello, Left, Printed, Signal, Start
+from .messages import (
+    GRACE_SECONDS,
+    Connected,
+    Ended,
+    Hello,
+    Left,
+    Printed,
+    Resume,
+    Signal,
+    Start,
+    Suspend,
+)
 from .routes import OWN_VISIBLE_DEVICES
 
 # How long PEs get to end by themselves once charmrun has.
@@ -140,8 +151,15 @@ def _watch(pes: list[_Pe], inbox: processes.Inbox) -> None:
     """Returns when all PEs have ended, or should have."""
     living = list(pes)
     deadline = math.inf
-    announced = False
+    announced = is_suspended = False
     for event in inbox.events(math.inf):
+        must_end = event is _LAUNCHER_GONE or (isinstance(event, Signal) and event.fatal)
+        if isinstance(event, Suspend):
+            is_suspended = True
+            processes.suspend_descendants()
+        elif is_suspended and (must_end or isinstance(event, Resume)):
+            is_suspended = False
+            processes.resume_descendants()
         if isinstance(event, Signal):
             for pe in living:
                 pe.process.send_signal(event.number)

@@ -24,7 +24,7 @@ from ..store.runs import Status, read_status
 from . import charmrun, processes
 from .fleet import Closed, Fleet, interruption
 from .layout import Layout
-from .messages import GRACE_SECONDS, Connected, Ended, Printed, Signal, Start
+from .messages import GRACE_SECONDS, Connected, Ended, Printed, Resume, Signal, Start, Suspend
 from .relay import Announced, Relay
 from .routes import Route
 
@@ -86,7 +86,8 @@ class Supervisor:
             charmrun.check_contact(contact, self._layout.pes)
             self._relay = relay = Relay(contact, self._layout.total, self._fleet.inbox.put)
             self._fleet.send(Start(self._layout.pes, self._argv, relay.contact, self._environment))
-            self._watch(address=contact.split()[0])
+            with processes.around_ctrl_z(self._fleet.suspended):
+                self._watch(address=contact.split()[0])
         finally:
             process.kill()
             self._fleet.close(self._absent)
@@ -157,6 +158,8 @@ class Supervisor:
         match event:
             case Printed(descriptor, data):
                 self._show(descriptor, data)
+            case Suspend() | Resume():
+                self._fleet.send(event)
             case Connected(host):
                 self._unconnected.remove(host)
             case Signal(number, fatal=True):

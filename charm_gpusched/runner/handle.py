@@ -29,6 +29,8 @@ GRACE = 2.0
 """Seconds that an idle runner gets to exit by itself."""
 LEAST_SETUP_TIME = 600.0
 """With a `timeout`, start-up and the initializer get ten times that, and at least this."""
+_TIMEOUTS_TO_DIE = 5
+"""In units of `host_timeout`. A process with hundreds of GiB can take minutes to go."""
 _LONGEST_PAUSE = 0.01
 _PARTIAL_LINE_DELAY = 0.2
 MESSAGE_WINDOW = 256 << 10
@@ -47,10 +49,12 @@ class WorkerServices(Protocol):
     address: str
     script: Script | None
     label_output: bool
+    host_timeout: float
     write: Callable[[str, bool], None]
     """Shows a task's output. True is for standard error."""
 
     def report(self, event: object) -> None: ...
+    def give_up(self, reason: str) -> None: ...
     def tell_caller(self, job: int, content: object) -> None: ...
     def keep(self, content: int | Sequence[Buffer]) -> object: ...
     def localize(self, payloads: list[Payload], then: Callable[[list[Payload]], None]) -> None: ...
@@ -191,10 +195,29 @@ class RunnerHandle:
         self._is_ending = True
         self._is_muted = self._is_mpi  # mpiexec would complain of how its process ended.
         if kill:
-            self._process.kill()
+            self._kill()
         else:
             self._process.ask_to_exit()
             self._worker.loop.call_later(GRACE, lambda: self._stop(kill=True))
+
+    def _kill(self, dump_stack: bool = False) -> None:
+        self._is_ending = True
+        self._process.kill(dump_stack)
+        limit = _TIMEOUTS_TO_DIE * self._worker.host_timeout
+        deadline = self._now() + limit
+
+        def check() -> None:
+            if self._has_ended:
+                return
+            if self._now() < deadline:
+                self._worker.loop.call_later(1, check)
+            else:
+                self._worker.give_up(
+                    f"its runner has outlived SIGKILL by {format_duration(limit)}, so it is stuck "
+                    "in the GPU driver or a file system"
+                )
+
+        check()
 
     def _deadlines(self) -> tuple[float, float]:
         """When the tasks behind the running one go back, and when that one times out."""
@@ -224,8 +247,7 @@ class RunnerHandle:
             what = "its start-up and initializer" if self._is_loading else "it"
             message = f"{what} was killed after {spent} (timeout={self._timeout:g})"
             self._killed_for = self._sent[0][0], m.Failure(m.Cause.TIMEOUT, message)
-            self._is_ending = True
-            self._process.kill(dump_stack=True)
+            self._kill(dump_stack=True)
         self._set_alarm()
 
     def _on_readable(self) -> None:
@@ -304,8 +326,7 @@ class RunnerHandle:
             self._worker.report(m.Failed(self._id, self._sent.popleft()[0], failure, start, end))
         else:
             self._killed_for = None, pickle.loads(data)  # A rank could not even make its offer.
-            self._is_ending = True
-            self._process.kill()
+            self._kill()
 
     def _forward_output(self) -> None:
         for descriptor, output in self._outputs.items():

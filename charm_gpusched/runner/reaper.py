@@ -77,7 +77,7 @@ def end_descendants(
     start = time.monotonic()
     while reap(codes) and (waited := time.monotonic() - start) < give_up_after:
         if waited >= kill_after:
-            for pid in _descendants():
+            for pid in descendants():
                 with contextlib.suppress(OSError):
                     os.kill(pid, signal.SIGKILL)
         signal.sigtimedwait({signal.SIGCHLD}, 0.02)
@@ -93,7 +93,8 @@ def reap(codes: dict[int, int]) -> bool:
     return True
 
 
-def _descendants() -> list[int]:
+def descendants() -> list[int]:
+    """Parents come before their children."""
     children: dict[int, list[int]] = {}
     for name in filter(str.isdigit, os.listdir("/proc")):
         with contextlib.suppress(OSError, IndexError), open(f"/proc/{name}/stat", "rb") as stat:

@@ -1,14 +1,10 @@
 """The setting `debug` on a real terminal, in both forms."""
 
-import os
-import pty
-import select
-import subprocess
 import sys
 
 import pytest
 
-from support.conditions import wait_until
+from support.terminal import Terminal
 
 TASKS = """
 import os, time
@@ -43,38 +39,6 @@ FORMS = {
     "default pool": "work(pool)",
     "Charm4py": "from charm4py import charm\ncharm.start(lambda args: work(pool))",
 }
-
-
-class Terminal:
-    def __init__(self, machines, *command, **variables):
-        self._side, other_side = pty.openpty()
-        self.process = subprocess.Popen(
-            ["setsid", "--ctty", *command],
-            stdin=other_side,
-            stdout=other_side,
-            stderr=other_side,
-            cwd=machines.directory,
-            env=machines.environment | variables,
-        )
-        self._other_side = other_side  # Kept open, so that the last output stays readable.
-        self.screen, self._seen = "", 0
-
-    def expect(self, text):
-        def has_come():
-            while select.select([self._side], [], [], 0)[0]:
-                self.screen += os.read(self._side, 4096).decode()
-            return text in self.screen[self._seen :]
-
-        wait_until(has_come, explain=lambda: self.screen)
-        self._seen = self.screen.index(text, self._seen) + len(text)
-
-    def answer(self, prompt, keys):
-        self.expect(prompt)
-        os.write(self._side, keys.encode())
-
-    def close(self):
-        os.close(self._side)
-        os.close(self._other_side)
 
 
 @pytest.mark.parametrize("form", FORMS)

@@ -1,15 +1,12 @@
 """Ordinary extremes, in both forms. None costs more than its scope."""
 
 import contextlib
-import signal
 import sys
-import time
 
 import pytest
 
-from support.apps import app, script, shown, started
+from support.apps import app, script, shown
 from support.cases import PROGRAMS, Checks, names
-from support.conditions import wait_until
 from support.machines import Machines
 from support.plain_form import needs_charm4py
 
@@ -155,17 +152,3 @@ def test_a_deleted_checkpoint_is_named_in_the_plain_form(local):
     program = run(local, "plain", body, "import shutil")
     assert shown(program) == [list(range(5))]
     assert program.output.count("was deleted or moved while in use") == 1
-
-
-@both_forms
-def test_time_for_which_the_whole_run_is_stopped_does_not_count(local, form):
-    program = start(local, form, "show(pool.map(hold, 'ab', timeout=6))")
-    wait_until(lambda: len(started(local)) == 2)
-    processes = local.processes()
-    for process in processes:
-        process.send_signal(signal.SIGSTOP)
-    time.sleep(7)
-    for process in processes:
-        process.send_signal(signal.SIGCONT)
-    local.write("release", "")
-    assert shown(program.wait(check=True)) == [["a", "b"]]

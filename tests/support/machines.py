@@ -123,7 +123,7 @@ class Machines:
         """Start any command in the background, by default on the first host."""
         merged = {**self.environment, **(env or {})}
         program = Program(
-            [*self._enter(host or self.hosts[0]), "env", "-C", self.directory, *command],
+            [*self.enter(host or self.hosts[0]), "env", "-C", self.directory, *command],
             {name: str(value) for name, value in merged.items() if value is not None},
             self.root / f"output-{next(self._log_numbers)}.log",
         )
@@ -179,7 +179,7 @@ class Machines:
             program.process.wait(30)
         wait_until(kill_the_rest)
 
-    def _enter(self, host: str) -> list[str]:
+    def enter(self, host: str) -> list[str]:
         return []
 
     def _placement(self) -> list[object]:
@@ -218,10 +218,10 @@ class TwoHosts(Machines):
         merged = {**self.environment, **env}
         variables = [f"{name}={value}" for name, value in merged.items() if value is not None]
         for name in [host] if host else self.hosts:
-            login = shlex.join([*self._enter(name), "env", "-i", *variables, "sh", "-c"])
+            login = shlex.join([*self.enter(name), "env", "-i", *variables, "sh", "-c"])
             (self.root / f"login-{name}").write_text(f'exec {login} "$1"\n')
 
-    def _enter(self, host: str) -> list[str]:
+    def enter(self, host: str) -> list[str]:
         return self.network.enter(host)
 
     def _placement(self) -> list[object]:

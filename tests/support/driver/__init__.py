@@ -66,6 +66,8 @@ class FakeGpu:
     """The nearby cores, below 64. With none, the query is not supported."""
     error: int = 0
     """The answer to every call about this card, such as GPU_IS_LOST or NO_PERMISSION."""
+    delay: float = 0
+    """Seconds that each query about this card takes."""
     memory_error: int = 0
     processes_error: int = 0
     slices: Sequence[FakeSlice] = ()
@@ -107,6 +109,9 @@ class FakeDriver:
             if not (self.directory / library).exists():
                 (self.directory / library).symlink_to(self._libraries / library)
 
+    def has_delayed_a_query(self) -> bool:
+        return (self.directory / "delayed").exists()
+
     def gpus(self, host: str | None = None) -> list[FakeGpu]:
         """The GPUs of a host, by default the first, with their UUIDs."""
         return list(self._gpus[host or self._hosts[0]])
@@ -137,6 +142,7 @@ def _lines(gpu: FakeGpu) -> Iterator[tuple]:
     place = sum(1 << cpu for cpu in gpu.cpus), gpu.pci_switch, gpu.numa_node, gpu.nvlink_group
     yield "traits", *errors, gpu.utilization, gpu.compute_mode, *place, gpu.name
     yield "graphics", gpu.graphics, int(gpu.display_active)
+    yield "delay", int(1000 * gpu.delay)
     yield from _process_lines(gpu.processes)
     for piece in gpu.slices:
         instance = piece.gpu_instance, piece.compute_instance

@@ -1,4 +1,6 @@
 /* As much of libnvidia-ml.so.1 as the real pynvml needs to answer our questions. */
+#include <fcntl.h>
+#include <poll.h>
 #include <stdint.h>
 
 #include "state.h"
@@ -23,9 +25,19 @@ static int refresh(void) {
     return OK;
 }
 
+static int answer_for(const Device *d) {
+    if (d->delay) {
+        char path[4096];
+        snprintf(path, sizeof path, "%s/delayed", getenv("FAKE_GPU_DIRECTORY"));
+        close(open(path, O_CREAT | O_CLOEXEC, 0666));
+        while (poll(NULL, 0, d->delay)) {} /* No signal cuts it short. */
+    }
+    return d->traits.error;
+}
+
 static int find(Handle handle, Device **found) {
     for (int i = 0; i < state.device_count; i++)
-        if (handle_of(*found = &state.devices[i]) == handle) return (*found)->traits.error;
+        if (handle_of(*found = &state.devices[i]) == handle) return answer_for(*found);
     return INVALID_ARGUMENT;
 }
 

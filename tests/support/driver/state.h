@@ -5,6 +5,7 @@
  *   traits <error> <memory error> <processes error> <utilization> <compute mode> <cpu mask>
  *          <pci switch> <numa node> <nvlink group> <name>          (of the gpu above)
  *   graphics <memory> <display active>                             (of the gpu above)
+ *   delay <milliseconds>                                           (of the gpu above)
  *   process <pid> <memory, or -1 for unknown>                      (of the gpu or slice above)
  */
 #include <dirent.h>
@@ -29,7 +30,7 @@ typedef struct {
     int index; /* the card's number in this process; -1 if it is hidden */
     int slice_count, gpu_instance, compute_instance;
     long long total, reserved, used, graphics;
-    int display_active;
+    int display_active, delay;
     Traits traits;
     int process_count;
     struct { int pid; long long memory; } processes[MAX_PROCESSES];
@@ -105,6 +106,8 @@ static void load_state(void) {
         } else if (!strcmp(kind, "graphics")) {
             sscanf(rest, "%lld %d", &card->graphics, &card->display_active);
             card->used += card->graphics;
+        } else if (!strcmp(kind, "delay")) {
+            card->delay = atoi(rest);
         } else if (!strcmp(kind, "process")) {
             int pid;
             long long memory;

@@ -78,11 +78,14 @@ class Process:
 
 class Worker:
     pe, pes, address, script, label_output = 1, 2, "a", None, True
+    host_timeout = 60
 
     def __init__(self, monkeypatch):
         self.now, self.cpu_time, self.loop = 0.0, 0.0, Loop()
         self.events, self.downloads = [], deque()
         self.report = self.events.append
+        self.reasons_to_give_up = []
+        self.give_up = self.reasons_to_give_up.append
         monkeypatch.setattr(time, "monotonic", lambda: self.now)
         monkeypatch.setattr(handle, "RunnerProcess", Process)
         monkeypatch.setattr(time, "process_time", lambda: self.cpu_time)
@@ -186,6 +189,17 @@ def test_time_for_which_the_worker_was_stopped_does_not_count(worker):
     for _ in range(4):
         worker.wait(0.25, is_stopped=True)
     assert worker.process.was_killed
+
+
+def test_a_runner_that_cannot_be_killed_costs_its_worker_after_some_minutes(worker):
+    worker.feed(0)
+    worker.process.begin()
+    worker.wait(11)
+    worker.wait(290)
+    assert worker.process.was_killed and not worker.reasons_to_give_up
+    worker.wait(20)
+    (reason,) = worker.reasons_to_give_up
+    assert "outlived SIGKILL by 5m" in reason
 
 
 def test_what_a_task_returns_once_it_is_being_killed_does_not(worker):
