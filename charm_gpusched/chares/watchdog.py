@@ -15,7 +15,16 @@ import time
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from ..core.liveness import FENCE_SECONDS, PERIOD, Lease, Liveness, Report, RunningClock, Verdict
+from ..core.liveness import (
+    FENCE_SECONDS,
+    PERIOD,
+    WATCHDOG_NAME,
+    Lease,
+    Liveness,
+    Report,
+    RunningClock,
+    Verdict,
+)
 from ..runner import reaper
 
 MESSAGE_BYTES = 1 << 20
@@ -228,6 +237,7 @@ def main(owner: int, datagrams: int, charmrun: int) -> None:
     """Three sockets: to the PE that starts it, to other watchdogs, and that PE's to charmrun."""
     for number in signal.SIGHUP, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2:
         signal.signal(number, signal.SIG_IGN)  # Meant for the program, which may handle them.
+    reaper.set_name(WATCHDOG_NAME)  # By which Ctrl-Z spares it.
     pe = socket.socket(fileno=owner)
     plan = Plan(*json.loads(pe.recv(MESSAGE_BYTES)))
     watchdog = _Watchdog(plan, pe, socket.socket(fileno=datagrams))

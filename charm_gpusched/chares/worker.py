@@ -20,7 +20,7 @@ from ..hardware import gpu_locks, usage
 from ..notices import say
 from ..runner import environment, failures, protocol
 from ..runner.blobs import Blob, BlobId, Buffer
-from ..runner.clock import RunningClock
+from ..runner.clock import TimeoutClock
 from ..runner.execution import Executor
 from ..runner.handle import RunnerHandle
 from ..runner.loop import Loop
@@ -49,7 +49,7 @@ class Worker:
         write: Callable[[str, bool], None],
     ) -> None:
         self.loop, self.pe, self.pes, self.script = loop, router.pe, charm.numPes(), script
-        self.clock = RunningClock(loop)
+        self.clock = TimeoutClock(loop)
         self.label_output = bind.settings.label_output
         self.host_timeout = timeout = bind.settings.host_timeout
         self.address = address or socket.gethostname()

@@ -17,6 +17,7 @@ PERIOD = 0.25
 SILENT_SECONDS = 1.5
 """After this, a host gets no new work until it is heard again."""
 FENCE_SECONDS = 3
+WATCHDOG_NAME = "charm-watchdog"
 _LONGEST_STEP = 1
 
 

@@ -5,7 +5,6 @@ import math
 import numbers
 import os
 import re
-import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -48,7 +47,7 @@ def number(value: object, name: str) -> float:
     """A finite number, zero or more."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise ConfigError(f"{name}={value!r} is not a number.")
-    is_huge = isinstance(value, int) and abs(value) > sys.float_info.max
+    is_huge = isinstance(value, int) and value.bit_length() > 1000  # float() would raise.
     if is_huge or not 0 <= float(value) < math.inf:
         raise ConfigError(f"{name}={value!r} cannot be: give a finite number, zero or more.")
     return float(value)

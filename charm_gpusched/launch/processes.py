@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import IO
 
-from ..core.liveness import RunningClock
+from ..core.liveness import WATCHDOG_NAME, RunningClock
 from ..runner.reaper import adopt_orphans, descendants, die_with_parent, end_descendants, reap
 
 __all__ = [
@@ -72,18 +72,25 @@ def around_ctrl_z(pause: Callable[[], AbstractContextManager[None]]) -> Iterator
 
 
 def suspend_descendants() -> None:
-    stopped: set[int] = set()
+    """All but the watchdog, which must still end this host's tasks if the host is cut off."""
+    seen: set[int] = set()
     # Again and again, as one may have forked before its signal came.
     for _ in range(_MOST_ROUNDS):
-        if not (running := [pid for pid in descendants() if pid not in stopped]):
+        if not (new := [pid for pid in descendants() if pid not in seen]):
             break
-        _signal_all(running, signal.SIGSTOP)
-        stopped.update(running)
+        _signal_all([pid for pid in new if not _is_watchdog(pid)], signal.SIGSTOP)
+        seen.update(new)
 
 
 def resume_descendants() -> None:
     """Children first, so that nobody who watches a process sees it stopped."""
     _signal_all(descendants()[::-1], signal.SIGCONT)
+
+
+def _is_watchdog(pid: int) -> bool:
+    with contextlib.suppress(OSError), open(f"/proc/{pid}/comm", errors="replace") as name:
+        return name.read().strip() == WATCHDOG_NAME
+    return False
 
 
 def _signal_all(pids: list[int], number: int) -> None:

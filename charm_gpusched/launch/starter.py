@@ -151,16 +151,13 @@ def _watch(pes: list[_Pe], inbox: processes.Inbox) -> None:
     """Returns when all PEs have ended, or should have."""
     living = list(pes)
     deadline = math.inf
-    announced = is_suspended = False
+    announced = False
     for event in inbox.events(math.inf):
-        must_end = event is _LAUNCHER_GONE or (isinstance(event, Signal) and event.fatal)
         if isinstance(event, Suspend):
-            is_suspended = True
             processes.suspend_descendants()
-        elif is_suspended and (must_end or isinstance(event, Resume)):
-            is_suspended = False
+        elif isinstance(event, Resume):
             processes.resume_descendants()
-        if isinstance(event, Signal):
+        elif isinstance(event, Signal):
             for pe in living:
                 pe.process.send_signal(event.number)
             if event.fatal:

@@ -8,7 +8,7 @@ _TICK = 0.2
 _LONGEST_GAP = 0.5
 
 
-class RunningClock:
+class TimeoutClock:
     """It is read often, so a long gap in which the process did no work was a stop.
 
     SIGCONT would not do: a frozen cgroup or a paused machine sends none.

@@ -16,7 +16,7 @@ from ..core.batching import HORIZON
 from ..core.text import format_duration
 from . import environment, failures, group, protocol
 from .blobs import Buffer
-from .clock import RunningClock
+from .clock import TimeoutClock
 from .execution import Program
 from .loop import Loop
 from .mirror import FromRunner
@@ -43,7 +43,7 @@ class WorkerServices(Protocol):
     """What a handle needs from the PE that it lives in."""
 
     loop: Loop
-    clock: RunningClock
+    clock: TimeoutClock
     pe: int
     pes: int
     address: str

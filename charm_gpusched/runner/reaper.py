@@ -27,7 +27,7 @@ def supervise(parent: int, report: int, command: list[str]) -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
     die_with_parent(KILL)
     adopt_orphans()
-    _prctl(_PR_SET_NAME, name_for(parent).encode())
+    set_name(name_for(parent))
     if os.getppid() != parent:
         return
     os.set_inheritable(report, False)
@@ -58,6 +58,10 @@ def supervise(parent: int, report: int, command: list[str]) -> None:
 def name_for(worker: int) -> str:
     """By this the watchdog finds the reapers of a worker that has died, and waits for them."""
     return f"reaper-{worker}"
+
+
+def set_name(name: str) -> None:
+    _prctl(_PR_SET_NAME, name.encode())
 
 
 def die_with_parent(number: int = signal.SIGKILL) -> None:

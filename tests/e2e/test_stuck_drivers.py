@@ -33,15 +33,15 @@ def test_no_task_waits_for_a_reading_and_nor_does_the_exit(local):
 
 
 def test_slow_readings_still_count(local):
-    local.driver.set([FakeGpu(delay=0.1, used=15 * GIB), FakeGpu(delay=0.1), FakeGpu(delay=0.1)])
+    local.driver.set([FakeGpu(delay=0.07, used=15 * GIB), FakeGpu()])
     body = """
-        show(sorted(set(pool.map(lambda n: (meet("both", n, 2), where(n)[1])[1], range(4)))))
+        show([gpu for _, gpu in pool.map(where, range(4))])
         until(lambda: pool.status()["gpus"][1]["state"] == "quarantined")
     """
     program = start_in("charmrun", local, body)
     wait_until(lambda: shown(program), explain=lambda: program.output)
-    local.driver.update(1, error=GPU_IS_LOST)
-    assert shown(program.wait(check=True)) == [["1", "2"]]
+    local.driver.update(1, delay=0.07, error=GPU_IS_LOST)
+    assert shown(program.wait(check=True)) == [["1"] * 4]
 
 
 @pytest.mark.parametrize("form", ["plain", "Charm4py", "charmrun"])

@@ -43,13 +43,29 @@ def test_ctrl_z_stops_the_tasks_on_every_host_and_fg_resumes_them(two_hosts, fra
     with typed_into_a_shell(two_hosts, "charm-gpusched run --nodelist nodes app.py") as terminal:
         wait_until(lambda: len(started(two_hosts)) == 2)
         press_ctrl_z(terminal, two_hosts)
-        time.sleep(6)  # After this a silent host would be lost.
+        time.sleep(3)  # Longer than a single PE may be stopped.
         two_hosts.write("release", "")
         terminal.type('fg; echo "code $?"\n')
         terminal.expect('SHOWN [["a", "b"], 2]')
         terminal.expect("code 0")
     assert len(started(two_hosts)) == 2
     two_hosts.wait_until_no_process_is_left()
+
+
+def test_a_host_that_is_cut_off_meanwhile_never_resumes_its_tasks(two_hosts):
+    two_hosts.driver.set(1)
+    body = "show([pool.map(hold, 'ab', retries=0), pool.size])"
+    two_hosts.write("app.py", app(body, "configure(host_timeout=2)"))
+    with typed_into_a_shell(two_hosts, "charm-gpusched run --nodelist nodes app.py") as terminal:
+        wait_until(lambda: len(started(two_hosts)) == 2)
+        press_ctrl_z(terminal, two_hosts)
+        two_hosts.network.cut("hostb")
+        (runner,) = started(two_hosts, "*.hostb.*").values()
+        wait_until(lambda: not psutil.pid_exists(runner))
+        two_hosts.write("release", "")
+        terminal.type('fg; echo "code $?"\n')
+        terminal.expect('SHOWN [["a", "b"], 1]')
+        terminal.expect("code 0")
 
 
 def test_a_bar_gives_the_cursor_back_each_time(local):

@@ -10,7 +10,7 @@ import pytest
 
 from charm_gpusched.core import messages as m
 from charm_gpusched.runner import handle, protocol
-from charm_gpusched.runner.clock import RunningClock
+from charm_gpusched.runner.clock import TimeoutClock
 from charm_gpusched.runner.execution import Program
 from charm_gpusched.runner.loop import Loop
 
@@ -89,7 +89,7 @@ class Worker:
         monkeypatch.setattr(time, "monotonic", lambda: self.now)
         monkeypatch.setattr(handle, "RunnerProcess", Process)
         monkeypatch.setattr(time, "process_time", lambda: self.cpu_time)
-        self.clock = RunningClock(self.loop)
+        self.clock = TimeoutClock(self.loop)
         self.handle = handle.RunnerHandle(self, 1, SPEC)
         self.process = self.handle._process
         self.handle.obey(m.Assign(1, 1, Program(b"function", timeout=10), (0,)))
