@@ -331,8 +331,8 @@ def test_a_slurm_job_outlives_two_of_five_hosts_and_one_more_worker(five_hosts, 
     (tmp_path / "slurm").mkdir()
     with daemons.slurm(five_hosts.network, tmp_path / "slurm") as configuration:
         five_hosts.environment["SLURM_CONF"] = str(configuration)
-        five_hosts.write("job.sh", five_hosts.cli("jobscript", "app.py").output)
-        job = Job(five_hosts, "--nodes=5", "--gres=gpu:2", "job.sh")
+        template = five_hosts.cli("jobscript", "--nodes=5", "--gpus-per-node=2", "app.py")
+        job = Job(five_hosts, five_hosts.write("job.sh", template.output))
         wait_for_tasks(five_hosts, 10)
         worker_on(five_hosts, "hostc").kill()
         for host in "hostd", "hoste":
