@@ -96,9 +96,8 @@ class Storage:
         if self.agent in lost:
             self.agent = next(pe for pe in self._host.pes if pe not in lost)
             for name, kept in list(self._kept.items()):
-                if (
-                    name.owner != self._router.pe
-                ):  # So that its owner knows whom to tell to free it.
+                # An empty fetch, so that the owner of a copy knows whom to tell to free it.
+                if name.owner != self._router.pe:
                     self._router.send(name.owner, Fetch(name, kept.blob.size))
             asked, self._asked_agent = self._asked_agent, {}
             for blob, waiting in asked.values():

@@ -7,7 +7,7 @@ import time
 from collections import defaultdict, deque
 from itertools import count
 
-from charm_gpusched.connection import AskStatus, Connection, Status, Welcome
+from charm_gpusched.connection import AskStatus, Connection, Disconnected, Status, Welcome
 from charm_gpusched.core import messages as m
 from charm_gpusched.core.binding import bind
 from charm_gpusched.core.engine import Engine
@@ -82,6 +82,7 @@ class MemoryConnection(Connection):
             except queue.Empty:
                 continue
             if message is None:
+                self._receive(Disconnected(m.Failure(m.Cause.CRASH, "the test is over")))
                 return
             if isinstance(message, AskStatus):
                 self._receive(Status(message.request, self._engine.status(time.monotonic())))

@@ -34,9 +34,16 @@ class Network:
         self.loop.turn(0)
         while self.wire and batches:
             pe, data = self.wire.pop() if newest_first else self.wire.popleft()
-            self.routers[pe].receive(data)
+            if pe not in self.routers[0].lost:
+                self.routers[pe].receive(data)
             self.loop.turn(0)
             batches -= 1
+
+    def lose(self, pe):
+        for router, storage in zip(self.routers, self.pes, strict=True):
+            if router.pe != pe:
+                router.lost.add(pe)
+                storage.note_losses()
 
     def free(self, blob):
         self.routers[0].send(0, Free(blob.id))
@@ -67,10 +74,32 @@ def test_another_host_gets_one_copy_that_goes_with_the_original(network, newest_
     blob = network.pes[0].keep([DATA])
     asked = [network.ask(pe, blob) for pe in (3, 4, 3)]
     network.deliver(newest_first=newest_first)
-    assert list(map(content, asked)) == [DATA] * 3 and network.holders() == [0, 2]
+    assert list(map(content, asked)) == [DATA] * 3
+    assert len({copy.inode for (copy,) in asked} - {blob.inode}) == 1
     network.free(blob)
     network.deliver()
     assert not network.holders()
+
+
+@pytest.mark.parametrize("batches_before", range(20))
+def test_the_agent_may_be_lost_at_any_moment(network, batches_before):
+    blob = network.pes[0].keep([DATA])
+    asked = [network.ask(pe, blob) for pe in (3, 4)]
+    network.deliver(batches_before)
+    network.lose(2)
+    network.deliver()
+    assert list(map(content, asked)) == [DATA] * 2
+    network.free(blob)
+    network.deliver()
+    assert network.holders() in ([], [2])
+
+
+def test_nobody_waits_for_a_lost_owner(network):
+    blob = network.pes[3].keep([DATA])
+    early = network.ask(0, blob)
+    network.deliver(3)
+    network.lose(3)
+    assert early == network.ask(0, blob) == [b""] and network.holders() == [3]
 
 
 @pytest.mark.parametrize("batches_before", range(8))
