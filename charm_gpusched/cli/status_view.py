@@ -96,7 +96,7 @@ def _heading(status: Status) -> Iterator[Text]:
     elif state == "ended":
         yield _text(f"It ended {age} ago.")
     elif status["computing"]:
-        cause = "main() is computing without releasing the GIL, or state_dir is slow"
+        cause = "main() is computing with the GIL held, the run is stopped, or state_dir is slow"
         yield _text(f"This status is {age} old: {cause}.", "yellow")
     if status["computing"] and status["pending_commands"]:
         yield _text(f"{counted(status['pending_commands'], 'command')} pending.", "yellow")

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from .errors import ConfigError
 
 _UNITS = "KMGTP"
-_SIZE = re.compile(rf"(\d+\.?\d*|\.\d+)\s*(?:([{_UNITS}])I?)?(?:B|BYTES?)?")
+_SIZE = re.compile(rf"(\d+(?:\.\d*)?|\.\d+)\s*(?:([{_UNITS}])I?)?(?:B|BYTES?)?")
 
 
 def parse_size(value: object, name: str) -> int:

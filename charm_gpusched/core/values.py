@@ -77,7 +77,7 @@ def flag(value: object, name: str) -> bool:
 
 
 def directory(value: object, name: str) -> Path:
-    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value) or "\0" in str(value):
         raise ConfigError(f"{name}={value!r} cannot be: give a directory's path.")
     return Path(value)
 

@@ -96,8 +96,8 @@ class RunConnection:
         if status["computing"] and waited > _PATIENCE_SECONDS:
             raise ControlError(
                 f"The command is pending: main() of run {self.run} is computing without releasing "
-                "the GIL, or state_dir is slow. It stays queued for up to an hour, and is carried "
-                "out when that is over."
+                "the GIL, the run is stopped, or state_dir is slow. It stays queued for up to an "
+                "hour, and is carried out when that is over."
             )
         if waited > _TIMEOUT_SECONDS:
             raise ControlError(

@@ -90,6 +90,8 @@ def _read_file(path: Path) -> dict[str, object]:
         entries = value if isinstance(value, list) else [value]
         if any(isinstance(entry, list | dict) for entry in entries):
             raise ConfigError(f"{path}: {shortened(key)!r} is a table or a nested list. {_FLAT}")
+        if any(isinstance(entry, int) and entry.bit_length() > 64 for entry in entries):
+            raise ConfigError(f"{path}: {shortened(key)!r} is a number of more than 64 bits.")
     return given
 
 
