@@ -4,10 +4,11 @@ import re
 import signal
 import sys
 
+import psutil
 import pytest
 
 from support import daemons
-from support.apps import script, shown, started
+from support.apps import app, script, shown, started
 from support.conditions import wait_until
 from support.kernels import Kernel
 from support.network import Network
@@ -135,3 +136,21 @@ def test_a_notebook_maps_on_another_host_is_interrupted_and_maps_again(cluster):
         assert len(queue(cluster)) == 1
     wait_until(lambda: not queue(cluster), 10)
     cluster.wait_until_no_process_is_left()
+
+
+@pytest.mark.parametrize("frame", [app, script])
+def test_a_job_that_slurm_suspends_loses_nothing(cluster, frame):
+    cluster.write("app.py", frame("show([pool.map(hold, 'ab'), pool.size])"))
+    job = "--nodes=2", "--gpus-per-node=1", "--output=log", "--wrap", "charm-gpusched run app.py"
+    cluster.spawn("sbatch", *job).wait(check=True)
+    wait_until(lambda: len(started(cluster)) == 2, 90)
+    workers = [psutil.Process(pid).parent().parent() for pid in started(cluster).values()]
+    (number,) = queue(cluster)
+    cluster.spawn("scontrol", "suspend", number).wait(check=True)
+    starters = [worker.parent() for worker in workers]  # Only SLURM itself stops these.
+    wait_until(lambda: {each.status() for each in workers + starters} == {psutil.STATUS_STOPPED})
+    cluster.write("release", "")
+    cluster.spawn("scontrol", "resume", number).wait(check=True)
+    wait_until(lambda: not queue(cluster), 90)
+    assert 'SHOWN [["a", "b"], 2]' in (cluster.directory / "log").read_text()
+    assert len(started(cluster)) == 2
