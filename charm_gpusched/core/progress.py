@@ -56,7 +56,8 @@ def _line_for_all(status: Status) -> str:
 def _busy_gpus(status: Status) -> str:
     gpus = status["gpus"]
     busy = sum(bool(gpu["tasks"]) for gpu in gpus)
-    return f"{busy}/{len(gpus)} {'GPUs' if gpus[0]['uuid'] else 'workers'} busy"
+    left = sum(gpu["state"] != "lost" for gpu in gpus)
+    return f"{busy}/{left} {'GPUs' if gpus[0]['uuid'] else 'workers'} busy"
 
 
 def slurm_names(status: Status) -> list[str]:

@@ -183,10 +183,10 @@ def test_nothing_is_left_however_the_caller_ends(two_hosts, ending):
     wait_until(lambda: [process.pid for process in two_hosts.processes()] == [child], timeout=5)
 
 
-@pytest.mark.parametrize("victim", [0, 1])
-def test_if_the_job_dies_every_waiting_call_fails_with_the_cause(local, victim):
-    body = """
-        pool = Pool(2)
+@pytest.mark.parametrize(("victim", "survive_losses"), [(0, True), (1, False)])
+def test_if_the_job_dies_every_waiting_call_fails_with_the_cause(local, victim, survive_losses):
+    body = f"""
+        pool = Pool(2, survive_losses={survive_losses})
         other = pool.apply_async(hold, ["other"])
         with raises(GpuSchedError, "The pool has ended", "was killed by SIGKILL") as caught:
             pool.map(lambda n: n and hold(n), range(3), checkpoint="saved")
