@@ -12,7 +12,7 @@ from itertools import groupby
 from typing import Any, Protocol, cast
 
 from ..core import messages as m
-from ..core.batching import HORIZON
+from ..core.batching import HORIZON, MAX_BYTES
 from ..core.text import format_duration
 from . import environment, failures, group, protocol
 from .blobs import Buffer
@@ -23,7 +23,7 @@ from .mirror import FromRunner
 from .output import Output
 from .process import RunnerProcess
 from .script import Script
-from .serialize import INLINE_BYTES, Payload
+from .serialize import INLINE_BYTES, Parcel, Payload
 
 GRACE = 2.0
 """Seconds that an idle runner gets to exit by itself."""
@@ -64,9 +64,18 @@ class WorkerServices(Protocol):
 class _Step:
     """A program or a batch, which waits its turn until its blobs have reached this host."""
 
-    send: Callable[[list[Payload]], None]
+    send: Callable[[Sequence[Entry], list[Payload]], None]
     tasks: Sequence[Entry] = ()
     payloads: list[Payload] | None = None
+    is_bulky: bool = False
+    """Its tasks then go to the runner one by one, or each recall would waste all their bytes."""
+
+
+def _is_bulky(payloads: list[Payload]) -> bool:
+    """Shared values come as bytes once descriptors have run out. A batch carries each once."""
+    shared = [pair for each in payloads if isinstance(each, Parcel) for pair in each.shared]
+    sizes = {name: len(data) for name, data in shared if isinstance(data, bytes)}
+    return sum(sizes.values()) - max(sizes.values(), default=0) > MAX_BYTES
 
 
 class RunnerHandle:
@@ -133,27 +142,28 @@ class RunnerHandle:
         program = cast(Program, command.program)
         self._timeout, self._is_loading = program.timeout, True
 
-        def send(payloads: list[Payload]) -> None:
+        def send(_: object, payloads: list[Payload]) -> None:
             local = replace(program, function=payloads[0], setup=program.setup and payloads[1])
             self.tell(protocol.Load(command.job, local, command.cores))
 
         self._enqueue(_Step(send), [program.function, program.setup or b""])
 
     def _feed(self, tasks: Sequence[Entry]) -> None:
-        def send(payloads: list[Payload]) -> None:
-            if not self._sent:
-                self._began = self._now()
-            self._sent += tasks
-            local = [(task[0], task[1], p) for task, p in zip(tasks, payloads, strict=True)]
-            self._process.issue_tickets(self._next_ticket, len(tasks))
-            self.tell(protocol.Batch(self._next_ticket, local))
-            self._next_ticket += len(tasks)
+        self._enqueue(_Step(self._send_batch, tasks), [task[2] for task in tasks])
 
-        self._enqueue(_Step(send, tasks), [task[2] for task in tasks])
+    def _send_batch(self, tasks: Sequence[Entry], payloads: list[Payload]) -> None:
+        if not self._sent:
+            self._began = self._now()
+        self._sent += tasks
+        local = [(task[0], task[1], p) for task, p in zip(tasks, payloads, strict=True)]
+        self._process.issue_tickets(self._next_ticket, len(tasks))
+        self.tell(protocol.Batch(self._next_ticket, local))
+        self._next_ticket += len(tasks)
 
     def _enqueue(self, step: _Step, payloads: list[Payload]) -> None:
         def on_local(local: list[Payload]) -> None:
             step.payloads = local
+            step.is_bulky = bool(step.tasks) and local is not payloads and _is_bulky(local)
             self._send_ready_steps()
 
         self._steps.append(step)
@@ -161,8 +171,15 @@ class RunnerHandle:
 
     def _send_ready_steps(self) -> None:
         while self._steps and self._steps[0].payloads is not None and not self._is_ending:
-            step = self._steps.popleft()
-            step.send(step.payloads or [])
+            step = self._steps[0]
+            if step.is_bulky and len(self._sent) > 1:
+                break
+            tasks, payloads = step.tasks, step.payloads or []
+            if step.is_bulky and len(tasks) > 1:
+                step.tasks, step.payloads = tasks[1:], payloads[1:]
+                step.send(tasks[:1], payloads[:1])
+            else:
+                self._steps.popleft().send(tasks, payloads)
         self._set_alarm()
 
     def _take_back(self) -> list[Entry]:
@@ -248,12 +265,12 @@ class RunnerHandle:
             message = f"{what} was killed after {spent} (timeout={self._timeout:g})"
             self._killed_for = self._sent[0][0], m.Failure(m.Cause.TIMEOUT, message)
             self._kill(dump_stack=True)
-        self._set_alarm()
+        self._send_ready_steps()
 
     def _on_readable(self) -> None:
         """Collect, then stop listening while the runner has plenty to do, to wake once for many."""
         self._collect()
-        self._set_alarm()
+        self._send_ready_steps()
         pause = min(len(self._sent) * self._expected / 3, _LONGEST_PAUSE)
         if len(self._sent) > 1 and pause > 1e-4 and self._expected < HORIZON:
             self._process.listen(None)

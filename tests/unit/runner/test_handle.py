@@ -13,6 +13,7 @@ from charm_gpusched.runner import handle, protocol
 from charm_gpusched.runner.clock import TimeoutClock
 from charm_gpusched.runner.execution import Program
 from charm_gpusched.runner.loop import Loop
+from charm_gpusched.runner.serialize import Parcel
 
 SPEC = m.RunnerSpec(m.Place("a"), (), (), 1, (0,), 1)
 
@@ -97,7 +98,7 @@ class Worker:
         self.process.on_readable()
 
     def localize(self, payloads, then):
-        self.downloads.append(lambda: then(payloads)) if b"far" in payloads else then(payloads)
+        self.downloads.append(lambda: then(payloads)) if b"far" in payloads else then(payloads[:])
 
     def feed(self, *indices, payload=b"near"):
         self.handle.obey(m.Feed(1, [(index, 0, payload) for index in indices], 1, 5))
@@ -189,6 +190,24 @@ def test_time_for_which_the_worker_was_stopped_does_not_count(worker):
     for _ in range(4):
         worker.wait(0.25, is_stopped=True)
     assert worker.process.was_killed
+
+
+def test_copies_of_many_shared_values_go_to_the_runner_as_it_gets_to_them(worker):
+    tasks = [(n, 0, Parcel(b"item", ((n, bytes(2**20)),))) for n in range(4)]
+    worker.handle.obey(m.Feed(1, tasks, 1, 5))
+    assert worker.batches() == [[0], [1]]
+    worker.process.begin()
+    worker.process.reply()
+    worker.process.on_readable()
+    assert worker.batches() == [[0], [1], [2]]
+    worker.process.begin()
+    worker.handle.obey(m.Recall(1))
+    assert worker.said() == [("Finished", [0]), ("Returned", [2, 3])]
+
+
+def test_one_shared_value_goes_once_for_a_whole_batch(worker):
+    worker.feed(0, 1, 2, payload=Parcel(b"item", (("table", bytes(2**22)),)))
+    assert worker.batches() == [[0, 1, 2]]
 
 
 def test_a_runner_that_cannot_be_killed_costs_its_worker_after_some_minutes(worker):
