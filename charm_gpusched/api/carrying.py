@@ -4,13 +4,14 @@ Each global is pickled at each call, as nothing else shows a change in place. A 
 only if its checksum is new.
 """
 
+import contextlib
 import enum
 import functools
 import pickle
 import sys
 import time
 import weakref
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
@@ -51,6 +52,8 @@ class _Pickled:
     packed: bytes | Packed
     trace: Trace
     checksum: bytes
+    own_checksums: tuple[bytes, ...] = ()
+    """Of each, if there are several."""
 
 
 @dataclass
@@ -83,15 +86,13 @@ class Carrier:
             return Carried()
         search = _Search(set(_assigned_first(initializer)))
         self._search(search, setup.definitions)
-        for_setup = [
-            each.checksum
-            for each in search.pickled
-            if each.references[0].name not in search.assigned
-        ]
-        if reloads := self._reloads.count():
-            for_setup.append(b"%d" % reloads)
+        read_by_setup = search.known - search.assigned
         self._search(search, function.definitions)
         carried = self._finish(search, self._surroundings.read())
+        # With their aliases, since a runner replaces such a group as a whole.
+        for_setup = _checksums_of(search, read_by_setup)
+        if reloads := self._reloads.count():
+            for_setup.append(b"%d" % reloads)
         return carried._replace(setup_key=checksum(for_setup).hex() if for_setup else "")
 
     def for_item(self, definitions: Iterable[Any], call: Carried) -> Carried:
@@ -125,6 +126,21 @@ class Carrier:
                     waiting += self._examine(search, reference)
                 if isinstance(reference.value, ModuleType) and script.top_level is None:
                     _add_submodules(search, reference.value, words)
+
+    def _add_own_names(self, search: _Search) -> None:
+        """`pickle` and `torch.save` in a task look a class up by its name, whoever has named it."""
+        for definition in search.definitions.values():
+            own = references.own_name_of(definition) if isinstance(definition, type) else None
+            if own and own.name not in search.known:
+                search.known.add(own.name)
+                with contextlib.suppress(Exception):  # Then nothing can bring it along.
+                    search.pickled.append(self._pickle(own, Trace(is_global=True)))
+
+    def _inputs_of_caches(self, search: _Search) -> Iterator[tuple[GlobalName, bytes]]:
+        for definition in search.definitions.values():
+            if name := references.name_of_cached(definition):
+                self._search(own := _Search(set()), [definition])
+                yield name, checksum(_checksums_of(own, own.known - own.assigned))
 
     def _examine(self, search: _Search, reference: Reference) -> list[Any]:
         """Notes what becomes of a global, and gives the definitions in it."""
@@ -179,11 +195,13 @@ class Carrier:
                 if _is_stale(self._constants.get(sent.name)):
                     self._constants.pop(sent.name, None)
         handles: list[Shared] = []
-        values = tuple(self._send(each, handles) for each in _join_aliases(search.pickled))
-        snapshot = Snapshot(
-            values, tuple(search.left), surroundings, not self._connection.runs_script
-        )
-        is_empty = not values and not search.left and surroundings == Surroundings()
+        self._add_own_names(search)
+        search.pickled = _join_aliases(search.pickled)
+        values = tuple(self._send(each, handles) for each in search.pickled)
+        is_strict, caches = not self._connection.runs_script, tuple(self._inputs_of_caches(search))
+        assigned = frozenset(search.assigned & search.known)
+        snapshot = Snapshot(values, tuple(search.left), surroundings, is_strict, caches, assigned)
+        is_empty = snapshot == Snapshot(is_strict=is_strict)
         return Carried(
             None if is_empty else _pickled_snapshot(snapshot),
             handles,
@@ -209,9 +227,9 @@ class Carrier:
             origins.travels(reference.namespace) for reference in pickled.references
         )
         handles += getattr(pickled.packed, "shared", ())
-        parts = parts_of(pickled.packed)
+        parts, own = parts_of(pickled.packed), pickled.own_checksums or (pickled.checksum,)
         if sum(map(len, parts)) < _LARGE:
-            return GlobalValues(names, pickled.checksum, b"".join(parts), is_imported)
+            return GlobalValues(names, pickled.checksum, own, b"".join(parts), is_imported)
         sent = self._large.get(names)
         if sent is None or sent.checksum != pickled.checksum:
             handle = Shared(self._connection.keep(parts))
@@ -221,7 +239,7 @@ class Carrier:
             sent = _Sent(pickled.checksum, handle, first.namespace, first.name, id(first.value))
             self._large[names] = sent
         handles.append(sent.handle)
-        return GlobalValues(names, pickled.checksum, sent.handle.blob.id, is_imported)
+        return GlobalValues(names, pickled.checksum, own, sent.handle.blob.id, is_imported)
 
 
 class _Reloads:
@@ -267,6 +285,14 @@ def _is_stale(constant: tuple[object, _Pickled] | None) -> bool:
 @functools.lru_cache(16)
 def _pickled_snapshot(snapshot: Snapshot) -> bytes:
     return pickle.dumps(snapshot, 5)
+
+
+def _checksums_of(search: _Search, names: Collection[GlobalName]) -> list[bytes]:
+    return sorted(
+        each.checksum
+        for each in search.pickled
+        if any(reference.name in names for reference in each.references)
+    )
 
 
 def _qualified(function: FunctionType, names: Collection[str]) -> list[GlobalName]:
@@ -315,10 +341,14 @@ def _join_aliases(pickled: list[_Pickled]) -> list[_Pickled]:
     with_objects = [each for each in pickled if each.trace.memo is not None]
     if len(with_objects) < 2:
         return pickled
+    # Two instances of a class that travels by value both hold its parts, and are no aliases.
+    classes = [each for each in with_objects if isinstance(each.references[0].value, type)]
+    of_classes = {key for each in classes for key in each.trace.memo.copy()}
     groups: list[tuple[list[_Pickled], set[int]]] = []
     for each in with_objects:
         members = [each]
         objects = {key for key, (_, part) in each.trace.memo.copy().items() if _has_state(part)}
+        objects -= of_classes
         for group in [group for group in groups if not objects.isdisjoint(group[1])]:
             groups = [other for other in groups if other is not group]
             members, objects = group[0] + members, objects | group[1]
@@ -328,9 +358,11 @@ def _join_aliases(pickled: list[_Pickled]) -> list[_Pickled]:
         if len(members) == 1:
             joined += members
             continue
-        together = sorted((each.references[0] for each in members), key=lambda each: each.name)
+        members.sort(key=lambda each: each.references[0].name)
+        together = [each.references[0] for each in members]
+        own = tuple(each.checksum for each in members)
         packed = pack(tuple(each.value for each in together), trace=Trace(is_global=True))
-        joined.append(_Pickled(together, packed, Trace(), checksum(parts_of(packed))))
+        joined.append(_Pickled(together, packed, Trace(), checksum(parts_of(packed)), own))
     return joined
 
 

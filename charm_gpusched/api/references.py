@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from ..runner import origins, reducers
 from ..runner.origins import Namespace
 from ..runner.snapshot import GlobalName, plain_checksum
-from ..store.definitions import wrapped_by
+from ..store.definitions import innermost, wrapped_by
 from ..store.fingerprint import cell_contents
 
 _EVERY_MODULE_HAS = {"__name__", "__builtins__", "__spec__", "__loader__", "__path__"}
@@ -105,6 +105,23 @@ def attributes_of(cls: type) -> Iterator[Reference]:
             if name[0] != "_" and not callable(value) and plain_checksum(value):
                 path = f"{cls.__qualname__}.{name}"
                 yield Reference(GlobalName(origins.Origin(cls.__module__), path), namespace, value)
+
+
+def own_name_of(cls: type) -> Reference | None:
+    """The global that holds a class which travels by value, if there is one."""
+    namespace, path = origins.namespace_of_class(cls), cls.__qualname__
+    if namespace.get(path) is cls and origins.is_users(namespace) and origins.travels(namespace):
+        return Reference(GlobalName(origins.origin_of(namespace), path), namespace, cls)
+    return None
+
+
+def name_of_cached(definition: Any) -> GlobalName | None:
+    """If it is a function of the user's under `functools.cache`."""
+    if type(definition) is reducers.CACHED_FUNCTION:
+        namespace = getattr(innermost(definition), "__globals__", {})
+        if origins.is_users(namespace):
+            return GlobalName(origins.origin_of(namespace), vars(definition)["__qualname__"])
+    return None
 
 
 def code_in(definition: Any) -> Iterator[Any]:

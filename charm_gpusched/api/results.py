@@ -131,7 +131,8 @@ class Results:
 
     def aborted(self, failure: Failure, tasks_out: int) -> FailedResult:
         subject = f"job {self.job} ({self._name})"
-        if self._failures or (self._may_go_unseen and failure.cause is not Cause.CANCELLED):
+        is_unseen = self._may_go_unseen and failure.cause is not Cause.CANCELLED
+        if is_unseen or (self._failures and tasks_out):
             where, left = _whereabouts(subject, failure), counted(tasks_out, "task")
             say(printable(f"{where} ends with {left} out: {failure.message}"))
         return FailedResult(subject, failure)

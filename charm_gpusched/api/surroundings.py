@@ -55,7 +55,7 @@ class SurroundingsReader:
             None if start else tuple(sys.argv),
             file if isinstance(file, str) and not start else "",
             self._changed_variables(),
-            tuple(item for item in switches.read().items() if item[1] != usual[item[0]]),
+            tuple(item for item in switches.read().items() if item[1] != usual.get(item[0])),
             logs.read_loggers(),
             logging.root.manager.disable,
         )

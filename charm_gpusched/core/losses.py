@@ -48,7 +48,8 @@ class Losses:
         tasks = {id(task) for runner in runners for task in runner.tasks.values()}
         again = f", and runs {counted(len(tasks), 'task')} again" if tasks else ""
         left = sum(not gpu.is_lost for gpu in self._health.gpus.values())
-        self._out.notices.append(f"{what}. The run goes on with {counted(left, 'worker')}{again}.")
+        rest = f"The run goes on with {counted(left, 'worker')}{again}"
+        self._out.notices.append(f"{what}. {rest if left else 'No worker is left'}.")
         for runner in runners:
             self._remove(runner, what, event.time, now)
         for gpu in gpus:  # Another worker may be using this one's GPU, beside its own.

@@ -67,7 +67,8 @@ class Mirror:
     def initializing(self) -> Iterator[None]:
         """What is set meanwhile is the runner's own."""
         directory, path, variables = os.getcwd(), set(sys.path), dict(os.environ)
-        yield
+        with self.globals.initializing():
+            yield
         self._has_own_directory |= os.getcwd() != directory
         self._own_path += [entry for entry in sys.path if entry not in path]
         self.own_variables.update(name for name, _ in variables.items() ^ os.environ.items())

@@ -5,10 +5,12 @@ Checkpoints hold the names of the `rebuild_*` functions: never rename, move or c
 
 import contextlib
 import functools
+import io
 import marshal
 import os
 import pickle
 import sys
+import threading
 import weakref
 from collections.abc import Iterable
 from types import CellType, CodeType, FunctionType
@@ -23,6 +25,7 @@ from .host_copies import on_host
 
 MAX_BYTES = 64 << 30
 """The largest item, result or shared value."""
+CACHED_FUNCTION: type = type(functools.cache(abs))
 
 _FUNCTION_ATTRIBUTES = (
     *("__name__", "__qualname__", "__module__", "__doc__"),
@@ -56,6 +59,39 @@ def rebuild_array(buffer: Any, dtype: Any, shape: tuple[int, ...], order: Any) -
     import numpy
 
     return numpy.ndarray(shape, dtype, buffer, order=order)
+
+
+def reduce_in_global(value: Any) -> Any:
+    """For what is common in a global, and of which a copy would be wrong or cannot be made."""
+    kind = type(value)
+    if kind is io.TextIOWrapper and value not in (sys.stdout, sys.stderr):
+        raise TypeError("it holds an open file")  # cloudpickle would send its text instead.
+    if kind is threading.local and not vars(value):
+        return threading.local, ()
+    if kind is getattr(sys.modules.get("numpy"), "memmap", None) and value.mode in ("r+", "w+"):
+        return _reduce_writable_memmap(value)
+    return None
+
+
+def _reduce_writable_memmap(array: Any) -> Any:
+    """By its file's name, or what tasks write would be lost."""
+    whole = array
+    while hasattr(whole.base, "ctypes"):
+        whole = whole.base
+    if not (whole.filename and os.path.exists(whole.filename)):
+        raise TypeError("it is mapped from a file that tasks cannot open by a name")
+    start = array.ctypes.data - whole.ctypes.data
+    region = os.fspath(whole.filename), whole.offset, whole.nbytes
+    return rebuild_memmap, (*region, array.shape, array.dtype, start, array.strides)
+
+
+def rebuild_memmap(path: str, offset: int, size: int, shape: Any, dtype: Any, *place: Any) -> Any:
+    import numpy
+
+    whole = numpy.memmap(path, "u1", "r+", offset, size)
+    array = numpy.ndarray.__new__(numpy.memmap, shape, dtype, whole, *place)
+    vars(array).update(vars(whole))
+    return array
 
 
 def reduce_exception(error: BaseException) -> Any:
@@ -113,6 +149,8 @@ def reduce_users_function(function: FunctionType) -> Any:
     if script.top_level is None:
         with contextlib.suppress(NameError):  # From Python 3.14 they are evaluated only now.
             attributes["__annotations__"] = function.__annotations__
+    # Or two globals that hold this function would seem to share a dictionary.
+    attributes |= {name: dict(each) for name, each in attributes.items() if type(each) is dict}
     code = function.__code__
     arguments = _marshalled(code, code.co_filename), *origins.origin_of(function.__globals__)
     return rebuild_function, arguments, (contents, attributes), None, None, rebuild_function_state
@@ -200,6 +238,17 @@ def reduce_cached_function(cached: Any) -> Any:
 
 def rebuild_cached_function(function: Any, parameters: dict[str, Any]) -> Any:
     return functools.lru_cache(**parameters)(function)
+
+
+def reduce_single_dispatch(function: Any) -> Any:
+    """Its own cache cannot be pickled."""
+    registry = dict(function.registry)
+    return functools.singledispatch, (function.__wrapped__,), registry, None, None, rebuild_registry
+
+
+def rebuild_registry(function: Any, registry: dict[type, Any]) -> None:
+    for kind, implementation in registry.items():
+        function.register(kind, implementation)
 
 
 def reduce_marker(marker: object) -> Any:

@@ -2,8 +2,9 @@
 
 import contextlib
 import functools
+import inspect
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ..core.errors import SerializationError
@@ -28,7 +29,11 @@ class _Loaded(NamedTuple):
 
 
 class RunnerGlobals:
-    """A global that is not what this has left there was assigned by a task, and stays as it is."""
+    """A global that is not what this has left there was assigned in this process.
+
+    It stays, unless a task has assigned it, the caller has changed it since, and the code that now
+    runs only reads it.
+    """
 
     def __init__(self, warn: Callable[[str], None]) -> None:
         self._warn = warn
@@ -38,6 +43,22 @@ class RunnerGlobals:
         self._loaded: dict[tuple[GlobalName, ...], _Loaded] = {}
         """Kept from call to call, with whatever tasks have put into them."""
         self._compared: set[GlobalName] = set()
+        self._initializers: set[GlobalName] = set()
+        self._checksums: dict[GlobalName, bytes] = {}
+        """Of the caller's values, as they last came."""
+        self._cache_inputs: dict[GlobalName, bytes] = {}
+
+    @contextlib.contextmanager
+    def initializing(self) -> Iterator[None]:
+        main = vars(sys.modules["__main__"])
+        before = dict(main)
+        yield
+        new = [key for key, value in main.items() if value is not before.get(key, _MISSING)]
+        self._initializers.update(GlobalName(origins.Origin("__main__"), key) for key in new)
+        for name in list(self._original):
+            with contextlib.suppress(Exception):  # Its class may be missing in this call.
+                if self._is_assigned(name):
+                    self._initializers.add(name)
 
     def replace(self, snapshot: Snapshot, load: Loader) -> None:
         wanted = {name for group in snapshot.values for name in group.names}
@@ -54,12 +75,17 @@ class RunnerGlobals:
         # Unpickling can run the user's code, which may need another of the globals.
         waiting = list(reversed(snapshot.values))
         while waiting:
-            errors = {group: error for group in waiting if (error := self._place(group, load))}
+            tried = {group: self._place(group, snapshot.assigned, load) for group in waiting}
+            errors = {group: error for group, error in tried.items() if error}
             if len(errors) == len(waiting):
                 for group, error in errors.items():
                     self._give_up(group, error, snapshot.is_strict)
-                return
+                break
             waiting = list(errors)
+        for name, inputs in snapshot.caches:
+            if self._cache_inputs.setdefault(name, inputs) != inputs:
+                self._cache_inputs[name] = inputs
+                _clear_cache(name)
 
     def note_update(self, module: str, path: str) -> None:
         """`updateGlobals` has set it, which counts as if the top level had."""
@@ -82,21 +108,24 @@ class RunnerGlobals:
                 f"assign {name} in main(), or pass it as an argument."
             )
 
-    def _place(self, group: GlobalValues, load: Loader) -> Exception | None:
+    def _place(
+        self, group: GlobalValues, assigned: frozenset[GlobalName], load: Loader
+    ) -> Exception | None:
         try:
-            names = [name for name in group.names if not self._is_assigned(name)]
-            if not names:
-                return None
-            loaded = self._loaded.get(group.names)
-            if loaded is None or loaded.checksum != group.checksum:
-                loaded = self._loaded[group.names] = self._load(group, load)
-            reducers.restore_class_states(loaded.class_states)
-            for name in names:
-                if loaded.values:
-                    self._placed[name] = loaded.values[group.names.index(name)]
-                    _set(name, self._placed[name])
-                else:
-                    self._restore(name)
+            checksums = dict(zip(group.names, group.own_checksums, strict=True))
+            names = [
+                name for name, own in checksums.items() if not self._stays(name, own, assigned)
+            ]
+            if names:
+                loaded = self._loaded.get(group.names)
+                if loaded is None or loaded.checksum != group.checksum:
+                    loaded = self._loaded[group.names] = self._load(group, load)
+                reducers.restore_class_states(loaded.class_states)
+                values = dict(zip(group.names, loaded.values, strict=False)) or self._original
+                for name in names:
+                    self._placed[name] = values[name]
+                    _set(name, values[name])
+            self._checksums |= checksums
         except Exception as error:
             return error
         return None
@@ -122,6 +151,11 @@ class RunnerGlobals:
             self._restore(name)
         self._warn(f"The {what} ({error!r}), so they see what the top level has made of it.")
 
+    def _stays(self, name: GlobalName, callers: bytes, assigned: frozenset[GlobalName]) -> bool:
+        return self._is_assigned(name) and (
+            name in assigned or name in self._initializers or self._checksums.get(name) == callers
+        )
+
     def _is_assigned(self, name: GlobalName) -> bool:
         current = _get(name)
         if name not in self._original:
@@ -137,6 +171,12 @@ class RunnerGlobals:
             if _get(name) is self._placed[name]:
                 _set(name, self._original[name])
             del self._placed[name]
+
+
+def _clear_cache(name: GlobalName) -> None:
+    with contextlib.suppress(KeyError, AttributeError):  # Only one that has a name lasts.
+        cached = inspect.unwrap(_get(name), stop=lambda each: hasattr(each, "cache_clear"))
+        cached.cache_clear()
 
 
 def _holder(name: GlobalName) -> tuple[Any, str]:

@@ -5,8 +5,6 @@ length of each (64 bits, little-endian), then the pickle and each array's bytes,
 multiple of 64. Arrays are rebuilt over those bytes, without a copy. Checkpoints store this form.
 """
 
-import functools
-import io
 import pickle
 import struct
 import sys
@@ -29,7 +27,6 @@ _ALIGNMENT = 64
 _WRITTEN_IN_PYTHON = 1 << 9
 """The flag of a class that was made at run time."""
 _SCALARS = frozenset({int, float, bool, complex, type(None)})
-_CACHED_FUNCTION: type = type(functools.cache(abs))
 _shared_values: ContextVar[Callable[[BlobId], Any]] = ContextVar("shared_values")
 
 
@@ -193,18 +190,17 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if kind is getattr(sys.modules.get("numpy"), "ndarray", None):
             if value.size and value.itemsize and not value.dtype.hasobject:
                 return reducers.reduce_array(value)
+        elif self.trace.is_global and (reduced := reducers.reduce_in_global(value)):
+            return reduced
         elif isinstance(value, BaseException):
             return reducers.reduce_exception(value)
         elif kind is object:
             return reducers.reduce_marker(value)
         elif kind is ModuleType and origins.is_users(vars(value)) and origins.travels(vars(value)):
             return origins.module_at, (origins.origin_of(vars(value)),)
-        elif kind is io.TextIOWrapper and self.trace.is_global:
-            if value not in (sys.stdout, sys.stderr):  # cloudpickle would send its text instead.
-                raise TypeError("it holds an open file")
         elif callable(value) and "__wrapped__" in getattr(value, "__dict__", ()):
             self.trace.definitions.append(value)
-            if kind is _CACHED_FUNCTION and not _is_found_by_name(value):
+            if kind is reducers.CACHED_FUNCTION and not _is_found_by_name(value):
                 return reducers.reduce_cached_function(value)
         elif self.to_cpu:
             return reducers.reduce_to_cpu(value)
@@ -218,6 +214,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.trace.definitions.append(function)
         if _is_found_by_name(function):
             return NotImplemented
+        if {"registry", "dispatch"} <= vars(function).keys():
+            return reducers.reduce_single_dispatch(function)
         # In the Charm4py form, a closure of an imported module brings copies of its globals.
         if is_users and (
             script.top_level is None

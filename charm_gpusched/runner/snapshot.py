@@ -37,6 +37,8 @@ class GlobalValues(NamedTuple):
 
     names: tuple[GlobalName, ...]
     checksum: bytes
+    own_checksums: tuple[bytes, ...]
+    """Of each by itself, which stay the same whatever it is pickled with."""
     data: bytes | BlobId
     """The one value, or a tuple of the several."""
     unless_equal: bool = False
@@ -73,6 +75,10 @@ class Snapshot(NamedTuple):
     surroundings: Surroundings = Surroundings()
     is_strict: bool = False
     """Whether a value that cannot be loaded is an error, as the runner has none of its own."""
+    caches: tuple[tuple[GlobalName, bytes], ...] = ()
+    """The functions under `functools.cache`, each with a checksum of the globals that it reads."""
+    assigned: frozenset[GlobalName] = frozenset()
+    """The globals that the code assigns."""
 
 
 def checksum(parts: Iterable[Buffer]) -> bytes:

@@ -1,4 +1,4 @@
-"""The settings of libraries that silently change numbers, and so travel with a call."""
+"""The settings of libraries that travel with a call, mostly as they silently change numbers."""
 
 import sys
 from collections.abc import Callable
@@ -20,6 +20,11 @@ _SWITCHES = {
     "jax": _Switch(
         lambda jax: bool(jax.config.jax_enable_x64),
         lambda jax, is_on: jax.config.update("jax_enable_x64", is_on),
+    ),
+    # Without the caller's key, a Manager refuses the proxies that it has given out.
+    "multiprocessing.managers": _Switch(
+        lambda managers: bytes(managers.process.current_process().authkey),
+        lambda managers, key: setattr(managers.process.current_process(), "authkey", key),
     ),
 }
 DEFAULTS = {"torch": "float32", "jax": False}

@@ -13,9 +13,12 @@ from support.conditions import require
 from support.machines import Machines
 
 OWN_MODULE = """
+    import functools
     RATE = 1
     class Box: pass
     def rate(): return RATE
+    @functools.cache
+    def cached_rate(): return rate()
     def double(x): return 2 * x
 """
 

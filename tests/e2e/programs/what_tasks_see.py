@@ -8,7 +8,9 @@ import importlib.util
 import io
 import json
 import logging
+import multiprocessing
 import os
+import pickle
 import sys
 import threading
 import time
@@ -19,7 +21,14 @@ from pathlib import Path
 import numpy as np
 import own_module
 
-from charm_gpusched import CheckpointError, ConfigError, SerializationError, pool
+from charm_gpusched import (
+    CheckpointError,
+    ConfigError,
+    Resources,
+    SerializationError,
+    context,
+    pool,
+)
 from support.cases import raises
 
 IS_PLAIN = "plain" in sys.argv
@@ -213,6 +222,101 @@ def check_what_a_task_assigns_is_the_runners_own():
     for runner in {pid for pid, _ in counts[:6]}:
         own = sorted(number for pid, number in counts if pid == runner)
         assert own == list(range(101, 101 + len(own)))
+
+
+def rename(name):
+    global NAME
+    NAME = name
+
+
+def check_what_a_task_has_assigned_gives_way_to_the_callers_next_value():
+    for name in "a", "b", NAME:
+        assert pool.map(lambda _: rename("by a task") or time.sleep(0.1), range(4))
+        rename(name)
+        assert pool.map(lambda _: NAME, range(4)) == [name] * 4
+
+
+def check_a_cache_lasts_until_a_global_that_it_reads_changes():
+    global SCALE, RATE
+
+    def ask(_):
+        return cached_scale(7), own_module.cached_rate(), RATE
+
+    def misses(_):
+        return own_module.cached_rate.cache_info().misses, own_module.cached_rate.cache_info().hits
+
+    for SCALE in 2, 3, 1:
+        own_module.RATE = SCALE
+        assert pool.map(ask, range(4)) == [(7 * SCALE, SCALE, 1)] * 4
+    RATE = 2
+    assert {result for result, _ in pool.map(lambda _: (ask(_), misses(_)), range(4))} == {
+        (7, 1, 2)
+    }
+    assert max(hits for _, hits in pool.map(misses, range(4))) > 0
+    RATE = 1
+
+
+def move_weights():
+    weights["device"] = "cuda"
+    return os.getpid()
+
+
+def check_what_the_initializer_changes_in_place_outlasts_an_alias():
+    global weights, optimizer, table
+    weights = {"device": "cpu", "values": [0], "point": Point(1)}
+    optimizer, table = [weights["values"]], Point(2)
+    options = {"initializer": move_weights}
+    assert pool.map(lambda _: weights["device"], range(4), **options) == ["cuda"] * 4
+    assert pool.map(lambda _: optimizer and weights["device"], range(4), **options) == ["cuda"] * 4
+
+    def runner_of(function):
+        return pool.apply_async(function, resources=Resources(device=0), **options).get()
+
+    assert runner_of(lambda: context().state) == runner_of(lambda: table and context().state)
+
+
+def check_a_task_can_pickle_what_it_is_given():
+    global table
+    table = {"colour": Colour.RED}
+    assert pickle.loads(pool.map(pickle.dumps, [Point(1)])[0]) == Point(1)
+    assert pickle.loads(pool.apply_async(lambda: pickle.dumps(table)).get()) == table
+
+
+def check_tasks_write_into_a_mapped_file():
+    global weights, table
+    weights = np.memmap("mapped", "i4", "w+", offset=8, shape=(4, 3), order="F")
+    table = weights[::-1, 2]
+
+    def write(row):
+        weights[row, 0], table[row] = 1, row
+        table.flush()
+
+    pool.map(write, range(4))
+    assert weights.tolist() == [[1, 0, 3], [1, 0, 2], [1, 0, 1], [1, 0, 0]]
+    os.remove("mapped")
+    if IS_PLAIN:
+        with raises(SerializationError, "global weights", "mapped from a file"):
+            pool.map(write, [0])
+
+
+@functools.singledispatch
+def kind_of(value):
+    return "other"
+
+
+kind_of.register(int, lambda _: "int")
+
+
+def check_idioms_of_multiprocessing():
+    global table
+    table = threading.local()
+    own = pool.map(lambda _: table.value, [0], initializer=lambda: setattr(table, "value", 3))
+    assert own == [3] and pool.map(kind_of, [1, ""]) == ["int", "other"]
+    if IS_PLAIN:
+        with multiprocessing.Manager() as manager:
+            queue = manager.Queue()
+            pool.map(queue.put, [5])
+            assert queue.get() == 5
 
 
 def check_a_global_that_cannot_travel():
