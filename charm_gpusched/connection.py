@@ -5,6 +5,8 @@ A caller sends the core's events about jobs, `Control` and `AskStatus`. It recei
 `Disconnected` is the last message of a connection that has ended.
 """
 
+import contextlib
+import queue
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -81,14 +83,16 @@ class Waiter(ABC):
 
 class ThreadWaiter(Waiter):
     def __init__(self) -> None:
-        self._woken = threading.Event()
+        # Not an Event, whose inner lock Ctrl-C can leave locked.
+        self._wakes: queue.SimpleQueue[None] = queue.SimpleQueue()
 
     def sleep(self, seconds: float | None) -> None:
-        self._woken.wait(None if seconds is None else min(seconds, threading.TIMEOUT_MAX))
-        self._woken.clear()
+        with contextlib.suppress(queue.Empty):
+            self._wakes.get(timeout=seconds and min(seconds, threading.TIMEOUT_MAX))
 
     def wake(self) -> None:
-        self._woken.set()
+        if self._wakes.empty():
+            self._wakes.put(None)
 
 
 class Connection(ABC):
@@ -98,6 +102,8 @@ class Connection(ABC):
     """Whether runners run the top level of the caller's script, as in the Charm4py form."""
     is_in_process = False
     """Whether tasks run in the calling process, so that nothing of its state need travel."""
+    uninterrupted: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
+    """Holds Ctrl-C back, where the pool is to outlive one."""
 
     @abstractmethod
     def send(self, message: object) -> None:

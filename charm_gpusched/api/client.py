@@ -41,8 +41,12 @@ Outcome = m.Deliver | m.Fail | m.Abort
 
 
 class Client:
-    def __init__(self, connect: Callable[[Receiver], Connection]) -> None:
-        self.lock = threading.RLock()
+    def __init__(
+        self,
+        connect: Callable[[Receiver], Connection],
+        lock: contextlib.AbstractContextManager[object] | None = None,
+    ) -> None:
+        self.lock = lock or threading.RLock()
         self.writer = Background("gpusched-checkpoint")
         self._jobs: dict[int, Callable[[Outcome], None]] = {}
         self._greeting: Welcome | Refusal | None = None
@@ -177,8 +181,9 @@ class Client:
     def _ask(self, question: Callable[[int], object]) -> Any:
         _ = self.welcome, self.connection.waiter()  # What cannot wait for the answer may not ask.
         request = next(self._request_ids)
-        self.count_busy(1)
-        self.connection.send(question(request))
+        with self.lock:
+            self.count_busy(1)
+            self.connection.send(question(request))
         self._changed.wait_for(lambda: request in self._replies or self.ending)
         if request not in self._replies:
             self._require_connection()

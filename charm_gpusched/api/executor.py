@@ -121,7 +121,7 @@ class PoolExecutor(concurrent.futures.Executor):
         request = work.request_for(args)
         bar = notebook.bar_for(work, 1)
         submission = _Submission(future, work, request, (args, kwargs), code_of(fn), bar)
-        with self._lock:
+        with self._lock, work.client.connection.uninterrupted:
             self._open_pool()
             try:
                 self._take(submission)

@@ -73,12 +73,19 @@ class _Stream:
         self._changed = Condition(work.client.connection)
         self._total = len(items) if isinstance(items, Sized) else None
         self._bar = notebook.bar_for(work, self._total)
-        self.call = Call(work, self, self._total)
-        with work.client.lock:
-            if not self.call.is_over:
-                work.client.unread[self.call.id] = self._submit_all
-        self._read(self.call.read_ahead)
-        self._read_ahead()
+        call = None
+        try:
+            with work.client.connection.uninterrupted:
+                self.call = call = Call(work, self, self._total)
+            with work.client.lock:
+                if not call.is_over:
+                    work.client.unread[call.id] = self._submit_all
+            self._read(call.read_ahead)
+            self._read_ahead()
+        except BaseException:
+            if call:
+                call.cancel()
+            raise
 
     def on_results(self, indices: Sequence[int], results: Sequence[Arrived], _: object) -> None:
         self._arrived.update(zip(indices, results, strict=True))
@@ -110,11 +117,11 @@ class _Stream:
             while (taken := self._take()) is None:
                 if not self._wait_or_read(deadline):
                     raise TimeoutError(f"No result after {timeout:g} s. The work goes on.")
+            self._read_ahead()
+            result = self.call.results.unpack(*taken)
         except KeyboardInterrupt:
             self.call.cancel()
             raise
-        self._read_ahead()
-        result = self.call.results.unpack(*taken)
         return self._report(result) if type(result) is FailedResult else result
 
     def _has_next(self) -> bool:

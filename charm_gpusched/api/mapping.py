@@ -40,21 +40,26 @@ def start_tasks(work: Work, items: Iterable[Any]) -> list[TaskFuture[Any]]:
 
 
 def _submit_all(
-    work: Work, call: Call, tasks: Tasks, wait_for_room: Callable[[], None] | None = None
+    work: Work,
+    open_call: Callable[[], Call],
+    tasks: Tasks,
+    wait_for_room: Callable[[], None] | None = None,
 ) -> None:
-    client, source = work.client, iter(tasks)
-    slices = chain([call.read_ahead], repeat(_SLICE))  # A small one first gets the GPUs going.
+    client, source, call = work.client, iter(tasks), None
     try:
+        with client.connection.uninterrupted:
+            call = open_call()
+        slices = chain([call.read_ahead], repeat(_SLICE))  # A small one first gets the GPUs going.
         while call.submit(source, next(slices), lazily=bool(wait_for_room)) and not call.is_closed:
             client.connection.flush()
             client.connection.yield_to_loop()
             if wait_for_room:
                 wait_for_room()
-    except BaseException:
-        call.cancel()
-        raise
-    else:
         call.close()
+    except BaseException:
+        if call:
+            call.cancel()
+        raise
     finally:
         client.flush_unless_backlogged()
     client.connection.yield_to_loop()
@@ -69,8 +74,12 @@ class _MapFuture(Future[list[Any]]):
         self._batches: deque[tuple[Sequence[int], Sequence[Arrived]]] = deque()
         self._unpacked: dict[int, Any] = {}
         self._bar = notebook.bar_for(work, len(tasks))
-        self._call = Call(work, self, len(tasks), prefetch=not is_blocking)
-        _submit_all(work, self._call, tasks, self._wait_for_room if is_blocking else None)
+
+        def open_call() -> Call:
+            self._call: Call = Call(work, self, len(tasks), prefetch=not is_blocking)
+            return self._call
+
+        _submit_all(work, open_call, tasks, self._wait_for_room if is_blocking else None)
 
     def on_results(self, indices: Sequence[int], results: Sequence[Arrived], _: object) -> None:
         self._batches.append((indices, results))
@@ -122,12 +131,17 @@ class _MapFuture(Future[list[Any]]):
 class _TaskFutures:
     def __init__(self, work: Work, items: Iterable[Any]) -> None:
         tasks = list(work.with_requests(items))
-        self._call = call = Call(work, self, len(tasks))
-        self.futures: list[TaskFuture[Any]] = [
-            TaskFuture(work.client, call.results, index, work.options.return_exceptions)
-            for index in range(len(tasks))
-        ]
-        _submit_all(work, call, tasks)
+        self.futures: list[TaskFuture[Any]] = []
+
+        def open_call() -> Call:
+            self._call: Call = Call(work, self, len(tasks))
+            self.futures += [
+                TaskFuture(work.client, self._call.results, index, work.options.return_exceptions)
+                for index in range(len(tasks))
+            ]
+            return self._call
+
+        _submit_all(work, open_call, tasks)
 
     def on_results(
         self, indices: Sequence[int], results: Sequence[Arrived], place: Place | None

@@ -155,7 +155,15 @@ class BasePool:
         item = arguments.call_item(args, kwds)
         work = self._work(fn, "apply", options)
         work.client.connection.waiter()  # Code that may not wait is refused before anything starts.
-        future: TaskFuture[T] = self._start_task(work, work.request_for(item[0]), item)
+        request = work.request_for(item[0])
+        future: TaskFuture[T] | None = None
+        try:
+            with work.client.connection.uninterrupted:
+                future = self._start_task(work, request, item)
+        except KeyboardInterrupt:
+            if future:
+                future._send_cancel()
+            raise
         return future._get_or_cancel()
 
     @arguments.with_multiprocessing_names
@@ -238,7 +246,7 @@ class BasePool:
         return future
 
     def _apply(self, work: Work, request: Request, item: object) -> TaskFuture[Any]:
-        with self._applying:
+        with self._applying, work.client.connection.uninterrupted:
             self._applier = self._applier or Applier()
             return self._applier.apply(work, request, item)
 

@@ -27,7 +27,8 @@ if TYPE_CHECKING or not script.in_task_process():
     from ..launch.request import LaunchRequest
     from ..store.settings import load_settings
     from . import hosts as hosts_module
-    from .socket_connection import SocketConnection
+    from .interrupts import DeferringLock
+from .socket_connection import SocketConnection
 
 if TYPE_CHECKING:
     from ..api.work import Work
@@ -75,7 +76,7 @@ class Pool(BasePool):
         """Take no more calls, and end the workers once those that were made are over."""
         client = self._client()
         self._empty_executors()
-        with self._applying:
+        with self._applying, client.connection.uninterrupted:
             self._is_closed = True
             self._finalizer.detach()
             assert self._applier is not None
@@ -165,7 +166,7 @@ def _start(most: int | None, where: hosts_module.Hosts, settings: Settings) -> C
     if settings.debug:
         client = Client(functools.partial(debugging.connect, settings))
     else:
-        client = Client(functools.partial(SocketConnection, request))
+        client = Client(functools.partial(SocketConnection, request), DeferringLock())
     _clients[client] = os.getpid()
     try:
         _ = client.welcome

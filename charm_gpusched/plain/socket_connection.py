@@ -21,6 +21,7 @@ from ..notices import write
 from ..runner import blobs
 from ..runner.blobs import Blob, BlobId, Buffer
 from ..runner.loop import Loop
+from . import interrupts
 from .job import LaunchedJob
 
 _MOST_FILES_ON_THEIR_WAY = 32
@@ -31,6 +32,7 @@ OnFetched = Callable[[BlobId, Buffer | None], None]
 
 class SocketConnection(Connection):
     runs_script = False
+    uninterrupted = interrupts.deferred
 
     def __init__(self, request: Callable[[str], LaunchRequest], receive: Receiver) -> None:
         self._receive = receive
@@ -57,19 +59,16 @@ class SocketConnection(Connection):
         if isinstance(message, Submitted) and threading.current_thread() is threading.main_thread():
             self._context = contextvars.copy_context()
         if self._channel and not self._has_ended:
-            self._channel.send(message)
+            with self.uninterrupted:
+                self._channel.send(message)
 
     def keep(self, parts: Sequence[Buffer]) -> Blob:
         blob = Blob(BlobId(0, next(self._serial)), sum(map(len, parts)), self._host or "")
-        while not self._has_ended and not self._room_for_files.acquire(timeout=0.2):
-            pass
-        if self._channel is None or self._has_ended:
-            return blob  # Nothing will ever ask for it.
-        if (file := blobs.file_holding(parts)) is None:
-            self._channel.send(Keep(blob.id, b"".join(parts)))
-        else:
-            self._files.add(file)
-            self._channel.send(Keep(blob.id, None), lambda: self._hand_over(file))
+        while self._channel and not self._has_ended:  # Or nothing will ever ask for it.
+            with self.uninterrupted:
+                if self._room_for_files.acquire(timeout=0.2):
+                    self._send_blob(self._channel, blob.id, parts)
+                    break
         return blob
 
     def read(self, blob: Blob) -> Buffer:
@@ -97,9 +96,17 @@ class SocketConnection(Connection):
         self.send(FreeBlob(blob, is_shared))
 
     def close(self) -> None:
-        if not self._was_closed and not self._has_ended:
-            self._was_closed = True
-            self._loop.call_soon(self._close)
+        with self.uninterrupted:
+            if not self._was_closed and not self._has_ended:
+                self._was_closed = True
+                self._loop.call_soon(self._close)
+
+    def _send_blob(self, channel: Channel, name: BlobId, parts: Sequence[Buffer]) -> None:
+        if (file := blobs.file_holding(parts)) is None:
+            channel.send(Keep(name, b"".join(parts)))
+        else:
+            self._files.add(file)
+            channel.send(Keep(name, None), lambda: self._hand_over(file))
 
     def _hand_over(self, file: int) -> int:
         self._files.remove(file)

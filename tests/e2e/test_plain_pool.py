@@ -304,3 +304,33 @@ def test_run_still_starts_a_program_whose_charm4py_it_could_not_see(local):
     assert shown(
         local.cli("run", "app.py", env={"PYTHONPATH": local.environment["PYTHONPATH"]})
     ) == [[1]]
+
+
+def test_ctrl_c_at_any_moment_leaves_the_pool_usable(local):
+    body = """
+        import random, signal
+        pool, large, chance = Pool(2, progress=False), bytes(2**20), random.Random(1)
+        executor = pool.executor()
+        calls = [
+            lambda: pool.map(abs, range(300)),
+            lambda: pool.map(abs, range(9), checkpoint="saved"),
+            lambda: list(pool.imap(abs, iter(range(300)))),
+            lambda: [pool.apply_async(abs, [n]) for n in range(9)][-1].get(),
+            lambda: pool.apply(len, [large]),
+            lambda: list(executor.map(abs, range(9))),
+            lambda: (pool.put(large), pool.status()),
+        ]
+        signal.signal(signal.SIGALRM, lambda *_: signal.raise_signal(signal.SIGINT))
+        sys.unraisablehook = lambda _: signal.setitimer(signal.ITIMER_REAL, 0.001)  # A finalizer.
+        for number in range(60 * len(calls)):
+            try:
+                signal.setitimer(signal.ITIMER_REAL, chance.uniform(0.0001, 0.003))
+                while True:
+                    calls[number % len(calls)]()
+            except KeyboardInterrupt:
+                assert pool.apply(abs, [-number]) == number
+        pool.close()
+        pool.join()
+        show(signal.getsignal(signal.SIGINT) is signal.default_int_handler)
+    """
+    assert shown(local.start_plain(script(body)).wait(150, check=True)) == [True]
