@@ -39,6 +39,7 @@ class Survival:
     def note_start(self) -> None:
         """Every PE has its role, and every host its watchdog."""
         self._has_started = True
+        self._pe.transport.tell_relay(frames.WATCHED)
         if self._settings.survive_losses:
             self._pe.transport.tell_relay(frames.SURVIVE)
 

@@ -25,7 +25,7 @@ from . import charmrun, processes
 from .fleet import Closed, Fleet, interruption
 from .layout import Layout
 from .messages import GRACE_SECONDS, Connected, Ended, Printed, Signal, Start
-from .relay import Announced, Relay
+from .relay import Announced, Relay, Unreachable
 from .routes import Route
 
 _SLOW_START_SECONDS = 30
@@ -84,7 +84,10 @@ class Supervisor:
         self._deadline = time.monotonic() + timeout
         try:
             charmrun.check_contact(contact, self._layout.pes)
-            self._relay = relay = Relay(contact, self._layout.total, self._fleet.inbox.put)
+            layout, deliver = self._layout, self._fleet.inbox.put
+            self._relay = relay = Relay(
+                contact, layout.total, layout.settings.host_timeout, deliver
+            )
             self._fleet.send(Start(self._layout.pes, self._argv, relay.contact, self._environment))
             self._watch(address=contact.split()[0])
         finally:
@@ -171,6 +174,13 @@ class Supervisor:
                 self._fleet.tolerate_losses()
             case Announced(frames.ABSENT, host):
                 self._absent.add(host)
+            case Unreachable(address) if not self._absent:
+                self._say(
+                    f"The host at {address} has not answered for "
+                    f"{self._layout.settings.host_timeout:g} s (host_timeout), and the pool had "
+                    "not started yet, so the run ends."
+                )
+                self._absent.update(list(self._layout.pes)[1:])  # Or closing would wait for it.
             case Ended(pe=pe) if pe and self._survives:
                 pass  # The pool says so, and goes on or ends the run.
             case Closed(route) if self._survives and self._can_do_without(route):

@@ -161,7 +161,9 @@ def _with_buffers(stream: list[Buffer], buffers: list[pickle.PickleBuffer]) -> l
 
 
 def _shared_value(blob: BlobId) -> Any:
-    return _shared_values.get()(blob)
+    if (open_shared := _shared_values.get(None)) is None:
+        raise SerializationError("it holds a handle from pool.put. Return the value instead")
+    return open_shared(blob)
 
 
 class _Parts:

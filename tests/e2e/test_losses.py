@@ -347,3 +347,13 @@ def test_a_slurm_job_outlives_two_of_five_hosts_and_one_more_worker(five_hosts, 
         assert list(started(five_hosts, "long.*")) == ["long.0.hostb"]
         assert len(started(five_hosts)) == 61 + 5
         five_hosts.wait_until_no_process_is_left()
+
+
+def test_a_host_that_goes_silent_before_the_pool_has_started_ends_the_run(two_hosts):
+    two_hosts.environment["CHARM_GPUSCHED_HOST_TIMEOUT"] = "3"
+    body = "charm.waitQD(); show('in main'); until(Path('release').exists); pool.map(abs, [1])"
+    program = launch(two_hosts, "Charm4py", body)
+    wait_until(lambda: shown(program))
+    two_hosts.network.cut("hostb")
+    release(two_hosts)
+    assert program.wait().returncode and "10.77.0.2 has not answered for 3 s" in program.output
