@@ -4,6 +4,7 @@ import ctypes
 import functools
 import io
 import os
+import signal
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -30,6 +31,12 @@ def _library() -> ctypes.PyDLL:
 
 def address_of(variable: str) -> int:
     return ctypes.addressof(ctypes.c_char.in_dll(_library(), variable))
+
+
+def crash_alone() -> None:
+    """Charm++'s handlers of these signals have charmrun end the job. `charm.abort` still does."""
+    for number in signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL:
+        ctypes.CDLL(None).signal(number, None)  # Python's own works on the main thread only.
 
 
 def call_on(condition: int, function: Callable[[], None]) -> None:

@@ -122,6 +122,9 @@ class Pe:
         self.storage.bind(bind.host)
         self._bind = bind
         self._be_agent_if_due(bind)
+        may_be_lost = self.transport.has_relay and bind.settings.survive_losses
+        if may_be_lost and self.router.pe != SCHEDULER_PE:
+            libcharm.crash_alone()
         if bind.watchdog and (charmrun := self.transport.charmrun):
             on_news = functools.partial(self.router.send, SCHEDULER_PE)
             sockets = self.watchdog_socket, charmrun

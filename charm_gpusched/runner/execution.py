@@ -201,7 +201,10 @@ def _as(error: GpuSchedError, cause: BaseException) -> Failure:
 
 
 def _freed(_: object) -> NoReturn:
-    raise SerializationError("its data has been freed: keep the handle from pool.put alive")
+    raise SerializationError(
+        "its data has been freed: keep the handle from pool.put alive, and give it only to the "
+        "pool that made it"
+    )
 
 
 _STYLES: dict[str, Callable[[Any, Any], Any]] = {

@@ -133,7 +133,12 @@ def test_a_short_outage_costs_nothing(two_hosts):
 
 @pytest.mark.parametrize(
     ("form", "number"),
-    [("plain", signal.SIGKILL), ("Charm4py", signal.SIGSTOP), ("charmrun", signal.SIGSTOP)],
+    [
+        ("plain", signal.SIGKILL),
+        ("plain", signal.SIGSEGV),
+        ("Charm4py", signal.SIGSTOP),
+        ("charmrun", signal.SIGSTOP),
+    ],
 )
 def test_a_worker_that_is_killed_or_stopped_costs_its_one_gpu(two_hosts, form, number):
     two_hosts.driver.set(2)
@@ -220,7 +225,7 @@ def test_a_task_that_kills_its_workers_fails_after_three(local):
     local.driver.set(4)
     top = """
         def kill_own_pe(number):
-            return os._exit(9) if number == 2 else number
+            return os.abort() if number == 2 else number
     """
     body = """
         with raises(TaskCrashedError, "3 workers that were lost") as caught:
