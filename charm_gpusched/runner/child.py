@@ -33,8 +33,8 @@ from .serialize import Packed, unpack
 
 _JOIN_SECONDS = 120
 _LINE_BUFFERED = 1
-_RESTORE_SECONDS = 2e-4
-"""A full check of the process takes as long as an empty task, so those share one this often."""
+_SHORT_TASK_SECONDS = 2e-4
+"""A full check of the process takes longer than an empty task, so a batch of those shares one."""
 
 
 def main(*descriptors: int) -> NoReturn:
@@ -65,7 +65,6 @@ class Child:
         self._guard = contextlib.ExitStack()
         self._state: ProcessState | None = None
         """The process as the job's setup left it."""
-        self._restored = 0.0
         self._early_orders: list[Order] = []
         self._replying = threading.RLock()
         """Any thread of a task may log."""
@@ -184,16 +183,12 @@ class Child:
                 self._reply(protocol.FAILURE, pickle.dumps(outcome), start)
                 if outcome.cause.spoils_runner:
                     threading.Event().wait()  # Start nothing more: the kill is on its way.
-            self._undo_changes(may_skip=True)
+            self._undo_changes(may_skip=time.time() - start < _SHORT_TASK_SECONDS)
         self._undo_changes(may_skip=False)
 
     def _undo_changes(self, may_skip: bool) -> None:
-        if self._state is None or self._member:
+        if self._state is None or self._member or (may_skip and self._state.seems_unchanged()):
             return
-        now = time.monotonic()
-        if may_skip and now - self._restored < _RESTORE_SECONDS and self._state.seems_unchanged():
-            return
-        self._restored = now
         if lasting := self._state.restore():
             self._warn(f"A task has changed {lasting} for good, so its runner is replaced.")
             _exit_gently()
