@@ -13,6 +13,7 @@ from . import _startup
 if TYPE_CHECKING:
     from .api.futures import Future, TaskFuture, as_completed
     from .api.pool import pool
+    from .api.reading import read_checkpoint
     from .api.registration import register_joblib
     from .chares.startup import ConstantWorkersPerHostPoolScheduler
     from .core.errors import (
@@ -54,6 +55,7 @@ __all__ = [
     "connect",
     "context",
     "pool",
+    "read_checkpoint",
     "register_joblib",
     "requires",
 ]
@@ -61,6 +63,7 @@ __all__ = [
 _HOMES = {
     ".api.futures": ("Future", "TaskFuture", "as_completed"),
     ".api.pool": ("pool",),
+    ".api.reading": ("read_checkpoint",),
     ".api.registration": ("register_joblib",),
     ".chares.startup": ("ConstantWorkersPerHostPoolScheduler",),
     ".core.errors": tuple(name for name in __all__ if name.endswith("Error")),

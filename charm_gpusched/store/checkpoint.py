@@ -19,7 +19,7 @@ from ..core.text import printable
 from . import files, lease
 from .directory import CheckpointDirectory, DirectoryAccess, has_format
 from .fingerprint import Hasher
-from .segments import Segments
+from .segments import Segments, record_key
 from .syncer import Syncer
 from .versions import Dependencies, Signature, Version
 
@@ -57,10 +57,10 @@ class CheckpointStore:
     ) -> "Checkpoint":
         """`occurrences` lets several calls count their equal items as one sequence."""
         call = Signature.of(function, initializer, initargs, version, star)
-        with _explained(directory):
+        with explained(directory):
             path = files.with_trust(directory, self._trusted_folders)
         if not self._is_closed:
-            with _explained(path):
+            with explained(path):
                 opened = self._directory(path).open(call)
             checkpoint = Checkpoint(self, path, *opened, {} if occurrences is None else occurrences)
             try:
@@ -97,7 +97,7 @@ class CheckpointStore:
             with self._lock:
                 return any(c._claimed and c._version.folder == version.folder for c in self._open)
 
-        with _explained(version.folder):
+        with explained(version.folder):
             checkpoint.warning = version.check_dependencies(dependencies, is_at_work)
 
     def _directory(self, path: Path) -> CheckpointDirectory:
@@ -153,7 +153,7 @@ class Checkpoint:
         content = hasher.digest(item)[:16]
         if hasher.classes:
             # If the folder has been deleted, `save` says so.
-            with _explained(self._directory), contextlib.suppress(FileNotFoundError):
+            with explained(self._directory), contextlib.suppress(FileNotFoundError):
                 self._version.check_classes(hasher.classes)
         with self._lock:
             occurrence = self._occurrences.get(content, 0)
@@ -173,7 +173,7 @@ class Checkpoint:
         packed = _packed(key)
         if packed not in self._segments:
             return None
-        with _explained(self._directory):
+        with explained(self._directory):
             value = self._segments.load(packed, self._access.readers)
         if value is None:
             self._claim(key)
@@ -296,7 +296,7 @@ def check_folder(path: str | os.PathLike[str], trusted_folders: Sequence[str]) -
 
 
 @contextlib.contextmanager
-def _explained(directory: str | os.PathLike[str]) -> Iterator[None]:
+def explained(directory: str | os.PathLike[str]) -> Iterator[None]:
     try:
         yield
     except CheckpointError:
@@ -322,4 +322,4 @@ def _how_to_trust(directory: str | os.PathLike[str]) -> str:
 
 def _packed(key: str) -> bytes:
     content, _, occurrence = key.partition("-")
-    return bytes.fromhex(content) + int(occurrence).to_bytes(8, "little")
+    return record_key(bytes.fromhex(content), int(occurrence))

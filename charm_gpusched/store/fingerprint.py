@@ -60,8 +60,13 @@ class Hasher:
     """Digests one value."""
 
     def __init__(
-        self, follow_classes: bool = False, ignored_cells: Collection[CellType] = ()
+        self,
+        follow_classes: bool = False,
+        ignored_cells: Collection[CellType] = (),
+        script: str = "__main__",
     ) -> None:
+        """The classes of the module `script` count as they do when it is the main program."""
+        self._script = script
         self.classes: set[type] = set()
         """The user's classes whose objects were met."""
         self._follow_classes = follow_classes
@@ -161,7 +166,11 @@ class Hasher:
             return self._class_body(cls)  # One factory makes many classes of one name.
         if follow:
             self._follow(name_of(cls), cls)
-        return self._record("class", name_of(cls))
+        return self._record("class", self._name(cls))
+
+    def _name(self, definition: Any) -> str:
+        is_in_script = definition.__module__ == self._script
+        return f"__main__.{definition.__qualname__}" if is_in_script else name_of(definition)
 
     def _class_of_object(self, cls: type) -> bytes:
         if is_library(cls):
@@ -198,7 +207,7 @@ class Hasher:
         padded: list[Any] = [*reduced, None, None, None]
         build, arguments, state, elements, pairs = padded[:5]
         if isinstance(build, type | FunctionType) and "<" not in build.__qualname__:
-            build = name_of(build)
+            build = self._name(build)
         # The class has been counted already, and only by its name.
         arguments = [() if argument is cls else (argument,) for argument in arguments]
         pairs = list(pairs or ())

@@ -5,7 +5,7 @@ import os
 import struct
 import threading
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -33,6 +33,10 @@ class _Record(NamedTuple):
 def _seal(fields: bytes, offset: int) -> bytes:
     """A header's checksum covers its position, so records inside a saved value never count."""
     return zlib.crc32(fields + offset.to_bytes(8, "little")).to_bytes(4, "little")
+
+
+def record_key(content: bytes, occurrence: int) -> bytes:
+    return content + occurrence.to_bytes(8, "little")
 
 
 def holds_results(folder: Path) -> bool:
@@ -68,6 +72,10 @@ class Segments:
 
     def __contains__(self, key: bytes) -> bool:
         return key in self._records
+
+    def __iter__(self) -> Iterator[bytes]:
+        """The keys, each writer's in the order in which it saved them."""
+        return iter(self._records)
 
     def refresh(self) -> bool:
         """Read what others have added. False if results have gone, and the index is wrong."""

@@ -21,7 +21,9 @@ from .fingerprint import cell_contents, digest, digest_with_classes
 from .segments import holds_results
 from .syncer import Syncer
 
-_DESCRIPTION = "variant.json"
+DESCRIPTION = "variant.json"
+SOURCE, BOUND = "source", "bound arguments"
+WAY_OF_CALLING = "way of taking items (map or starmap)"
 _DEPENDENCIES = "dependencies.json"
 _PYTHON = "Python version"
 
@@ -48,16 +50,16 @@ class Signature:
         name = printable(str(getattr(inner, "__name__", type(inner).__name__)))
         source, bound, cells = _take_apart(function)
         values = {
-            "source": source,
-            "bound arguments": bound,
+            SOURCE: source,
+            BOUND: bound,
             "initializer": initializer,
             "initargs": tuple(initargs),
-            "way of taking items (map or starmap)": bool(star),
+            WAY_OF_CALLING: bool(star),
         }
         parts = {}
         for part, value in values.items():
             try:
-                parts[part] = digest_with_classes(value, cells if part == "source" else ()).hex()
+                parts[part] = digest_with_classes(value, cells if part == SOURCE else ()).hex()
             except CheckpointError as error:
                 if label is None:
                     raise CheckpointError(
@@ -112,7 +114,7 @@ class Version:
         self.tasks = folder / "tasks"
         self.id = digest(folder.parts[-2:]).hex()[:16]
         """Tells it from the other versions of all functions in the directory."""
-        self._description = folder / _DESCRIPTION
+        self._description = folder / DESCRIPTION
         self._call = call
         self._syncer = syncer
         self._checked_classes: set[type] = set()
@@ -181,9 +183,9 @@ class Versions:
 
     def open(self, call: Signature) -> Version:
         """Refuses a change that nobody has vouched for."""
-        family = files.private_folder(self._directory / _file_name(call.name.strip("<>")))
+        family = files.private_folder(self._directory / family_name(call.name))
         version = Version(family / _file_name(call.version), call, self._syncer)
-        folder, description = version.folder, version.folder / _DESCRIPTION
+        folder, description = version.folder, version.folder / DESCRIPTION
         if not version.exists() and self._has_unused(family):
             if call.label is not None:
                 self._notify(
@@ -228,7 +230,7 @@ class Versions:
     def _is_unused(self, folder: Path) -> bool:
         """Whether a version has work in it, and this run has not opened it."""
         return (
-            (folder / _DESCRIPTION).exists()
+            (folder / DESCRIPTION).exists()
             and not (folder / "runs" / self._run).exists()
             and _holds_work(folder)
         )
@@ -236,7 +238,7 @@ class Versions:
 
 def _refusal(call: Signature, others: list[Path]) -> CheckpointError:
     others = sorted(others, key=lambda folder: folder.stat().st_mtime, reverse=True)
-    described = {folder: files.read_note(folder / _DESCRIPTION) or {} for folder in others}
+    described = {folder: files.read_note(folder / DESCRIPTION) or {} for folder in others}
     nearest = min(others, key=lambda folder: len(_differences(call, described[folder])))
     version = str(described[nearest].get("version", nearest.name))
     changes = " and the ".join(_differences(call, described[nearest])) or "checkpoint_version"
@@ -247,8 +249,8 @@ def _refusal(call: Signature, others: list[Path]) -> CheckpointError:
 def _differences(call: Signature, description: dict[str, Any]) -> list[str]:
     old = description.get("parts", {})
     changed = [part for part, new in call.parts.items() if old.get(part, new) != new]
-    if "source" in changed and description.get(_PYTHON) != _python():
-        changed[changed.index("source")] = f"{_PYTHON} (and perhaps the source)"
+    if SOURCE in changed and description.get(_PYTHON) != _python():
+        changed[changed.index(SOURCE)] = f"{_PYTHON} (and perhaps the source)"
     return changed
 
 
@@ -279,6 +281,11 @@ def _python() -> str:
 
 def _holds_work(folder: Path) -> bool:
     return holds_results(folder) or any(folder.glob("tasks/*"))
+
+
+def family_name(function: str) -> str:
+    """Of the folder that holds all versions of a function."""
+    return _file_name(function.strip("<>"))
 
 
 def _file_name(text: str) -> str:

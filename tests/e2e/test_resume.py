@@ -1,5 +1,7 @@
 """Checkpoints through the pool's calls. unit/store has the files themselves."""
 
+import sys
+
 from support.apps import app, shown, started
 from support.conditions import wait_until
 
@@ -78,3 +80,43 @@ def test_a_folder_that_goes_in_mid_run_is_named_once(local):
     program = local.run(app('show(pool.map(task, range(4), checkpoint="saved"))', top), 2)
     assert shown(program) == [[0, 1, 2, 3]]
     assert program.output.count("was deleted or moved while in use") == 1
+
+
+def test_another_script_reads_the_results_during_the_run_and_after_a_kill(local):
+    source = """
+        import time
+        from dataclasses import dataclass
+        import numpy
+        from charm_gpusched import Pool
+
+        @dataclass
+        class Config:
+            rate: int
+
+        def train(config):
+            time.sleep(600 if config.rate == 1 else 0)
+            return config, numpy.full(100_000, config.rate)
+
+        configs = [Config(rate) for rate in range(3)]
+        if __name__ == "__main__":
+            Pool(2).map(train, configs, checkpoint="sweep")
+    """
+    reader = """
+        import sys
+        from app import Config, configs, train
+        from charm_gpusched import read_checkpoint
+
+        found = read_checkpoint("sweep", configs, train)
+        print({i: (config, int(array.sum())) for i, (config, array) in found.items()})
+        assert len(read_checkpoint("sweep")) >= len(found) and "charm4py" not in sys.modules
+    """
+
+    def read():
+        return local.spawn(sys.executable, local.write("reader.py", reader)).wait().output
+
+    expected = "{0: (Config(rate=0), 0), 2: (Config(rate=2), 200000)}\n"
+    program = local.start_plain(source)
+    wait_until(lambda: read() == expected, 60, read)
+    program.process.kill()
+    local.wait_until_no_process_is_left()
+    assert read() == expected
