@@ -1,11 +1,11 @@
-"""The options by which `run`, `plan` and `doctor` choose hosts and GPUs."""
+"""The options by which `run`, `exec`, `plan` and `doctor` choose hosts and GPUs."""
 
 import argparse
 import os
 import socket
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ..core.errors import ConfigError
 
@@ -50,6 +50,13 @@ def read_nodes(args: argparse.Namespace) -> "list[Node]":
     if args.nodegroup and not args.nodelist:
         raise ConfigError("--nodegroup chooses from a nodelist: give --nodelist too.")
     return read_nodelist(args.nodelist, args.nodegroup) if args.nodelist else []
+
+
+def for_pools(args: argparse.Namespace) -> dict[str, Any]:
+    """What a `Pool` looks for in the variable RUN_OPTIONS."""
+    read_nodes(args)  # A bad nodelist is refused now, and not after a script's imports.
+    nodelist = args.nodelist and os.path.abspath(args.nodelist)
+    return {"nodelist": nodelist, "nodegroup": args.nodegroup, "cpu_workers": args.cpu_workers}
 
 
 def fleet(args: argparse.Namespace, settings: "Settings") -> "Fleet":

@@ -123,14 +123,12 @@ def _run(args: argparse.Namespace) -> int:
 
 def _run_plain(args: argparse.Namespace, argv: Sequence[str]) -> int:
     """Become the script. Its pools start their own PEs, on the hosts that our options name."""
-    hosts.read_nodes(args)  # A bad nodelist is refused now, and not after the script's imports.
+    options = hosts.for_pools(args)
     command = [sys.executable, *argv]
     if args.dry_run:
         print("# A plain program. Its Pool starts the PEs that `charm-gpusched plan` shows.")
         print(printable(shlex.join(command)))
         return 0
-    options = {"nodelist": args.nodelist and os.path.abspath(args.nodelist)}
-    options |= {"nodegroup": args.nodegroup, "cpu_workers": args.cpu_workers}
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items() if value]
     as_charm4py = None if args.form else ["run", "--form=charm4py", *flags, *argv]
     options |= {"pid": os.getpid(), "directory": os.getcwd(), "as_charm4py": as_charm4py}

@@ -3,6 +3,7 @@
 import os
 import re
 import signal
+import subprocess
 import traceback
 from collections.abc import Iterator
 
@@ -29,6 +30,7 @@ _OUT_OF_MEMORY_TEXTS = re.compile(
     # On a MIG slice, PyTorch fails while it asks NVML for the figures of its usual message.
     r"|NVML_SUCCESS == r INTERNAL ASSERT FAILED.*CUDACachingAllocator"
 )
+_TYPE_IN_TRACEBACK = re.compile(r"([\w.]{1,100}Error): ")
 # After these the CUDA context is dead, or the GPU is: only a new process can go on.
 _BROKEN_CODES = {46, 214, 220, 226, 700, 702, 710, *range(714, 720), 721, 810, 911}
 _BROKEN_NAMES = (
@@ -73,17 +75,18 @@ def from_exception(
 def gpu_cause(error: BaseException) -> Cause | None:
     """Looks at the whole chain, as training code often wraps the error that it met."""
     chain = list(_chain(error))
-    if any(_BROKEN_TEXTS.search(_text(e)) or _cuda_code(e) in _BROKEN_CODES for e in chain):
+    if any(_BROKEN_TEXTS.search(_said(e)) or _cuda_code(e) in _BROKEN_CODES for e in chain):
         return Cause.BROKEN_CONTEXT
     # A task that was given no GPU gets the same texts, through its own fault and on any worker.
     has_gpu = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if has_gpu and any(_CANNOT_START_TEXTS.search(_text(link)) for link in chain):
+    if has_gpu and any(_CANNOT_START_TEXTS.search(_said(link)) for link in chain):
         return Cause.BROKEN_CONTEXT
     for link in chain:
         names = [f"{kind.__module__}.{kind.__name__}" for kind in type(link).__mro__]
+        names += _TYPE_IN_TRACEBACK.findall(_said(link))
         if (
             any(map(_OUT_OF_MEMORY_TYPES.fullmatch, names))
-            or _OUT_OF_MEMORY_TEXTS.search(_text(link))
+            or _OUT_OF_MEMORY_TEXTS.search(_said(link))
             or _cuda_code(link) == 2
         ):
             return Cause.OUT_OF_MEMORY
@@ -116,6 +119,15 @@ def _cuda_code(error: BaseException) -> int | None:
     attribute = {"CudaAPIError": "code", "CUDARuntimeError": "status", "CUDADriverError": "status"}
     code = getattr(error, attribute.get(type(error).__name__, ""), None)
     return code if isinstance(code, int) else None
+
+
+def _said(error: BaseException) -> str:
+    """With the end of what a failed subprocess printed, where that was captured."""
+    texts = [_text(error)]
+    if isinstance(error, subprocess.CalledProcessError):
+        outputs = (out for out in (error.stdout, error.stderr) if isinstance(out, str | bytes))
+        texts += (os.fsdecode(output[-INLINE_BYTES:]) for output in outputs)
+    return "\n".join(texts)
 
 
 def _text(error: BaseException) -> str:

@@ -1,0 +1,156 @@
+"""Runs the commands of `exec` in a `Pool`, and says which have failed."""
+
+import io
+import sys
+import threading
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple, cast
+
+from ..api import arguments, mapping
+from ..api.futures import TaskFuture
+from ..api.options import check_keywords
+from ..core.errors import ConfigError, GpuSchedError
+from ..core.text import counted, printable
+from ..notices import say
+from ..plain.pool import Pool
+from ..runner import shell
+from .command_file import Command, read_commands
+
+_LAST_LINES = 5
+_LONGEST_LINE = 300
+_MOST_QUEUED = 10_000
+"""How far standard input is read ahead of the GPUs."""
+_CHECKPOINT_VERSION = "1"
+"""A command is known by its text alone, whichever release has run it."""
+
+
+class _Failure(NamedTuple):
+    command: Command
+    future: TaskFuture[Any]
+    error: BaseException
+
+    @property
+    def has_run(self) -> bool:
+        return self.future.host is not None
+
+    @property
+    def reason(self) -> str:
+        return printable(str(self.error))
+
+    @property
+    def headline(self) -> str:
+        return printable(f"line {self.command.number}: {self.command.label}: {self.reason}")
+
+    def last_lines(self) -> list[str]:
+        return getattr(self.error, "output", "").splitlines()[-_LAST_LINES:]
+
+
+def run(file: str, options: dict[str, Any], is_dry_run: bool) -> int:
+    """The exit status."""
+    check_keywords(options)
+    commands = _read(file) if file == "-" else list(_read(file))
+    if is_dry_run:
+        for command in commands:
+            print(printable(command.text), flush=True)
+        return 0
+    if not commands:
+        say(f"{printable(file)} holds no command.")
+        return 0
+    queue = _Queue(options)
+    try:
+        with queue:
+            queue.run(commands)
+    finally:
+        sys.stderr.writelines(f"{line}\n" for line in _account(queue, options.get("checkpoint")))
+    return 1 if queue.failures else 0
+
+
+class _Queue(Pool):
+    def __init__(self, options: dict[str, Any]) -> None:
+        super().__init__()
+        self.count = 0
+        self.failures: list[_Failure] = []
+        self._room = threading.Semaphore(_MOST_QUEUED)
+        self._labels: dict[str, str] = {}
+        self._options = options | {"return_exceptions": True}
+        if "retries" in options:
+            self._options["retry_on"] = shell.CommandError
+        if "checkpoint" in options:
+            self._options["checkpoint_version"] = _CHECKPOINT_VERSION
+
+    def run(self, commands: Iterable[Command]) -> None:
+        try:
+            if isinstance(commands, list):
+                self._start_all(commands)
+            else:
+                for command in commands:
+                    self._room.acquire()
+                    future = self.apply_async(shell.command, [command.text], **self._options)
+                    self._watch(command, future)
+        except GpuSchedError:
+            self._finish()  # A bad line must not cost the commands before it.
+            raise
+        self._finish()
+
+    def _start_all(self, commands: list[Command]) -> None:
+        """As one call, which knows its total and so the time left. A checkpoint sees no change."""
+        work = self._work(shell.command, "apply", self._options)
+        items = [arguments.call_item([command.text], None) for command in commands]
+        for command, future in zip(commands, mapping.start_tasks(work, items), strict=True):
+            self._watch(command, future)
+
+    def _watch(self, command: Command, future: TaskFuture[Any]) -> None:
+        def on_ended(error: BaseException | None) -> None:
+            self._room.release()
+            if error is None:
+                return
+            failure = _Failure(command, future, error)
+            self.failures.append(failure)
+            if failure.has_run:
+                say(failure.headline)
+
+        self.count += 1
+        future._call_back(self._callbacks, on_ended, None)
+
+    def _finish(self) -> None:
+        self.close()
+        self.join()
+
+
+def _account(queue: _Queue, checkpoint: str | None) -> Iterator[str]:
+    failures = sorted(queue.failures, key=lambda failure: failure.command)
+    if not failures:
+        return
+    yield f"\n{len(failures):,} of {counted(queue.count, 'command')} did not succeed:"
+    left_out: Counter[str] = Counter()
+    for failure in failures:
+        if failure.has_run:
+            yield f"\n{failure.headline}"
+            yield from (f"    {line}" for line in failure.last_lines())
+        else:
+            left_out[failure.reason] += 1
+    for reason, count in left_out.items():
+        yield f"\n{counted(count, 'command')} did not run to the end: {reason}"
+    if checkpoint:
+        yield "\nThe same command line runs only these again."
+    else:
+        yield "\nWith --checkpoint DIR, a rerun leaves out what has succeeded."
+
+
+def _read(file: str) -> Iterator[Command]:
+    name = "Standard input" if file == "-" else printable(file)
+    try:
+        with open(0 if file == "-" else file, "rb", closefd=file != "-") as stream:
+            for command in read_commands(cast(io.BufferedReader, stream)):
+                if command.only_sets_up:
+                    say(
+                        f"Line {command.number} ({printable(command.label)}) has no effect on the "
+                        "others, as each has its own shell. Run it before `exec`, or join it to a "
+                        "command with &&."
+                    )
+                yield command
+    except OSError as error:
+        raise ConfigError(f"{name} cannot be read: {error.strerror}.") from None
+    except UnicodeError:
+        raise ConfigError(f"{name} is not text. Save the commands in UTF-8.") from None

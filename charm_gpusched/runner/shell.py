@@ -1,0 +1,69 @@
+"""The task behind `charm-gpusched exec`: one shell command."""
+
+import contextlib
+import os
+import selectors
+import shutil
+import signal
+import subprocess
+import sys
+import time
+
+from ..core.text import describe_exit
+from .blobs import write_all
+
+_OUTPUT_KEPT = 64 << 10
+"""Enough to hold an out-of-memory error and all that a launcher such as torchrun adds to it."""
+_POLL_SECONDS = 0.1
+_GRACE_SECONDS = 3
+"""For what ends just after the shell, as a `>(tee log)` does."""
+
+
+class CommandError(subprocess.CalledProcessError):
+    """Its `output` is the end of both streams, in which the pool looks for GPU errors."""
+
+    def __str__(self) -> str:
+        return f"the command {describe_exit(self.returncode)}"
+
+
+def command(line: str) -> None:
+    """Checkpoints and `status` know it by this name."""
+    with subprocess.Popen(
+        [shutil.which("bash") or "/bin/sh", "-c", "--", line],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        start_new_session=True,
+    ) as shell:
+        try:
+            output = _pass_output_on(shell)
+        finally:
+            # What it has left in the background would share the GPU with the next command.
+            with contextlib.suppress(OSError):
+                os.killpg(shell.pid, signal.SIGKILL)
+    if shell.returncode:
+        raise CommandError(shell.returncode, line, output.decode(errors="replace"))
+
+
+def _pass_output_on(shell: "subprocess.Popen[bytes]") -> bytes:
+    """Until the shell has ended. Gives the end of what was printed."""
+    assert shell.stdout and shell.stderr
+    kept, last_seen = b"", time.monotonic()
+    with selectors.DefaultSelector() as pipes:
+        pipes.register(shell.stdout, selectors.EVENT_READ, 1)
+        pipes.register(shell.stderr, selectors.EVENT_READ, 2)
+        while pipes.get_map():
+            if shell.poll() is None:
+                last_seen = time.monotonic()
+            is_last_round = time.monotonic() > last_seen + _GRACE_SECONDS
+            for pipe, _ in pipes.select(_POLL_SECONDS):
+                if data := os.read(pipe.fd, 1 << 20):
+                    write_all(pipe.data, data)
+                    kept = (kept + data)[-_OUTPUT_KEPT:]
+                else:
+                    pipes.unregister(pipe.fileobj)
+            if is_last_round and pipes.get_map():
+                print("charm-gpusched: killing what it left in the background", file=sys.stderr)
+                break
+    shell.wait()
+    return kept

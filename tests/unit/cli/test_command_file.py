@@ -1,0 +1,91 @@
+"""Files of commands as people save them."""
+
+import io
+import os
+
+import pytest
+
+from charm_gpusched.cli.command_file import read_commands
+from charm_gpusched.core.errors import ConfigError
+
+SWEEP = """\
+#!/bin/bash
+# A sweep
+
+python train.py --name "é #1"  # the baseline
+python train.py \\
+  --rate 0.1
+"""
+
+
+def commands(content):
+    data = content.encode() if isinstance(content, str) else content
+    return list(read_commands(io.BufferedReader(io.BytesIO(data))))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r", " \t\n"])
+def test_encodings_and_line_ends(encoding, line_end):
+    assert commands(SWEEP.replace("\n", line_end).encode(encoding)) == [
+        (4, 'python train.py --name "é #1"  # the baseline'),
+        (5, "python train.py   --rate 0.1"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ("a\nb", ["a", "b"]),
+        ("\ufeffa\n\ufeff# joined by cat\n\ufeffb\n", ["a", "b"]),
+        ("a\\\nb\nc", ["ab", "c"]),
+        ("a \\\\\nb", ["a \\\\", "b"]),
+        ("a \\ # why\nb", ["a b"]),
+        ("a b\\ #c\nd", ["a b\\ #c", "d"]),
+        ("a # in C:\\\nb # and |\nc", ["a # in C:\\", "b # and |", "c"]),
+        ("a \\\n# --off \\\n--on\nb", ["a --on", "b"]),
+        ("a \\\n# --off\nb", ["a", "b"]),
+        ("a \\\n\nb \\", ["a", "b"]),
+        ("cd x && # first\n\n# then\na |\nb\nc", ["cd x && a | b", "c"]),
+        ("a \\|\nb", ["a \\|", "b"]),
+        ("a &\nb 2>&1 & # later\nc \\&", ["a", "b 2>&1", "c \\&"]),
+        ("for x in 1 2; do a $x; done\ndo_it\n{ a; }\n( a )", None),
+        ("echo '\x0c\u2028' a", None),
+    ],
+)
+def test_where_a_command_ends(content, expected):
+    assert [command.text for command in commands(content)] == (expected or content.split("\n"))
+
+
+def test_bytes_of_another_encoding_reach_the_shell_unchanged():
+    (command,) = commands(b"# caf\xe9\ncat caf\xe9\n")
+    assert os.fsencode(command.text) == b"cat caf\xe9"
+
+
+@pytest.mark.parametrize(
+    ("content", "complaint"),
+    [
+        ("for x in 1 2; do\n  rm -r out/$x\ndone\n", r"Line 3 \(done\) belongs to a block"),
+        ("if a\nthen b\nfi", "Line 2"),
+        ("f() {\n a\n}", "Line 3"),
+        ("a\n\x1b\0", r"Line 2 \(\\x1b\\x00\) is not text"),
+    ],
+)
+def test_what_would_run_wrongly_is_refused(content, complaint):
+    with pytest.raises(ConfigError, match=complaint):
+        commands(content)
+
+
+def test_lines_that_only_set_something_up_are_told_from_work():
+    setting_up = "cd runs\nexport A=1\nA=1\nconda activate x\nsource env\nmodule load cuda"
+    assert all(command.only_sets_up for command in commands(setting_up))
+    assert not any(c.only_sets_up for c in commands("cd runs && a\nA=1 a\nexport A=1; a\n./a"))
+
+
+def test_a_command_is_given_before_the_next_line_has_come():
+    read_end, write_end = os.pipe()
+    with open(read_end, "rb") as reader, open(write_end, "wb", buffering=0) as writer:
+        stream = read_commands(reader)
+        writer.write(b"first\r\nsecond \\\n")
+        assert next(stream).text == "first"
+        writer.write(b"  half\n")
+        assert next(stream).label == "second half"
