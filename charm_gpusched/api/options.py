@@ -14,6 +14,7 @@ from ..core.resources import declared_by as declared_resources
 from ..core.settings import Settings
 from ..core.text import suggest
 from ..core.values import declare
+from ..runner.reports import Report
 
 SCHEDULER = "per_host"
 _FROM_SETTINGS = [option.name for option in fields(CallDefaults)]
@@ -38,6 +39,8 @@ class Keywords(TypedDict, total=False):
     checkpoint_version: str | int | None
     progress: bool | None
     isolate: bool
+    label: str | Callable[[Any], object] | None
+    on_report: Callable[[Report], object] | None
 
 
 def _function(value: object, name: str) -> object:
@@ -59,6 +62,14 @@ def _exception_types(value: object, name: str) -> tuple[Any, ...]:
     return types
 
 
+def _label(value: object, name: str) -> object:
+    if not (isinstance(value, str) or callable(value)):
+        raise ConfigError(
+            f"{name}={value!r:.80} cannot be: give text, or a function from the item to text."
+        )
+    return value
+
+
 def _path(value: object, name: str) -> str:
     return os.path.abspath(os.path.expanduser(values.directory(value, name)))
 
@@ -74,6 +85,8 @@ class Options(JobOptions):
     return_exceptions: bool = declare(False, values.flag)
     checkpoint: str | None = declare(None, values.optional(_path))
     checkpoint_version: str | int | None = declare(None, lambda value, _: value)
+    label: str | Callable[[Any], object] | None = declare(None, values.optional(_label))
+    on_report: Callable[[Report], object] | None = declare(None, values.optional(_function))
 
     def request_for(self, function: object, item: object) -> Request:
         """The call's `resources`, else the function's own declaration, else the default."""

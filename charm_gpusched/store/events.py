@@ -13,6 +13,8 @@ Event = dict[str, Any]
 
 DETAILED_TASKS = 500_000
 MAX_BYTES = 64 * 2**20
+MAX_TRIAL_BYTES = 64 * 2**20
+"""Labels and reports have room of their own, so that they crowd out no attempt."""
 MAX_TEXT = 16_000
 _MICRO = 1e6
 
@@ -23,12 +25,15 @@ class EventLog:
     def __init__(self) -> None:
         self._lines: deque[bytes] = deque()
         self._unwritten = bytearray()
-        self._size = 0
+        self._size = self._trial_size = 0
         self._tasks = 0
         self._full = False
 
     def append(self, event: Event) -> None:
         kind = event["event"]
+        if kind in ("labels", "report"):
+            self._append_about_trial(event)
+            return
         if self._full and kind != "end":
             return
         if kind == "ran":
@@ -50,6 +55,13 @@ class EventLog:
         self._unwritten += b"".join([self._lines.popleft() for _ in range(len(self._lines))])
         while self._unwritten and not file.closed:
             del self._unwritten[: file.write(bytes(self._unwritten))]
+
+    def _append_about_trial(self, event: Event) -> None:
+        if self._trial_size <= MAX_TRIAL_BYTES:
+            line = files.encode_json(event)
+            self._trial_size += len(line)
+            fits = self._trial_size <= MAX_TRIAL_BYTES
+            self._lines.append(line if fits else files.encode_json({"event": "reports_full"}))
 
 
 def read_events(path: Path) -> Iterator[Event]:

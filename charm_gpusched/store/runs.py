@@ -12,6 +12,7 @@ from ..core.errors import ControlError
 from . import files, lease
 from .commands import Command, CommandAnswer, Mailbox
 from .events import Event, EventLog, read_events
+from .task_logs import TaskLog
 
 __all__ = [
     "Command",
@@ -25,7 +26,7 @@ __all__ = [
 
 Status = dict[str, Any]
 
-FORMAT = 1
+FORMAT = 2
 KEEP_RUNS = 50
 KEEP_SECONDS = 30 * 86400
 STALE_SECONDS = 1.5
@@ -36,6 +37,7 @@ _PREFIX = "run-"
 _STATUS = "status.json"
 _EVENTS = "events.jsonl"
 _LEASE = "alive"
+_LOGS = "logs"
 _SILENCE_NOT_WORTH_WATCHING = 120
 _SILENCE_BEFORE_PRUNING = 7 * 86400
 
@@ -55,6 +57,7 @@ class RunRecord:
         state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
         _prune(state_dir)
         self._folder = files.private_folder(state_dir.absolute() / f"{_PREFIX}{run_id}")
+        self.logs_folder = self._folder / _LOGS
         self._status = _blank_status(run_id, time.time())
         self._mailbox = Mailbox(self._folder, run_id)
         self._mailbox.create()
@@ -116,7 +119,7 @@ class StoredRun:
             commands = len(self.mailbox.queued()) if alive else 0
         except (OSError, ValueError) as error:
             raise ControlError(f"Run {self.id} cannot be read: {error}.") from error
-        if status.get("format", FORMAT) != FORMAT:
+        if status.get("format", FORMAT) not in range(1, FORMAT + 1):
             raise ControlError(
                 f"Run {self.id} was recorded by a newer charm_gpusched. Upgrade to read it."
             )
@@ -127,6 +130,10 @@ class StoredRun:
 
     def events(self) -> Iterator[Event]:
         return read_events(self.folder / _EVENTS)
+
+    def log_of(self, task_id: str) -> TaskLog:
+        """It is empty if the task has printed nothing, or its log has had to make room."""
+        return TaskLog(self.folder / _LOGS / task_id)
 
     def _last_status(self) -> tuple[Status, float]:
         try:

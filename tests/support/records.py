@@ -2,7 +2,9 @@
 
 from pathlib import Path
 
+from charm_gpusched.core.logs import LogText
 from charm_gpusched.store.runs import RunRecord
+from charm_gpusched.store.task_logs import LogWriter
 
 START = 1_800_000_000.0
 
@@ -11,6 +13,7 @@ class MadeUpRun:
     def __init__(self, state_dir: Path, gpus=("a:0", "a:1"), function="train", run_id="made-up"):
         self.record = RunRecord(state_dir, run_id)
         self.function = function
+        self._logs = LogWriter()
         idle = {"state": "idle", "reason": None, "tasks": [], "busy_share": 0}
         unmeasured = dict.fromkeys(("memory_used", "memory_total", "utilization"))
         cards = [{"id": gpu, "uuid": f"GPU-{gpu}", "name": "Fake H100"} for gpu in gpus]
@@ -42,8 +45,20 @@ class MadeUpRun:
     def gpu(self, gpu, time, state, reason=None) -> None:
         self._log("gpu", time=START + time, gpu=gpu, state=state, reason=reason)
 
-    def running(self, task, gpus, seconds) -> None:
+    def labels(self, labels: dict[int, str]) -> None:
+        self._log("labels", job=1, indices=list(labels), labels=list(labels.values()))
+
+    def report(self, index, time, step, attempt=0, rank=0, **metrics) -> None:
+        where = {"job": 1, "index": index, "attempt": attempt, "rank": rank}
+        self._log("report", time=START + time, **where, step=step, metrics=metrics)
+
+    def printed(self, index, text, attempt=0, rank=0) -> None:
+        self._logs.add([LogText(f"1.{index}", attempt, rank, text.encode())])
+        self._logs.write_to(self.record.logs_folder)
+
+    def running(self, task, gpus, seconds, label="", step=None, **metrics) -> None:
         row = {"task": task, "function": self.function, "host": "a", "gpus": gpus, "attempt": 0}
+        row |= {"label": label, "step": step, "metrics": metrics}
         self.status["running"].append({**row, "seconds": seconds})
         for gpu in self.status["gpus"]:
             if gpu["id"] in gpus:

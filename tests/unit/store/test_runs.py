@@ -70,7 +70,7 @@ def test_an_unusable_state_dir_raises_oserror(state):
 
 
 def test_a_newer_format_is_refused(record, run):
-    record.publish({"format": 2})
+    record.publish({"format": 3})
     with pytest.raises(ControlError, match="newer charm_gpusched"):
         run.status()
 

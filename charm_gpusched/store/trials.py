@@ -1,0 +1,53 @@
+"""Each task's label and reports, as a run's record has them."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from .events import Event
+from .runs import Status
+
+
+class Point(NamedTuple):
+    """One recorded report. A number that is not finite is the text `nan`, `inf` or `-inf`."""
+
+    time: float
+    attempt: int
+    rank: int
+    step: float | None
+    metrics: dict[str, Any]
+
+
+@dataclass
+class Trial:
+    label: str = ""
+    points: list[Point] = field(default_factory=list)
+    """Of all attempts and ranks, in the order in which they came."""
+    step: float | None = None
+    metrics: dict[str, Any] = field(default_factory=dict)
+    """The latest value of each, in the last attempt that reported."""
+
+    def add(self, point: Point) -> None:
+        if self.points and self.points[-1].attempt != point.attempt:
+            self.step, self.metrics = None, {}
+        self.points.append(point)
+        self.step = self.step if point.step is None else point.step
+        self.metrics.update(point.metrics)
+
+
+def read_trials(status: Status, events: Iterable[Event]) -> dict[str, Trial]:
+    """By task id. Most tasks of a long call of quick ones have no entry, nor any in format 1."""
+    trials: defaultdict[str, Trial] = defaultdict(Trial)
+    for event in events:
+        if event["event"] == "labels":
+            for index, label in zip(event["indices"], event["labels"], strict=True):
+                trials[f"{event['job']}.{index}"].label = label
+        elif event["event"] == "report":
+            point = Point(*(event[name] for name in Point._fields))
+            trials[f"{event['job']}.{event['index']}"].add(point)
+    for row in status["running"]:
+        if "label" in row:
+            trial = trials[row["task"]]
+            trial.label, trial.step, trial.metrics = row["label"], row["step"], row["metrics"]
+    return dict(trials)
