@@ -8,7 +8,7 @@ from ...core.text import printable
 
 
 def add_commands(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
-    purpose = "write a run's timeline, slowest tasks and failures as one HTML file"
+    purpose = "write a run's timeline, curves, tasks and failures as one HTML file"
     parser = subparsers.add_parser("report", help=purpose, description=purpose)
     which = parser.add_mutually_exclusive_group()
     which.add_argument("name", nargs="?", metavar="RUN", help="a run's id; the latest by default")
@@ -21,15 +21,20 @@ def add_commands(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser
 def _report(args: argparse.Namespace) -> int:
     from ...store.control import find_run
     from ...store.settings import load_settings
+    from ...store.trials import read_trials
     from . import page, trace
     from .timeline import Timeline
 
     run = find_run(load_settings()[0].state_dir, args.name or args.run)
     try:
-        timeline = Timeline(run.status(), run.events())
+        status, events = run.status(), list(run.events())
+        timeline, trials = Timeline(status, events), read_trials(status, events)
+        if args.trace:
+            content = trace.render(timeline, trials)
+        else:
+            content = page.render(timeline, trials, run.log_of)
     except OSError as error:
-        raise ControlError(f"The events of run {run.id} cannot be read: {error}.") from error
-    content = trace.render(timeline) if args.trace else page.render(timeline)
+        raise ControlError(f"The record of run {run.id} cannot be read: {error}.") from error
     path = args.output or Path(f"gpusched-{run.id}.{'trace.json' if args.trace else 'html'}")
     try:
         path.write_text(content, encoding="utf-8")

@@ -1,4 +1,4 @@
-// The timeline: a canvas for each lane, all showing the same stretch of time.
+// Draws one lane of the timeline, and says what lies where in it. All lanes show the same `view`.
 
 const JOB_COLOURS = 6;
 const NARROWEST_VIEW = 1e-4;
@@ -10,18 +10,6 @@ const toneOfFunction = (name) => `job${Math.max(0, functionNames.indexOf(name)) 
 const toneOfJob = Object.fromEntries(
   Object.entries(run.functions).map(([job, name]) => [job, toneOfFunction(name)]),
 );
-
-function barAt(row, position) {
-  return {
-    start: row.starts[position],
-    end: row.ends[position],
-    job: row.jobs[position],
-    item: row.items[position],
-    outcome: "done",
-    tasks: 1,
-    ...row.special[position],
-  };
-}
 
 /** The position of the first bar that ends at or after `time`. */
 function firstEndingAfter(row, time) {
@@ -41,11 +29,12 @@ class Lane {
     this.rowHeight = this.height / Math.max(1, this.rows.length);
     this.canvas = element("canvas", "");
     this.canvas.style.height = `${this.height}px`;
-    this.canvas.setAttribute("aria-label", `Tasks on ${this.id}`);
+    this.canvas.setAttribute("aria-label", `Tasks on ${this.id}. The arrow keys choose one.`);
+    this.canvas.setAttribute("role", "application");
     const label = element("div", "label", element("b", "", this.id));
     label.append(element("small", "muted", this.name));
     label.title = `${this.id} ${this.name}`;
-    const share = element("span", "", percent(this.busy / wholeRun));
+    const share = element("span", "share", percent(this.busy / wholeRun));
     this.element = element("div", "lane", label, this.canvas, share);
   }
 
@@ -69,6 +58,7 @@ class Lane {
         if (outcome !== "done") this.drawBar(pen, row, position, level, colour(outcome));
       }
     });
+    this.drawChoice(pen, colour);
   }
 
   drawOutage(pen, outage, colour) {
@@ -127,7 +117,7 @@ class Lane {
     pen.fillStyle = fill;
     pen.fillRect(left, top, Math.max(right - left - 1, 2), this.barHeight());
     if (right - left < 24 || this.rowHeight < 14) return;
-    const bar = barAt(row, position);
+    const bar = barAt(this, level, position);
     const label = bar.tasks > 1 ? `×${bar.tasks}` : taskId(bar);
     const indent = Math.max(left, 0) + 4;
     if (indent + pen.measureText(label).width + 3 < right) {
@@ -136,18 +126,47 @@ class Lane {
     }
   }
 
+  /** A frame around each attempt of the chosen task, or around the chosen outage. */
+  drawChoice(pen, colour) {
+    for (const { start, end, level, lane } of choice?.bars ?? (choice ? [choice] : [])) {
+      if (lane !== this.id) continue;
+      const left = Math.max(this.x(start), -10);
+      const width = Math.max(Math.min(this.x(end), this.width + 10) - left - 1, 6);
+      const height = level === undefined ? this.height : Math.max(this.barHeight(), 6);
+      for (const [tone, inset] of [["ink", 1], ["card", 3]]) {
+        pen.strokeStyle = colour(tone);
+        pen.lineWidth = 2;
+        const top = (level ?? 0) * this.rowHeight;
+        pen.strokeRect(left + inset, top + inset, width - 2 * inset, height - 2 * inset);
+      }
+    }
+  }
+
+  /** Its bars and outages, in the order of time. */
+  pieces() {
+    this.inOrder ??= [...this.outages, ...barsOf(this)].sort((a, b) => a.start - b.start);
+    return this.inOrder;
+  }
+
+  timeAt(x) {
+    return view.start + (x * view.seconds) / this.width;
+  }
+
+  /** The bar or the outage under a point of the canvas. */
+  pieceAt(x, y) {
+    const time = this.timeAt(x);
+    const level = Math.floor(y / this.rowHeight);
+    const position = nearestInRow(this.rows[level], time, (REACH * view.seconds) / this.width);
+    if (position !== null) return barAt(this, level, position);
+    return this.outages.find(({ start, end }) => start <= time && time <= end);
+  }
+
   /** Lines of text about what lies under a point of the canvas. */
   describe(x, y) {
-    const perPixel = view.seconds / this.width;
-    const time = view.start + x * perPixel;
-    const row = this.rows[Math.floor(y / this.rowHeight)];
-    const bar = row && nearestBar(row, time, REACH * perPixel);
-    if (bar) return describeBar(bar, this.id, perPixel);
-    const outage = this.outages.find(({ start, end }) => start <= time && time <= end);
-    if (outage) {
-      const length = duration(outage.end - outage.start);
-      return [`${this.id} ${outage.state} for ${length}`, outage.reason];
-    }
+    const piece = this.pieceAt(x, y);
+    if (piece?.state) return [describeOutage(piece), piece.reason];
+    if (piece) return describeBar(piece, view.seconds / this.width);
+    const time = this.timeAt(x);
     let [from, until] = [0, wholeRun];
     for (const other of this.rows) {
       const next = firstEndingAfter(other, time);
@@ -162,116 +181,26 @@ class Lane {
   }
 }
 
-/** The bar that the pointer means. A failure wins, since it is drawn over its neighbours. */
-function nearestBar(row, time, reach) {
+/** The position of the bar that is meant. A failure wins, since it is drawn over its neighbours. */
+function nearestInRow(row, time, reach) {
+  if (!row) return null;
   let [best, bestDistance] = [null, Infinity];
   for (let at = firstEndingAfter(row, time - reach); row.starts[at] <= time + reach; at++) {
     const isSetback = row.special[at]?.setback != null;
     const distance = isSetback ? -1 : Math.max(row.starts[at] - time, time - row.ends[at], 0);
     if (distance < bestDistance) [best, bestDistance] = [at, distance];
   }
-  return best === null ? null : barAt(row, best);
+  return best;
 }
 
-function describeBar(bar, place, step) {
-  const what = bar.tasks > 1 ? `${number(bar.tasks)} tasks from` : "Task";
+function describeBar(bar, step) {
+  const task = taskOf(bar);
   const took = duration(bar.end - bar.start);
   return [
-    `${what} ${taskId(bar)} · ${functionOf(bar)}`,
-    `${bar.outcome} after ${took} on ${place}, began at ${moment(bar.start, step)}`,
+    titleOf(task),
+    task.label,
+    `${bar.outcome} after ${took} on ${bar.lane}, began at ${moment(bar.start, step)}`,
+    progressOf(task).slice(0, 400),
     run.setbacks[bar.setback]?.message.slice(0, 400),
   ];
-}
-
-const lanes = run.lanes.map((lane) => new Lane(lane, run.lanes.length > 16));
-
-function drawTicks(width) {
-  const wanted = (view.seconds * 110) / width;
-  const decade = 10 ** Math.floor(Math.log10(wanted));
-  const clock = [15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200];
-  const steps = wanted > 10 ? clock : [1, 2, 5, 10].map((factor) => factor * decade);
-  const step = steps.find((one) => one >= wanted) ?? 86400 * Math.ceil(wanted / 86400);
-  const ticks = [];
-  for (let n = Math.ceil(view.start / step); n * step < view.start + view.seconds * 0.96; n++) {
-    ticks.push(element("span", "", moment(n * step, step)));
-    ticks.at(-1).style.left = percentOfView(n * step);
-  }
-  byId("ticks").replaceChildren(...ticks);
-}
-
-const percentOfView = (time) => `${(100 * (time - view.start)) / view.seconds}%`;
-
-function draw() {
-  const style = getComputedStyle(document.documentElement);
-  const known = {};
-  const colour = (tone) => (known[tone] ??= style.getPropertyValue(`--${tone}`));
-  const width = Math.max(1, byId("ticks").clientWidth);
-  drawTicks(width);
-  for (const lane of lanes) lane.draw(width, colour);
-}
-
-let frame;
-function show(start, seconds) {
-  view.seconds = Math.min(wholeRun, Math.max(NARROWEST_VIEW, seconds));
-  view.start = Math.min(wholeRun - view.seconds, Math.max(0, start));
-  cancelAnimationFrame(frame);
-  frame = requestAnimationFrame(draw);
-}
-
-/** Zoom so that the time at `anchor`, a share of the width, stays where it is. */
-function zoom(factor, anchor = 0.5) {
-  const seconds = Math.max(NARROWEST_VIEW, view.seconds / factor);
-  show(view.start + anchor * (view.seconds - seconds), seconds);
-}
-
-function showBar(bar) {
-  const seconds = Math.max(NARROWEST_VIEW, 3 * (bar.end - bar.start));
-  show((bar.start + bar.end - seconds) / 2, seconds);
-  byId("timeline").scrollIntoView({ block: "nearest" });
-}
-
-function showTooltip(lines, event) {
-  const tooltip = byId("tooltip");
-  tooltip.replaceChildren(...lines.filter(Boolean).map((line) => element("div", "", line)));
-  tooltip.hidden = !lines.length;
-  tooltip.style.left = "0";
-  const left = Math.min(event.clientX + 14, innerWidth - tooltip.offsetWidth - 20);
-  const top = Math.min(event.clientY + 18, innerHeight - tooltip.offsetHeight - 4);
-  Object.assign(tooltip.style, { left: `${left}px`, top: `${top}px` });
-}
-
-function listen(lane) {
-  const { canvas } = lane;
-  const pan = (pixels) => show(view.start + (pixels / lane.width) * view.seconds, view.seconds);
-  let lastX;
-  canvas.onpointerdown = (event) => canvas.setPointerCapture(event.pointerId);
-  canvas.onpointermove = (event) => {
-    const dragging = canvas.hasPointerCapture(event.pointerId);
-    if (dragging) pan((lastX ?? event.clientX) - event.clientX);
-    lastX = event.clientX;
-    showTooltip(dragging ? [] : lane.describe(event.offsetX, event.offsetY), event);
-  };
-  canvas.onpointerleave = (event) => {
-    lastX = undefined;
-    showTooltip([], event);
-  };
-  canvas.ondblclick = (event) => zoom(3, event.offsetX / lane.width);
-  canvas.onwheel = (event) => {
-    if (event.ctrlKey || event.metaKey) zoom(1.004 ** -event.deltaY, event.offsetX / lane.width);
-    else if (Math.abs(event.deltaX) > Math.abs(event.deltaY)) pan(event.deltaX);
-    else return;
-    event.preventDefault();
-  };
-}
-
-function fillTimeline() {
-  byId("timeline").classList.toggle("crowded", lanes.length > 16);
-  byId("timeline").append(...lanes.map((lane) => lane.element));
-  lanes.forEach(listen);
-  byId("zoom-in").onclick = () => zoom(2);
-  byId("zoom-out").onclick = () => zoom(0.5);
-  byId("zoom-reset").onclick = () => show(0, wholeRun);
-  new ResizeObserver(draw).observe(byId("ticks"));
-  matchMedia("(prefers-color-scheme: dark)").onchange = draw;
-  draw();
 }

@@ -1,6 +1,6 @@
-// Everything around the timeline: the figures, the legend and the two lists.
+// Everything around the timeline: the figures, the legend and the lists.
 
-const SETBACKS_AT_ONCE = 50;
+const ENTRIES_AT_ONCE = 50;
 const FUNCTIONS_IN_LEGEND = 12;
 
 function fillHeader() {
@@ -49,57 +49,103 @@ function fillLegend() {
   const states = new Set(lanes.flatMap((lane) => lane.outages.map((outage) => outage.state)));
   for (const name of functionNames.slice(0, FUNCTIONS_IN_LEGEND)) add(name, toneOfFunction(name));
   for (const outcome of outcomes) add(outcome, outcome);
-  for (const state of states) add(state, state, "hatched");
+  for (const state of states) add(`GPU ${state}`, state, "hatched");
   add("idle", "idle");
 }
 
-function taskButton(bar) {
-  const button = element("button", "task", taskId(bar));
-  button.title = "Show on the timeline";
-  button.onclick = () => showBar(bar);
-  return button;
+/** It chooses a task or an outage, and shows one piece of that on the timeline. */
+function linkTo(subject, piece, text) {
+  const link = button("task", text, (event) => {
+    event.preventDefault(); // In a summary, it would also fold that.
+    enterDetails(subject);
+    goTo(piece);
+  });
+  link.title = "Show on the timeline";
+  return link;
+}
+
+const taskLink = (bar) => linkTo(taskOf(bar), bar, taskId(bar));
+
+/** `cells` are pairs of a class and a content. */
+function listRow(subject, ...cells) {
+  return markedAs(subject, element("tr", "", ...cells.map((cell) => element("td", ...cell))));
+}
+
+function fillUnfinished() {
+  const attempts = run.setbacks.filter(({ outcome }) => outcome === "unfinished");
+  const when = { dead: "the run was killed", running: "this was written", ended: "the run ended" };
+  byId("unfinished-section").hidden = !attempts.length;
+  byId("unfinished-title").textContent = `Running when ${when[run.state]}`;
+  showInPages(byId("unfinished"), byId("more-unfinished"), attempts, ENTRIES_AT_ONCE, (bar) =>
+    listRow(
+      taskOf(bar),
+      ["id", taskLink(bar)],
+      ["text", taskOf(bar).label || functionOf(bar)],
+      ["", bar.place],
+      ["wrapping", progressOf(taskOf(bar))],
+      ["figure", duration(bar.end - bar.start)],
+    ),
+  );
 }
 
 function fillSlowest() {
   for (const bar of run.slowest) {
-    const cells = [taskButton(bar), functionOf(bar), bar.place, duration(bar.end - bar.start)];
-    byId("slowest").append(element("tr", "", ...cells.map((cell) => element("td", "", cell))));
+    const row = listRow(
+      taskOf(bar),
+      ["id", taskLink(bar)],
+      ["text", taskOf(bar).label || functionOf(bar)],
+      ["", bar.place],
+      ["", badge(bar.outcome)],
+      ["figure", duration(bar.end - bar.start)],
+    );
+    byId("slowest").append(row);
   }
 }
 
-function showMoreSetbacks() {
-  const list = byId("setbacks");
-  const shown = list.childElementCount;
-  for (const setback of run.setbacks.slice(shown, shown + SETBACKS_AT_ONCE)) {
-    const { outcome, attempt, place, message, traceback } = setback;
-    const summary = element(
-      "summary",
-      "",
-      element("span", `badge ${outcome}`, outcome),
-      taskButton(setback),
-      element("span", "muted", [functionOf(setback), place].filter(Boolean).join(" on ")),
-      message,
-    );
-    const heading = `Attempt ${attempt}, after ${duration(setback.end - setback.start)}`;
-    const told = traceback.includes(message) ? "" : `: ${message}`;
-    const body = element("pre", "", `${heading}${told}\n${traceback}`.trimEnd());
-    list.append(element("details", "", summary, body));
-  }
-  const left = run.setbacks.length - list.childElementCount;
-  byId("more").hidden = !left;
-  byId("more").textContent = `Show more (${number(left)} left)`;
+function fillOutages() {
+  const outages = lanes.flatMap((lane) => lane.outages).sort((a, b) => a.start - b.start);
+  byId("outages-section").hidden = !outages.length;
+  showInPages(byId("outages"), byId("more-outages"), outages, ENTRIES_AT_ONCE, (outage) => {
+    const { lane, state, start, end, reason } = outage;
+    const length = end < run.seconds ? `for ${duration(end - start)}` : "until the end";
+    const when = element("span", "muted", `at ${moment(start, 0.1)}, ${length}`);
+    const words = [badge(state), linkTo(outage, outage, lane), when, element("div", "", reason)];
+    return markedAs(outage, element("li", "", ...spaced(words)));
+  });
+}
+
+const spaced = (parts) => parts.flatMap((part) => [part, " "]);
+
+function setbackEntry(setback) {
+  const { label } = taskOf(setback);
+  const where = [functionOf(setback), setback.place].filter(Boolean).join(" on ");
+  const words = [
+    badge(setback.outcome),
+    taskLink(setback),
+    element("span", "trial", label),
+    element("span", "muted", where),
+    element("div", "message", setback.message),
+  ];
+  const summary = element("summary", "", ...spaced(words));
+  return markedAs(taskOf(setback), element("details", "", summary, ...setbackTexts(setback)));
 }
 
 function fillSetbacks() {
-  showMoreSetbacks();
-  byId("more").onclick = showMoreSetbacks;
-  if (run.setbacks.length) byId("setbacks").firstChild.open = true;
+  const setbacks = run.setbacks.filter(({ outcome }) => outcome !== "unfinished");
+  showInPages(byId("setbacks"), byId("more"), setbacks, ENTRIES_AT_ONCE, setbackEntry);
+  if (setbacks.length) byId("setbacks").firstChild.open = true;
   else byId("setbacks").append(element("p", "muted", "No failure or retry was recorded."));
 }
 
 fillHeader();
 fillFigures();
+fillDetails();
+fillUnfinished();
 fillTimeline();
 fillLegend();
+fillOutages();
+fillCurves();
+fillTable();
+byId("search").oninput = fillTable;
 fillSlowest();
 fillSetbacks();

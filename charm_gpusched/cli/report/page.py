@@ -1,22 +1,33 @@
-"""A timeline as one HTML file. Users' text goes in as JSON, and is shown only as text nodes."""
+"""A run as one HTML file. Users' text goes in as JSON, and is shown only as text nodes."""
 
 import base64
 import hashlib
 import json
+from collections.abc import Callable, Mapping
 from importlib import resources
 from string import Template
 from typing import Any
 
+from ...core.logs import as_text
 from ...core.text import counted
-from .timeline import Bar, Timeline
+from ...store.task_logs import TaskLog
+from ...store.trials import Trial
+from .curves import curves_of
+from .timeline import Bar, Setback, Timeline
 
 _SLOWEST = 10
-_GRAVEST_FIRST = ["failed", "retried", "interrupted", "cancelled"]
+_GRAVEST_FIRST = ["unfinished", "failed", "lost", "retried", "interrupted", "cancelled"]
+_MOST_LOGS = 1000
+_LOG_LINES = 20
+_LONGEST_LOG_LINE = 500
+_SCRIPTS = "text", "tooltip", "tasks", "lanes", "timeline", "curves", "table", "details", "page"
+
+LogOf = Callable[[str], TaskLog]
 
 
-def render(timeline: Timeline) -> str:
-    script = "\n".join(map(_asset, ("text.js", "lanes.js", "page.js")))
-    data = json.dumps(_data(timeline), separators=(",", ":"))
+def render(timeline: Timeline, trials: Mapping[str, Trial], log_of: LogOf) -> str:
+    script = "\n".join(_asset(f"{name}.js") for name in _SCRIPTS)
+    data = json.dumps(_data(timeline, trials, log_of), separators=(",", ":"))
     return Template(_asset("page.html")).substitute(
         style=_asset("page.css"),
         script=script,
@@ -29,7 +40,7 @@ def _asset(name: str) -> str:
     return resources.files(__package__).joinpath(name).read_text(encoding="utf-8")
 
 
-def _data(timeline: Timeline) -> dict[str, Any]:
+def _data(timeline: Timeline, trials: Mapping[str, Trial], log_of: LogOf) -> dict[str, Any]:
     def since_start(moment: float) -> float:
         return round(moment - timeline.start, 6)
 
@@ -50,7 +61,8 @@ def _data(timeline: Timeline) -> dict[str, Any]:
             },
         }
 
-    setbacks = sorted(timeline.setbacks, key=lambda one: _GRAVEST_FIRST.index(one.bar.outcome))
+    setbacks = [*timeline.unfinished, *timeline.setbacks]
+    setbacks.sort(key=lambda setback: _GRAVEST_FIRST.index(setback.bar.outcome))
     numbers = {setback.bar: number for number, setback in enumerate(setbacks)}
     return {
         **{key: timeline.status[key] for key in ("run", "script", "state", "tasks")},
@@ -78,15 +90,27 @@ def _data(timeline: Timeline) -> dict[str, Any]:
         ],
         "setbacks": [
             {
-                **relative(bar),
-                "attempt": attempt,
-                "place": place,
-                "message": message,
-                "traceback": traceback,
+                **relative(setback.bar),
+                "attempt": setback.attempt,
+                "place": setback.place,
+                "message": as_text(setback.message),
+                "traceback": as_text(setback.traceback),
+                "log": _end_of_log(setback, log_of) if number < _MOST_LOGS else "",
             }
-            for bar, attempt, place, message, traceback in setbacks
+            for number, setback in enumerate(setbacks)
         ],
+        "trials": {
+            task: {"label": trial.label, "step": trial.step, "metrics": [*trial.metrics.items()]}
+            for task, trial in trials.items()
+        },
+        "curves": curves_of(trials),
     }
+
+
+def _end_of_log(setback: Setback, log_of: LogOf) -> str:
+    lines = as_text(log_of(setback.bar.task_id).end(_LOG_LINES, setback.attempt)).split("\n")
+    most = _LONGEST_LOG_LINE
+    return "\n".join(line if len(line) <= most else f"{line[:most]}..." for line in lines)
 
 
 def _notes(timeline: Timeline) -> list[str]:
@@ -104,5 +128,15 @@ def _notes(timeline: Timeline) -> list[str]:
         notes.append(
             "The event log reached its size limit, so later tasks and failures are missing "
             "from the timeline, the busy shares and the lists. The counts of tasks are complete."
+        )
+    if timeline.reports_are_full:
+        notes.append(
+            "Labels and metrics reached their size limit, so later ones are missing from the "
+            "table and the curves."
+        )
+    if len(timeline.setbacks) > _MOST_LOGS:
+        notes.append(
+            f"This page holds the logs of only {_MOST_LOGS:,} attempts. "
+            "`charm-gpusched logs TASK` prints those of the others."
         )
     return notes

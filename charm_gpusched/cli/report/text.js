@@ -17,6 +17,36 @@ const percent = (share) => `${Math.round(100 * share)}%`;
 const taskId = (bar) => `${bar.job}.${bar.item}`;
 const functionOf = (bar) => run.functions[bar.job] ?? "";
 
+const badge = (word) => element("span", `badge ${word}`, word);
+
+function button(className, text, onclick) {
+  return Object.assign(element("button", className, text), { onclick });
+}
+
+/** A metric's value. Whole numbers are exact, and others have five digits. */
+function figure(value) {
+  if (typeof value !== "number") return String(value ?? "");
+  if (Number.isSafeInteger(value)) return String(value);
+  const rounded = Number(value.toPrecision(5));
+  const isHandy = Math.abs(rounded) >= 1e-4 && Math.abs(rounded) < 1e6;
+  return isHandy ? String(rounded) : rounded.toExponential();
+}
+
+/** Fills `list` with the first of `entries`, and has the button `more` add the next. */
+function showInPages(list, more, entries, pageSize, toElement) {
+  more.onclick = () => {
+    const shown = list.childElementCount;
+    list.append(...entries.slice(shown, shown + pageSize).map(toElement));
+    const left = entries.length - list.childElementCount;
+    // Or the keyboard would go on below the new entries, or lose its place with the button.
+    if (shown) list.children[shown].querySelector("summary, button").focus({ preventScroll: true });
+    more.hidden = !left;
+    more.textContent = `Show more (${number(left)} left)`;
+  };
+  list.replaceChildren();
+  more.onclick();
+}
+
 function duration(seconds) {
   if (seconds < 0.001) return `${Math.round(seconds * 1e6)} µs`;
   if (seconds < 0.9995) return `${(seconds * 1e3).toPrecision(3)} ms`;
@@ -34,4 +64,19 @@ function moment(seconds, step) {
   if (run.seconds < 120) return `${whole}${tail} s`;
   const two = (value) => String(Math.floor(value)).padStart(2, "0");
   return `${Math.floor(whole / 3600)}:${two((whole / 60) % 60)}:${two(whole % 60)}${tail}`;
+}
+
+/** The least of 1, 2 and 5 times a power of ten that is at least `wanted`. */
+function roundStep(wanted) {
+  const decade = 10 ** Math.floor(Math.log10(wanted));
+  return [1, 2, 5].map((factor) => factor * decade).find((step) => step >= wanted) ?? 10 * decade;
+}
+
+/** `actions` has a function for each key that `target` answers to. */
+function onKeys(target, actions) {
+  target.addEventListener("keydown", (event) => {
+    if (event.ctrlKey || event.metaKey || event.altKey || !actions[event.key]) return;
+    event.preventDefault();
+    actions[event.key]();
+  });
 }

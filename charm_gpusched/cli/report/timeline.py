@@ -11,6 +11,7 @@ from ...store.events import Event
 from ...store.runs import Status
 
 _ROUNDING = 5e-6  # The log keeps microseconds, so neighbours may seem to overlap by that much.
+_FINAL = "done", "failed", "cancelled"
 
 
 class Bar(NamedTuple):
@@ -34,8 +35,8 @@ class Setback(NamedTuple):
     bar: Bar
     attempt: int
     place: str
-    message: str
-    traceback: str
+    message: str = ""
+    traceback: str = ""
 
 
 class Outage(NamedTuple):
@@ -88,25 +89,28 @@ class Timeline:
         self.lanes: dict[str, Track] = {}
         self.functions: dict[int, str] = {}
         self.setbacks: list[Setback] = []
+        self.unfinished: list[Setback] = []
+        """The attempts that were running when the record ends."""
         self.folded_tasks = 0
-        self.log_is_full = False
+        self.log_is_full = self.reports_are_full = False
         for event in events:
             self._add(event)
-        for row in status["running"]:
-            self._add_unfinished(row)
+        self._add_unfinished()
         self._settle_bounds()
 
     def function_of(self, bar: Bar) -> str:
         return self.functions.get(bar.job, "")
 
     def slowest(self, count: int) -> list[tuple[Bar, list[str]]]:
-        """The longest tasks that succeeded, each with its lanes. A group counts once."""
+        """The longest tasks, each with its longest attempt and that one's lanes."""
         longest: dict[tuple[int, int], tuple[Bar, list[str]]] = {}
         for lane in self.lanes.values():
-            singles = (bar for bar in lane.bars if bar.outcome == "done" and bar.tasks == 1)
-            for bar in singles:
+            for bar in (bar for bar in lane.bars if bar.tasks == 1):
                 known, places = longest.get((bar.job, bar.item), (bar, []))
-                longest[bar.job, bar.item] = max(known, bar, key=_seconds), [*places, lane.id]
+                if bar is known or (bar.start < known.end and known.start < bar.end):
+                    longest[bar.job, bar.item] = max(known, bar, key=_seconds), [*places, lane.id]
+                elif _seconds(bar) > _seconds(known):
+                    longest[bar.job, bar.item] = bar, [lane.id]
         return heapq.nlargest(count, longest.values(), key=lambda entry: _seconds(entry[0]))
 
     def _lane(self, lane_id: str) -> Track:
@@ -144,6 +148,8 @@ class Timeline:
                 self._change_state(self._lane(event["gpu"]).outages, event)
             case "full":
                 self.log_is_full = True
+            case "reports_full":
+                self.reports_are_full = True
             case "end":
                 self.end = event["time"]
 
@@ -154,11 +160,16 @@ class Timeline:
         if event["state"] != "usable":
             outages.append(Outage(event["time"], math.inf, event["state"], event["reason"] or ""))
 
-    def _add_unfinished(self, row: Event) -> None:
-        job, item = map(int, row["task"].split("."))
+    def _add_unfinished(self) -> None:
         seen = self.status["time"]
-        self.functions.setdefault(job, row["function"])
-        self._place(row, [Bar(seen - row["seconds"], seen, job, item, "unfinished")])
+        bars = (bar for lane in self.lanes.values() for bar in lane.bars)
+        ended_since = {bar.task_id for bar in bars if bar.end > seen and bar.outcome in _FINAL}
+        for row in self.status["running"]:
+            if row["task"] not in ended_since:
+                job, item = map(int, row["task"].split("."))
+                self.functions.setdefault(job, row["function"])
+                bar = Bar(seen - row["seconds"], seen, job, item, "unfinished")
+                self.unfinished.append(Setback(bar, row["attempt"], self._place(row, [bar])))
 
     def _settle_bounds(self) -> None:
         """Hosts' clocks differ, and a killed run's log may be later than its status."""

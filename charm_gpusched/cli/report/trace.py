@@ -1,24 +1,27 @@
 """A timeline in the Chrome trace format: a process for each GPU, a thread for each row."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+from ...store.trials import Trial
 from .timeline import Timeline, Track
 
 _STATE_THREAD = 0
 
 
-def render(timeline: Timeline) -> str:
+def render(timeline: Timeline, trials: Mapping[str, Trial]) -> str:
     events = [
         {"pid": pid, **event}
         for pid, lane in enumerate(timeline.lanes.values(), 1)
-        for event in _lane_events(timeline, lane)
+        for event in _lane_events(timeline, trials, lane)
     ]
     return json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}, separators=(",", ":"))
 
 
-def _lane_events(timeline: Timeline, lane: Track) -> Iterator[dict[str, Any]]:
+def _lane_events(
+    timeline: Timeline, trials: Mapping[str, Trial], lane: Track
+) -> Iterator[dict[str, Any]]:
     def microseconds(moment: float) -> int:
         return round((moment - timeline.start) * 1e6)
 
@@ -47,6 +50,8 @@ def _lane_events(timeline: Timeline, lane: Track) -> Iterator[dict[str, Any]]:
             details: dict[str, object] = {"task": bar.task_id}
             if bar.tasks > 1:
                 details["tasks"] = bar.tasks
+            elif bar.task_id in trials:
+                details["label"] = trials[bar.task_id].label
             if bar.outcome != "done":
                 name, details["message"] = f"{name} ({bar.outcome})", messages.get(bar, "")
             yield piece(thread, name, begin, reached, **details)

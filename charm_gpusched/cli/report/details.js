@@ -1,0 +1,75 @@
+// The panel that says all about the chosen task or outage, for pointer, finger and keyboard alike.
+
+const entries = new WeakMap();
+let cameFrom = null;
+
+/** Has a list's entry show whether its task or outage is the chosen one. */
+function markedAs(subject, entry) {
+  entries.set(entry, subject);
+  entry.classList.add("entry");
+  entry.classList.toggle("chosen", subject === choice);
+  return entry;
+}
+
+/** An attempt that did not succeed: its message, its traceback and the end of its log. */
+function setbackTexts({ attempt, start, end, place, message, traceback, log }) {
+  const heading = `Attempt ${attempt}${place && ` on ${place}`}, after ${duration(end - start)}`;
+  const told = traceback.includes(message) ? "" : `: ${message}`;
+  const texts = [element("pre", "", `${heading}${told}\n${traceback}`.trimEnd())];
+  if (log) texts.push(element("h3", "", "The end of its log"), element("pre", "log", log));
+  return texts;
+}
+
+function aboutTask(task) {
+  const { last, place } = task;
+  const when = `began at ${moment(last.start, Math.min(0.1, last.end - last.start))}`;
+  const setbacks = new Set(task.bars.map((bar) => run.setbacks[bar.setback]).filter(Boolean));
+  return [
+    task.label && element("p", "trial", task.label),
+    element("p", "", place ? `${duration(last.end - last.start)} on ${place}, ${when}` : "Never started"),
+    progressOf(task) && element("p", "", progressOf(task)),
+    ...[...setbacks].reverse().flatMap(setbackTexts),
+  ];
+}
+
+const aboutOutage = ({ start, end, reason }) => [
+  element("p", "", `From ${moment(start, 0.1)} to ${end < run.seconds ? moment(end, 0.1) : "the end"}`),
+  reason && element("p", "", reason),
+];
+
+function showChoice() {
+  for (const entry of document.querySelectorAll(".entry")) {
+    entry.classList.toggle("chosen", entries.get(entry) === choice);
+  }
+  const panel = byId("details");
+  panel.hidden = !choice;
+  if (choice) {
+    const title = choice.state ? [describeOutage(choice)] : [titleOf(choice), " ", badge(choice.last.outcome)];
+    byId("chosen").replaceChildren(...title);
+    byId("about").replaceChildren(...(choice.state ? aboutOutage : aboutTask)(choice).filter(Boolean));
+    panel.scrollTop = 0;
+  }
+  // So that nothing is scrolled to a place behind the panel.
+  document.documentElement.style.scrollPaddingBottom = `${panel.offsetHeight + 16}px`;
+}
+
+/** Choose, and take the keyboard into the panel until it is closed. */
+function enterDetails(subject = choice) {
+  cameFrom = document.activeElement;
+  choose(subject);
+  byId("details").focus({ preventScroll: true });
+}
+
+function closeDetails() {
+  const hadFocus = byId("details").contains(document.activeElement);
+  choose(null);
+  if (hadFocus) cameFrom?.focus();
+  cameFrom = null;
+}
+
+function fillDetails() {
+  onChoice.push(showChoice);
+  byId("close").onclick = closeDetails;
+  byId("go-to").onclick = () => goTo(choice.last ?? choice);
+  addEventListener("keydown", (event) => event.key === "Escape" && closeDetails());
+}
