@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from .core.resources import PlacementGroup, Resources, requires
     from .plain.pool import Pool
     from .runner.context import Context, context
+    from .runner.reports import Report
     from .store.control import connect
     from .store.settings import configure
 
@@ -42,6 +43,7 @@ __all__ = [
     "GpuSchedError",
     "PlacementGroup",
     "Pool",
+    "Report",
     "Resources",
     "SerializationError",
     "TaskCancelledError",
@@ -67,6 +69,7 @@ _HOMES = {
     ".core.resources": ("PlacementGroup", "Resources", "requires"),
     ".plain.pool": ("Pool",),
     ".runner.context": ("Context", "context"),
+    ".runner.reports": ("Report",),
     ".store.control": ("connect",),
     ".store.settings": ("configure",),
 }

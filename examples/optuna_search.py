@@ -1,10 +1,13 @@
-"""An Optuna search in which a GPU takes a new trial as soon as it has finished one.
+"""An Optuna search that stops bad trials early, and gives each free GPU a new one.
 
     charm-gpusched run optuna_search.py [TRIALS]
+    charm-gpusched status    # meanwhile: each GPU's trial, and its accuracy so far
 
 Needs optuna, scikit-learn and torch. The data is scikit-learn's copy of the UCI handwritten digits
 (E. Alpaydin and C. Kaynak).
 """
+
+from functools import partial
 
 import optuna
 import torch
@@ -13,51 +16,72 @@ from sklearn.datasets import load_digits
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from charm_gpusched import as_completed, pool
+from charm_gpusched import as_completed, context, pool
+
+EPOCHS = 20
 
 
 def train(width, learning_rate):
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    images, labels = map(torch.tensor, load_digits(return_X_y=True))
+    images, labels = (torch.tensor(array).to(device) for array in load_digits(return_X_y=True))
     images = images.float() / 16
     batches = DataLoader(TensorDataset(images[300:], labels[300:]), batch_size=64, shuffle=True)
 
     model = nn.Sequential(nn.Linear(64, width), nn.ReLU(), nn.Linear(width, 10)).to(device)
     optimizer = torch.optim.Adam(model.parameters(), learning_rate)
-    for _ in range(5):
+    for epoch in range(1, EPOCHS + 1):
         for inputs, targets in batches:
             optimizer.zero_grad()
-            nn.functional.cross_entropy(model(inputs.to(device)), targets.to(device)).backward()
+            nn.functional.cross_entropy(model(inputs), targets).backward()
             optimizer.step()
+        accuracy = (model(images[:300]).argmax(dim=1) == labels[:300]).float().mean()
+        if context().report(step=epoch, accuracy=accuracy):  # should_stop has said so
+            break
+    return accuracy.item(), epoch
 
-    guesses = model(images[:300].to(device)).argmax(dim=1).cpu()
-    return (guesses == labels[:300]).float().mean().item()
+
+def should_stop(trial, report):
+    """Runs beside main(), where the study is."""
+    trial.report(report.metrics["accuracy"], report.step)
+    return trial.should_prune()
 
 
 def main(args):
     budget = int(args[1]) if args[1:] else 20
-    study = optuna.create_study(direction="maximize")
-    trials = {}
+    sampler = optuna.samplers.TPESampler(seed=1)
+    pruner = optuna.pruners.MedianPruner(n_startup_trials=2, n_warmup_steps=3)
+    study = optuna.create_study(direction="maximize", sampler=sampler, pruner=pruner)
+    trials, epochs_run = {}, 0
 
     def start_trial():
         trial = study.ask()
         width = trial.suggest_int("width", 32, 256, log=True)
-        learning_rate = trial.suggest_float("learning_rate", 3e-3, 3e-2, log=True)
-        future = pool.apply_async(train, (width, learning_rate))
+        learning_rate = trial.suggest_float("learning_rate", 1e-5, 1e-1, log=True)
+        future = pool.apply_async(
+            train,
+            (width, learning_rate),
+            label=f"trial {trial.number}: width={width} learning_rate={learning_rate:.2g}",
+            on_report=partial(should_stop, trial),
+        )
         trials[future] = trial
         return future
 
     # One trial for each worker and no more, so that each new one learns from all that have ended.
     running = as_completed(start_trial() for _ in range(min(pool.size, budget)))
     for future in running:
-        trial, accuracy = trials[future], future.get()
-        study.tell(trial, accuracy)
+        trial, (accuracy, epochs) = trials[future], future.get()
+        if epochs < EPOCHS:
+            study.tell(trial, state=optuna.trial.TrialState.PRUNED)
+        else:
+            study.tell(trial, accuracy)
+        epochs_run += epochs
         place = f"{future.host}, GPUs {future.gpu_ids}"
-        print(f"trial {trial.number}: accuracy {accuracy:.3f} on {place}")
+        print(f"trial {trial.number}: accuracy {accuracy:.3f} after {epochs} epochs on {place}")
         if len(trials) < budget:
             running.add(start_trial())
 
     print(f"best: accuracy {study.best_value:.3f} with {study.best_params}")
+    print(f"trained for {epochs_run} epochs, against {budget * EPOCHS} without pruning")
     charm.exit()
 
 

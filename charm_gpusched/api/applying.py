@@ -29,10 +29,12 @@ class Applier:
         """How often each item has come, for checkpoints. It outlives the jobs."""
 
     def apply(self, work: Work, request: Request, item: object) -> TaskFuture[Any]:
-        options = replace(work.options, resources=None, initializer=None, initargs=())
+        of_each_task: dict[str, Any] = dict.fromkeys(("resources", "label", "on_report"))
+        options = replace(work.options, initializer=None, initargs=(), **of_each_task)
         function = code_of(work.function) if work.may_share_job else fingerprint(work.packed)
         nesting = work.client.connection.nesting()
-        key = function, work.setup_key, repr(options), nesting, work.carried.snapshot
+        asks = work.options.on_report is not None
+        key = function, work.setup_key, repr(options), nesting, work.carried.snapshot, asks
         job = self._jobs.pop(key, None)
         future = job.reserve(work) if job else None
         while job is None or future is None:
@@ -74,7 +76,7 @@ class _OpenJob:
         return future
 
     def submit(self, work: Work, request: Request, item: object) -> None:
-        index = self.call.submitted
+        index, self.call.options = self.call.submitted, work.options
         try:
             self.call.submit(iter([(item, request)]), 1, function=self._own_function(work))
         except BaseException:

@@ -2,9 +2,11 @@
 
 import contextlib
 import math
+import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from itertools import groupby
 from types import FunctionType
 from typing import Any, NamedTuple, Protocol, cast
@@ -13,6 +15,7 @@ from ..core import messages as m
 from ..core.errors import CheckpointError, SerializationError
 from ..core.resources import Request
 from ..core.text import printable
+from ..core.trials import NUMBERS
 from ..notices import say
 from ..runner import failures
 from ..runner.blobs import Blob, BlobId, Buffer
@@ -21,6 +24,9 @@ from ..runner.serialize import Packed, Parcel, Payload, Trace, blobs_in, pack, p
 from ..store.checkpoint import Checkpoint
 from .carrying import Carried
 from .client import Outcome
+from .labels import label_for, users_item
+from .on_report import Watcher
+from .options import Options
 from .results import Arrived, FailedResult, Results, Unpacked, size_of
 from .work import Work
 
@@ -48,6 +54,7 @@ class _Held(NamedTuple):
     size: int
     handles: object = None
     key: str | None = None
+    watcher: Watcher | None = None
 
 
 _Item = bytes | _Held | Unpacked | Exception
@@ -75,6 +82,9 @@ class Call:
         self.is_over = False
         """Whether the consumer has had every result."""
         self.abortion: FailedResult | None = None
+        self.options = work.options
+        """Of the items that are packed next, whose `label` and `on_report` may be their own."""
+        self._style, self._labels = work.style, dict[int, str]()
         self._work = work  # Keeps its handles from pool.put alive.
         self._consumer = consumer
         self._checkpoint = work.open_checkpoint(occurrences)
@@ -94,6 +104,8 @@ class Call:
         self._program = cast(Program, spec.program)
         with client.lock:
             self.id = client.open_job(spec, self._receive)
+            if work.options.on_report is not None:
+                client.reports.watch(self.id, self._watcher_of)
             is_quiet, may_go_unseen = work.options.return_exceptions, work.style == "apply"
             self.results = Results(self.id, spec.function, is_quiet, may_go_unseen)
 
@@ -186,10 +198,19 @@ class Call:
         except Exception as cause:
             self._trace.definitions.clear()
             what = f"item {index} ({type(value).__name__})"
+            self._label(value, index, sys.maxsize)
             return SerializationError(f"{what} cannot be pickled: {cause}")
         is_small = type(packed) is bytes and len(packed) <= _NEGLIGIBLE_BYTES
-        if is_small and self._checkpoint is None and not (function or carried):
-            return cast(bytes, packed)
+        on_report = self.options.on_report
+        if (
+            is_small
+            and self._checkpoint is None
+            and on_report is None
+            and not (function or carried)
+        ):
+            if type(value) not in NUMBERS or self.options.label is not None:
+                self._label(value, index, 0)
+            return packed  # type: ignore[return-value]
         key = directory = None
         if checkpoint := self._checkpoint:
             key = checkpoint.key(value)
@@ -197,6 +218,7 @@ class Call:
             if restored := _restore(index, checkpoint.load(key)):
                 return restored
         size = len(packed) if isinstance(packed, bytes) else packed.size
+        self._label(value, index, size)
         payload = self._client.parcel(packed, directory, carried)
         handles = [*getattr(packed, "shared", ()), *(carried.handles if carried else ())]
         size += len(carried.snapshot or b"") if carried else 0
@@ -205,7 +227,20 @@ class Call:
             assert isinstance(own.body, bytes)
             payload = item._replace(function=own.body, shared=item.shared + own.shared)
             size, handles = size + len(own.body), handles + getattr(function, "shared", [])
-        return _Held(payload, size, handles, key)
+        watcher = None if on_report is None else Watcher(on_report, users_item(value, self._style))
+        return _Held(payload, size, handles, key, watcher)
+
+    def _label(self, value: Any, index: int, size: int) -> None:
+        option, warn = self.options.label, self._client.say_once
+        self._labels[index] = label_for(value, self._style, size, option, warn)
+
+    def _take_labels(self, indices: range) -> dict[int, str]:
+        labels = self._labels
+        return {index: labels.pop(index) for index in indices if index in labels} if labels else {}
+
+    def _watcher_of(self, index: int) -> Watcher | None:
+        held = self._out.get(index)
+        return held and held.watcher
 
     def _carried_for_item(self) -> Carried | None:
         """The globals that its functions and classes name, beyond those that the job has."""
@@ -238,13 +273,14 @@ class Call:
             alike: list[Any] = [item for item, _ in group]
             indices = range(self.submitted, self.submitted + len(alike))
             self.submitted = indices.stop
+            labels = self._take_labels(indices)
             if kind is bytes:
                 self._out.update(dict.fromkeys(indices))
-                send(m.Submitted(self.id, request, indices, alike, list(map(len, alike))))
+                send(m.Submitted(self.id, request, indices, alike, list(map(len, alike)), labels))
             elif kind is _Held:
                 self._out.update(zip(indices, alike, strict=True))
                 payloads, sizes = [held.payload for held in alike], [held.size for held in alike]
-                send(m.Submitted(self.id, request, indices, payloads, sizes))
+                send(m.Submitted(self.id, request, indices, payloads, sizes, labels))
             elif kind is Unpacked:
                 send(m.Restored(self.id, len(indices)))
                 self._bytes_out -= size_of(alike)
@@ -253,7 +289,8 @@ class Call:
             else:
                 self._out.update(dict.fromkeys(indices))
                 for index, error in zip(indices, alike, strict=True):
-                    send(m.Rejected(self.id, index, failures.from_exception(error)))
+                    failure = replace(failures.from_exception(error), trial=labels[index])
+                    send(m.Rejected(self.id, index, failure))
 
     # Results, on their way back.
 
@@ -339,7 +376,7 @@ class Call:
         change, consumer = self._is_busy - was_busy, self._consumer
         if self.is_over:
             del self._work, self._consumer  # They hold results, and handles from pool.put.
-            self._carried, self._carried_by_code = Carried(), {}
+            self._carried, self._carried_by_code, self.options = Carried(), {}, Options()
         consumer.on_progress()
         if change:
             self._client.count_busy(change)

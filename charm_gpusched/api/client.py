@@ -29,11 +29,13 @@ from ..core.resources import Request
 from ..notices import say
 from ..runner.blobs import Blob
 from ..runner.mirror import FromRunner
+from ..runner.reports import Question
 from ..runner.serialize import INLINE_BYTES, Packed, Parcel, Payload, blobs_in
 from ..store.checkpoint import CheckpointStore
 from .background import Background
 from .carrying import Carried, Carrier
 from .from_tasks import TaskMessages
+from .on_report import ReportCallbacks, is_in_callback
 from .waiting import Condition
 
 Outcome = m.Deliver | m.Fail | m.Abort
@@ -55,6 +57,7 @@ class Client:
         self._why_never = functools.lru_cache(1024)(self._check_request)
         self._said: set[str] = set()
         self._from_tasks = TaskMessages(lambda event: self.connection.send(event), self.say_once)
+        self.reports = ReportCallbacks(lambda event: self.connection.send(event))
         with self.lock:  # The greeting may come at once.
             self.connection = connect(self._receive)
             self.carrier = Carrier(self.connection, self.say_once)
@@ -95,6 +98,7 @@ class Client:
     def forget_job(self, job: int) -> None:
         del self._jobs[job]
         self.unread.pop(job, None)
+        self.reports.forget(job)
         if self._is_closing and not self._jobs:
             self.connection.close()
 
@@ -160,6 +164,9 @@ class Client:
         return dict(self._ask(AskStatus).status)
 
     def control(self, verb: str, target: object, graceful: bool = False) -> str:
+        if is_in_callback():  # It may take a task that waits for this very callback to finish.
+            self.connection.send(m.Control(None, verb, str(target), graceful))
+            return f"Sent: {verb} {target}."
         answer = self._ask(lambda request: m.Control(request, verb, str(target), graceful))
         if not answer.ok:
             raise ControlError(answer.message)
@@ -196,6 +203,8 @@ class Client:
         if isinstance(message, FromTask):
             if isinstance(message.content, FromRunner):
                 self._from_tasks.take(message.job, message.content)
+            elif isinstance(message.content, Question):
+                self.reports.take(message.content)
         elif isinstance(message, Outcome) and self._from_tasks.has_backlog(message.job):
             self._from_tasks.queue(message.job, lambda: self._accept(message))
         elif isinstance(message, Disconnected) and self._from_tasks.has_backlog(None):

@@ -19,6 +19,7 @@ from ..connection import (
     AskStatus,
     Connection,
     Disconnected,
+    FromTask,
     Receiver,
     Refusal,
     Status,
@@ -38,6 +39,8 @@ from ..notices import say
 from ..runner import blobs, context, environment
 from ..runner.blobs import Blob, BlobId, Buffer
 from ..runner.execution import Executor, Program
+from ..runner.relay import Relay
+from ..runner.reports import Answer, Answers, Reporter
 from ..runner.serialize import Packed, Payload, parts_of
 from ..store.runs import new_run_id
 from .client import Client
@@ -79,6 +82,8 @@ class _DebugWork(Work):
 class _Runner:
     id: int
     executor: Executor
+    relay: Relay
+    answers: Answers
     to_load: m.Assign | None = None
     job: int = 0
     nesting: int = 0
@@ -161,6 +166,8 @@ class DebugConnection(Connection):
         finally:
             with self._lock:
                 self._has_ended = True
+                for runner in self._runners.values():
+                    runner.answers.close()
                 self._runners.clear()
             while not self._inbox.empty():
                 if isinstance(message := self._inbox.get(), threading.Event):
@@ -216,7 +223,7 @@ class DebugConnection(Connection):
             gpus = [device.gpu for device in self._devices if device.gpu]
             ids, uuids = [gpu.index for gpu in gpus], [gpu.uuid for gpu in gpus]
             base = context.Context(command.spec.place.host, 0, ids, uuids)
-            self._runners[command.runner] = _Runner(command.runner, Executor(base))
+            self._runners[command.runner] = self._new_runner(command.runner, base)
         elif (runner := self._runners.get(command.runner)) is None:
             return
         elif isinstance(command, m.Assign):
@@ -224,6 +231,8 @@ class DebugConnection(Connection):
             runner.nesting = cast(Program, command.program).nesting
         elif isinstance(command, m.Feed):
             (runner.task,) = cast(list[tuple[int, int, Payload]], command.tasks)
+        elif isinstance(command, m.Reply):
+            runner.answers.put(cast(Answer, command.answer))
         elif isinstance(command, m.Recall):
             yield m.Returned(runner.id, [])
         elif isinstance(command, m.Evict):
@@ -234,6 +243,17 @@ class DebugConnection(Connection):
             runner.must_exit, runner.task = True, None
             if not runner.is_running:
                 yield m.Exited(self._runners.pop(runner.id).id)
+
+    def _new_runner(self, runner: int, base: context.Context) -> _Runner:
+        def call_later(seconds: float, function: Callable[[], None]) -> None:
+            threading.Timer(seconds, function).start()
+
+        relay = Relay(
+            runner, 0, self.send, lambda *sent: self._receive(FromTask(*sent)), call_later
+        )
+        executor, answers = Executor(base), Answers()
+        executor.reporter = Reporter(lambda report: answers.ask(report, relay.report))
+        return _Runner(runner, executor, relay, answers)
 
     def _wake_all(self) -> None:
         for waiter in tuple(self._waiters):
@@ -282,6 +302,7 @@ class DebugConnection(Connection):
                 outcome = stopped
                 raise stop
         finally:
+            runner.relay.flush()
             with self._lock:
                 runner.is_running, end = False, time.time()
                 if isinstance(outcome, m.Failure):

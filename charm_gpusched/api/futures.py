@@ -17,6 +17,7 @@ from . import debugging
 from .background import Background
 from .client import Client
 from .notebook import Bar
+from .on_report import refuse_to_wait
 from .results import Arrived, FailedResult, Results
 from .waiting import Condition, TimeoutError
 
@@ -50,6 +51,8 @@ class Future(Generic[T]):
 
     def wait(self, timeout: float | None = None) -> None:
         """Until it is ready, or for `timeout` seconds."""
+        if not self._has_ended:
+            refuse_to_wait()
         self._changed.wait_for(lambda: self._poll() and self._is_ready(), timeout)
 
     def ready(self) -> bool:
@@ -237,6 +240,7 @@ class as_completed(Generic[F]):
 
     def __next__(self) -> F:
         while self._pending and self._changed:
+            refuse_to_wait()
             left = None if self._deadline is None else self._deadline - time.monotonic()
             if not self._changed.wait_for(lambda: self._ended or not self._pending, left):
                 raise TimeoutError(f"{len(self)} futures have not ended. The work goes on.")

@@ -10,6 +10,7 @@ from typing import Any, Generic, NoReturn, TypeVar, cast
 
 from . import notebook
 from .call import Call
+from .on_report import refuse_to_wait
 from .results import Arrived, FailedResult, Unpacked, size_of
 from .waiting import Condition, TimeoutError
 from .work import Work
@@ -132,6 +133,7 @@ class _Stream:
 
     def _wait_or_read(self, deadline: float | None) -> bool:
         """False if the time ran out first."""
+        refuse_to_wait()
         call = self.call
 
         def wanted() -> int:

@@ -212,7 +212,7 @@ class BasePool:
         return self._client().control("resume", gpu)
 
     def cancel(self, task_id: str) -> str:
-        """End one task, running or queued."""
+        """End one task, running or queued, by its id or by words of its label."""
         return self._client().control("cancel", task_id)
 
     def __repr__(self) -> str:

@@ -4,6 +4,7 @@ Unpickling runs the user's code, so a result stays packed until a caller's own t
 """
 
 import contextlib
+import re
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from ..runner import failures
 from ..runner.serialize import unpack
 
 _FAILURES_SHOWN = 20
+_FRAME = re.compile(r'^  File "(.*)", line (\d+)', re.MULTILINE)
 _OWN_ERRORS = {
     Cause.CRASH: errors.TaskCrashedError,
     Cause.TIMEOUT: errors.TaskTimeoutError,
@@ -117,7 +119,8 @@ class Results:
         return list(map(self.unpack, indices, results))
 
     def failed(self, index: int, failure: Failure) -> FailedResult:
-        subject = f"task {self.job}.{index} ({self._name}, item {index})"
+        trial = failure.trial and f": {failure.trial}"
+        subject = f"task {self.job}.{index} ({self._name}, item {index}{trial})"
         if not self._is_quiet and failure.cause is not Cause.CANCELLED:
             self._failures += 1
             if self._failures <= _FAILURES_SHOWN or self._may_go_unseen:
@@ -125,8 +128,8 @@ class Results:
             elif self._failures == _FAILURES_SHOWN + 1:
                 say(f"{printable(self._name)}: further failures are in `charm-gpusched report`.")
             if self._failures == 1 and failure.traceback:
-                lines = map(printable, failure.traceback.splitlines())
-                say("\n  ".join(["Where it failed:", *lines]))
+                # The traceback itself comes with the exception, which may go uncaught.
+                say(printable(_where_to_look(f"{self.job}.{index}", failure.traceback)))
         return FailedResult(subject, failure)
 
     def aborted(self, failure: Failure, tasks_out: int) -> FailedResult:
@@ -135,6 +138,14 @@ class Results:
             where, left = _whereabouts(subject, failure), counted(tasks_out, "task")
             say(printable(f"{where} ends with {left} out: {failure.message}"))
         return FailedResult(subject, failure)
+
+
+def _where_to_look(task: str, traceback: str) -> str:
+    frames = _FRAME.findall(traceback)
+    # Python lists the innermost frame last, and the dump of a crash or a timeout lists it first.
+    frame = frames and frames[0 if "(most recent call first)" in traceback else -1]
+    where = f"It was at {frame[0]}:{frame[1]}. " if frame else ""
+    return f"{where}`charm-gpusched logs {task}` shows its output and traceback."
 
 
 def _whereabouts(subject: str, failure: Failure) -> str:

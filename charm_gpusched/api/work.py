@@ -115,6 +115,7 @@ class Work:
             nesting,
             options.timeout,
             self.may_share_job,
+            options.on_report is not None,
         )
         chosen = {name: getattr(options, name) for name in _JOB_OPTIONS}
         chosen["progress"] &= not nesting

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import pickle
 import threading
 import time
@@ -18,8 +19,11 @@ from ..runner.execution import Executor, Program
 from ..runner.handle import MESSAGE_WINDOW, Entry, WorkerServices
 from ..runner.logs import LogEntry
 from ..runner.mirror import FromRunner, Mirror, TaskNotice
+from ..runner.relay import Relay
+from ..runner.reports import Answer, Answers, Reporter
 from ..runner.serialize import Packed, Payload
 from . import coroutines
+from .inline_output import CopiedOutput
 from .runtime import Runtime
 
 _LONGEST_WAIT_FOR_CALLER = 10
@@ -85,6 +89,9 @@ class InlineRunner:
         base = Context(place.host, worker.pe, list(place.gpu_ids), list(spec.gpu_uuids))
         self._mirror = mirror
         self._executor = Executor(base, mirror=mirror)
+        self._relay = Relay(runner, 0, worker.report, worker.tell_caller, worker.loop.call_later)
+        self._answers = Answers()
+        self._reporter = Reporter(lambda report: self._answers.ask(report, self._relay.report))
         self._job = self._message_bytes = 0
         self._caught_up = threading.Event()
         self._to_load: m.Assign | None = None
@@ -104,12 +111,17 @@ class InlineRunner:
             self._runtime.call_on_main(lambda: coroutines.resume(self._coroutine))
         elif isinstance(command, m.SendMore):
             self._caught_up.set()
+        elif isinstance(command, m.Reply):
+            self._answers.put(cast(Answer, command.answer))
+        elif isinstance(command, m.Evict):
+            self._answers.cancel(command.indices)
         elif isinstance(command, m.Stop):
             self._must_exit = True
             self._exit_if_asked()
 
     def tell_caller(self, message: bytes) -> None:
         """From the task. While it waits here, the standby thread turns the loop."""
+        self._relay.log_records([message])
         self._message_bytes += len(message)
         must_wait = self._message_bytes >= MESSAGE_WINDOW
         self._caught_up.clear()
@@ -122,6 +134,7 @@ class InlineRunner:
         """The task is about to wait for the pool, which may need this very GPU."""
         self._context, self._threads = context.current, _threads_before_task.pop(self)
         self._mirror.leave()
+        self._output.close()
         self._report_soon(m.Suspended(self._id))
 
     def wait_for_resources(self) -> None:
@@ -129,6 +142,7 @@ class InlineRunner:
         coroutines.pause()
         context.current, _threads_before_task[self] = self._context, self._threads
         self._mirror.enter(self)
+        self._output = CopiedOutput(self._log)
         self._executor.follow_caller()
 
     def _feed(self, task: Entry) -> None:
@@ -149,10 +163,15 @@ class InlineRunner:
         coroutines.current().inline_runner = self
         _threads_before_task[self] = threading.enumerate()
         self._mirror.enter(self)
+        name = f"{load.job if load else self._job}.{task[0]}"
+        self._log = functools.partial(self._relay.log, name, task[1])
+        self._output = CopiedOutput(self._log)
         trouble = self._load(load.job, cast(Program, load.program)) if load else self._follow()
         start = time.time()
         outcome = trouble or self._executor.run(*task)
         self._mirror.leave()
+        self._output.close()
+        self._relay.flush()
         context.current = None
         del _threads_before_task[self]
         if isinstance(outcome, m.Failure):
@@ -174,6 +193,7 @@ class InlineRunner:
         if program.setup_key and program.setup_key not in initialised:
             initialised.clear()  # This initializer may overwrite the others' globals.
         self._executor = copy.copy(initialised.get(program.setup_key, self._executor))
+        self._executor.reporter = self._reporter
         trouble = self._executor.load(job, program)
         if trouble is None:
             initialised[program.setup_key] = self._executor

@@ -13,11 +13,15 @@ from ..core.text import printable
 from ..store.events import EventLog
 from ..store.files import NotPrivateError
 from ..store.runs import RunRecord, Status
+from ..store.task_logs import LogWriter
 
 T = TypeVar("T")
 _COMMAND_SECONDS = 0.1
 _OPEN_SECONDS = 0.2
 _CLOSE_SECONDS = 20
+_LOG_SECONDS = 0.2
+_LOGS_AT_ONCE = 200
+"""Masses of quick tasks that print wait in memory, where most make room before their turn."""
 
 
 class Recorder:
@@ -35,6 +39,8 @@ class Recorder:
         self._on_command = on_command
         self._say = say
         self._log = EventLog()
+        self.logs = LogWriter()
+        self._logs_are_over = threading.Event()
         self._status: deque[Status] = deque(maxlen=1)
         self._answers: deque[Answer] = deque()
         self._has_news, self._is_open = threading.Event(), threading.Event()
@@ -49,8 +55,11 @@ class Recorder:
     def log(self, events: Iterable[Mapping[str, Any]]) -> None:
         for event in events:
             self._log.append({"time": time.time(), **event})
+            if event["event"] == "attempt":
+                self.logs.note_failure(f"{event['job']}.{event['index']}")
 
     def publish(self, status: Status) -> None:
+        self.logs.running = {row["task"] for row in status["running"]}
         self._status.append(status)
         self._has_news.set()
 
@@ -70,12 +79,21 @@ class Recorder:
     def _run(self, run_id: str) -> None:
         record = self._trying(lambda: RunRecord(self._state_dir, run_id, self._log))
         self._is_open.set()
-        while record:
+        if record is None:
+            return
+        # Logs may be many files, and must not hold up the status.
+        logs = threading.Thread(
+            target=self._write_logs, args=[record.logs_folder], name="gpusched-logs", daemon=True
+        )
+        logs.start()
+        while True:
             self._has_news.wait(_COMMAND_SECONDS)
             self._has_news.clear()
             is_last = self._is_closing
             self._write(record)
             if is_last:
+                self._logs_are_over.set()
+                logs.join()
                 self._trying(record.close)
                 return
             for command in self._trying(record.take_commands) or []:
@@ -89,6 +107,11 @@ class Recorder:
             self._trying(lambda: record.publish(self._status.pop()))
         for request, ok, message, pending in answers:
             self._trying(functools.partial(record.answer, str(request), ok, message, pending))
+
+    def _write_logs(self, folder: Path) -> None:
+        while not self._logs_are_over.wait(_LOG_SECONDS):
+            self._trying(lambda: self.logs.write_to(folder, _LOGS_AT_ONCE))
+        self._trying(lambda: self.logs.write_to(folder))
 
     def _trying(self, action: Callable[[], T]) -> T | None:
         try:

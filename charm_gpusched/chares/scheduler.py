@@ -13,6 +13,7 @@ from ..core.engine import Engine
 from ..core.progress import ProgressLines, summary_lines
 from ..core.settings import Settings
 from ..runner.loop import Loop
+from ..runner.relay import Logged
 from ..runner.serialize import blobs_in
 from .liveness import watch_hosts
 from .messages import JOBS_PER_PE, Heartbeat, Peer
@@ -57,6 +58,7 @@ class Scheduler:
         self._recorder.publish(self._status())
         router.on(dict.fromkeys(engine.event_types, self._on_event))
         router.on({m.JobOpened: self._on_job_opened, AskStatus: self._on_ask_status})
+        router.on({Logged: lambda logged: self._recorder.logs.add(logged.texts)})
         loop.every(_TICK_SECONDS, self._on_tick)
         watch_hosts(loop, router, peers, self._host_timeout, self._on_lost, lambda: engine.has_work)
 

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from ..store.control import RunConnection
 
 _REFRESH_SECONDS = 1.0
+_TASK_HELP = "its id, such as 1.3, or words of its label"
 _GPU_HELP = "host:index, a UUID, a bare index on one host, or a host's name for all its GPUs"
 
 
@@ -22,7 +23,7 @@ def add_commands(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser
         return parser
 
     status = add("status", "show what each GPU of a run is doing")
-    status.add_argument("task", nargs="?", metavar="TASK", help="only say where this task runs")
+    status.add_argument("task", nargs="?", metavar="TASK", help=f"only this task: {_TASK_HELP}")
     status.add_argument("--json", action="store_true", help="print JSON, for scripts")
     status.add_argument("--watch", action="store_true", help="refresh until the run is over")
     status.set_defaults(handler=_status)
@@ -37,7 +38,7 @@ def add_commands(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser
     resume.set_defaults(handler=lambda args: _done(_connect(args).resume(args.gpu)))
 
     cancel = add("cancel", "end one task")
-    cancel.add_argument("task", metavar="TASK", help="its id as `status` shows it, such as 1.3")
+    cancel.add_argument("task", metavar="TASK", help=_TASK_HELP)
     cancel.set_defaults(handler=lambda args: _done(_connect(args).cancel(args.task)))
 
 
@@ -77,5 +78,5 @@ def _status(args: argparse.Namespace) -> int:
         except KeyboardInterrupt:
             return 0
         status = connection.status()
-        if args.task and not status_view.attempts_of(status, args.task):
+        if args.task and not status_view.rows_for(status, args.task):
             return 0

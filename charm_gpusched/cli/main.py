@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from ..core.errors import GpuSchedError
-from . import control, doctor, jobscript, report, run
+from . import control, doctor, jobscript, logs, report, run
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -20,7 +20,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     subparsers = parser.add_subparsers(
         title="commands", metavar="COMMAND", required=True, parser_class=exact
     )  # type: ignore[call-overload]
-    for module in run, doctor, jobscript, control, report:
+    for module in run, doctor, jobscript, control, logs, report:
         module.add_commands(subparsers)
     args = parser.parse_args(argv)
     try:

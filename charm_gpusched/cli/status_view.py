@@ -8,8 +8,10 @@ from rich.table import Table
 from rich.text import Text
 
 from ..core.errors import ControlError
+from ..core.metrics import describe_metrics
 from ..core.progress import describe_program
 from ..core.text import counted, format_duration, format_size, printable
+from ..core.trials import matching, only_match, parse_id
 from ..store.runs import Status
 
 _MAX_ROWS = 12
@@ -30,33 +32,40 @@ def run(status: Status) -> RenderableType:
     return Group(*_sections(status))
 
 
-def task(status: Status, task_id: str) -> RenderableType:
+def task(status: Status, name: str) -> RenderableType:
     verb = "is running" if status["state"] == "running" else "was running, when the run died,"
-    return Group(
-        *(
-            _text(
-                f"Task {row['task']} ({row['function']}) {verb} on "
-                f"{', '.join(row['gpus']) or row['host'] + ' without a GPU'}: "
-                f"attempt {row['attempt']}, {format_duration(row['seconds'])} so far."
-            )
-            for row in attempts_of(status, find_task(status, task_id)["task"])
+    lines = []
+    for row in _require_rows(status, name):
+        lines.append(
+            f"Task {row['task']} ({row['function']}) {verb} on "
+            f"{', '.join(row['gpus']) or row['host'] + ' without a GPU'}: "
+            f"attempt {row['attempt']}, {format_duration(row['seconds'])} so far."
         )
-    )
+        lines += [f"  {part}" for part in (row.get("label"), describe_metrics(row)) if part]
+    return Group(*map(_text, lines))
 
 
-def attempts_of(status: Status, task_id: str) -> list[Row]:
-    """The rows of a running task. A group may have one for each rank."""
-    return [row for row in status["running"] if row["task"] == task_id]
+def rows_for(status: Status, name: str) -> list[Row]:
+    """Of the running tasks with this id, or this in their labels. A group may have several."""
+    rows = status["running"]
+    labels = ((row["task"], row.get("label", "")) for row in rows)
+    wanted = [name.strip()] if parse_id(name) else matching(name, labels, loosely=True)
+    return [row for row in rows if row["task"] in wanted]
 
 
-def find_task(status: Status, task_id: str) -> Row:
-    rows = attempts_of(status, task_id)
-    if not rows:
+def find_task(status: Status, name: str) -> Row:
+    rows = _require_rows(status, name)
+    only_match(name, {row["task"]: row.get("label", "") for row in rows}, "running task")
+    return {**rows[0], "gpus": list(dict.fromkeys(gpu for row in rows for gpu in row["gpus"]))}
+
+
+def _require_rows(status: Status, name: str) -> list[Row]:
+    if not (rows := rows_for(status, name)):
         raise ControlError(
-            f"Task {task_id!r} is not running in run {status['run']}. It may be queued or over; "
+            f"Task {name!r} is not running in run {status['run']}. It may be queued or over; "
             "`charm-gpusched report` shows where past tasks ran."
         )
-    return {**rows[0], "gpus": list(dict.fromkeys(gpu for row in rows for gpu in row["gpus"]))}
+    return rows
 
 
 def _sections(status: Status) -> Iterator[RenderableType]:
@@ -137,7 +146,8 @@ def _describe_memory(used: int | None, total: int | None) -> str:
 
 def _describe_task(row: Row) -> str:
     again = f" (attempt {row['attempt']})" if row["attempt"] else ""
-    return f"{row['task']} {row['function']} {format_duration(row['seconds'])}{again}"
+    task = f"{row['task']} {row['function']} {format_duration(row['seconds'])}{again}"
+    return "  ".join(filter(None, [task, row.get("label"), describe_metrics(row)]))
 
 
 def _describe_job(job: Row) -> str:

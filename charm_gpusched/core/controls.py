@@ -1,9 +1,9 @@
 """Drain, resume and cancel. Each is answered when it has been done, not when it is accepted."""
 
-import re
 from collections.abc import Callable
 from typing import NamedTuple
 
+from . import trials
 from .cluster import names_device, names_host
 from .errors import ControlError
 from .health import GpuHealth, Health
@@ -86,13 +86,12 @@ class Controls:
         self._answer(event.request, message)
 
     def _cancel(self, event: Control, now: float) -> None:
-        match = re.fullmatch(r"(\d{1,30})\.(\d{1,30})", event.target.strip())
-        if not match:
-            raise ControlError(f"'{printable(event.target)}' is not a task id, such as 1.3.")
-        job = self._jobs.get(int(match[1]))
-        task = job.tasks.get(int(match[2])) if job else None
+        is_id = trials.parse_id(event.target)
+        numbers = is_id or self._labelled(event.target)
+        name, job = "{}.{}".format(*numbers), self._jobs.get(numbers[0])
+        task = job.tasks.get(numbers[1]) if job else None
         if job is None or task is None:
-            raise ControlError(f"Task {match[0]} is neither queued nor running.")
+            raise ControlError(f"Task {name} is neither queued nor running.")
         holders = self._outcomes.cancel(job, task, now)
         if holders and not holders[0].isolated and holders[0].has_begun:
             self._say_pending(event, holders[0], task.index)
@@ -100,8 +99,18 @@ class Controls:
         def has_left() -> bool:
             return not any(runner.tasks.get(task.index) is task for runner in holders)
 
-        message = f"Cancelled task {match[0]}."
+        message = f"Cancelled task {name}" + ("." if is_id else f" ({trials.label_of(task)}).")
         self._unanswered.append(_Unanswered(event.request, has_left, message, []))
+
+    def _labelled(self, text: str) -> tuple[int, int]:
+        labels = (
+            (f"{job.id}.{index}", trials.label_of(task))
+            for job in self._jobs
+            for index, task in job.tasks.items()
+        )
+        name = trials.only_match(text, trials.matching(text, labels), "queued or running task")
+        job, index = map(int, name.split("."))
+        return job, index
 
     def _named_gpus(self, name: str) -> list[GpuHealth]:
         everything = self._health.gpus

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from . import messages as m
+from . import trials
 from .cluster import Cluster
 from .controls import Controls
 from .dispatch import Dispatcher
@@ -48,10 +49,12 @@ class Engine:
             m.Restored: for_job(lambda job, e, _: jobs.add_restored(job, e.tasks)),
             m.JobClosed: for_job(lambda job, *_: jobs.close(job)),
             m.JobCancelled: for_job(lambda job, *_: outcomes.abort(job, cancellation)),
-            m.MessagesHandled: lambda e, _: runners.let_send_more(e.runner),
+            m.MessagesHandled: lambda e, _: runners.pass_on(m.SendMore(e.runner)),
+            m.ReportAnswered: lambda e, _: runners.pass_on(m.Reply(*e)),
             m.Control: self._controls.on_control,
             m.Finished: outcomes.on_finished,
             m.Failed: outcomes.on_failed,
+            m.Reported: lambda e, _: out.log.extend(trials.note_reports(runners.get(e.runner), e)),
             m.Returned: outcomes.on_returned,
             m.Exited: outcomes.on_exited,
             m.RankReady: lambda e, _: runners.note_offer(runners[e.runner], e.offer),

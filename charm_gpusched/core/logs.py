@@ -23,6 +23,4 @@ class LogText(NamedTuple):
 def as_text(log: str) -> str:
     """Without colours, and with all control characters but newlines and tabs spelt out."""
     parts = re.split(r"([\n\t])", _COLOURS.sub("", log))
-    return "".join(
-        part if part in "\n\t" or part.isprintable() else printable(part) for part in parts
-    )
+    return "".join(part if part in "\n\t" else printable(part) for part in parts)

@@ -22,10 +22,12 @@ class Cause(IntEnum):
     OUT_OF_MEMORY = 2
     BROKEN_CONTEXT = 3
     TIMEOUT = 4
-    RETRY_ON = 5
-    ERROR = 6
-    UNSCHEDULABLE = 7
-    CANCELLED = 8
+    ON_REPORT = 5
+    """The caller's callback has raised."""
+    RETRY_ON = 6
+    ERROR = 7
+    UNSCHEDULABLE = 8
+    CANCELLED = 9
 
     @property
     def spoils_runner(self) -> bool:
@@ -51,6 +53,8 @@ class Failure:
     error: bytes | None = None
     """The task's own exception, serialised."""
     place: Place | None = None
+    trial: str = ""
+    """The task's label, with its latest step and metrics."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,6 +112,8 @@ class Submitted(NamedTuple):
     indices: Sequence[int]
     payloads: Sequence[object]
     sizes: Sequence[int]
+    labels: Mapping[int, str] | None = None
+    """By index. The payload of a task without one is a pickled number."""
 
 
 class Rejected(NamedTuple):
@@ -141,6 +147,13 @@ class MessagesHandled(NamedTuple):
     runner: int
 
 
+class ReportAnswered(NamedTuple):
+    """`on_report` has dealt with the report for which this runner waits."""
+
+    runner: int
+    answer: object
+
+
 class Control(NamedTuple):
     """A drain, resume or cancel. The `Answer` carries the same `request`; None asks for none."""
 
@@ -167,6 +180,25 @@ class Failed(NamedTuple):
     failure: Failure
     start: float
     end: float
+
+
+class Point(NamedTuple):
+    """One report of a task, or several merged."""
+
+    time: float
+    step: float | None
+    metrics: Mapping[str, Any]
+
+
+class Reported(NamedTuple):
+    runner: int
+    job: int
+    task: int
+    attempt: int
+    rank: int
+    latest: Point
+    """All since the last such event, merged."""
+    to_record: Sequence[Point]
 
 
 class Returned(NamedTuple):
@@ -281,7 +313,16 @@ class SendMore(NamedTuple):
     runner: int
 
 
-RunnerCommand = StartRunner | Join | Assign | Feed | Recall | Evict | Stop | Proceed | SendMore
+class Reply(NamedTuple):
+    """Passes `ReportAnswered` on."""
+
+    runner: int
+    answer: object
+
+
+RunnerCommand = (
+    StartRunner | Join | Assign | Feed | Recall | Evict | Stop | Proceed | SendMore | Reply
+)
 
 
 # Commands for the caller of a job.

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from . import trials
 from .dispatch import Dispatcher
 from .health import FAULTS_TO_ACT_ON, GpuHealth, Health
 from .jobs import EARLY_FAILURES, Jobs
@@ -55,11 +56,13 @@ class Outcomes:
                 "ends": event.ends,
             }
         )
+        self._out.log += trials.labels_to_record(job, tasks, event, seconds)
         values = event.values
         if runner.gang:
             if (by_rank := self._runners.note_rank_result(runner, values[0])) is None:
                 return
             values, place = [by_rank], runner.gang.runners[0].place
+        job.pace.note(job.tasks_run, len(tasks), now - seconds, runner.tasks_run == len(tasks))
         self._jobs.finish(job, tasks, values, place)
         for task in tasks:
             if task.attempt and task.state is TaskState.DONE:
@@ -117,7 +120,8 @@ class Outcomes:
                 if task.index in runner.tasks or (runner.gang and runner.gang.task is task)
             ]
             self._runners.evict(holders[0], [task.index])
-        self._jobs.fail(job, task, Failure(Cause.CANCELLED, "the task was cancelled"), now)
+        failure = Failure(Cause.CANCELLED, "the task was cancelled", trial=trials.describe(task))
+        self._jobs.fail(job, task, failure, now)
         return holders
 
     def abort(self, job: Job, failure: Failure) -> None:
@@ -219,7 +223,7 @@ class Outcomes:
                 )
 
     def _fail(self, job: Job, task: Task, failure: Failure, now: float) -> None:
-        self._jobs.fail(job, task, failure, now)
+        self._jobs.fail(job, task, replace(failure, trial=trials.describe(task)), now)
         self._give_up_if_failing(job)
 
     def _give_up_if_failing(self, job: Job) -> None:
@@ -259,6 +263,7 @@ class Outcomes:
         outcome: str,
         failure: Failure | None = None,
     ) -> None:
+        self._out.log.append(trials.labels_event(_job_of(runner), [task]))
         self._out.log.append(
             {
                 "event": "attempt",

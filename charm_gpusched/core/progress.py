@@ -75,7 +75,7 @@ def describe_program(status: Status) -> str:
 
 def progress_line(job: Status, status: Status) -> str:
     ended, cancelled = job["done"] + job["failed"], job.get("cancelled", 0)
-    rate = (ended - job.get("restored", 0)) / max(job["seconds"], 1e-9)
+    rate = job.get("rate")
     parts = [f"{job['done']:,}" + ("" if job["total"] is None else f"/{job['total']:,}") + " done"]
     if job["failed"]:
         parts.append(f"{job['failed']:,} failed")

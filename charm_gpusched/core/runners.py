@@ -25,6 +25,7 @@ from .messages import (
     Proceed,
     Rank,
     Recall,
+    Reply,
     RunnerCommand,
     RunnerSpec,
     SendMore,
@@ -123,6 +124,9 @@ class Runners:
     def __iter__(self) -> Iterator[Runner]:
         return iter(self._by_id.values())
 
+    def get(self, runner_id: int) -> Runner | None:
+        return self._by_id.get(runner_id)
+
     def on_host(self, host: str) -> list[Runner]:
         return list(self._by_host[host])
 
@@ -184,9 +188,10 @@ class Runners:
                 self._load(rank, runner.queue.job)
                 self._send(rank, Feed(rank.id, [(task.index, task.attempt, task.payload)], 0, 0))
 
-    def let_send_more(self, runner_id: int) -> None:
-        if runner := self._by_id.get(runner_id):  # It may have exited meanwhile.
-            self._send(runner, SendMore(runner_id))
+    def pass_on(self, command: SendMore | Reply) -> None:
+        """From a caller."""
+        if runner := self.get(command.runner):  # It may have exited meanwhile.
+            self._send(runner, command)
 
     def make_idle(self, runner: Runner, now: float) -> None:
         self._detach(runner, now)

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from itertools import islice
 from typing import Any
 
+from . import trials
 from .dispatch import Dispatcher
 from .health import GpuHealth, Health
 from .jobs import Jobs
@@ -73,7 +74,7 @@ class StatusView:
                 per_job[job.id] += not task.has_ended
                 rows[name] = {"task": name, "function": job.spec.function, "gpus": []}
                 rows[name] |= {"host": runner.place.host, "attempt": task.attempt}
-                rows[name] |= {"seconds": now - runner.since}
+                rows[name] |= {"seconds": now - runner.since, **trials.latest(task)}
             rows[name]["gpus"] += runner.place.devices
         return list(rows.values()), per_job
 
@@ -105,6 +106,7 @@ def _job(job: Job, running: int, now: float) -> Row:
         "queued": job.left - running,
         "running": running,
         "seconds": now - job.opened,
+        "rate": job.pace.rate(job.tasks_run, job.opened, now),
         "progress": job.spec.progress,
         "checkpoint": job.spec.checkpoint,
     }

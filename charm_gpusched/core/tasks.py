@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections import Counter, OrderedDict
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .ledger import NO_HINTS, RetryHints
 from .messages import JobSpec
+from .pace import Pace
 from .resources import Request
 from .states import TaskState
 
@@ -18,6 +19,15 @@ MAX_CROSS_CHECKS = 16
 class Demand(NamedTuple):
     request: Request
     hints: RetryHints = NO_HINTS
+
+
+@dataclass(slots=True)
+class Trial:
+    label: str
+    attempt: int | None = None
+    """The last that has reported."""
+    step: float | None = None
+    metrics: dict[str, Any] | None = None
 
 
 @dataclass(eq=False, slots=True)
@@ -32,6 +42,8 @@ class Task:
     """The devices of each failure that cost a retry."""
     suspect_gpu: str | None = None
     """The GPU on which it raised, if it now runs elsewhere to show whose fault that was."""
+    trial: Trial | None = None
+    """None until it reports, if its item is a number."""
 
     @property
     def has_ended(self) -> bool:
@@ -73,6 +85,7 @@ class Job:
     active: int = 0
     """Tasks that run at once: runners at work for it, a group counting as one."""
     task_seconds: float | None = None
+    pace: Pace = field(default_factory=Pace)
     read_ahead: int = 0
     """What its caller was last told."""
     submitted: int = 0
@@ -98,6 +111,11 @@ class Job:
     def left(self) -> int:
         """Tasks that have not ended, with those that its caller has yet to submit."""
         return max(self.spec.total or 0, self.submitted) - self.done - self.failed - self.cancelled
+
+    @property
+    def tasks_run(self) -> int:
+        """Those that have ended by running."""
+        return self.done + self.failed - self.restored
 
     @property
     def avoided_gpus(self) -> frozenset[str]:

@@ -62,4 +62,6 @@ def suggest(word: str, known: Iterable[str]) -> str:
 
 def printable(text: str) -> str:
     """One line of text with its control characters spelt out, so a terminal only shows it."""
+    if text.isprintable():
+        return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

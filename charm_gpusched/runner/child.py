@@ -14,6 +14,7 @@ import socket
 import sys
 import threading
 import time
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
 from types import ModuleType
@@ -28,6 +29,7 @@ from .group import Member
 from .logs import LogEntry
 from .mirror import Mirror, TaskNotice
 from .protocol import REPLY, TICKET, Batch, Boot, Descriptors, Forget, Load, Order, UpdateGlobal
+from .reports import Answer, Progress, Reporter
 from .serialize import Packed, unpack
 
 _JOIN_SECONDS = 120
@@ -46,11 +48,15 @@ class Child:
         self._socket = socket.socket(fileno=descriptors.orders)
         self._orders = self._socket.makefile("rb")
         self._outputs = os.dup(1), os.dup(2)  # A task may redirect the originals.
+        self._reading = threading.RLock()
+        self._held_orders: deque[Order] = deque()
+        """Those that came while a task waited for the answer to its report."""
         self._boot: Boot = self._next_order()
         spec = self._boot.spec
         place = spec.place
         base = Context(place.host, self._boot.pe, list(place.gpu_ids), list(spec.gpu_uuids))
         self._executor = Executor(base, spec.gpu_fraction)
+        self._executor.reporter = Reporter(self._report)
         self._member = spec.rank and Member(spec.rank, self._boot.address)
         self._job = 0
         self._to_load: Load | None = None
@@ -159,11 +165,11 @@ class Child:
             if not self._claim(ticket):
                 return
             if self._to_load and not self._trouble:
-                self._label(b"%d.setup" % self._job)
+                self._label(b"%d.%d.%d.setup" % (self._job, index, attempt))
                 self._trouble = self._executor.load(self._job, self._to_load.program)
                 self._to_load = None
                 self._reply(protocol.LOADED)
-            self._label(b"%d.%d" % (self._job, index))
+            self._label(b"%d.%d.%d" % (self._job, index, attempt))
             start = time.time()
             outcome = self._trouble or self._executor.run(index, attempt, payload)
             if self._is_forked:
@@ -205,6 +211,18 @@ class Child:
         elif isinstance(message, LogEntry):  # Its writes could land inside the runner's.
             print(message.record["msg"], file=sys.stderr)
 
+    def _report(self, progress: Progress) -> Answer | None:
+        if progress.question is None:
+            self._reply(protocol.REPORT, pickle.dumps(progress))
+            return None
+        with self._reading:
+            self._reply(protocol.REPORT, pickle.dumps(progress))
+            while True:
+                if not isinstance(order := self._read_order(), Answer):
+                    self._held_orders.append(order)
+                elif order.question == progress.question:  # An earlier wait may have been cut off.
+                    return order
+
     def _reply_large(self, packed: Packed, start: float) -> None:
         file = file_holding(packed.parts)
         if file is None:
@@ -215,6 +233,10 @@ class Child:
         self._reply(protocol.VALUE_IN_FILE, start=start)
 
     def _next_order(self) -> Any:
+        with self._reading:
+            return self._held_orders.popleft() if self._held_orders else self._read_order()
+
+    def _read_order(self) -> Any:
         header = self._orders.read(protocol.LENGTH.size)
         if not header:
             _exit_gently()

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..core.errors import GpuSchedError
+from .reports import Reporter
 
 
 @dataclass(frozen=True)
@@ -39,17 +40,30 @@ class Context:
             os.makedirs(folder, 0o700, exist_ok=True)
         return path
 
+    def report(self, /, step: Any = None, **metrics: Any) -> Any:
+        """Publish the task's progress. With the option `on_report`, wait for that one's answer."""
+        if self.index < 0:
+            raise GpuSchedError(
+                "report() is for tasks: call context() inside one, and report to that."
+            )
+        if (now := current) is None or (f"{now[1]}.{now[2]}", now[3]) != (
+            self.task_id,
+            self.attempt,
+        ):
+            return None  # A thread has outlived its task.
+        return now[5].report(now[1:4], step, metrics)
 
-Current = tuple[Context, int, int, int, str | None]
+
+Current = tuple[Context, int, int, int, str | None, Reporter]
 current: Current | None = None
-"""The runner's context, then job, index, attempt and directory: cheap to set for every task."""
+"""The runner's context, job, index, attempt, directory and reporter: cheap to set for each task."""
 
 
 def context() -> Context:
     """Where and as what the calling task runs."""
     if current is None:
         raise GpuSchedError("context() is for tasks and initializers, and this is neither.")
-    base, job, index, attempt, directory = current
+    base, job, index, attempt, directory, _ = current
     if index < 0:
         return base
     return replace(

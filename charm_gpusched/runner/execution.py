@@ -13,6 +13,7 @@ from . import context, failures, reducers
 from .blobs import Blob, BlobId
 from .context import Context
 from .mirror import Mirror
+from .reports import Reporter
 from .serialize import Packed, Parcel, Payload, pack, unpack
 
 CallStyle = Literal["item", "star", "apply", "pair"]
@@ -30,6 +31,8 @@ class Program:
     timeout: float | None = None
     is_mixed: bool = False
     """Whether items may bring other functions, so that this one's failure is not the job's."""
+    asks_caller: bool = False
+    """Whether a report waits for `on_report`."""
 
 
 class _Function(NamedTuple):
@@ -46,6 +49,7 @@ class Executor:
         """Without a `mirror`, tasks run in their caller's own process."""
         self.base = base
         self.mirror = mirror
+        self.reporter = Reporter(lambda _: None)
         self._job_payload: Payload = b""
         self._item_payload: Parcel | None = None
         """The last of the job that has brought globals of its own."""
@@ -60,7 +64,8 @@ class Executor:
         """The last that an item brought."""
 
     def load(self, job: int, program: Program) -> Failure | None:
-        context.current = self.base, job, -1, 0, None
+        context.current = self.base, job, -1, 0, None, self.reporter
+        self.reporter.asks_caller = program.asks_caller
         self._style, self._own_function = program.style, None
         self._job_payload, self._item_payload = program.function, None
         try:
@@ -87,7 +92,7 @@ class Executor:
 
     def run(self, index: int, attempt: int, payload: Payload) -> bytes | Packed | Failure:
         directory = None if isinstance(payload, bytes) else payload.directory
-        context.current = self.base, self._job, index, attempt, directory
+        context.current = self.base, self._job, index, attempt, directory, self.reporter
         function = self._function if isinstance(payload, bytes) else self._function_for(payload)
         if isinstance(function, Failure):
             return function
@@ -100,11 +105,10 @@ class Executor:
             return _as(SerializationError(f"item {index} cannot be unpickled: {error}"), error)
         try:
             result = function.call(item)
-        except SystemExit as error:
-            return _as(TaskCrashedError(f"the task called sys.exit({error.code!r})"), error)
         except BaseException as error:
-            cause = Cause.RETRY_ON if isinstance(error, function.retry_on) else Cause.ERROR
-            return failures.from_exception(error, cause)
+            return self._refusal(index, attempt) or _failure_of(error, function)
+        if self.reporter.failures and (refusal := self._refusal(index, attempt)):
+            return refusal
         try:
             return pack(result, to_cpu=True)
         except Exception as error:
@@ -129,6 +133,10 @@ class Executor:
         self._own_function = None
         if blob in self._used_by_function:
             self._function = _Function(_freed)
+
+    def _refusal(self, index: int, attempt: int) -> Failure | None:
+        """What `on_report` has raised for this attempt."""
+        return self.reporter.failures.pop((self._job, index, attempt), None)
 
     def _function_for(self, item: Parcel) -> _Function | Failure:
         if item.function is None:
@@ -184,6 +192,13 @@ def _writable(data: bytes | Blob) -> bytes | memoryview:
 
 def _present(data: bytes | memoryview) -> bytes | memoryview:
     return data or _freed(None)
+
+
+def _failure_of(error: BaseException, function: _Function) -> Failure:
+    if isinstance(error, SystemExit):
+        return _as(TaskCrashedError(f"the task called sys.exit({error.code!r})"), error)
+    cause = Cause.RETRY_ON if isinstance(error, function.retry_on) else Cause.ERROR
+    return failures.from_exception(error, cause)
 
 
 def _as(error: GpuSchedError, cause: BaseException) -> Failure:

@@ -21,6 +21,8 @@ from .loop import Loop
 from .mirror import FromRunner
 from .output import Output
 from .process import RunnerProcess
+from .relay import Relay
+from .reports import Answer
 from .script import Script
 from .serialize import INLINE_BYTES, Payload
 
@@ -76,9 +78,12 @@ class RunnerHandle:
         )
         place = ",".join(spec.place.devices) or spec.place.host
         label = place if worker.label_output else None
+        rank = spec.rank.rank if spec.rank else 0
+        self._relay = Relay(runner, rank, worker.report, worker.tell_caller, worker.loop.call_later)
+        log = self._relay.log
         self._outputs = {
-            self._process.stdout: Output(lambda text: worker.write(text, False), label),
-            self._process.stderr: Output(lambda text: worker.write(text, True), label),
+            self._process.stdout: Output(lambda text: worker.write(text, False), label, log),
+            self._process.stderr: Output(lambda text: worker.write(text, True), label, log),
         }
         self._steps: deque[_Step] = deque()
         self._sent: deque[Entry] = deque()
@@ -123,6 +128,8 @@ class RunnerHandle:
             self._return_all_but_first()
         elif isinstance(command, m.Evict):
             self._evict(command.indices)
+        elif isinstance(command, m.Reply):
+            self.tell(cast(Answer, command.answer))
         elif isinstance(command, m.Join):
             self.tell(protocol.Meet(cast(list[group.Offer], command.offers)))
 
@@ -248,9 +255,12 @@ class RunnerHandle:
         # The signal that dumps a timed-out stack can cut a system call short, and the task may
         # then return something that only looks like its result.
         replies = [] if self._killed_for else list(self._process.replies())
-        if messages := [reply[1] for reply in replies if reply[0] == protocol.MESSAGE]:
-            self._forward_messages(messages)
-            replies = [reply for reply in replies if reply[0] != protocol.MESSAGE]
+        if asides := [reply for reply in replies if reply[0] >= protocol.MESSAGE]:
+            self._forward_messages([data for kind, data, *_ in asides if kind == protocol.MESSAGE])
+            for kind, data, *_ in asides:
+                if kind == protocol.REPORT:
+                    self._relay.report(pickle.loads(data))
+            replies = [reply for reply in replies if reply[0] < protocol.MESSAGE]
         self._forward_output()  # Second, so that it covers every task that has replied.
         columns: tuple[list[Any], ...] = [], [], [], []
         indices, values, starts, ends = columns
@@ -280,6 +290,7 @@ class RunnerHandle:
         size = protocol.LENGTH.size
         for job, of_job in groupby(messages, lambda data: protocol.LENGTH.unpack_from(data)[0]):
             pickles = [data[size:] for data in of_job]
+            self._relay.log_records(pickles)
             self._message_bytes += sum(map(len, pickles))
             must_wait = self._message_bytes >= MESSAGE_WINDOW and not self._awaits_caller
             if must_wait:
@@ -288,6 +299,7 @@ class RunnerHandle:
             self._worker.tell_caller(job, FromRunner(pickles, self._id if must_wait else None))
 
     def _report_finished(self, columns: tuple[list[Any], ...]) -> None:
+        self._relay.end_reports()
         if columns[0]:
             self._worker.report(m.Finished(self._id, *(column.copy() for column in columns)))
             for column in columns:
@@ -300,6 +312,7 @@ class RunnerHandle:
             self._worker.report(m.RankReady(self._id, pickle.loads(data)))
         elif self._sent:
             failure = pickle.loads(data)
+            self._relay.flush()
             self._worker.report(m.Failed(self._id, self._sent.popleft()[0], failure, start, end))
         else:
             self._killed_for = None, pickle.loads(data)  # A rank could not even make its offer.
@@ -310,14 +323,18 @@ class RunnerHandle:
         for descriptor, output in self._outputs.items():
             if (data := self._process.read(descriptor)) and not self._is_muted:
                 output.feed(data)
-                if output.holds_text and not self._flush_is_due:
-                    self._flush_is_due = True
-                    self._worker.loop.call_later(_PARTIAL_LINE_DELAY, self._flush_output)
+                self._flush_soon(output)
+
+    def _flush_soon(self, output: Output) -> None:
+        if output.holds_text and not self._flush_is_due:
+            self._flush_is_due = True
+            self._worker.loop.call_later(_PARTIAL_LINE_DELAY, self._flush_output)
 
     def _flush_output(self) -> None:
         self._flush_is_due = False
         for output in self._outputs.values():
             output.flush()
+            self._flush_soon(output)
 
     def _on_exit(self) -> None:
         if not self._process.has_exited():
@@ -327,6 +344,7 @@ class RunnerHandle:
         self._take_back()
         for output in self._outputs.values():
             output.end_line()
+        self._relay.flush()
         running = self._sent[0][0] if self._sent else None
         evidence = self._process.stack()
         failure = None

@@ -8,6 +8,7 @@ import logging
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from . import context
 from .snapshot import LoggerState, Surroundings
 
 _SIMPLE = frozenset({str, int, float, bool, type(None)})
@@ -20,6 +21,8 @@ class LogEntry(NamedTuple):
     done: tuple[str, ...]
     """The classes of those handlers that the runner has too, as when a library adds one."""
     record: dict[str, Any]
+    attempt: tuple[str, int] | None
+    """The task and the attempt that were running."""
 
 
 def read_loggers() -> tuple[LoggerState, ...]:
@@ -48,6 +51,12 @@ def handle(entry: LogEntry) -> None:
         for handler in list(logging.getLogger(entry.logger).handlers):
             if record.levelno >= handler.level and type(handler).__name__ not in entry.done:
                 handler.handle(record)
+
+
+def as_line(entry: LogEntry) -> str:
+    """For the task's own log, which cannot have the format of the caller's handlers."""
+    level, name, text, trace = map(entry.record.get, ("levelname", "name", "msg", "exc_text"))
+    return f"{level}:{name}:{text}\n" + (f"{trace}\n" if trace else "")
 
 
 def _kinds(logger: logging.Logger) -> tuple[str, ...]:
@@ -94,9 +103,14 @@ class _Forwarder(logging.Handler):
         done = _kinds(logging.getLogger(name)) if name else ()
         if not set(done).issuperset(self._state.handlers):
             try:
-                self._send(LogEntry(name, done, _as_simple_values(record)))
+                self._send(LogEntry(name, done, _as_simple_values(record), _running_attempt()))
             except Exception:
                 self.handleError(record)
+
+
+def _running_attempt() -> tuple[str, int] | None:
+    now = context.current
+    return (f"{now[1]}.{now[2]}", now[3]) if now and now[2] >= 0 else None
 
 
 def _as_simple_values(record: logging.LogRecord) -> dict[str, Any]:

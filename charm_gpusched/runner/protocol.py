@@ -13,6 +13,7 @@ from ..core.messages import RunnerSpec
 from .blobs import BlobId
 from .execution import Program
 from .group import Offer
+from .reports import Answer
 from .script import Script
 from .serialize import Payload
 
@@ -20,11 +21,12 @@ LENGTH = struct.Struct("<Q")
 TICKET = struct.Struct("<I")
 REPLY = struct.Struct("<BQdd")
 """The kind, the length of what follows, and when the task started and ended."""
-VALUE, VALUE_IN_FILE, FAILURE, LOADED, OFFER, MESSAGE = range(6)
+VALUE, VALUE_IN_FILE, FAILURE, LOADED, OFFER, MESSAGE, REPORT = range(7)
 """A MESSAGE is for a caller. It holds the job's id, packed as a LENGTH, and then a pickle."""
 
 LABEL_START, LABEL_END = b"\0\x1e", b"\x1e"
-"""Around a task's id in stdout and stderr, where that task's output begins."""
+"""Around JOB.INDEX.ATTEMPT in stdout and stderr, where that attempt's output begins. With `.setup`
+after it, or after JOB alone, it is that of loading the job."""
 
 
 class Descriptors(NamedTuple):
@@ -71,4 +73,4 @@ class Forget(NamedTuple):
     blob: BlobId
 
 
-Order = Boot | Meet | Load | Batch | UpdateGlobal | Forget
+Order = Boot | Meet | Load | Batch | UpdateGlobal | Forget | Answer

@@ -45,7 +45,7 @@ class RunConnection:
         return self._command("resume", gpu)
 
     def cancel(self, task_id: str) -> str:
-        """End one task, running or queued."""
+        """End one task, running or queued, by its id or by words of its label."""
         return self._command("cancel", task_id)
 
     def _command(self, verb: Verb, target: str | int, graceful: bool = False) -> str:
@@ -108,13 +108,17 @@ class RunConnection:
 
 def connect(run: str | None = None) -> RunConnection:
     """The run with this id, or else the only live run, or else the latest one."""
+    return RunConnection(choose_run(run))
+
+
+def choose_run(run: str | None) -> StoredRun:
     state_dir = load_settings()[0].state_dir
     if run is not None:
-        return RunConnection(find_run(state_dir, run))
+        return find_run(state_dir, run)
     live = [stored for stored in stored_runs(state_dir) if stored.is_alive()]
     if len(live) > 1:
         raise ControlError(f"Several runs are live. Choose one with --run ID:{_listing(live)}")
-    return RunConnection(live[0] if live else find_run(state_dir, None))
+    return live[0] if live else find_run(state_dir, None)
 
 
 def find_run(state_dir: Path, name: str | None) -> StoredRun:

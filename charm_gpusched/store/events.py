@@ -64,17 +64,26 @@ class EventLog:
             self._lines.append(line if fits else files.encode_json({"event": "reports_full"}))
 
 
-def read_events(path: Path) -> Iterator[Event]:
-    """The events as they were logged. A line that a kill has torn is left out."""
-    with files.open_private(path) as file:
-        for line in file:
-            try:
-                event = json.loads(line)
-                if event["event"] == "ran":
-                    event = _unpacked(event)
-            except (ValueError, KeyError, TypeError):
-                continue
-            yield event
+class EventReader:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._offset = 0
+
+    def read(self) -> Iterator[Event]:
+        """The events since the last call. A line that a kill has torn is left out."""
+        with files.open_private(self._path) as file:
+            file.seek(self._offset)
+            for line in file:
+                if not line.endswith(b"\n"):
+                    return  # The rest of it may yet come.
+                self._offset += len(line)
+                try:
+                    event = json.loads(line)
+                    if event["event"] == "ran":
+                        event = _unpacked(event)
+                except (ValueError, KeyError, TypeError):
+                    continue
+                yield event
 
 
 def _place(event: Event) -> Event:

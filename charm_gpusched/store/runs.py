@@ -11,7 +11,7 @@ from typing import Any
 from ..core.errors import ControlError
 from . import files, lease
 from .commands import Command, CommandAnswer, Mailbox
-from .events import Event, EventLog, read_events
+from .events import Event, EventLog, EventReader
 from .task_logs import TaskLog
 
 __all__ = [
@@ -129,7 +129,10 @@ class StoredRun:
         return {**status, "age": max(age, 0), "computing": computing, "pending_commands": commands}
 
     def events(self) -> Iterator[Event]:
-        return read_events(self.folder / _EVENTS)
+        return self.event_reader().read()
+
+    def event_reader(self) -> EventReader:
+        return EventReader(self.folder / _EVENTS)
 
     def log_of(self, task_id: str) -> TaskLog:
         """It is empty if the task has printed nothing, or its log has had to make room."""

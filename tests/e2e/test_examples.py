@@ -35,13 +35,17 @@ def test_quickstart_uses_the_gpus_of_both_hosts_under_plain_charmrun(two_hosts):
         assert float(loss) == pytest.approx(25 * (1 - 2 * float(rate)) ** 200, rel=0.01)
 
 
-def test_optuna_search_spends_its_budget_and_names_the_best_trial(local):
+def test_optuna_search_trains_for_fewer_epochs_than_without_pruning(local):
     require_modules("optuna", "sklearn", "torch")
-    output = run_example(local, "optuna_search.py", 3, gpus=1)
+    output = run_example(local, "optuna_search.py", 8, gpus=1)
 
-    trials = re.findall(r"^trial (\d): accuracy (\S+) on \S+, GPUs \[0\]", output, re.MULTILINE)
-    assert [number for number, _ in trials] == ["0", "1", "2"], output
-    best = max(float(accuracy) for _, accuracy in trials)
+    pattern = r"^trial (\d): accuracy (\S+) after (\d+) epochs on \S+, GPUs \[0\]"
+    numbers, accuracies, epochs = zip(*re.findall(pattern, output, re.MULTILINE), strict=True)
+    assert numbers == tuple("01234567"), output
+    assert "8 tasks done, 0 failed" in output
+    assert epochs[:2] == ("20", "20") and (total := sum(map(int, epochs))) < 140, output
+    assert f"trained for {total} epochs, against 160 without pruning" in output
+    best = max(float(a) for a, count in zip(accuracies, epochs, strict=True) if count == "20")
     assert best > 0.8
     assert f"best: accuracy {best:.3f} with {{'width': " in output
 

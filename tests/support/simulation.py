@@ -89,7 +89,9 @@ class Simulation:
         for index in range(self._sizes[job], self._sizes[job] + count):
             wanted = request(index) if callable(request) else request or Resources()
             self.requests[job, index] = wanted
-            events.append(m.Submitted(job, wanted, [index], [b"item"], [4]))
+            events.append(
+                m.Submitted(job, wanted, [index], [b"item"], [4], {index: f"item {index}"})
+            )
         self._sizes[job] += count
         self.tell(*events)
 

@@ -1,0 +1,113 @@
+"""Tasks as people know them: by their labels, and by what they have reported."""
+
+import pickle
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from .errors import ControlError
+from .messages import Finished, Reported
+from .metrics import as_json, describe_metrics, merged
+from .runners import Runner
+from .tasks import Job, Task, Trial
+from .text import printable
+
+NUMBERS = frozenset({int, float, bool, type(None)})
+"""An item of these types travels without a label, which is read from its pickle when needed."""
+_ALWAYS_RECORDED = 1000
+_SLOW_SECONDS = 0.1
+_MOST_LISTED = 5
+
+Event = Mapping[str, Any]
+
+
+def label_of(task: Task) -> str:
+    if task.trial:
+        return task.trial.label
+    assert isinstance(task.payload, bytes)
+    return repr(pickle.loads(task.payload))
+
+
+def latest(task: Task) -> dict[str, Any]:
+    """Its fields in the status."""
+    trial = task.trial if task.trial and task.trial.attempt == task.attempt else Trial("")
+    return {"label": label_of(task), "step": trial.step, "metrics": trial.metrics or {}}
+
+
+def describe(task: Task) -> str:
+    row = latest(task)
+    return "; ".join(filter(None, [row["label"], describe_metrics(row)]))
+
+
+def note_reports(runner: Runner | None, event: Reported) -> Iterator[Event]:
+    """Gives what the record is to have. A thread may still report when its task is over."""
+    if runner is None or runner.queue is None:
+        return
+    task, job = runner.tasks.get(event.task), runner.queue.job
+    if task is None or (job.id, task.attempt) != (event.job, event.attempt):
+        return
+    trial = task.trial = task.trial or Trial(label_of(task))
+    if trial.attempt != task.attempt:
+        trial.attempt, trial.step, trial.metrics = task.attempt, None, {}
+        yield labels_event(job, [task])
+    if event.latest.step is not None:
+        trial.step = event.latest.step
+    trial.metrics = merged(trial.metrics or {}, as_json(event.latest.metrics))
+    where = {"job": job.id, "index": task.index, "attempt": task.attempt, "rank": event.rank}
+    for time, step, metrics in event.to_record:
+        yield {"event": "report", "time": time, **where, "step": step, "metrics": as_json(metrics)}
+
+
+def labels_event(job: Job, tasks: Sequence[Task]) -> Event:
+    indices, labels = [task.index for task in tasks], list(map(label_of, tasks))
+    return {"event": "labels", "job": job.id, "indices": indices, "labels": labels}
+
+
+def labels_to_record(
+    job: Job, tasks: Sequence[Task], event: Finished, seconds: float
+) -> Iterator[Event]:
+    """Of tasks that have succeeded, in `seconds` together. Masses of quick ones cost nothing."""
+    if tasks[0].index < _ALWAYS_RECORDED or seconds >= _SLOW_SECONDS:
+        columns = zip(tasks, event.starts, event.ends, strict=True)
+        if wanted := [
+            task
+            for task, start, end in columns
+            if task.index < _ALWAYS_RECORDED or end - start >= _SLOW_SECONDS
+        ]:
+            yield labels_event(job, wanted)
+
+
+def parse_id(text: str) -> tuple[int, int] | None:
+    """The job and the index. Such a text never counts as a label, even when its task is over."""
+    match = re.fullmatch(r"0*([1-9][0-9]{0,29})\.([0-9]{1,30})", text.strip())
+    return (int(match[1]), int(match[2])) if match else None
+
+
+def matching(text: str, labels: Iterable[tuple[str, str]], loosely: bool = False) -> dict[str, str]:
+    """Of these ids and labels: those equal to the text, or else those that hold it as whole words.
+
+    So `trial 1` does not find `trial 12`, nor `0.1` find `0.15`, unless `loosely` and nothing else.
+    """
+    text = printable(text.strip())
+    holding = {task: label for task, label in labels if text in label} if text else {}
+    before = r"(?<!\w)(?<!\d\.)" * bool(re.match(r"\w", text))
+    after = r"(?!\w|\.\d|(?<=\de)-)" * bool(re.search(r"\w$", text))
+    words = re.compile(before + re.escape(text) + after)
+    equal = {task: label for task, label in holding.items() if label.strip() == text}
+    whole = {task: label for task, label in holding.items() if words.search(label)}
+    return equal or whole or (holding if loosely else {})
+
+
+def only_match(text: str, matches: Mapping[str, str], among: str) -> str:
+    """The id of the one task that is meant."""
+    if not matches:
+        raise ControlError(
+            f"'{printable(text)}' is no task id, such as 1.3, and no {among} has it in its label."
+        )
+    if len(matches) > 1:
+        listed = [f"{task} ({label})" for task, label in list(matches.items())[:_MOST_LISTED]]
+        more = f" and {len(matches) - len(listed):,} more" * (len(matches) > len(listed))
+        raise ControlError(
+            printable(f"'{text}' could be any of {', '.join(listed)}{more}: give one's id.")
+        )
+    return next(iter(matches))

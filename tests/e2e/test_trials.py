@@ -1,0 +1,110 @@
+"""Reports, labels and logs in real runs."""
+
+import contextlib
+import re
+import signal
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+from charm_gpusched.store.runs import stored_runs
+from charm_gpusched.store.trials import read_trials
+from support.apps import app, script
+from support.cases import PROGRAMS, Checks, names, until
+from support.conditions import require
+from support.machines import Machines
+from support.plain_form import needs_charm4py
+
+CHECKS = names("trials.py")
+IN_THE_PE = [name for name in CHECKS if needs_charm4py((PROGRAMS / "trials.py").read_text(), name)]
+
+
+def run_checks(root, libraries, pes, **options):
+    with contextlib.closing(Machines(root, libraries)) as local:
+        local.driver.set(2)
+        return Checks(local, "trials.py", pes, **options)
+
+
+@pytest.fixture(scope="module")
+def charm4py_form(tmp_path_factory, driver_libraries):
+    return run_checks(tmp_path_factory.mktemp("trials"), driver_libraries, 3)
+
+
+@pytest.fixture(scope="module")
+def plain_form(tmp_path_factory, driver_libraries):
+    skipped = {"SKIPPED_CHECKS": " ".join(IN_THE_PE)}
+    return run_checks(tmp_path_factory.mktemp("trials"), driver_libraries, None, env=skipped)
+
+
+@pytest.mark.parametrize("name", CHECKS)
+def test_charm4py_form(charm4py_form, name):
+    charm4py_form.verify(name)
+
+
+@pytest.mark.parametrize("name", [name for name in CHECKS if name not in IN_THE_PE])
+def test_plain_form(plain_form, name):
+    plain_form.verify(name)
+
+
+@pytest.mark.parametrize("form", ["charm4py_form", "plain_form"])
+def test_concurrent_bars_keep_their_marks(form, request):
+    lines = request.getfixturevalue(form).output.split("\n")
+    bars = [line for line in lines if "%|" in line]
+    for line in bars:
+        assert re.fullmatch(r"\[\d+\.(0 \S+\] \w+ A|1 \S+\] \w+ B): [^\r\x1b\[]+\[[^\[]*", line)
+    assert sum("2/2" in line for line in bars) >= 2 and len(bars) < 50
+
+
+FAILS = """
+    def divide(x):
+        print("about to divide")
+        return 1 / x
+"""
+
+
+@pytest.mark.parametrize("is_plain", [False, True])
+def test_an_uncaught_error_shows_its_traceback_once_and_its_log_outlives_the_run(local, is_plain):
+    local.driver.set(1)
+    call = "pool.map(divide, [0], label='by zero')"
+    if is_plain:
+        output = local.start_plain(script(call, FAILS)).wait().output
+    else:
+        output = local.run(app(call, FAILS), 2, check=False).output
+    assert output.count("return 1 / x") == 1, output
+    assert re.search(r"task 1.0 \(divide, item 0: by zero\) on GPU \S+ failed: ZeroDiv", output)
+    assert re.search(r"It was at \S+\.py:\d+\. `charm-gpusched logs 1.0`", output)
+
+    log = local.cli("logs", "zero", "--follow").output
+    assert "about to divide" in log and "return 1 / x" in log
+    assert "no record that task 1.1" in local.cli("logs", "1.1", check=False).output
+
+
+def test_the_other_host_sees_optunas_trials_beside_their_gpus(two_hosts):
+    for module in "optuna", "sklearn", "torch":
+        require(find_spec(module), f"the example needs {module}")
+    two_hosts.driver.set(1)
+    source = (Path(__file__).parents[2] / "examples" / "optuna_search.py").read_text()
+    source = source.replace("    model = nn", '    print("width", width)\n    model = nn')
+    search = two_hosts.start(source, 4, args=[10_000])
+    search.wait_for_output("A new study created", timeout=120)
+    state_dir = Path(two_hosts.environment["CHARM_GPUSCHED_STATE_DIR"])
+    (run,) = until(lambda: stored_runs(state_dir))
+
+    watch = two_hosts.spawn("charm-gpusched", "status", "--watch", host="hostb")
+    trial = r"trial \d+: width=\d+ learning_rate=\S+  step \d+, accuracy=[01]"
+    for gpu in "hosta:0", "hostb:0":
+        until(lambda gpu=gpu: re.search(rf"{gpu} .* busy .* {trial}", watch.output), timeout=150)
+    until(lambda: re.search(r"after 1?\d epochs", search.output), timeout=150)
+    number, epochs = re.search(r"trial (\d+): \S+ \S+ after (1?\d) epochs", search.output).groups()
+
+    def curve():
+        trials = read_trials(run.status(), run.events()).values()
+        points = [t.points for t in trials if t.label.startswith(f"trial {number}:")]
+        return [point.step for point in points[0]] if points else []
+
+    until(lambda: curve() == list(range(1, int(epochs) + 1)))
+    log = two_hosts.spawn("charm-gpusched", "logs", "trial 0", host="hostb").wait(check=True)
+    assert re.fullmatch(r"width \d+\n", log.output)
+    search.process.send_signal(signal.SIGKILL)
+    watch.wait(check=True)
