@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from .core.resources import PlacementGroup, Resources, requires
     from .plain.pool import Pool
     from .runner.context import Context, context
+    from .runner.reports import Report
     from .store.control import connect
     from .store.settings import configure
 
@@ -43,6 +44,7 @@ __all__ = [
     "GpuSchedError",
     "PlacementGroup",
     "Pool",
+    "Report",
     "Resources",
     "SerializationError",
     "TaskCancelledError",
@@ -70,6 +72,7 @@ _HOMES = {
     ".core.resources": ("PlacementGroup", "Resources", "requires"),
     ".plain.pool": ("Pool",),
     ".runner.context": ("Context", "context"),
+    ".runner.reports": ("Report",),
     ".store.control": ("connect",),
     ".store.settings": ("configure",),
 }
