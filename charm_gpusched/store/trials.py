@@ -35,6 +35,15 @@ class Trial:
         self.step = self.step if point.step is None else point.step
         self.metrics.update(point.metrics)
 
+    def update(self, row: Event) -> None:
+        """From the status, which has reports that were not recorded, but may be the older."""
+        self.label = row["label"]
+        if not self.points or self.points[-1].attempt < row["attempt"]:
+            self.step, self.metrics = row["step"], dict(row["metrics"])
+        elif None in (self.step, row["step"]) or self.step <= row["step"]:
+            self.step = self.step if row["step"] is None else row["step"]
+            self.metrics.update(row["metrics"])
+
 
 def read_trials(status: Status, events: Iterable[Event]) -> dict[str, Trial]:
     """By task id. Most tasks of a long call of quick ones have no entry, nor any in format 1."""
@@ -48,6 +57,5 @@ def read_trials(status: Status, events: Iterable[Event]) -> dict[str, Trial]:
             trials[f"{event['job']}.{event['index']}"].add(point)
     for row in status["running"]:
         if "label" in row:
-            trial = trials[row["task"]]
-            trial.label, trial.step, trial.metrics = row["label"], row["step"], row["metrics"]
+            trials[row["task"]].update(row)
     return dict(trials)

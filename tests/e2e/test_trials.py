@@ -1,6 +1,7 @@
 """Reports, labels and logs in real runs."""
 
 import contextlib
+import os
 import re
 import signal
 from importlib.util import find_spec
@@ -88,8 +89,7 @@ def test_the_other_host_sees_optunas_trials_beside_their_gpus(two_hosts):
     source = source.replace("    model = nn", '    print("width", width)\n    model = nn')
     search = two_hosts.start(source, 4, args=[10_000])
     search.wait_for_output("A new study created", timeout=120)
-    state_dir = Path(two_hosts.environment["CHARM_GPUSCHED_STATE_DIR"])
-    (run,) = until(lambda: stored_runs(state_dir))
+    (run,) = until(lambda: stored_runs(two_hosts.state_dir))
 
     watch = two_hosts.spawn("charm-gpusched", "status", "--watch", host="hostb")
     trial = r"trial \d+: width=\d+ learning_rate=\S+  step \d+, accuracy=[01]"
@@ -106,5 +106,5 @@ def test_the_other_host_sees_optunas_trials_beside_their_gpus(two_hosts):
     until(lambda: curve() == list(range(1, int(epochs) + 1)))
     log = two_hosts.spawn("charm-gpusched", "logs", "trial 0", host="hostb").wait(check=True)
     assert re.fullmatch(r"width \d+\n", log.output)
-    search.process.send_signal(signal.SIGKILL)
+    os.kill(search.charmrun_pid, signal.SIGKILL)
     watch.wait(check=True)
