@@ -67,6 +67,7 @@ class FailedResult:
         if error is None:
             kind = _OWN_ERRORS.get(failure.cause, errors.GpuSchedError)
             error = kind(f"{where}: {failure.message}")
+            vars(error)["reason"] = failure.message
         elif sys.version_info >= (3, 11) and failure.place:
             vars(error).setdefault("__notes__", []).append(f"Raised by {where}.")
         if failure.traceback:

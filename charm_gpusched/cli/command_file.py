@@ -1,19 +1,27 @@
 """Reads a file of shell commands, one a line, as people save it."""
 
 import io
+import os
 import re
+import subprocess
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from ..core.errors import ConfigError
 from ..core.text import printable
+from ..runner.shell import find_shell
 
-_COMMENT = re.compile(r"""(?<!\S\\)\s#[^'"`)}]*$""")
-"""After the code on a line. One with a closing quote or bracket might be part of an argument."""
+_QUOTED_OR_COMMENT = re.compile(
+    r"""\\\S|(?<=\S)\\\s|'[^']*'|"(?:\\.|[^"\\])*"|(?P<comment>\s#.*)"""
+)
 _BACKSLASH_AT_END = re.compile(r"(?<!\\)(\\\\)*\\$")
 _OPERATOR_AT_END = re.compile(r"(?<!\\)(&&|\|&?)$")
 _IN_BACKGROUND = re.compile(r"\s*(?<![\\&|<>])&$")
-_INSIDE_A_BLOCK = re.compile(r"(do|done|then|elif|else|fi|esac|[{}()])(\s*$|(?<=[a-z}])[\s;])")
+_MAY_SPAN_LINES = re.compile(
+    r"""['"`]|<<|(?<![^\s;&|()])"""
+    r"(for|while|until|do|done|if|then|elif|else|fi|case|esac|[{}])(?![^\s;])"
+)
+_CHOOSES_A_GPU = re.compile(r"""\bCUDA_VISIBLE_DEVICES=["']?(\d|GPU-|MIG-)""")
 _ONLY_SETS_UP = re.compile(
     r"(cd|export|source|\.|set|unset|module|(conda|mamba) activate)\s[^;&|]*|\w+=\S*"
 )
@@ -39,14 +47,8 @@ def read_commands(file: io.BufferedReader) -> Iterator[Command]:
     is_utf16 = file.peek(2).startswith((b"\xff\xfe", b"\xfe\xff"))
     lines = io.TextIOWrapper(file, "utf-16" if is_utf16 else "utf-8", "surrogateescape")
     for command in _joined(lines):
-        shown = f"Line {command.number} ({printable(command.label[:60])})"
-        if "\0" in command.text:
-            raise ConfigError(f"{shown} is not text. Save the commands as plain text in UTF-8.")
-        if _INSIDE_A_BLOCK.match(command.text):
-            raise ConfigError(
-                f"{shown} belongs to a block of several lines, but each line is a command of its "
-                "own. Put the block on one line, or have it print its commands into `exec -`."
-            )
+        if fault := _fault_of(command.text):
+            raise ConfigError(f"Line {command.number} ({printable(command.label[:60])}) {fault}")
         # It would count as a success before it had begun, and be killed.
         text, ampersands = _IN_BACKGROUND.subn("", _without_comment(command.text))
         yield command._replace(text=text) if ampersands else command
@@ -59,10 +61,10 @@ def _joined(lines: Iterable[str]) -> Iterator[Command]:
         if not line or line.lstrip().startswith("#"):
             goes_on = not after_backslash or line.endswith("\\")
         else:
-            start, code = start if text else number, _without_comment(line)
+            start, code = start if text else number, _without_comment(text + line)
             after_backslash = bool(_BACKSLASH_AT_END.search(code))
             goes_on = after_backslash or bool(_OPERATOR_AT_END.search(code))
-            text += code[:-1] if after_backslash else f"{code} " if goes_on else line
+            text = code[:-1] if after_backslash else f"{code} " if goes_on else text + line
         if not goes_on:
             if text.strip():
                 yield Command(start, text.strip())
@@ -71,5 +73,30 @@ def _joined(lines: Iterable[str]) -> Iterator[Command]:
         yield Command(start, text.strip())
 
 
+def _fault_of(text: str) -> str | None:
+    """Why running it would do something else than its author meant."""
+    if "\0" in text:
+        return "is not text. Save the commands as plain text in UTF-8."
+    if _CHOOSES_A_GPU.search(_without_comment(text)):
+        return "would run on another GPU than it is given. Leave CUDA_VISIBLE_DEVICES out."
+    if complaint := _syntax_error(text):
+        return (
+            f"is not a whole command: {printable(complaint)}. Each line runs on its own. Put a "
+            "loop or a quoted text on one line, or have a script print commands into `exec -`."
+        )
+    return None
+
+
+def _syntax_error(text: str) -> str:
+    """The shell is asked only in case of doubt, since that takes a process for each line."""
+    bare = _QUOTED_OR_COMMENT.sub("_", text)
+    if not _MAY_SPAN_LINES.search(bare) and bare.count("(") == bare.count(")"):
+        return ""
+    check = subprocess.run([find_shell(), "-n"], input=os.fsencode(text), capture_output=True)
+    complaint = re.search(r": (?:line )?\d+: (.*)", os.fsdecode(check.stderr))
+    return complaint[1] if complaint else ""
+
+
 def _without_comment(line: str) -> str:
-    return _COMMENT.sub("", line).rstrip()
+    comments = (found for found in _QUOTED_OR_COMMENT.finditer(line) if found["comment"])
+    return line[: next((comment.start() for comment in comments), None)].rstrip()

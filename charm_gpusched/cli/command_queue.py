@@ -10,11 +10,13 @@ from typing import Any, NamedTuple, cast
 from ..api import arguments, mapping
 from ..api.futures import TaskFuture
 from ..api.options import check_keywords
-from ..core.errors import ConfigError, GpuSchedError
+from ..core.errors import ConfigError, GpuSchedError, TaskTimeoutError
+from ..core.logs import as_text
 from ..core.text import counted, printable
 from ..notices import say
 from ..plain.pool import Pool
 from ..runner import shell
+from ..store.runs import StoredRun
 from .command_file import Command, read_commands
 
 _LAST_LINES = 5
@@ -36,14 +38,16 @@ class _Failure(NamedTuple):
 
     @property
     def reason(self) -> str:
-        return printable(str(self.error))
+        return printable(getattr(self.error, "reason", str(self.error)))
 
     @property
     def headline(self) -> str:
-        return printable(f"line {self.command.number}: {self.command.label}: {self.reason}")
+        where = f"line {self.command.number}, task {self.future.task_id}"
+        return printable(f"{where}: {self.command.label}: {self.reason}")
 
-    def last_lines(self) -> list[str]:
-        return getattr(self.error, "output", "").splitlines()[-_LAST_LINES:]
+    def last_lines(self, run: StoredRun) -> Iterator[str]:
+        for line in as_text(run.log_of(self.future.task_id).end(_LAST_LINES)).splitlines():
+            yield line if len(line) <= _LONGEST_LINE else f"{line[:_LONGEST_LINE]}..."
 
 
 def run(file: str, options: dict[str, Any], is_dry_run: bool) -> int:
@@ -63,19 +67,21 @@ def run(file: str, options: dict[str, Any], is_dry_run: bool) -> int:
             queue.run(commands)
     finally:
         sys.stderr.writelines(f"{line}\n" for line in _account(queue, options.get("checkpoint")))
-    return 1 if queue.failures else 0
+    return 1 if queue.failures or queue.is_cut_short else 0
 
 
 class _Queue(Pool):
     def __init__(self, options: dict[str, Any]) -> None:
         super().__init__()
         self.count = 0
+        self.is_cut_short = False
         self.failures: list[_Failure] = []
         self._room = threading.Semaphore(_MOST_QUEUED)
-        self._labels: dict[str, str] = {}
-        self._options = options | {"return_exceptions": True}
+        welcome = self._connected.welcome
+        self.record = StoredRun(welcome.settings.state_dir, welcome.run_id)
+        self._options = options | {"return_exceptions": True, "label": lambda args: args[0]}
         if "retries" in options:
-            self._options["retry_on"] = shell.CommandError
+            self._options["retry_on"] = shell.CommandError, TaskTimeoutError
         if "checkpoint" in options:
             self._options["checkpoint_version"] = _CHECKPOINT_VERSION
 
@@ -88,10 +94,11 @@ class _Queue(Pool):
                     self._room.acquire()
                     future = self.apply_async(shell.command, [command.text], **self._options)
                     self._watch(command, future)
-        except GpuSchedError:
-            self._finish()  # A bad line must not cost the commands before it.
-            raise
-        self._finish()
+        except GpuSchedError as error:  # A bad line must not cost the commands before it.
+            self.is_cut_short = True
+            say(f"{error} The rest is not read." if self.count else str(error))
+        self.close()
+        self.join()
 
     def _start_all(self, commands: list[Command]) -> None:
         """As one call, which knows its total and so the time left. A checkpoint sees no change."""
@@ -113,10 +120,6 @@ class _Queue(Pool):
         self.count += 1
         future._call_back(self._callbacks, on_ended, None)
 
-    def _finish(self) -> None:
-        self.close()
-        self.join()
-
 
 def _account(queue: _Queue, checkpoint: str | None) -> Iterator[str]:
     failures = sorted(queue.failures, key=lambda failure: failure.command)
@@ -127,7 +130,7 @@ def _account(queue: _Queue, checkpoint: str | None) -> Iterator[str]:
     for failure in failures:
         if failure.has_run:
             yield f"\n{failure.headline}"
-            yield from (f"    {line}" for line in failure.last_lines())
+            yield from (f"    {line}" for line in failure.last_lines(queue.record))
         else:
             left_out[failure.reason] += 1
     for reason, count in left_out.items():

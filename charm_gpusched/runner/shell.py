@@ -26,10 +26,16 @@ class CommandError(subprocess.CalledProcessError):
         return f"the command {describe_exit(self.returncode)}"
 
 
+def find_shell() -> str:
+    return shutil.which("bash") or "/bin/sh"
+
+
 def command(line: str) -> None:
     """Checkpoints and `status` know it by this name."""
     with subprocess.Popen(
-        [shutil.which("bash") or "/bin/sh", "-c", "--", line],
+        [find_shell(), "-c", "--", line],
+        # Or Python would hold its output back from the log, and lose it when it is killed.
+        env={"PYTHONUNBUFFERED": "1", **os.environ},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,

@@ -46,6 +46,8 @@ def test_encodings_and_line_ends(encoding, line_end):
         ("a \\\n# --off\nb", ["a", "b"]),
         ("a \\\n\nb \\", ["a", "b"]),
         ("cd x && # first\n\n# then\na |\nb\nc", ["cd x && a | b", "c"]),
+        ("a & # it's slow\nb 'x \\\n y # z' &", ["a", "b 'x  y # z'"]),
+        ("a --name done <<< x # don't\nb $CUDA_VISIBLE_DEVICES # CUDA_VISIBLE_DEVICES=1", None),
         ("a \\|\nb", ["a \\|", "b"]),
         ("a &\nb 2>&1 & # later\nc \\&", ["a", "b 2>&1", "c \\&"]),
         ("for x in 1 2; do a $x; done\ndo_it\n{ a; }\n( a )", None),
@@ -64,9 +66,14 @@ def test_bytes_of_another_encoding_reach_the_shell_unchanged():
 @pytest.mark.parametrize(
     ("content", "complaint"),
     [
-        ("for x in 1 2; do\n  rm -r out/$x\ndone\n", r"Line 3 \(done\) belongs to a block"),
-        ("if a\nthen b\nfi", "Line 2"),
-        ("f() {\n a\n}", "Line 3"),
+        ("for x in 1 2; do\n  rm -r out/$x\ndone\n", r"Line 1 \(for x.*not a whole command"),
+        ("if a\nthen b\nfi", "Line 1"),
+        ("f() {\n a\n}", "Line 1"),
+        ("a\npython -c '\nb\n'", "Line 2.*matching"),
+        ("python <<END\nb\nEND", "Line 1.*here-document"),
+        ("(cd x\nb)", "Line 1"),
+        ("a\ndone", "Line 2"),
+        ("a\nCUDA_VISIBLE_DEVICES=1 b &", "Line 2.*another GPU"),
         ("a\n\x1b\0", r"Line 2 \(\\x1b\\x00\) is not text"),
     ],
 )

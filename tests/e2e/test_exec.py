@@ -1,0 +1,138 @@
+"""`charm-gpusched exec`. unit/cli/test_command_file.py has the syntax of its file."""
+
+import json
+import os
+import re
+import signal
+
+from charm_gpusched.store.runs import stored_runs
+from support.conditions import wait_until
+from support.driver import GIB, FakeGpu
+
+WAIT_FOR = "until [ -e {} ]; do sleep 0.05; done".format
+
+
+def status(machines, **where):
+    return json.loads(machines.cli("status", "--json", **where).output)
+
+
+def test_each_command_has_a_gpu_a_label_and_a_log_on_two_hosts(two_hosts):
+    two_hosts.driver.set(1)
+    lines = [
+        f'echo "{name} $RATE $(hostname) $CUDA_VISIBLE_DEVICES"; {WAIT_FOR("go")}'
+        for name in ("first", "second")
+    ]
+    text = "\ufeff# A sweep\r\n\r\n" + "\r\n".join(lines).replace("; until", "; \\\r\nuntil")
+    two_hosts.write("sweep.txt", text)
+    command = "charm-gpusched", "exec", "--nodelist", two_hosts.nodelist, "sweep.txt"
+    queue = two_hosts.spawn(*command, env={"RATE": 0.5})
+    queue.wait_for_output("] first")
+    queue.wait_for_output("] second")
+
+    def both_running():
+        running = status(two_hosts, host="hostb")["running"]
+        return len(running) == 2 and running
+
+    rows = sorted(wait_until(both_running), key=lambda row: row["task"])
+    assert [row["label"] for row in rows] == lines
+    assert sorted(row["gpus"] for row in rows) == [["hosta:0"], ["hostb:0"]]
+    two_hosts.write("go", "")
+    assert "2 tasks done, 0 failed" in queue.wait(check=True).output
+    host = rows[1]["host"]
+    expected = f"second 0.5 {host} {two_hosts.driver.gpus(host)[0].uuid}\n"
+    assert two_hosts.cli("logs", "second").output == expected
+
+
+def test_failures_are_listed_at_the_end_and_a_rerun_does_only_those(local):
+    local.driver.set(1)
+    local.write(
+        "sweep.txt",
+        r"""
+        echo good >> ran
+        echo bad >> ran; test -e fixed || { seq 9; printf '\033]0;title\007' >&2; exit 3; }
+        echo good >> ran
+        echo slow >> ran; test -e fixed || python -c 'print("loading"); import time; time.sleep(99)'
+        """,
+    )
+    command = "exec", "--timeout", "4", "--checkpoint", "saved", "sweep.txt"
+    first = local.cli(*command, check=False)
+    heading, bad, slow, advice = first.output.split("\n\n")[1:]
+    assert (first.returncode, heading) == (1, "2 of 4 commands did not succeed:")
+    assert re.match(r"line 2, task 1.1: echo bad .*: the command exited with code 3\n", bad)
+    assert bad.split()[-5:] == ["6", "7", "8", "9", r"\x1b]0;title\x07"]
+    assert re.fullmatch(r"line 4, task 1.3: [^:]*: it was killed after [^\n]*\n    loading", slow)
+    assert "only these" in advice
+
+    local.write("fixed", "")
+    local.cli(*command)
+    assert (local.directory / "ran").read_text().split() == "good bad good slow bad slow".split()
+
+
+def test_a_command_that_runs_out_of_memory_gets_a_larger_card(local):
+    local.driver.set([FakeGpu(total=8 * GIB), FakeGpu(total=32 * GIB)])
+    large = local.driver.gpus()[1].uuid
+    message = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB"
+    local.write("train.sh", f'[ $CUDA_VISIBLE_DEVICES = {large} ] || ! echo "{message}" >&2')
+    local.write("sweep.txt", "sh train.sh\n" * 4)
+    output = local.cli("exec", "--gpus", "0.5", "--retries", "1", "sweep.txt").output
+    assert message in output and re.search(r"4 tasks done, 0 failed, [1-4] retried", output)
+
+
+def test_resources_and_retries(local):
+    local.driver.set(2)
+    local.write("flaky.txt", "echo $CUDA_VISIBLE_DEVICES >> ran; [ $(wc -l < ran) = 2 ]")
+    options = "--gpus", "2", "--gpu-memory", "1G", "--cpus", "1", "--retries", "1"
+    local.cli("exec", *options, "flaky.txt")
+    cards = sorted(gpu.uuid for gpu in local.driver.gpus())
+    attempts = (local.directory / "ran").read_text().split()
+    assert [sorted(attempt.split(",")) for attempt in attempts] == [cards, cards]
+
+    refused = local.cli("exec", "--gpu-memory", "1T", "flaky.txt", check=False)
+    assert refused.returncode == 1 and refused.output.count("can never run") == 1
+
+
+def test_standard_input_is_run_as_it_comes_until_a_bad_line(local):
+    local.driver.set(2)
+    os.mkfifo(local.directory / "queue")
+    queue = local.spawn("sh", "-c", "charm-gpusched exec - < queue")
+    with open(local.directory / "queue", "w", buffering=1) as lines:
+        print(f"echo one; {WAIT_FOR('go')}; echo late", file=lines)
+        queue.wait_for_output("] one")
+        print("cat; echo two\necho three\necho four", file=lines)
+        queue.wait_for_output("] four")
+        print("for x in 1 2; do\n  touch body\ndone", file=lines)
+        queue.wait_for_output("Line 5 (for x in 1 2; do) is not a whole command")
+        local.write("go", "")
+        assert queue.wait().returncode == 1
+    assert "] late" in queue.output and "4 tasks done, 0 failed" in queue.output
+    assert not (local.directory / "body").exists()
+
+
+def test_ctrl_c_ends_the_commands_and_still_lists_failures(local):
+    local.driver.set(1)
+    local.write("sweep.txt", "echo why; false\nsleep 600 & echo up; sleep 600\ntouch never")
+    queue = local.spawn("env", "--default-signal=INT", "charm-gpusched", "exec", "sweep.txt")
+    queue.wait_for_output("] up")
+    queue.wait_for_output("exited with code 1")
+    os.killpg(queue.pid, signal.SIGINT)
+    assert queue.wait().returncode == -signal.SIGINT
+    local.wait_until_no_process_is_left()
+    assert "3 of 3 commands did not succeed" in queue.output, queue.output
+    assert "code 1\n    why\n" in queue.output and "Traceback" not in queue.output
+    assert not (local.directory / "never").exists()
+
+
+def test_a_bad_file_or_option_starts_nothing(local):
+    local.write("sweep.txt", "touch ran\necho 'open")
+    local.write("good.txt", "touch ran")
+    for arguments, complaint in [
+        (["sweep.txt"], "Line 2 (echo 'open) is not a whole command"),
+        (["missing.txt"], "missing.txt cannot be read"),
+        (["--retries", "-1", "good.txt"], "retries"),
+        (["--gpu-memory", "lots", "good.txt"], "lots"),
+    ]:
+        refused = local.cli("exec", *arguments, check=False)
+        assert refused.returncode == 1 and complaint in refused.output
+        assert "Traceback" not in refused.output
+    assert local.cli("exec", "--dry-run", "good.txt").output == "touch ran\n"
+    assert not stored_runs(local.state_dir) and not (local.directory / "ran").exists()
