@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ..core.errors import ConfigError
 from ..core.text import printable
-from ..runner.shell import find_shell
+from ..runner.shell import as_bytes, find_shell
 
 _QUOTED_OR_COMMENT = re.compile(
     r"""\\\S|(?<=\S)\\\s|'[^']*'|"(?:\\.|[^"\\])*"|(?P<comment>\s#.*)"""
@@ -23,7 +23,7 @@ _MAY_SPAN_LINES = re.compile(
 )
 _CHOOSES_A_GPU = re.compile(r"""\bCUDA_VISIBLE_DEVICES=["']?(\d|GPU-|MIG-)""")
 _ONLY_SETS_UP = re.compile(
-    r"(cd|export|source|\.|set|unset|module|(conda|mamba) activate)\s[^;&|]*|\w+=\S*"
+    r"(cd|export|source|\.|unset|module|(conda|mamba) activate)\s[^;&|]*;?|\w+=[^\s;&|]*;?"
 )
 
 
@@ -35,11 +35,6 @@ class Command(NamedTuple):
     @property
     def label(self) -> str:
         return " ".join(self.text.split())
-
-    @property
-    def only_sets_up(self) -> bool:
-        """Whether it was probably meant to hold for the lines after it."""
-        return bool(_ONLY_SETS_UP.fullmatch(self.text))
 
 
 def read_commands(file: io.BufferedReader) -> Iterator[Command]:
@@ -77,9 +72,20 @@ def _fault_of(text: str) -> str | None:
     """Why running it would do something else than its author meant."""
     if "\0" in text:
         return "is not text. Save the commands as plain text in UTF-8."
-    if _CHOOSES_A_GPU.search(_without_comment(text)):
+    code = _without_comment(text)
+    bare = _QUOTED_OR_COMMENT.sub("_", code)
+    if "\x1b[" in bare:
+        return "holds a terminal's colour codes. Write the commands without colours."
+    if _CHOOSES_A_GPU.search(code):
         return "would run on another GPU than it is given. Leave CUDA_VISIBLE_DEVICES out."
-    if complaint := _syntax_error(text):
+    if _ONLY_SETS_UP.fullmatch(bare):
+        return (
+            "would have no effect on the other lines, as each has its own shell. Run it before "
+            "`exec`, or join it to a command with &&."
+        )
+    # The shell is asked only in case of doubt, since that takes a process for each line.
+    is_doubtful = _MAY_SPAN_LINES.search(bare) or bare.count("(") != bare.count(")")
+    if is_doubtful and (complaint := _syntax_error(text)):
         return (
             f"is not a whole command: {printable(complaint)}. Each line runs on its own. Put a "
             "loop or a quoted text on one line, or have a script print commands into `exec -`."
@@ -88,11 +94,7 @@ def _fault_of(text: str) -> str | None:
 
 
 def _syntax_error(text: str) -> str:
-    """The shell is asked only in case of doubt, since that takes a process for each line."""
-    bare = _QUOTED_OR_COMMENT.sub("_", text)
-    if not _MAY_SPAN_LINES.search(bare) and bare.count("(") == bare.count(")"):
-        return ""
-    check = subprocess.run([find_shell(), "-n"], input=os.fsencode(text), capture_output=True)
+    check = subprocess.run([find_shell(), "-n"], input=as_bytes(text), capture_output=True)
     complaint = re.search(r": (?:line )?\d+: (.*)", os.fsdecode(check.stderr))
     return complaint[1] if complaint else ""
 

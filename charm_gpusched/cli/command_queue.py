@@ -145,14 +145,7 @@ def _read(file: str) -> Iterator[Command]:
     name = "Standard input" if file == "-" else printable(file)
     try:
         with open(0 if file == "-" else file, "rb", closefd=file != "-") as stream:
-            for command in read_commands(cast(io.BufferedReader, stream)):
-                if command.only_sets_up:
-                    say(
-                        f"Line {command.number} ({printable(command.label)}) has no effect on the "
-                        "others, as each has its own shell. Run it before `exec`, or join it to a "
-                        "command with &&."
-                    )
-                yield command
+            yield from read_commands(cast(io.BufferedReader, stream))
     except OSError as error:
         raise ConfigError(f"{name} cannot be read: {error.strerror}.") from None
     except UnicodeError:

@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import io
 import os
 import signal
 import sys
@@ -23,6 +24,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     for module in run, execute, doctor, jobscript, control, logs, report:
         module.add_commands(subparsers)
     args = parser.parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Labels and logs may not fit the locale.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         code: int = args.handler(args)
         sys.stdout.flush()

@@ -30,10 +30,15 @@ def find_shell() -> str:
     return shutil.which("bash") or "/bin/sh"
 
 
+def as_bytes(line: str) -> bytes:
+    """Those that its file had, whatever this host's locale is."""
+    return line.encode("utf-8", "surrogateescape")
+
+
 def command(line: str) -> None:
     """Checkpoints and `status` know it by this name."""
     with subprocess.Popen(
-        [find_shell(), "-c", "--", line],
+        [find_shell(), "-c", "--", as_bytes(line)],
         # Or Python would hold its output back from the log, and lose it when it is killed.
         env={"PYTHONUNBUFFERED": "1", **os.environ},
         stdin=subprocess.DEVNULL,

@@ -38,9 +38,7 @@ def test_each_command_has_a_gpu_a_label_and_a_log_on_two_hosts(two_hosts):
     assert sorted(row["gpus"] for row in rows) == [["hosta:0"], ["hostb:0"]]
     two_hosts.write("go", "")
     assert "2 tasks done, 0 failed" in queue.wait(check=True).output
-    host = rows[1]["host"]
-    expected = f"second 0.5 {host} {two_hosts.driver.gpus(host)[0].uuid}\n"
-    assert two_hosts.cli("logs", "second").output == expected
+    assert two_hosts.cli("logs", "second").output == f"second 0.5 {rows[1]['host']} 0\n"
 
 
 def test_failures_are_listed_at_the_end_and_a_rerun_does_only_those(local):
@@ -68,14 +66,14 @@ def test_failures_are_listed_at_the_end_and_a_rerun_does_only_those(local):
     assert (local.directory / "ran").read_text().split() == "good bad good slow bad slow".split()
 
 
-def test_a_command_that_runs_out_of_memory_gets_a_larger_card(local):
-    local.driver.set([FakeGpu(total=8 * GIB), FakeGpu(total=32 * GIB)])
-    large = local.driver.gpus()[1].uuid
+def test_only_a_command_that_runs_out_of_memory_is_retried_and_on_a_larger_card(local):
+    local.driver.set([FakeGpu(total=8 * GIB), FakeGpu(total=8 * GIB), FakeGpu(total=32 * GIB)])
     message = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB"
-    local.write("train.sh", f'[ $CUDA_VISIBLE_DEVICES = {large} ] || ! echo "{message}" >&2')
-    local.write("sweep.txt", "sh train.sh\n" * 4)
-    output = local.cli("exec", "--gpus", "0.5", "--retries", "1", "sweep.txt").output
-    assert message in output and re.search(r"4 tasks done, 0 failed, [1-4] retried", output)
+    local.write("train.sh", f'[ $CUDA_VISIBLE_DEVICES = 2 ] || ! echo "{message}" >&2')
+    local.write("sweep.txt", "sh train.sh\n" * 3 + "echo once >> ran; false")
+    output = local.cli("exec", "sweep.txt", check=False).output
+    assert message in output and re.search(r"3 tasks done, 1 failed, [2-4] retried", output), output
+    assert (local.directory / "ran").read_text() == "once\n"
 
 
 def test_resources_and_retries(local):
@@ -83,9 +81,7 @@ def test_resources_and_retries(local):
     local.write("flaky.txt", "echo $CUDA_VISIBLE_DEVICES >> ran; [ $(wc -l < ran) = 2 ]")
     options = "--gpus", "2", "--gpu-memory", "1G", "--cpus", "1", "--retries", "1"
     local.cli("exec", *options, "flaky.txt")
-    cards = sorted(gpu.uuid for gpu in local.driver.gpus())
-    attempts = (local.directory / "ran").read_text().split()
-    assert [sorted(attempt.split(",")) for attempt in attempts] == [cards, cards]
+    assert (local.directory / "ran").read_text().split() == ["0,1", "0,1"]
 
     refused = local.cli("exec", "--gpu-memory", "1T", "flaky.txt", check=False)
     assert refused.returncode == 1 and refused.output.count("can never run") == 1
@@ -136,3 +132,14 @@ def test_a_bad_file_or_option_starts_nothing(local):
         assert "Traceback" not in refused.output
     assert local.cli("exec", "--dry-run", "good.txt").output == "touch ran\n"
     assert not stored_runs(local.state_dir) and not (local.directory / "ran").exists()
+
+
+def test_a_command_keeps_its_bytes_in_any_locale(local):
+    local.driver.set(1)
+    (local.directory / "sweep.txt").write_bytes(b"if :; then echo \xc3\xa9 \xe9 | tee ran; fi")
+    env = {"LC_ALL": "C", "PYTHONUTF8": 0, "PYTHONCOERCECLOCALE": 0}
+    assert r"echo \xe9 \udce9 |" in local.cli("exec", "--dry-run", "sweep.txt", env=env).output
+    local.cli("exec", "--checkpoint", "saved", "sweep.txt", env=env)
+    assert (local.directory / "ran").read_bytes() == b"\xc3\xa9 \xe9\n"
+    assert local.cli("logs", "1.0", env=env).output == "\\xe9 \\ufffd\n"
+    local.cli("report", env=env)

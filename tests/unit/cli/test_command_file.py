@@ -48,6 +48,7 @@ def test_encodings_and_line_ends(encoding, line_end):
         ("cd x && # first\n\n# then\na |\nb\nc", ["cd x && a | b", "c"]),
         ("a & # it's slow\nb 'x \\\n y # z' &", ["a", "b 'x  y # z'"]),
         ("a --name done <<< x # don't\nb $CUDA_VISIBLE_DEVICES # CUDA_VISIBLE_DEVICES=1", None),
+        ("set -e\ncd x && a\nexport N=1; a\nN=1 a\nN=1;a\nsource x || a\necho '\x1b[0m'", None),
         ("a \\|\nb", ["a \\|", "b"]),
         ("a &\nb 2>&1 & # later\nc \\&", ["a", "b 2>&1", "c \\&"]),
         ("for x in 1 2; do a $x; done\ndo_it\n{ a; }\n( a )", None),
@@ -73,6 +74,10 @@ def test_bytes_of_another_encoding_reach_the_shell_unchanged():
         ("python <<END\nb\nEND", "Line 1.*here-document"),
         ("(cd x\nb)", "Line 1"),
         ("a\ndone", "Line 2"),
+        ("cd runs # first\nrm -r old", r"Line 1 \(cd runs # first\) would have no effect"),
+        ("a\nNAME='b c'\nd $NAME", "Line 2.*no effect"),
+        ("conda activate torch\na", "Line 1.*no effect"),
+        ("a \x1b[31mb\x1b[0m", "colour codes"),
         ("a\nCUDA_VISIBLE_DEVICES=1 b &", "Line 2.*another GPU"),
         ("a\n\x1b\0", r"Line 2 \(\\x1b\\x00\) is not text"),
     ],
@@ -80,12 +85,6 @@ def test_bytes_of_another_encoding_reach_the_shell_unchanged():
 def test_what_would_run_wrongly_is_refused(content, complaint):
     with pytest.raises(ConfigError, match=complaint):
         commands(content)
-
-
-def test_lines_that_only_set_something_up_are_told_from_work():
-    setting_up = "cd runs\nexport A=1\nA=1\nconda activate x\nsource env\nmodule load cuda"
-    assert all(command.only_sets_up for command in commands(setting_up))
-    assert not any(c.only_sets_up for c in commands("cd runs && a\nA=1 a\nexport A=1; a\n./a"))
 
 
 def test_a_command_is_given_before_the_next_line_has_come():
