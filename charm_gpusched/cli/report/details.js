@@ -23,12 +23,11 @@ function setbackTexts({ attempt, start, end, place, message, traceback, log }) {
 function aboutTask(task) {
   const { last, place } = task;
   const when = `began at ${moment(last.start, Math.min(0.1, last.end - last.start))}`;
-  const setbacks = new Set(task.bars.map((bar) => run.setbacks[bar.setback]).filter(Boolean));
   return [
     task.label && element("p", "trial", task.label),
     element("p", "", place ? `${duration(last.end - last.start)} on ${place}, ${when}` : "Never started"),
     progressOf(task) && element("p", "", progressOf(task)),
-    ...[...setbacks].reverse().flatMap(setbackTexts),
+    ...setbacksOf(task).reverse().flatMap(setbackTexts),
   ];
 }
 

@@ -2,6 +2,7 @@
 
 const ENTRIES_AT_ONCE = 50;
 const FUNCTIONS_IN_LEGEND = 12;
+const outages = lanes.flatMap((lane) => lane.outages).sort((a, b) => a.start - b.start);
 
 function fillHeader() {
   const script = run.script.split("/").at(-1) || "Run";
@@ -46,7 +47,7 @@ function fillLegend() {
   const specials = lanes.flatMap((lane) => lane.rows.flatMap((row) => Object.values(row.special)));
   const outcomes = new Set(specials.map((bar) => bar.outcome));
   outcomes.delete("done");
-  const states = new Set(lanes.flatMap((lane) => lane.outages.map((outage) => outage.state)));
+  const states = new Set(outages.map(({ state }) => state));
   for (const name of functionNames.slice(0, FUNCTIONS_IN_LEGEND)) add(name, toneOfFunction(name));
   for (const outcome of outcomes) add(outcome, outcome);
   for (const state of states) add(`GPU ${state}`, state, "hatched");
@@ -81,7 +82,7 @@ function fillUnfinished() {
       taskOf(bar),
       ["id", taskLink(bar)],
       ["text", taskOf(bar).label || functionOf(bar)],
-      ["", bar.place],
+      ["", gpusOf(bar)],
       ["wrapping", progressOf(taskOf(bar))],
       ["figure", duration(bar.end - bar.start)],
     ),
@@ -94,7 +95,7 @@ function fillSlowest() {
       taskOf(bar),
       ["id", taskLink(bar)],
       ["text", taskOf(bar).label || functionOf(bar)],
-      ["", bar.place],
+      ["", gpusOf(bar)],
       ["", badge(bar.outcome)],
       ["figure", duration(bar.end - bar.start)],
     );
@@ -103,9 +104,9 @@ function fillSlowest() {
 }
 
 function fillOutages() {
-  const outages = lanes.flatMap((lane) => lane.outages).sort((a, b) => a.start - b.start);
-  byId("outages-section").hidden = !outages.length;
-  showInPages(byId("outages"), byId("more-outages"), outages, ENTRIES_AT_ONCE, (outage) => {
+  const listed = outages.filter(({ state }) => state !== "lost"); // Those stand with their loss.
+  byId("outages-section").hidden = !listed.length;
+  showInPages(byId("outages"), byId("more-outages"), listed, ENTRIES_AT_ONCE, (outage) => {
     const { lane, state, start, end, reason } = outage;
     const length = end < run.seconds ? `for ${duration(end - start)}` : "until the end";
     const when = element("span", "muted", `at ${moment(start, 0.1)}, ${length}`);
@@ -114,7 +115,23 @@ function fillOutages() {
   });
 }
 
-const spaced = (parts) => parts.flatMap((part) => [part, " "]);
+function lossEntry({ start, message }) {
+  const gpus = outages.filter(({ state, reason }) => state === "lost" && reason === message);
+  const attempts = run.setbacks.filter((one) => one.outcome === "lost" && one.message === message);
+  const line = (name, links) => (links.length ? [element("div", "", name, ...spaced(links))] : []);
+  return element(
+    "li",
+    "",
+    ...spaced([badge("lost"), element("span", "muted", `at ${moment(start, 0.1)}`), message]),
+    ...line("Out of service: ", gpus.map((outage) => linkTo(outage, outage, outage.lane))),
+    ...line("Lost attempts: ", attempts.map(taskLink)),
+  );
+}
+
+function fillLosses() {
+  byId("losses-section").hidden = !run.losses.length;
+  byId("losses").append(...run.losses.map(lossEntry));
+}
 
 function setbackEntry(setback) {
   const { label } = taskOf(setback);
@@ -140,6 +157,7 @@ function fillSetbacks() {
 fillHeader();
 fillFigures();
 fillDetails();
+fillLosses();
 fillUnfinished();
 fillTimeline();
 fillLegend();

@@ -13,7 +13,7 @@ from ...core.text import counted
 from ...store.task_logs import TaskLog
 from ...store.trials import Trial
 from .curves import curves_of
-from .timeline import Bar, Setback, Timeline
+from .timeline import Bar, Outage, Setback, Timeline
 
 _SLOWEST = 10
 _GRAVEST_FIRST = ["unfinished", "failed", "lost", "retried", "interrupted", "cancelled"]
@@ -44,8 +44,8 @@ def _data(timeline: Timeline, trials: Mapping[str, Trial], log_of: LogOf) -> dic
     def since_start(moment: float) -> float:
         return round(moment - timeline.start, 6)
 
-    def relative(bar: Bar) -> dict[str, Any]:
-        return {**bar._asdict(), "start": since_start(bar.start), "end": since_start(bar.end)}
+    def relative(span: Bar | Outage) -> dict[str, Any]:
+        return {**span._asdict(), "start": since_start(span.start), "end": since_start(span.end)}
 
     def columns(row: list[Bar]) -> dict[str, Any]:
         """A list for each field, and only the bars that are not one plain success in full."""
@@ -78,11 +78,14 @@ def _data(timeline: Timeline, trials: Mapping[str, Trial], log_of: LogOf) -> dic
                 "busy": lane.busy_seconds(),
                 "rows": [columns(row) for row in lane.rows()],
                 "outages": [
-                    gap._replace(start=since_start(gap.start), end=since_start(gap.end))._asdict()
-                    for gap in lane.outages
+                    {**relative(gap), "reason": as_text(gap.reason)} for gap in lane.outages
                 ],
             }
             for lane in timeline.lanes.values()
+        ],
+        "losses": [
+            {"start": since_start(loss.time), "message": as_text(loss.message)}
+            for loss in timeline.losses
         ],
         "slowest": [
             {**relative(bar), "place": ", ".join(dict.fromkeys(places))}

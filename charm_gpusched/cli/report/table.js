@@ -21,7 +21,7 @@ function tableColumns() {
     { key: "task", name: "Task", kind: "id", cell: taskCell, value: ({ last }) => last.job * IDS_IN_A_JOB + last.item },
     some((task) => task.label) && { key: "label", name: "Label", kind: "text", value: (task) => task.label },
     functionNames.length > 1 && { key: "function", name: "Function", value: ({ last }) => functionOf(last) },
-    { key: "gpu", name: "GPU", value: (task) => task.place },
+    { key: "gpu", name: "GPU", cell: gpusOf, value: (task) => task.place },
     { key: "outcome", name: "Outcome", cell: ({ last }) => badge(last.outcome), value: ({ last }) => last.outcome },
     { key: "took", name: "Took", kind: "figure", cell: (task) => duration(seconds(task)), value: seconds },
     some((task) => task.step !== null) && { key: "step", name: "Step", kind: "figure named", value: (task) => task.step },
@@ -52,11 +52,13 @@ function sortedBy(tasks, { value }, direction) {
     .map(([, task]) => task);
 }
 
-/** Each word must be the task's id, or occur in what the table says about it. */
+/** Each word must be the task's id, or occur in its row or in one of its errors. */
 function matching(tasks, query) {
   const words = query.toLowerCase().split(/\s+/).filter(Boolean);
-  const textOf = (task) =>
-    [task.label, functionOf(task.last), task.place, task.last.outcome, progressOf(task)].join(" ");
+  const textOf = (task) => {
+    const row = [task.label, functionOf(task.last), task.place, task.last.outcome, progressOf(task)];
+    return [...row, ...setbacksOf(task).map(({ message }) => message)].join(" ");
+  };
   return tasks.filter((task) =>
     words.every((word) => word === task.id || (task.text ??= textOf(task).toLowerCase()).includes(word)),
   );
@@ -79,7 +81,7 @@ function tableRow(task, columns) {
   const cells = columns.map(({ name, kind = "", value, cell }) => {
     const made = element("td", kind, cell ? cell(task) : figure(value(task)));
     made.dataset.name = name;
-    made.classList.toggle("empty", !made.textContent);
+    made.classList.toggle("empty", !made.textContent.trim());
     return made;
   });
   const row = markedAs(task, element("tr", "", ...cells));

@@ -64,6 +64,9 @@ for (const lane of run.lanes) for (const outage of lane.outages) outage.lane = l
 const tasksById = gatherTasks();
 const taskOf = (bar) => tasksById.get(taskId(bar));
 
+/** Its attempts that did not succeed. One on several GPUs has a bar on each. */
+const setbacksOf = ({ bars }) => [...new Set(bars.flatMap((bar) => run.setbacks[bar.setback] ?? []))];
+
 function titleOf({ id, last }) {
   const what = last.tasks > 1 ? `${number(last.tasks)} tasks from` : "Task";
   return `${what} ${id} · ${functionOf(last)}`;

@@ -19,6 +19,12 @@ const functionOf = (bar) => run.functions[bar.job] ?? "";
 
 const badge = (word) => element("span", `badge ${word}`, word);
 
+const spaced = (parts) => parts.flatMap((part) => [part, " "]);
+
+/** A list of GPUs that breaks between them, and not at a hyphen in a host's name. */
+const gpusOf = ({ place }) =>
+  element("span", "", ...spaced(place.split(" ").map((id) => element("span", "gpu", id))));
+
 function button(className, text, onclick) {
   return Object.assign(element("button", className, text), { onclick });
 }

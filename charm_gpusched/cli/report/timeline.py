@@ -48,6 +48,13 @@ class Outage(NamedTuple):
     reason: str
 
 
+class Loss(NamedTuple):
+    """Of a host or of some PEs. Their outages and lost attempts carry the same message."""
+
+    time: float
+    message: str
+
+
 @dataclass
 class Track:
     """A GPU, or the tasks of one host that use none."""
@@ -89,6 +96,7 @@ class Timeline:
         self.lanes: dict[str, Track] = {}
         self.functions: dict[int, str] = {}
         self.setbacks: list[Setback] = []
+        self.losses: list[Loss] = []
         self.unfinished: list[Setback] = []
         """The attempts that were running when the record ends."""
         self.folded_tasks = 0
@@ -146,6 +154,8 @@ class Timeline:
                 self.setbacks.append(Setback(bar, event["attempt"], place, *texts))
             case "gpu":
                 self._change_state(self._lane(event["gpu"]).outages, event)
+            case "lost":
+                self.losses.append(Loss(event["time"], event["message"]))
             case "full":
                 self.log_is_full = True
             case "reports_full":
