@@ -36,3 +36,19 @@ def network(tmp_path):
 def two_hosts(tmp_path, driver_libraries, network):
     with contextlib.closing(TwoHosts(tmp_path, driver_libraries, network)) as machines:
         yield machines
+
+
+@pytest.fixture(scope="module")
+def browser(tmp_path_factory):
+    from support.browser import start_chromium
+
+    with start_chromium(tmp_path_factory.mktemp("profile")) as chromium:
+        yield chromium
+
+
+@pytest.fixture
+def report(browser, tmp_path):
+    from support.browser import Report
+
+    yield Report(browser, tmp_path)
+    assert browser.get_log("browser") == []

@@ -1,81 +1,15 @@
-"""The report, in a real browser."""
+"""The report's timeline and lists, in a real browser. test_report_trials.py has the rest."""
 
-import os
 import shutil
+from pathlib import Path
 
 import pytest
-from selenium import webdriver
-from selenium.webdriver import ActionChains, Keys
+from selenium.webdriver import Keys
 from selenium.webdriver.common.actions.wheel_input import ScrollOrigin
-from selenium.webdriver.common.by import By
 
-from charm_gpusched.cli.report import page
-from charm_gpusched.cli.report.timeline import Timeline
 from charm_gpusched.store import events
-from charm_gpusched.store.runs import stored_runs
-from support.conditions import require, wait_until
+from support.conditions import wait_until
 from support.records import MadeUpRun
-
-FLAGS = """--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking
---disable-component-update --disable-sync --disable-dev-shm-usage --window-size=1300,1000"""
-
-
-@pytest.fixture(scope="module")
-def browser(tmp_path_factory):
-    chromium, driver = shutil.which("chromium"), shutil.which("chromedriver")
-    require(chromium and driver, "needs chromium and chromedriver")
-    options = webdriver.ChromeOptions()
-    options.binary_location = chromium
-    options.set_capability("goog:loggingPrefs", {"browser": "SEVERE"})
-    options.timeouts = {"pageLoad": 60_000, "script": 60_000}
-    for flag in [*FLAGS.split(), f"--user-data-dir={tmp_path_factory.mktemp('profile')}"]:
-        options.add_argument(flag)
-    options.add_argument("--host-resolver-rules=MAP * ~NOTFOUND")
-    if os.geteuid() == 0:
-        options.add_argument("--no-sandbox")
-    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as chrome:
-        yield chrome
-
-
-class Report:
-    def __init__(self, browser, state_dir):
-        self.browser, self._state_dir = browser, state_dir
-
-    def open(self):
-        (run,) = stored_runs(self._state_dir)
-        path = self._state_dir / "report.html"
-        path.write_text(page.render(Timeline(run.status(), run.events())), encoding="utf-8")
-        self.browser.get(path.as_uri())
-
-    def all(self, selector):
-        return self.browser.find_elements(By.CSS_SELECTOR, selector)
-
-    def text(self, selector):
-        return " | ".join(" ".join(found.text.split()) for found in self.all(selector))
-
-    def hover(self, lane, share):
-        """The tooltip at a share of a lane's width."""
-        canvas = self.all("canvas")[lane]
-        offset = round((share - 0.5) * canvas.size["width"])
-        self.actions().move_to_element_with_offset(canvas, offset, 0).perform()
-        return self.text("#tooltip")
-
-    def colour(self, lane, share):
-        return self.browser.execute_script(
-            """const [canvas, share] = arguments;
-            return [...canvas.getContext("2d").getImageData(share * canvas.width, 2, 1, 1).data]""",
-            self.all("canvas")[lane],
-            share,
-        )
-
-    def actions(self):
-        return ActionChains(self.browser, duration=0)
-
-
-@pytest.fixture
-def report(browser, tmp_path):
-    yield Report(browser, tmp_path)
-    assert browser.get_log("browser") == []
 
 
 def is_red(colour):
@@ -102,9 +36,149 @@ def test_lanes_show_tasks_setbacks_drains_and_gaps(report, tmp_path):
     assert "1.3 · train unfinished" in report.hover(1, 0.9)
     assert is_red(report.colour(1, 0.2)) and not is_red(report.colour(0, 0.2))
     assert (report.colour(0, 0.2)[3], report.colour(0, 0.5)[3]) == (255, 0)
-    assert report.text("#slowest tr") == "1.0 train a:0 40.0 s | 1.1 train a:0 20.0 s"
+    assert report.text("#outages li") == "drained a:1 at 30.0 s, for 50.0 s by request"
     assert report.text("summary .badge") == "failed | retried"
     assert 'loss is NaN File "app.py", line 7' in report.text("details[open] pre")
+
+
+def test_a_killed_run_says_what_was_running(report, tmp_path):
+    run = MadeUpRun(tmp_path)
+    run.running("1.0", ["a:0", "a:1"], 20, "rate=0.1", step=7, loss=0.25)
+    run.printed(0, "loading\nepoch 7")
+    run.running("1.1", ["a:1"], 5)
+    run.ran(["a:1"], {1: (95, 100.2)})  # After the last status.
+    run.die(100)
+    report.open()
+    assert report.text("#unfinished-title") == "Running when the run was killed"
+    assert report.text("#unfinished tr") == "1.0 rate=0.1 a:0, a:1 step=7, loss=0.25 20.0 s"
+    report.click("#unfinished button")
+    assert report.text("#details .log") == "loading epoch 7"
+
+
+def test_the_slowest_tasks_include_failed_ones_and_each_only_once(report, tmp_path):
+    run = MadeUpRun(tmp_path)
+    run.attempt("a:0", 0, 0, 20, "retried")
+    run.attempt("a:0", 0, 20, 50, "failed", attempt=1)
+    run.ran(["a:0", "a:1"], {1: (50, 60)})
+    run.end(60)
+    report.open()
+    rows = "1.0 train a:0 failed 30.0 s | 1.1 train a:0, a:1 done 10.0 s"
+    assert report.text("#slowest tr") == rows
+
+
+def test_a_loss_names_its_gpus_and_the_attempts_lost_with_it(report, tmp_path):
+    run = MadeUpRun(tmp_path, gpus=["a:0", "b:0", "b:1"])
+    host, agent = "Host b is lost: it was silent", "PE 5 (the agent) on c is lost: it was killed"
+    run.lose(10, host, ["b:0", "b:1"])
+    run.attempt("b:0", 0, 0, 10, "lost", host)
+    run.attempt("b:1", 1, 5, 10, "lost", host)
+    run.lose(15, agent, [])
+    run.ran(["a:0"], {0: (10, 20), 1: (20, 30)})
+    run.end(30)
+    report.open()
+    assert report.text("#losses li").split(" | ") == [
+        f"lost at 10.0 s {host} Out of service: b:0 b:1 Lost attempts: 1.0 1.1",
+        f"lost at 15.0 s {agent}",
+    ]
+    assert report.hover(1, 0.2).endswith(f"lost after 10.0 s on b:0, began at 0.00 s {host}")
+    assert report.hover(2, 0.8) == f"b:1 lost for 20.0 s {host}"
+    assert report.text("#tasks tr") == "1.0 a:0 done 10.0 s | 1.1 a:0 done 10.0 s"
+    report.click("#losses button", "1.1")
+    assert f"Attempt 0 on b:1, after 5.00 s: {host}" in report.text("#details")
+
+
+def ten_tasks_on_each_gpu(folder):
+    run = MadeUpRun(folder)
+    for lane, gpu in enumerate(["a:0", "a:1"]):
+        run.ran([gpu], {10 * lane + n: (10 * n, 10 * n + 10) for n in range(10)})
+    return run
+
+
+def test_a_clicked_task_is_marked_everywhere(report, tmp_path):
+    ten_tasks_on_each_gpu(tmp_path).end(100)
+    report.open()
+    plain = report.colour(0, 0.35)
+    report.hover(0, 0.35)
+    report.actions().click().perform()
+    assert report.text("#chosen") == "Task 1.3 · train done"
+    assert report.text(".chosen .id") == "1.3 | 1.3"  # In the table, and among the slowest.
+    assert report.colour(0, 0.35) != plain == report.colour(0, 0.55)
+    report.click("#tasks button", "1.5")
+    assert report.colour(0, 0.35) == plain != report.colour(0, 0.55)
+    report.click("#close")
+    assert (report.text(".chosen, #details"), report.colour(0, 0.55)) == ("", plain)
+
+
+def test_the_tooltip_follows_a_zoom_under_a_resting_pointer(report, tmp_path):
+    ten_tasks_on_each_gpu(tmp_path).end(100)
+    report.open()
+    report.click("#zoom-in")
+    wait_until(lambda: not report.text("#ticks").startswith("0 s"))
+    assert report.hover(0, 0.05).startswith("Task 1.2 ")
+    report.press(Keys.ENTER)
+    wait_until(lambda: report.text("#tooltip").startswith("Task 1.3 "))
+
+
+def test_the_keyboard_reaches_tasks_and_drains(report, tmp_path):
+    run = ten_tasks_on_each_gpu(tmp_path)
+    run.gpu("a:1", 15, "drained", "for Bob")
+    run.end(100)
+    report.open()
+    report.press(Keys.TAB * 4, Keys.RIGHT * 2)
+    assert report.text("#chosen") == "Task 1.1 · train done"
+    report.press(Keys.DOWN)
+    assert report.text("#about") == "10.0 s on a:1, began at 10.0 s"
+    report.press(Keys.RIGHT, Keys.ENTER)
+    assert report.text("#about") == "From 15.0 s to the end for Bob"
+    report.press(Keys.ESCAPE)
+    assert report.text("#details") == ""
+    report.press(Keys.RIGHT)
+    assert report.text("#chosen") == "Task 1.12 · train done"
+
+
+@pytest.mark.parametrize("width", [390, 768, 1300])
+def test_sixteen_gpus_and_many_failures_fit_the_screen(report, tmp_path, width):
+    gpus = [f"a-long-node-name-{n // 8}.cluster.example:{n % 8}" for n in range(16)]
+    run, message = MadeUpRun(tmp_path, gpus), f"No such file: {'/directory' * 30}"
+    for index in range(64):
+        run.labels({index: "x" * 200})
+        run.attempt(gpus[index % 16], index, index // 16, index // 16 + 1, "failed", message)
+        run.report(index, 1, 1, **{f"validation_metric_{n}": n / 7 for n in range(8)})
+    run.printed(0, "y" * 400)
+    run.gpu(gpus[0], 4, "quarantined", message)
+    run.lose(4, message, gpus[8:])
+    run.running("1.64", gpus[1:8], 1, "z" * 200)
+    run.die(5)
+    report.open(width=width)
+
+    assert len(report.all("details")) == 50
+    report.click("#more")
+    assert report.text("#setbacks .message").split(" | ") == [message] * 64
+    assert report.text("#more") == ""
+    lanes = report.all("canvas")
+    assert len(lanes) == 16 and lanes[0].size["width"] > 0.55 * width
+    report.hover(15, 0.5)
+    report.actions().click().perform()
+    assert report.text("#chosen").startswith("Task 1.47 ") and message in report.text("#details")
+    # Only the table of tasks may scroll sideways, and on a phone not even that.
+    cut_off = report.browser.execute_script(
+        """return [...document.querySelectorAll("html, body *:not(svg *)")]
+            .filter((one) => one.clientWidth && one.scrollWidth > one.clientWidth + 1)
+            .map((one) => one.id || one.className || one.tagName)"""
+    )
+    assert cut_off == [] or (cut_off == ["wide"] and width > 390)
+
+
+def test_a_record_of_format_1_opens(report, tmp_path):
+    shutil.copytree(Path(__file__).parents[1] / "data/run-format-1", tmp_path / "run-sample")
+    for path in (tmp_path / "run-sample").iterdir():
+        path.chmod(0o600)
+    report.open()
+    assert (report.text("#found"), report.text("#curves")) == ("152 of 152", "")
+    assert report.text("#outages .badge") == "drained"
+    report.all("#search")[0].send_keys("failed")
+    report.click("#tasks button")
+    assert len(report.listed()) == 1 and "the loss is NaN" in report.text("#details")
 
 
 def test_one_task_in_a_hundred_thousand_can_be_seen_and_reached(report, tmp_path):
@@ -118,7 +192,8 @@ def test_one_task_in_a_hundred_thousand_can_be_seen_and_reached(report, tmp_path
     assert is_red(report.colour(0, 0.5005))
     assert report.hover(0, 0.5).endswith("the odd one")
 
-    report.all("summary button")[0].click()
+    report.click("summary button")
+    wait_until(lambda: report.text("#ticks").startswith("49.99"))
     assert [report.hover(0, share)[:12] for share in (0.2, 0.8)] == ["Task 1.49999", "Task 1.50001"]
     canvas = report.all("canvas")[0]
     report.hover(0, 0.5)
@@ -126,7 +201,7 @@ def test_one_task_in_a_hundred_thousand_can_be_seen_and_reached(report, tmp_path
     report.actions().click_and_hold().move_by_offset(-third, 0).release().perform()
     assert report.hover(0, 0.5).startswith("Task 1.50001")
 
-    report.all("#zoom-reset")[0].click()
+    report.click("#zoom-reset")
     wait_until(lambda: report.text("#ticks").startswith("0 s"))
     wheel = report.actions().key_down(Keys.CONTROL)
     wheel.scroll_from_origin(ScrollOrigin.from_element(canvas), 0, -400).key_up(Keys.CONTROL)
@@ -141,14 +216,21 @@ def test_users_text_stays_text(report, tmp_path):
     run.status["script"] = text
     run.ran([text], {0: (0, 1)})
     run.attempt(text, 1, 1, 2, "failed", closing, f"{closing} \ud800")
+    run.labels({0: closing, 1: closing})
+    run.report(1, 1, 0, **{closing: 1, "__proto__": closing})
+    run.printed(1, f"\x1b[31m{closing}\x1b]0;\u202e")
+    run.lose(2, closing, [text])
     run.end(2)
     report.open()
     assert closing in report.hover(0, 0.75)
     assert text in report.text("h1") and text in report.browser.title
     assert closing in report.text("#legend") and closing in report.text("#slowest")
-    assert report.browser.execute_script(
-        "return document.querySelector('pre').textContent.includes(arguments[0])", closing
-    )
+    assert closing in report.text("#setbacks pre") and closing in report.text("#losses")
+    assert report.text("#setbacks .log") == rf"{closing}\x1b]0;\u202e"
+    assert closing in report.text("#columns") and report.text("#metric") == closing
+    assert report.text("#tasks tr:last-child").count(closing) == 2
+    report.click("#tasks button", "1.1")
+    assert f"{closing}=1, __proto__={closing}" in report.text("#details")
     assert (len(report.all("script")), report.all("img")) == (2, [])
 
 
@@ -165,7 +247,7 @@ def test_a_long_run_says_what_its_log_left_out(report, tmp_path, monkeypatch):
     assert "reached its size limit" in report.text("#notes")
     assert report.hover(0, 0.5).startswith("1,000 tasks from 1.0")
     assert len(report.all("details")) == 50
-    report.all("#more")[0].click()
+    report.click("#more")
     assert len(report.all("details")) == 100
 
 

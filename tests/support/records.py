@@ -37,13 +37,18 @@ class MadeUpRun:
         self._log("ran", job=1, host="a", gpus=gpus, indices=list(tasks), starts=starts, ends=ends)
         self.status["tasks"]["done"] += len(tasks)
 
-    def attempt(self, gpu, index, start, end, outcome, message="", traceback="") -> None:
-        where = {"job": 1, "index": index, "attempt": 0, "host": "a", "gpus": [gpu]}
+    def attempt(self, gpu, index, start, end, outcome, message="", traceback="", attempt=0) -> None:
+        where = {"job": 1, "index": index, "attempt": attempt, "host": "a", "gpus": [gpu]}
         what = {"outcome": outcome, "message": message, "traceback": traceback}
         self._log("attempt", **where, start=START + start, end=START + end, **what)
 
     def gpu(self, gpu, time, state, reason=None) -> None:
         self._log("gpu", time=START + time, gpu=gpu, state=state, reason=reason)
+
+    def lose(self, time, message, gpus) -> None:
+        self._log("lost", time=START + time, host="a", pes=[1], message=message)
+        for gpu in gpus:
+            self.gpu(gpu, time, "lost", message)
 
     def labels(self, labels: dict[int, str]) -> None:
         self._log("labels", job=1, indices=list(labels), labels=list(labels.values()))

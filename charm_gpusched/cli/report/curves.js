@@ -4,6 +4,7 @@ const MOST_LINES = 500;
 const LINE_COLOURS = 8;
 const MARGIN = { left: 58, right: 14, top: 10, bottom: 38 };
 const CHART_REACH = 24;
+const LARGEST_VALUE = 1e300; // Beyond it, the length of an axis may be infinite.
 
 const curveTasks = [...new Set(run.curves.flatMap((curve) => Object.keys(curve.lines)))];
 const lineTones = new Map(curveTasks.map((id, n) => [id, `var(--line${n % LINE_COLOURS})`]));
@@ -72,7 +73,7 @@ function drawCurves() {
   const having = listedTasks.filter((task) => curve.lines[task.id]);
   const tasks = having.slice(0, MOST_LINES);
   if (having.indexOf(choice) >= MOST_LINES) tasks[MOST_LINES - 1] = choice;
-  const canShow = ([, y]) => y !== null && (!isLog || y > 0);
+  const canShow = ([, y]) => y !== null && Math.abs(y) < LARGEST_VALUE && (!isLog || y > 0);
   const all = tasks.flatMap((task) => curve.lines[task.id]);
   const [xs, ys] = [all.map(([x]) => x), all.filter(canShow).map(([, y]) => y)];
   const isWhole = xs.every(Number.isInteger);

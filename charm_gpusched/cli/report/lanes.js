@@ -110,12 +110,12 @@ class Lane {
   }
 
   drawBar(pen, row, position, level, fill) {
-    const left = Math.max(this.x(row.starts[position]), -10);
-    const right = Math.min(this.x(row.ends[position]), this.width + 10);
-    if (right < left) return;
+    const left = Math.max(Math.floor(this.x(row.starts[position])), -10);
+    const right = Math.min(Math.floor(this.x(row.ends[position])), this.width + 10);
+    if (right < 0 || left > this.width) return;
     const top = level * this.rowHeight;
     pen.fillStyle = fill;
-    pen.fillRect(left, top, Math.max(right - left - 1, 2), this.barHeight());
+    pen.fillRect(Math.min(left, this.width - 2), top, Math.max(right - left - 1, 2), this.barHeight());
     if (right - left < 24 || this.rowHeight < 14) return;
     const bar = barAt(this, level, position);
     const label = bar.tasks > 1 ? `×${bar.tasks}` : taskId(bar);

@@ -1,0 +1,107 @@
+"""A real Chromium, and the report in it, behind the `report` fixture."""
+
+import os
+import shutil
+
+from selenium import webdriver
+from selenium.webdriver import ActionChains
+from selenium.webdriver.common.by import By
+
+from charm_gpusched.cli.report import page
+from charm_gpusched.cli.report.timeline import Timeline
+from charm_gpusched.store.runs import stored_runs
+from charm_gpusched.store.trials import read_trials
+
+from .conditions import require
+
+FLAGS = """--headless --disable-gpu --disable-quic --no-first-run --disable-background-networking
+--disable-component-update --disable-sync --disable-dev-shm-usage --window-size=1300,1000"""
+
+
+def start_chromium(profile):
+    chromium, driver = shutil.which("chromium"), shutil.which("chromedriver")
+    require(chromium and driver, "needs chromium and chromedriver")
+    options = webdriver.ChromeOptions()
+    options.binary_location = chromium
+    options.set_capability("goog:loggingPrefs", {"browser": "SEVERE"})
+    options.timeouts = {"pageLoad": 60_000, "script": 60_000}
+    for flag in [*FLAGS.split(), f"--user-data-dir={profile}"]:
+        options.add_argument(flag)
+    options.add_argument("--host-resolver-rules=MAP * ~NOTFOUND")
+    if os.geteuid() == 0:
+        options.add_argument("--no-sandbox")
+    return webdriver.Chrome(options, webdriver.ChromeService(driver))
+
+
+class Report:
+    def __init__(self, browser, folder):
+        self.browser, self._folder = browser, folder
+
+    def open(self, state_dir=None, width=1300):
+        """Of the only run in `state_dir`, which by default is the test's folder."""
+        (run,) = stored_runs(state_dir or self._folder)
+        status, events = run.status(), list(run.events())
+        html = page.render(Timeline(status, events), read_trials(status, events), run.log_of)
+        path = self._folder / "report.html"
+        path.write_text(html, encoding="utf-8")
+        screen = {"width": width, "height": 900, "deviceScaleFactor": 1, "mobile": False}
+        self.browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", screen)
+        self.browser.get(path.as_uri())
+
+    def click(self, selector, text=None):
+        """The first element that matches, and has that text."""
+        found = next(one for one in self.all(selector) if text in (None, one.text))
+        self.browser.execute_script("arguments[0].scrollIntoView({block: 'center'})", found)
+        found.click()
+
+    def press(self, *keys):
+        self.actions().send_keys(*keys).perform()
+
+    def listed(self):
+        """The ids in the table of tasks."""
+        return self.text("#tasks .id").split(" | ")
+
+    def curves(self):
+        """For each task, the pieces of its line as lists of points. Up is a smaller number."""
+        lines = self.browser.execute_script(
+            """return [...document.querySelectorAll(".curve")].map(
+                (curve) => [curve.dataset.task, curve.firstChild.getAttribute("d")])"""
+        )
+        return {
+            task: [
+                [tuple(map(float, point.split())) for point in piece.split("L")]
+                for piece in path.split("M")[1:]
+            ]
+            for task, path in lines
+        }
+
+    def all(self, selector):
+        return self.browser.find_elements(By.CSS_SELECTOR, selector)
+
+    def text(self, selector):
+        """Of the elements that are shown."""
+        texts = self.browser.execute_script(
+            """return [...document.querySelectorAll(arguments[0])]
+                .filter((one) => one.checkVisibility())
+                .map((one) => (one.innerText ?? one.textContent).toWellFormed())""",
+            selector,
+        )
+        return " | ".join(" ".join(text.split()) for text in texts)
+
+    def hover(self, lane, share):
+        """The tooltip at a share of a lane's width."""
+        canvas = self.all("canvas")[lane]
+        offset = round((share - 0.5) * canvas.size["width"])
+        self.actions().move_to_element_with_offset(canvas, offset, 0).perform()
+        return self.text("#tooltip")
+
+    def colour(self, lane, share):
+        return self.browser.execute_script(
+            """const [canvas, share] = arguments;
+            return [...canvas.getContext("2d").getImageData(share * canvas.width, 2, 1, 1).data]""",
+            self.all("canvas")[lane],
+            share,
+        )
+
+    def actions(self):
+        return ActionChains(self.browser, duration=0)
