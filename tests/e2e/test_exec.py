@@ -143,3 +143,10 @@ def test_a_command_keeps_its_bytes_in_any_locale(local):
     assert (local.directory / "ran").read_bytes() == b"\xc3\xa9 \xe9\n"
     assert local.cli("logs", "1.0", env=env).output == "\\xe9 \\ufffd\n"
     local.cli("report", env=env)
+
+
+def test_what_a_command_leaves_in_the_background_is_killed(local):
+    local.driver.set(1)
+    local.write("sweep.txt", "flock -x card sleep 600 & sleep 0.1\nflock -x card echo next")
+    output = local.cli("exec", "sweep.txt").output
+    assert "killing what it left in the background" in output and "] next" in output
