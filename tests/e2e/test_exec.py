@@ -63,7 +63,7 @@ def test_failures_are_listed_at_the_end_and_a_rerun_does_only_those(local):
 
     local.write("fixed", "")
     local.cli(*command)
-    assert (local.directory / "ran").read_text().split() == "good bad good slow bad slow".split()
+    assert (local.directory / "ran").read_text() == "good\nbad\ngood\nslow\n" + "bad\nslow\n"
 
 
 def test_only_a_command_that_runs_out_of_memory_is_retried_and_on_a_larger_card(local):
@@ -147,6 +147,6 @@ def test_a_command_keeps_its_bytes_in_any_locale(local):
 
 def test_what_a_command_leaves_in_the_background_is_killed(local):
     local.driver.set(1)
-    local.write("sweep.txt", "flock -x card sleep 600 & sleep 0.1\nflock -x card echo next")
+    local.write("sweep.txt", "{ flock 9; sleep 600 & } 9> card\nflock card echo next")
     output = local.cli("exec", "sweep.txt").output
     assert "killing what it left in the background" in output and "] next" in output

@@ -157,9 +157,9 @@ def test_sixteen_gpus_and_many_failures_fit_the_screen(report, tmp_path, width):
     assert report.text("#more") == ""
     lanes = report.all("canvas")
     assert len(lanes) == 16 and lanes[0].size["width"] > 0.55 * width
-    report.hover(15, 0.5)
-    report.actions().click().perform()
-    assert report.text("#chosen").startswith("Task 1.47 ") and message in report.text("#details")
+    report.tap(lanes[15])
+    wait_until(lambda: report.text("#chosen").startswith("Task 1.47 "))
+    assert message in report.text("#details")
     # Only the table of tasks may scroll sideways, and on a phone not even that.
     cut_off = report.browser.execute_script(
         """return [...document.querySelectorAll("html, body *:not(svg *)")]
@@ -249,6 +249,15 @@ def test_a_long_run_says_what_its_log_left_out(report, tmp_path, monkeypatch):
     assert len(report.all("details")) == 50
     report.click("#more")
     assert len(report.all("details")) == 100
+
+
+def test_failures_without_an_attempt_are_counted_in_a_note(report, tmp_path):
+    run = MadeUpRun(tmp_path)
+    run.attempt("a:0", 0, 0, 1, "failed")
+    run.status["tasks"]["failed"] = 3
+    run.end(1)
+    report.open()
+    assert report.text("#notes").startswith("2 tasks failed between attempts or before the first")
 
 
 def test_a_run_without_tasks_has_a_report(report, tmp_path):

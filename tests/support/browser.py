@@ -54,6 +54,18 @@ class Report:
         self.browser.execute_script("arguments[0].scrollIntoView({block: 'center'})", found)
         found.click()
 
+    def tap(self, element):
+        """With a finger, in its middle."""
+        box = self.browser.execute_script(
+            """arguments[0].scrollIntoView({block: "center"});
+            return arguments[0].getBoundingClientRect()""",
+            element,
+        )
+        finger = {"x": box["x"] + box["width"] / 2, "y": box["y"] + box["height"] / 2}
+        for kind, points in ("touchStart", [finger]), ("touchEnd", []):
+            event = {"type": kind, "touchPoints": points}
+            self.browser.execute_cdp_cmd("Input.dispatchTouchEvent", event)
+
     def press(self, *keys):
         self.actions().send_keys(*keys).perform()
 

@@ -13,7 +13,7 @@ function markedAs(subject, entry) {
 
 /** An attempt that did not succeed: its message, its traceback and the end of its log. */
 function setbackTexts({ attempt, start, end, place, message, traceback, log }) {
-  const heading = `Attempt ${attempt}${place && ` on ${place}`}, after ${duration(end - start)}`;
+  const heading = `Attempt ${attempt} on ${place}, after ${duration(end - start)}`;
   const told = traceback.includes(message) ? "" : `: ${message}`;
   const texts = [element("pre", "", `${heading}${told}\n${traceback}`.trimEnd())];
   if (log) texts.push(element("h3", "", "The end of its log"), element("pre", "log", log));
@@ -25,7 +25,7 @@ function aboutTask(task) {
   const when = `began at ${moment(last.start, Math.min(0.1, last.end - last.start))}`;
   return [
     task.label && element("p", "trial", task.label),
-    element("p", "", place ? `${duration(last.end - last.start)} on ${place}, ${when}` : "Never started"),
+    element("p", "", `${duration(last.end - last.start)} on ${place}, ${when}`),
     progressOf(task) && element("p", "", progressOf(task)),
     ...setbacksOf(task).reverse().flatMap(setbackTexts),
   ];
@@ -56,6 +56,7 @@ function showChoice() {
 function enterDetails(subject = choice) {
   cameFrom = document.activeElement;
   choose(subject);
+  cameFrom.scrollIntoView({ block: "nearest" });
   byId("details").focus({ preventScroll: true });
 }
 

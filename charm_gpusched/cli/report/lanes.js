@@ -119,7 +119,7 @@ class Lane {
     if (right - left < 24 || this.rowHeight < 14) return;
     const bar = barAt(this, level, position);
     const label = bar.tasks > 1 ? `×${bar.tasks}` : taskId(bar);
-    const indent = Math.max(left, 0) + 4;
+    const indent = Math.max(left, 0) + 6;
     if (indent + pen.measureText(label).width + 3 < right) {
       pen.fillStyle = "#fff";
       pen.fillText(label, indent, top + this.rowHeight / 2);

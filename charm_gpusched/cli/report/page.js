@@ -135,7 +135,7 @@ function fillLosses() {
 
 function setbackEntry(setback) {
   const { label } = taskOf(setback);
-  const where = [functionOf(setback), setback.place].filter(Boolean).join(" on ");
+  const where = `${functionOf(setback)} on ${setback.place}`;
   const words = [
     badge(setback.outcome),
     taskLink(setback),

@@ -118,6 +118,7 @@ def _end_of_log(setback: Setback, log_of: LogOf) -> str:
 
 def _notes(timeline: Timeline) -> list[str]:
     notes = []
+    failed = {one.bar.task_id for one in timeline.setbacks if one.bar.outcome == "failed"}
     if timeline.status["state"] == "dead":
         notes.append("This run was killed or crashed. The timeline ends where its record does.")
     elif timeline.status["state"] == "running":
@@ -131,6 +132,11 @@ def _notes(timeline: Timeline) -> list[str]:
         notes.append(
             "The event log reached its size limit, so later tasks and failures are missing "
             "from the timeline, the busy shares and the lists. The counts of tasks are complete."
+        )
+    elif (unlisted := timeline.status["tasks"]["failed"] - len(failed)) > 0:
+        notes.append(
+            f"{counted(unlisted, 'task')} failed between attempts or before the first, as when no "
+            "GPU is left that fits. The lists lack those failures; the program's output has them."
         )
     if timeline.reports_are_full:
         notes.append(

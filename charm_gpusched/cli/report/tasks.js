@@ -47,11 +47,8 @@ function taskFrom(id, bars) {
 }
 
 function gatherTasks() {
-  const neverStarted = run.setbacks.flatMap((setback, number) =>
-    setback.place ? [] : [{ ...setback, lane: "", setback: number }],
-  );
   const byTask = new Map();
-  for (const bar of [...run.lanes.flatMap(barsOf), ...neverStarted]) {
+  for (const bar of run.lanes.flatMap(barsOf)) {
     const id = taskId(bar);
     if (byTask.has(id)) byTask.get(id).push(bar);
     else byTask.set(id, [bar]);

@@ -148,8 +148,7 @@ class Timeline:
                 self.folded_tasks += event["count"]
             case "attempt":
                 bar = _bar(event, event["outcome"])
-                # A task that was cancelled while it waited has run nowhere.
-                place = self._place(event, [bar]) if event["host"] else ""
+                place = self._place(event, [bar])
                 texts = event["message"] or "", event["traceback"] or ""
                 self.setbacks.append(Setback(bar, event["attempt"], place, *texts))
             case "gpu":
