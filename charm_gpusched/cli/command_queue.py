@@ -1,11 +1,10 @@
 """Runs the commands of `exec` in a `Pool`, and says which have failed."""
 
-import io
 import sys
 import threading
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 from ..api import arguments, mapping
 from ..api.futures import TaskFuture
@@ -79,7 +78,8 @@ class _Queue(Pool):
         self._room = threading.Semaphore(_MOST_QUEUED)
         welcome = self._connected.welcome
         self.record = StoredRun(welcome.settings.state_dir, welcome.run_id)
-        self._options = options | {"return_exceptions": True, "label": lambda args: args[0]}
+        self._options = dict(options)
+        self._options.update(return_exceptions=True, label=lambda args: args[0])
         if "retries" in options:
             self._options["retry_on"] = shell.CommandError, TaskTimeoutError
         if "checkpoint" in options:
@@ -145,7 +145,7 @@ def _read(file: str) -> Iterator[Command]:
     name = "Standard input" if file == "-" else printable(file)
     try:
         with open(0 if file == "-" else file, "rb", closefd=file != "-") as stream:
-            yield from read_commands(cast(io.BufferedReader, stream))
+            yield from read_commands(stream)
     except OSError as error:
         raise ConfigError(f"{name} cannot be read: {error.strerror}.") from None
     except UnicodeError:
