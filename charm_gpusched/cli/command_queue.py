@@ -2,7 +2,7 @@
 
 import sys
 import threading
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -20,6 +20,7 @@ from .command_file import Command, read_commands
 
 _LAST_LINES = 5
 _LONGEST_LINE = 300
+_MOST_NAMED = 20
 _MOST_QUEUED = 10_000
 """How far standard input is read ahead of the GPUs."""
 _CHECKPOINT_VERSION = "1"
@@ -126,15 +127,17 @@ def _account(queue: _Queue, checkpoint: str | None) -> Iterator[str]:
     if not failures:
         return
     yield f"\n{len(failures):,} of {counted(queue.count, 'command')} did not succeed:"
-    left_out: Counter[str] = Counter()
+    left_out: defaultdict[str, list[str]] = defaultdict(list)
     for failure in failures:
         if failure.has_run:
             yield f"\n{failure.headline}"
             yield from (f"    {line}" for line in failure.last_lines(queue.record))
         else:
-            left_out[failure.reason] += 1
-    for reason, count in left_out.items():
-        yield f"\n{counted(count, 'command')} did not run to the end: {reason}"
+            left_out[failure.reason].append(str(failure.command.number))
+    for reason, numbers in left_out.items():
+        named = ", ".join(numbers[:_MOST_NAMED]) + ", ..." * (len(numbers) > _MOST_NAMED)
+        lines = f"lines {named}" if numbers[1:] else f"line {named}"
+        yield f"\n{counted(len(numbers), 'command')} did not run to the end ({lines}): {reason}"
     if checkpoint:
         yield "\nThe same command line runs only these again."
     else:

@@ -104,7 +104,7 @@ def test_standard_input_is_run_as_it_comes_until_a_bad_line(local):
     assert not (local.directory / "body").exists()
 
 
-def test_ctrl_c_ends_the_commands_and_still_lists_failures(local):
+def test_ctrl_c_ends_the_commands_and_still_lists_failures(local, report):
     local.driver.set(1)
     local.write("sweep.txt", "echo why; false\nsleep 600 & echo up; sleep 600\ntouch never")
     queue = local.spawn("env", "--default-signal=INT", "charm-gpusched", "exec", "sweep.txt")
@@ -115,7 +115,12 @@ def test_ctrl_c_ends_the_commands_and_still_lists_failures(local):
     local.wait_until_no_process_is_left()
     assert "3 of 3 commands did not succeed" in queue.output, queue.output
     assert "code 1\n    why\n" in queue.output and "Traceback" not in queue.output
+    assert "2 commands did not run to the end (lines 2, 3)" in queue.output
     assert not (local.directory / "never").exists()
+
+    report.open(local.state_dir)
+    assert report.text("#unfinished .text") == "sleep 600 & echo up; sleep 600"
+    assert (report.text("#setbacks .badge"), report.text("#setbacks .log")) == ("failed", "why")
 
 
 def test_a_bad_file_or_option_starts_nothing(local):

@@ -46,7 +46,9 @@ def test_a_killed_run_says_what_was_running(report, tmp_path):
     run.running("1.0", ["a:0", "a:1"], 20, "rate=0.1", step=7, loss=0.25)
     run.printed(0, "loading\nepoch 7")
     run.running("1.1", ["a:1"], 5)
-    run.ran(["a:1"], {1: (95, 100.2)})  # After the last status.
+    run.ran(["a:1"], {1: (95, 100.2)})  # After the last status, as is the retry.
+    run.running("1.2", ["a:1"], 5)
+    run.attempt("a:1", 2, 95, 100.1, "retried")
     run.die(100)
     report.open()
     assert report.text("#unfinished-title") == "Running when the run was killed"

@@ -20,7 +20,7 @@ function fillHeader() {
 }
 
 function fillFigures() {
-  const { done, restored, failed, retries, queued, running } = run.tasks;
+  const { done, restored, failed, cancelled, retries, queued, running } = run.tasks;
   const workers = run.lanes.filter((lane) => lane.isWorker);
   const busy = workers.reduce((sum, lane) => sum + lane.busy, 0) / (workers.length * wholeRun);
   const figures = [
@@ -28,6 +28,7 @@ function fillFigures() {
     ["Tasks done", number(done)],
     restored > 0 && ["From a checkpoint", number(restored)],
     ["Failed", number(failed), failed ? "failed" : ""],
+    cancelled > 0 && ["Cancelled", number(cancelled)],
     ["Retries", number(retries)],
     queued + running > 0 && ["Unfinished", number(queued + running)],
     ["Workers", number(workers.length)],

@@ -11,7 +11,6 @@ from ...store.events import Event
 from ...store.runs import Status
 
 _ROUNDING = 5e-6  # The log keeps microseconds, so neighbours may seem to overlap by that much.
-_FINAL = "done", "failed", "cancelled"
 
 
 class Bar(NamedTuple):
@@ -101,6 +100,7 @@ class Timeline:
         """The attempts that were running when the record ends."""
         self.folded_tasks = 0
         self.log_is_full = self.reports_are_full = False
+        self._running = {(row["task"], row["attempt"]): row for row in status["running"]}
         for event in events:
             self._add(event)
         self._add_unfinished()
@@ -146,7 +146,7 @@ class Timeline:
             case "span":
                 self._place(event, [_bar(event, "done", event["count"])])
                 self.folded_tasks += event["count"]
-            case "attempt":
+            case "attempt" if not self._is_cut_off_by_the_end(event):
                 bar = _bar(event, event["outcome"])
                 place = self._place(event, [bar])
                 texts = event["message"] or "", event["traceback"] or ""
@@ -169,16 +169,23 @@ class Timeline:
         if event["state"] != "usable":
             outages.append(Outage(event["time"], math.inf, event["state"], event["reason"] or ""))
 
+    def _is_cut_off_by_the_end(self, attempt: Event) -> bool:
+        """An ending run cancels the tasks that its last status names. They count as unfinished."""
+        is_named = (f"{attempt['job']}.{attempt['index']}", attempt["attempt"]) in self._running
+        return is_named and attempt["outcome"] == "cancelled" and self.status["state"] == "ended"
+
     def _add_unfinished(self) -> None:
+        """The log may be ahead of the status, and know how such an attempt ended."""
         seen = self.status["time"]
         bars = (bar for lane in self.lanes.values() for bar in lane.bars)
-        ended_since = {bar.task_id for bar in bars if bar.end > seen and bar.outcome in _FINAL}
-        for row in self.status["running"]:
-            if row["task"] not in ended_since:
-                job, item = map(int, row["task"].split("."))
+        done_since = {bar.task_id for bar in bars if bar.end > seen and bar.outcome == "done"}
+        ended = {(setback.bar.task_id, setback.attempt) for setback in self.setbacks}
+        for (task, attempt), row in self._running.items():
+            if task not in done_since and (task, attempt) not in ended:
+                job, item = map(int, task.split("."))
                 self.functions.setdefault(job, row["function"])
                 bar = Bar(seen - row["seconds"], seen, job, item, "unfinished")
-                self.unfinished.append(Setback(bar, row["attempt"], self._place(row, [bar])))
+                self.unfinished.append(Setback(bar, attempt, self._place(row, [bar])))
 
     def _settle_bounds(self) -> None:
         """Hosts' clocks differ, and a killed run's log may be later than its status."""
