@@ -42,6 +42,8 @@ class Task:
     """The devices of each failure that cost a retry."""
     suspect_gpu: str | None = None
     """The GPU on which it raised, if it now runs elsewhere to show whose fault that was."""
+    losses: int = 0
+    """How many lost workers it has been on."""
     trial: Trial | None = None
     """None until it reports, if its item is a number."""
 
@@ -76,6 +78,8 @@ class Job:
     """Whether all its tasks have been submitted."""
     tasks: dict[int, Task] = field(default_factory=dict)
     """Those that have not ended."""
+    delivering: dict[int, Task] = field(default_factory=dict)
+    """Those that count as done, but run again if their results do not reach the caller."""
     queues: dict[Demand, TaskQueue] = field(default_factory=dict)
     """Those with tasks or runners."""
     waiting: dict[Demand, TaskQueue] = field(default_factory=dict)
