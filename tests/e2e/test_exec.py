@@ -41,6 +41,26 @@ def test_each_command_has_a_gpu_a_label_and_a_log_on_two_hosts(two_hosts):
     assert two_hosts.cli("logs", "second").output == f"second 0.5 {rows[1]['host']} 0\n"
 
 
+def test_a_lost_hosts_command_runs_again_and_the_report_says_so(two_hosts, report):
+    two_hosts.driver.set(1)
+    two_hosts.write("sweep.txt", f"echo on $(hostname); {WAIT_FOR('go')}\n" * 2)
+    command = "charm-gpusched", "exec", "--nodelist", two_hosts.nodelist, "sweep.txt"
+    queue = two_hosts.spawn(*command, env={"CHARM_GPUSCHED_HOST_TIMEOUT": 3})
+    queue.wait_for_output("] on hostb")
+    (task,) = re.findall(r"\[(\S+) hostb:0\]", queue.output)
+    wait_until(lambda: "hostb" in two_hosts.cli("logs", task, check=False).output)
+    two_hosts.network.crash("hostb")
+    queue.wait_for_output("Host hostb is lost")
+    two_hosts.write("go", "")
+    assert "2 tasks done, 0 failed" in queue.wait(check=True).output
+
+    report.open(two_hosts.state_dir)
+    loss = rf"lost at .* Host hostb is lost: .* Out of service: hostb:0 Lost attempts: {task}"
+    assert re.fullmatch(loss, report.text("#losses li"))
+    assert report.text("#tasks .gpu, #tasks .badge") == "hosta:0 | done | hosta:0 | done"
+    assert (report.text("#setbacks .badge"), report.text("#setbacks .log")) == ("lost", "on hostb")
+
+
 def test_failures_are_listed_at_the_end_and_a_rerun_does_only_those(local):
     local.driver.set(1)
     local.write(

@@ -1,9 +1,14 @@
 """The report's table of tasks, curves and logs, in a real browser."""
 
+import re
+from importlib.util import find_spec
+from pathlib import Path
+
 import pytest
 from selenium.webdriver import Keys
 from selenium.webdriver.support.select import Select
 
+from support.conditions import require
 from support.records import MadeUpRun
 
 
@@ -115,3 +120,20 @@ def test_each_failed_attempt_shows_the_end_of_its_own_log(report, tmp_path):
     report.click("#tasks button")
     first = " ".join(f"epoch {number}" for number in range(80, 100))
     assert report.text("#details .log") == f"again | {first}"
+
+
+def test_the_optuna_example_on_two_hosts_has_a_curve_for_each_trial(two_hosts, report):
+    require(all(map(find_spec, ["optuna", "sklearn", "torch"])), "needs optuna, sklearn and torch")
+    two_hosts.driver.set(1)
+    example = Path(__file__).parents[2] / "examples/optuna_search.py"
+    command = "run", "--nodelist", two_hosts.nodelist, example, 10
+    env = {"OMP_NUM_THREADS": 1}  # The two hosts share their cores.
+    output = two_hosts.cli(*command, env=env, timeout=240).output
+    found = re.findall(r"^trial (\d): .* after (\d+) epochs", output, re.MULTILINE)
+    epochs = {f"1.{trial}": int(count) for trial, count in found}
+    assert len(epochs) == 10 and min(epochs.values()) < 20, output
+
+    report.open(two_hosts.state_dir)
+    assert report.text("#metric") == "accuracy"
+    assert {task: len(line) for task, (line,) in report.curves().items()} == epochs
+    assert report.text("#tasks tr").startswith("1.0 trial 0: width=")

@@ -118,7 +118,8 @@ function fillOutages() {
 
 function lossEntry({ start, message }) {
   const gpus = outages.filter(({ state, reason }) => state === "lost" && reason === message);
-  const attempts = run.setbacks.filter((one) => one.outcome === "lost" && one.message === message);
+  const ranks = run.setbacks.filter((one) => one.outcome === "lost" && one.message === message);
+  const attempts = [...new Map(ranks.map((one) => [taskId(one), one])).values()];
   const line = (name, links) => (links.length ? [element("div", "", name, ...spaced(links))] : []);
   return element(
     "li",

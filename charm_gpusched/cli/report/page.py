@@ -135,8 +135,8 @@ def _notes(timeline: Timeline) -> list[str]:
         )
     elif (unlisted := timeline.status["tasks"]["failed"] - len(failed)) > 0:
         notes.append(
-            f"{counted(unlisted, 'task')} failed between attempts or before the first, as when no "
-            "GPU is left that fits. The lists lack those failures; the program's output has them."
+            f"{counted(unlisted, 'task')} failed between attempts or before the first, for lack "
+            "of a GPU that fits or after too many lost workers. The program's output says which."
         )
     if timeline.reports_are_full:
         notes.append(
