@@ -1,6 +1,5 @@
 """The core alone, with workers that exist only as a queue: its cost per task."""
 
-import pickle
 import time
 from collections import deque
 
@@ -16,7 +15,8 @@ def microseconds_per_task(hosts, calls=1, tasks_per_call=200_000):
     """One-second tasks, so nothing is batched: each is an event and a command of its own."""
     cluster, _ = bind(surveys({f"host{n}": 8 for n in range(hosts)}, cores=64), Settings())
     engine = Engine(cluster, Settings(), 0)
-    items = range(tasks_per_call), [pickle.dumps(0)] * tasks_per_call, [1] * tasks_per_call
+    indices = range(tasks_per_call)
+    items = indices, [b""] * tasks_per_call, [1] * tasks_per_call, indices
     spec, events = m.JobSpec(function="task"), []
     for job in range(calls):
         events += m.JobOpened(job, spec), m.Submitted(job, Resources(), *items), m.JobClosed(job)

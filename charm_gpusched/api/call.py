@@ -15,7 +15,6 @@ from ..core import messages as m
 from ..core.errors import CheckpointError, SerializationError
 from ..core.resources import Request
 from ..core.text import printable
-from ..core.trials import NUMBERS
 from ..notices import say
 from ..runner import failures
 from ..runner.blobs import Blob, BlobId, Buffer
@@ -24,7 +23,7 @@ from ..runner.serialize import Packed, Parcel, Payload, Trace, blobs_in, pack, p
 from ..store.checkpoint import Checkpoint
 from .carrying import Carried
 from .client import Outcome
-from .labels import label_for, users_item
+from .labels import NUMBERS, label_for, users_item
 from .on_report import Watcher
 from .options import Options
 from .results import Arrived, FailedResult, Results, Unpacked, size_of
@@ -33,6 +32,7 @@ from .work import Work
 _SLICE_SECONDS = 0.005
 _MOST_BYTES_OUT = 256 << 20
 _NEGLIGIBLE_BYTES = 1024
+_SHORT_NUMBER_BYTES = 64
 _MOST_KINDS_OF_ITEMS = 100
 
 
@@ -59,6 +59,7 @@ class _Held(NamedTuple):
 
 _Item = bytes | _Held | Unpacked | Exception
 """Ready to be sent, answered by the checkpoint, or unable to travel."""
+_Unsent = tuple[_Item, Request, m.Label]
 
 
 class Call:
@@ -84,11 +85,11 @@ class Call:
         self.abortion: FailedResult | None = None
         self.options = work.options
         """Of the items that are packed next, whose `label` and `on_report` may be their own."""
-        self._style, self._labels = work.style, dict[int, str]()
+        self._style = work.style
         self._work = work  # Keeps its handles from pool.put alive.
         self._consumer = consumer
         self._checkpoint = work.open_checkpoint(occurrences)
-        self._unsent: deque[tuple[_Item, Request]] = deque()
+        self._unsent: deque[_Unsent] = deque()
         self._is_closing = False
         self._out: dict[int, _Held | None] = {}
         self._bytes_out = 0
@@ -147,14 +148,14 @@ class Call:
         room = _MOST_BYTES_OUT - self._bytes_out if lazily else math.inf
         if self._is_apply:  # Each of its items is a submission of its own.
             self._carried_by_code.clear()
-        items: list[tuple[_Item, Request]] = []
+        items: list[_Unsent] = []
         size = 0
         try:
             for value, request in source:
                 if self.is_closed:  # Aborted while the source was waiting.
                     break
                 item = self._prepare(value, self.packed + len(items), function)
-                items.append((item, request))
+                items.append((item, request, self._label(value, item)))
                 if type(item) is not bytes:
                     size += getattr(item, "size", 0)
                 if len(items) >= most or time.monotonic() > deadline or size >= room:
@@ -198,19 +199,11 @@ class Call:
         except Exception as cause:
             self._trace.definitions.clear()
             what = f"item {index} ({type(value).__name__})"
-            self._label(value, index, sys.maxsize)
             return SerializationError(f"{what} cannot be pickled: {cause}")
         is_small = type(packed) is bytes and len(packed) <= _NEGLIGIBLE_BYTES
         on_report = self.options.on_report
-        if (
-            is_small
-            and self._checkpoint is None
-            and on_report is None
-            and not (function or carried)
-        ):
-            if type(value) not in NUMBERS or self.options.label is not None:
-                self._label(value, index, 0)
-            return packed  # type: ignore[return-value]
+        if is_small and on_report is None and not (self._checkpoint or function or carried):
+            return cast(bytes, packed)
         key = directory = None
         if checkpoint := self._checkpoint:
             key = checkpoint.key(value)
@@ -218,7 +211,6 @@ class Call:
             if restored := _restore(index, checkpoint.load(key)):
                 return restored
         size = len(packed) if isinstance(packed, bytes) else packed.size
-        self._label(value, index, size)
         payload = self._client.parcel(packed, directory, carried)
         handles = [*getattr(packed, "shared", ()), *(carried.handles if carried else ())]
         size += len(carried.snapshot or b"") if carried else 0
@@ -230,13 +222,17 @@ class Call:
         watcher = None if on_report is None else Watcher(on_report, users_item(value, self._style))
         return _Held(payload, size, handles, key, watcher)
 
-    def _label(self, value: Any, index: int, size: int) -> None:
-        option, warn = self.options.label, self._client.say_once
-        self._labels[index] = label_for(value, self._style, size, option, warn)
-
-    def _take_labels(self, indices: range) -> dict[int, str]:
-        labels = self._labels
-        return {index: labels.pop(index) for index in indices if index in labels} if labels else {}
+    def _label(self, value: Any, item: _Item) -> m.Label:
+        option = self.options.label
+        if type(item) is bytes:
+            size = len(item)
+            if size <= _SHORT_NUMBER_BYTES and option is None and type(value) in NUMBERS:
+                return value  # type: ignore[no-any-return]
+        elif isinstance(item, Unpacked):
+            return None  # It will not run.
+        else:
+            size = getattr(item, "size", sys.maxsize)
+        return label_for(value, self._style, size, option, self._client.say_once)
 
     def _watcher_of(self, index: int) -> Watcher | None:
         held = self._out.get(index)
@@ -264,16 +260,15 @@ class Call:
 
     def _drop_unsent(self) -> None:
         """After an abort they are left out, like the items that were never read."""
-        self._client.free([item.payload for item, _ in self._unsent if isinstance(item, _Held)])
+        self._client.free([item.payload for item, *_ in self._unsent if isinstance(item, _Held)])
         self._unsent.clear()
 
-    def _send(self, items: list[tuple[_Item, Request]]) -> None:
+    def _send(self, items: list[_Unsent]) -> None:
         send = self._client.connection.send
-        for (kind, request), group in groupby(items, lambda pair: (type(pair[0]), pair[1])):
-            alike: list[Any] = [item for item, _ in group]
+        for (kind, request), group in groupby(items, lambda each: (type(each[0]), each[1])):
+            alike, _, labels = map(list, zip(*group, strict=True))
             indices = range(self.submitted, self.submitted + len(alike))
             self.submitted = indices.stop
-            labels = self._take_labels(indices)
             if kind is bytes:
                 self._out.update(dict.fromkeys(indices))
                 send(m.Submitted(self.id, request, indices, alike, list(map(len, alike)), labels))
@@ -288,8 +283,8 @@ class Call:
                 self._consumer.on_results(indices, alike, None)
             else:
                 self._out.update(dict.fromkeys(indices))
-                for index, error in zip(indices, alike, strict=True):
-                    failure = replace(failures.from_exception(error), trial=labels[index])
+                for index, error, label in zip(indices, alike, labels, strict=True):
+                    failure = replace(failures.from_exception(error), trial=label)
                     send(m.Rejected(self.id, index, failure))
 
     # Results, on their way back.

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from ..core.text import printable
-from ..core.trials import NUMBERS
 from ..runner.execution import CallStyle
 
 LONGEST_LABEL = 200
+NUMBERS = frozenset({int, float, bool, type(None)})
 _BRACKETS: dict[type, str] = {list: "[]", tuple: "()", set: "{}", dict: "{}"}
 _MOST_ELEMENTS = 20
 _DEEPEST = 3

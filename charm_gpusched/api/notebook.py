@@ -33,13 +33,15 @@ def _shell() -> Any:
 class Bar:
     """The progress of all of a cell's calls of one function. Any thread may report to it."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, workers: int) -> None:
         self.open_calls = 0
-        self._name = name
+        self._name, self._workers = name, workers
         self._lock = threading.Lock()
         self._total: int | None = 0
         self._ended: Counter[str] = Counter()
         self._started = self._changed = time.monotonic()
+        self._first_wave: tuple[float, int] | None = None
+        """When each worker had ended a task, and so loaded its model, and how many had ended."""
 
     def begin_call(self, tasks: int | None) -> None:
         with self._lock:
@@ -50,6 +52,8 @@ class Bar:
         with self._lock:
             self._ended.update(map(_ending, results))
             self._changed = time.monotonic()
+            if self._first_wave is None and self._ended.total() >= self._workers:
+                self._first_wave = self._changed, self._ended.total()
 
     def end_call(self, never_sent: int = 0) -> None:
         with self._lock:
@@ -65,8 +69,10 @@ class Bar:
         parts = [f"{counts['done']:,}" + ("" if total is None else f"/{total:,}") + " done"]
         parts += [f"{counts[how]:,} {how}" for how in ("failed", "cancelled") if counts[how]]
         parts.append(format_duration(seconds))
-        if is_open and total and ended:
-            parts.append(f"{format_duration(seconds / ended * (total - ended))} left")
+        since, uncounted = self._first_wave or (0, ended)
+        if is_open and total and ended > uncounted:
+            each = (time.monotonic() - since) / (ended - uncounted)
+            parts.append(f"{format_duration(each * (total - ended))} left")
         text = f"{printable(self._name)}: {', '.join(parts)}"
         # Without a value, a browser shows a bar of unknown length.
         value = f' value="{ended - counts["cancelled"]}" max="{total or ended or 1}"'
@@ -109,11 +115,11 @@ class _Progress:
         self._is_refreshing = False
         _shell().events.register("post_execute", self._end_cell)
 
-    def begin_call(self, name: str, tasks: int | None) -> Bar:
+    def begin_call(self, name: str, tasks: int | None, workers: int) -> Bar:
         with self._lock:
             is_new = self._of_this_cell is None
             output = self._of_this_cell = self._of_this_cell or _CellOutput()
-            bar = output.bars[name] = output.bars.get(name) or Bar(name)
+            bar = output.bars[name] = output.bars.get(name) or Bar(name, workers)
             bar.begin_call(tasks)
             self._moving.add(output)
             if is_new:
@@ -153,7 +159,7 @@ def bar_for(work: Work, tasks: int | None) -> Bar | None:
     """The bar of a call that begins now, if it is to have one. The call owes it `end_call`."""
     if not work.options.progress or not is_active():
         return None
-    return _progress().begin_call(name_of(work.function), tasks)
+    return _progress().begin_call(name_of(work.function), tasks, work.client.workers)
 
 
 def summary(client: Client | None) -> str:

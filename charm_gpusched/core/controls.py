@@ -100,12 +100,12 @@ class Controls:
         def has_left() -> bool:
             return not any(runner.tasks.get(task.index) is task for runner in holders)
 
-        message = f"Cancelled task {name}" + ("." if is_id else f" ({trials.label_of(task)}).")
+        message = f"Cancelled task {name}" + ("." if is_id else f" ({task.label}).")
         self._unanswered.append(_Unanswered(event.request, has_left, message, []))
 
     def _labelled(self, text: str) -> tuple[int, int]:
         labels = (
-            (f"{job.id}.{index}", trials.label_of(task))
+            (f"{job.id}.{index}", str(task.label))
             for job in self._jobs
             for index, task in job.tasks.items()
         )

@@ -18,7 +18,7 @@ from .messages import (
 )
 from .priority import WaitingJobs
 from .states import TaskState, transition
-from .tasks import Demand, Job, Task, TaskQueue, Trial
+from .tasks import Demand, Job, Task, TaskQueue
 
 MAX_WAITING_QUEUES = 32
 """How far past a waiting task the scheduler looks, within a job, for one with other needs."""
@@ -61,10 +61,11 @@ class Jobs:
 
     def add(self, job: Job, submitted: Submitted, now: float) -> None:
         demand = Demand(submitted.request)
-        columns = zip(submitted.indices, submitted.payloads, submitted.sizes, strict=True)
-        tasks = {index: Task(index, payload, size, demand) for index, payload, size in columns}
-        for index, label in (submitted.labels or {}).items():
-            tasks[index].trial = Trial(label)
+        columns = submitted.indices, submitted.payloads, submitted.sizes, submitted.labels
+        tasks = {
+            index: Task(index, payload, size, demand, label)
+            for index, payload, size, label in zip(*columns, strict=True)
+        }
         self._count_submitted(job, len(tasks))
         job.tasks.update(tasks)
         if job.overflow or len(job.waiting) >= MAX_WAITING_QUEUES:

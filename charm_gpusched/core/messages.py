@@ -106,14 +106,17 @@ class JobOpened(NamedTuple):
     spec: JobSpec
 
 
+Label = str | float | None
+"""An item that is a number or None stands for itself, and becomes text only if it is shown."""
+
+
 class Submitted(NamedTuple):
     job: int
     request: Request
     indices: Sequence[int]
     payloads: Sequence[object]
     sizes: Sequence[int]
-    labels: Mapping[int, str] | None = None
-    """By index. The payload of a task without one is a pickled number."""
+    labels: Sequence[Label]
 
 
 class Rejected(NamedTuple):

@@ -24,4 +24,5 @@ class Pace:
 
     def rate(self, ended: int, opened: float, now: float) -> float:
         """Tasks a second."""
-        return (ended - self.uncounted) / max(now - (self.since or opened), 1e-9)
+        since = opened if self.since is None else self.since
+        return max(ended - self.uncounted, 0) / max(now - since, 1e-9)

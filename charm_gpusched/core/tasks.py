@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from .ledger import NO_HINTS, RetryHints
-from .messages import JobSpec
+from .messages import JobSpec, Label
 from .pace import Pace
 from .resources import Request
 from .states import TaskState
@@ -22,12 +22,12 @@ class Demand(NamedTuple):
 
 
 @dataclass(slots=True)
-class Trial:
-    label: str
-    attempt: int | None = None
-    """The last that has reported."""
+class Latest:
+    """What an attempt has reported: its last step, and the last value of each metric."""
+
+    attempt: int
     step: float | None = None
-    metrics: dict[str, Any] | None = None
+    metrics: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(eq=False, slots=True)
@@ -36,6 +36,7 @@ class Task:
     payload: object = field(repr=False)
     size: int
     demand: Demand
+    label: Label
     state: TaskState = TaskState.QUEUED
     attempt: int = 0
     failed_on: tuple[tuple[str, ...], ...] = ()
@@ -44,8 +45,7 @@ class Task:
     """The GPU on which it raised, if it now runs elsewhere to show whose fault that was."""
     losses: int = 0
     """How many lost workers it has been on."""
-    trial: Trial | None = None
-    """None until it reports, if its item is a number."""
+    latest: Latest | None = None
 
     @property
     def has_ended(self) -> bool:

@@ -1,6 +1,5 @@
 """Tasks as people know them: by their labels, and by what they have reported."""
 
-import pickle
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -9,11 +8,9 @@ from .errors import ControlError
 from .messages import Finished, Reported
 from .metrics import as_json, describe_metrics, merged
 from .runners import Runner
-from .tasks import Job, Task, Trial
+from .tasks import Job, Latest, Task
 from .text import printable
 
-NUMBERS = frozenset({int, float, bool, type(None)})
-"""An item of these types travels without a label, which is read from its pickle when needed."""
 _ALWAYS_RECORDED = 1000
 _SLOW_SECONDS = 0.1
 _MOST_LISTED = 5
@@ -21,17 +18,14 @@ _MOST_LISTED = 5
 Event = Mapping[str, Any]
 
 
-def label_of(task: Task) -> str:
-    if task.trial:
-        return task.trial.label
-    assert isinstance(task.payload, bytes)
-    return repr(pickle.loads(task.payload))
-
-
 def latest(task: Task) -> dict[str, Any]:
     """Its fields in the status."""
-    trial = task.trial if task.trial and task.trial.attempt == task.attempt else Trial("")
-    return {"label": label_of(task), "step": trial.step, "metrics": trial.metrics or {}}
+    last = _latest_of_attempt(task) or Latest(task.attempt)
+    return {"label": str(task.label), "step": last.step, "metrics": last.metrics}
+
+
+def _latest_of_attempt(task: Task) -> Latest | None:
+    return task.latest if task.latest and task.latest.attempt == task.attempt else None
 
 
 def describe(task: Task) -> str:
@@ -46,20 +40,19 @@ def note_reports(runner: Runner | None, event: Reported) -> Iterator[Event]:
     task, job = runner.tasks.get(event.task), runner.queue.job
     if task is None or (job.id, task.attempt) != (event.job, event.attempt):
         return
-    trial = task.trial = task.trial or Trial(label_of(task))
-    if trial.attempt != task.attempt:
-        trial.attempt, trial.step, trial.metrics = task.attempt, None, {}
+    if (last := _latest_of_attempt(task)) is None:
+        last = task.latest = Latest(task.attempt)
         yield labels_event(job, [task])
     if event.latest.step is not None:
-        trial.step = event.latest.step
-    trial.metrics = merged(trial.metrics or {}, as_json(event.latest.metrics))
+        last.step = event.latest.step
+    last.metrics = merged(last.metrics, as_json(event.latest.metrics))
     where = {"job": job.id, "index": task.index, "attempt": task.attempt, "rank": event.rank}
     for time, step, metrics in event.to_record:
         yield {"event": "report", "time": time, **where, "step": step, "metrics": as_json(metrics)}
 
 
 def labels_event(job: Job, tasks: Sequence[Task]) -> Event:
-    indices, labels = [task.index for task in tasks], list(map(label_of, tasks))
+    indices, labels = [task.index for task in tasks], [str(task.label) for task in tasks]
     return {"event": "labels", "job": job.id, "indices": indices, "labels": labels}
 
 

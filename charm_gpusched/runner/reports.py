@@ -7,7 +7,7 @@ import os
 import queue
 import threading
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from itertools import count
 from typing import Any, NamedTuple, cast
@@ -150,6 +150,8 @@ def _as_scalar(value: Any, name: str) -> Any:
 
 
 def _as_step(value: object) -> float | None:
+    if isinstance(value, Mapping):  # As other trackers take their metrics.
+        raise ConfigError("report() takes metrics as keywords: write report(**metrics).")
     step = _as_scalar(value, "step")
     if step is None or (type(step) in (int, float) and math.isfinite(step)):
         return cast(float | None, step)

@@ -11,9 +11,9 @@ import pytest
 
 from charm_gpusched.store.runs import stored_runs
 from charm_gpusched.store.trials import read_trials
-from support.apps import app, script
+from support.apps import app, script, shown, start_in, started
 from support.cases import PROGRAMS, Checks, names, until
-from support.conditions import require
+from support.conditions import require, wait_until
 from support.machines import Machines
 from support.plain_form import needs_charm4py
 
@@ -79,6 +79,49 @@ def test_an_uncaught_error_shows_its_traceback_once_and_its_log_outlives_the_run
     log = local.cli("logs", "zero", "--follow").output
     assert "about to divide" in log and "return 1 / x" in log
     assert "no record that task 1.1" in local.cli("logs", "1.1", check=False).output
+
+
+@pytest.mark.parametrize("form", ["Charm4py", "plain"])
+def test_a_trial_that_is_run_again_after_a_loss_keeps_its_label_reports_and_log(two_hosts, form):
+    two_hosts.driver.set(1)
+    top = """
+        configure(host_timeout=3)
+        def train(name):
+            here = context()
+            print("on", here.host, flush=True)
+            answer = here.report(step=10 - here.attempt, **{here.host: 1})
+            hold(name)
+            return answer
+    """
+    body = """
+        options = {"label": "trial {}".format, "on_report": lambda r: (r.item, r.attempt)}
+        show(sorted(pool.map(train, "xy", **options), key=lambda answer: answer[1]))
+    """
+    program = start_in(form, two_hosts, body, top)
+    wait_until(lambda: len(started(two_hosts)) == 2, 90)
+    (run,) = stored_runs(two_hosts.state_dir)
+
+    def row(**fields):
+        rows = (row for row in run.status()["running"] if row.items() >= fields.items())
+        return next(rows, None)
+
+    doomed = wait_until(lambda: row(host="hostb", step=10))
+    task, label = doomed["task"], doomed["label"]
+    wait_until(run.log_of(task).end)
+    follower = two_hosts.spawn("charm-gpusched", "logs", task, "--follow")
+    two_hosts.network.crash("hostb")
+    program.wait_for_output("Host hostb is lost")
+    (two_hosts.directory / f"release.{row(host='hosta')['label'][-1]}").touch()
+    again = wait_until(lambda: row(task=task, attempt=1, step=9))
+    assert (again["label"], again["metrics"]) == (label, {"hosta": 1})
+    (two_hosts.directory / "release").touch()
+    assert shown(program.wait(check=True))[0][1] == [label[-1], 1]
+
+    trial = read_trials(run.status(), run.events())[task]
+    assert (trial.label, trial.step, trial.metrics) == (label, 9, {"hosta": 1})
+    assert [(point.attempt, point.step) for point in trial.points] == [(0, 10), (1, 9)]
+    log = follower.wait(check=True).output
+    assert log.startswith("on hostb\n--- attempt 1\non hosta\n--- attempt 0 lost: Host hostb"), log
 
 
 def test_the_other_host_sees_optunas_trials_beside_their_gpus(two_hosts):

@@ -60,7 +60,7 @@ class Simulation:
         """By (job, index): a result, or a Failure."""
         self.starts = []
         """(job, index, attempt, devices), in the order in which tasks began."""
-        self.notices, self.answers = [], []
+        self.notices, self.answers, self.log = [], [], []
         self.specs = {}
         self.open_jobs = set()
         self.out_of_service = set()
@@ -94,9 +94,7 @@ class Simulation:
         for index in range(self._sizes[job], self._sizes[job] + count):
             wanted = request(index) if callable(request) else request or Resources()
             self.requests[job, index] = wanted
-            events.append(
-                m.Submitted(job, wanted, [index], [b"item"], [4], {index: f"item {index}"})
-            )
+            events.append(m.Submitted(job, wanted, [index], [b"item"], [4], [f"item {index}"]))
         self._sizes[job] += count
         self.tell(*events)
 
@@ -138,6 +136,7 @@ class Simulation:
                 self.deliveries = deque(d for d in self.deliveries if d[0].job != outcome.job)
                 ended = {i: outcome.failure for j, i in self.unfinished() if j == outcome.job}
             self._end(outcome.job, ended)
+        self.log += out.log
         self.notices += out.notices
         self.answers += out.answers
 

@@ -113,3 +113,13 @@ def test_join_runs_what_is_left(pool):
     pool.close()
     pool.join()
     assert calls == list(range(30)) and len(list(results)) == 30
+
+
+def test_a_task_reports_and_is_answered(pool):
+    def task(limit):
+        return [context().report(step=step) for step in range(3)]
+
+    assert pool.map(task, [1]) == [[None] * 3]
+    assert pool.map(task, [1], on_report=lambda r: r.step >= r.item) == [[False, True, True]]
+    with pytest.raises(ZeroDivisionError):
+        pool.map(task, [0], on_report=lambda r: 1 / r.item)

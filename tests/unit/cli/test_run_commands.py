@@ -1,4 +1,4 @@
-"""status, drain, resume, cancel and report, on made-up runs."""
+"""status, drain, resume, cancel, logs and report, on made-up runs."""
 
 import argparse
 import json
@@ -10,11 +10,12 @@ from pathlib import Path
 
 import pytest
 
-from charm_gpusched.cli import control, report
+from charm_gpusched.cli import control, logs, report
 from charm_gpusched.cli.report.timeline import Timeline
 from charm_gpusched.core.errors import ConfigError, ControlError
 from charm_gpusched.store import runs
 from charm_gpusched.store.runs import StoredRun
+from charm_gpusched.store.trials import read_trials
 from support.conditions import wait_until
 from support.records import START, MadeUpRun
 
@@ -40,12 +41,14 @@ def command(state, capsys):
     parser = argparse.ArgumentParser()
     subparsers = parser.add_subparsers()
     control.add_commands(subparsers)
+    logs.add_commands(subparsers)
     report.add_commands(subparsers)
 
     def call(*words):
         args = parser.parse_args(words)
         assert args.handler(args) == 0
-        return capsys.readouterr().out
+        out, call.notes = capsys.readouterr()
+        return out
 
     return call
 
@@ -79,6 +82,37 @@ def test_a_task_id_looks_up_its_gpus(run, command):
     assert json.loads(command("status", "1.3", "--json"))["gpus"] == ["a:0", "a:1"]
     with pytest.raises(ControlError, match=r"'1\.4' is not running"):
         command("status", "1.4")
+
+
+def test_status_goes_from_a_gpu_to_its_trial_and_back(run, command):
+    run.running("1.3", ["a:0"], 5, "width=32", step=4, accuracy=0.912345678)
+    run.running("1.4", ["a:1"], 5, "width=320")
+    run.publish(9)
+    assert "1.3 train 5.0s  width=32  step 4, accuracy=0.91235" in command("status")
+    assert command("status", "width=32").splitlines() == [
+        "Task 1.3 (train) is running on a:0: attempt 0, 5.0s so far.",
+        "  width=32",
+        "  step 4, accuracy=0.91235",
+    ]
+    assert command("status", "wid").count("is running on") == 2
+    with pytest.raises(ControlError, match="could be any of"):
+        command("status", "--json", "wid")
+
+
+def test_logs_prints_each_attempt_as_text_and_its_notes_apart(run, command):
+    run.labels({0: "first", 1: "second"})
+    run.printed(0, "\x1b[1mbold\x1b[0m\t\x1b[2J é\nunfinished")
+    run.attempt("a:0", 0, 1, 2, "retried", "out of memory\a")
+    run.printed(0, "again\n", attempt=1)
+    run.ran(["a:0"], {0: (2, 3), 1: (3, 4)})
+    run.die(5)
+    for words in ["1.0"], ["first", "--follow"]:
+        assert command("logs", *words) == "bold\t\\x1b[2J é\nunfinished\nagain\n"
+        assert command.notes.startswith("--- attempt 1\n--- attempt 0 retried: out of memory\\x07")
+    assert command("logs", "second") == "" and "has printed nothing" in command.notes
+    for name, words in ("1.2", "no record that task 1.2"), ("../..", "is no task id"):
+        with pytest.raises(ControlError, match=words):
+            command("logs", name)
 
 
 def test_users_text_stays_text_in_a_terminal(run, command):
@@ -170,15 +204,36 @@ def test_report_takes_the_latest_run_or_a_named_one(state, run, command):
         command("report", "--output", "missing/report.html")
 
 
+def copy_sample(state, name):
+    folder = shutil.copytree(Path(__file__).parents[2] / "data" / name, state / "run-sample")
+    for path in folder, *folder.rglob("*"):
+        path.chmod(0o700 if path.is_dir() else 0o600)
+    return StoredRun(state, "sample")
+
+
 def test_the_sample_of_format_1_stays_readable(state, command):
-    folder = state / "run-sample"
-    shutil.copytree(Path(__file__).parents[2] / "data/run-format-1", folder)
-    for path in folder.iterdir():
-        path.chmod(0o600)
+    stored = copy_sample(state, "run-format-1")
+    assert read_trials(stored.status(), stored.events()) == {}
+    with pytest.raises(ControlError, match="kept no logs"):
+        command("logs", "1.0")
     assert "151 done, 1 failed; retries: 1" in command("status")
     assert "the loss is NaN" in Path(command("report").strip()).read_text()
-    stored = StoredRun(state, "sample")
     timeline = Timeline(stored.status(), stored.events())
     outcomes = Counter(bar.outcome for lane in timeline.lanes.values() for bar in lane.bars)
     assert outcomes == {"done": 151, "failed": 1, "retried": 1, "interrupted": 1}
     assert [gap.state for gap in timeline.lanes["hostb:0"].outages] == ["drained"]
+
+
+def test_the_sample_of_format_2_stays_readable(state, command):
+    stored = copy_sample(state, "run-format-2")
+    assert "5 done, 1 failed" in command("status")
+    assert "the loss is NaN" in Path(command("report").strip()).read_text()
+    trials = read_trials(stored.status(), stored.events())
+    assert [trials[f"1.{n}"].label for n in range(6)] == [f"rate={n + 1}" for n in range(6)]
+    assert [point.metrics for point in trials["1.0"].points] == [
+        {"loss": n} for n in (1, 0.5, 0.25)
+    ]
+    assert (trials["1.5"].step, trials["1.5"].metrics) == (0, {"loss": "nan"})
+    (rerun,) = (task for task, trial in trials.items() if trial.points[-1].attempt)
+    assert command("logs", rerun) == "training on hostb\ntraining on hosta\n"
+    assert "attempt 0 lost: Host hostb is lost" in command.notes

@@ -286,7 +286,7 @@ def test_a_result_that_crosses_its_cancellation_is_dropped():
     [
         ("drain", "0", "could be any of a:0, b:0"),
         ("drain", "c:0\x1b[2J", "'c:0\\x1b[2J' is none of this run's GPUs: a:0, b:0"),
-        ("cancel", "one", "not a task id"),
+        ("cancel", "one", "no task id"),
         ("cancel", "1.7", "neither queued nor running"),
     ],
 )

@@ -81,7 +81,7 @@ class Worker:
     def __init__(self, monkeypatch):
         self.now, self.loop = 0.0, Loop()
         self.events, self.downloads = [], deque()
-        self.report = self.events.append
+        self.report, self.tell_caller = self.events.append, None
         monkeypatch.setattr(time, "monotonic", lambda: self.now)
         monkeypatch.setattr(handle, "RunnerProcess", Process)
         self.handle = handle.RunnerHandle(self, 1, SPEC)

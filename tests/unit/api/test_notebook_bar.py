@@ -1,0 +1,14 @@
+from charm_gpusched.api.notebook import Bar
+
+
+def test_the_time_left_does_not_count_the_first_model_load(monkeypatch):
+    now = 0
+    monkeypatch.setattr("time.monotonic", lambda: now)
+    bar = Bar("train", workers=2)
+    bar.begin_call(24)
+    now = 601
+    bar.count([b"", b""])
+    assert "left" not in bar.show()[0]
+    now = 602
+    bar.count([b"", b""])
+    assert bar.show()[0] == "train: 4/24 done, 10m02s, 10.0s left"
