@@ -108,7 +108,8 @@ class Call:
             if work.options.on_report is not None:
                 client.reports.watch(self.id, self._watcher_of)
             is_quiet, may_go_unseen = work.options.return_exceptions, work.style == "apply"
-            self.results = Results(self.id, spec.function, is_quiet, may_go_unseen)
+            run = None if client.connection.is_in_process else client.welcome.run_id
+            self.results = Results(self.id, spec.function, is_quiet, may_go_unseen, run)
 
     @property
     def unfinished(self) -> int:

@@ -89,9 +89,15 @@ def size_of(result: Any) -> int:
 class Results:
     """Unpacks one job's results, and prints its failures as they happen."""
 
-    def __init__(self, job: int, name: str, is_quiet: bool, may_go_unseen: bool) -> None:
-        """`may_go_unseen`: nobody need ever ask for the results, so every failure is printed."""
+    def __init__(
+        self, job: int, name: str, is_quiet: bool, may_go_unseen: bool, run: str | None
+    ) -> None:
+        """`may_go_unseen`: nobody need ever ask for the results, so every failure is printed.
+
+        `run` is the id of the run's record, if it has one.
+        """
         self.job = job
+        self._run = run
         self._name = name
         self._is_quiet = is_quiet
         self._may_go_unseen = may_go_unseen
@@ -129,7 +135,7 @@ class Results:
                 say(f"{printable(self._name)}: further failures are in `charm-gpusched report`.")
             if self._failures == 1 and failure.traceback:
                 # The traceback itself comes with the exception, which may go uncaught.
-                say(printable(_where_to_look(f"{self.job}.{index}", failure.traceback)))
+                self._say_where_to_look(index, failure.traceback)
         return FailedResult(subject, failure)
 
     def aborted(self, failure: Failure, tasks_out: int) -> FailedResult:
@@ -139,13 +145,17 @@ class Results:
             say(printable(f"{where} ends with {left} out: {failure.message}"))
         return FailedResult(subject, failure)
 
-
-def _where_to_look(task: str, traceback: str) -> str:
-    frames = _FRAME.findall(traceback)
-    # Python lists the innermost frame last, and the dump of a crash or a timeout lists it first.
-    frame = frames and frames[0 if "(most recent call first)" in traceback else -1]
-    where = f"It was at {frame[0]}:{frame[1]}. " if frame else ""
-    return f"{where}`charm-gpusched logs {task}` shows its output and traceback."
+    def _say_where_to_look(self, index: int, traceback: str) -> None:
+        hints = []
+        if frames := _FRAME.findall(traceback):
+            # A traceback lists the innermost frame last, and a crash's or timeout's dump first.
+            file, line = frames[0 if "(most recent call first)" in traceback else -1]
+            hints.append(f"It was at {file}:{line}.")
+        if self._run:
+            command = f"charm-gpusched logs {self.job}.{index} --run {self._run}"
+            hints.append(f"`{command}` shows its output and traceback.")
+        if hints:
+            say(printable(" ".join(hints)))
 
 
 def _whereabouts(subject: str, failure: Failure) -> str:

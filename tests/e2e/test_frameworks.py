@@ -116,3 +116,22 @@ def test_torch_results_on_the_cpu_arrive_as_they_are(local):
     assert shown(local.run(app(body, top), 2, timeout=120)) == [
         ["torch.bfloat16", [[1, 0], [0, 1]], 3]
     ]
+
+
+def test_metrics_of_torch_and_jax_reach_the_caller_as_numbers(local):
+    require(find_spec("torch") and find_spec("jax"), "this test needs torch and jax")
+    local.driver.set(1)
+    top = """
+        def train(_):
+            import jax.numpy as jnp
+            import torch
+
+            loss = torch.ones(2, dtype=torch.bfloat16, requires_grad=True).mean() / 4
+            return context().report(torch.tensor(3), a=loss, b=jnp.bfloat16(0.5), c=jnp.int32(2))
+    """
+    body = """
+        show(pool.map(train, [0], on_report=lambda report: repr([report.step, report.metrics])))
+        show("jax" in sys.modules or "torch" in sys.modules)
+    """
+    program = local.run(app(body, top), 2, timeout=120)
+    assert shown(program) == [["[3, {'a': 0.25, 'b': 0.5, 'c': 2}]"], False]

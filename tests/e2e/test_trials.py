@@ -74,10 +74,11 @@ def test_an_uncaught_error_shows_its_traceback_once_and_its_log_outlives_the_run
         output = local.run(app(call, FAILS), 2, check=False).output
     assert output.count("return 1 / x") == 1, output
     assert re.search(r"task 1.0 \(divide, item 0: by zero\) on GPU \S+ failed: ZeroDiv", output)
-    assert re.search(r"It was at \S+\.py:\d+\. `charm-gpusched logs 1.0`", output)
+    hint = re.search(r"It was at \S+\.py:\d+\. `charm-gpusched (logs 1.0 --run \S+)`", output)
 
-    log = local.cli("logs", "zero", "--follow").output
-    assert "about to divide" in log and "return 1 / x" in log
+    for words in hint[1].split(), ["logs", "zero", "--follow"]:
+        log = local.cli(*words).output
+        assert "about to divide" in log and "return 1 / x" in log
     assert "no record that task 1.1" in local.cli("logs", "1.1", check=False).output
 
 

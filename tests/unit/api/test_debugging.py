@@ -115,7 +115,7 @@ def test_join_runs_what_is_left(pool):
     assert calls == list(range(30)) and len(list(results)) == 30
 
 
-def test_a_task_reports_and_is_answered(pool):
+def test_a_task_reports_and_is_answered(pool, capfd):
     def task(limit):
         return [context().report(step=step) for step in range(3)]
 
@@ -123,3 +123,4 @@ def test_a_task_reports_and_is_answered(pool):
     assert pool.map(task, [1], on_report=lambda r: r.step >= r.item) == [[False, True, True]]
     with pytest.raises(ZeroDivisionError):
         pool.map(task, [0], on_report=lambda r: 1 / r.item)
+    assert "charm-gpusched logs" not in capfd.readouterr().err  # There is no record.

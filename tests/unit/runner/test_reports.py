@@ -1,7 +1,5 @@
 """What `report` takes, and how a worker passes reports and output on."""
 
-import importlib
-
 import numpy as np
 import pytest
 
@@ -11,7 +9,6 @@ from charm_gpusched.core.messages import Point
 from charm_gpusched.runner.context import Context
 from charm_gpusched.runner.relay import BATCH_SECONDS, KEPT_ONE_BY_ONE, Relay
 from charm_gpusched.runner.reports import Progress, Reporter
-from support.conditions import require
 
 
 def reported(step=None, **metrics):
@@ -20,17 +17,9 @@ def reported(step=None, **metrics):
     return sent[0].point
 
 
-@pytest.mark.parametrize(
-    ("module", "maker"), [("numpy", "array"), ("torch", "tensor"), ("jax.numpy", "array")]
-)
-def test_a_frameworks_scalars_become_pythons(module, maker):
-    require(importlib.util.find_spec(module.split(".")[0]), f"needs {module}")
-    make = getattr(importlib.import_module(module), maker)
-    point = reported(make(3), loss=make([0.5, 1.5]).mean(), one=make([2]), best=make(1) > 0)
-    values = [point.step, *point.metrics.values()]
-    assert values == [3, 1, 2, True] and list(map(type, values)) == [int, float, int, bool]
-    with pytest.raises(ConfigError, match=r"loss is a \w+ of shape \(2,\).*Report its mean"):
-        reported(loss=make([1, 2]))
+def test_numpys_scalars_become_pythons():
+    point = reported(np.int8(3), loss=np.float16(0.5), one=np.array([2]), best=np.True_)
+    assert repr([point.step, *point.metrics.values()]) == "[3, 0.5, 2, True]"
 
 
 def test_texts_and_none_are_metrics_too():
@@ -44,6 +33,7 @@ def test_texts_and_none_are_metrics_too():
         ({"step": "one"}, "give a number"),
         ({"step": float("nan")}, "give a number"),
         ({"step": {"loss": 1}}, r"report\(\*\*metrics\)"),
+        ({"loss": np.ones(2)}, r"loss is a ndarray of shape \(2,\).*Report its mean"),
         ({"losses": [1]}, "losses is a list"),
         ({"x" * 201: 1}, "too long"),
         ({f"m{n}": n for n in range(101)}, "takes 100 metrics"),

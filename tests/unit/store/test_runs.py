@@ -137,6 +137,16 @@ def test_an_endless_log_folds_tasks_and_then_stops(record, run, monkeypatch):
     assert (run.folder / "events.jsonl").stat().st_size < 1100
 
 
+def test_reports_have_a_cap_of_their_own_and_crowd_out_no_attempt(record, run, monkeypatch):
+    monkeypatch.setattr(events, "MAX_TRIAL_BYTES", 100)
+    for step in range(100):
+        record.log({"event": "report", "step": step})
+    record.log(ran(0, 1))
+    record.close()
+    kinds = [event["event"] for event in run.events()]
+    assert kinds == [*["report"] * 3, "reports_full", "ran"]
+
+
 def test_a_huge_traceback_keeps_both_ends(record, run):
     record.log({"event": "attempt", "traceback": f"first{'-' * 10**6}last"})
     record.close()
