@@ -13,6 +13,7 @@ from . import _startup
 if TYPE_CHECKING:
     from .api.futures import Future, TaskFuture, as_completed
     from .api.pool import pool
+    from .api.reading import read_checkpoint
     from .api.registration import register_joblib
     from .chares.startup import ConstantWorkersPerHostPoolScheduler
     from .core.errors import (
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
     from .core.resources import PlacementGroup, Resources, requires
     from .plain.pool import Pool
     from .runner.context import Context, context
+    from .runner.reports import Report
     from .store.control import connect
     from .store.settings import configure
 
@@ -42,6 +44,7 @@ __all__ = [
     "GpuSchedError",
     "PlacementGroup",
     "Pool",
+    "Report",
     "Resources",
     "SerializationError",
     "TaskCancelledError",
@@ -54,6 +57,7 @@ __all__ = [
     "connect",
     "context",
     "pool",
+    "read_checkpoint",
     "register_joblib",
     "requires",
 ]
@@ -61,12 +65,14 @@ __all__ = [
 _HOMES = {
     ".api.futures": ("Future", "TaskFuture", "as_completed"),
     ".api.pool": ("pool",),
+    ".api.reading": ("read_checkpoint",),
     ".api.registration": ("register_joblib",),
     ".chares.startup": ("ConstantWorkersPerHostPoolScheduler",),
     ".core.errors": tuple(name for name in __all__ if name.endswith("Error")),
     ".core.resources": ("PlacementGroup", "Resources", "requires"),
     ".plain.pool": ("Pool",),
     ".runner.context": ("Context", "context"),
+    ".runner.reports": ("Report",),
     ".store.control": ("connect",),
     ".store.settings": ("configure",),
 }

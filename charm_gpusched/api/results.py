@@ -4,6 +4,7 @@ Unpickling runs the user's code, so a result stays packed until a caller's own t
 """
 
 import contextlib
+import re
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from ..runner import failures
 from ..runner.serialize import unpack
 
 _FAILURES_SHOWN = 20
+_FRAME = re.compile(r'^  File "(.*)", line (\d+)', re.MULTILINE)
 _OWN_ERRORS = {
     Cause.CRASH: errors.TaskCrashedError,
     Cause.TIMEOUT: errors.TaskTimeoutError,
@@ -65,6 +67,7 @@ class FailedResult:
         if error is None:
             kind = _OWN_ERRORS.get(failure.cause, errors.GpuSchedError)
             error = kind(f"{where}: {failure.message}")
+            vars(error)["reason"] = failure.message
         elif sys.version_info >= (3, 11) and failure.place:
             vars(error).setdefault("__notes__", []).append(f"Raised by {where}.")
         if failure.traceback:
@@ -87,9 +90,15 @@ def size_of(result: Any) -> int:
 class Results:
     """Unpacks one job's results, and prints its failures as they happen."""
 
-    def __init__(self, job: int, name: str, is_quiet: bool, may_go_unseen: bool) -> None:
-        """`may_go_unseen`: nobody need ever ask for the results, so every failure is printed."""
+    def __init__(
+        self, job: int, name: str, is_quiet: bool, may_go_unseen: bool, run: str | None
+    ) -> None:
+        """`may_go_unseen`: nobody need ever ask for the results, so every failure is printed.
+
+        `run` is the id of the run's record, if it has one.
+        """
         self.job = job
+        self._run = run
         self._name = name
         self._is_quiet = is_quiet
         self._may_go_unseen = may_go_unseen
@@ -117,7 +126,8 @@ class Results:
         return list(map(self.unpack, indices, results))
 
     def failed(self, index: int, failure: Failure) -> FailedResult:
-        subject = f"task {self.job}.{index} ({self._name}, item {index})"
+        trial = failure.trial and f": {failure.trial}"
+        subject = f"task {self.job}.{index} ({self._name}, item {index}{trial})"
         if not self._is_quiet and failure.cause is not Cause.CANCELLED:
             self._failures += 1
             if self._failures <= _FAILURES_SHOWN or self._may_go_unseen:
@@ -125,8 +135,8 @@ class Results:
             elif self._failures == _FAILURES_SHOWN + 1:
                 say(f"{printable(self._name)}: further failures are in `charm-gpusched report`.")
             if self._failures == 1 and failure.traceback:
-                lines = map(printable, failure.traceback.splitlines())
-                say("\n  ".join(["Where it failed:", *lines]))
+                # The traceback itself comes with the exception, which may go uncaught.
+                self._say_where_to_look(index, failure.traceback)
         return FailedResult(subject, failure)
 
     def aborted(self, failure: Failure, tasks_out: int) -> FailedResult:
@@ -136,6 +146,18 @@ class Results:
             where, left = _whereabouts(subject, failure), counted(tasks_out, "task")
             say(printable(f"{where} ends with {left} out: {failure.message}"))
         return FailedResult(subject, failure)
+
+    def _say_where_to_look(self, index: int, traceback: str) -> None:
+        hints = []
+        if frames := _FRAME.findall(traceback):
+            # A traceback lists the innermost frame last, and a crash's or timeout's dump first.
+            file, line = frames[0 if "(most recent call first)" in traceback else -1]
+            hints.append(f"It was at {file}:{line}.")
+        if self._run:
+            command = f"charm-gpusched logs {self.job}.{index} --run {self._run}"
+            hints.append(f"`{command}` shows its output and traceback.")
+        if hints:
+            say(printable(" ".join(hints)))
 
 
 def _whereabouts(subject: str, failure: Failure) -> str:

@@ -12,6 +12,7 @@ from ..core.engine import Engine
 from ..core.progress import ProgressLines, summary_lines
 from ..core.settings import Settings
 from ..runner.loop import Loop
+from ..runner.relay import Logged
 from ..runner.serialize import blobs_in
 from .messages import JOBS_PER_PE
 from .recorder import Recorder
@@ -52,6 +53,7 @@ class Scheduler:
         self._recorder.publish(self._status())
         router.on(dict.fromkeys(engine.event_types, self.on_event))
         router.on({m.JobOpened: self._on_job_opened, AskStatus: self._on_ask_status})
+        router.on({Logged: lambda logged: self._recorder.logs.add(logged.texts)})
         loop.every(_TICK_SECONDS, self._on_tick)
 
     @property

@@ -2,13 +2,14 @@
 
 import argparse
 import functools
+import io
 import os
 import signal
 import sys
 from collections.abc import Sequence
 
 from ..core.errors import GpuSchedError
-from . import control, doctor, jobscript, report, run
+from . import control, doctor, execute, jobscript, logs, report, run
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -20,9 +21,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     subparsers = parser.add_subparsers(
         title="commands", metavar="COMMAND", required=True, parser_class=exact
     )  # type: ignore[call-overload]
-    for module in run, doctor, jobscript, control, report:
+    for module in run, execute, doctor, jobscript, control, logs, report:
         module.add_commands(subparsers)
     args = parser.parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Labels and logs may not fit the locale.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         code: int = args.handler(args)
         sys.stdout.flush()

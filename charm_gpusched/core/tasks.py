@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections import Counter, OrderedDict
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .ledger import NO_HINTS, RetryHints
-from .messages import JobSpec
+from .messages import JobSpec, Label
+from .pace import Pace
 from .resources import Request
 from .states import TaskState
 
@@ -20,12 +21,22 @@ class Demand(NamedTuple):
     hints: RetryHints = NO_HINTS
 
 
+@dataclass(slots=True)
+class Latest:
+    """What an attempt has reported: its last step, and the last value of each metric."""
+
+    attempt: int
+    step: float | None = None
+    metrics: dict[str, Any] = field(default_factory=dict)
+
+
 @dataclass(eq=False, slots=True)
 class Task:
     index: int
     payload: object = field(repr=False)
     size: int
     demand: Demand
+    label: Label
     state: TaskState = TaskState.QUEUED
     attempt: int = 0
     failed_on: tuple[tuple[str, ...], ...] = ()
@@ -34,6 +45,7 @@ class Task:
     """The GPU on which it raised, if it now runs elsewhere to show whose fault that was."""
     losses: int = 0
     """How many lost workers it has been on."""
+    latest: Latest | None = None
 
     @property
     def has_ended(self) -> bool:
@@ -77,6 +89,7 @@ class Job:
     active: int = 0
     """Tasks that run at once: runners at work for it, a group counting as one."""
     task_seconds: float | None = None
+    pace: Pace = field(default_factory=Pace)
     read_ahead: int = 0
     """What its caller was last told."""
     submitted: int = 0
@@ -102,6 +115,11 @@ class Job:
     def left(self) -> int:
         """Tasks that have not ended, with those that its caller has yet to submit."""
         return max(self.spec.total or 0, self.submitted) - self.done - self.failed - self.cancelled
+
+    @property
+    def tasks_run(self) -> int:
+        """Those that have ended by running."""
+        return self.done + self.failed - self.restored
 
     @property
     def avoided_gpus(self) -> frozenset[str]:
