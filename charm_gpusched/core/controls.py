@@ -57,7 +57,7 @@ class Controls:
                 self._unanswered.append(control)
 
     def _drain(self, event: Control) -> None:
-        gpus = self._named_gpus(event.target)
+        gpus = self._unless_lost(self._named_gpus(event.target), "be drained")
         names = [gpu.device.id for gpu in gpus]
         for gpu in gpus:
             self._health.drain(gpu)
@@ -75,10 +75,9 @@ class Controls:
         self._unanswered.append(_Unanswered(event.request, lambda: not on_gpu(), message, gpus))
 
     def _resume(self, event: Control) -> None:
-        named = self._named_gpus(event.target)
-        gpus = [gpu for gpu in named if not gpu.is_lost] or named
+        gpus = self._unless_lost(self._named_gpus(event.target), "resume")
         for gpu in gpus:
-            if fault := gpu.fault if gpu.is_lost else gpu.latest.fault:
+            if fault := gpu.latest.fault:
                 raise ControlError(f"{gpu.device.id} cannot resume. {fault}.")
         for gpu in gpus:
             self._health.resume(gpu)
@@ -125,6 +124,11 @@ class Controls:
             choices = ", ".join(gpu.device.id for gpu in gpus)
             raise ControlError(f"'{printable(name)}' could be any of {choices}: name one of them.")
         return gpus
+
+    def _unless_lost(self, gpus: list[GpuHealth], verb: str) -> list[GpuHealth]:
+        if left := [gpu for gpu in gpus if not gpu.is_lost]:
+            return left
+        raise ControlError(f"{gpus[0].device.id} cannot {verb}. {gpus[0].fault}.")
 
     def _say_pending(self, event: Control, runner: Runner, index: int) -> None:
         why = "" if runner.isolated else ": it runs with isolate=False, so it cannot be stopped"

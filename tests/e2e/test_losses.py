@@ -56,8 +56,9 @@ def test_a_crashed_host_costs_only_its_own_tasks(two_hosts, form):
         show([results, pool.size, pool.status()["tasks"]["retries"]])
         with raises(UnschedulableError, "Host hostb is lost"):
             pool.apply(abs, [1], resources=Resources(device="hostb:0"))
-        with raises(ControlError, "is lost"):
-            pool.resume("hostb:0")
+        for control in pool.drain, pool.resume:
+            with raises(ControlError, "is lost"):
+                control("hostb:0")
         sys.exit(7)
     """
     program = launch(two_hosts, form, body)
