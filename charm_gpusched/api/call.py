@@ -2,9 +2,11 @@
 
 import contextlib
 import math
+import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from itertools import groupby
 from types import FunctionType
 from typing import Any, NamedTuple, Protocol, cast
@@ -21,12 +23,16 @@ from ..runner.serialize import Packed, Parcel, Payload, Trace, blobs_in, pack, p
 from ..store.checkpoint import Checkpoint
 from .carrying import Carried
 from .client import Outcome
+from .labels import NUMBERS, label_for, users_item
+from .on_report import Watcher
+from .options import Options
 from .results import Arrived, FailedResult, Results, Unpacked, size_of
 from .work import Work
 
 _SLICE_SECONDS = 0.005
 _MOST_BYTES_OUT = 256 << 20
 _NEGLIGIBLE_BYTES = 1024
+_SHORT_NUMBER_BYTES = 64
 _MOST_KINDS_OF_ITEMS = 100
 
 
@@ -48,10 +54,12 @@ class _Held(NamedTuple):
     size: int
     handles: object = None
     key: str | None = None
+    watcher: Watcher | None = None
 
 
 _Item = bytes | _Held | Unpacked | Exception
 """Ready to be sent, answered by the checkpoint, or unable to travel."""
+_Unsent = tuple[_Item, Request, m.Label]
 
 
 class Call:
@@ -75,10 +83,13 @@ class Call:
         self.is_over = False
         """Whether the consumer has had every result."""
         self.abortion: FailedResult | None = None
+        self.options = work.options
+        """Of the items that are packed next, whose `label` and `on_report` may be their own."""
+        self._style = work.style
         self._work = work  # Keeps its handles from pool.put alive.
         self._consumer = consumer
         self._checkpoint = work.open_checkpoint(occurrences)
-        self._unsent: deque[tuple[_Item, Request]] = deque()
+        self._unsent: deque[_Unsent] = deque()
         self._is_closing = False
         self._out: dict[int, _Held | None] = {}
         self._bytes_out = 0
@@ -95,8 +106,11 @@ class Call:
         self._program = cast(Program, spec.program)
         with client.lock:
             self.id = client.open_job(spec, self._receive)
+            if work.options.on_report is not None:
+                client.reports.watch(self.id, self._watcher_of)
             is_quiet, may_go_unseen = work.options.return_exceptions, work.style == "apply"
-            self.results = Results(self.id, spec.function, is_quiet, may_go_unseen)
+            run = None if client.connection.is_in_process else client.welcome.run_id
+            self.results = Results(self.id, spec.function, is_quiet, may_go_unseen, run)
 
     @property
     def unfinished(self) -> int:
@@ -136,14 +150,14 @@ class Call:
         room = _MOST_BYTES_OUT - self._bytes_out if lazily else math.inf
         if self._is_apply:  # Each of its items is a submission of its own.
             self._carried_by_code.clear()
-        items: list[tuple[_Item, Request]] = []
+        items: list[_Unsent] = []
         size = 0
         try:
             for value, request in source:
                 if self.is_closed:  # Aborted while the source was waiting.
                     break
                 item = self._prepare(value, self.packed + len(items), function)
-                items.append((item, request))
+                items.append((item, request, self._label(value, item)))
                 if type(item) is not bytes:
                     size += getattr(item, "size", 0)
                 if len(items) >= most or time.monotonic() > deadline or size >= room:
@@ -195,7 +209,8 @@ class Call:
             what = f"item {index} ({type(value).__name__})"
             return SerializationError(f"{what} cannot be pickled: {cause}")
         is_small = type(packed) is bytes and len(packed) <= _NEGLIGIBLE_BYTES
-        if is_small and self._checkpoint is None and not (function or carried):
+        on_report = self.options.on_report
+        if is_small and on_report is None and not (self._checkpoint or function or carried):
             return cast(bytes, packed)
         key = directory = None
         if checkpoint := self._checkpoint:
@@ -212,7 +227,24 @@ class Call:
             assert isinstance(own.body, bytes)
             payload = item._replace(function=own.body, shared=item.shared + own.shared)
             size, handles = size + len(own.body), handles + getattr(function, "shared", [])
-        return _Held(payload, size, handles, key)
+        watcher = None if on_report is None else Watcher(on_report, users_item(value, self._style))
+        return _Held(payload, size, handles, key, watcher)
+
+    def _label(self, value: Any, item: _Item) -> m.Label:
+        option = self.options.label
+        if type(item) is bytes:
+            size = len(item)
+            if size <= _SHORT_NUMBER_BYTES and option is None and type(value) in NUMBERS:
+                return value  # type: ignore[no-any-return]
+        elif isinstance(item, Unpacked):
+            return None  # It will not run.
+        else:
+            size = getattr(item, "size", sys.maxsize)
+        return label_for(value, self._style, size, option, self._client.say_once)
+
+    def _watcher_of(self, index: int) -> Watcher | None:
+        held = self._out.get(index)
+        return held and held.watcher
 
     def _carried_for_item(self) -> Carried | None:
         """The globals that its functions and classes name, beyond those that the job has."""
@@ -236,22 +268,22 @@ class Call:
 
     def _drop_unsent(self) -> None:
         """After an abort they are left out, like the items that were never read."""
-        self._client.free([item.payload for item, _ in self._unsent if isinstance(item, _Held)])
+        self._client.free([item.payload for item, *_ in self._unsent if isinstance(item, _Held)])
         self._unsent.clear()
 
-    def _send(self, items: list[tuple[_Item, Request]]) -> None:
+    def _send(self, items: list[_Unsent]) -> None:
         send = self._client.connection.send
-        for (kind, request), group in groupby(items, lambda pair: (type(pair[0]), pair[1])):
-            alike: list[Any] = [item for item, _ in group]
+        for (kind, request), group in groupby(items, lambda each: (type(each[0]), each[1])):
+            alike, _, labels = map(list, zip(*group, strict=True))
             indices = range(self.submitted, self.submitted + len(alike))
             self.submitted = indices.stop
             if kind is bytes:
                 self._out.update(dict.fromkeys(indices))
-                send(m.Submitted(self.id, request, indices, alike, list(map(len, alike))))
+                send(m.Submitted(self.id, request, indices, alike, list(map(len, alike)), labels))
             elif kind is _Held:
                 self._out.update(zip(indices, alike, strict=True))
                 payloads, sizes = [held.payload for held in alike], [held.size for held in alike]
-                send(m.Submitted(self.id, request, indices, payloads, sizes))
+                send(m.Submitted(self.id, request, indices, payloads, sizes, labels))
             elif kind is Unpacked:
                 send(m.Restored(self.id, len(indices)))
                 self._bytes_out -= size_of(alike)
@@ -259,8 +291,9 @@ class Call:
                 self._consumer.on_results(indices, alike, None)
             else:
                 self._out.update(dict.fromkeys(indices))
-                for index, error in zip(indices, alike, strict=True):
-                    send(m.Rejected(self.id, index, failures.from_exception(error)))
+                for index, error, label in zip(indices, alike, labels, strict=True):
+                    failure = replace(failures.from_exception(error), trial=label)
+                    send(m.Rejected(self.id, index, failure))
 
     # Results, on their way back.
 
@@ -364,7 +397,7 @@ class Call:
         change, consumer = self._is_busy - was_busy, self._consumer
         if self.is_over:
             del self._work, self._consumer  # They hold results, and handles from pool.put.
-            self._carried, self._carried_by_code = Carried(), {}
+            self._carried, self._carried_by_code, self.options = Carried(), {}, Options()
         consumer.on_progress()
         if change:
             self._client.count_busy(change)

@@ -1,9 +1,9 @@
 """Drain, resume and cancel. Each is answered when it has been done, not when it is accepted."""
 
-import re
 from collections.abc import Callable
 from typing import NamedTuple
 
+from . import trials
 from .cluster import names_device, names_host
 from .errors import ControlError
 from .health import GpuHealth, Health
@@ -57,7 +57,7 @@ class Controls:
                 self._unanswered.append(control)
 
     def _drain(self, event: Control) -> None:
-        gpus = self._named_gpus(event.target)
+        gpus = self._unless_lost(self._named_gpus(event.target), "be drained")
         names = [gpu.device.id for gpu in gpus]
         for gpu in gpus:
             self._health.drain(gpu)
@@ -75,10 +75,9 @@ class Controls:
         self._unanswered.append(_Unanswered(event.request, lambda: not on_gpu(), message, gpus))
 
     def _resume(self, event: Control) -> None:
-        named = self._named_gpus(event.target)
-        gpus = [gpu for gpu in named if not gpu.is_lost] or named
+        gpus = self._unless_lost(self._named_gpus(event.target), "resume")
         for gpu in gpus:
-            if fault := gpu.fault if gpu.is_lost else gpu.latest.fault:
+            if fault := gpu.latest.fault:
                 raise ControlError(f"{gpu.device.id} cannot resume. {fault}.")
         for gpu in gpus:
             self._health.resume(gpu)
@@ -87,13 +86,12 @@ class Controls:
         self._answer(event.request, message)
 
     def _cancel(self, event: Control, now: float) -> None:
-        match = re.fullmatch(r"(\d{1,30})\.(\d{1,30})", event.target.strip())
-        if not match:
-            raise ControlError(f"'{printable(event.target)}' is not a task id, such as 1.3.")
-        job = self._jobs.get(int(match[1]))
-        task = job.tasks.get(int(match[2])) if job else None
+        is_id = trials.parse_id(event.target)
+        numbers = is_id or self._labelled(event.target)
+        name, job = "{}.{}".format(*numbers), self._jobs.get(numbers[0])
+        task = job.tasks.get(numbers[1]) if job else None
         if job is None or task is None:
-            raise ControlError(f"Task {match[0]} is neither queued nor running.")
+            raise ControlError(f"Task {name} is neither queued nor running.")
         holders = self._outcomes.cancel(job, task, now)
         if holders and not holders[0].isolated and holders[0].has_begun:
             self._say_pending(event, holders[0], task.index)
@@ -101,8 +99,18 @@ class Controls:
         def has_left() -> bool:
             return not any(runner.tasks.get(task.index) is task for runner in holders)
 
-        message = f"Cancelled task {match[0]}."
+        message = f"Cancelled task {name}" + ("." if is_id else f" ({task.label}).")
         self._unanswered.append(_Unanswered(event.request, has_left, message, []))
+
+    def _labelled(self, text: str) -> tuple[int, int]:
+        labels = (
+            (f"{job.id}.{index}", str(task.label))
+            for job in self._jobs
+            for index, task in job.tasks.items()
+        )
+        name = trials.only_match(text, trials.matching(text, labels), "queued or running task")
+        job, index = map(int, name.split("."))
+        return job, index
 
     def _named_gpus(self, name: str) -> list[GpuHealth]:
         everything = self._health.gpus
@@ -116,6 +124,11 @@ class Controls:
             choices = ", ".join(gpu.device.id for gpu in gpus)
             raise ControlError(f"'{printable(name)}' could be any of {choices}: name one of them.")
         return gpus
+
+    def _unless_lost(self, gpus: list[GpuHealth], verb: str) -> list[GpuHealth]:
+        if left := [gpu for gpu in gpus if not gpu.is_lost]:
+            return left
+        raise ControlError(f"{gpus[0].device.id} cannot {verb}. {gpus[0].fault}.")
 
     def _say_pending(self, event: Control, runner: Runner, index: int) -> None:
         why = "" if runner.isolated else ": it runs with isolate=False, so it cannot be stopped"

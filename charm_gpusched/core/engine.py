@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from . import messages as m
+from . import trials
 from .cluster import Cluster
 from .controls import Controls
 from .dispatch import Dispatcher
@@ -53,10 +54,12 @@ class Engine:
             m.Throttled: for_job(self._guards.on_throttled),
             m.Received: for_job(lambda job, e, _: jobs.note_received(job, e.indices)),
             m.NotReceived: for_job(losses.on_not_received),
-            m.MessagesHandled: lambda e, _: runners.let_send_more(e.runner),
+            m.MessagesHandled: lambda e, _: runners.pass_on(m.SendMore(e.runner)),
+            m.ReportAnswered: lambda e, _: runners.pass_on(m.Reply(*e)),
             m.Control: self._controls.on_control,
             m.Finished: outcomes.on_finished,
             m.Failed: outcomes.on_failed,
+            m.Reported: lambda e, _: out.log.extend(trials.note_reports(runners.get(e.runner), e)),
             m.Returned: outcomes.on_returned,
             m.Exited: outcomes.on_exited,
             m.NoRoom: self._guards.on_no_room,

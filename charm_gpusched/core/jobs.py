@@ -62,8 +62,11 @@ class Jobs:
 
     def add(self, job: Job, submitted: Submitted, now: float) -> None:
         demand = Demand(submitted.request)
-        columns = zip(submitted.indices, submitted.payloads, submitted.sizes, strict=True)
-        tasks = {index: Task(index, payload, size, demand) for index, payload, size in columns}
+        columns = submitted.indices, submitted.payloads, submitted.sizes, submitted.labels
+        tasks = {
+            index: Task(index, payload, size, demand, label)
+            for index, payload, size, label in zip(*columns, strict=True)
+        }
         self._count_submitted(job, len(tasks))
         job.tasks.update(tasks)
         if job.overflow or len(job.waiting) >= MAX_WAITING_QUEUES:

@@ -69,4 +69,6 @@ def shortened(text: str, most: int = 80) -> str:
 
 def printable(text: str) -> str:
     """One line of text with its control characters spelt out, so a terminal only shows it."""
+    if text.isprintable():
+        return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

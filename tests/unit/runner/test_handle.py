@@ -84,9 +84,9 @@ class Worker:
     def __init__(self, monkeypatch):
         self.now, self.cpu_time, self.loop = 0.0, 0.0, Loop()
         self.events, self.downloads = [], deque()
-        self.report = self.events.append
         self.reasons_to_give_up = []
         self.give_up = self.reasons_to_give_up.append
+        self.report, self.tell_caller = self.events.append, None
         monkeypatch.setattr(time, "monotonic", lambda: self.now)
         monkeypatch.setattr(handle, "RunnerProcess", Process)
         monkeypatch.setattr(time, "process_time", lambda: self.cpu_time)

@@ -70,7 +70,7 @@ def test_an_unusable_state_dir_raises_oserror(state):
 
 
 def test_a_newer_format_is_refused(record, run):
-    record.publish({"format": 2})
+    record.publish({"format": 3})
     with pytest.raises(ControlError, match="newer charm_gpusched"):
         run.status()
 
@@ -135,6 +135,16 @@ def test_an_endless_log_folds_tasks_and_then_stops(record, run, monkeypatch):
     assert kinds == ["ran", "ran", *["span"] * (len(kinds) - 4), "full", "end"]
     assert (logged[2]["count"], logged[2]["start"], logged[2]["end"]) == (2, 1e9 + 4, 1e9 + 5.25)
     assert (run.folder / "events.jsonl").stat().st_size < 1100
+
+
+def test_reports_have_a_cap_of_their_own_and_crowd_out_no_attempt(record, run, monkeypatch):
+    monkeypatch.setattr(events, "MAX_TRIAL_BYTES", 100)
+    for step in range(100):
+        record.log({"event": "report", "step": step})
+    record.log(ran(0, 1))
+    record.close()
+    kinds = [event["event"] for event in run.events()]
+    assert kinds == [*["report"] * 3, "reports_full", "ran"]
 
 
 def test_a_huge_traceback_keeps_both_ends(record, run):

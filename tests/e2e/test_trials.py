@@ -1,0 +1,154 @@
+"""Reports, labels and logs in real runs."""
+
+import contextlib
+import os
+import re
+import signal
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+from charm_gpusched.store.runs import stored_runs
+from charm_gpusched.store.trials import read_trials
+from support.apps import app, script, shown, start_in, started
+from support.cases import PROGRAMS, Checks, names, until
+from support.conditions import require, wait_until
+from support.machines import Machines
+from support.plain_form import needs_charm4py
+
+CHECKS = names("trials.py")
+IN_THE_PE = [name for name in CHECKS if needs_charm4py((PROGRAMS / "trials.py").read_text(), name)]
+
+
+def run_checks(root, libraries, pes, **options):
+    with contextlib.closing(Machines(root, libraries)) as local:
+        local.driver.set(2)
+        return Checks(local, "trials.py", pes, **options)
+
+
+@pytest.fixture(scope="module")
+def charm4py_form(tmp_path_factory, driver_libraries):
+    return run_checks(tmp_path_factory.mktemp("trials"), driver_libraries, 3)
+
+
+@pytest.fixture(scope="module")
+def plain_form(tmp_path_factory, driver_libraries):
+    skipped = {"SKIPPED_CHECKS": " ".join(IN_THE_PE)}
+    return run_checks(tmp_path_factory.mktemp("trials"), driver_libraries, None, env=skipped)
+
+
+@pytest.mark.parametrize("name", CHECKS)
+def test_charm4py_form(charm4py_form, name):
+    charm4py_form.verify(name)
+
+
+@pytest.mark.parametrize("name", [name for name in CHECKS if name not in IN_THE_PE])
+def test_plain_form(plain_form, name):
+    plain_form.verify(name)
+
+
+@pytest.mark.parametrize("form", ["charm4py_form", "plain_form"])
+def test_concurrent_bars_keep_their_marks(form, request):
+    lines = request.getfixturevalue(form).output.split("\n")
+    bars = [line for line in lines if "%|" in line]
+    for line in bars:
+        assert re.fullmatch(r"\[\d+\.(0 \S+\] \w+ A|1 \S+\] \w+ B): [^\r\x1b\[]+\[[^\[]*", line)
+    assert sum("2/2" in line for line in bars) >= 2 and len(bars) < 50
+
+
+FAILS = """
+    def divide(x):
+        print("about to divide")
+        return 1 / x
+"""
+
+
+@pytest.mark.parametrize("is_plain", [False, True])
+def test_an_uncaught_error_shows_its_traceback_once_and_its_log_outlives_the_run(local, is_plain):
+    local.driver.set(1)
+    call = "pool.map(divide, [0], label='by zero')"
+    if is_plain:
+        output = local.start_plain(script(call, FAILS)).wait().output
+    else:
+        output = local.run(app(call, FAILS), 2, check=False).output
+    assert output.count("return 1 / x") == 1, output
+    assert re.search(r"task 1.0 \(divide, item 0: by zero\) on GPU \S+ failed: ZeroDiv", output)
+    hint = re.search(r"It was at \S+\.py:\d+\. `charm-gpusched (logs 1.0 --run \S+)`", output)
+
+    for words in hint[1].split(), ["logs", "zero", "--follow"]:
+        log = local.cli(*words).output
+        assert "about to divide" in log and "return 1 / x" in log
+    assert "no record that task 1.1" in local.cli("logs", "1.1", check=False).output
+
+
+@pytest.mark.parametrize("form", ["Charm4py", "plain"])
+def test_a_trial_that_is_run_again_after_a_loss_keeps_its_label_reports_and_log(two_hosts, form):
+    two_hosts.driver.set(1)
+    top = """
+        configure(host_timeout=3)
+        def train(name):
+            here = context()
+            print("on", here.host, flush=True)
+            answer = here.report(step=10 - here.attempt, **{here.host: 1})
+            hold(name)
+            return answer
+    """
+    body = """
+        options = {"label": "trial {}".format, "on_report": lambda r: (r.item, r.attempt)}
+        show(sorted(pool.map(train, "xy", **options), key=lambda answer: answer[1]))
+    """
+    program = start_in(form, two_hosts, body, top)
+    wait_until(lambda: len(started(two_hosts)) == 2, 90)
+    (run,) = stored_runs(two_hosts.state_dir)
+
+    def row(**fields):
+        rows = (row for row in run.status()["running"] if row.items() >= fields.items())
+        return next(rows, None)
+
+    doomed = wait_until(lambda: row(host="hostb", step=10))
+    task, label = doomed["task"], doomed["label"]
+    wait_until(run.log_of(task).end)
+    follower = two_hosts.spawn("charm-gpusched", "logs", task, "--follow")
+    two_hosts.network.crash("hostb")
+    program.wait_for_output("Host hostb is lost")
+    (two_hosts.directory / f"release.{row(host='hosta')['label'][-1]}").touch()
+    again = wait_until(lambda: row(task=task, attempt=1, step=9))
+    assert (again["label"], again["metrics"]) == (label, {"hosta": 1})
+    (two_hosts.directory / "release").touch()
+    assert shown(program.wait(check=True))[0][1] == [label[-1], 1]
+
+    trial = read_trials(run.status(), run.events())[task]
+    assert (trial.label, trial.step, trial.metrics) == (label, 9, {"hosta": 1})
+    assert [(point.attempt, point.step) for point in trial.points] == [(0, 10), (1, 9)]
+    log = follower.wait(check=True).output
+    assert log.startswith("on hostb\n--- attempt 1\non hosta\n--- attempt 0 lost: Host hostb"), log
+
+
+def test_the_other_host_sees_optunas_trials_beside_their_gpus(two_hosts):
+    for module in "optuna", "sklearn", "torch":
+        require(find_spec(module), f"the example needs {module}")
+    two_hosts.driver.set(1)
+    source = (Path(__file__).parents[2] / "examples" / "optuna_search.py").read_text()
+    source = source.replace("    model = nn", '    print("width", width)\n    model = nn')
+    search = two_hosts.start(source, 4, args=[10_000])
+    search.wait_for_output("A new study created", timeout=120)
+    (run,) = until(lambda: stored_runs(two_hosts.state_dir))
+
+    watch = two_hosts.spawn("charm-gpusched", "status", "--watch", host="hostb")
+    trial = r"trial \d+: width=\d+ learning_rate=\S+  step \d+, accuracy=[01]"
+    for gpu in "hosta:0", "hostb:0":
+        until(lambda gpu=gpu: re.search(rf"{gpu} .* busy .* {trial}", watch.output), timeout=150)
+    until(lambda: re.search(r"after 1?\d epochs", search.output), timeout=150)
+    number, epochs = re.search(r"trial (\d+): \S+ \S+ after (1?\d) epochs", search.output).groups()
+
+    def curve():
+        trials = read_trials(run.status(), run.events()).values()
+        points = [t.points for t in trials if t.label.startswith(f"trial {number}:")]
+        return [point.step for point in points[0]] if points else []
+
+    until(lambda: curve() == list(range(1, int(epochs) + 1)))
+    log = two_hosts.spawn("charm-gpusched", "logs", "trial 0", host="hostb").wait(check=True)
+    assert re.fullmatch(r"width \d+\n", log.output)
+    os.kill(search.charmrun_pid, signal.SIGKILL)
+    watch.wait(check=True)
