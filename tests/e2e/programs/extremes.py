@@ -22,7 +22,8 @@ def state():
     limits = resource.getrlimit(resource.RLIMIT_AS), sys.getrecursionlimit()
     system = os.getcwd(), os.sched_getaffinity(0), os.fstat(1).st_ino
     os.umask(mask := os.umask(0))
-    return os.getpid(), dict(os.environ), sys.path[:], id(sys.stdout), mask, limits, system
+    output = getattr(sys.stdout, "name", None)
+    return os.getpid(), dict(os.environ), sys.path[:], output, mask, limits, system
 
 
 def spoil(_):
