@@ -15,6 +15,7 @@ from ..core.settings import Settings
 from ..core.text import suggest
 from ..core.values import declare
 from ..runner.reports import Report
+from ..store.files import working_directory
 
 SCHEDULER = "per_host"
 _FROM_SETTINGS = [option.name for option in fields(CallDefaults)]
@@ -71,7 +72,8 @@ def _label(value: object, name: str) -> object:
 
 
 def _path(value: object, name: str) -> str:
-    return os.path.abspath(os.path.expanduser(values.directory(value, name)))
+    path = os.path.expanduser(values.directory(value, name))
+    return os.path.normpath(path if os.path.isabs(path) else f"{working_directory()}/{path}")
 
 
 @dataclass(frozen=True, kw_only=True)

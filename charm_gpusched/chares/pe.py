@@ -12,6 +12,7 @@ from ..channel import Printed
 from ..connection import Receiver, WorkersLost
 from ..hardware.survey import survey
 from ..notices import notice, write
+from ..runner import descriptors
 from ..runner.loop import Loop
 from ..runner.script import Script
 from . import libcharm, watchdog
@@ -62,6 +63,7 @@ class Pe:
         with self._waking:
             if not self.is_awake:
                 self.is_awake = True
+                descriptors.raise_limit()
                 if self.transport.charmrun:
                     libcharm.replace_streams()
                 self.runtime.start()
@@ -134,4 +136,6 @@ class Pe:
             self._worker = Worker(*parts, bind, self.script, self.transport.address, self.write)
             for (module, name), value in list(self._globals.items()):
                 self._worker.update_global(module, name, value)
-        self.router.send(SCHEDULER_PE, Bound())
+            self._worker.report(Bound())
+        else:
+            self.router.send(SCHEDULER_PE, Bound())

@@ -24,7 +24,7 @@ from ..store.runs import Status, read_status
 from . import charmrun, processes
 from .fleet import Closed, Fleet, interruption
 from .layout import Layout
-from .messages import GRACE_SECONDS, Connected, Ended, Printed, Signal, Start
+from .messages import GRACE_SECONDS, Connected, Ended, Printed, Resume, Signal, Start, Suspend
 from .relay import Announced, Relay, Unreachable
 from .routes import Route
 
@@ -89,7 +89,8 @@ class Supervisor:
                 contact, layout.total, layout.settings.host_timeout, deliver
             )
             self._fleet.send(Start(self._layout.pes, self._argv, relay.contact, self._environment))
-            self._watch(address=contact.split()[0])
+            with processes.around_ctrl_z(self._fleet.suspended):
+                self._watch(address=contact.split()[0])
         finally:
             process.kill()
             self._fleet.close(self._absent)
@@ -160,6 +161,8 @@ class Supervisor:
         match event:
             case Printed(descriptor, data):
                 self._show(descriptor, data)
+            case Suspend() | Resume():
+                self._fleet.send(event)
             case Connected(host):
                 self._unconnected.remove(host)
             case Signal(number, fatal=True):

@@ -27,12 +27,13 @@ def supervise(parent: int, report: int, command: list[str]) -> None:
     signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
     die_with_parent(KILL)
     adopt_orphans()
-    _prctl(_PR_SET_NAME, name_for(parent).encode())
+    set_name(name_for(parent))
     if os.getppid() != parent:
         return
     os.set_inheritable(report, False)
     if (runner := os.fork()) == 0:
         die_with_parent()
+        os.setpgid(0, 0)  # Or a task that stops or kills its own group would take us along.
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         # When memory runs out the kernel should take a runner, which unlike a PE is replaced.
         with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
@@ -44,6 +45,7 @@ def supervise(parent: int, report: int, command: list[str]) -> None:
         reap(codes)
     if received == DUMP_STACK_AND_KILL:
         os.kill(runner, DUMP_STACK_AND_KILL)
+        os.kill(runner, signal.SIGCONT)
         time.sleep(0.05)
     reap(codes)
     died_by_itself = runner in codes
@@ -56,6 +58,10 @@ def supervise(parent: int, report: int, command: list[str]) -> None:
 def name_for(worker: int) -> str:
     """By this the watchdog finds the reapers of a worker that has died, and waits for them."""
     return f"reaper-{worker}"
+
+
+def set_name(name: str) -> None:
+    _prctl(_PR_SET_NAME, name.encode())
 
 
 def die_with_parent(number: int = signal.SIGKILL) -> None:
@@ -75,7 +81,7 @@ def end_descendants(
     start = time.monotonic()
     while reap(codes) and (waited := time.monotonic() - start) < give_up_after:
         if waited >= kill_after:
-            for pid in _descendants():
+            for pid in descendants():
                 with contextlib.suppress(OSError):
                     os.kill(pid, signal.SIGKILL)
         signal.sigtimedwait({signal.SIGCHLD}, 0.02)
@@ -91,7 +97,8 @@ def reap(codes: dict[int, int]) -> bool:
     return True
 
 
-def _descendants() -> list[int]:
+def descendants() -> list[int]:
+    """Parents come before their children."""
     children: dict[int, list[int]] = {}
     for name in filter(str.isdigit, os.listdir("/proc")):
         with contextlib.suppress(OSError, IndexError), open(f"/proc/{name}/stat", "rb") as stat:
