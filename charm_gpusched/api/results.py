@@ -144,7 +144,7 @@ class Results:
         is_unseen = self._may_go_unseen and failure.cause is not Cause.CANCELLED
         if is_unseen or (self._failures and tasks_out):
             where, left = _whereabouts(subject, failure), counted(tasks_out, "task")
-            say(printable(f"{where} ends with {left} out: {failure.message}"))
+            say(printable(f"{where} ends with {left} out: {failure.message}".replace("\n", " ")))
         return FailedResult(subject, failure)
 
     def _say_where_to_look(self, index: int, traceback: str) -> None:

@@ -17,13 +17,16 @@ _QUOTED_OR_COMMENT = re.compile(
 _BACKSLASH_AT_END = re.compile(r"(?<!\\)(\\\\)*\\$")
 _OPERATOR_AT_END = re.compile(r"(?<!\\)(&&|\|&?)$")
 _IN_BACKGROUND = re.compile(r"\s*(?<![\\&|<>])&$")
+_IS_LEFT_RUNNING = re.compile(r"(?<![\\&|<>])&\s*((disown|echo)\b[^;&|]*;?\s*)+$")
 _MAY_SPAN_LINES = re.compile(
     r"""['"`]|<<|(?<![^\s;&|()])"""
     r"(for|while|until|do|done|if|then|elif|else|fi|case|esac|[{}])(?![^\s;])"
 )
-_CHOOSES_A_GPU = re.compile(r"""\bCUDA_VISIBLE_DEVICES=["']?(\d|GPU-|MIG-)""")
-_ONLY_SETS_UP = re.compile(
-    r"(cd|export|source|\.|unset|module|(conda|mamba) activate)\s[^;&|]*;?|\w+=[^\s;&|]*;?"
+_CHOOSES_A_GPU = re.compile(r"""\bCUDA_VISIBLE_DEVICES=["']?(\d|GPU-|MIG-|\$(?!\{?CUDA_VIS))""")
+_VALUE_IN_BRACKETS = re.compile(r"(?<=[$=])\([^()]*\)")
+_SETS_UP = re.compile(
+    r"(cd|pushd|export|source|\.|set|unset|module|(conda|mamba) activate|exit)(\s[^&|]*)?"
+    r"|(\w+=[^\s&|]*\s*)+"
 )
 
 
@@ -78,7 +81,12 @@ def _fault_of(text: str) -> str | None:
         return "holds a terminal's colour codes. Write the commands without colours."
     if _CHOOSES_A_GPU.search(code):
         return "would run on another GPU than it is given. Leave CUDA_VISIBLE_DEVICES out."
-    if _ONLY_SETS_UP.fullmatch(bare):
+    if _IS_LEFT_RUNNING.search(bare) and not re.search(r"\bwait\b", bare):
+        return (
+            "would count as done while its work is still in the background, where it is then "
+            "killed. Leave out the & and what follows it."
+        )
+    if _only_sets_up(bare):
         return (
             "would have no effect on the other lines, as each has its own shell. Run it before "
             "`exec`, or join it to a command with &&."
@@ -91,6 +99,11 @@ def _fault_of(text: str) -> str | None:
             "loop or a quoted text on one line, or have a script print commands into `exec -`."
         )
     return None
+
+
+def _only_sets_up(bare: str) -> bool:
+    parts = re.split(r";|&&|\|\|", _VALUE_IN_BRACKETS.sub("_", bare).rstrip("; "))
+    return not bare.startswith("exit") and all(_SETS_UP.fullmatch(part.strip()) for part in parts)
 
 
 def _syntax_error(text: str) -> str:

@@ -1,9 +1,12 @@
 """Runs the commands of `exec` in a `Pool`, and says which have failed."""
 
+import contextlib
+import signal
 import sys
 import threading
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from queue import Empty, Queue
 from typing import Any, NamedTuple
 
 from ..api import arguments, mapping
@@ -43,11 +46,19 @@ class _Failure(NamedTuple):
     @property
     def headline(self) -> str:
         where = f"line {self.command.number}, task {self.future.task_id}"
-        return printable(f"{where}: {self.command.label}: {self.reason}")
+        return printable(f"{where}: {_cut(self.command.label)}: {self.reason}")
 
     def last_lines(self, run: StoredRun) -> Iterator[str]:
-        for line in as_text(run.log_of(self.future.task_id).end(_LAST_LINES)).splitlines():
-            yield line if len(line) <= _LONGEST_LINE else f"{line[:_LONGEST_LINE]}..."
+        lines = as_text(run.log_of(self.future.task_id).end(_LAST_LINES)).splitlines()
+        # In the log, a burst on standard output can land behind the error that followed it.
+        errors = as_text(getattr(self.error, "stderr", "")).rstrip().splitlines()[-_LAST_LINES:]
+        if errors and errors[-1] not in lines:
+            lines += errors
+        return map(_cut, lines)
+
+
+def _cut(line: str) -> str:
+    return line if len(line) <= _LONGEST_LINE else f"{line[:_LONGEST_LINE]}..."
 
 
 def run(file: str, options: dict[str, Any], is_dry_run: bool) -> int:
@@ -61,6 +72,9 @@ def run(file: str, options: dict[str, Any], is_dry_run: bool) -> int:
     if not commands:
         say(f"{printable(file)} holds no command.")
         return 0
+    for number in signal.SIGTERM, signal.SIGHUP:  # The failures are still listed then.
+        if signal.getsignal(number) is signal.SIG_DFL:
+            signal.signal(number, lambda number, _: sys.exit(128 + number))
     queue = _Queue(options)
     try:
         with queue:
@@ -86,12 +100,16 @@ class _Queue(Pool):
         if "checkpoint" in options:
             self._options["checkpoint_version"] = _CHECKPOINT_VERSION
 
+    def __exit__(self, *_: object) -> None:
+        self.terminate()
+        self.join()  # For the callbacks that note what was cut short.
+
     def run(self, commands: Iterable[Command]) -> None:
         try:
             if isinstance(commands, list):
                 self._start_all(commands)
             else:
-                for command in commands:
+                for command in self._while_pool_lives(commands):
                     self._room.acquire()
                     future = self.apply_async(shell.command, [command.text], **self._options)
                     self._watch(command, future)
@@ -100,6 +118,28 @@ class _Queue(Pool):
             say(f"{error} The rest is not read." if self.count else str(error))
         self.close()
         self.join()
+
+    def _while_pool_lives(self, commands: Iterable[Command]) -> Iterator[Command]:
+        """A thread reads them, as the next line may never come."""
+        arrived: Queue[Command | Exception | None] = Queue(1)
+
+        def read() -> None:
+            try:
+                for command in commands:
+                    arrived.put(command)
+                arrived.put(None)
+            except Exception as error:
+                arrived.put(error)
+
+        threading.Thread(target=read, daemon=True).start()
+        while not (ending := self._connected.ending):
+            with contextlib.suppress(Empty):
+                if (command := arrived.get(timeout=0.2)) is None:
+                    return
+                if isinstance(command, Exception):
+                    raise command
+                yield command
+        raise GpuSchedError(ending.message)
 
     def _start_all(self, commands: list[Command]) -> None:
         """As one call, which knows its total and so the time left. A checkpoint sees no change."""

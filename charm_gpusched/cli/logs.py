@@ -37,6 +37,7 @@ def _logs(args: argparse.Namespace) -> int:
         task = _Task(run, _find(run, args.task))
         log, printer = run.log_of(task.id), _Printer()
         if args.follow:
+            _check_before_waiting(task, run.status())
             last_seen = time.monotonic()
             while (status := run.status())["state"] == "running":
                 printer.show(*log.read())
@@ -70,6 +71,16 @@ def _find(run: "StoredRun", text: str) -> str:
     labels = (event for event in run.events() if event["event"] == "labels")
     pairs = [(task, trial.label) for task, trial in read_trials(run.status(), labels).items()]
     return only_match(text, matching(text, pairs, loosely=True), "task that has started")
+
+
+def _check_before_waiting(task: "_Task", status: "Status") -> None:
+    if status["state"] != "running" or task.is_running(status) or task.is_over(status):
+        return
+    number, index = map(int, task.id.split("."))
+    for job in status["jobs"]:
+        if job["id"] == number and job["total"] is not None and index >= job["total"]:
+            raise ControlError(f"There is no task {task.id}: job {number} has {job['total']:,}.")
+    _note(f"task {task.id} is not running; waiting for it to start")
 
 
 def _explain_silence(task: "_Task", status: "Status") -> None:

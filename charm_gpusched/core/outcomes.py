@@ -64,7 +64,8 @@ class Outcomes:
             if (by_rank := self._runners.note_rank_result(runner, values[0], are_kept)) is None:
                 return
             values, place, are_kept = [by_rank], gang.runners[0].place, gang.keeps_values
-        job.pace.note(job.tasks_run, len(tasks), now - seconds, runner.tasks_run == len(tasks))
+        was_first = runner.tasks_run - runner.tasks_run_before_job == len(tasks)
+        job.pace.note(job.tasks_run, len(tasks), now - seconds, was_first)
         self._jobs.finish(job, tasks, values, place, are_kept)
         for task in tasks:
             if task.attempt and task.state in (TaskState.DONE, TaskState.DELIVERING):

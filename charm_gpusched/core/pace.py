@@ -7,7 +7,7 @@ from dataclasses import dataclass
 class Pace:
     """The clock starts with the first task that succeeds, which is after the initializer.
 
-    A runner's first task may load a model itself, so it starts again with the first that is not.
+    A runner's first task of the job may load a model itself, so it starts again with a second.
     """
 
     since: float | None = None

@@ -61,6 +61,7 @@ class Runner:
     """When its first task began, or it fell idle."""
     turn_began: float = 0
     tasks_run: int = 0
+    tasks_run_before_job: int = 0
     warm_up_seconds: float = 0
     setup_try: int = 1
     """Which try at its job's setup on this host it belongs to."""
@@ -374,7 +375,8 @@ class Runners:
         return tasks
 
     def _load(self, runner: Runner, job: Job) -> None:
-        runner.loaded_job = job.id
+        if runner.loaded_job != job.id:
+            runner.loaded_job, runner.tasks_run_before_job = job.id, runner.tasks_run
         self._send(runner, Assign(runner.id, job.id, job.spec.program, runner.grant.cores))
 
     def _send(self, runner: Runner, command: RunnerCommand) -> None:

@@ -20,7 +20,7 @@ _GRACE_SECONDS = 3
 
 
 class CommandError(subprocess.CalledProcessError):
-    """Its `output` is the end of both streams, in which the pool looks for GPU errors."""
+    """It has the end of both streams, in which the pool looks for GPU errors."""
 
     def __str__(self) -> str:
         return f"the command {describe_exit(self.returncode)}"
@@ -47,34 +47,46 @@ def command(line: str) -> None:
         start_new_session=True,
     ) as shell:
         try:
-            output = _pass_output_on(shell)
+            outputs = _pass_output_on(shell)
         finally:
             # What it has left in the background would share the GPU with the next command.
             with contextlib.suppress(OSError):
                 os.killpg(shell.pid, signal.SIGKILL)
     if shell.returncode:
-        raise CommandError(shell.returncode, line, output.decode(errors="replace"))
+        raise CommandError(
+            shell.returncode, line, *(end.decode(errors="replace") for end in outputs)
+        )
 
 
-def _pass_output_on(shell: "subprocess.Popen[bytes]") -> bytes:
-    """Until the shell has ended. Gives the end of what was printed."""
+def _pass_output_on(shell: "subprocess.Popen[bytes]") -> list[bytes]:
+    """Until the shell has ended. Gives the end of standard output, and that of standard error."""
     assert shell.stdout and shell.stderr
-    kept, last_seen = b"", time.monotonic()
+    kept, last_seen = {1: b"", 2: b""}, time.monotonic()
     with selectors.DefaultSelector() as pipes:
         pipes.register(shell.stdout, selectors.EVENT_READ, 1)
         pipes.register(shell.stderr, selectors.EVENT_READ, 2)
-        while pipes.get_map():
+        while pipes.get_map() or _has_processes(shell):
             if shell.poll() is None:
                 last_seen = time.monotonic()
             is_last_round = time.monotonic() > last_seen + _GRACE_SECONDS
-            for pipe, _ in pipes.select(_POLL_SECONDS):
+            for pipe, _ in pipes.select(_POLL_SECONDS if pipes.get_map() else _POLL_SECONDS / 20):
                 if data := os.read(pipe.fd, 1 << 20):
                     write_all(pipe.data, data)
-                    kept = (kept + data)[-_OUTPUT_KEPT:]
+                    kept[pipe.data] = (kept[pipe.data] + data)[-_OUTPUT_KEPT:]
                 else:
                     pipes.unregister(pipe.fileobj)
-            if is_last_round and pipes.get_map():
+            if is_last_round and (pipes.get_map() or _has_processes(shell)):
                 print("charm-gpusched: killing what it left in the background", file=sys.stderr)
                 break
     shell.wait()
-    return kept
+    return list(kept.values())
+
+
+def _has_processes(shell: "subprocess.Popen[bytes]") -> bool:
+    """In its process group, which it leads."""
+    shell.poll()
+    try:
+        os.killpg(shell.pid, 0)
+    except OSError:
+        return False
+    return True

@@ -175,3 +175,26 @@ def test_what_a_command_leaves_in_the_background_is_killed(local):
     local.write("sweep.txt", "{ flock 9; sleep 600 & } 9> card\nflock card echo next")
     output = local.cli("exec", "sweep.txt").output
     assert "killing what it left in the background" in output and "] next" in output
+
+
+def test_sigterm_lists_failures_with_the_error_behind_a_burst_of_output(local):
+    local.driver.set(1)
+    lines = "seq 30000; echo THE ERROR >&2; exit 1", "sleep 600 >/dev/null 2>&1 & true", "sleep 600"
+    queue = local.spawn("charm-gpusched", "exec", local.write("sweep.txt", "\n".join(lines)))
+    queue.wait_for_output("killing what it left in the background")
+    assert "job 1 has 3" in local.cli("logs", "1.3", "--follow", check=False).output
+    os.kill(queue.pid, signal.SIGTERM)
+    assert queue.wait().returncode == 128 + signal.SIGTERM
+    assert "    THE ERROR\n" in queue.output.partition("did not succeed")[2]
+    local.wait_until_no_process_is_left()
+
+
+def test_it_does_not_wait_for_more_input_once_its_pool_has_died(local):
+    local.driver.set(1)
+    os.mkfifo(local.directory / "input")
+    queue = local.spawn("sh", "-c", "exec charm-gpusched exec - <input")
+    with (local.directory / "input").open("w") as commands:
+        print("echo up; sleep 600", file=commands, flush=True)
+        queue.wait_for_output("] up")
+        next(each for each in local.processes() if each.name() == "charmrun").kill()
+        assert queue.wait().returncode == 1 and "The pool has ended" in queue.output

@@ -101,8 +101,12 @@ def test_labels_of_masses_of_quick_tasks_are_not_recorded():
 
 
 @pytest.mark.parametrize("is_in_initializer", [True, False])
-def test_the_time_left_does_not_count_the_first_model_load(is_in_initializer):
+@pytest.mark.parametrize("is_second_call", [False, True])
+def test_the_time_left_does_not_count_the_first_model_load(is_in_initializer, is_second_call):
     sim = Simulation({"a": 2})
+    if is_second_call:
+        sim.submit(2)
+        sim.run()
     sim.submit(46)
     sim.settle()
     sim.wait(600 * is_in_initializer)
