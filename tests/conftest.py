@@ -38,6 +38,22 @@ def two_hosts(tmp_path, driver_libraries, network):
         yield machines
 
 
+@pytest.fixture(scope="module")
+def browser(tmp_path_factory):
+    from support.browser import start_chromium
+
+    with start_chromium(tmp_path_factory.mktemp("profile")) as chromium:
+        yield chromium
+
+
+@pytest.fixture
+def report(browser, tmp_path):
+    from support.browser import Report
+
+    yield Report(browser, tmp_path)
+    assert browser.get_log("browser") == []
+
+
 @pytest.fixture
 def five_hosts(tmp_path, driver_libraries):
     with (

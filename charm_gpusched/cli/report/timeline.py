@@ -34,8 +34,8 @@ class Setback(NamedTuple):
     bar: Bar
     attempt: int
     place: str
-    message: str
-    traceback: str
+    message: str = ""
+    traceback: str = ""
 
 
 class Outage(NamedTuple):
@@ -45,6 +45,13 @@ class Outage(NamedTuple):
     end: float
     state: str
     reason: str
+
+
+class Loss(NamedTuple):
+    """Of a host or of some PEs. Their outages and lost attempts carry the same message."""
+
+    time: float
+    message: str
 
 
 @dataclass
@@ -88,25 +95,30 @@ class Timeline:
         self.lanes: dict[str, Track] = {}
         self.functions: dict[int, str] = {}
         self.setbacks: list[Setback] = []
+        self.losses: list[Loss] = []
+        self.unfinished: list[Setback] = []
+        """The attempts that were running when the record ends."""
         self.folded_tasks = 0
-        self.log_is_full = False
+        self.log_is_full = self.reports_are_full = False
+        self._running = {(row["task"], row["attempt"]): row for row in status["running"]}
         for event in events:
             self._add(event)
-        for row in status["running"]:
-            self._add_unfinished(row)
+        self._add_unfinished()
         self._settle_bounds()
 
     def function_of(self, bar: Bar) -> str:
         return self.functions.get(bar.job, "")
 
     def slowest(self, count: int) -> list[tuple[Bar, list[str]]]:
-        """The longest tasks that succeeded, each with its lanes. A group counts once."""
+        """The longest tasks, each with its longest attempt and that one's lanes."""
         longest: dict[tuple[int, int], tuple[Bar, list[str]]] = {}
         for lane in self.lanes.values():
-            singles = (bar for bar in lane.bars if bar.outcome == "done" and bar.tasks == 1)
-            for bar in singles:
+            for bar in (bar for bar in lane.bars if bar.tasks == 1):
                 known, places = longest.get((bar.job, bar.item), (bar, []))
-                longest[bar.job, bar.item] = max(known, bar, key=_seconds), [*places, lane.id]
+                if bar is known or (bar.start < known.end and known.start < bar.end):
+                    longest[bar.job, bar.item] = max(known, bar, key=_seconds), [*places, lane.id]
+                elif _seconds(bar) > _seconds(known):
+                    longest[bar.job, bar.item] = bar, [lane.id]
         return heapq.nlargest(count, longest.values(), key=lambda entry: _seconds(entry[0]))
 
     def _lane(self, lane_id: str) -> Track:
@@ -134,16 +146,19 @@ class Timeline:
             case "span":
                 self._place(event, [_bar(event, "done", event["count"])])
                 self.folded_tasks += event["count"]
-            case "attempt":
+            case "attempt" if not self._is_cut_off_by_the_end(event):
                 bar = _bar(event, event["outcome"])
-                # A task that was cancelled while it waited has run nowhere.
-                place = self._place(event, [bar]) if event["host"] else ""
+                place = self._place(event, [bar])
                 texts = event["message"] or "", event["traceback"] or ""
                 self.setbacks.append(Setback(bar, event["attempt"], place, *texts))
             case "gpu":
                 self._change_state(self._lane(event["gpu"]).outages, event)
+            case "lost":
+                self.losses.append(Loss(event["time"], event["message"]))
             case "full":
                 self.log_is_full = True
+            case "reports_full":
+                self.reports_are_full = True
             case "end":
                 self.end = event["time"]
 
@@ -154,11 +169,23 @@ class Timeline:
         if event["state"] != "usable":
             outages.append(Outage(event["time"], math.inf, event["state"], event["reason"] or ""))
 
-    def _add_unfinished(self, row: Event) -> None:
-        job, item = map(int, row["task"].split("."))
+    def _is_cut_off_by_the_end(self, attempt: Event) -> bool:
+        """An ending run cancels the tasks that its last status names. They count as unfinished."""
+        is_named = (f"{attempt['job']}.{attempt['index']}", attempt["attempt"]) in self._running
+        return is_named and attempt["outcome"] == "cancelled" and self.status["state"] == "ended"
+
+    def _add_unfinished(self) -> None:
+        """The log may be ahead of the status, and know how such an attempt ended."""
         seen = self.status["time"]
-        self.functions.setdefault(job, row["function"])
-        self._place(row, [Bar(seen - row["seconds"], seen, job, item, "unfinished")])
+        bars = (bar for lane in self.lanes.values() for bar in lane.bars)
+        done_since = {bar.task_id for bar in bars if bar.end > seen and bar.outcome == "done"}
+        ended = {(setback.bar.task_id, setback.attempt) for setback in self.setbacks}
+        for (task, attempt), row in self._running.items():
+            if task not in done_since and (task, attempt) not in ended:
+                job, item = map(int, task.split("."))
+                self.functions.setdefault(job, row["function"])
+                bar = Bar(seen - row["seconds"], seen, job, item, "unfinished")
+                self.unfinished.append(Setback(bar, attempt, self._place(row, [bar])))
 
     def _settle_bounds(self) -> None:
         """Hosts' clocks differ, and a killed run's log may be later than its status."""
