@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 from ..core.caller import RUN_OPTIONS
 from ..core.errors import ConfigError
 from ..core.text import counted, format_size, printable
+from ..store.files import working_directory
 from . import hosts
 
 if TYPE_CHECKING:
@@ -79,7 +80,7 @@ def program(args: argparse.Namespace) -> list[str]:
 
 
 def check_program_exists(argv: Sequence[str]) -> None:
-    here = printable(os.getcwd())
+    here = printable(working_directory())
     if argv[0] != "-m":
         if not os.path.isfile(argv[0]):
             raise ConfigError(f"There is no script {printable(argv[0])} in {here}.")
@@ -96,6 +97,7 @@ def check_program_exists(argv: Sequence[str]) -> None:
 def _run(args: argparse.Namespace) -> int:
     from ..launch.form import is_plain
     from ..launch.layout import lay_out
+    from ..launch.processes import around_ctrl_z
     from ..launch.supervisor import Supervisor
     from ..store.runs import new_run_id
     from . import screen
@@ -115,7 +117,7 @@ def _run(args: argparse.Namespace) -> int:
         variables = {"_CHARM_GPUSCHED_RUN_ID": run_id}
         # The bar reads what PE 0 writes, which over ssh may be on another file system.
         if screen.is_terminal() and fleet.routes[0].node is None:
-            with screen.LiveBars(settings.state_dir, run_id) as bars:
+            with screen.LiveBars(settings.state_dir, run_id) as bars, around_ctrl_z(bars.hidden):
                 variables["_CHARM_GPUSCHED_LIVE_BAR"] = "1"
                 return Supervisor(fleet, layout, argv, bars).run(variables)
         return Supervisor(fleet, layout, argv, screen.Streams()).run(variables)

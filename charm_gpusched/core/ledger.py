@@ -22,6 +22,8 @@ class RetryHints:
     free_bytes: int = 0
     fresh_runner: bool = False
     unbatched: bool = False
+    left_out: frozenset[str] = frozenset()
+    """Hosts on which the job's setup keeps failing."""
 
 
 NO_HINTS = RetryHints()
@@ -53,6 +55,8 @@ class Lack(Enum):
     CPUS = "free CPUs"
     MEMORY = "free memory in the host's budget"
     REAL_MEMORY = "the host's real memory, which is short"
+    ROOM = "room for another runner on the host"
+    SETUP = "a host that is not left out"
     WORKERS = "a worker PE"
     ANSWER = "an answer from a host that has fallen silent"
 
@@ -131,6 +135,8 @@ class Ledger:
             return Lack.WORKERS
         if account.health.is_silent:
             return Lack.ANSWER
+        if host.name in hints.left_out:
+            return Lack.SETUP
         cards = self._choose_cards(account, bundle, hints, preferred)
         if cards is None:
             return Lack.GPUS
@@ -139,7 +145,7 @@ class Ledger:
         if bundle.host_bytes > max(0, account.free_bytes):
             return Lack.MEMORY
         if not account.health.has_room_for(account.runners + 1):
-            return Lack.REAL_MEMORY
+            return Lack.REAL_MEMORY if account.health.is_short else Lack.ROOM
         share = _share(cards[0], bundle, hints) if cards else 0
         devices = tuple([card.device for card in cards])
         return Grant(

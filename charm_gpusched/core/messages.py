@@ -96,6 +96,8 @@ class RunnerSpec:
     isolate: bool = True
     lock_alone: bool = False
     rank: Rank | None = None
+    delay: float = 0
+    """Seconds to wait before its setup, which has just failed on this host."""
 
 
 # Events from callers.
@@ -142,6 +144,13 @@ class JobClosed(NamedTuple):
 
 class JobCancelled(NamedTuple):
     job: int
+
+
+class Throttled(NamedTuple):
+    """The caller holds too many results: only tasks below this index may start. None lifts that."""
+
+    job: int
+    below: int | None
 
 
 class Received(NamedTuple):
@@ -237,6 +246,13 @@ class Exited(NamedTuple):
     end: float = 0
 
 
+class NoRoom(NamedTuple):
+    """In place of `Exited`: it never started, as its worker is out of descriptors or processes."""
+
+    runner: int
+    failure: Failure
+
+
 class RankReady(NamedTuple):
     runner: int
     offer: object
@@ -258,6 +274,8 @@ class Woken(NamedTuple):
 class GpuObserved(NamedTuple):
     device: str
     reading: GpuReading
+    seconds: float = 0
+    """How long the reading took."""
 
 
 class MemoryObserved(NamedTuple):

@@ -47,7 +47,8 @@ def number(value: object, name: str) -> float:
     """A finite number, zero or more."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise ConfigError(f"{name}={value!r} is not a number.")
-    if not 0 <= float(value) < math.inf:
+    is_huge = isinstance(value, int) and value.bit_length() > 1000  # float() would raise.
+    if is_huge or not 0 <= float(value) < math.inf:
         raise ConfigError(f"{name}={value!r} cannot be: give a finite number, zero or more.")
     return float(value)
 
@@ -76,7 +77,7 @@ def flag(value: object, name: str) -> bool:
 
 
 def directory(value: object, name: str) -> Path:
-    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value) or "\0" in str(value):
         raise ConfigError(f"{name}={value!r} cannot be: give a directory's path.")
     return Path(value)
 

@@ -17,7 +17,18 @@ from pathlib import Path
 from ..hardware import nvml
 from ..hardware.survey import survey
 from . import charmrun, messages, processes
-from .messages import GRACE_SECONDS, Connected, Ended, Hello, Left, Printed, Signal, Start
+from .messages import (
+    GRACE_SECONDS,
+    Connected,
+    Ended,
+    Hello,
+    Left,
+    Printed,
+    Resume,
+    Signal,
+    Start,
+    Suspend,
+)
 from .routes import OWN_VISIBLE_DEVICES
 
 # How long PEs get to end by themselves once charmrun has.
@@ -142,7 +153,11 @@ def _watch(pes: list[_Pe], inbox: processes.Inbox) -> None:
     deadline = math.inf
     announced = False
     for event in inbox.events(math.inf):
-        if isinstance(event, Signal):
+        if isinstance(event, Suspend):
+            processes.suspend_descendants()
+        elif isinstance(event, Resume):
+            processes.resume_descendants()
+        elif isinstance(event, Signal):
             for pe in living:
                 pe.process.send_signal(event.number)
             if event.fatal:

@@ -12,10 +12,11 @@ from itertools import groupby
 from typing import Any, Protocol, cast
 
 from ..core import messages as m
-from ..core.batching import HORIZON
+from ..core.batching import HORIZON, MAX_BYTES
 from ..core.text import format_duration
 from . import environment, failures, group, protocol
 from .blobs import Buffer
+from .clock import TimeoutClock
 from .execution import Program
 from .loop import Loop
 from .mirror import FromRunner
@@ -24,12 +25,14 @@ from .process import RunnerProcess
 from .relay import Relay
 from .reports import Answer
 from .script import Script
-from .serialize import INLINE_BYTES, Payload
+from .serialize import INLINE_BYTES, Parcel, Payload
 
 GRACE = 2.0
 """Seconds that an idle runner gets to exit by itself."""
 LEAST_SETUP_TIME = 600.0
 """With a `timeout`, start-up and the initializer get ten times that, and at least this."""
+_TIMEOUTS_TO_DIE = 5
+"""In units of `host_timeout`. A process with hundreds of GiB can take minutes to go."""
 _LONGEST_PAUSE = 0.01
 _PARTIAL_LINE_DELAY = 0.2
 MESSAGE_WINDOW = 256 << 10
@@ -42,15 +45,18 @@ class WorkerServices(Protocol):
     """What a handle needs from the PE that it lives in."""
 
     loop: Loop
+    clock: TimeoutClock
     pe: int
     pes: int
     address: str
     script: Script | None
     label_output: bool
+    host_timeout: float
     write: Callable[[str, bool], None]
     """Shows a task's output. True is for standard error."""
 
     def report(self, event: object) -> None: ...
+    def give_up(self, reason: str) -> None: ...
     def tell_caller(self, job: int, content: object) -> None: ...
     def keep(self, content: int | Sequence[Buffer]) -> object: ...
     def localize(self, payloads: list[Payload], then: Callable[[list[Payload]], None]) -> None: ...
@@ -60,14 +66,24 @@ class WorkerServices(Protocol):
 class _Step:
     """A program or a batch, which waits its turn until its blobs have reached this host."""
 
-    send: Callable[[list[Payload]], None]
+    send: Callable[[Sequence[Entry], list[Payload]], None]
     tasks: Sequence[Entry] = ()
     payloads: list[Payload] | None = None
+    is_bulky: bool = False
+    """Its tasks then go to the runner one by one, or each recall would waste all their bytes."""
+
+
+def _is_bulky(payloads: list[Payload]) -> bool:
+    """Shared values come as bytes once descriptors have run out. A batch carries each once."""
+    shared = [pair for each in payloads if isinstance(each, Parcel) for pair in each.shared]
+    sizes = {name: len(data) for name, data in shared if isinstance(data, bytes)}
+    return sum(sizes.values()) - max(sizes.values(), default=0) > MAX_BYTES
 
 
 class RunnerHandle:
     def __init__(self, worker: WorkerServices, runner: int, spec: m.RunnerSpec) -> None:
         self._worker = worker
+        self._now = worker.clock.now
         self._id = runner
         self._is_mpi = bool(spec.rank and spec.rank.mpi)
         variables = environment.for_runner(os.environ, spec)
@@ -89,7 +105,7 @@ class RunnerHandle:
         self._sent: deque[Entry] = deque()
         """Tasks that the runner has, in order. The first is running, or about to."""
         self._next_ticket = 0
-        self._began = time.monotonic()
+        self._began = self._now()
         self._is_loading = True
         self._timeout: float | None = None
         self._expected = self._return_after = 0.0
@@ -101,11 +117,7 @@ class RunnerHandle:
         self._awaits_caller = False
         self._process.listen(self._on_readable)
         worker.loop.watch(self._process.exit_report, self._on_exit)
-        self.tell(
-            protocol.Boot(
-                worker.script, spec, worker.pe, worker.pes, worker.address, os.getcwd(), hidden
-            )
-        )
+        self.tell(protocol.Boot(worker.script, spec, worker.pe, worker.pes, worker.address, hidden))
 
     def tell(self, order: protocol.Order) -> None:
         if not self._is_ending:
@@ -137,27 +149,28 @@ class RunnerHandle:
         program = cast(Program, command.program)
         self._timeout, self._is_loading = program.timeout, True
 
-        def send(payloads: list[Payload]) -> None:
+        def send(_: object, payloads: list[Payload]) -> None:
             local = replace(program, function=payloads[0], setup=program.setup and payloads[1])
             self.tell(protocol.Load(command.job, local, command.cores))
 
         self._enqueue(_Step(send), [program.function, program.setup or b""])
 
     def _feed(self, tasks: Sequence[Entry]) -> None:
-        def send(payloads: list[Payload]) -> None:
-            if not self._sent:
-                self._began = time.monotonic()
-            self._sent += tasks
-            local = [(task[0], task[1], p) for task, p in zip(tasks, payloads, strict=True)]
-            self._process.issue_tickets(self._next_ticket, len(tasks))
-            self.tell(protocol.Batch(self._next_ticket, local))
-            self._next_ticket += len(tasks)
+        self._enqueue(_Step(self._send_batch, tasks), [task[2] for task in tasks])
 
-        self._enqueue(_Step(send, tasks), [task[2] for task in tasks])
+    def _send_batch(self, tasks: Sequence[Entry], payloads: list[Payload]) -> None:
+        if not self._sent:
+            self._began = self._now()
+        self._sent += tasks
+        local = [(task[0], task[1], p) for task, p in zip(tasks, payloads, strict=True)]
+        self._process.issue_tickets(self._next_ticket, len(tasks))
+        self.tell(protocol.Batch(self._next_ticket, local))
+        self._next_ticket += len(tasks)
 
     def _enqueue(self, step: _Step, payloads: list[Payload]) -> None:
         def on_local(local: list[Payload]) -> None:
             step.payloads = local
+            step.is_bulky = bool(step.tasks) and local is not payloads and _is_bulky(local)
             self._send_ready_steps()
 
         self._steps.append(step)
@@ -165,8 +178,15 @@ class RunnerHandle:
 
     def _send_ready_steps(self) -> None:
         while self._steps and self._steps[0].payloads is not None and not self._is_ending:
-            step = self._steps.popleft()
-            step.send(step.payloads or [])
+            step = self._steps[0]
+            if step.is_bulky and len(self._sent) > 1:
+                break
+            tasks, payloads = step.tasks, step.payloads or []
+            if step.is_bulky and len(tasks) > 1:
+                step.tasks, step.payloads = tasks[1:], payloads[1:]
+                step.send(tasks[:1], payloads[:1])
+            else:
+                self._steps.popleft().send(tasks, payloads)
         self._set_alarm()
 
     def _take_back(self) -> list[Entry]:
@@ -199,10 +219,29 @@ class RunnerHandle:
         self._is_ending = True
         self._is_muted = self._is_mpi  # mpiexec would complain of how its process ended.
         if kill:
-            self._process.kill()
+            self._kill()
         else:
             self._process.ask_to_exit()
             self._worker.loop.call_later(GRACE, lambda: self._stop(kill=True))
+
+    def _kill(self, dump_stack: bool = False) -> None:
+        self._is_ending = True
+        self._process.kill(dump_stack)
+        limit = _TIMEOUTS_TO_DIE * self._worker.host_timeout
+        deadline = self._now() + limit
+
+        def check() -> None:
+            if self._has_ended:
+                return
+            if self._now() < deadline:
+                self._worker.loop.call_later(1, check)
+            else:
+                self._worker.give_up(
+                    f"its runner has outlived SIGKILL by {format_duration(limit)}, so it is stuck "
+                    "in the GPU driver or a file system"
+                )
+
+        check()
 
     def _deadlines(self) -> tuple[float, float]:
         """When the tasks behind the running one go back, and when that one times out."""
@@ -218,28 +257,27 @@ class RunnerHandle:
         due = min(self._deadlines())
         if due < self._alarm:
             self._alarm = due
-            self._worker.loop.call_later(due - time.monotonic(), lambda: self._on_alarm(due))
+            self._worker.loop.call_later(due - self._now(), lambda: self._on_alarm(due))
 
     def _on_alarm(self, due: float) -> None:
         if due != self._alarm or self._is_ending:
             return
         self._alarm = math.inf
         self._collect()
-        if time.monotonic() >= min(self._deadlines()):
+        if self._now() >= min(self._deadlines()):
             self._return_all_but_first()
-        if time.monotonic() >= self._deadlines()[1]:
-            spent = format_duration(time.monotonic() - self._began)
+        if self._now() >= self._deadlines()[1]:
+            spent = format_duration(self._now() - self._began)
             what = "its start-up and initializer" if self._is_loading else "it"
             message = f"{what} was killed after {spent} (timeout={self._timeout:g})"
             self._killed_for = self._sent[0][0], m.Failure(m.Cause.TIMEOUT, message)
-            self._is_ending = True
-            self._process.kill(dump_stack=True)
-        self._set_alarm()
+            self._kill(dump_stack=True)
+        self._send_ready_steps()
 
     def _on_readable(self) -> None:
         """Collect, then stop listening while the runner has plenty to do, to wake once for many."""
         self._collect()
-        self._set_alarm()
+        self._send_ready_steps()
         pause = min(len(self._sent) * self._expected / 3, _LONGEST_PAUSE)
         if len(self._sent) > 1 and pause > 1e-4 and self._expected < HORIZON:
             self._process.listen(None)
@@ -279,7 +317,7 @@ class RunnerHandle:
             starts.append(start)
             ends.append(end)
         if any_reply:
-            self._began = time.monotonic()
+            self._began = self._now()
             self._report_finished(columns)
             if not self._sent:
                 for output in self._outputs.values():
@@ -318,8 +356,7 @@ class RunnerHandle:
             self._worker.report(m.Failed(self._id, self._sent.popleft()[0], failure, start, end))
         else:
             self._killed_for = None, pickle.loads(data)  # A rank could not even make its offer.
-            self._is_ending = True
-            self._process.kill()
+            self._kill()
 
     def _forward_output(self) -> None:
         for descriptor, output in self._outputs.items():
@@ -360,5 +397,5 @@ class RunnerHandle:
             )
         self._process.close()
         end = time.time()
-        start = end - (time.monotonic() - self._began)
+        start = end - (self._now() - self._began)
         self._worker.report(m.Exited(self._id, running, failure, start, end))

@@ -10,8 +10,10 @@ import pytest
 
 from charm_gpusched.core import messages as m
 from charm_gpusched.runner import handle, protocol
+from charm_gpusched.runner.clock import TimeoutClock
 from charm_gpusched.runner.execution import Program
 from charm_gpusched.runner.loop import Loop
+from charm_gpusched.runner.serialize import Parcel
 
 SPEC = m.RunnerSpec(m.Place("a"), (), (), 1, (0,), 1)
 
@@ -77,13 +79,18 @@ class Process:
 
 class Worker:
     pe, pes, address, script, label_output = 1, 2, "a", None, True
+    host_timeout = 60
 
     def __init__(self, monkeypatch):
-        self.now, self.loop = 0.0, Loop()
+        self.now, self.cpu_time, self.loop = 0.0, 0.0, Loop()
         self.events, self.downloads = [], deque()
+        self.reasons_to_give_up = []
+        self.give_up = self.reasons_to_give_up.append
         self.report, self.tell_caller = self.events.append, None
         monkeypatch.setattr(time, "monotonic", lambda: self.now)
         monkeypatch.setattr(handle, "RunnerProcess", Process)
+        monkeypatch.setattr(time, "process_time", lambda: self.cpu_time)
+        self.clock = TimeoutClock(self.loop)
         self.handle = handle.RunnerHandle(self, 1, SPEC)
         self.process = self.handle._process
         self.handle.obey(m.Assign(1, 1, Program(b"function", timeout=10), (0,)))
@@ -91,13 +98,14 @@ class Worker:
         self.process.on_readable()
 
     def localize(self, payloads, then):
-        self.downloads.append(lambda: then(payloads)) if b"far" in payloads else then(payloads)
+        self.downloads.append(lambda: then(payloads)) if b"far" in payloads else then(payloads[:])
 
     def feed(self, *indices, payload=b"near"):
         self.handle.obey(m.Feed(1, [(index, 0, payload) for index in indices], 1, 5))
 
-    def wait(self, seconds=0):
+    def wait(self, seconds=0, is_stopped=False):
         self.now += seconds
+        self.cpu_time += 0 if is_stopped else seconds
         self.loop.turn(0)
 
     def said(self):
@@ -170,6 +178,47 @@ def test_a_result_that_is_there_at_the_deadline_counts(worker):
     worker.process.reply()
     worker.wait(11)
     assert worker.said() == [("Finished", [0])] and not worker.process.was_killed
+
+
+def test_time_for_which_the_worker_was_stopped_does_not_count(worker):
+    worker.feed(0)
+    worker.process.begin()
+    worker.wait(1000, is_stopped=True)
+    for _ in range(36):  # It sleeps, as an idle worker does.
+        worker.wait(0.25, is_stopped=True)
+    assert not worker.process.was_killed
+    for _ in range(4):
+        worker.wait(0.25, is_stopped=True)
+    assert worker.process.was_killed
+
+
+def test_copies_of_many_shared_values_go_to_the_runner_as_it_gets_to_them(worker):
+    tasks = [(n, 0, Parcel(b"item", ((n, bytes(2**20)),))) for n in range(4)]
+    worker.handle.obey(m.Feed(1, tasks, 1, 5))
+    assert worker.batches() == [[0], [1]]
+    worker.process.begin()
+    worker.process.reply()
+    worker.process.on_readable()
+    assert worker.batches() == [[0], [1], [2]]
+    worker.process.begin()
+    worker.handle.obey(m.Recall(1))
+    assert worker.said() == [("Finished", [0]), ("Returned", [2, 3])]
+
+
+def test_one_shared_value_goes_once_for_a_whole_batch(worker):
+    worker.feed(0, 1, 2, payload=Parcel(b"item", (("table", bytes(2**22)),)))
+    assert worker.batches() == [[0, 1, 2]]
+
+
+def test_a_runner_that_cannot_be_killed_costs_its_worker_after_some_minutes(worker):
+    worker.feed(0)
+    worker.process.begin()
+    worker.wait(11)
+    worker.wait(290)
+    assert worker.process.was_killed and not worker.reasons_to_give_up
+    worker.wait(20)
+    (reason,) = worker.reasons_to_give_up
+    assert "outlived SIGKILL by 5m" in reason
 
 
 def test_what_a_task_returns_once_it_is_being_killed_does_not(worker):
