@@ -54,12 +54,17 @@ class PeConnection(Connection):
         return _content(self._storage.kept(blob))
 
     def fetch(self, blobs: Sequence[Blob], then: Callable[[dict[BlobId, Buffer]], None]) -> None:
-        contents: dict[BlobId, Buffer] = {}
+        self._loop.call_soon(lambda: self._fetch(blobs, {}, then))
 
-        def get_the_rest(wanted: Sequence[Blob]) -> None:
-            self._storage.localize_all(wanted, lambda found: on_local(wanted, found), shared=False)
+    def _fetch(
+        self,
+        wanted: Sequence[Blob],
+        contents: dict[BlobId, Buffer],
+        then: Callable[[dict[BlobId, Buffer]], None],
+    ) -> None:
+        """A method, as closures that call each other would keep the contents until the next GC."""
 
-        def on_local(wanted: Sequence[Blob], found: dict[BlobId, Local]) -> None:
+        def on_local(found: dict[BlobId, Local]) -> None:
             vanished = []
             for blob in wanted:
                 try:
@@ -67,9 +72,9 @@ class PeConnection(Connection):
                         contents[blob.id] = content
                 except (FileNotFoundError, ProcessLookupError, PermissionError):
                     vanished.append(blob._replace(path=None))  # Its owner has died just now.
-            get_the_rest(vanished) if vanished else then(contents)
+            self._fetch(vanished, contents, then) if vanished else then(contents)
 
-        self._loop.call_soon(lambda: get_the_rest(blobs))
+        self._storage.localize_all(wanted, on_local, shared=False)
 
     def free(self, blob: Blob, is_shared: bool = False) -> None:
         # Workers map a blob without asking its owner, which so cannot know who has it. Nor can a

@@ -1,6 +1,7 @@
 """Resources, groups and shared data, on two hosts with two GPUs each and 20 CPUs."""
 
 import functools
+import gc
 import os
 import sys
 from pathlib import Path
@@ -217,12 +218,14 @@ def check_put_data_is_freed_with_its_handle():
 
 
 def check_large_items_and_results_cross_hosts_and_are_freed():
+    gc.disable()  # A collection would hide a cycle that holds them.
     arrays = [np.random.default_rng(seed).random(400_001) for seed in range(8)]
     results = pool.map(np.negative, arrays, resources=lambda _: Resources(device="hostb"))
     assert all(np.array_equal(-sent, back) for sent, back in zip(arrays, results, strict=True))
     assert pool.map(lambda n: b"x" * n, [70_000] * 600) == [b"x" * 70_000] * 600
     del results
     until(lambda: not memory_files(), charm.sleep, timeout=10)
+    gc.enable()
 
 
 def check_runners_have_no_rank_variables():
