@@ -93,8 +93,8 @@ class _OpenJob:
 
     def on_progress(self) -> None:
         call = self.call
-        if call.abortion and (reserved := self._futures.pop(call.submitted, None)):
-            reserved._settle(call.abortion, None)
+        if call.abort_failure and (reserved := self._futures.pop(call.submitted, None)):
+            reserved._settle(call.abort_failure, None)
         if self._closes_when_idle and not self._futures:
             call.close()
 

@@ -82,7 +82,7 @@ class Call:
         """Whether it sends no more items."""
         self.is_over = False
         """Whether the consumer has had every result."""
-        self.abortion: FailedResult | None = None
+        self.abort_failure: FailedResult | None = None
         self.options = work.options
         """Of the items that are packed next, whose `label` and `on_report` may be their own."""
         self._style = work.style
@@ -310,9 +310,11 @@ class Call:
             self._release(indices)
             self.is_closed = self._is_closing = True
             self._drop_unsent()
-            self.abortion = self.abortion or self.results.aborted(outcome.failure, len(indices))
+            self.abort_failure = self.abort_failure or self.results.aborted(
+                outcome.failure, len(indices)
+            )
             self._consumer.on_results(
-                indices, [self.abortion] * len(indices), outcome.failure.place
+                indices, [self.abort_failure] * len(indices), outcome.failure.place
             )
         self._note_progress()
 
@@ -358,9 +360,9 @@ class Call:
 
     def _run_again(self, delivery: m.Deliver, items: list[_Held | None]) -> None:
         """The worker that kept these results is lost, which is why the items were kept so long."""
-        if self.abortion:
+        if self.abort_failure:
             self._free_items(items)
-            self._arrive(delivery, [self.abortion] * len(items))
+            self._arrive(delivery, [self.abort_failure] * len(items))
             return
         self._out.update(zip(delivery.indices, items, strict=True))
         self.bytes_back -= size_of(list(delivery.values))

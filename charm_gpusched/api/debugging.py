@@ -215,10 +215,10 @@ class DebugConnection(Connection):
             for message in (*out.for_callers, *out.answers):
                 self._receive(message)
             with self._lock:
-                events = [event for _, order in out.for_workers for event in self._obey(order)]
+                events = [event for _, order in out.for_workers for event in self._execute(order)]
         self._wake_all()
 
-    def _obey(self, command: m.RunnerCommand) -> Iterator[object]:
+    def _execute(self, command: m.RunnerCommand) -> Iterator[object]:
         if isinstance(command, m.StartRunner):
             gpus = [device.gpu for device in self._devices if device.gpu]
             ids, uuids = [gpu.index for gpu in gpus], [gpu.uuid for gpu in gpus]

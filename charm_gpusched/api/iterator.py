@@ -71,7 +71,7 @@ class _Stream:
         self._arrived: OrderedDict[int, Arrived] = OrderedDict()
         self._yielded = self._bytes_yielded = 0
         self._recent_size = 1
-        self._is_closed = self._has_reported_abortion = False
+        self._is_closed = self._has_reported_abort = False
         self._changed = Condition(work.client.connection)
         self._total = len(items) if isinstance(items, Sized) else None
         self._bar = notebook.bar_for(work, self._total)
@@ -244,13 +244,13 @@ class _Stream:
             self._is_sending = False
 
     def _report(self, failed: FailedResult) -> Any:
-        is_abortion = failed is self.call.abortion and not self._has_reported_abortion
-        if self._return_exceptions and (failed.is_cancellation or not is_abortion):
+        is_abort = failed is self.call.abort_failure and not self._has_reported_abort
+        if self._return_exceptions and (failed.is_cancellation or not is_abort):
             return failed.error
         with self._client.lock:
             later = dict(self._arrived)
-        if is_abortion:
-            self._has_reported_abortion = True
+        if is_abort:
+            self._has_reported_abort = True
             if failed.is_cancellation:  # The failure that caused it may be of a later item.
                 others = [result for result in later.values() if type(result) is FailedResult]
                 failed = min([failed, *others], key=lambda other: other.is_cancellation)
@@ -271,7 +271,7 @@ class _Stream:
         error, self._source_error = self._source_error, None
         if error:
             raise error
-        if self.call.abortion and not self._has_reported_abortion:
-            self._has_reported_abortion = True
-            raise self.call.abortion.error_with({})  # Or the loop would seem to have had all.
+        if self.call.abort_failure and not self._has_reported_abort:
+            self._has_reported_abort = True
+            raise self.call.abort_failure.error_with({})  # Or the loop would seem to have had all.
         raise StopIteration

@@ -91,7 +91,7 @@ class _MapFuture(Future[list[Any]]):
         if call.is_over:
             if self._bar:
                 self._bar.end_call(self._total - call.submitted)
-            self._end(call.abortion is not None and call.abortion.is_cancellation)
+            self._end(call.abort_failure is not None and call.abort_failure.is_cancellation)
         else:
             self._changed.notify()
 
@@ -110,14 +110,14 @@ class _MapFuture(Future[list[Any]]):
         return has_ended
 
     def _unpack(self) -> list[Any] | FailedResult:
-        abortion = self._call.abortion
-        ordered = list(map(self._unpacked.get, range(self._total), repeat(abortion)))
+        abort_failure = self._call.abort_failure
+        ordered = list(map(self._unpacked.get, range(self._total), repeat(abort_failure)))
         self._unpacked = {}
         failures = [result for result in ordered if type(result) is FailedResult]
         if not failures:
             return ordered
         # A function or initializer that cannot be loaded raises, even under return_exceptions.
-        fatal = abortion if abortion and not abortion.is_cancellation else None
+        fatal = abort_failure if abort_failure and not abort_failure.is_cancellation else None
         if self._return_exceptions and not fatal:
             return [r.error if type(r) is FailedResult else r for r in ordered]
         first = fatal or min(failures, key=lambda failed: failed.is_cancellation)
@@ -151,6 +151,6 @@ class _TaskFutures:
 
     def on_progress(self) -> None:
         call = self._call
-        if call.is_over and call.abortion:
+        if call.is_over and call.abort_failure:
             for never_submitted in self.futures[call.submitted :]:
-                never_submitted._settle(call.abortion, None)
+                never_submitted._settle(call.abort_failure, None)

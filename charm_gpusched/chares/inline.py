@@ -73,7 +73,7 @@ class PeMirror(Mirror):
 class InlineRunner:
     """It holds one task at a time, and cannot interrupt it.
 
-    `tell` and `obey` run in the loop. The task runs on the main thread, and reports by the loop.
+    Orders and commands come in the loop. The task runs on the main thread, and reports by the loop.
     """
 
     def __init__(
@@ -104,11 +104,11 @@ class InlineRunner:
         self._is_running = self._must_exit = False
         self._coroutine: object = None
 
-    def tell(self, order: protocol.Order) -> None:
+    def send_order(self, order: protocol.Order) -> None:
         if isinstance(order, protocol.Forget):
             self._runtime.call_on_main(lambda: self._executor.forget(order.blob))
 
-    def obey(self, command: m.RunnerCommand) -> None:
+    def execute(self, command: m.RunnerCommand) -> None:
         if isinstance(command, m.Assign):
             self._to_load = command
         elif isinstance(command, m.Feed):

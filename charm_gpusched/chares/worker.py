@@ -128,7 +128,7 @@ class Worker:
 
         def pass_on() -> None:
             self._globals[module, name] = order
-            self._tell_all(order)
+            self._send_to_all(order)
 
         self.loop.call_soon(pass_on)
 
@@ -136,7 +136,7 @@ class Worker:
         if isinstance(command, m.StartRunner):
             self._start(command.runner, command.spec)
         elif runner := self._runners.get(command.runner):  # It may have exited meanwhile.
-            runner.obey(command)
+            runner.execute(command)
 
     def _start(self, runner: int, spec: m.RunnerSpec) -> None:
         now = time.time()
@@ -159,7 +159,7 @@ class Worker:
                 self.report(m.Exited(runner, None, failure, now, now))
         else:
             for order in self._globals.values():
-                handle.tell(order)
+                handle.send_order(order)
 
     def _inline_runner(self, runner: int, spec: m.RunnerSpec) -> InlineRunner:
         if self._device and self._device.cuda_initialised:
@@ -173,12 +173,12 @@ class Worker:
     def _on_freed(self, blob: BlobId) -> None:
         if blob in self._shared_in_runners:
             self._shared_in_runners.remove(blob)
-            self._tell_all(protocol.Forget(blob))
+            self._send_to_all(protocol.Forget(blob))
             self._runtime.call_on_main(lambda: self._mirror.globals.forget(blob))
 
-    def _tell_all(self, order: protocol.Order) -> None:
+    def _send_to_all(self, order: protocol.Order) -> None:
         for runner in self._runners.values():
-            runner.tell(order)
+            runner.send_order(order)
 
     def _send(self, event: object) -> None:
         self._router.send(SCHEDULER_PE, event)

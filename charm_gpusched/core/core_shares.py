@@ -46,8 +46,8 @@ def _deal(
     short = [(share, cpus) for share, cpus in zip(shares, liked, strict=True) if len(share) < each]
     for turn, (share, cpus) in enumerate(short):
         wanted = [core for core in left if core[0] in cpus]
-        rivals = sum(any(core[0] in theirs for core in wanted) for _, theirs in short[turn + 1 :])
-        fair = -(-len(wanted) // (rivals + 1))
+        others = sum(any(core[0] in theirs for core in wanted) for _, theirs in short[turn + 1 :])
+        fair = -(-len(wanted) // (others + 1))
         for core in wanted[: min(fair, each - len(share))]:
             share.append(core)
             left.remove(core)

@@ -115,9 +115,9 @@ class Child:
         if self._member and not self._member.joins_first:
             self._offer(self._member)
         for order in self._early_orders:
-            self._obey(order)
+            self._execute(order)
         while True:
-            self._obey(self._next_order())
+            self._execute(self._next_order())
 
     def _offer(self, member: Member) -> None:
         offer = None
@@ -131,9 +131,9 @@ class Child:
         self._offer(member)
         while not isinstance(order := self._next_order(), protocol.Meet):
             self._early_orders.append(order)
-        self._obey(order)
+        self._execute(order)
 
-    def _obey(self, order: Order) -> None:
+    def _execute(self, order: Order) -> None:
         if isinstance(order, Batch):
             self._run(order)
         elif isinstance(order, Load):

@@ -117,13 +117,15 @@ class RunnerHandle:
         self._awaits_caller = False
         self._process.listen(self._on_readable)
         worker.loop.watch(self._process.exit_report, self._on_exit)
-        self.tell(protocol.Boot(worker.script, spec, worker.pe, worker.pes, worker.address, hidden))
+        self.send_order(
+            protocol.Boot(worker.script, spec, worker.pe, worker.pes, worker.address, hidden)
+        )
 
-    def tell(self, order: protocol.Order) -> None:
+    def send_order(self, order: protocol.Order) -> None:
         if not self._is_ending:
             self._process.send(order)
 
-    def obey(self, command: m.RunnerCommand) -> None:
+    def execute(self, command: m.RunnerCommand) -> None:
         if isinstance(command, m.Stop):
             self._stop(command.kill)
         elif isinstance(command, m.SendMore):
@@ -141,9 +143,9 @@ class RunnerHandle:
         elif isinstance(command, m.Evict):
             self._evict(command.indices)
         elif isinstance(command, m.Reply):
-            self.tell(cast(Answer, command.answer))
+            self.send_order(cast(Answer, command.answer))
         elif isinstance(command, m.Join):
-            self.tell(protocol.Meet(cast(list[group.Offer], command.offers)))
+            self.send_order(protocol.Meet(cast(list[group.Offer], command.offers)))
 
     def _assign(self, command: m.Assign) -> None:
         program = cast(Program, command.program)
@@ -151,7 +153,7 @@ class RunnerHandle:
 
         def send(_: object, payloads: list[Payload]) -> None:
             local = replace(program, function=payloads[0], setup=program.setup and payloads[1])
-            self.tell(protocol.Load(command.job, local, command.cores))
+            self.send_order(protocol.Load(command.job, local, command.cores))
 
         self._enqueue(_Step(send), [program.function, program.setup or b""])
 
@@ -164,7 +166,7 @@ class RunnerHandle:
         self._sent += tasks
         local = [(task[0], task[1], p) for task, p in zip(tasks, payloads, strict=True)]
         self._process.issue_tickets(self._next_ticket, len(tasks))
-        self.tell(protocol.Batch(self._next_ticket, local))
+        self.send_order(protocol.Batch(self._next_ticket, local))
         self._next_ticket += len(tasks)
 
     def _enqueue(self, step: _Step, payloads: list[Payload]) -> None:

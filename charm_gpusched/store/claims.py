@@ -157,13 +157,13 @@ class Claims:
         deadline = time.monotonic() + _YIELD_SECONDS
         while True:
             others = [path for path in self._other_leases() if not path.name.endswith(_SHARED)]
-            rival = lease.find_alive(others)
-            if rival is None:
+            holder = lease.find_alive(others)
+            if holder is None:
                 break
             # Of two that start together the younger gives way, and the older waits for it to.
-            if rival.stem < self._run_id or time.monotonic() > deadline:
+            if holder.stem < self._run_id or time.monotonic() > deadline:
                 raise CheckpointError(
-                    f"The checkpoint in {self._folder.parent} is in use by {_describe(rival)}, "
+                    f"The checkpoint in {self._folder.parent} is in use by {_describe(holder)}, "
                     "whose older charm_gpusched cannot share it. "
                     "Wait for it, or give another directory."
                 )

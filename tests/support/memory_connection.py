@@ -95,10 +95,10 @@ class MemoryConnection(Connection):
             self._receive(message)
         for blob in blobs_in(out.unwanted):
             self.free(blob)
-        if answers := [event for _, command in out.for_workers for event in self._obey(command)]:
+        if answers := [event for _, command in out.for_workers for event in self._execute(command)]:
             self._tell(*answers)
 
-    def _obey(self, command):
+    def _execute(self, command):
         runner, tasks = command.runner, self._tasks[command.runner]
         if isinstance(command, m.StartRunner):
             place = command.spec.place
