@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import pickle
 import sys
 import time
 from collections import deque
@@ -151,16 +152,23 @@ class Call:
         if self._is_apply:  # Each of its items is a submission of its own.
             self._carried_by_code.clear()
         items: list[_Unsent] = []
-        size = 0
+        size, options, now = 0, self.options, time.monotonic
+        is_plain = options.label is None and not (self._checkpoint or options.on_report or function)
         try:
             for value, request in source:
                 if self.is_closed:  # Aborted while the source was waiting.
                     break
-                item = self._prepare(value, self.packed + len(items), function)
-                items.append((item, request, self._label(value, item)))
-                if type(item) is not bytes:
+                if (
+                    is_plain
+                    and type(value) in NUMBERS
+                    and len(number := pickle.dumps(value, 5)) <= _SHORT_NUMBER_BYTES
+                ):
+                    items.append((number, request, value))  # It is its own label.
+                else:
+                    item = self._prepare(value, self.packed + len(items), function)
+                    items.append((item, request, self._label(value, item)))
                     size += getattr(item, "size", 0)
-                if len(items) >= most or time.monotonic() > deadline or size >= room:
+                if len(items) >= most or now() > deadline or size >= room:
                     return True
             return False
         finally:
@@ -231,16 +239,10 @@ class Call:
         return _Held(payload, size, handles, key, watcher)
 
     def _label(self, value: Any, item: _Item) -> m.Label:
-        option = self.options.label
-        if type(item) is bytes:
-            size = len(item)
-            if size <= _SHORT_NUMBER_BYTES and option is None and type(value) in NUMBERS:
-                return value  # type: ignore[no-any-return]
-        elif isinstance(item, Unpacked):
+        if isinstance(item, Unpacked):
             return None  # It will not run.
-        else:
-            size = getattr(item, "size", sys.maxsize)
-        return label_for(value, self._style, size, option, self._client.say_once)
+        size = len(item) if type(item) is bytes else getattr(item, "size", sys.maxsize)
+        return label_for(value, self._style, size, self.options.label, self._client.say_once)
 
     def _watcher_of(self, index: int) -> Watcher | None:
         held = self._out.get(index)
@@ -273,8 +275,11 @@ class Call:
 
     def _send(self, items: list[_Unsent]) -> None:
         send = self._client.connection.send
-        for (kind, request), group in groupby(items, lambda each: (type(each[0]), each[1])):
-            alike, _, labels = map(list, zip(*group, strict=True))
+        values, requests, all_labels = zip(*items, strict=True) if items else ((), (), ())
+        end = 0
+        for (kind, request), group in groupby(zip(map(type, values), requests, strict=True)):
+            start, end = end, end + len(list(group))
+            alike, labels = list(values[start:end]), all_labels[start:end]
             indices = range(self.submitted, self.submitted + len(alike))
             self.submitted = indices.stop
             if kind is bytes:

@@ -26,6 +26,7 @@ from . import baseline, references
 from .references import Reference
 from .surroundings import SurroundingsReader
 
+_UNCHANGED = Surroundings()
 _LARGE = 16 << 10
 _SLOW_SECONDS = 5
 """When checking one global has taken this long in all, the user is told how to avoid that."""
@@ -90,7 +91,7 @@ class Carrier:
         self._search(search, function.definitions)
         carried = self._finish(search, self._surroundings.read())
         # With their aliases, since a runner replaces such a group as a whole.
-        for_setup = _checksums_of(search, read_by_setup)
+        for_setup = _checksums_of(search, read_by_setup) if read_by_setup else []
         if reloads := self._reloads.count():
             for_setup.append(b"%d" % reloads)
         return carried._replace(setup_key=checksum(for_setup).hex() if for_setup else "")
@@ -100,7 +101,7 @@ class Carrier:
             return Carried()
         search = _Search(set(call.names), {id(known): known for known in call.definitions})
         self._search(search, definitions)
-        return self._finish(search, Surroundings())
+        return self._finish(search, _UNCHANGED)
 
     def _search(self, search: _Search, definitions: Iterable[Any]) -> None:
         waiting = list(definitions)
@@ -201,7 +202,7 @@ class Carrier:
         is_strict, caches = not self._connection.runs_script, tuple(self._inputs_of_caches(search))
         assigned = frozenset(search.assigned & search.known)
         snapshot = Snapshot(values, tuple(search.left), surroundings, is_strict, caches, assigned)
-        is_empty = snapshot == Snapshot(is_strict=is_strict)
+        is_empty = not (values or search.left or caches) and surroundings == _UNCHANGED
         return Carried(
             None if is_empty else _pickled_snapshot(snapshot),
             handles,

@@ -14,7 +14,7 @@ from ..core.messages import Cause, Failure
 from ..core.text import counted, printable
 from ..notices import say
 from ..runner import failures
-from ..runner.serialize import unpack
+from ..runner.serialize import unpack, unpack_each
 
 _FAILURES_SHOWN = 20
 _FRAME = re.compile(r'^  File "(.*)", line (\d+)', re.MULTILINE)
@@ -122,7 +122,7 @@ class Results:
     def unpack_all(self, indices: Sequence[int], results: Sequence[Arrived]) -> list[Any]:
         if set(map(type, results)) == {bytes}:
             with contextlib.suppress(Exception):  # The long way finds out which one it was.
-                return list(map(unpack, results))  # type: ignore[arg-type]
+                return unpack_each(results)  # type: ignore[arg-type]
         return list(map(self.unpack, indices, results))
 
     def failed(self, index: int, failure: Failure) -> FailedResult:

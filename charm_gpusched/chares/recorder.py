@@ -19,6 +19,7 @@ T = TypeVar("T")
 _COMMAND_SECONDS = 0.1
 _OPEN_SECONDS = 0.2
 _CLOSE_SECONDS = 20
+_EVENTS_AT_ONCE = 32
 _LOG_SECONDS = 0.2
 _LOGS_AT_ONCE = 200
 """Masses of quick tasks that print wait in memory, where most make room before their turn."""
@@ -39,6 +40,7 @@ class Recorder:
         self._on_command = on_command
         self._say = say
         self._log = EventLog()
+        self._events: deque[dict[str, Any]] = deque()
         self.logs = LogWriter()
         self._logs_are_over = threading.Event()
         self._status: deque[Status] = deque(maxlen=1)
@@ -53,28 +55,38 @@ class Recorder:
         self._is_open.wait(_OPEN_SECONDS)
 
     def log(self, events: Iterable[Mapping[str, Any]]) -> None:
+        """They are encoded in batches, as a caller may be waiting for the result behind these."""
         for event in events:
-            self._log.append({"time": time.time(), **event})
+            self._events.append({"time": time.time(), **event})
             if event["event"] == "attempt":
                 self.logs.note_failure(f"{event['job']}.{event['index']}")
+        if len(self._events) >= _EVENTS_AT_ONCE:
+            self._encode_events()
 
     def publish(self, status: Status) -> None:
+        self._encode_events()
         self.logs.running = {row["task"] for row in status["running"]}
         self._status.append(status)
         self._has_news.set()
 
     def answer(self, answer: Answer, status: Status) -> None:
         """The status is written first, so that whoever has the answer sees what it says."""
+        self._encode_events()
         self._status.append(status)
         self._answers.append(answer)
         self._has_news.set()
 
     def close(self, status: Status) -> None:
         self.log([{"event": "end"}])
+        self._encode_events()
         self._status.append(status)
         self._is_closing = True
         self._has_news.set()
         self._thread.join(_CLOSE_SECONDS)
+
+    def _encode_events(self) -> None:
+        while self._events:
+            self._log.append(self._events.popleft())
 
     def _run(self, run_id: str) -> None:
         record = self._trying(lambda: RunRecord(self._state_dir, run_id, self._log))

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import islice, repeat
 
 from . import batching
 from .ledger import RetryHints
@@ -17,7 +18,7 @@ from .messages import (
     Submitted,
 )
 from .priority import WaitingJobs
-from .states import TaskState, transition
+from .states import TaskState, transition, transition_all
 from .tasks import Demand, Job, Task, TaskQueue
 
 MAX_WAITING_QUEUES = 32
@@ -62,11 +63,9 @@ class Jobs:
 
     def add(self, job: Job, submitted: Submitted, now: float) -> None:
         demand = Demand(submitted.request)
-        columns = submitted.indices, submitted.payloads, submitted.sizes, submitted.labels
-        tasks = {
-            index: Task(index, payload, size, demand, label)
-            for index, payload, size, label in zip(*columns, strict=True)
-        }
+        columns = submitted.payloads, submitted.sizes, repeat(demand), submitted.labels
+        made = map(Task, submitted.indices, *columns)
+        tasks = dict(zip(submitted.indices, made, strict=True))
         self._count_submitted(job, len(tasks))
         job.tasks.update(tasks)
         if job.overflow or len(job.waiting) >= MAX_WAITING_QUEUES:
@@ -97,10 +96,8 @@ class Jobs:
     # To runners and back.
 
     def take(self, queue: TaskQueue, count: int, now: float) -> list[Task]:
-        tasks = []
-        for _ in range(count):
-            tasks.append(task := queue.tasks.popitem(False)[1])
-            transition(task, TaskState.ASSIGNED)
+        tasks = list(map(queue.tasks.pop, list(islice(queue.tasks, count))))
+        transition_all(tasks, TaskState.ASSIGNED)
         self._tidy(queue, now)
         return tasks
 
@@ -204,15 +201,15 @@ class Jobs:
         wants_receipt: bool,
     ) -> None:
         state = TaskState.DELIVERING if wants_receipt else TaskState.DONE
-        indices, wanted = [], []
+        ended, wanted, assigned = [], [], TaskState.ASSIGNED
         for task, value in zip(tasks, values, strict=True):
-            if task.state is TaskState.ASSIGNED:
-                self._end(job, task, state)
-                indices.append(task.index)
+            if task.state is assigned:
+                ended.append(task)
                 wanted.append(value)
             else:  # The result has crossed a cancellation.
                 self._out.unwanted.append(value)
-        if indices:
+        self._end(job, ended, state)
+        if indices := [task.index for task in ended]:
             if wants_receipt:
                 job.delivering.update((task.index, task) for task in tasks if task.state is state)
             self._count_done(job, len(indices))
@@ -244,7 +241,7 @@ class Jobs:
             queue = job.queues[task.demand]
             del queue.tasks[task.index]
             self._tidy(queue, now)
-        self._end(job, task, _final_state(failure))
+        self._end(job, [task], _final_state(failure))
         self._report_failure(job, task.index, failure)
 
     def abort(self, job: Job, failure: Failure, tell_caller: bool = True) -> None:
@@ -254,8 +251,7 @@ class Jobs:
         if tell_caller:
             self._out.for_callers.append(Abort(job.id, failure))
         self._count_ended(job, TaskState.CANCELLED, len(job.tasks))
-        for task in list(job.tasks.values()):
-            self._end(job, task, TaskState.CANCELLED)
+        self._end(job, list(job.tasks.values()), TaskState.CANCELLED)
         job.overflow.clear()
         job.delivering.clear()
         for queue in list(job.waiting.values()):
@@ -263,12 +259,13 @@ class Jobs:
             self._tidy(queue, job.opened)
         self.close(job)
 
-    def _end(self, job: Job, task: Task, state: TaskState) -> None:
-        transition(task, state)
-        del job.tasks[task.index]
-        if task.suspect_gpu:
-            job.cross_checks -= Counter([task.suspect_gpu])
-            self._changed(job)
+    def _end(self, job: Job, tasks: Sequence[Task], state: TaskState) -> None:
+        transition_all(tasks, state)
+        for task in tasks:
+            del job.tasks[task.index]
+            if task.suspect_gpu:
+                job.cross_checks -= Counter([task.suspect_gpu])
+                self._changed(job)
 
     def _report_failure(self, job: Job, index: int, failure: Failure) -> None:
         self._count_ended(job, _final_state(failure), 1)

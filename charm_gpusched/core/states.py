@@ -1,5 +1,6 @@
 """The states of tasks, runners and GPUs, and every change between them that may happen."""
 
+from collections.abc import Iterable
 from enum import Enum
 from typing import Any
 
@@ -68,8 +69,13 @@ TRANSITIONS: dict[State, set[State]] = {
 }
 
 
-def transition(subject: Any, state: State) -> None:
+def transition_all(subjects: Iterable[Any], state: State) -> None:
     """The only way in which a `state` changes. A change that the table lacks is our bug."""
-    if state not in TRANSITIONS[subject.state]:
-        raise AssertionError(f"{subject!r} cannot go from {subject.state.value} to {state.value}")
-    subject.state = state
+    for each in subjects:
+        if state not in TRANSITIONS[each.state]:
+            raise AssertionError(f"{each!r} cannot go from {each.state.value} to {state.value}")
+        each.state = state
+
+
+def transition(subject: Any, state: State) -> None:
+    transition_all((subject,), state)

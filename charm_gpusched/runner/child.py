@@ -35,8 +35,8 @@ from .serialize import Packed, unpack
 
 _JOIN_SECONDS = 120
 _LINE_BUFFERED = 1
-_SHORT_TASK_SECONDS = 2e-4
-"""A full check of the process takes longer than an empty task, so a batch of those shares one."""
+_CHECK_SECONDS = 0.02
+"""A full check of the process takes some 40 µs, so the short tasks of a batch share one."""
 
 
 def main(*descriptors: int) -> NoReturn:
@@ -69,7 +69,7 @@ class Child:
         self._cores: tuple[int, ...] = ()
         self._is_forked = False
         self._guard = contextlib.ExitStack()
-        self._state: ProcessState | None = None
+        self._state: ProcessState
         """The process as the job's setup left it."""
         self._early_orders: list[Order] = []
         self._replying = threading.RLock()
@@ -137,7 +137,7 @@ class Child:
         if isinstance(order, Batch):
             self._run(order)
         elif isinstance(order, Load):
-            self._job, self._to_load, self._state = order.job, order, None
+            self._job, self._to_load = order.job, order
             self._pin(order.cores)
         elif isinstance(order, Forget):
             self._executor.forget(order.blob)
@@ -168,14 +168,16 @@ class Child:
             print(f"updateGlobals: {order.name} does not reach runners: {error}", file=sys.stderr)
 
     def _run(self, batch: Batch) -> None:
+        is_checked, due = True, time.time() + _CHECK_SECONDS
         for ticket, (index, attempt, payload) in enumerate(batch.tasks, batch.first_ticket):
             if not self._claim(ticket):
                 break
-            if self._to_load and not self._trouble:
-                self._label(b"%d.%d.%d.setup" % (self._job, index, attempt))
-                self._trouble = self._executor.load(self._job, self._to_load.program)
+            if self._to_load:
+                if not self._trouble:
+                    self._label(b"%d.%d.%d.setup" % (self._job, index, attempt))
+                    self._trouble = self._executor.load(self._job, self._to_load.program)
+                    self._reply(protocol.LOADED)
                 self._to_load, self._state = None, ProcessState()
-                self._reply(protocol.LOADED)
             self._label(b"%d.%d.%d" % (self._job, index, attempt))
             start = time.time()
             outcome = self._trouble or self._executor.run(index, attempt, payload)
@@ -189,13 +191,15 @@ class Child:
                 self._reply(protocol.FAILURE, pickle.dumps(outcome), start)
                 if outcome.cause.spoils_runner:
                     threading.Event().wait()  # Start nothing more: the kill is on its way.
-            self._undo_changes(may_skip=time.time() - start < _SHORT_TASK_SECONDS)
-        self._undo_changes(may_skip=False)
+            is_checked = (now := time.time()) > due or not self._state.seems_unchanged()
+            if is_checked:
+                due = now + _CHECK_SECONDS
+                self._undo_changes()
+        if not is_checked:
+            self._undo_changes()
 
-    def _undo_changes(self, may_skip: bool) -> None:
-        if self._state is None or self._member or (may_skip and self._state.seems_unchanged()):
-            return
-        if lasting := self._state.restore():
+    def _undo_changes(self) -> None:
+        if not self._member and (lasting := self._state.restore()):
             self._warn(f"A task has changed {lasting} for good, so its runner is replaced.")
             _exit_gently()
 

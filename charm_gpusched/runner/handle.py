@@ -294,7 +294,7 @@ class RunnerHandle:
         """Report what the runner has replied and printed."""
         # The signal that dumps a timed-out stack can cut a system call short, and the task may
         # then return something that only looks like its result.
-        replies = [] if self._killed_for else list(self._process.replies())
+        replies = [] if self._killed_for else self._process.replies()
         if asides := [reply for reply in replies if reply[0] >= protocol.MESSAGE]:
             self._forward_messages([data for kind, data, *_ in asides if kind == protocol.MESSAGE])
             for kind, data, *_ in asides:

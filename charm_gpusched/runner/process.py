@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import json
+import mmap
 import os
 import pickle
 import select
@@ -12,7 +13,7 @@ import socket
 import subprocess
 import sys
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from . import descriptors, open_mpi, protocol, reaper
 from .blobs import new_file
@@ -20,6 +21,8 @@ from .environment import directory
 from .loop import Callback, Loop
 
 _PIPE_BYTES = 1 << 20
+_buffer = memoryview(mmap.mmap(-1, _PIPE_BYTES, mmap.MAP_PRIVATE))
+"""For all reads in the loop. `os.read` would allocate this much for each."""
 _ENTRY = (
     "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
     "from charm_gpusched.runner.child import main; main(*map(int, sys.argv[2:]))"
@@ -97,23 +100,25 @@ class RunnerProcess:
 
     def read(self, descriptor: int) -> bytes:
         try:
-            return os.read(descriptor, _PIPE_BYTES if descriptor == self._replies else 1 << 16)
+            return bytes(_buffer[: os.readv(descriptor, [_buffer])])
         except BlockingIOError:
             return b""
 
-    def replies(self) -> Iterator[tuple[int, bytes, float, float]]:
+    def replies(self) -> list[tuple[int, bytes, float, float]]:
         """Each whole reply that has arrived: its kind, its data, and the task's start and end."""
         self._unparsed += self.read(self._replies)
-        at, header, found = 0, protocol.REPLY, []
+        at, found = 0, []
+        header_size, read_header = protocol.REPLY.size, protocol.REPLY.unpack_from
         with memoryview(self._unparsed) as view:
-            while at + header.size <= len(view):
-                kind, length, start, end = header.unpack_from(view, at)
-                if at + header.size + length > len(view):
+            size = len(view)
+            while (data_at := at + header_size) <= size:
+                kind, length, start, end = read_header(view, at)
+                if data_at + length > size:
                     break
-                at += header.size + length
-                found.append((kind, bytes(view[at - length : at]), start, end))
+                at = data_at + length
+                found.append((kind, view[data_at:at].tobytes(), start, end))
         del self._unparsed[:at]
-        return iter(found)
+        return found
 
     def receive_file(self) -> int:
         (descriptor,) = socket.recv_fds(self._orders, 1, 1)[1]

@@ -36,9 +36,16 @@ class ProcessState:
 
     def seems_unchanged(self) -> bool:
         """A look at the commonest changes, for tasks that take less time than `restore`."""
-        directory, variables, path = self._values[:3]
+        values = self._values
         return bool(
-            variables == _VARIABLES and path == sys.path and directory == environment.directory()
+            values[1] == _VARIABLES
+            and values[2] == sys.path
+            and values[3][1] is sys.stdout
+            and values[0] == environment.directory()
+            and (
+                ("torch" not in sys.modules and "jax" not in sys.modules)
+                or (values[4] == switches.read() and values[5] == _records_gradients())
+            )
         )
 
     def restore(self) -> str | None:
@@ -170,15 +177,16 @@ _PARTS = (
     _Part("the working directory", environment.directory, _enter),
     _Part("os.environ", _VARIABLES.copy, _set_variables),
     _list_in_sys("path"),
-    _list_in_sys("argv"),
     _Part("sys.stdout or sys.stderr", _streams, _set_streams),
+    _Part("a library's precision", switches.read, switches.write),
+    _Part("PyTorch's gradient mode", _records_gradients, _set_gradients),
+    # `seems_unchanged` takes those above by their places.
+    _list_in_sys("argv"),
     _output(1),
     _output(2),
     _Part("the recursion limit", sys.getrecursionlimit, sys.setrecursionlimit),
     _Part("the umask", _umask, os.umask),
     _Part("the alarm", _has_alarm, lambda _: signal.alarm(0)),
-    _Part("a library's precision", switches.read, switches.write),
-    _Part("PyTorch's gradient mode", _records_gradients, _set_gradients),
     _of_system("the CPU affinity", os.sched_getaffinity, os.sched_setaffinity, 0),
     _of_system("the nice value", os.getpriority, os.setpriority, os.PRIO_PROCESS, 0),
     *(

@@ -147,6 +147,11 @@ def unpack(data: Buffer, shared: Callable[[BlobId], Any] | None = None) -> Any:
     return pickle.loads(parts[0], buffers=parts[1:])
 
 
+def unpack_each(values: Sequence[bytes]) -> list[Any]:
+    has_arrays = min(values)[0] == ord("B")  # A pickle begins with a greater byte.
+    return list(map(unpack if has_arrays else pickle.loads, values))
+
+
 def _with_buffers(stream: list[Buffer], buffers: list[pickle.PickleBuffer]) -> list[Buffer]:
     groups: list[list[Buffer]] = [stream]
     groups += [[buffer.raw()] for buffer in buffers]

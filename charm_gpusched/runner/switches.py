@@ -1,5 +1,6 @@
 """The settings of libraries that travel with a call, mostly as they silently change numbers."""
 
+import contextlib
 import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -34,10 +35,9 @@ def read() -> dict[str, Any]:
     """Those of the libraries that are imported."""
     found = {}
     for library, switch in _SWITCHES.items():
-        try:
-            found[library] = switch.read(sys.modules[library])
-        except (KeyError, AttributeError):
-            continue  # It is not imported, or only half.
+        if library in sys.modules:
+            with contextlib.suppress(AttributeError):  # It is only half imported.
+                found[library] = switch.read(sys.modules[library])
     return found
 
 

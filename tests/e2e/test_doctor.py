@@ -84,7 +84,7 @@ def test_each_worker_with_room_allocates_through_a_framework(local, bare):
     local.write("site/cupy.py", CUPY)
     env = {"PYTHONPATH": f"{local.directory}/site:{local.environment['PYTHONPATH']}"}
 
-    env["FAULT"] = "os.putenv('CUDA_VISIBLE_DEVICES', '0')"
+    env["FAULT"] = "__import__('ctypes').CDLL(None).setenv(b'CUDA_VISIBLE_DEVICES', b'0', 1)"
     report = doctor(local, bare, code=1, env=env)
     assert f"ok    CuPy on GPU {HOST}:0: it computes on {uuids[0]}" in report
     wrong = f"it should compute on {uuids[1]}, but does on {uuids[0][4:]}"

@@ -29,7 +29,7 @@ def tasks_and_their_children(machines):
     for process in machines.processes():
         with contextlib.suppress(psutil.Error):  # It has ended since it was listed.
             commands.append(" ".join(process.cmdline()))
-    return [command for command in commands if "runner" in command or command == "sleep 600"]
+    return [command for command in commands if "runner.child" in command or command == "sleep 600"]
 
 
 @pytest.mark.parametrize(

@@ -325,7 +325,7 @@ def test_what_charm_resends_to_a_crashed_host_stays_out_of_the_send_buffer(two_h
     wait_until(lambda: all(has_stopped_asking() for _ in range(10)))
 
 
-def test_a_slurm_job_outlives_two_of_five_hosts_and_one_more_worker(five_hosts, tmp_path):
+def test_a_slurm_job_outlives_two_of_five_hosts_and_one_more_worker(five_hosts, tmp_path_factory):
     five_hosts.driver.set(daemons.GPUS_PER_NODE)
     body = """
         long = pool.apply_async(hold, ["long"], resources=Resources(device="hostb:0"), retries=0)
@@ -334,8 +334,8 @@ def test_a_slurm_job_outlives_two_of_five_hosts_and_one_more_worker(five_hosts, 
         show([results, long.get(), pool.size])
     """
     five_hosts.write("app.py", app(body, "configure(host_timeout=8)"))
-    (tmp_path / "slurm").mkdir()
-    with daemons.slurm(five_hosts.network, tmp_path / "slurm") as configuration:
+    folder = tmp_path_factory.mktemp("slurm")  # Short enough for the paths of its sockets.
+    with daemons.slurm(five_hosts.network, folder) as configuration:
         five_hosts.environment["SLURM_CONF"] = str(configuration)
         template = five_hosts.cli("jobscript", "--nodes=5", "--gpus-per-node=2", "app.py")
         job = Job(five_hosts, five_hosts.write("job.sh", template.output))
