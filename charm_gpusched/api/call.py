@@ -3,28 +3,27 @@
 import contextlib
 import math
 import pickle
-import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
-from types import FunctionType
-from typing import Any, NamedTuple, Protocol, cast
+from operator import itemgetter
+from typing import Any, Protocol, cast
 
 from ..core import messages as m
-from ..core.errors import CheckpointError, SerializationError
+from ..core.errors import CheckpointError
 from ..core.resources import Request
 from ..core.text import printable
 from ..notices import say
 from ..runner import failures
 from ..runner.blobs import Blob, BlobId, Buffer
 from ..runner.execution import Program
-from ..runner.serialize import Packed, Parcel, Payload, Trace, blobs_in, pack, parts_of, unpack
+from ..runner.serialize import Packed, blobs_in, pack, parts_of, unpack
 from ..store.checkpoint import Checkpoint
-from .carrying import Carried
 from .client import Outcome
-from .labels import NUMBERS, label_for, users_item
+from .items import Held, ItemPacker, Unsent
+from .labels import NUMBERS
 from .on_report import Watcher
 from .options import Options
 from .results import Arrived, FailedResult, Results, Unpacked, size_of
@@ -32,9 +31,7 @@ from .work import Work
 
 _SLICE_SECONDS = 0.005
 _MOST_BYTES_OUT = 256 << 20
-_NEGLIGIBLE_BYTES = 1024
 _SHORT_NUMBER_BYTES = 64
-_MOST_KINDS_OF_ITEMS = 100
 
 
 class Consumer(Protocol):
@@ -46,21 +43,6 @@ class Consumer(Protocol):
 
     def on_progress(self) -> None:
         """The call has fewer unfinished tasks, wants more, or is over."""
-
-
-class _Held(NamedTuple):
-    """An item that is more than a few bytes to send, with what must live while its task is out."""
-
-    payload: Payload
-    size: int
-    handles: object = None
-    key: str | None = None
-    watcher: Watcher | None = None
-
-
-_Item = bytes | _Held | Unpacked | Exception
-"""Ready to be sent, answered by the checkpoint, or unable to travel."""
-_Unsent = tuple[_Item, Request, m.Label]
 
 
 class Call:
@@ -86,20 +68,18 @@ class Call:
         self.abort_failure: FailedResult | None = None
         self.options = work.options
         """Of the items that are packed next, whose `label` and `on_report` may be their own."""
-        self._style = work.style
         self._work = work  # Keeps its handles from pool.put alive.
         self._consumer = consumer
         self._checkpoint = work.open_checkpoint(occurrences)
-        self._unsent: deque[_Unsent] = deque()
+        self._unsent: deque[Unsent] = deque()
         self._is_closing = False
-        self._out: dict[int, _Held | None] = {}
+        self._out: dict[int, Held | None] = {}
         self._bytes_out = 0
         self._in_transit = 0
         """Batches of results that are being fetched or saved."""
         self._is_busy = False
         self._starts_below: int | None = None
-        self._trace, self._carried, self._is_apply = Trace(), work.carried, work.style == "apply"
-        self._carried_by_code: dict[frozenset[Any], Carried] = {}
+        self._packer: ItemPacker | None = ItemPacker(work, self._checkpoint)
         warning = self._checkpoint.warning if self._checkpoint else None
         if warning:
             client.say_once(warning)
@@ -147,26 +127,26 @@ class Call:
 
         With `function`, these items are for that one instead of the job's.
         """
-        deadline = time.monotonic() + _SLICE_SECONDS
         room = _MOST_BYTES_OUT - self._bytes_out if lazily else math.inf
-        if self._is_apply:  # Each of its items is a submission of its own.
-            self._carried_by_code.clear()
-        items: list[_Unsent] = []
-        size, options, now = 0, self.options, time.monotonic
-        is_plain = options.label is None and not (self._checkpoint or options.on_report or function)
+        items: list[Unsent] = []
+        size, deadline, packer = 0, time.monotonic() + _SLICE_SECONDS, self._packer
+        if packer is None:
+            return False
+        packer.begin(self.options, function)
+        takes_numbers, now = packer.takes_numbers, time.monotonic
         try:
             for value, request in source:
                 if self.is_closed:  # Aborted while the source was waiting.
                     break
                 if (
-                    is_plain
+                    takes_numbers
                     and type(value) in NUMBERS
                     and len(number := pickle.dumps(value, 5)) <= _SHORT_NUMBER_BYTES
                 ):
                     items.append((number, request, value))  # It is its own label.
                 else:
-                    item = self._prepare(value, self.packed + len(items), function)
-                    items.append((item, request, self._label(value, item)))
+                    item = packer.prepare(value, self.packed + len(items))
+                    items.append((item, request, packer.label(value, item)))
                     size += getattr(item, "size", 0)
                 if len(items) >= most or now() > deadline or size >= room:
                     return True
@@ -208,60 +188,9 @@ class Call:
 
     # Items, on their way out.
 
-    def _prepare(self, value: Any, index: int, function: bytes | Packed | None) -> _Item:
-        try:
-            packed = pack(value, trace=self._trace)
-            carried = self._carried_for_item() if self._trace.definitions else None
-        except Exception as cause:
-            self._trace.definitions.clear()
-            what = f"item {index} ({type(value).__name__})"
-            return SerializationError(f"{what} cannot be pickled: {cause}")
-        is_small = type(packed) is bytes and len(packed) <= _NEGLIGIBLE_BYTES
-        on_report = self.options.on_report
-        if is_small and on_report is None and not (self._checkpoint or function or carried):
-            return cast(bytes, packed)
-        key = directory = None
-        if checkpoint := self._checkpoint:
-            key = checkpoint.key(value)
-            directory = checkpoint.task_directory(key)
-            if restored := _restore(index, checkpoint.load(key)):
-                return restored
-        size = len(packed) if isinstance(packed, bytes) else packed.size
-        payload = self._client.parcel(packed, directory, carried)
-        handles = [*getattr(packed, "shared", ()), *(carried.handles if carried else ())]
-        size += len(carried.snapshot or b"") if carried else 0
-        if function:
-            item, own = _as_parcel(payload), _as_parcel(self._client.parcel(function))
-            assert isinstance(own.body, bytes)
-            payload = item._replace(function=own.body, shared=item.shared + own.shared)
-            size, handles = size + len(own.body), handles + getattr(function, "shared", [])
-        watcher = None if on_report is None else Watcher(on_report, users_item(value, self._style))
-        return _Held(payload, size, handles, key, watcher)
-
-    def _label(self, value: Any, item: _Item) -> m.Label:
-        if isinstance(item, Unpacked):
-            return None  # It will not run.
-        size = len(item) if type(item) is bytes else getattr(item, "size", sys.maxsize)
-        return label_for(value, self._style, size, self.options.label, self._client.say_once)
-
     def _watcher_of(self, index: int) -> Watcher | None:
         held = self._out.get(index)
         return held and held.watcher
-
-    def _carried_for_item(self) -> Carried | None:
-        """The globals that its functions and classes name, beyond those that the job has."""
-        definitions, self._trace.definitions = self._trace.definitions, []
-        # Closures of one function name the same globals, and a map may have thousands.
-        code = frozenset(
-            (each.__code__, id(each.__globals__)) if type(each) is FunctionType else id(each)
-            for each in definitions
-        )
-        if (carried := self._carried_by_code.get(code)) is None:
-            if len(self._carried_by_code) > _MOST_KINDS_OF_ITEMS:
-                self._carried_by_code.clear()
-            carried = self._client.carrier.for_item(definitions, self._carried)
-            self._carried_by_code[code] = carried
-        return carried if carried.snapshot else None
 
     def _close_if_all_is_sent(self) -> None:
         if self._is_closing and not self._unsent and not self.is_closed:
@@ -270,22 +199,22 @@ class Call:
 
     def _drop_unsent(self) -> None:
         """After an abort they are left out, like the items that were never read."""
-        self._client.free([item.payload for item, *_ in self._unsent if isinstance(item, _Held)])
+        self._client.free([item.payload for item, *_ in self._unsent if isinstance(item, Held)])
         self._unsent.clear()
 
-    def _send(self, items: list[_Unsent]) -> None:
+    def _send(self, items: list[Unsent]) -> None:
         send = self._client.connection.send
-        values, requests, all_labels = zip(*items, strict=True) if items else ((), (), ())
+        values, requests, all_labels = (list(map(itemgetter(at), items)) for at in range(3))
         end = 0
         for (kind, request), group in groupby(zip(map(type, values), requests, strict=True)):
             start, end = end, end + len(list(group))
-            alike, labels = list(values[start:end]), all_labels[start:end]
+            alike, labels = values[start:end], all_labels[start:end]
             indices = range(self.submitted, self.submitted + len(alike))
             self.submitted = indices.stop
             if kind is bytes:
                 self._out.update(dict.fromkeys(indices))
                 send(m.Submitted(self.id, request, indices, alike, list(map(len, alike)), labels))
-            elif kind is _Held:
+            elif kind is Held:
                 self._out.update(zip(indices, alike, strict=True))
                 payloads, sizes = [held.payload for held in alike], [held.size for held in alike]
                 send(m.Submitted(self.id, request, indices, payloads, sizes, labels))
@@ -326,7 +255,7 @@ class Call:
     def _release(self, indices: Sequence[int]) -> None:
         self._free_items(list(map(self._out.pop, indices)))
 
-    def _free_items(self, items: list[_Held | None]) -> None:
+    def _free_items(self, items: list[Held | None]) -> None:
         for held in filter(None, items):
             self._bytes_out -= held.size
             self._client.free(held.payload)
@@ -353,7 +282,7 @@ class Call:
 
         self._client.connection.fetch(blobs, on_fetched) if blobs else on_fetched({})
 
-    def _accept(self, delivery: m.Deliver, items: list[_Held | None], results: list[Any]) -> None:
+    def _accept(self, delivery: m.Deliver, items: list[Held | None], results: list[Any]) -> None:
         self._free_items(items)
         if delivery.wants_receipt:
             self._client.connection.send(m.Received(self.id, delivery.indices))
@@ -363,7 +292,7 @@ class Call:
             keys = [held.key for held in items if held and held.key]
             self._client.writer.submit(lambda: self._save(delivery, keys, results))
 
-    def _run_again(self, delivery: m.Deliver, items: list[_Held | None]) -> None:
+    def _run_again(self, delivery: m.Deliver, items: list[Held | None]) -> None:
         """The worker that kept these results is lost, which is why the items were kept so long."""
         if self.abort_failure:
             self._free_items(items)
@@ -404,7 +333,7 @@ class Call:
         change, consumer = self._is_busy - was_busy, self._consumer
         if self.is_over:
             del self._work, self._consumer  # They hold results, and handles from pool.put.
-            self._carried, self._carried_by_code, self.options = Carried(), {}, Options()
+            self._packer, self.options = None, Options()
         consumer.on_progress()
         if change:
             self._client.count_busy(change)
@@ -430,18 +359,6 @@ class Call:
             say(f"{error} This run goes on.")
         except Exception as error:
             say(printable(f"Results of job {self.id} are not saved: {error!r}. This run goes on."))
-
-
-def _as_parcel(payload: Payload) -> Parcel:
-    return Parcel(payload) if isinstance(payload, bytes) else payload
-
-
-def _restore(index: int, saved: bytes | None) -> Unpacked | None:
-    try:
-        return None if saved is None else Unpacked(unpack(saved), len(saved))
-    except Exception as error:
-        say(f"The saved result of item {index} cannot be loaded ({error!r}), so it runs again.")
-        return None
 
 
 def _with_contents(value: Any, contents: dict[BlobId, Buffer]) -> Any:

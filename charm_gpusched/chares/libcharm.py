@@ -100,7 +100,7 @@ def exit_alone(code: int) -> None:
 
 def hold_quiescence(hold: bool) -> None:
     """Count one message as in flight, or as arrived: QdCreate(1) and QdProcess(1)."""
-    _library()["_Z8QdCreatei" if hold else "_Z9QdProcessi"](1)
+    getattr(_library(), "_Z8QdCreatei" if hold else "_Z9QdProcessi")(1)  # Unlike [], it caches.
 
 
 class Stream(io.RawIOBase):

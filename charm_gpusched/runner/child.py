@@ -196,6 +196,7 @@ class Child:
                 due = now + _CHECK_SECONDS
                 self._undo_changes()
         if not is_checked:
+            os.sched_yield()  # The reply may have woken the worker on this very core.
             self._undo_changes()
 
     def _undo_changes(self) -> None:

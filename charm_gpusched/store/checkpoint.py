@@ -241,7 +241,7 @@ class Checkpoint:
         return f"{self._version.id}-{key}"
 
     def _check_lease(self) -> None:
-        if not self._access.claims.has_lease and self._store._is_news(self._access, "gone"):
+        if not self._access.claims.has_lease and self._store._is_news(self._access, "lease"):
             self._store._notify(
                 f"This run's lease on {self._directory} was deleted, perhaps by a run that took "
                 "it for dead. Results are still saved, but both may work on the same items."
