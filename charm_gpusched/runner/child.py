@@ -28,15 +28,13 @@ from .execution import Executor
 from .group import Member
 from .logs import LogEntry
 from .mirror import Mirror, TaskNotice
-from .process_state import ProcessState
+from .process_state import ProcessState, watch_calls
 from .protocol import REPLY, TICKET, Batch, Boot, Descriptors, Forget, Load, Order, UpdateGlobal
 from .reports import Answer, Progress, Reporter
 from .serialize import Packed, unpack
 
 _JOIN_SECONDS = 120
 _LINE_BUFFERED = 1
-_CHECK_SECONDS = 0.02
-"""A full check of the process takes some 40 µs, so the short tasks of a batch share one."""
 
 
 def main(*descriptors: int) -> NoReturn:
@@ -69,7 +67,7 @@ class Child:
         self._cores: tuple[int, ...] = ()
         self._is_forked = False
         self._guard = contextlib.ExitStack()
-        self._state: ProcessState
+        self._state: ProcessState | None = None
         """The process as the job's setup left it."""
         self._early_orders: list[Order] = []
         self._replying = threading.RLock()
@@ -82,6 +80,7 @@ class Child:
         libc = ctypes.CDLL(None)
         libc.setvbuf(ctypes.c_void_p.in_dll(libc, "stdout"), None, _LINE_BUFFERED, 0)
         self._pin(self._boot.spec.cores)
+        watch_calls()
         os.environ.update(self._boot.hidden_variables)
         # A top level that sets CUDA_VISIBLE_DEVICES has thereby chosen the pool's GPUs: no warning.
         self._guard.enter_context(gpu_binding.kept(lambda _: None))
@@ -137,6 +136,8 @@ class Child:
         if isinstance(order, Batch):
             self._run(order)
         elif isinstance(order, Load):
+            if self._state and not self._state.is_restored:
+                self._undo_changes()
             self._job, self._to_load = order.job, order
             self._pin(order.cores)
         elif isinstance(order, Forget):
@@ -168,7 +169,6 @@ class Child:
             print(f"updateGlobals: {order.name} does not reach runners: {error}", file=sys.stderr)
 
     def _run(self, batch: Batch) -> None:
-        is_checked, due = True, time.time() + _CHECK_SECONDS
         for ticket, (index, attempt, payload) in enumerate(batch.tasks, batch.first_ticket):
             if not self._claim(ticket):
                 break
@@ -177,7 +177,7 @@ class Child:
                     self._label(b"%d.%d.%d.setup" % (self._job, index, attempt))
                     self._trouble = self._executor.load(self._job, self._to_load.program)
                     self._reply(protocol.LOADED)
-                self._to_load, self._state = None, ProcessState()
+                self._to_load, self._state = None, None if self._member else ProcessState()
             self._label(b"%d.%d.%d" % (self._job, index, attempt))
             start = time.time()
             outcome = self._trouble or self._executor.run(index, attempt, payload)
@@ -191,16 +191,11 @@ class Child:
                 self._reply(protocol.FAILURE, pickle.dumps(outcome), start)
                 if outcome.cause.spoils_runner:
                     threading.Event().wait()  # Start nothing more: the kill is on its way.
-            is_checked = (now := time.time()) > due or not self._state.seems_unchanged()
-            if is_checked:
-                due = now + _CHECK_SECONDS
+            if self._state and self._state.needs_restoring():
                 self._undo_changes()
-        if not is_checked:
-            os.sched_yield()  # The reply may have woken the worker on this very core.
-            self._undo_changes()
 
     def _undo_changes(self) -> None:
-        if not self._member and (lasting := self._state.restore()):
+        if self._state and (lasting := self._state.restore()):
             self._warn(f"A task has changed {lasting} for good, so its runner is replaced.")
             _exit_gently()
 

@@ -8,19 +8,39 @@ import os
 import resource
 import signal
 import sys
+import time
 import weakref
 from collections.abc import Callable
-from functools import partial
+from functools import partial, wraps
 from typing import Any, NamedTuple
 
 from . import environment, switches
 
+_TASKS_BEFORE_TRUST = 20
+_RESTORE_SECONDS = 0.02
 _VARIABLES: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
 _IMPORTS: Any = importlib._bootstrap
 _find_and_load = _IMPORTS._find_and_load
 _states: "weakref.WeakSet[ProcessState]" = weakref.WeakSet()
 _outputs: dict[int, int] = {}
 """Copies of standard output and error, by inode."""
+_calls_since_restore: set[str] = set()
+
+
+def watch_calls() -> None:
+    """For a quick look: reading the directory and variables would cost 1% of a 1 ms task."""
+
+    def watch(name: str) -> None:
+        @wraps(plain := getattr(os, name))
+        def watched(*args: Any, **keywords: Any) -> Any:
+            _calls_since_restore.add(name)
+            return plain(*args, **keywords)
+
+        watched.__module__ = "os"  # Where pickle will find it.
+        setattr(os, name, watched)
+
+    for name in "chdir", "fchdir", "putenv", "unsetenv":  # os.environ calls the last two.
+        watch(name)
 
 
 class ProcessState:
@@ -31,17 +51,28 @@ class ProcessState:
         for descriptor in 1, 2:
             if (inode := _inode(descriptor)) and inode not in _outputs:
                 _outputs[inode] = os.dup(descriptor)
+        self._tasks = self._tasks_restored = 0
+        self._due, self._was_ever_changed = 0.0, False
         _states.add(self)
         _IMPORTS._find_and_load = _import
 
-    def seems_unchanged(self) -> bool:
-        """A look at the commonest changes, for tasks that take less time than `restore`."""
+    @property
+    def is_restored(self) -> bool:
+        return self._tasks == self._tasks_restored
+
+    def needs_restoring(self) -> bool:
+        """Call after each task. `restore` takes some 40 µs, which short and tidy tasks share."""
+        self._tasks += 1
+        is_trusted = self._tasks > _TASKS_BEFORE_TRUST and not self._was_ever_changed
+        return not (is_trusted and time.monotonic() < self._due and self._seems_unchanged())
+
+    def _seems_unchanged(self) -> bool:
+        """A look at the commonest changes."""
         values = self._values
         return bool(
-            values[1] == _VARIABLES
+            not _calls_since_restore
             and values[2] == sys.path
             and values[3][1] is sys.stdout
-            and values[0] == environment.directory()
             and (
                 ("torch" not in sys.modules and "jax" not in sys.modules)
                 or (values[4] == switches.read() and values[5] == _records_gradients())
@@ -53,10 +84,13 @@ class ProcessState:
         lasting = None
         for part, wanted in zip(_PARTS, self._values, strict=True):
             if part.read() != wanted:
+                self._was_ever_changed = True
                 try:
                     part.write(wanted)
                 except (OSError, ValueError, KeyError):
                     lasting = part.name
+        _calls_since_restore.clear()
+        self._tasks_restored, self._due = self._tasks, time.monotonic() + _RESTORE_SECONDS
         return lasting
 
     def _adopt(self, before: list[Any], after: list[Any]) -> None:
@@ -180,7 +214,7 @@ _PARTS = (
     _Part("sys.stdout or sys.stderr", _streams, _set_streams),
     _Part("a library's precision", switches.read, switches.write),
     _Part("PyTorch's gradient mode", _records_gradients, _set_gradients),
-    # `seems_unchanged` takes those above by their places.
+    # `_seems_unchanged` takes those above by their places.
     _list_in_sys("argv"),
     _output(1),
     _output(2),
