@@ -144,7 +144,7 @@ def test_a_deleted_checkpoint_is_named_in_the_plain_form(local):
     body = """
         def task(number):
             if number == 2:
-                shutil.rmtree("saved")
+                shutil.rmtree(shutil.move("saved", "gone"), True)  # In one step, as it is in use.
             return number
 
         show(pool.map(task, range(5), checkpoint="saved", ncores=1))
