@@ -89,7 +89,7 @@ def test_a_stopped_run_that_is_killed_leaves_nothing(local, frame, name):
         wait_until(lambda: started(local))
         press_ctrl_z(terminal, local)
         terminal.type(f"kill -{name} %1\n")
-        wait_until(lambda: [process.name() for process in local.processes()] == ["bash"])
+        wait_until(lambda: [process.pid for process in local.processes()] == [terminal.process.pid])
         terminal.type("jobs\n")
 
 
