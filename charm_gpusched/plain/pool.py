@@ -28,7 +28,7 @@ if TYPE_CHECKING or not script.in_task_process():
     from ..store.settings import load_settings
     from . import hosts as hosts_module
     from .interrupts import DeferringLock
-from .socket_connection import SocketConnection
+    from .socket_connection import SocketConnection
 
 if TYPE_CHECKING:
     from ..api.work import Work

@@ -100,7 +100,7 @@ class Executor:
             if not isinstance(payload, bytes) and payload.snapshot:
                 self._item_payload = payload
                 self._follow_item()
-            item = unpack(payload) if type(payload) is bytes else self._open(payload)
+            item = self._open(payload)
         except Exception as error:
             return _as(SerializationError(f"item {index} cannot be unpickled: {error}"), error)
         try:
