@@ -1,7 +1,7 @@
 """Measures this pool beside its peers: run.py [--only POOL...] [--workloads NAME...].
 
-Everything runs inside the tests' two hosts, which are network namespaces without a route out, so
-it needs root. The peers' telemetry is also switched off.
+Everything runs inside the tests' hosts, which are network namespaces without a route out, so it
+needs root. The peers' telemetry is also switched off.
 """
 
 import argparse
@@ -18,76 +18,128 @@ HERE = Path(__file__).resolve().parent
 sys.path.insert(0, str(HERE.parent / "tests"))
 
 import core_scaling  # noqa: E402
+from rows import CHARM, COLD, MPI, OURS, PLAIN, POOLS, RAY, STOCK, WARM  # noqa: E402
 
 from support.driver import build_libraries  # noqa: E402
 from support.machines import TwoHosts  # noqa: E402
-from support.network import Network  # noqa: E402
+from support.network import ADDRESSES, FIVE_HOSTS, Network  # noqa: E402
 
-OURS, STOCK = "charm_gpusched", "charm.pool"
-POOLS = (OURS, STOCK, "mpi4py.futures", "Ray", "Dask")
 QUIET = {"RAY_USAGE_STATS_ENABLED": 0, "RAY_DISABLE_IMPORT_WARNING": 1, "DO_NOT_TRACK": 1}
-
-# Each row: the workload, the number of hosts, what the figure is, and the pools that run it.
-ROWS = [
-    ("no_op_rate", 1, "no-op tasks a second", POOLS),
-    ("no_op_rate_at_best_chunksize", 1, "the same, at the best `chunksize`", [STOCK]),
-    ("busy_1ms", 1, "busy share, 1 ms tasks (%)", POOLS),
-    ("busy_10ms", 1, "busy share, 10 ms tasks (%)", POOLS),
-    ("busy_10ms", 2, "the same, on two hosts (%)", [OURS, STOCK]),
-    ("round_trip", 1, "one task, round trip (ms)", POOLS),
-    ("shared_array", 1, "a 64 MiB array to 8 tasks (s)", [OURS, "Ray", "Dask"]),
-    ("array_traffic", 1, "8 MiB items and results (MB/s)", [OURS, STOCK, "Ray"]),
-    ("array_traffic", 2, "the same, on two hosts (MB/s)", [OURS, STOCK]),
-    ("waiting_cpu", 1, "CPU of the hungriest waiting PE (%)", [OURS, STOCK]),
-    ("first_result", 1, "launch to first result (s)", POOLS),
-    ("stragglers", 1, "5,000 instant tasks, then 8 of 1 s (s)", [OURS]),
-    ("slow_consumer", 1, "busy share, `main()` 20 ms on each 200 ms task (%)", [OURS]),
-    ("long_pauses", 1, "busy share, `main()` 2 s in Python on each 8th 1 s task (%)", [OURS]),
-    ("partials_growth", 1, "CPU, 10,000 `apply_async` of own partials over 1,000", [OURS]),
-    ("partials_over_one_function", 1, "the same 10,000, over as many of one function", [OURS]),
-    ("maps_growth", 1, "CPU, 10,000 `map_async` of own lambdas over 1,000", [OURS]),
-    ("maps_over_one_function", 1, "the same 10,000, over as many of one function", [OURS]),
-    ("checkpoint_growth", 1, "CPU, 10,000 `map_async` into one checkpoint over 1,000", [OURS]),
-    ("cancel_order", 1, "CPU, cancelling 20,000 futures newest first over oldest first", [OURS]),
-    ("stream_time_ratio", 1, "`imap`, time of 1,000,000 items over 100,000", [OURS]),
-    ("stream_memory_ratio", 1, "`imap`, memory at 1,000,000 items over 100,000", [OURS]),
-]
+NO_DRIVER = {"LD_LIBRARY_PATH": None}
+"""For the peers. The fake driver knows only this pool's queries."""
+GPUS = {1: [4], 2: [2, 2], 5: [0, 1, 1, 1, 1]}
+ONE_IMPORT = """
+import json, time, psutil
+start, before = time.time(), psutil.Process().memory_full_info().pss
+import heavy
+print("FIGURE", json.dumps(["all_busy", time.time() - start]))
+print("FIGURE", json.dumps(["memory", psutil.Process().memory_full_info().pss - before]))
+"""
 
 
-def measure(machines, pool, hosts, workloads, repeats):
-    """Four workers in all. The stock pool has no PE to reserve on the second host."""
-    machines.driver.set(4 // hosts)
-    script = [HERE / "pools.py", pool, repeats, *workloads]
-    if pool == "mpi4py.futures":
-        command = ["mpiexec", "-n", 5, sys.executable, "-m", "mpi4py.futures", *script]
-    elif pool in (OURS, STOCK):
-        pes = 4 + (hosts if pool == OURS else 1)
-        where = ["++local"] if hosts == 1 else ["++nodelist", machines.nodelist]
-        command = ["charmrun", f"+p{pes}", *script, *where]
-    else:
-        command = [sys.executable, *script]
-    env = {**QUIET, "LAUNCHED": time.time(), "PYTHONPATH": HERE}
-    if pool not in (OURS, STOCK):
-        env["LD_LIBRARY_PATH"] = None  # The fake driver knows only this pool's queries.
-    output = machines.spawn(*command, env=env).wait(1200, check=True).output
-    machines.close()
+@contextlib.contextmanager
+def cluster(gpus):
+    """Hosts with these many GPUs each."""
+    with tempfile.TemporaryDirectory() as folder:
+        (libraries := Path(folder, "libraries")).mkdir()
+        build_libraries(libraries)
+        with (
+            Network(Path(folder), FIVE_HOSTS[: len(gpus)]) as network,
+            contextlib.closing(TwoHosts(Path(folder), libraries, network)) as machines,
+        ):
+            for host, count in zip(machines.hosts, gpus, strict=True):
+                machines.driver.set(count, host)
+            yield machines
+
+
+def figures_of(machines, *command, **env):
+    env = {**QUIET, "LAUNCHED": time.time(), "PYTHONPATH": HERE, **env}
+    try:
+        output = machines.spawn(*command, env=env).wait(1200, check=True).output
+    finally:
+        machines.close()
     return dict(map(json.loads, re.findall(r"^FIGURE (.*)$", output, re.MULTILINE)))
 
 
-def measure_all(machines, pools, rows, repeats):
+def run(machines, pool, *script, under_run=False, **env):
+    """The stock pool has no PE to reserve on the second host."""
+    hosts = len(machines.hosts)
+    if pool == STOCK or (pool == CHARM and not under_run):
+        where = ["++local"] if hosts == 1 else ["++nodelist", machines.nodelist]
+        command = ["charmrun", f"+p{4 + (hosts if pool == CHARM else 1)}", *script, *where]
+    elif pool == CHARM or (pool == PLAIN and hosts > 1):
+        where = ["--nodelist", machines.nodelist] * (hosts > 1)
+        command = ["charm-gpusched", "run", "--form", pool.lower(), *where, *script]
+    elif pool == MPI:
+        command = ["mpiexec", "-n", 5, sys.executable, "-m", "mpi4py.futures", *script]
+    else:
+        command = [sys.executable, *script]
+    if pool == RAY and hosts > 1:
+        env["RAY_ADDRESS"] = start_ray(machines)
+    return figures_of(machines, *command, **env, **({} if pool in OURS else NO_DRIVER))
+
+
+def start_ray(machines):
+    address = f"{ADDRESSES[machines.hosts[0]]}:6379"
+    for host in machines.hosts:
+        gpus = len(machines.driver.gpus(host))
+        role = (
+            ["--head", "--include-dashboard=false"] if host == "hosta" else ["--address", address]
+        )
+        command = ["ray", "start", "--block", *role, "--node-ip-address", ADDRESSES[host]]
+        command += ["--num-cpus", gpus, "--num-gpus", gpus, "--object-store-memory", 1_500_000_000]
+        env = {**QUIET, **NO_DRIVER, "PYTHONPATH": HERE, "PYTHONUNBUFFERED": 1}
+        machines.spawn(*command, env=env, host=host).wait_for_output("Ray runtime started")
+    return address
+
+
+def tcp_rate(machines):
+    tcp, others = [sys.executable, HERE / "tcp.py"], machines.hosts[1:]
+    for host in others:
+        machines.spawn(*tcp, host=host).wait_for_output("listening")
+    return figures_of(machines, *tcp, *others)["tcp"]
+
+
+def measure_warm(pool, hosts, names, repeats):
+    script, figures = [HERE / "warm.py", pool, repeats], {}
+    with cluster(GPUS[hosts]) as machines:
+        if warm := [name for name in names if name != "first_result"]:
+            figures = run(machines, pool, *script, *warm, under_run=hosts > 2)
+        if "first_result" in names:
+            launches = [run(machines, pool, *script)["first_result"] for _ in range(repeats)]
+            figures["first_result"] = statistics.median(launches)
+        if "items_to_hosts" in names:
+            tcp = statistics.median(tcp_rate(machines) for _ in range(repeats))
+            print(f"{figures['items_to_hosts']:,.0f} MB/s, and TCP {tcp:,.0f}", file=sys.stderr)
+            figures["items_to_hosts"] *= 100 / tcp
+    return figures
+
+
+def measure_cold(pool, row, repeats, uses_torch):
+    heavy = row.heavy and ("torch" if uses_torch else row.heavy)
+    script = HERE / "cold.py", pool, row.workload, row.gpus
+    with cluster([row.gpus]) as machines:
+        unit = 1
+        if row.workload in ("all_busy", "memory"):
+            unit = figures_of(machines, sys.executable, "-c", ONE_IMPORT, HEAVY=heavy)[row.workload]
+        return statistics.median(
+            run(machines, pool, *script, under_run=True, HEAVY=heavy)[row.workload] / unit
+            for _ in range(1 if row.is_long else repeats)
+        )
+
+
+def measure_all(rows, args):
     figures = {}
-    for pool in pools:
-        for hosts in 1, 2:
-            names = [name for name, h, _, takers in rows if h == hosts and pool in takers]
-            print(f"{pool} on {hosts} host(s): {', '.join(names) or 'nothing'}", file=sys.stderr)
-            if warm := [name for name in names if name != "first_result"]:
-                found = measure(machines, pool, hosts, warm, repeats)
-                figures |= {(name, hosts, pool): found[name] for name in warm}
-            if "first_result" in names:
-                launches = [
-                    measure(machines, pool, 1, [], 1)["first_result"] for _ in range(repeats)
-                ]
-                figures["first_result", 1, pool] = statistics.median(launches)
+    for pool in args.only:
+        own = [row for row in rows if pool in row.pools]
+        for hosts in GPUS:
+            if warm := [row for row in own if row in WARM and row.hosts == hosts]:
+                print(f"{pool} on {hosts} host(s)", file=sys.stderr)
+                found = measure_warm(pool, hosts, [row.workload for row in warm], args.repeats)
+                figures |= {(row, pool): found[row.workload] for row in warm}
+        for row in (row for row in own if row in COLD):
+            print(f"{pool}: {row.workload}", file=sys.stderr)
+            figures[row, pool] = measure_cold(pool, row, args.repeats, args.torch)
     return figures
 
 
@@ -96,21 +148,19 @@ def cell(figure):
 
 
 def main():
+    names = ["core", *dict.fromkeys(row.workload for row in WARM + COLD)]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=POOLS, default=POOLS)
-    parser.add_argument("--workloads", nargs="+", choices=["core", *(row[0] for row in ROWS)])
+    parser.add_argument("--workloads", nargs="+", choices=names, default=names)
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--torch", action="store_true", help="the heavy import is PyTorch")
     args = parser.parse_args()
-    rows = [row for row in ROWS if not args.workloads or row[0] in args.workloads]
-    with tempfile.TemporaryDirectory() as folder, Network(root := Path(folder)) as network:
-        (root / "libraries").mkdir()
-        build_libraries(root / "libraries")
-        with contextlib.closing(TwoHosts(root, root / "libraries", network)) as machines:
-            figures = measure_all(machines, args.only, rows, args.repeats)
+    rows = [row for row in WARM + COLD if row.workload in args.workloads]
+    figures = measure_all(rows, args)
     print(f"| | {' | '.join(args.only)} |\n|{' --- |' * (len(args.only) + 1)}")
-    for name, hosts, title, _ in rows:
-        print(f"| {title} | {' | '.join(cell(figures.get((name, hosts, p))) for p in args.only)} |")
-    if not args.workloads or "core" in args.workloads:
+    for row in rows:
+        print(f"| {row.title} | {' | '.join(cell(figures.get((row, p))) for p in args.only)} |")
+    if "core" in args.workloads:
         print("", *core_scaling.table(), sep="\n")
 
 

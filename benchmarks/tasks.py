@@ -1,5 +1,6 @@
 """The tasks. Sleeping stands in for a GPU kernel: it takes time and leaves the core free."""
 
+import contextlib
 import os
 import time
 
@@ -27,3 +28,25 @@ def total(array):
 
 def negate(array):
     return -array
+
+
+def kernel_with_data(item):
+    seconds, array = item
+    assert array[-1] == array[0]
+    return kernel(seconds)
+
+
+def host_with(array):
+    assert array[-1] == array[0]
+    time.sleep(0.5)  # So that each worker gets one.
+    return os.uname().nodename
+
+
+def processes_of_host():
+    """No task. Nothing but the program that is measured runs in the host's network namespace."""
+    import psutil
+
+    for process in psutil.process_iter():
+        with contextlib.suppress(OSError):
+            if os.path.samefile(f"/proc/{process.pid}/ns/net", "/proc/self/ns/net"):
+                yield process

@@ -1,4 +1,4 @@
-"""The workloads. Each takes a warm pool from pools.py, checks its results and gives one figure."""
+"""The workloads. Each takes a warm pool from warm.py, checks its results and gives one figure."""
 
 import os
 import statistics
@@ -65,9 +65,60 @@ def array_traffic(pool):
     return 2 * sum(array.nbytes for array in arrays) / 1e6 / seconds
 
 
+def items_to_hosts(pool):
+    """Megabytes a second. Each task reads all of its item."""
+    arrays = [np.full(8 * MIB // 8, float(number)) for number in range(32)] * 3
+    sums, seconds = timed(lambda: pool.map(tasks.total, arrays))
+    assert sums == [array.sum() for array in arrays]
+    return sum(array.nbytes for array in arrays) / 1e6 / seconds
+
+
+def copies_sent(pool):
+    def sent():
+        return psutil.net_io_counters(pernic=True)["eth0"].bytes_sent
+
+    array, before = np.ones(64 * MIB // 8), sent()
+    assert len(set(pool.map(tasks.host_with, [pool.share(array)] * WORKERS))) == WORKERS
+    return (sent() - before) / array.nbytes
+
+
+def busy_with_items(pool):
+    items = [(0.02, np.full(MIB // 8, float(number))) for number in range(100)] * 8
+    spent, wall = timed(lambda: pool.map(tasks.kernel_with_data, items))
+    return 100 * sum(spent) / (WORKERS * wall)
+
+
+def submit_rate(pool):
+    executor, count = pool.executor(), 20_000
+
+    def submit_all():
+        futures = [executor.submit(tasks.nothing, number) for number in range(count)]
+        return [future.result() for future in futures]
+
+    results, seconds = timed(submit_all)
+    assert results == list(range(count))
+    return count / seconds
+
+
+def checkpoint_cost(pool):
+    def cost(**options):
+        results, seconds = timed(lambda: pool.map(tasks.nothing, range(1_000_000), **options))
+        assert results == list(range(1_000_000))
+        return seconds
+
+    with tempfile.TemporaryDirectory() as folder:
+        return cost(checkpoint=folder) / cost()
+
+
+def _is_pe(process):
+    """Only they have a UDP socket and Charm++'s library."""
+    has_charm = any("libcharm" in region.path for region in process.memory_maps())
+    return has_charm and process.net_connections("udp")
+
+
 def waiting_cpu(pool):
     """Percent of a core that the hungriest PE takes while every worker sleeps in a task."""
-    pes = [psutil.Process(pid) for pid in pool.pe_pids()]
+    pes = [process for process in tasks.processes_of_host() if _is_pe(process)]
     before = [sum(pe.cpu_times()[:2]) for pe in pes]
     _, seconds = timed(lambda: pool.map(tasks.kernel, [3] * WORKERS))
     used = [sum(pe.cpu_times()[:2]) - earlier for pe, earlier in zip(pes, before, strict=True)]

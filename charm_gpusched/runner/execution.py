@@ -14,7 +14,7 @@ from .blobs import Blob, BlobId
 from .context import Context
 from .mirror import Mirror
 from .reports import Reporter
-from .serialize import Packed, Parcel, Payload, pack, unpack
+from .serialize import WITH_FOLDER, Packed, Parcel, Payload, pack, unpack
 
 CallStyle = Literal["item", "star", "apply", "pair"]
 
@@ -33,6 +33,8 @@ class Program:
     """Whether items may bring other functions, so that this one's failure is not the job's."""
     asks_caller: bool = False
     """Whether a report waits for `on_report`."""
+    folder: str | None = None
+    """With a checkpoint: the one that holds its items' own."""
 
 
 class _Function(NamedTuple):
@@ -60,13 +62,14 @@ class Executor:
         self._used_by_function: set[BlobId] = set()
         self._function: _Function | Failure = _Function(_freed)
         self._style: CallStyle = "item"
+        self._folder: str | None = None
         self._own_function: tuple[bytes, _Function | Failure] | None = None
         """The last that an item brought."""
 
     def load(self, job: int, program: Program) -> Failure | None:
         context.current = self.base, job, -1, 0, None, self.reporter
         self.reporter.asks_caller = program.asks_caller
-        self._style, self._own_function = program.style, None
+        self._style, self._own_function, self._folder = program.style, None, program.folder
         self._job_payload, self._item_payload = program.function, None
         try:
             self.follow_caller()
@@ -92,6 +95,9 @@ class Executor:
 
     def run(self, index: int, attempt: int, payload: Payload) -> bytes | Packed | Failure:
         directory = None if isinstance(payload, bytes) else payload.directory
+        if self._folder and isinstance(payload, bytes) and payload.startswith(WITH_FOLDER):
+            name, _, payload = payload[1:].partition(b"/")
+            directory = f"{self._folder}/{name.decode()}"
         context.current = self.base, self._job, index, attempt, directory, self.reporter
         function = self._function if isinstance(payload, bytes) else self._function_for(payload)
         if isinstance(function, Failure):

@@ -1,0 +1,63 @@
+"""Runs workloads on one pool: warm.py POOL REPEATS WORKLOAD... Each figure is a line of JSON."""
+
+import json
+import os
+import statistics
+import sys
+import time
+
+import peers
+import tasks
+
+NAME = sys.argv[1]
+
+
+class Stock(peers.Base):
+    def map(self, function, items, **options):
+        return charm.pool.map(function, items, **options)
+
+
+class Ours(peers.Base):
+    def __init__(self, pool):
+        self.map, self.share, self.executor = pool.map, pool.put, pool.executor
+        self.imap, self.imap_unordered = pool.imap, pool.imap_unordered
+        self.apply_async, self.map_async = pool.apply_async, pool.map_async
+
+    def one(self, function, item):
+        return self.apply_async(function, [item]).get()
+
+
+def report(workload, figure):
+    print("FIGURE", json.dumps([workload, figure]), flush=True)
+
+
+def measure(chosen):
+    chosen.one(tasks.nothing, 0)
+    report("first_result", time.time() - float(os.environ.get("LAUNCHED", "nan")))
+    repeats, *names = (word for word in sys.argv[2:] if not word.startswith("+"))
+    if names:
+        import workloads
+
+        chosen.map(tasks.warm_up, list(range(4 * peers.WORKERS)))
+    for name in names:
+        figures = [getattr(workloads, name)(chosen) for _ in range(int(repeats))]
+        report(name, statistics.median(figures))
+
+
+def main(args):
+    measure(Stock() if NAME == "charm.pool" else Ours(pool))
+    charm.exit()
+
+
+if NAME in ("Charm4py", "charm.pool"):
+    from charm4py import charm
+
+    if NAME == "Charm4py":
+        from charm_gpusched import pool
+    charm.start(main)
+elif NAME == "plain":
+    from charm_gpusched import pool
+
+    measure(Ours(pool))
+elif __name__ == "__main__":
+    measure(peers.BY_NAME[NAME]())
