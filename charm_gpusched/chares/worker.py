@@ -134,18 +134,25 @@ class Worker:
 
     def _on_command(self, command: m.RunnerCommand) -> None:
         if isinstance(command, m.StartRunner):
-            self._start(command.runner, command.spec)
+            self._start(*command)
         elif runner := self._runners.get(command.runner):  # It may have exited meanwhile.
-            runner.execute(command)
+            if isinstance(command, m.Activate) and isinstance(runner, RunnerHandle):
+                try:
+                    self._locks.acquire(command.runner, runner.spec)
+                except gpu_locks.GpuTakenError:
+                    runner.execute(m.Stop(command.runner, kill=True))
+            else:
+                runner.execute(command)
 
-    def _start(self, runner: int, spec: m.RunnerSpec) -> None:
+    def _start(self, runner: int, spec: m.RunnerSpec, is_spare: bool) -> None:
         now = time.time()
         try:
-            self._locks.acquire(runner, spec)
+            if not is_spare:
+                self._locks.acquire(runner, spec)
             if not spec.isolate:
                 self._runners[runner] = self._inline_runner(runner, spec)
                 return
-            self._runners[runner] = handle = RunnerHandle(self, runner, spec)
+            self._runners[runner] = handle = RunnerHandle(self, runner, spec, is_spare)
         except gpu_locks.GpuTakenError:
             # Another run was quicker. The reading that follows the exit keeps tasks away.
             self.report(m.Exited(runner))

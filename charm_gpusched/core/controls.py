@@ -10,7 +10,8 @@ from .health import GpuHealth, Health
 from .jobs import Jobs
 from .messages import Answer, Commands, Control
 from .outcomes import Outcomes
-from .runners import Runner, Runners
+from .processes import Runner
+from .runners import Runners
 from .states import RunnerState
 from .text import printable
 

@@ -15,9 +15,10 @@ from .health import Health
 from .jobs import Jobs
 from .ledger import NO_HINTS, Grant, Ledgers, RetryHints
 from .multimap import MultiMap
-from .placement import place
+from .placement import place, place_as_before
+from .processes import Runner
 from .resources import PlacementGroup, Resources
-from .runners import Runner, Runners
+from .runners import Runners
 from .states import RunnerState
 from .tasks import Job, TaskQueue
 
@@ -162,14 +163,18 @@ class Dispatcher:
 
     def _place_warm_first(self, queue: TaskQueue, hints: RetryHints) -> list[Grant] | None:
         ledger, request = self._ledgers.now, queue.demand.request
+        for spare in islice(self._runners.spares[queue.job], LOOK_AHEAD):
+            earlier = [runner.grant for runner in spare.runners]
+            if spare.request == request and (
+                same := place_as_before(ledger, request, hints, earlier)
+            ):
+                return same
         if isinstance(request, Resources):
             # A warm runner has its setup behind it, however that goes for new ones on its host.
             if_warm = replace(hints, left_out=frozenset()) if hints.left_out else hints
             for runner in self._runners.warm(queue.job.spec.setup):
-                devices = runner.place.devices
-                grant = ledger.fit(ledger.hosts[runner.grant.host], request, if_warm, devices)
-                if isinstance(grant, Grant) and grant.device_ids == devices:
-                    return [grant]
+                if same := place_as_before(ledger, request, if_warm, [runner.grant]):
+                    return same
         return place(ledger, request, hints)
 
     def _reserve(self, queue: TaskQueue, now: float) -> bool:
@@ -225,10 +230,7 @@ class Dispatcher:
                     self._runners.recall(runner)
 
     def _admits(self, runner: Runner) -> bool:
-        for name in runner.place.devices:
-            if not self._health.gpus[name].admits(runner.grant.gpu_bytes > 0):
-                return False
-        return True
+        return self._health.admits(runner.place.devices, runner.grant.gpu_bytes > 0)
 
     def _may_stay(self, runner: Runner, queue: TaskQueue, now: float) -> bool:
         """Whether a runner takes more tasks from its queue, or makes way."""

@@ -21,6 +21,7 @@ from .losses import Losses
 from .outcomes import Outcomes
 from .runners import Runners
 from .settings import Settings
+from .spares import Spares
 from .status import StatusView
 from .tasks import Job
 
@@ -37,6 +38,7 @@ class Engine:
         self._outcomes = outcomes = Outcomes(jobs, runners, health, ledgers, dispatcher, out)
         self._controls = Controls(jobs, runners, health, outcomes, out)
         self._guards = Guards(jobs, runners, health, ledgers, dispatcher, outcomes, out)
+        self._spares = Spares(jobs, runners, health, ledgers.now, settings)
         losses = Losses(cluster, jobs, runners, health, ledgers, outcomes, out)
         self._gpu_use = GpuUse(out)
         self._view = StatusView(jobs, runners, health, ledgers.now, dispatcher, now)
@@ -57,7 +59,8 @@ class Engine:
             m.MessagesHandled: lambda e, _: runners.pass_on(m.SendMore(e.runner)),
             m.ReportAnswered: lambda e, _: runners.pass_on(m.Reply(*e)),
             m.Control: self._controls.on_control,
-            m.Finished: outcomes.on_finished,
+            m.Ready: self._spares.on_ready,
+            m.Finished: self._on_finished,
             m.Failed: outcomes.on_failed,
             m.Reported: lambda e, _: out.log.extend(trials.note_reports(runners.get(e.runner), e)),
             m.Returned: outcomes.on_returned,
@@ -121,6 +124,10 @@ class Engine:
         if not self._is_shut_down:
             self._jobs.open(event.job, event.spec, now)
 
+    def _on_finished(self, event: m.Finished, now: float) -> None:
+        self._outcomes.on_finished(event, now)
+        self._spares.start_if_due(self._runners[event.runner], now)
+
     def _on_gpu_observed(self, event: m.GpuObserved, now: float) -> None:
         has_tasks = any(runner.tasks for runner in self._runners.on_device(event.device))
         self._gpu_use.observe(event.device, event.reading, has_tasks, now)
@@ -128,6 +135,7 @@ class Engine:
 
     def _on_tick(self, _: m.Tick, now: float) -> None:
         self._guards.stop_idle_runners(idle_since=now - self._idle_timeout)
+        self._spares.stop_unwanted(now)
         self._guards.explain_long_waits(now)
         self._revision_of_last_pass = None  # A wait for GPU memory may have run out.
 

@@ -9,9 +9,10 @@ from .ledger import Ledgers
 from .messages import Commands, Exited, GpuObserved, MemoryObserved, NoRoom, Throttled
 from .outcomes import Outcomes
 from .placement import place, why_not_now
+from .processes import Runner
 from .readings import MemoryReading
 from .resources import Request, Resources
-from .runners import Runner, Runners
+from .runners import Runners
 from .states import RunnerState
 from .tasks import Job
 from .text import format_size, printable
@@ -74,13 +75,11 @@ class Guards:
     def on_no_room(self, event: NoRoom, now: float) -> None:
         """The task waits for the host's other runners to make room. With none, it is a failure."""
         runner = self._runners[event.runner]
-        host, group = runner.grant.host, runner.gang.runners if runner.gang else [runner]
+        host, group = runner.grant.host, runner.group
         others = [r for r in self._runners.on_host(host) if r.isolated and r not in group]
         if others and runner.queue:
             self._health.limit_runners(host, max(1, sum(bool(r.queue) for r in others)), now)
-            for other in others:
-                if other.state is RunnerState.IDLE:
-                    self._runners.stop(other, kill=False)
+            self._stop_feeding([other for other in others if not other.queue])
             why = printable(event.failure.message)
             notice = f"{host} has no room for more runners, so further tasks wait: {why}"
             self._jobs.say_once(runner.queue.job, "no room", notice)
@@ -118,6 +117,8 @@ class Guards:
         for runner in runners:
             if runner.state is RunnerState.IDLE:
                 self._runners.stop(runner, kill=False)
+            elif runner.state is RunnerState.SPARE:
+                self._runners.interrupt(runner, "there was no room for it")
             else:
                 self._runners.recall(runner)
 

@@ -82,6 +82,7 @@ class GpuHealth:
 
 @dataclass(eq=False)
 class HostHealth:
+    memory: MemoryReading | None = None
     is_short: bool = False
     """Whether its real memory is nearly used up."""
     runner_limit: int | None = None
@@ -105,6 +106,9 @@ class Health:
         self._min_free_percent = min_free_percent
         self._out = out
         self._limited_hosts: set[str] = set()
+
+    def admits(self, devices: Iterable[str], declares_memory: bool) -> bool:
+        return all(self.gpus[name].admits(declares_memory) for name in devices)
 
     def observe_gpu(self, gpu: GpuHealth, reading: GpuReading, pool_is_on_it: bool) -> None:
         gpu.latest = reading
@@ -182,7 +186,7 @@ class Health:
 
     def observe_memory(self, host: str, reading: MemoryReading) -> None:
         self.revision += self.hosts[host].is_short and not reading.short
-        self.hosts[host].is_short = reading.short
+        self.hosts[host].memory, self.hosts[host].is_short = reading, reading.short
 
     def limit_runners(self, host: str, limit: int, now: float) -> None:
         self.hosts[host].runner_limit, self.hosts[host].last_eviction = limit, now

@@ -175,6 +175,9 @@ class Jobs:
         setups.last_failure = failure
         self._changed(job)
 
+    def note_spare_failed(self, job: Job) -> None:
+        job.setups.needs_cold_start = True
+
     def has_setup_worked(self, job: Job) -> bool:
         """In this job, or in an earlier one with the same initializer."""
         return job.setups.has_worked or job.spec.setup in self._working_setups

@@ -9,7 +9,8 @@ from .jobs import Jobs
 from .ledger import Ledgers
 from .messages import Cause, Commands, Exited, Failure, Lost, NotReceived, Place
 from .outcomes import Outcomes
-from .runners import Runner, Runners
+from .processes import Runner
+from .runners import Runners
 from .states import RunnerState
 from .tasks import Job, Task
 from .text import counted
@@ -62,9 +63,9 @@ class Losses:
 
     def _remove(self, runner: Runner, what: str, time: float, now: float) -> None:
         queue, gang = runner.queue, runner.gang
-        if queue is None or runner.held_commands:
+        if queue is None or not runner.has_process:
             self._runners.interrupt(runner, what)
-            if not runner.held_commands:  # The engine sees to those that were never started.
+            if runner.has_process:  # The engine sees to those that were never started.
                 self._runners.remove(runner, now)
             return
         job, first = queue.job, runner.first_task

@@ -253,6 +253,18 @@ class NoRoom(NamedTuple):
     failure: Failure
 
 
+class Ready(NamedTuple):
+    """It has run the top level and loaded its first function, but not yet the initializer."""
+
+    runner: int
+    seconds: float
+    """How long that took."""
+    memory: int
+    """Bytes of the host's memory that it holds for itself."""
+    is_on_gpu: bool
+    """Whether it has a CUDA context already, which takes GPU memory."""
+
+
 class RankReady(NamedTuple):
     runner: int
     offer: object
@@ -314,6 +326,13 @@ class Shutdown(NamedTuple):
 class StartRunner(NamedTuple):
     runner: int
     spec: RunnerSpec
+    is_spare: bool = False
+
+
+class Activate(NamedTuple):
+    """A spare has its GPUs now."""
+
+    runner: int
 
 
 class Join(NamedTuple):
@@ -375,7 +394,17 @@ class Reply(NamedTuple):
 
 
 RunnerCommand = (
-    StartRunner | Join | Assign | Feed | Recall | Evict | Stop | Proceed | SendMore | Reply
+    StartRunner
+    | Activate
+    | Join
+    | Assign
+    | Feed
+    | Recall
+    | Evict
+    | Stop
+    | Proceed
+    | SendMore
+    | Reply
 )
 
 

@@ -10,9 +10,10 @@ from .jobs import EARLY_FAILURES, Jobs
 from .ledger import Ledgers, RetryHints
 from .messages import Cause, Commands, Exited, Failed, Failure, Finished, Returned
 from .placement import place, why_never
+from .processes import Gang, Runner
 from .resources import WHOLE, Resources
 from .retries import Retry, failed_at_once, plan_cross_check, plan_retry
-from .runners import Gang, Runner, Runners
+from .runners import Runners
 from .setups import DELAYS
 from .states import RunnerState, TaskState
 from .tasks import Job, Task, TaskQueue
@@ -61,7 +62,8 @@ class Outcomes:
         self._out.log += trials.labels_to_record(job, tasks, event, seconds)
         values, are_kept = event.values, event.keeps_values
         if gang := runner.gang:
-            if (by_rank := self._runners.note_rank_result(runner, values[0], are_kept)) is None:
+            by_rank = self._runners.note_rank_result(runner, values[0], are_kept, now)
+            if by_rank is None:
                 return
             values, place, are_kept = [by_rank], gang.runners[0].place, gang.keeps_values
         was_first = runner.tasks_run - runner.tasks_run_before_job == len(tasks)
@@ -91,6 +93,10 @@ class Outcomes:
     def on_exited(self, event: Exited, now: float) -> None:
         runner = self._runners[event.runner]
         self._health.note_exit(runner.place.devices, now)
+        has_given_up = not runner.tasks_run and runner.state is not RunnerState.STOPPING
+        if runner.started_ahead_for and has_given_up:
+            # Its imports have failed or taken GPU memory, perhaps as they came too early.
+            self._jobs.note_spare_failed(runner.started_ahead_for)
         if runner.queue is None:
             self._runners.remove(runner, now)
             return

@@ -38,6 +38,25 @@ def place(
     return None if request.strategy == "STRICT_PACK" else search.run(search.hosts)
 
 
+def place_as_before(
+    ledger: Ledger, request: Request, hints: RetryHints, earlier: Sequence[Grant]
+) -> list[Grant] | None:
+    """As `place`, but with each bundle on the host and GPUs of an earlier grant."""
+    grants: list[Grant] = []
+    for bundle, old in zip(request.bundles, earlier, strict=True):
+        devices = old.device_ids
+        grant = ledger.fit(ledger.hosts[old.host], bundle, hints, devices)
+        if not isinstance(grant, Grant) or grant.device_ids != devices:
+            break
+        if len(earlier) == 1:
+            return [grant]
+        ledger.take(grant)
+        grants.append(grant)
+    for grant in grants:
+        ledger.release(grant)
+    return grants if len(grants) == len(earlier) else None
+
+
 class _Search:
     """Depth first, the hardest bundle first, booking as it goes and unbooking at the end."""
 

@@ -8,8 +8,8 @@ from .health import FAULTS_TO_ACT_ON, GpuHealth
 from .ledger import Ledger, RetryHints
 from .messages import Cause, Failure, JobSpec
 from .placement import place
+from .processes import Runner
 from .resources import WHOLE
-from .runners import Runner
 from .tasks import Job, Task
 
 _RETRIED = (Cause.CRASH, Cause.OUT_OF_MEMORY, Cause.BROKEN_CONTEXT, Cause.RETRY_ON)

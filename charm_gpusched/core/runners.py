@@ -4,10 +4,7 @@ An idle runner books nothing, but its process may still hold memory. So a new ru
 when the idle ones in its way have really exited.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
 from itertools import count, islice
 
 from . import batching
@@ -15,6 +12,7 @@ from .health import LOCKING_POLICIES
 from .jobs import Jobs
 from .ledger import Grant, Ledger
 from .messages import (
+    Activate,
     Assign,
     Commands,
     Evict,
@@ -24,6 +22,7 @@ from .messages import (
     Place,
     Proceed,
     Rank,
+    Ready,
     Recall,
     Reply,
     RunnerCommand,
@@ -33,79 +32,12 @@ from .messages import (
     Stop,
 )
 from .multimap import MultiMap
+from .processes import Gang, Runner, Spare
 from .resources import WHOLE
 from .states import RunnerState, transition
 from .tasks import Job, Task, TaskQueue
 
 _WARM_CANDIDATES = 8
-
-
-@dataclass(eq=False, repr=False)
-class Runner:
-    id: int
-    worker: int
-    """The address of the worker that supervises it, which means nothing to the core."""
-    grant: Grant
-    place: Place
-    setup: str
-    isolated: bool
-    started: float
-    state: RunnerState = RunnerState.PENDING
-    queue: TaskQueue | None = None
-    """The one that it serves, for as long as it has resources."""
-    loaded_job: int | None = None
-    tasks: dict[int, Task] = field(default_factory=dict)
-    """By index, in the order in which they run."""
-    gang: Gang | None = None
-    since: float = 0
-    """When its first task began, or it fell idle."""
-    turn_began: float = 0
-    tasks_run: int = 0
-    tasks_run_before_job: int = 0
-    warm_up_seconds: float = 0
-    setup_try: int = 1
-    """Which try at its job's setup on this host it belongs to."""
-    may_prefetch: bool = False
-    """False from its start, or from returning tasks, until it next ends one."""
-    stop_reason: str = ""
-    blockers: set[Runner] = field(default_factory=set)
-    """While it is pending: the runners that must exit first."""
-    held_commands: list[RunnerCommand] = field(default_factory=list)
-    """What its worker will be sent then."""
-
-    def __repr__(self) -> str:
-        return f"runner {self.id} on {self.place}"
-
-    @property
-    def first_task(self) -> Task | None:
-        return next(iter(self.tasks.values()), None)
-
-    @property
-    def has_begun(self) -> bool:
-        """Whether its worker has been sent a task for it."""
-        return not self.held_commands and (self.gang is None or self.gang.joined)
-
-    @property
-    def is_alone(self) -> bool:
-        """Whether no other rank of its group holds resources. A group counts as one task."""
-        return self.gang is None or not any(r.queue for r in self.gang.runners if r is not self)
-
-
-@dataclass(eq=False)
-class Gang:
-    """One attempt of a placement group."""
-
-    task: Task
-    runners: list[Runner] = field(default_factory=list)
-    offers: dict[Runner, object] = field(default_factory=dict)
-    joined: bool = False
-    results: dict[Runner, object] = field(default_factory=dict)
-    failures: dict[Runner, Failure] = field(default_factory=dict)
-    interrupted: bool = False
-    has_lost_rank: bool = False
-    keeps_values: bool = False
-    is_complete: bool = False
-    """Whether every rank has given its result. The task's fate no longer depends on them."""
 
 
 class Runners:
@@ -115,6 +47,7 @@ class Runners:
         self.resuming: list[Runner] = []
         self.with_backlog: MultiMap[TaskQueue, Runner] = MultiMap()
         """Those that hold prefetched tasks, and have not been asked to return them."""
+        self.spares: MultiMap[Job, Spare] = MultiMap()
         self._never_started: list[Runner] = []
         self._ledger = ledger
         self._jobs = jobs
@@ -138,8 +71,9 @@ class Runners:
         return list(self._by_host[host])
 
     def on_device(self, device: str) -> list[Runner]:
+        """Without spares, which hold nothing there."""
         host = self._ledger.cards[device].device.host
-        return [runner for runner in self._by_host[host] if device in runner.place.devices]
+        return [r for r in self._by_host[host] if device in r.place.devices and not r.spare]
 
     def of_job(self, job: Job) -> list[Runner]:
         return list(self._by_job[job])
@@ -154,46 +88,61 @@ class Runners:
     # Taking a queue on, and leaving it.
 
     def start(self, queue: TaskQueue, grant: Grant, now: float) -> Runner:
-        """Give a queue's first task to a warm runner if one suits, and else to a new one."""
+        """Give a queue's first task to a warm runner if one suits, else to a spare or a new one."""
         self._ledger.book(grant)
-        neighbours = self._by_host[grant.host]
-        runner = next((other for other in neighbours if _suits(other, queue, grant)), None)
-        if runner is None:
-            runner = self._create(queue.job, grant, now)
-        else:
+        job, neighbours = queue.job, self._by_host[grant.host]
+        if runner := next((other for other in neighbours if _suits(other, queue, grant)), None):
             self._move(runner, RunnerState.BUSY)
-        is_loaded = runner.loaded_job == queue.job.id and runner.grant.cores == grant.cores
+        else:
+            (runner,) = self._take_spare(queue, [grant], now) or [self._create(job, grant, now)]
+            self._make_way(runner, grant)
+        is_loaded = runner.loaded_job == job.id and runner.grant.cores == grant.cores
         self._attach(runner, queue, grant, now)
         if not is_loaded:
-            self._load(runner, queue.job)
+            self._load(runner, job)
         self.feed(runner, 1, now)
         return runner
 
     def start_gang(self, queue: TaskQueue, grants: Sequence[Grant], mpi: bool, now: float) -> None:
         """The ranks are sent their task once all have started."""
-        gang = Gang(queue.tasks[queue.first_index])
-        spans_hosts = len({grant.host for grant in grants}) > 1
-        for number, grant in enumerate(grants):
+        ranks = self._take_spare(queue, grants, now)
+        ranks = ranks or self._create_gang(queue.job, grants, mpi, now)
+        gang = ranks[0].gang
+        assert gang is not None
+        gang.task = queue.tasks[queue.first_index]
+        for runner, grant in zip(ranks, grants, strict=True):
             self._ledger.book(grant)
-            rank = Rank(number, len(grants), mpi, spans_hosts)
-            runner = self._create(queue.job, grant, now, rank)
-            runner.gang, runner.since, runner.loaded_job = gang, now, queue.job.id
-            runner.tasks[gang.task.index] = gang.task
-            gang.runners.append(runner)
+            runner.since, runner.tasks[gang.task.index] = now, gang.task
             self._attach(runner, queue, grant, now)
         self._jobs.take(queue, 1, now)
+        for runner in ranks:
+            self._make_way(runner, runner.grant)
+
+    def start_spare(self, follows: Runner, now: float) -> None:
+        """On the same GPUs, which it must not touch until it is activated."""
+        assert follows.queue is not None
+        job, grants = follows.queue.job, [runner.grant for runner in follows.group]
+        spare = Spare(job, follows.queue.demand.request, follows)
+        if rank := follows.spec.rank:
+            spare.runners = self._create_gang(job, grants, rank.mpi, now)
+        else:
+            spare.runners = [self._create(job, follows.grant, now)]
+        self.spares.add(job, spare)
+        for runner, model in zip(spare.runners, follows.group, strict=True):
+            runner.spare, runner.started_ahead_for, runner.ready = spare, job, model.ready
+            runner.held_commands = [StartRunner(runner.id, runner.spec, is_spare=True)]
+            self._launch(runner, RunnerState.SPARE)
+            model.has_successor = True
+            if not runner.gang:
+                self._load(runner, job)
+
+    def note_ready(self, runner: Runner, ready: Ready) -> None:
+        runner.ready = ready
 
     def note_offer(self, runner: Runner, offer: object) -> None:
-        gang = runner.gang
-        assert gang is not None and runner.queue is not None
-        gang.offers[runner] = offer
-        if all(rank in gang.offers and rank.state is RunnerState.BUSY for rank in gang.runners):
-            gang.joined = True
-            task, offers = gang.task, [gang.offers[rank] for rank in gang.runners]
-            for rank in gang.runners:
-                self._send(rank, Join(rank.id, offers))
-                self._load(rank, runner.queue.job)
-                self._send(rank, Feed(rank.id, [(task.index, task.attempt, task.payload)], 0, 0))
+        assert runner.gang is not None
+        runner.gang.offers[runner] = offer
+        self._advance(runner.gang)
 
     def pass_on(self, command: SendMore | Reply) -> None:
         """From a caller."""
@@ -266,7 +215,9 @@ class Runners:
         else:
             self._send(runner, Evict(runner.id, frozenset(indices)))
 
-    def note_rank_result(self, runner: Runner, value: object, kept: bool) -> list[object] | None:
+    def note_rank_result(
+        self, runner: Runner, value: object, kept: bool, now: float
+    ) -> list[object] | None:
         """The group's results by rank, once it has all. Its runners are then stopped."""
         gang = runner.gang
         assert gang is not None
@@ -277,6 +228,8 @@ class Runners:
         gang.is_complete = True
         for rank in gang.runners:
             self.stop(rank, kill=False)
+            if rank.queue:  # All at once, so that the next group can have the same GPUs.
+                self._detach(rank, now)
         return [gang.results.pop(rank) for rank in gang.runners]
 
     def note_rank_failure(self, runner: Runner, failure: Failure) -> None:
@@ -299,21 +252,21 @@ class Runners:
         """Kill a runner, and its whole group, through no fault of its task."""
         if gang := runner.gang:
             gang.interrupted |= not gang.failures
-        for member in gang.runners if gang else [runner]:
+        for member in runner.group:
             member.stop_reason = member.stop_reason or reason
             self.stop(member)
 
     def stop(self, runner: Runner, kill: bool = True) -> None:
         state = runner.state
-        if state is RunnerState.PENDING:
-            self._never_started.append(runner)
+        if state is RunnerState.EXITED or (state is RunnerState.STOPPING and not kill):
+            return
+        if state is not RunnerState.STOPPING:
             self._move(runner, RunnerState.STOPPING)
-        elif state is RunnerState.STOPPING:
-            if kill and not runner.held_commands:
-                self._send(runner, Stop(runner.id, kill))
-        elif state is not RunnerState.EXITED:
-            self._move(runner, RunnerState.STOPPING)
-            self._send(runner, Stop(runner.id, kill))
+            if not runner.has_process:
+                self._never_started.append(runner)
+        if runner.has_process:
+            runner.held_commands.clear()
+            self._send(runner, Stop(runner.id, kill or bool(runner.spare)))
 
     def take_never_started(self) -> list[Runner]:
         """Those that were stopped while pending, so that no worker will report their exit."""
@@ -330,6 +283,8 @@ class Runners:
         if runner.queue:
             self._detach(runner, now)
         self._move(runner, RunnerState.EXITED)
+        if runner.spare:
+            self.interrupt(runner, "another rank has gone")
         del self._by_id[runner.id]
         self._by_host.discard(runner.grant.host, runner)
         for other in self._by_host[runner.grant.host]:
@@ -341,6 +296,8 @@ class Runners:
     def _move(self, runner: Runner, state: RunnerState) -> None:
         if runner.state is RunnerState.IDLE:
             self._idle_by_setup.discard(runner.setup, runner)
+        elif runner.state is RunnerState.SPARE and runner.spare:
+            self.spares.discard(runner.spare.job, runner.spare)
         transition(runner, state)
         if state is RunnerState.IDLE:
             self._idle_by_setup.add(runner.setup, runner)
@@ -385,34 +342,86 @@ class Runners:
         else:
             self._out.for_workers.append((runner.worker, command))
 
-    def _launch_if_clear(self, runner: Runner) -> None:
-        if not runner.blockers:
-            self._move(runner, RunnerState.BUSY)
-            self._out.for_workers += [(runner.worker, held) for held in runner.held_commands]
-            runner.held_commands.clear()
-
     def _create(self, job: Job, grant: Grant, now: float, rank: Rank | None = None) -> Runner:
-        account, neighbours = self._ledger.hosts[grant.host], self.on_host(grant.host)
         if grant.devices:
             worker = grant.devices[0].pe
         else:
-            taken = [runner.worker for runner in neighbours]
-            worker = min(reversed(account.workers), key=taken.count)
+            taken = [runner.worker for runner in self._by_host[grant.host]]
+            worker = min(reversed(self._ledger.hosts[grant.host].workers), key=taken.count)
         spec = _runner_spec(grant, job, rank)
-        runner = Runner(
-            next(self._ids), worker, grant, spec.place, job.spec.setup, spec.isolate, now
-        )
+        runner = Runner(next(self._ids), worker, grant, spec, job.spec.setup, now)
         runner.held_commands.append(StartRunner(runner.id, spec))
-        unbooked = [other for other in neighbours if other.queue is None]
-        lacks_memory = sum(other.grant.host_bytes for other in unbooked) > account.free_bytes
-        for other in unbooked:
-            if _is_in_the_way(other.grant, grant, lacks_memory):
-                runner.blockers.add(other)
-                self.stop(other, kill=False)
         self._by_id[runner.id] = runner
         self._by_host.add(grant.host, runner)
-        self._launch_if_clear(runner)
         return runner
+
+    def _create_gang(
+        self, job: Job, grants: Sequence[Grant], mpi: bool, now: float
+    ) -> list[Runner]:
+        gang, spans_hosts = Gang(job), len({grant.host for grant in grants}) > 1
+        for number, grant in enumerate(grants):
+            runner = self._create(job, grant, now, Rank(number, len(grants), mpi, spans_hosts))
+            runner.gang, runner.loaded_job = gang, job.id
+            gang.runners.append(runner)
+        return gang.runners
+
+    def _take_spare(self, queue: TaskQueue, grants: Sequence[Grant], now: float) -> list[Runner]:
+        if queue.job.setups.failed_tries:
+            return []  # The next try is to come after a delay.
+        for spare in self.spares[queue.job]:
+            if spare.request == queue.demand.request and all(
+                map(_is_same_place, (runner.grant for runner in spare.runners), grants)
+            ):
+                spare.follows.has_successor = False
+                for runner in spare.runners:
+                    self._move(runner, RunnerState.PENDING)
+                    runner.spare, runner.ready, runner.started = None, None, now
+                    runner.held_commands.append(Activate(runner.id))
+                return spare.runners
+        return []
+
+    def _make_way(self, runner: Runner, grant: Grant) -> None:
+        """Stop the runners that hold what it needs. It goes ahead once they have exited."""
+        others = [r for r in self._by_host[grant.host] if r.queue is None and r is not runner]
+        held = sum(other.grant.host_bytes for other in others if not other.spare)
+        lacks_memory = held > self._ledger.hosts[grant.host].free_bytes
+        for other in others:
+            if not _is_in_the_way(other.grant, grant, lacks_memory):
+                continue
+            if not other.spare:
+                runner.blockers.add(other)
+                self.stop(other, kill=False)
+            elif not runner.started_ahead_for and not other.spare.follows.queue:
+                self.interrupt(other, "another call has taken its place")
+        self._launch_if_clear(runner)
+
+    def _launch_if_clear(self, runner: Runner) -> None:
+        if not runner.blockers:
+            self._launch(runner, RunnerState.BUSY)
+            if runner.gang:
+                self._advance(runner.gang)
+
+    def _launch(self, runner: Runner, state: RunnerState) -> None:
+        self._move(runner, state)
+        self._out.for_workers += [(runner.worker, held) for held in runner.held_commands]
+        runner.held_commands.clear()
+        runner.has_process = True
+
+    def _advance(self, gang: Gang) -> None:
+        """The ranks meet when all have made their offers, and begin when all have their GPUs."""
+        states = {rank.state for rank in gang.runners}
+        may_begin = states == {RunnerState.BUSY}
+        if len(gang.offers) < len(gang.runners) or not (may_begin or states == {RunnerState.SPARE}):
+            return
+        offers = [gang.offers[rank] for rank in gang.runners]
+        for rank in gang.runners:
+            if not gang.has_met:
+                self._send(rank, Join(rank.id, offers))
+            self._load(rank, gang.job)
+            if may_begin:
+                task = gang.task
+                self._send(rank, Feed(rank.id, [(task.index, task.attempt, task.payload)], 0, 0))
+        gang.has_met, gang.has_begun = True, may_begin
 
 
 def _runner_spec(grant: Grant, job: Job, rank: Rank | None) -> RunnerSpec:
@@ -437,10 +446,16 @@ def _suits(runner: Runner, queue: TaskQueue, grant: Grant) -> bool:
         runner.state is RunnerState.IDLE
         and not queue.demand.hints.fresh_runner
         and (runner.setup, runner.isolated) == (spec.setup, spec.isolate)
-        and (runner.grant.share, runner.grant.threads) == (grant.share, grant.threads)
-        and runner.place.devices == grant.device_ids
+        and _is_same_place(runner.grant, grant)
         and runner.tasks_run < (spec.maxtasksperchild or runner.tasks_run + 1)
     )
+
+
+def _is_same_place(old: Grant, new: Grant) -> bool:
+    """In all that is fixed when a process starts."""
+    return (
+        (old.host, old.share, old.threads) == (new.host, new.share, new.threads)
+    ) and old.device_ids == new.device_ids
 
 
 def _is_in_the_way(idle: Grant, new: Grant, host_lacks_memory: bool) -> bool:

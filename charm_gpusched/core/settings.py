@@ -96,6 +96,7 @@ class Settings(CallDefaults):
     host_cpus: float | None = declare(None, optional(values.positive), number_from_text)
     host_memory: int | None = declare(None, optional(parse_size))
     idle_timeout: float = declare(300, values.number, seconds_from_text)
+    spare_runners: bool = declare(True, values.flag, flag_from_text)
     host_timeout: float = declare(60, values.positive, seconds_from_text)
     survive_losses: bool = declare(True, values.flag, flag_from_text)
     state_dir: Path = declare(Path(), values.directory)

@@ -14,6 +14,8 @@ class SetupRecord:
     failed_tries: dict[str, int] = field(default_factory=dict)
     """By host, since it last worked there. Runners that start side by side are one try."""
     last_failure: Failure | None = None
+    needs_cold_start: bool = False
+    """A spare has given up, so the job gets no more."""
 
     @property
     def left_out(self) -> frozenset[str]:

@@ -23,7 +23,9 @@ class TaskState(State):
 
 class RunnerState(State):
     PENDING = "pending"
-    """Has its resources, but is not started until the idle runners in its way have exited."""
+    """Has its resources, but does not go ahead until the idle runners in its way have exited."""
+    SPARE = "spare"
+    """Started ahead, to follow a runner. It holds no resources, and nothing on a GPU."""
     BUSY = "busy"
     IDLE = "idle"
     """Holds no resources in the ledger, though its process may still hold memory."""
@@ -54,7 +56,8 @@ TRANSITIONS: dict[State, set[State]] = {
     _T.DONE: set(),
     _T.FAILED: set(),
     _T.CANCELLED: set(),
-    _R.PENDING: {_R.BUSY, _R.STOPPING},
+    _R.PENDING: {_R.BUSY, _R.SPARE, _R.STOPPING, _R.EXITED},
+    _R.SPARE: {_R.PENDING, _R.STOPPING, _R.EXITED},
     _R.BUSY: {_R.IDLE, _R.SUSPENDED, _R.STOPPING, _R.EXITED},
     _R.IDLE: {_R.BUSY, _R.STOPPING, _R.EXITED},
     _R.SUSPENDED: {_R.RESUMING, _R.EXITED},

@@ -7,7 +7,7 @@ from typing import Any
 from .errors import ControlError
 from .messages import Finished, Reported
 from .metrics import as_json, describe_metrics, merged
-from .runners import Runner
+from .processes import Runner
 from .tasks import Job, Latest, Task
 from .text import printable
 

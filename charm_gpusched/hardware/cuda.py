@@ -1,16 +1,35 @@
-"""Asks the CUDA driver about this process."""
+"""Asks the CUDA driver about this process. Asking initialises nothing."""
 
 import ctypes
 import os
 
 
 def cuda_is_initialised() -> bool:
-    """True once CUDA has read CUDA_VISIBLE_DEVICES for good. Asking does not initialise it.
+    """True once CUDA has read CUDA_VISIBLE_DEVICES for good.
 
     A child forked after that point answers False, so ask before forking too.
     """
+    return _driver() is not None
+
+
+def has_cuda_context() -> bool:
+    """Whether it holds GPU memory. Counting GPUs, as `torch.cuda.is_available` does, takes none."""
+    if (driver := _driver()) is None:
+        return False
+    count, device, flags, is_active = (ctypes.c_int() for _ in range(4))
+    current, to = ctypes.c_void_p(), ctypes.byref
+    driver.cuDeviceGetCount(to(count))
+    for number in range(count.value):
+        driver.cuDeviceGet(to(device), number)
+        if driver.cuDevicePrimaryCtxGetState(device, to(flags), to(is_active)) or is_active:
+            return True  # An error leaves it open, so take the worse case.
+    return bool(driver.cuCtxGetCurrent(to(current)) or current)  # PyCUDA makes its own.
+
+
+def _driver() -> ctypes.CDLL | None:
+    """The library, if this process has initialised it."""
     try:
         driver = ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
     except OSError:
-        return False
-    return bool(driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0)
+        return None
+    return driver if driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == 0 else None

@@ -21,6 +21,7 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 from ..core.messages import Cause, Failure
+from ..hardware.cuda import has_cuda_context
 from . import environment, failures, gpu_binding, protocol, reaper, rerun, script, spawning
 from .blobs import file_holding, write_all
 from .context import Context
@@ -70,10 +71,13 @@ class Child:
         self._state: ProcessState | None = None
         """The process as the job's setup left it."""
         self._early_orders: list[Order] = []
+        self._is_ready = False
+        self._start_seconds = 0.0
         self._replying = threading.RLock()
         """Any thread of a task may log."""
 
     def boot(self) -> NoReturn:
+        self._began = time.monotonic()
         faulthandler.enable(self._descriptors.stack)
         faulthandler.register(reaper.DUMP_STACK_AND_KILL, self._descriptors.stack)
         os.register_at_fork(after_in_child=lambda: setattr(self, "_is_forked", True))
@@ -101,6 +105,8 @@ class Child:
 
     def _serve(self) -> NoReturn:
         """Called from inside `charm.start`, so whatever the script holds open there stays open."""
+        self._start_seconds = time.monotonic() - self._began
+        self._exit_if_unfit_to_wait()
         self._guard.close()
         self._guard.enter_context(gpu_binding.kept(self._warn))
         if self._boot.script:
@@ -122,6 +128,7 @@ class Child:
         offer = None
         with self._noting_trouble(""):
             offer = member.offer()
+        self._exit_if_unfit_to_wait()
         # The other ranks would wait in MPI for one that is in trouble, so it says so at once.
         kind = protocol.FAILURE if self._trouble else protocol.OFFER
         self._reply(kind, pickle.dumps(self._trouble or offer))
@@ -140,6 +147,10 @@ class Child:
                 self._undo_changes()
             self._job, self._to_load = order.job, order
             self._pin(order.cores)
+            if self._boot.is_spare and not self._is_ready:
+                self._label(b"%d.setup" % self._job)
+                self._load_function(order)
+                self._exit_if_unfit_to_wait()
         elif isinstance(order, Forget):
             self._executor.forget(order.blob)
         elif isinstance(order, UpdateGlobal):
@@ -173,11 +184,7 @@ class Child:
             if not self._claim(ticket):
                 break
             if self._to_load:
-                if not self._trouble:
-                    self._label(b"%d.%d.%d.setup" % (self._job, index, attempt))
-                    self._trouble = self._executor.load(self._job, self._to_load.program)
-                    self._reply(protocol.LOADED)
-                self._to_load, self._state = None, None if self._member else ProcessState()
+                self._load(self._to_load, index, attempt)
             self._label(b"%d.%d.%d" % (self._job, index, attempt))
             start = time.time()
             outcome = self._trouble or self._executor.run(index, attempt, payload)
@@ -193,6 +200,28 @@ class Child:
                     threading.Event().wait()  # Start nothing more: the kill is on its way.
             if self._state and self._state.needs_restoring():
                 self._undo_changes()
+
+    def _load(self, order: Load, index: int, attempt: int) -> None:
+        if not self._trouble:
+            self._label(b"%d.%d.%d.setup" % (self._job, index, attempt))
+            self._load_function(order)
+            if not self._is_ready and not self._trouble:
+                self._is_ready = True
+                start = self._start_seconds, _own_memory(), has_cuda_context()
+                self._reply(protocol.READY, pickle.dumps(start))
+            self._trouble = self._trouble or self._executor.initialize(order.job, order.program)
+            self._reply(protocol.LOADED)
+        self._to_load, self._state = None, None if self._member else ProcessState()
+
+    def _load_function(self, order: Load) -> None:
+        began = time.monotonic()
+        self._trouble = self._trouble or self._executor.load_function(order.job, order.program)
+        self._start_seconds += time.monotonic() - began
+
+    def _exit_if_unfit_to_wait(self) -> None:
+        """A spare's trouble may come from its early start. Its replacement will show."""
+        if self._boot.is_spare and (self._trouble or has_cuda_context()):
+            os._exit(0)
 
     def _undo_changes(self) -> None:
         if self._state and (lasting := self._state.restore()):
@@ -274,6 +303,13 @@ class Child:
             yield
         except BaseException as error:
             self._trouble = self._trouble or failures.from_exception(error, Cause.SETUP, doing)
+
+
+def _own_memory() -> int:
+    """Resident bytes, without the files that other processes map too."""
+    with open("/proc/self/statm") as file:
+        _, resident, shared, *_ = map(int, file.read().split())
+    return (resident - shared) * os.sysconf("SC_PAGE_SIZE")
 
 
 def _exit_gently() -> NoReturn:

@@ -67,6 +67,9 @@ class Executor:
         """The last that an item brought."""
 
     def load(self, job: int, program: Program) -> Failure | None:
+        return self.load_function(job, program) or self.initialize(job, program)
+
+    def load_function(self, job: int, program: Program) -> Failure | None:
         context.current = self.base, job, -1, 0, None, self.reporter
         self.reporter.asks_caller = program.asks_caller
         self._style, self._own_function, self._folder = program.style, None, program.folder
@@ -79,6 +82,9 @@ class Executor:
         self._function = self._open_function(program.function, cause)
         if isinstance(self._function, Failure) and self._function.cause.spoils_runner:
             return self._function
+        return None
+
+    def initialize(self, job: int, program: Program) -> Failure | None:
         if not self._initialised:
             try:
                 initializer, arguments = self._open(program.setup) if program.setup else (None, ())

@@ -81,10 +81,15 @@ def _is_bulky(payloads: list[Payload]) -> bool:
 
 
 class RunnerHandle:
-    def __init__(self, worker: WorkerServices, runner: int, spec: m.RunnerSpec) -> None:
+    def __init__(
+        self, worker: WorkerServices, runner: int, spec: m.RunnerSpec, is_spare: bool = False
+    ) -> None:
         self._worker = worker
         self._now = worker.clock.now
         self._id = runner
+        self.spec = spec
+        self._may_give_up = is_spare
+        """Until it has taken a task, a spare's exit is no failure."""
         self._is_mpi = bool(spec.rank and spec.rank.mpi)
         variables = environment.for_runner(os.environ, spec)
         # With these, mpiexec would start the runner through srun.
@@ -118,7 +123,9 @@ class RunnerHandle:
         self._process.listen(self._on_readable)
         worker.loop.watch(self._process.exit_report, self._on_exit)
         self.send_order(
-            protocol.Boot(worker.script, spec, worker.pe, worker.pes, worker.address, hidden)
+            protocol.Boot(
+                worker.script, spec, worker.pe, worker.pes, worker.address, hidden, is_spare
+            )
         )
 
     def send_order(self, order: protocol.Order) -> None:
@@ -349,7 +356,9 @@ class RunnerHandle:
 
     def _on_other_reply(self, kind: int, data: bytes, start: float, end: float) -> None:
         if kind == protocol.LOADED:
-            self._is_loading = False
+            self._is_loading = self._may_give_up = False
+        elif kind == protocol.READY:
+            self._worker.report(m.Ready(self._id, *pickle.loads(data)))
         elif kind == protocol.OFFER:
             self._worker.report(m.RankReady(self._id, pickle.loads(data)))
         elif self._sent:
@@ -392,6 +401,8 @@ class RunnerHandle:
         if self._killed_for:
             running, failure = self._killed_for  # Also a task that the runner never got to take.
             failure = replace(failure, traceback=failure.traceback or evidence)
+        elif self._may_give_up and running is None:
+            pass
         elif not was_asked or (code and running is not None and not self._is_mpi):
             boot_text = self._outputs[self._process.stderr].boot_text if self._is_loading else ""
             failure = failures.from_exit(

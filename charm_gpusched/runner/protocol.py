@@ -21,7 +21,7 @@ LENGTH = struct.Struct("<Q")
 TICKET = struct.Struct("<I")
 REPLY = struct.Struct("<BQdd")
 """The kind, the length of what follows, and when the task started and ended."""
-VALUE, VALUE_IN_FILE, FAILURE, LOADED, OFFER, MESSAGE, REPORT = range(7)
+VALUE, VALUE_IN_FILE, FAILURE, LOADED, OFFER, READY, MESSAGE, REPORT = range(8)
 """A MESSAGE is for a caller. It holds the job's id, packed as a LENGTH, and then a pickle."""
 
 LABEL_START, LABEL_END = b"\0\x1e", b"\x1e"
@@ -45,6 +45,8 @@ class Boot(NamedTuple):
     address: str
     hidden_variables: dict[str, str]
     """Those that mpiexec must not see, but the task should."""
+    is_spare: bool
+    """It then loads its function at once, and exits if that fails or takes GPU memory."""
 
 
 class Meet(NamedTuple):

@@ -44,6 +44,8 @@ class Process:
     suspended: bool = False
     has_lent: bool = False
     tasks_run: int = 0
+    is_spare: bool = False
+    is_ready: bool = False
 
 
 class Simulation:
@@ -66,6 +68,8 @@ class Simulation:
         self.out_of_service = set()
         self.quarantines = 0
         self.most_processes = float("inf")
+        self.start_up = {"seconds": 3, "memory": GIB, "is_on_gpu": False}
+        """What each runner reports of its start."""
         self.lost = set()
         """PEs that have died, which the core may not know yet."""
         self.deliveries = deque()
@@ -166,15 +170,21 @@ class Simulation:
             if len(self.processes) >= self.most_processes:
                 self.events[pe].append(m.NoRoom(runner, m.Failure(m.Cause.SETUP, "no room")))
                 return
-            self.processes[runner] = Process(pe, command.spec)
+            self.processes[runner] = Process(pe, command.spec, is_spare=command.is_spare)
         process = self.processes.get(runner)
         if process is None or process.dying:
             return
         if isinstance(command, m.Assign):
             process.job = command.job
+        elif isinstance(command, m.Activate):
+            process.is_spare = False
         elif isinstance(command, m.Proceed):
             process.suspended = False
         elif isinstance(command, m.Feed):
+            assert not process.is_spare, "a spare was given a task"
+            if process.spec.isolate and not process.is_ready:
+                process.is_ready = True
+                self._report(runner, m.Ready(runner, **self.start_up))
             was_idle = not process.tasks
             process.tasks += command.tasks
             if was_idle:
@@ -219,6 +229,9 @@ class Simulation:
     def busy(self):
         return {r: p for r, p in self.processes.items() if p.tasks and not (p.dying or p.suspended)}
 
+    def spares(self):
+        return {r: p for r, p in self.processes.items() if p.is_spare and not p.dying}
+
     def devices_of(self, job, index):
         return self.processes[self.running()[job, index]].spec.place.devices
 
@@ -245,6 +258,7 @@ class Simulation:
     def exit(self, runner, cause=None):
         process = self.processes[runner]
         index = process.tasks[0][0] if process.tasks else None
+        cause = None if process.is_spare else cause
         self._report(
             runner, m.Exited(runner, index, None if cause is None else m.Failure(cause, cause.name))
         )
@@ -299,9 +313,8 @@ class Simulation:
         for process in self.processes.values():
             place = process.spec.place
             # A task that has lent its GPU keeps its process there, beside those it lent it to.
-            owned.update(
-                dict.fromkeys(place.devices, process.spec.gpu_fraction * (not process.has_lent))
-            )
+            is_owner = not process.has_lent and not process.is_spare
+            owned.update(dict.fromkeys(place.devices, process.spec.gpu_fraction * is_owner))
             if process.tasks and not process.suspended:
                 request = self.requests[process.job, process.tasks[0][0]]
                 bundle = request.bundles[process.spec.rank.rank if process.spec.rank else 0]

@@ -70,3 +70,19 @@ int cuDeviceGetUuid_v2(unsigned char bytes[16], int device) {
     }
     return OK;
 }
+
+/* A process has a context on each GPU where it holds memory. */
+int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *active) {
+    int code = cuDeviceGet(&device, device);
+    if (code) return code;
+    load_state();
+    *flags = *active = 0;
+    const Device *d = named_by(visible[device]);
+    for (int i = 0; d && i < d->process_count; i++) *active |= d->processes[i].pid == getpid();
+    return OK;
+}
+
+int cuCtxGetCurrent(void **context) {
+    *context = NULL;
+    return OK;
+}
