@@ -23,7 +23,7 @@ from ..runner.process_state import ProcessState
 from ..runner.relay import Relay
 from ..runner.reports import Answer, Answers, Reporter
 from ..runner.serialize import Packed, Payload
-from . import coroutines
+from . import coroutines, late_script
 from .inline_output import CopiedOutput
 from .runtime import Runtime
 
@@ -202,6 +202,10 @@ class InlineRunner:
 
     def _load(self, job: int, program: Program) -> m.Failure | None:
         self.nesting, self._job = program.nesting, job
+        try:
+            late_script.run_if_deferred()
+        except BaseException as error:
+            return failures.from_exception(error, m.Cause.SETUP, "the script's top level failed: ")
         initialised = self._initialised
         if program.setup_key and program.setup_key not in initialised:
             initialised.clear()  # This initializer may overwrite the others' globals.

@@ -13,6 +13,7 @@ from ..connection import Receiver, WorkersLost
 from ..hardware.survey import survey
 from ..notices import notice, write
 from ..runner import descriptors
+from ..runner.early import EarlyRunner
 from ..runner.loop import Loop
 from ..runner.script import Script
 from . import libcharm, watchdog
@@ -34,10 +35,15 @@ class Pe:
     """Dormant until some PE uses the pool, so that a stock program runs as it always did."""
 
     def __init__(
-        self, script: Script | None, old_sockets: set[int], had_cuda: bool, serves: bool
+        self,
+        script: Script | None,
+        old_sockets: set[int],
+        had_cuda: bool,
+        serves: bool,
+        early: EarlyRunner | None,
     ) -> None:
         """The first three were found before `charm.start` forked. `serves`: the plain form."""
-        self._serves = serves
+        self._serves, self._early = serves, early
         self.script = script
         self.is_awake = False
         self.loop = Loop()
@@ -133,7 +139,8 @@ class Pe:
             self.watchdog = WatchdogHandle(self.loop, bind.watchdog, *sockets, on_news)
         if self.router.pe != bind.host.agent_pe:
             parts = self.loop, self.router, self.runtime, self.storage
-            self._worker = Worker(*parts, bind, self.script, self.transport.address, self.write)
+            address = self.transport.address
+            self._worker = Worker(*parts, bind, self.script, address, self.write, self._early)
             for (module, name), value in list(self._globals.items()):
                 self._worker.update_global(module, name, value)
             self._worker.report(Bound())

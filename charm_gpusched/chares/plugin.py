@@ -1,5 +1,6 @@
 """Joins api/ to the PEs, and both to Charm4py's start, exit and globals."""
 
+import functools
 import gc
 import json
 import os
@@ -20,7 +21,10 @@ from ..core.errors import ConfigError, GpuSchedError
 from ..hardware.cuda import cuda_is_initialised
 from ..notices import say
 from ..runner import script
-from . import coroutines, stock_pool
+from ..runner.early import EarlyRunner
+from ..runner.script import Script
+from ..store.settings import configure
+from . import coroutines, handover, stock_pool
 from .messages import Exit
 from .pe import Pe
 from .router import SCHEDULER_PE
@@ -46,11 +50,28 @@ class Unfreezer(Chare):  # type: ignore[misc]
 def install(caller: Caller | None = None) -> None:
     """Call just before `charm.start`, which forks the PEs. A `caller` makes it the plain form."""
     _start_again_if_taken_for_plain()
-    found = None if caller else script.remember(), internet_sockets(), cuda_is_initialised()
-    # Charm4py collects garbage several times as it starts, which in forked PEs copies every page.
-    is_freezing = gc.get_freeze_count() < 1000  # Python 3.12 freezes a few; more are the script's.
-    if is_freezing:
+    users_script = None if caller else script.remember()
+    handover.leave(users_script, caller)
+    plug_in(users_script, caller)
+
+
+@functools.cache
+def freeze_objects() -> bool:
+    """Charm4py collects garbage several times as it starts, which in forked PEs copies every page.
+
+    False if the script has frozen them itself. Python 3.12 starts with a few frozen.
+    """
+    if is_ours := gc.get_freeze_count() < 1000:
         gc.freeze()
+    return is_ours
+
+
+def plug_in(
+    users_script: Script | None, caller: Caller | None, early: EarlyRunner | None = None
+) -> None:
+    if caller:
+        configure(**caller.settings)
+    found, is_freezing = (internet_sockets(), cuda_is_initialised()), freeze_objects()
     charm.register(Unfreezer, (GROUP,))
     charm.register(ConstantWorkersPerHostPoolScheduler, (GROUP, ARRAY))
     register = charm.registerMainModule
@@ -58,7 +79,7 @@ def install(caller: Caller | None = None) -> None:
     def register_and_plug_in() -> None:
         """Charm++ calls this on each PE, before `main()` starts on any."""
         register()
-        _Plugin(Pe(*found, serves=bool(caller)), caller, is_freezing)
+        _Plugin(Pe(users_script, *found, bool(caller), early), caller, is_freezing)
 
     charm.registerMainModule = register_and_plug_in
     stock_pool.extend_calls()

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from .ledger import Grant
-from .messages import Failure, Place, Ready, RunnerCommand, RunnerSpec
-from .resources import Request
+from .cluster import Cluster, Host
+from .health import LOCKING_POLICIES
+from .ledger import Grant, Ledger
+from .messages import Failure, Place, Rank, Ready, RunnerCommand, RunnerSpec
+from .resources import WHOLE, Request, Resources
 from .states import RunnerState
 from .tasks import Job, Task, TaskQueue
 
@@ -109,3 +111,29 @@ class Spare:
     request: Request
     follows: Runner
     runners: list[Runner] = field(default_factory=list)
+
+
+def spec_for(
+    grant: Grant, isolate: bool = True, rank: Rank | None = None, delay: float = 0
+) -> RunnerSpec:
+    gpus = [device.gpu for device in grant.devices if device.gpu]
+    return RunnerSpec(
+        Place(grant.host, grant.device_ids, tuple(gpu.index for gpu in gpus)),
+        tuple(gpu.uuid for gpu in gpus),
+        tuple(grant.devices[0].cuda_names[gpu.uuid] for gpu in gpus),
+        grant.share / WHOLE,
+        grant.cores,
+        grant.threads,
+        isolate,
+        any(device.policy in LOCKING_POLICIES for device in grant.devices),
+        rank,
+        delay,
+    )
+
+
+def usual_specs(host: Host) -> dict[int, RunnerSpec]:
+    """By worker: the runner that a call with the default options would start there."""
+    ledger = Ledger(Cluster((host,)))
+    account = ledger.hosts[host.name]
+    fits = {d.pe: ledger.fit(account, Resources(), preferred=[d.id]) for d in host.devices}
+    return {pe: spec_for(grant) for pe, grant in fits.items() if isinstance(grant, Grant)}

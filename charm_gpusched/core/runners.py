@@ -8,7 +8,6 @@ from collections.abc import Iterator, Sequence
 from itertools import count, islice
 
 from . import batching
-from .health import LOCKING_POLICIES
 from .jobs import Jobs
 from .ledger import Grant, Ledger
 from .messages import (
@@ -19,21 +18,18 @@ from .messages import (
     Failure,
     Feed,
     Join,
-    Place,
     Proceed,
     Rank,
     Ready,
     Recall,
     Reply,
     RunnerCommand,
-    RunnerSpec,
     SendMore,
     StartRunner,
     Stop,
 )
 from .multimap import MultiMap
-from .processes import Gang, Runner, Spare
-from .resources import WHOLE
+from .processes import Gang, Runner, Spare, spec_for
 from .states import RunnerState, transition
 from .tasks import Job, Task, TaskQueue
 
@@ -348,7 +344,7 @@ class Runners:
         else:
             taken = [runner.worker for runner in self._by_host[grant.host]]
             worker = min(reversed(self._ledger.hosts[grant.host].workers), key=taken.count)
-        spec = _runner_spec(grant, job, rank)
+        spec = spec_for(grant, job.spec.isolate, rank, job.setups.delay_on(grant.host))
         runner = Runner(next(self._ids), worker, grant, spec, job.spec.setup, now)
         runner.held_commands.append(StartRunner(runner.id, spec))
         self._by_id[runner.id] = runner
@@ -422,22 +418,6 @@ class Runners:
                 task = gang.task
                 self._send(rank, Feed(rank.id, [(task.index, task.attempt, task.payload)], 0, 0))
         gang.has_met, gang.has_begun = True, may_begin
-
-
-def _runner_spec(grant: Grant, job: Job, rank: Rank | None) -> RunnerSpec:
-    gpus = [device.gpu for device in grant.devices if device.gpu]
-    return RunnerSpec(
-        Place(grant.host, grant.device_ids, tuple(gpu.index for gpu in gpus)),
-        tuple(gpu.uuid for gpu in gpus),
-        tuple(grant.devices[0].cuda_names[gpu.uuid] for gpu in gpus),
-        grant.share / WHOLE,
-        grant.cores,
-        grant.threads,
-        job.spec.isolate,
-        any(device.policy in LOCKING_POLICIES for device in grant.devices),
-        rank,
-        job.setups.delay_on(grant.host),
-    )
 
 
 def _suits(runner: Runner, queue: TaskQueue, grant: Grant) -> bool:

@@ -3,6 +3,7 @@
 import ast
 import os
 import sys
+import warnings
 from collections.abc import Iterator, Sequence
 from importlib.machinery import PathFinder
 from pathlib import Path
@@ -14,19 +15,37 @@ _MOST_FILES = 500
 
 def is_plain(argv: Sequence[str]) -> bool:
     """Whether the program, with the user's own modules, imports this package and not Charm4py."""
+    sources = _own_sources(argv)
+    packages = {name.partition(".")[0] for source in sources for name in _imports(*source)}
+    return "charm_gpusched" in packages and "charm4py" not in packages
+
+
+def own_trees(argv: Sequence[str]) -> list[ast.AST]:
+    """The program's code, and that of the user's own modules which it imports."""
+    return [tree for tree, _ in _own_sources(argv)]
+
+
+def parse(path: str) -> ast.AST:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return ast.parse(Path(path).read_bytes())
+    except (OSError, SyntaxError, ValueError, RecursionError):
+        return ast.Module([], [])  # Running it will say what is wrong.
+
+
+def _own_sources(argv: Sequence[str]) -> Iterator[tuple[ast.AST, str]]:
+    """Each with the package that its relative imports start from."""
     is_module = argv[0] == "-m"
     first = os.getcwd() if is_module else os.path.dirname(os.path.realpath(argv[0]))
     search = [first, *sys.path[1:]]
-    # Each file with the package that its relative imports start from.
     files = list(_files_of(f"{argv[1]}.__main__", search)) if is_module else [(argv[0], "")]
-    packages = set()
     for path, package in files:
-        for name in _imports(path, package):
-            packages.add(name.partition(".")[0])
+        yield (tree := parse(path)), package
+        for name in _imports(tree, package):
             if len(files) < _MOST_FILES and not name.startswith(("charm4py", "charm_gpusched")):
                 found = [f for f in _files_of(name, search) if f not in files]
                 files += [f for f in found if not is_installed(f[0]) and not is_standard(f[0])]
-    return "charm_gpusched" in packages and "charm4py" not in packages
 
 
 def _files_of(name: str, search: Sequence[str]) -> Iterator[tuple[str, str]]:
@@ -42,11 +61,7 @@ def _files_of(name: str, search: Sequence[str]) -> Iterator[tuple[str, str]]:
         parent = own
 
 
-def _imports(path: str, package: str) -> Iterator[str]:
-    try:
-        tree = ast.parse(Path(path).read_bytes())
-    except (OSError, SyntaxError, ValueError, RecursionError):
-        return  # Running it will say what is wrong.
+def _imports(tree: ast.AST, package: str) -> Iterator[str]:
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)

@@ -1,34 +1,35 @@
 """The one process that the launcher runs on each host. It starts and outlives the host's PEs."""
 
 import contextlib
-import functools
-import json
 import math
 import os
 import signal
 import socket
-import subprocess
 import sys
-import tempfile
 import threading
 import time
-from pathlib import Path
+from collections.abc import Mapping
+from dataclasses import replace
 
-from ..hardware import nvml
+from ..core.binding import bind_host
+from ..core.cluster import Survey
+from ..core.errors import ConfigError
+from ..core.messages import RunnerSpec
+from ..core.processes import usual_specs
+from ..hardware import gpu_locks, nvml
 from ..hardware.survey import survey
 from . import charmrun, messages, processes
 from .messages import (
     GRACE_SECONDS,
     Connected,
-    Ended,
     Hello,
     Left,
-    Printed,
     Resume,
     Signal,
     Start,
     Suspend,
 )
+from .pes import Pe, start_pes
 from .routes import OWN_VISIBLE_DEVICES
 
 # How long PEs get to end by themselves once charmrun has.
@@ -36,8 +37,6 @@ _EXIT_SECONDS = 1
 # How long the PEs' descendants then get to clean up after them.
 _ORPHAN_SECONDS = 2
 
-_BOOTSTRAP = Path(__file__).with_name("programs") / "bootstrap.py"
-_OUTPUT_KEPT = 65536
 _LAUNCHER_GONE = object()
 
 _sending = threading.Lock()
@@ -48,59 +47,6 @@ def _send(message: object) -> None:
     with _sending, contextlib.suppress(OSError):  # A lost launcher also closes our input.
         while data:
             data = data[os.write(1, data) :]
-
-
-class _Pe:
-    def __init__(self, number: int, order: Start) -> None:
-        self.number = number
-        self._connected = False
-        self._connected_pipe, childs_end = os.pipe()
-        os.set_blocking(self._connected_pipe, False)
-        self._log = None if number == 0 else tempfile.TemporaryFile()  # noqa: SIM115
-        total = sum(map(len, order.pes.values()))
-        name = order.argv[1] if order.argv[0] == "-m" else order.argv[0]
-        self.process = subprocess.Popen(
-            # The script's name is there for `ps`. The arguments travel in the variable.
-            [sys.executable, "-u", _BOOTSTRAP, str(childs_end), name],
-            env={
-                **os.environ,
-                **order.environment,
-                **charmrun.pe_variables(order.charmrun_contact, number, total),
-                "_CHARM_GPUSCHED_ARGV": json.dumps(order.argv),
-            },
-            stdin=subprocess.DEVNULL,
-            stdout=self._log or subprocess.PIPE,
-            stderr=self._log or subprocess.PIPE,
-            pass_fds=[childs_end],
-            preexec_fn=processes.die_with_parent,
-        )
-        os.close(childs_end)
-        self._pumps = [
-            processes.pump(pipe, functools.partial(self._forward, descriptor))
-            for descriptor, pipe in ((1, self.process.stdout), (2, self.process.stderr))
-            if pipe
-        ]
-
-    @property
-    def connected(self) -> bool:
-        with contextlib.suppress(BlockingIOError):
-            self._connected = self._connected or bool(os.read(self._connected_pipe, 1))
-        return self._connected
-
-    def ending(self) -> Ended:
-        output = b""
-        if self._log:
-            self._log.seek(max(0, self._log.seek(0, os.SEEK_END) - _OUTPUT_KEPT))
-            output = self._log.read()
-        if not self.connected:
-            for pump in self._pumps:
-                pump.join(1)  # A child of the script may keep the pipe open.
-        code = self.process.returncode
-        return Ended(socket.gethostname(), self.number, code, self.connected, output)
-
-    @staticmethod
-    def _forward(descriptor: int, data: bytes) -> None:
-        _send(Printed(descriptor, data))
 
 
 def main() -> None:
@@ -118,13 +64,31 @@ def main() -> None:
     order = next(filter(None, inbox.events(math.inf)))
     if isinstance(order, Start):
         processes.adopt_orphans()
-        pes: list[_Pe] = []
+        pes: list[Pe] = []
         try:
-            pes.extend(_Pe(number, order) for number in order.pes[host])
+            pes = start_pes(order.pes[host], order, _early_runners(order, seen, free), _send)
             _watch(pes, inbox)
         finally:
             _leave_nothing(pes)
             _send(Left(host))
+
+
+def _early_runners(order: Start, seen: Survey, free: Mapping[str, int]) -> dict[int, RunnerSpec]:
+    """By PE. Only for GPUs that nobody uses, as the top level may touch its GPU."""
+    if not (light := order.light) or not light.starts_runners:
+        return {}
+    surveys = [replace(seen, pe=pe) for pe in order.pes[seen.host]]
+    try:
+        specs = usual_specs(bind_host(surveys, light.settings, light.any_gpu))
+    except ConfigError:
+        return {}  # The scheduler will say so.
+    unused = {
+        gpu.uuid
+        for gpu in seen.gpus
+        if free.get(gpu.uuid, 0) >= gpu.memory * light.settings.min_free_percent / 100
+        and not (gpu.fault or nvml.processes(gpu.uuid) or gpu_locks.is_locked(gpu.uuid))
+    }
+    return {pe: spec for pe, spec in specs.items() if unused.issuperset(spec.gpu_uuids)}
 
 
 def _listen() -> processes.Inbox:
@@ -147,7 +111,7 @@ def _listen() -> processes.Inbox:
     return inbox
 
 
-def _watch(pes: list[_Pe], inbox: processes.Inbox) -> None:
+def _watch(pes: list[Pe], inbox: processes.Inbox) -> None:
     """Returns when all PEs have ended, or should have."""
     living = list(pes)
     deadline = math.inf
@@ -159,7 +123,7 @@ def _watch(pes: list[_Pe], inbox: processes.Inbox) -> None:
             processes.resume_descendants()
         elif isinstance(event, Signal):
             for pe in living:
-                pe.process.send_signal(event.number)
+                pe.send_signal(event.number)
             if event.fatal:
                 deadline = min(deadline, time.monotonic() + GRACE_SECONDS)
         elif event is _LAUNCHER_GONE and deadline == math.inf:
@@ -168,18 +132,18 @@ def _watch(pes: list[_Pe], inbox: processes.Inbox) -> None:
             _send(Connected(socket.gethostname()))
         codes: dict[int, int] = {}
         processes.reap(codes)
-        for pe in living:  # Popen has collected the code itself if it was asked to send a signal.
-            pe.process.returncode = codes.get(pe.process.pid, pe.process.returncode)
-        for pe in [pe for pe in living if pe.process.returncode is not None]:
+        for pe in living if codes else ():
+            pe.note_exits(codes)
+        for pe in [pe for pe in living if pe.code is not None]:
             living.remove(pe)
             _send(pe.ending())
         if not living or time.monotonic() > deadline:
             return
 
 
-def _leave_nothing(pes: list[_Pe]) -> None:
+def _leave_nothing(pes: list[Pe]) -> None:
     for pe in pes:
-        pe.process.kill()
+        pe.send_signal(signal.SIGKILL)
     # A process stuck in a driver survives SIGKILL, so the waiting has an end too.
     processes.end_descendants({}, _ORPHAN_SECONDS, _ORPHAN_SECONDS + GRACE_SECONDS)
 

@@ -24,7 +24,17 @@ from ..store.runs import Status, read_status
 from . import charmrun, processes
 from .fleet import Closed, Fleet, interruption
 from .layout import Layout
-from .messages import GRACE_SECONDS, Connected, Ended, Printed, Resume, Signal, Start, Suspend
+from .messages import (
+    GRACE_SECONDS,
+    Connected,
+    Ended,
+    Light,
+    Printed,
+    Resume,
+    Signal,
+    Start,
+    Suspend,
+)
 from .relay import Announced, Relay, Unreachable
 from .routes import Route
 
@@ -50,8 +60,14 @@ class _CharmrunEnded:
 
 class Supervisor:
     def __init__(
-        self, fleet: Fleet, layout: Layout, argv: Sequence[str], output: OutputSink
+        self,
+        fleet: Fleet,
+        layout: Layout,
+        argv: Sequence[str],
+        output: OutputSink,
+        light: Light | None = None,
     ) -> None:
+        self._light = light
         self._fleet = fleet
         self._layout = layout
         self._argv = tuple(argv)
@@ -88,7 +104,8 @@ class Supervisor:
             self._relay = relay = Relay(
                 contact, layout.total, layout.settings.host_timeout, deliver
             )
-            self._fleet.send(Start(self._layout.pes, self._argv, relay.contact, self._environment))
+            start = Start(layout.pes, self._argv, relay.contact, self._environment, self._light)
+            self._fleet.send(start)
             with processes.around_ctrl_z(self._fleet.suspended):
                 self._watch(address=contact.split()[0])
         finally:

@@ -147,7 +147,7 @@ class Child:
                 self._undo_changes()
             self._job, self._to_load = order.job, order
             self._pin(order.cores)
-            if self._boot.is_spare and not self._is_ready:
+            if order.is_ahead:
                 self._label(b"%d.setup" % self._job)
                 self._load_function(order)
                 self._exit_if_unfit_to_wait()

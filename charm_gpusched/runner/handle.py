@@ -82,21 +82,23 @@ def _is_bulky(payloads: list[Payload]) -> bool:
 
 class RunnerHandle:
     def __init__(
-        self, worker: WorkerServices, runner: int, spec: m.RunnerSpec, is_spare: bool = False
+        self,
+        worker: WorkerServices,
+        runner: int,
+        spec: m.RunnerSpec,
+        is_spare: bool = False,
+        early: RunnerProcess | None = None,
     ) -> None:
+        """`early` is its process, if that has been started already."""
         self._worker = worker
         self._now = worker.clock.now
         self._id = runner
         self.spec = spec
-        self._may_give_up = is_spare
-        """Until it has taken a task, a spare's exit is no failure."""
+        self._is_spare = is_spare
+        self._may_give_up = is_spare or early is not None
+        """Until it has taken a task, the exit of one that was started ahead is no failure."""
         self._is_mpi = bool(spec.rank and spec.rank.mpi)
-        variables = environment.for_runner(os.environ, spec)
-        # With these, mpiexec would start the runner through srun.
-        hidden = {k: variables.pop(k) for k in list(variables) if self._is_mpi and "SLURM" in k}
-        self._process = RunnerProcess(
-            worker.loop, variables, group.mpi_launcher() if self._is_mpi else []
-        )
+        self._process = early or self._launch()
         place = ",".join(spec.place.devices) or spec.place.host
         label = place if worker.label_output else None
         rank = spec.rank.rank if spec.rank else 0
@@ -122,11 +124,17 @@ class RunnerHandle:
         self._awaits_caller = False
         self._process.listen(self._on_readable)
         worker.loop.watch(self._process.exit_report, self._on_exit)
-        self.send_order(
-            protocol.Boot(
-                worker.script, spec, worker.pe, worker.pes, worker.address, hidden, is_spare
-            )
-        )
+
+    def _launch(self) -> RunnerProcess:
+        worker, spec = self._worker, self.spec
+        variables = environment.for_runner(os.environ, spec)
+        # With these, mpiexec would start the runner through srun.
+        hidden = {k: variables.pop(k) for k in list(variables) if self._is_mpi and "SLURM" in k}
+        launcher = group.mpi_launcher() if self._is_mpi else []
+        process = RunnerProcess(worker.loop, variables, launcher)
+        position = worker.pe, worker.pes, worker.address
+        process.send(protocol.Boot(worker.script, spec, *position, hidden, self._is_spare))
+        return process
 
     def send_order(self, order: protocol.Order) -> None:
         if not self._is_ending:
@@ -145,6 +153,8 @@ class RunnerHandle:
             self._feed(cast(Sequence[Entry], command.tasks))
         elif isinstance(command, m.Assign):
             self._assign(command)
+        elif isinstance(command, m.Activate):
+            self._is_spare = False
         elif isinstance(command, m.Recall):
             self._return_all_but_first()
         elif isinstance(command, m.Evict):
@@ -160,7 +170,7 @@ class RunnerHandle:
 
         def send(_: object, payloads: list[Payload]) -> None:
             local = replace(program, function=payloads[0], setup=program.setup and payloads[1])
-            self.send_order(protocol.Load(command.job, local, command.cores))
+            self.send_order(protocol.Load(command.job, local, command.cores, self._is_spare))
 
         self._enqueue(_Step(send), [program.function, program.setup or b""])
 

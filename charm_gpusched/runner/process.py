@@ -34,7 +34,7 @@ class RunnerProcess:
 
     def __init__(self, loop: Loop, environment: Mapping[str, str], launcher: Sequence[str]) -> None:
         descriptors.require_room_for_runner()
-        self._loop = loop
+        self.loop = loop
         self._unsent: deque[memoryview] = deque()
         self._unparsed = bytearray()
         with contextlib.ExitStack() as ours, contextlib.ExitStack() as theirs:
@@ -81,9 +81,9 @@ class RunnerProcess:
         """Have the loop call this when there are replies or output. None stops that."""
         for descriptor in self._replies, self.stdout, self.stderr:
             if callback:
-                self._loop.watch(descriptor, callback)
+                self.loop.watch(descriptor, callback)
             else:
-                self._loop.unwatch(descriptor)
+                self.loop.unwatch(descriptor)
 
     def send(self, order: protocol.Order) -> None:
         data = pickle.dumps(order, 5)
@@ -127,7 +127,7 @@ class RunnerProcess:
 
     def ask_to_exit(self) -> None:
         self._unsent.clear()
-        self._loop.unwatch(self._orders.fileno())
+        self.loop.unwatch(self._orders.fileno())
         with contextlib.suppress(OSError):
             self._orders.shutdown(socket.SHUT_WR)
 
@@ -156,8 +156,8 @@ class RunnerProcess:
 
     def close(self) -> None:
         self.listen(None)
-        self._loop.unwatch(self.exit_report)
-        self._loop.unwatch(self._orders.fileno())
+        self.loop.unwatch(self.exit_report)
+        self.loop.unwatch(self._orders.fileno())
         self._resources.close()
 
     def _send_more(self) -> None:
@@ -167,8 +167,8 @@ class RunnerProcess:
                 if rest := self._unsent.popleft()[sent:]:
                     self._unsent.appendleft(rest)
         except BlockingIOError:
-            self._loop.watch(self._orders.fileno(), self._send_more, select.POLLOUT)
+            self.loop.watch(self._orders.fileno(), self._send_more, select.POLLOUT)
             return
         except OSError:
             self._unsent.clear()  # The runner has died, which its reaper will report.
-        self._loop.unwatch(self._orders.fileno())
+        self.loop.unwatch(self._orders.fileno())

@@ -46,7 +46,7 @@ class Boot(NamedTuple):
     hidden_variables: dict[str, str]
     """Those that mpiexec must not see, but the task should."""
     is_spare: bool
-    """It then loads its function at once, and exits if that fails or takes GPU memory."""
+    """It then exits if its top level fails or takes GPU memory."""
 
 
 class Meet(NamedTuple):
@@ -57,6 +57,8 @@ class Load(NamedTuple):
     job: int
     program: Program
     cores: tuple[int, ...]
+    is_ahead: bool = False
+    """A spare loads the function at once, and exits if that fails or takes GPU memory."""
 
 
 class Batch(NamedTuple):

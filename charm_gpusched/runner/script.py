@@ -84,12 +84,16 @@ def remember() -> Script | None:
     path = os.path.join(_FIRST_DIRECTORY, getattr(main, "__file__", None) or "")
     if not os.path.isfile(path):
         return None
-    mark_top_level()
     module = getattr(main.__spec__, "name", None)
     script = Script(path, Path(path).read_bytes(), module, _true_argv(), _FIRST_DIRECTORY)
+    note_start(script)
+    return script
+
+
+def note_start(script: Script) -> None:
+    mark_top_level()
     for action in at_start:
         action(script)
-    return script
 
 
 def mark_top_level() -> None:

@@ -11,6 +11,7 @@ import pytest
 from support.apps import app, script, shown, started
 from support.conditions import wait_until
 from support.driver import GIB, VERSION_MISMATCH, FakeGpu
+from support.machines import pe_number
 
 EVERY_WORKER = """
     def every_worker(pool):
@@ -25,7 +26,7 @@ def run(local, body, top="", check=True, **options):
 
 def pes(machines):
     found = [p for p in machines.processes() if "charm_gpusched.chares.serve" in p.cmdline()]
-    return sorted(found, key=lambda process: int(process.environ()["CmiMyNode"]))
+    return sorted(found, key=pe_number)
 
 
 def test_it_uses_every_gpu_or_the_freest_few(local):

@@ -229,3 +229,8 @@ class TwoHosts(Machines):
 
     def _plain_command(self) -> list[object]:
         return ["charm-gpusched", "run", "--nodelist", self.nodelist]
+
+
+def pe_number(process):
+    """A forked PE has it in its name, as /proc shows only the variables that it started with."""
+    return int(process.name().partition("python-pe")[2] or process.environ()["CmiMyNode"])

@@ -3,11 +3,14 @@
 - Charm++ does not see the user's arguments, of which it would take any that start with `+`.
 - Signals reach the script's handlers, and fatal ones without a handler print no C frames.
 - The starter is told when the PE has connected to charmrun.
+- The host's light PEs, if it has any, are woken at `charm.start`.
 
 It runs by path, and imports neither charm4py nor this package. That is left to the script, which
-may have variables such as OMP_NUM_THREADS to set first.
+may have variables such as OMP_NUM_THREADS to set first. Only the light PEs, which run no script,
+go on into the package.
 """
 
+import contextlib
 import functools
 import importlib.util
 import json
@@ -30,6 +33,8 @@ _ARGV = "_CHARM_GPUSCHED_ARGV"
 """What would follow `python` on a command line, as a JSON list."""
 _CHARM_ARGS = "_CHARM_GPUSCHED_CHARM_ARGS"
 """The launcher's options for Charm++, as a JSON list."""
+_HANDOVER, _FORK_PLAN = "_CHARM_GPUSCHED_HANDOVER", "_CHARM_GPUSCHED_FORK_PLAN"
+"""See launch/pes.py."""
 
 
 def adapt_charm4py(connected_pipe: int, users_arguments: set[str], module: Any) -> None:
@@ -39,6 +44,12 @@ def adapt_charm4py(connected_pipe: int, users_arguments: set[str], module: Any) 
     whole_argv: list[str] = []
 
     def start_without_arguments(*args: Any, **kwargs: Any) -> None:
+        if handover := os.environ.pop(_HANDOVER, None):
+            file, pipe, count = map(int, handover.split())
+            with contextlib.suppress(BrokenPipeError):  # The starter reports their end.
+                os.write(pipe, b"." * count)
+            os.close(pipe)
+            os.close(file)
         whole_argv[:] = sys.argv
         added = [word for word in sys.argv[1:] if word not in users_arguments]
         from_launcher = json.loads(os.environ.get(_CHARM_ARGS) or "[]")
@@ -71,7 +82,7 @@ def restore_signal_handlers() -> None:
 
 def run_script() -> None:
     path = os.path.abspath(sys.argv[0])
-    _search_first(os.path.dirname(os.path.realpath(path)))
+    _search_first(_folder_of(path))
     with open(path, "rb") as file:
         source = file.read()
     _interpreter.run_as_main(path, source)
@@ -91,6 +102,15 @@ def run_module() -> None:
     _interpreter.run_as_main(spec.origin, spec.loader.get_data(spec.origin), name)
 
 
+def run_light_pes() -> None:
+    _search_first(os.getcwd() if sys.argv[0] == "-m" else _folder_of(sys.argv[0]))
+    importlib.import_module("charm_gpusched.chares.light_pes").main()
+
+
+def _folder_of(script: str) -> str:
+    return os.path.dirname(os.path.realpath(script))
+
+
 def _search_first(folder: str) -> None:
     if not getattr(sys.flags, "safe_path", False):
         sys.path[0] = folder
@@ -106,12 +126,14 @@ def report_without_own_frames(error: Exception) -> None:
 if __name__ == "__main__":
     this_module = sys.modules["__main__"]  # Keeps it alive when the script takes its place.
     pipe = int(sys.argv[1])
-    os.set_inheritable(pipe, False)
+    for descriptor in pipe, *map(int, os.environ.get(_HANDOVER, "").split()[:2]):
+        os.set_inheritable(descriptor, False)
     sys.argv = json.loads(os.environ[_ARGV])
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     adapt = functools.partial(adapt_charm4py, pipe, set(sys.argv[1:]))
     _interpreter.after_import("charm4py.charm", adapt)
     run = run_module if sys.argv[0] == "-m" else run_script
+    run = run_light_pes if _FORK_PLAN in os.environ else run
     try:
         run()
     except Exception as error:
