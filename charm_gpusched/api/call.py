@@ -1,32 +1,27 @@
 """One job, from the caller's side: it packs and submits items, and fetches and saves results."""
 
-import contextlib
 import math
 import pickle
 import time
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import groupby
-from operator import itemgetter
 from typing import Any, Protocol, cast
 
 from ..core import messages as m
-from ..core.errors import CheckpointError
 from ..core.resources import Request
-from ..core.text import printable
-from ..notices import say
 from ..runner import failures
 from ..runner.blobs import Blob, BlobId, Buffer
 from ..runner.execution import Program
-from ..runner.serialize import Packed, blobs_in, pack, parts_of, unpack
-from ..store.checkpoint import Checkpoint
+from ..runner.serialize import Packed, blobs_in
 from .client import Outcome
-from .items import Held, ItemPacker, Unsent
+from .items import Batch, Held, Item, ItemPacker
 from .labels import NUMBERS
 from .on_report import Watcher
 from .options import Options
 from .results import Arrived, FailedResult, Results, Unpacked, size_of
+from .saving import Saver
 from .work import Work
 
 _SLICE_SECONDS = 0.005
@@ -70,8 +65,8 @@ class Call:
         """Of the items that are packed next, whose `label` and `on_report` may be their own."""
         self._work = work  # Keeps its handles from pool.put alive.
         self._consumer = consumer
-        self._checkpoint = work.open_checkpoint(occurrences)
-        self._unsent: deque[Unsent] = deque()
+        checkpoint = work.open_checkpoint(occurrences)
+        self._unsent = Batch()
         self._is_closing = False
         self._out: dict[int, Held | None] = {}
         self._bytes_out = 0
@@ -79,14 +74,14 @@ class Call:
         """Batches of results that are being fetched or saved."""
         self._is_busy = False
         self._starts_below: int | None = None
-        self._packer: ItemPacker | None = ItemPacker(work, self._checkpoint)
-        warning = self._checkpoint.warning if self._checkpoint else None
-        if warning:
-            client.say_once(warning)
-        spec = work.job_spec(total, prefetch, warning)
+        self._packer: ItemPacker | None = ItemPacker(work, checkpoint)
+        if checkpoint and checkpoint.warning:
+            client.say_once(checkpoint.warning)
+        spec = work.job_spec(total, prefetch, checkpoint)
         self._program = cast(Program, spec.program)
         with client.lock:
             self.id = client.open_job(spec, self._receive)
+            self._saver = Saver(checkpoint, client.writer, self.id) if checkpoint else None
             if work.options.on_report is not None:
                 client.reports.watch(self.id, self._watcher_of)
             is_quiet, may_go_unseen = work.options.return_exceptions, work.style == "apply"
@@ -100,7 +95,7 @@ class Call:
     @property
     def has_room(self) -> bool:
         """Large items are packed as the workers get to them, not all at once."""
-        is_few = len(self._out) + len(self._unsent) < 2 * self._client.workers
+        is_few = len(self._out) + len(self._unsent.items) < 2 * self._client.workers
         return not self._is_closing and (self._bytes_out < _MOST_BYTES_OUT or is_few)
 
     def submit(
@@ -128,12 +123,15 @@ class Call:
         With `function`, these items are for that one instead of the job's.
         """
         room = _MOST_BYTES_OUT - self._bytes_out if lazily else math.inf
-        items: list[Unsent] = []
-        size, deadline, packer = 0, time.monotonic() + _SLICE_SECONDS, self._packer
+        packer = self._packer
         if packer is None:
             return False
         packer.begin(self.options, function)
-        takes_numbers, now = packer.takes_numbers, time.monotonic
+        takes_numbers, has_checkpoint = packer.takes_numbers, self._saver is not None
+        batch, size, index, end = Batch(), 0, self.packed, self.packed + most
+        items, requests, labels = batch.items, batch.requests, batch.labels
+        now, deadline = time.monotonic, time.monotonic() + _SLICE_SECONDS
+        item: Item
         try:
             for value, request in source:
                 if self.is_closed:  # Aborted while the source was waiting.
@@ -143,27 +141,29 @@ class Call:
                     and type(value) in NUMBERS
                     and len(number := pickle.dumps(value, 5)) <= _SHORT_NUMBER_BYTES
                 ):
-                    items.append((number, request, value))  # It is its own label.
+                    item = packer.with_folder(value, number, index) if has_checkpoint else number
+                    label = value
                 else:
-                    item = packer.prepare(value, self.packed + len(items))
-                    items.append((item, request, packer.label(value, item)))
+                    item = packer.prepare(value, index)
+                    label = packer.label(value, item)
+                if type(item) is not bytes:
                     size += getattr(item, "size", 0)
-                if len(items) >= most or now() > deadline or size >= room:
+                items.append(item)
+                requests.append(request)
+                labels.append(label)
+                index += 1
+                if index >= end or now() > deadline or size >= room:
                     return True
             return False
         finally:
-            with self._client.lock:
-                self._unsent += items
-                self.packed += len(items)
-                self._bytes_out += size
-                if self.is_closed:
-                    self._drop_unsent()
+            # An interrupt may have left an item in only some of the columns.
+            self._queue(batch.take(index - self.packed), size, packer.keys)
 
     def send(self, most: int) -> None:
         """Of what is packed. That runs none of the user's code, so any thread may."""
         with self._client.lock:
-            if self._unsent:
-                self._send([self._unsent.popleft() for _ in range(min(most, len(self._unsent)))])
+            if self._unsent.items:
+                self._send(self._unsent.take(most))
                 self._close_if_all_is_sent()
                 self._note_progress()
 
@@ -188,27 +188,43 @@ class Call:
 
     # Items, on their way out.
 
+    def _queue(self, batch: Batch, size: int, keys: dict[int, str]) -> None:
+        """If another run has one of the items, none of them is sent."""
+        try:
+            if saver := self._saver:
+                saver.claim(keys)
+        except BaseException:
+            self._client.free(batch.payloads_to_free())
+            raise
+        with self._client.lock:
+            self._unsent.extend(batch)
+            self.packed += len(batch.items)
+            self._bytes_out += size
+            if self.is_closed:
+                self._drop_unsent()
+
     def _watcher_of(self, index: int) -> Watcher | None:
         held = self._out.get(index)
         return held and held.watcher
 
     def _close_if_all_is_sent(self) -> None:
-        if self._is_closing and not self._unsent and not self.is_closed:
+        if self._is_closing and not self._unsent.items and not self.is_closed:
             self.is_closed = True
             self._client.connection.send(m.JobClosed(self.id))
 
     def _drop_unsent(self) -> None:
         """After an abort they are left out, like the items that were never read."""
-        self._client.free([item.payload for item, *_ in self._unsent if isinstance(item, Held)])
-        self._unsent.clear()
+        self._client.free(self._unsent.payloads_to_free())
+        self._unsent = Batch()
 
-    def _send(self, items: list[Unsent]) -> None:
-        send = self._client.connection.send
-        values, requests, all_labels = (list(map(itemgetter(at), items)) for at in range(3))
-        end = 0
-        for (kind, request), group in groupby(zip(map(type, values), requests, strict=True)):
+    def _send(self, batch: Batch) -> None:
+        send, end = self._client.connection.send, 0
+        for (kind, request), group in groupby(
+            zip(map(type, batch.items), batch.requests, strict=True)
+        ):
             start, end = end, end + len(list(group))
-            alike, labels = values[start:end], all_labels[start:end]
+            alike: list[Any] = batch.items[start:end]
+            labels: list[Any] = batch.labels[start:end]
             indices = range(self.submitted, self.submitted + len(alike))
             self.submitted = indices.stop
             if kind is bytes:
@@ -262,10 +278,14 @@ class Call:
 
     def _on_delivery(self, delivery: m.Deliver) -> None:
         values: Sequence[Any] = delivery.values
-        if self._checkpoint is None and set(map(type, values)) <= {bytes}:
+        if set(map(type, values)) <= {bytes}:
             self._release(delivery.indices)
             self.bytes_back += sum(map(len, values))
-            self._consumer.on_results(delivery.indices, values, delivery.place)
+            if self._saver:
+                self._in_transit += 1
+                self._pass_on(delivery, values)
+            else:
+                self._consumer.on_results(delivery.indices, values, delivery.place)
             return
         items = list(map(self._out.pop, delivery.indices))
         self.bytes_back += size_of(list(values))
@@ -286,11 +306,14 @@ class Call:
         self._free_items(items)
         if delivery.wants_receipt:
             self._client.connection.send(m.Received(self.id, delivery.indices))
-        if self._checkpoint is None:
-            self._arrive(delivery, results)
+        self._pass_on(delivery, results)
+
+    def _pass_on(self, delivery: m.Deliver, results: Sequence[Any]) -> None:
+        """The caller sees a result only once a kill cannot lose it."""
+        if self._saver:
+            self._saver.save(delivery.indices, results, partial(self._arrive, delivery, results))
         else:
-            keys = [held.key for held in items if held and held.key]
-            self._client.writer.submit(lambda: self._save(delivery, keys, results))
+            self._arrive(delivery, results)
 
     def _run_again(self, delivery: m.Deliver, items: list[Held | None]) -> None:
         """The worker that kept these results is lost, which is why the items were kept so long."""
@@ -303,18 +326,7 @@ class Call:
         self._in_transit -= 1
         self._client.connection.send(m.NotReceived(self.id, delivery.indices))
 
-    def _save(self, delivery: m.Deliver, keys: list[str], results: list[Any]) -> None:
-        """On the writer's thread. The caller sees a result only once a kill cannot lose it."""
-        records = []
-        for key, result in zip(keys, results, strict=True):
-            with contextlib.suppress(
-                Exception
-            ):  # It will fail the task when the caller unpacks it.
-                records.append((key, _as_one_value(result) if type(result) is list else result))
-        self._with_checkpoint(lambda checkpoint: checkpoint.save(records))
-        self._arrive(delivery, results)
-
-    def _arrive(self, delivery: m.Deliver, results: list[Arrived]) -> None:
+    def _arrive(self, delivery: m.Deliver, results: Sequence[Arrived]) -> None:
         with self._client.lock:
             self._in_transit -= 1
             self._consumer.on_results(delivery.indices, results, delivery.place)
@@ -324,11 +336,11 @@ class Call:
         if self.is_over:
             return
         if self.is_closed and not self._out and not self._in_transit:
-            if self._checkpoint is None:
+            if self._saver is None:
                 self._end()
             else:
                 self._in_transit += 1
-                self._client.writer.submit(self._close_checkpoint)
+                self._saver.close(self._on_checkpoint_closed)
         was_busy, self._is_busy = self._is_busy, bool(self._out or self._in_transit)
         change, consumer = self._is_busy - was_busy, self._consumer
         if self.is_over:
@@ -338,10 +350,9 @@ class Call:
         if change:
             self._client.count_busy(change)
 
-    def _close_checkpoint(self) -> None:
-        self._with_checkpoint(Checkpoint.close)
+    def _on_checkpoint_closed(self) -> None:
         with self._client.lock:
-            self._checkpoint = None
+            self._saver = None
             self._in_transit -= 1
             self._note_progress()
 
@@ -350,22 +361,8 @@ class Call:
         self._client.forget_job(self.id)
         self._client.free([self._program.function, self._program.setup])
 
-    def _with_checkpoint(self, action: Callable[[Checkpoint], None]) -> None:
-        """A full disk must not cost the results that are still coming."""
-        try:
-            if self._checkpoint:
-                action(self._checkpoint)
-        except CheckpointError as error:
-            say(f"{error} This run goes on.")
-        except Exception as error:
-            say(printable(f"Results of job {self.id} are not saved: {error!r}. This run goes on."))
-
 
 def _with_contents(value: Any, contents: dict[BlobId, Buffer]) -> Any:
     if type(value) is list:
         return [_with_contents(part, contents) for part in value]
     return contents[value.id] if isinstance(value, Blob) else value
-
-
-def _as_one_value(by_rank: list[Buffer]) -> bytes:
-    return b"".join(parts_of(pack(list(map(unpack, by_rank)))))

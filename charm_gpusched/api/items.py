@@ -1,6 +1,7 @@
 """Makes a call's items ready to travel, on the thread that submits them."""
 
 import sys
+from dataclasses import dataclass, field
 from types import FunctionType
 from typing import Any, NamedTuple, cast
 
@@ -8,7 +9,7 @@ from ..core import messages as m
 from ..core.errors import SerializationError
 from ..core.resources import Request
 from ..notices import say
-from ..runner.serialize import Packed, Parcel, Payload, Trace, pack, unpack
+from ..runner.serialize import WITH_FOLDER, Packed, Parcel, Payload, Trace, pack, unpack
 from ..store.checkpoint import Checkpoint
 from .carrying import Carried
 from .labels import label_for, users_item
@@ -27,18 +28,40 @@ class Held(NamedTuple):
     payload: Payload
     size: int
     handles: object = None
-    key: str | None = None
     watcher: Watcher | None = None
 
 
 Item = bytes | Held | Unpacked | Exception
 """Ready to be sent, answered by the checkpoint, or unable to travel."""
-Unsent = tuple[Item, Request, m.Label]
+
+
+@dataclass(slots=True)
+class Batch:
+    """Consecutive items, as columns."""
+
+    items: list[Item] = field(default_factory=list)
+    requests: list[Request] = field(default_factory=list)
+    labels: list[m.Label] = field(default_factory=list)
+
+    def extend(self, other: "Batch") -> None:
+        self.items += other.items
+        self.requests += other.requests
+        self.labels += other.labels
+
+    def take(self, most: int) -> "Batch":
+        first = Batch(self.items[:most], self.requests[:most], self.labels[:most])
+        del self.items[:most], self.requests[:most], self.labels[:most]
+        return first
+
+    def payloads_to_free(self) -> list[Payload]:
+        return [item.payload for item in self.items if isinstance(item, Held)]
 
 
 class ItemPacker:
     def __init__(self, work: Work, checkpoint: Checkpoint | None) -> None:
         self._client, self._style, self._checkpoint = work.client, work.style, checkpoint
+        self.keys: dict[int, str] = {}
+        """By index, of the items since `begin` that the checkpoint has no result for."""
         self._options = work.options
         self._function: bytes | Packed | None = None
         self._trace, self._carried = Trace(), work.carried
@@ -46,15 +69,15 @@ class ItemPacker:
 
     def begin(self, options: Options, function: bytes | Packed | None) -> None:
         """The next items have these options, and this function instead of the job's."""
-        self._options, self._function = options, function
+        self._options, self._function, self.keys = options, function, {}
         if self._style == "apply":  # Each of its items is a submission of its own.
             self._carried_by_code.clear()
 
     @property
     def takes_numbers(self) -> bool:
-        """Whether a number needs nothing but its pickle, and so need not come through here."""
+        """Whether a number needs nothing but its pickle and `with_folder`."""
         has_hooks = self._options.label is not None or self._options.on_report is not None
-        return not (has_hooks or self._checkpoint or self._function)
+        return not (has_hooks or self._function)
 
     def prepare(self, value: Any, index: int) -> Item:
         try:
@@ -66,14 +89,14 @@ class ItemPacker:
             return SerializationError(f"{what} cannot be pickled: {cause}")
         is_small = type(packed) is bytes and len(packed) <= _NEGLIGIBLE_BYTES
         on_report, function = self._options.on_report, self._function
-        if is_small and on_report is None and not (self._checkpoint or function or carried):
-            return cast(bytes, packed)
-        key = directory = None
-        if checkpoint := self._checkpoint:
-            key = checkpoint.key(value)
-            directory = checkpoint.task_directory(key)
-            if restored := _restore(index, checkpoint.load(key)):
+        if is_small and on_report is None and not (function or carried):
+            small = cast(bytes, packed)
+            return self.with_folder(value, small, index) if self._checkpoint else small
+        directory = None
+        if self._checkpoint:
+            if restored := self._restore(value, index):
                 return restored
+            directory = f"{self._checkpoint.tasks_folder}/{self.keys[index]}"
         size = len(packed) if isinstance(packed, bytes) else packed.size
         payload = self._client.parcel(packed, directory, carried)
         handles = [*getattr(packed, "shared", ()), *(carried.handles if carried else ())]
@@ -84,13 +107,32 @@ class ItemPacker:
             payload = item._replace(function=own.body, shared=item.shared + own.shared)
             size, handles = size + len(own.body), handles + getattr(function, "shared", [])
         watcher = None if on_report is None else Watcher(on_report, users_item(value, self._style))
-        return Held(payload, size, handles, key, watcher)
+        return Held(payload, size, handles, watcher)
+
+    def with_folder(self, value: Any, packed: bytes, index: int) -> bytes | Unpacked:
+        """For a small item of a call with a checkpoint, unless that has its result."""
+        if restored := self._restore(value, index):
+            return restored
+        return b"%b%b/%b" % (WITH_FOLDER, self.keys[index].encode(), packed)
 
     def label(self, value: Any, item: Item) -> m.Label:
         if isinstance(item, Unpacked):
             return None  # It will not run.
         size = len(item) if type(item) is bytes else getattr(item, "size", sys.maxsize)
         return label_for(value, self._style, size, self._options.label, self._client.say_once)
+
+    def _restore(self, value: Any, index: int) -> Unpacked | None:
+        """Its saved result. An item without one goes into `keys`."""
+        assert self._checkpoint is not None
+        key = self._checkpoint.key(value)
+        if (saved := self._checkpoint.load(key)) is not None:
+            try:
+                return Unpacked(unpack(saved), len(saved))
+            except Exception as error:
+                what = f"The saved result of item {index}"
+                say(f"{what} cannot be loaded ({error!r}), so it runs again.")
+        self.keys[index] = key
+        return None
 
     def _carried_for_item(self) -> Carried | None:
         """The globals that its functions and classes name, beyond those that the job has."""
@@ -110,11 +152,3 @@ class ItemPacker:
 
 def _as_parcel(payload: Payload) -> Parcel:
     return Parcel(payload) if isinstance(payload, bytes) else payload
-
-
-def _restore(index: int, saved: bytes | None) -> Unpacked | None:
-    try:
-        return None if saved is None else Unpacked(unpack(saved), len(saved))
-    except Exception as error:
-        say(f"The saved result of item {index} cannot be loaded ({error!r}), so it runs again.")
-        return None

@@ -1,7 +1,7 @@
 """`map` and its kin: one call over items that are all known at the start."""
 
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, repeat
 from typing import Any
 
@@ -15,7 +15,19 @@ from .work import Work
 
 _SLICE = 2000
 
-Tasks = list[tuple[Any, Request]]
+
+class _Tasks:
+    """Items with their requests. As columns, since a pair for each slows the garbage collector."""
+
+    def __init__(self, work: Work, items: Iterable[Any]) -> None:
+        alternating = list(chain.from_iterable(work.with_requests(items)))
+        self._items, self._requests = alternating[::2], alternating[1::2]
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def __iter__(self) -> Iterator[tuple[Any, Request]]:
+        return zip(self._items, self._requests, strict=True)
 
 
 def run_map(work: Work, items: Iterable[Any]) -> list[Any]:
@@ -42,7 +54,7 @@ def start_tasks(work: Work, items: Iterable[Any]) -> list[TaskFuture[Any]]:
 def _submit_all(
     work: Work,
     open_call: Callable[[], Call],
-    tasks: Tasks,
+    tasks: _Tasks,
     wait_for_room: Callable[[], None] | None = None,
 ) -> None:
     client, source, call = work.client, iter(tasks), None
@@ -68,7 +80,7 @@ def _submit_all(
 class _MapFuture(Future[list[Any]]):
     def __init__(self, work: Work, items: Iterable[Any], is_blocking: bool) -> None:
         super().__init__(work.client)
-        tasks = list(work.with_requests(items))  # Every refusal comes before anything runs.
+        tasks = _Tasks(work, items)  # Every refusal comes before anything runs.
         self._total = len(tasks)
         self._return_exceptions = work.options.return_exceptions
         self._batches: deque[tuple[Sequence[int], Sequence[Arrived]]] = deque()
@@ -130,7 +142,7 @@ class _MapFuture(Future[list[Any]]):
 
 class _TaskFutures:
     def __init__(self, work: Work, items: Iterable[Any]) -> None:
-        tasks = list(work.with_requests(items))
+        tasks = _Tasks(work, items)
         self.futures: list[TaskFuture[Any]] = []
 
         def open_call() -> Call:

@@ -103,7 +103,7 @@ class Work:
             options.checkpoint, self.function, *setup, version, is_star, occurrences, uses
         )
 
-    def job_spec(self, total: int | None, prefetch: bool, warning: str | None = None) -> JobSpec:
+    def job_spec(self, total: int | None, prefetch: bool, checkpoint: Checkpoint | None) -> JobSpec:
         """Its program's payloads are to be freed."""
         client, options = self.client, self.options
         nesting = client.connection.nesting()
@@ -116,6 +116,7 @@ class Work:
             options.timeout,
             self.may_share_job,
             options.on_report is not None,
+            checkpoint.tasks_folder if checkpoint else None,
         )
         chosen = {name: getattr(options, name) for name in _JOB_OPTIONS}
         chosen["progress"] &= not nesting
@@ -133,7 +134,7 @@ class Work:
             nesting=nesting,
             total=total,
             checkpoint=options.checkpoint,
-            warning=warning,
+            warning=checkpoint.warning if checkpoint else None,
         )
 
 

@@ -1,7 +1,7 @@
 """Results kept on disk, so that a rerun computes only what is missing.
 
-Any thread may call any method. `save` and `close` hold no lock that `open`, `key` or `load` need
-while the disk is at work, and only `CheckpointStore.close` waits for an fsync.
+Any thread may call any method. While results are being written, no lock is held that `open`,
+`key`, `load` or `claim` need, and only `CheckpointStore.close` waits for an fsync.
 """
 
 import contextlib
@@ -10,7 +10,7 @@ import shlex
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +18,8 @@ from ..core.errors import CheckpointError
 from ..core.text import printable
 from . import files, lease
 from .directory import CheckpointDirectory, DirectoryAccess, has_format
-from .fingerprint import Hasher
-from .segments import Segments, record_key
+from .fingerprint import digest_and_classes
+from .segments import Segments, key_of, parts_of_key
 from .syncer import Syncer
 from .versions import Dependencies, Signature, Version
 
@@ -131,6 +131,8 @@ class Checkpoint:
     ) -> None:
         self.warning: str | None = None
         """Of a change that the call goes on in spite of."""
+        self.tasks_folder = str(version.tasks)
+        """Holds each task's own directory, whose name is the item's key."""
         self._store = store
         self._directory = directory
         self._access = access
@@ -144,57 +146,56 @@ class Checkpoint:
         self._is_closed = False
 
     def key(self, item: object) -> str:
-        """Names the item by its content, and by how many equal items came before it.
-
-        An item without a result is claimed until it is saved or the call closes. If another live
-        run has claimed it, that is a CheckpointError.
-        """
-        hasher = Hasher()
-        content = hasher.digest(item)[:16]
-        if hasher.classes:
+        """Names the item by its content, and by how many equal items came before it."""
+        digest, classes = digest_and_classes(item)
+        if classes:
             # If the folder has been deleted, `save` says so.
             with explained(self._directory), contextlib.suppress(FileNotFoundError):
-                self._version.check_classes(hasher.classes)
+                self._version.check_classes(classes)
+        content = digest[:16]
         with self._lock:
             occurrence = self._occurrences.get(content, 0)
             self._occurrences[content] = occurrence + 1
-        key = f"{content.hex()}-{occurrence}"
-        try:
-            if _packed(key) not in self._segments:
-                self._claim(key)
-        except CheckpointError:
-            with self._lock:  # Or a second try would pass for another occurrence.
-                if self._occurrences[content] == occurrence + 1:
-                    self._occurrences[content] = occurrence
-            raise
-        return key
+        return key_of(content, occurrence)
 
     def load(self, key: str) -> bytes | None:
-        packed = _packed(key)
-        if packed not in self._segments:
+        if key not in self._segments:
             return None
         with explained(self._directory):
-            value = self._segments.load(packed, self._access.readers)
-        if value is None:
-            self._claim(key)
-        return value
+            return self._segments.load(key, self._access.readers)
+
+    def claim(self, keys: Sequence[str]) -> None:
+        """Keep other runs from these items until they are saved or the call closes.
+
+        If another live run has one, none is claimed, and that is a CheckpointError.
+        """
+        if self._is_closed or not keys:
+            return
+        try:
+            self._access.claims.take(self._version.id, keys)
+        except CheckpointError:
+            with self._lock:  # Or a second try would pass for further occurrences.
+                for content, occurrence in map(parts_of_key, reversed(keys)):
+                    if self._occurrences[content] == occurrence + 1:
+                        self._occurrences[content] = occurrence
+            raise
+        with self._lock:
+            self._claimed.update(keys)
+        if self._is_closed:
+            self._release(keys)
 
     def save(self, records: Iterable[tuple[str, bytes | memoryview]]) -> None:
         """Hand results to the system at once. After one failure, the call saves nothing more."""
-        results = list(records)
+        results = dict(records)
         if results and self._saving:
             self._saving = False
             with self._writing():
                 self._version.check_exists()
-                packed = [(_packed(key), value) for key, value in results]
-                self._segments.append(packed, self._access.writers)
+                self._segments.append(results, self._access.writers)
                 self._has_saved = True
                 self._saving = not self._is_closed
                 self._check_lease()
-        self._release([key for key, _ in results])
-
-    def task_directory(self, key: str) -> str:
-        return os.path.join(self._version.tasks, key)
+        self._release(results)
 
     def close(self) -> None:
         with self._lock:
@@ -208,37 +209,14 @@ class Checkpoint:
                     self._segments.flush(self._access.writers)
         finally:
             self._saving = False
-            self._release(list(self._claimed))
+            self._release(self._claimed)
             self._access.leave()
 
-    def _claim(self, key: str) -> None:
-        if self._is_closed or key in self._claimed:
-            return
-        try:
-            self._access.claims.take(self._claim_name(key))
-        except FileNotFoundError:
-            return  # The directory has been deleted, which `save` says.
-        except OSError as error:
-            # A full disk must not end a run whose results can still reach the caller.
-            if self._store._is_news(self._access, "claims"):
-                self._store._notify(
-                    f"Items cannot be claimed in {self._directory}: {error}. This run goes on, "
-                    "but another that is given the same items would work on them too."
-                )
-            return
-        with self._lock:
-            self._claimed.add(key)
-        if self._is_closed:
-            self._release([key])
-
-    def _release(self, keys: Sequence[str]) -> None:
+    def _release(self, keys: Collection[str]) -> None:
         with self._lock:
             claimed = self._claimed.intersection(keys)
             self._claimed -= claimed
-        self._access.claims.release([self._claim_name(key) for key in claimed])
-
-    def _claim_name(self, key: str) -> str:
-        return f"{self._version.id}-{key}"
+        self._access.claims.release(self._version.id, claimed)
 
     def _check_lease(self) -> None:
         if not self._access.claims.has_lease and self._store._is_news(self._access, "lease"):
@@ -318,8 +296,3 @@ def _how_to_trust(directory: str | os.PathLike[str]) -> str:
         "If you trust everyone who can write there, list it in the setting trusted_folders: "
         f"export CHARM_GPUSCHED_TRUSTED_FOLDERS={shlex.quote(os.fspath(directory))}"
     )
-
-
-def _packed(key: str) -> bytes:
-    content, _, occurrence = key.partition("-")
-    return record_key(bytes.fromhex(content), int(occurrence))

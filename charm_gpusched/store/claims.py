@@ -1,25 +1,29 @@
 """How runs share a checkpoint directory: each holds a lease on it, and claims its items.
 
-A claim is a file named after the item, with the content of its owner's lease. Creating a name
-succeeds for only one process, on NFS too, and costs the same however many runs there are.
+A run announces a batch of items in a file of its own, and then reads the files of the others. So
+of two that want an item, at least one sees the other. Whoever sees another gives way, except that
+the older run first waits for a younger one that is still deciding.
 """
 
 import contextlib
 import os
 import threading
 import time
-from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 from ..core.errors import CheckpointError
 from . import files, lease
+from .claim_log import ClaimReader, ClaimWriter
 
 _LEASES = ".live"
 _CLAIMS = ".claims"
 _SHARED = "-shared"
 """Ends the name of a lease whose run claims its items. Release 0.1.0 takes the whole directory."""
 _YIELD_SECONDS = 1.0
+_DECISION_SECONDS = 5.0
+"""How long a younger run gets to decide. It may first have to watch a dead run's heartbeat."""
+_POLL_SECONDS = 0.02
 _ABANDONED_SECONDS = 86400
 
 
@@ -37,10 +41,12 @@ class Claims:
         self._notify = notify
         self._leases = files.private_folder(directory / _LEASES)
         self._folder = files.private_folder(directory / _CLAIMS)
-        self._changed = threading.Condition()
-        self._held: Counter[str] = Counter()
-        self._changing: set[str] = set()
-        """Claims whose files some thread is creating or removing."""
+        self._taking = threading.Lock()
+        self._others: dict[str, ClaimReader] = {}
+        """By the names of their leases."""
+        self._dead: set[str] = set()
+        """Leases that were taken over, in case their files cannot be removed."""
+        self._has_warned = False
         self._silent: dict[Path, float | None] = {}
         """The last heartbeat of each lease that was watched in vain."""
         self._lease = lease.Lease(
@@ -48,6 +54,7 @@ class Claims:
         )
         try:
             self._refuse_exclusive_runs()
+            self._own = ClaimWriter(self._folder / self._lease.path.name, self._warn)
         except BaseException:
             self.close()
             raise
@@ -57,22 +64,23 @@ class Claims:
         """False once the directory was deleted, or another run has taken this one for dead."""
         return os.access(self._lease.path, os.F_OK)
 
-    def take(self, name: str) -> None:
-        """Raises CheckpointError if another live run has it. Calls of one run may share it."""
-        with self._alone_with(name):
-            if name in self._held or self._acquire(self._folder / name):
-                self._held[name] += 1
+    def take(self, version: str, keys: Collection[str]) -> None:
+        """All, or none: CheckpointError if another live run has one. Calls of a run may share."""
+        with self._taking:
+            try:
+                self._own.want(version, keys)
+                self._refuse_if_in_use(version, keys)
+            except OSError as error:
+                self._warn(error)
+            except BaseException:
+                self._own.release(version, keys)
+                raise
+            finally:
+                self._own.note_decided()
 
-    def release(self, names: Collection[str]) -> None:
-        # Without the lease, files of these names may be another run's by now.
-        are_ours = bool(names) and self.has_lease
-        for name in names:
-            with self._alone_with(name):
-                holders = self._held.pop(name, 0)
-                if holders > 1:
-                    self._held[name] = holders - 1
-                elif holders and are_ours:
-                    files.remove(self._folder / name)
+    def release(self, version: str, keys: Collection[str]) -> None:
+        if keys:
+            self._own.release(version, keys)
 
     def remove_dead_leases(self) -> None:
         """Tidy up after killed runs, as far as that takes no waiting."""
@@ -81,66 +89,44 @@ class Claims:
             with contextlib.suppress(OSError):
                 if alive is False or (alive is None and files.age(path) > _ABANDONED_SECONDS):
                     path.unlink()
+        for path in files.published(self._folder):
+            if not os.access(self._leases / path.name, os.F_OK):
+                files.remove(path)
 
     def close(self) -> None:
+        files.remove(self._folder / self._lease.path.name)
         self._lease.close()
 
-    @contextlib.contextmanager
-    def _alone_with(self, name: str) -> Iterator[None]:
-        """A lock for one claim, so that a slow disk holds up no thread that wants another."""
-        with self._changed:
-            self._changed.wait_for(lambda: name not in self._changing)
-            self._changing.add(name)
-        try:
-            yield
-        finally:
-            with self._changed:
-                self._changing.remove(name)
-                self._changed.notify_all()
+    def _refuse_if_in_use(self, version: str, keys: Collection[str]) -> None:
+        deadline = time.monotonic() + _DECISION_SECONDS
+        while rivals := [other for other in self._read_others() if other.has_any(version, keys)]:
+            rival = min(rivals, key=lambda other: (other.is_deciding, other.path.name))
+            holder = self._leases / rival.path.name
+            if not self._is_alive(holder):
+                self._remove_dead(holder)
+                self._dead.add(holder.name)
+            elif rival.is_deciding and holder.stem > self._run_id and time.monotonic() < deadline:
+                time.sleep(_POLL_SECONDS)
+            else:
+                raise CheckpointError(
+                    f"An item of this call is in use by {_describe(holder)}, which shares the "
+                    f"checkpoint in {self._folder.parent}. Runs at the same time need different "
+                    "items. Wait for that run, or give another directory."
+                )
 
-    def _acquire(self, path: Path) -> bool:
-        """True once the claim is ours, and False if another caller of this run has it."""
-        while True:
-            with contextlib.suppress(FileExistsError):
-                self._create(path)
-                return True
-            if (owner := _owner_of(path)) is None:
-                continue
-            if owner.rpartition(".")[0] == self._run_id:
-                return owner == self._lease.path.name
-            self._refuse_if_alive(owner)
-            # Removing a dead run's claim could remove that of a run which was quicker to replace
-            # it. So the right to replace it is claimed first, in the same way.
-            successor = path.with_name(f"{path.name}+")
-            if not self._acquire(successor):
-                return False
-            if _owner_of(path) == owner:
-                successor.replace(path)
-                return True
-            files.remove(successor)
-
-    def _create(self, path: Path) -> None:
-        try:
-            os.link(self._lease.path, path)  # One step, and it uses up neither inode nor block.
-        except (FileExistsError, FileNotFoundError):
-            raise
-        except OSError:  # The file system has no hard links, or no more for this file.
-            with files.create(path) as file:
-                files.write_all(file, self._lease.content)
-
-    def _refuse_if_alive(self, owner: str) -> None:
-        path = self._leases / owner
-        if not owner or (beat := lease.last_beat(path)) is None:
-            return
-        if self._silent.get(path) != beat and self._is_alive(path):
-            raise CheckpointError(
-                f"An item of this call is in use by {_describe(path)}, which shares the "
-                f"checkpoint in {self._folder.parent}. Runs at the same time need different "
-                "items. Wait for that run, or give another directory."
-            )
-        self._remove_dead(path)
+    def _read_others(self) -> Collection[ClaimReader]:
+        self._others = {
+            path.name: self._others.get(path.name) or ClaimReader(path)
+            for path in files.published(self._folder)
+            if path.stem != self._run_id and path.name not in self._dead
+        }
+        for other in self._others.values():
+            other.refresh()
+        return self._others.values()
 
     def _is_alive(self, path: Path) -> bool:
+        if (beat := lease.last_beat(path)) is None or self._silent.get(path) == beat:
+            return False
         if (alive := lease.alive_by_lock(path)) is not None:
             return alive
         # All are watched, so that one wait serves for every element of a killed job array.
@@ -167,7 +153,7 @@ class Claims:
                     "whose older charm_gpusched cannot share it. "
                     "Wait for it, or give another directory."
                 )
-            time.sleep(0.02)
+            time.sleep(_POLL_SECONDS)
         for path in others:
             self._remove_dead(path)
 
@@ -181,19 +167,16 @@ class Claims:
                 f"held, but it has given no sign of life for over {lease.SILENCE_SECONDS} s."
             )
         files.remove(path)
+        files.remove(self._folder / path.name)
 
-
-def _owner_of(claim: Path) -> str | None:
-    """The name of its lease. None if the claim has gone, and empty if it was never finished."""
-    deadline = time.monotonic() + lease.WATCH_SECONDS
-    with contextlib.suppress(FileNotFoundError):
-        while True:
-            with contextlib.suppress(ValueError):
-                return os.path.basename(str(files.read_json(claim).get("name", "")))
-            if time.monotonic() > deadline or files.age(claim) > lease.WATCH_SECONDS:
-                return ""
-            time.sleep(0.02)
-    return None
+    def _warn(self, error: OSError) -> None:
+        """A full disk must not end a run whose results can still reach the caller."""
+        if not self._has_warned and self.has_lease:  # Saving tells of a lease that has gone.
+            self._has_warned = True
+            self._notify(
+                f"Items cannot be claimed in {self._folder.parent}: {error}. This run goes on, "
+                "but another that is given the same items would work on them too."
+            )
 
 
 def _describe(path: Path) -> str:

@@ -28,6 +28,14 @@ def digest(value: object) -> bytes:
     return Hasher().digest(value)
 
 
+def digest_and_classes(value: object) -> tuple[bytes, Collection[type]]:
+    """Its `digest`, and the user's classes whose objects are in it."""
+    if primitive := _PRIMITIVES.get(type(value)):  # Making a Hasher would take most of the time.
+        return hashlib.sha256(primitive(value)).digest(), ()
+    hasher = Hasher()
+    return hasher.digest(value), hasher.classes
+
+
 def digest_with_classes(value: object, ignored_cells: Collection[CellType] = ()) -> bytes:
     """Like `digest`, but the code of the user's classes counts wherever their objects appear."""
     return Hasher(follow_classes=True, ignored_cells=ignored_cells).digest(value)

@@ -15,7 +15,7 @@ from .checkpoint import explained
 from .directory import has_format
 from .fingerprint import Hasher, digest
 from .open_files import OpenFiles
-from .segments import Segments, holds_results, record_key
+from .segments import Segments, holds_results, key_of
 from .syncer import Syncer
 from .versions import BOUND, DESCRIPTION, SOURCE, WAY_OF_CALLING, Signature, family_name
 
@@ -50,13 +50,13 @@ def saved_results(
         segments = Segments(version.folder, "reader", Syncer(notify), notify)
         segments.refresh()
     if items is None:
-        keys: Iterable[bytes | None] = segments
+        keys: Iterable[str | None] = segments
     else:
         keys = _keys_of(items, version, segments)
     with contextlib.closing(OpenFiles(files.open_private)) as readers:
         for index, key in enumerate(keys):
             with explained(path):
-                value = key and segments.load(key, readers)
+                value = segments.load(key, readers) if key else None
             if value:
                 yield index, value
 
@@ -111,13 +111,13 @@ def _listed(versions: list[_Version]) -> str:
     return "".join(f"\n  {version}" for version in [*versions[:_MOST_NAMED], *more])
 
 
-def _keys_of(items: Iterable[Any], version: _Version, saved: Segments) -> Iterator[bytes | None]:
+def _keys_of(items: Iterable[Any], version: _Version, saved: Segments) -> Iterator[str | None]:
     is_star = version.parts.get(WAY_OF_CALLING) == digest(True).hex()
     occurrences: Counter[bytes] = Counter()
     for item in items:
         forms = _as_arguments(item) if is_star else [item]
         contents = dict.fromkeys(content[:16] for form in forms for content in _digests(form))
-        keys = [record_key(content, occurrences[content]) for content in contents]
+        keys = [key_of(content, occurrences[content]) for content in contents]
         occurrences.update(list(contents))
         yield next((key for key in keys if key in saved), None)
 

@@ -5,29 +5,27 @@ import os
 import struct
 import threading
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO
 
 from . import files
 from .open_files import OpenFiles
 from .syncer import Syncer
 
 _MAGIC = b"\xc7GR1"
-_FIELDS = struct.Struct("<4s24sQI")  # magic, key, the value's length, the value's CRC-32
+_FIELDS = struct.Struct("<4s16sQQI")  # magic, content, occurrence, the value's length and CRC-32
 _HEADER_SIZE = _FIELDS.size + 4
 _SUFFIX = ".results"
 _CHUNK = 2**20
 _FEW_SEGMENTS = 8
 _READER_FILE = ".read-by"
 """Names the last reader of a folder of many segments. Any other that saves there removes it."""
+_SEGMENT_SPAN = 2**48
+"""A record's address is its segment's number times this, plus its offset. With one int for each,
+an index of millions is small, and the garbage collector need not walk through it."""
 
-
-class _Record(NamedTuple):
-    segment: Path
-    offset: int
-    length: int
-    checksum: int
+Results = Mapping[str, bytes | memoryview]
 
 
 def _seal(fields: bytes, offset: int) -> bytes:
@@ -35,8 +33,13 @@ def _seal(fields: bytes, offset: int) -> bytes:
     return zlib.crc32(fields + offset.to_bytes(8, "little")).to_bytes(4, "little")
 
 
-def record_key(content: bytes, occurrence: int) -> bytes:
-    return content + occurrence.to_bytes(8, "little")
+def key_of(content: bytes, occurrence: int) -> str:
+    return f"{content.hex()}-{occurrence}"
+
+
+def parts_of_key(key: str) -> tuple[bytes, int]:
+    content, _, occurrence = key.partition("-")
+    return bytes.fromhex(content), int(occurrence)
 
 
 def holds_results(folder: Path) -> bool:
@@ -57,8 +60,10 @@ class Segments:
         self._syncer = syncer
         self._notify = notify
         self._indexing = threading.Lock()
-        self._records: dict[bytes, _Record] = {}
-        self._spares: dict[bytes, list[_Record]] = {}
+        self._paths: list[Path] = []
+        self._numbers: dict[Path, int] = {}
+        self._records: dict[str, int] = {}
+        self._spares: dict[str, list[int]] = {}
         self._damaged: set[Path] = set()
         self._scanned: dict[str, tuple[int, int]] = {}
         """For each segment of another writer, its size and where its last whole record ends."""
@@ -70,10 +75,10 @@ class Segments:
         self._size = 0
         self._may_be_torn = False
 
-    def __contains__(self, key: bytes) -> bool:
+    def __contains__(self, key: str) -> bool:
         return key in self._records
 
-    def __iter__(self) -> Iterator[bytes]:
+    def __iter__(self) -> Iterator[str]:
         """The keys, each writer's in the order in which it saved them."""
         return iter(self._records)
 
@@ -94,32 +99,28 @@ class Segments:
         self._listed_at = None
         return False
 
-    def load(self, key: bytes, readers: OpenFiles) -> bytes | None:
+    def load(self, key: str, readers: OpenFiles) -> bytes | None:
         first = self._records[key]
-        for record in (first, *self._spares.get(key, ())):
+        for address in (first, *self._spares.get(key, ())):
+            path, offset = self._locate(address)
             try:
-                with readers.borrow(record.segment) as file:
-                    file.seek(record.offset + _HEADER_SIZE)
-                    value = file.read(record.length)
+                with readers.borrow(path) as file:
+                    if (value := _read_value(file, offset, key)) is not None:
+                        return value
             except FileNotFoundError:
                 return None
-            if len(value) == record.length and zlib.crc32(value) == record.checksum:
-                return value
-        self._report_damage(first.segment, first.offset)
+        self._report_damage(*self._locate(first))
         return None
 
-    def append(
-        self, results: Iterable[tuple[bytes, bytes | memoryview]], writers: OpenFiles
-    ) -> None:
+    def append(self, results: Results, writers: OpenFiles) -> None:
         """Raises FileNotFoundError if the segment has been deleted."""
         with self._appending:
             path = self._segment_to_extend()
             self._may_be_torn = True
             with writers.borrow(path) as file:
-                records, size = _write_records(path, file, self._size, results)
+                offsets, size = _write_records(file, self._size, results)
             self._size, self._may_be_torn = size, False
-        for key, record in records:
-            self._index(key, record)
+        self._index(path, zip(results, offsets, strict=True))
         self._syncer.add(path)
         self._alert_readers()
 
@@ -159,10 +160,20 @@ class Segments:
         if not self._is_last_reader():
             files.remove(self._folder / _READER_FILE)
 
-    def _index(self, key: bytes, record: _Record) -> None:
+    def _index(self, path: Path, offsets: Iterable[tuple[str, int]]) -> None:
         with self._indexing:
-            if self._records.setdefault(key, record) is not record:
-                self._spares.setdefault(key, []).append(record)
+            if path not in self._numbers:
+                self._numbers[path] = len(self._paths)
+                self._paths.append(path)
+            start = self._numbers[path] * _SEGMENT_SPAN
+            for key, offset in offsets:
+                address = start + offset
+                if self._records.setdefault(key, address) != address:
+                    self._spares.setdefault(key, []).append(address)
+
+    def _locate(self, address: int) -> tuple[Path, int]:
+        number, offset = divmod(address, _SEGMENT_SPAN)
+        return self._paths[number], offset
 
     def _scan(self, name: str) -> bool:
         """Index the records that a segment has gained. False if it has shrunk."""
@@ -179,15 +190,14 @@ class Segments:
 
     def _index_records(self, path: Path, file: BinaryIO, offset: int, size: int) -> int:
         """Returns where the last whole record ends. Its writer may be at work on the next."""
-        end, in_damage = offset, False
+        end, in_damage, found = offset, False, []
         while offset + _HEADER_SIZE <= size:
             file.seek(offset)
             header = file.read(_HEADER_SIZE)
-            fields = header[: _FIELDS.size]
-            if header[_FIELDS.size :] == _seal(fields, offset):
-                _, key, length, checksum = _FIELDS.unpack(fields)
+            if fields := _parse_header(header, offset):
+                key, length, _ = fields
                 if offset + _HEADER_SIZE + length <= size:
-                    self._index(key, _Record(path, offset, length, checksum))
+                    found.append((key, offset))
                     end = offset + _HEADER_SIZE + length
                 offset, in_damage = offset + _HEADER_SIZE + length, False
                 continue
@@ -196,6 +206,7 @@ class Segments:
             if not in_damage and (following is not None or any(header)):
                 self._report_damage(path, offset)
             offset, in_damage = size if following is None else following, True
+        self._index(path, found)
         return end
 
     def _report_damage(self, path: Path, offset: int) -> None:
@@ -207,27 +218,44 @@ class Segments:
             )
 
 
-def _write_records(
-    path: Path, file: BinaryIO, offset: int, results: Iterable[tuple[bytes, bytes | memoryview]]
-) -> tuple[list[tuple[bytes, _Record]], int]:
-    """Returns the records by key, and where they end. Large values are written without a copy."""
+def _write_records(file: BinaryIO, offset: int, results: Results) -> tuple[list[int], int]:
+    """Returns where each record begins, and where they end. Large values are not copied."""
     file.seek(offset)
-    records, batch = [], bytearray()
-    for key, value in results:
-        view = memoryview(value).cast("B")
-        record = _Record(path, offset, len(view), zlib.crc32(view))
-        records.append((key, record))
-        fields = _FIELDS.pack(_MAGIC, key, record.length, record.checksum)
+    offsets, batch = [], bytearray()
+    for key, value in results.items():
+        data = value if type(value) is bytes else memoryview(value).cast("B")
+        content, occurrence = parts_of_key(key)
+        fields = _FIELDS.pack(_MAGIC, content, occurrence, len(data), zlib.crc32(data))
         batch += fields + _seal(fields, offset)
-        offset += _HEADER_SIZE + len(view)
-        if len(batch) + len(view) < _CHUNK:
-            batch += view
+        offsets.append(offset)
+        offset += _HEADER_SIZE + len(data)
+        if len(batch) + len(data) < _CHUNK:
+            batch += data
         else:
             files.write_all(file, batch)
-            files.write_all(file, view)
+            files.write_all(file, data)
             batch = bytearray()
     files.write_all(file, batch)
-    return records, offset
+    return offsets, offset
+
+
+def _parse_header(header: bytes, offset: int) -> tuple[str, int, int] | None:
+    """The key, and the value's length and checksum. None if the header is damaged."""
+    fields = header[: _FIELDS.size]
+    if header[_FIELDS.size :] != _seal(fields, offset):
+        return None
+    _, content, occurrence, length, checksum = _FIELDS.unpack(fields)
+    return key_of(content, occurrence), length, checksum
+
+
+def _read_value(file: BinaryIO, offset: int, key: str) -> bytes | None:
+    file.seek(offset)
+    fields = _parse_header(file.read(_HEADER_SIZE), offset)
+    if fields is None or fields[0] != key:
+        return None
+    _, length, checksum = fields
+    value = file.read(length)
+    return value if len(value) == length and zlib.crc32(value) == checksum else None
 
 
 def _find_magic(file: BinaryIO, offset: int) -> int | None:

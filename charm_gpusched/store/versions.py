@@ -7,7 +7,7 @@ import os
 import re
 import shlex
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import CellType, FunctionType, MethodType
@@ -146,11 +146,11 @@ class Version:
             self._syncer.add(path)
         return None
 
-    def check_classes(self, classes: set[type]) -> None:
+    def check_classes(self, classes: Iterable[type]) -> None:
         """Items name their classes, whose code is as much a part of the call as the function's."""
         if self._call.label is not None:
             return
-        for cls in classes - self._checked_classes:
+        for cls in set(classes) - self._checked_classes:
             if "<locals>" not in cls.__qualname__:  # Those are part of the item's own digest.
                 self._check_class(cls)
             self._checked_classes.add(cls)

@@ -19,6 +19,12 @@ def opened(folder, function=abs, run=None, notify=print, trusted=(), **options):
         yield store.open(folder, function, **options)
 
 
+def claim(checkpoint, *items):
+    keys = list(map(checkpoint.key, items))
+    checkpoint.claim(keys)
+    return keys
+
+
 def fill(folder, results, function=abs, **options):
     with opened(folder, function, **options) as checkpoint:
         checkpoint.save((checkpoint.key(item), value) for item, value in results.items())
@@ -26,7 +32,9 @@ def fill(folder, results, function=abs, **options):
 
 def read(folder, items, function=abs, **options):
     with opened(folder, function, **options) as checkpoint:
-        return [checkpoint.load(checkpoint.key(item)) for item in items]
+        found = {key: checkpoint.load(key) for key in map(checkpoint.key, items)}
+        checkpoint.claim([key for key, value in found.items() if value is None])
+        return list(found.values())
 
 
 def refusal(folder, function=abs, items=(), **options):

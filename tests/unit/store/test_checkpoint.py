@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 from charm_gpusched.store.checkpoint import check_folder
-from support.checkpoints import add, fill, opened, read, refusal
+from support.checkpoints import add, claim, fill, opened, read, refusal
 from support.conditions import require
 
 
@@ -142,13 +142,13 @@ def test_a_change_in_the_class_of_an_item_is_refused(folder):
 def test_a_change_is_free_until_something_is_saved_even_by_a_task(folder):
     read(folder, [1], version(1))
     with opened(folder, version(2)) as checkpoint:
-        own = Path(checkpoint.task_directory(checkpoint.key(1)))
+        own = Path(checkpoint.tasks_folder, checkpoint.key(1))
     assert own.is_absolute() and not own.exists()
     own.mkdir()
     assert "source" in refusal(folder, version(3))
     with opened(folder, version(2)) as checkpoint:
-        assert checkpoint.task_directory(checkpoint.key(1)) == str(own)
-        assert checkpoint.task_directory(checkpoint.key(1)) != str(own)
+        assert Path(checkpoint.tasks_folder, checkpoint.key(1)) == own
+        assert Path(checkpoint.tasks_folder, checkpoint.key(1)) != own
 
 
 def test_one_program_may_map_several_versions_and_resume(folder):
@@ -247,7 +247,8 @@ def test_a_full_disk_is_reported_once_and_loses_nothing_saved(folder):
         checkpoint, failures = CheckpointStore("first").open(sys.argv[1], abs), []
         for item in range(100):
             try:
-                checkpoint.save([(checkpoint.key(item), bytes([item]) * 10_000)])
+                checkpoint.claim([key := checkpoint.key(item)])
+                checkpoint.save([(key, bytes([item]) * 10_000)])
             except CheckpointError as error:
                 failures.append(item)
                 print(error)
@@ -262,7 +263,8 @@ def test_a_full_disk_is_reported_once_and_loses_nothing_saved(folder):
         assert saved > 10
     """
     command = [*mounted, folder, sys.executable, "-c", textwrap.dedent(source), folder]
-    (message,) = subprocess.check_output(command, text=True, timeout=60).splitlines()
+    message, of_claims = subprocess.check_output(command, text=True, timeout=60).splitlines()
+    assert of_claims.startswith("Items cannot be claimed")
     assert "No space left on device. Those saved so far are intact" in message
 
 
@@ -328,7 +330,7 @@ def test_a_file_system_that_ignores_modes_and_owners_can_be_trusted(folder, tmp_
     item, trusted = script("class Job: pass")["Job"](), [str(tmp_path)]
     with opened(folder, trusted=trusted) as checkpoint:
         checkpoint.save([(checkpoint.key(item), b"one")])
-        checkpoint.key(2)
+        claim(checkpoint, 2)
         assert "in use by run" in refusal(folder, items=[2], trusted=trusted)
     assert read(folder, [item], trusted=trusted) == [b"one"]
 

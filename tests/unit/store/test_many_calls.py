@@ -15,7 +15,7 @@ import pytest
 
 from charm_gpusched.core.errors import CheckpointError
 from charm_gpusched.store import files, segments, syncer
-from support.checkpoints import add, fill, read
+from support.checkpoints import add, claim, fill, read
 from support.conditions import wait_until
 
 
@@ -23,8 +23,10 @@ def call(store, folder, item, value=None, function=abs):
     """What was saved for the item. If nothing was, `value` is."""
     with contextlib.closing(store.open(folder, function)) as checkpoint:
         found = checkpoint.load(key := checkpoint.key(item))
-        if found is None and value is not None:
-            checkpoint.save([(key, value)])
+        if found is None:
+            checkpoint.claim([key])
+            if value is not None:
+                checkpoint.save([(key, value)])
     return found
 
 
@@ -68,6 +70,7 @@ def test_calls_and_their_rerun_cost_in_proportion(
             key = checkpoint.key(number)
             assert checkpoint.load(key) == (b"%d" % number if is_rerun else None)
             if not is_rerun:
+                checkpoint.claim([key])
                 checkpoint.save([(key, b"%d" % number)])
             still_open.append(checkpoint) if together else checkpoint.close()
         assert threading.active_count() <= threads + 2
@@ -145,9 +148,9 @@ def test_a_deletion_in_mid_call_is_told_once(folder, new_store, pattern, saved_b
     if saved_before:
         calls[0].save([(calls[0].key("early"), b"")])
     shutil.rmtree(*folder.glob(pattern))
-    os.makedirs(calls[0].task_directory("of a running task"))
+    os.makedirs(f"{calls[0].tasks_folder}/of a running task")
     for number, checkpoint in enumerate(calls * 2):
-        key = checkpoint.key(number)
+        (key,) = claim(checkpoint, number)
         assert checkpoint.load(key) is None
         try:
             checkpoint.save([(key, b"")])
@@ -177,7 +180,7 @@ def test_a_call_after_a_torn_write_saves_readably(folder, new_store, monkeypatch
 
 
 @pytest.mark.parametrize(("owner", "name"), [(segments, "_write_records"), (os, "fsync")])
-def test_a_stuck_disk_holds_up_no_open_key_or_load(folder, new_store, monkeypatch, owner, name):
+def test_a_stuck_disk_holds_up_no_open_load_or_claim(folder, new_store, monkeypatch, owner, name):
     monkeypatch.setattr(syncer, "SYNC_SECONDS", 0.01)
     store, real = new_store(), getattr(owner, name)
     call(store, folder, 0, b"zero")
@@ -227,7 +230,7 @@ def test_closing_the_store_syncs_and_releases_everything(folder, new_store, monk
     monkeypatch.setattr(os, "fsync", lambda fd: synced.append(os.readlink(f"/proc/self/fd/{fd}")))
     checkpoint = store.open(folder, abs)
     checkpoint.save([(checkpoint.key(1), b"one")])
-    checkpoint.key(2)
+    claim(checkpoint, 2)
     assert synced == []
     store.close()
     store.close()
@@ -257,7 +260,7 @@ def test_threads_open_and_load_while_another_saves_and_closes(folder, new_store)
 
     def submit(number):
         checkpoint = store.open(folder, abs, occurrences=occurrences)
-        keys = [checkpoint.key(number), checkpoint.key("the same")]
+        keys = claim(checkpoint, number, "the same")
         assert list(map(checkpoint.load, keys)) == [None, None]
         saved = writer.submit(checkpoint.save, [(key, key.encode()) for key in keys])
         closed = writer.submit(checkpoint.close)

@@ -15,8 +15,8 @@ from pathlib import Path
 import pytest
 
 from charm_gpusched.core.errors import CheckpointError
-from charm_gpusched.store import lease
-from support.checkpoints import add, fill, opened, read, refusal
+from charm_gpusched.store import claim_log, claims, files, lease
+from support.checkpoints import add, claim, fill, opened, read, refusal
 
 HOLD = """
     import sys
@@ -26,9 +26,8 @@ HOLD = """
     if "elsewhere" in sys.argv:
         lease._kernel = lambda: "of another host"
     checkpoint = CheckpointStore("0-holder").open(sys.argv[1], abs)
-    checkpoint.save([(checkpoint.key(1), b"held")])
-    for item in range(2, 100):
-        checkpoint.key(item)
+    checkpoint.claim(keys := [checkpoint.key(item) for item in range(1, 100)])
+    checkpoint.save([(keys[0], b"held")])
 """
 
 
@@ -45,15 +44,6 @@ def silence(process, folder, seconds):
     os.utime(path, (time.time() - seconds,) * 2)
 
 
-@pytest.fixture(params=["hard links", "none"])
-def links(request, monkeypatch):
-    def refuse(*_):
-        raise OSError(errno.EPERM, "Operation not permitted")
-
-    if request.param == "none":
-        monkeypatch.setattr(os, "link", refuse)
-
-
 def test_a_live_run_keeps_only_its_unfinished_items(folder, background):
     holder = background(HOLD, folder)
     assert f"in use by run 0-holder (process {holder.pid} on " in refusal(folder, items=[2])
@@ -63,33 +53,65 @@ def test_a_live_run_keeps_only_its_unfinished_items(folder, background):
     assert read(folder, [1, 3, 100]) == [b"held", b"of the same run", b"beside it"]
     kill(holder)
     assert read(folder, range(1, 100))[:3] == [b"held", None, b"of the same run"]
-    assert not list((folder / ".live").iterdir())
-    assert len(list((folder / ".claims").iterdir())) <= 1
+    assert not list(folder.glob(".*/*"))
 
 
-def test_an_item_is_free_once_every_call_that_wants_it_has_closed(folder, new_store, links):
+def test_an_item_is_free_once_every_call_that_wants_it_has_closed(folder, new_store):
     ours, theirs = new_store(), new_store().open(folder, abs)
     calls = [ours.open(folder, abs) for _ in range(2)]
-    (key,) = {checkpoint.key(1) for checkpoint in calls}
+    (key,) = {claim(checkpoint, 1)[0] for checkpoint in calls}
     for checkpoint in calls:
         with pytest.raises(CheckpointError, match="in use by run"):
-            theirs.key(1)
+            claim(theirs, 1)
         checkpoint.close()
-    assert theirs.key(1) == key
+    assert claim(theirs, 1) == [key]
 
 
-def test_an_item_whose_result_is_damaged_is_claimed_too(folder):
+def test_an_item_is_free_once_it_is_saved(folder, new_store):
+    ours, theirs = (new_store().open(folder, abs) for _ in range(2))
+    ours.save([(claim(ours, 1, 2)[0], b"one")])
+    claim(theirs, 1)
+    with pytest.raises(CheckpointError, match="in use by run"):
+        claim(theirs, 2)
+
+
+def test_a_refused_batch_holds_nothing_and_counts_no_occurrence(folder, new_store):
+    holder, refused = (new_store().open(folder, abs) for _ in range(2))
+    claim(holder, 2)
+    with pytest.raises(CheckpointError, match="in use by run"):
+        claim(refused, 1, 1, 2, 3)
+    assert read(folder, [1, 1, 3]) == [None] * 3
+    holder.close()
+    assert [key[-2:] for key in claim(refused, 1, 1, 2, 3)] == ["-0", "-1", "-0", "-0"]
+
+
+def test_a_batch_costs_the_disk_no_more_than_one_item(folder, new_store, monkeypatch):
+    checkpoint, opens, real = new_store().open(folder, abs), [], os.open
+    claim(new_store().open(folder, abs), "another run's")
+    monkeypatch.setattr(
+        os, "open", lambda path, *rest: opens.append(str(path)) or real(path, *rest)
+    )
+
+    def cost(items):
+        opens.clear()
+        checkpoint.save((key, b"") for key in claim(checkpoint, *items))
+        return sum(".claims" in path for path in opens)
+
+    assert 0 < cost([0]) == cost(range(1, 1000))
+
+
+def test_an_item_whose_result_is_damaged_can_be_in_use(folder):
     fill(folder, {1: b"one"})
     (segment,) = folder.rglob("*.results")
     segment.write_bytes(segment.read_bytes().replace(b"one", b"two"))
     with opened(folder) as checkpoint:
-        assert checkpoint.load(checkpoint.key(1)) is None
+        claim(checkpoint, 1)
         assert "in use by run" in refusal(folder, items=[1])
 
 
 @pytest.mark.parametrize("after_a_kill", [False, True])
 def test_of_runs_that_start_together_one_gets_each_item(
-    folder, new_store, background, links, after_a_kill
+    folder, new_store, background, after_a_kill
 ):
     if after_a_kill:
         kill(background(HOLD, folder))
@@ -101,13 +123,54 @@ def test_of_runs_that_start_together_one_gets_each_item(
         for item in range(2, 100):
             start.wait(30)
             with contextlib.suppress(CheckpointError):
-                checkpoint.key(item)
+                claim(checkpoint, item)
                 won.append(item)
         return won
 
     with ThreadPoolExecutor(4) as threads:
         shares = threads.map(claimed, [new_store() for _ in range(4)])
     assert sorted(item for share in shares for item in share) == list(range(2, 100))
+
+
+def test_in_a_tie_the_older_run_wins(folder, monkeypatch):
+    announced, want = threading.Barrier(2), claim_log.ClaimWriter.want
+    monkeypatch.setattr(
+        claim_log.ClaimWriter, "want", lambda *args: (want(*args), announced.wait(30))
+    )
+    monkeypatch.setattr(claims, "_DECISION_SECONDS", 30)
+    with (
+        opened(folder, run="1-older") as older,
+        opened(folder, run="2-younger") as younger,
+        ThreadPoolExecutor(1) as thread,
+    ):
+        won = thread.submit(claim, older, 1, 2)
+        with pytest.raises(CheckpointError, match="in use by run 1-older"):
+            claim(younger, 2, 3)
+        assert len(won.result()) == 2
+
+
+@pytest.mark.parametrize("has_decided", [True, False])
+def test_an_older_run_takes_nothing_from_a_younger(folder, monkeypatch, has_decided):
+    if has_decided:
+        monkeypatch.setattr(time, "sleep", lambda _: pytest.fail("there is nothing to wait for"))
+    else:
+        monkeypatch.setattr(claim_log.ClaimWriter, "note_decided", lambda _: None)
+        monkeypatch.setattr(claims, "_DECISION_SECONDS", 0.05)
+    with opened(folder, run="2-younger") as younger:
+        claim(younger, 1)
+        assert "in use by run 2-younger" in refusal(folder, items=[1], run="1-older")
+
+
+@pytest.mark.parametrize("arrived", [lambda line: line[:30], lambda line: bytes(30) + line[30:]])
+def test_a_line_that_has_arrived_in_part_is_read_when_it_is_whole(folder, new_store, arrived):
+    claim(new_store().open(folder, abs), 1)
+    (path,) = (folder / ".claims").iterdir()
+    whole, theirs = path.read_bytes(), new_store().open(folder, abs)
+    path.write_bytes(arrived(whole))
+    claim(theirs, 2)
+    path.write_bytes(whole)
+    with pytest.raises(CheckpointError, match="in use by run"):
+        claim(theirs, 1)
 
 
 def test_without_flock_the_heartbeat_decides(folder, background, without_flock, short_watch):
@@ -124,7 +187,7 @@ def test_one_watch_serves_for_all_dead_runs(folder, new_store, without_flock, mo
     monkeypatch.setattr(lease.Lease, "touch", lambda _: None)
     monkeypatch.setattr(lease, "WATCH_SECONDS", 0.2)
     for item in range(4):
-        new_store().open(folder, abs).key(item)
+        claim(new_store().open(folder, abs), item)
     watches, living = [], lease.living
     monkeypatch.setattr(lease, "living", lambda paths: watches.append(paths) or living(paths))
     assert read(folder, range(3)) == [None] * 3
@@ -152,9 +215,9 @@ def test_a_stopped_run_on_this_host_is_never_taken_over(folder, background, shor
 def test_a_run_that_was_taken_for_dead_says_so_and_leaves_the_others_claims(folder, new_store):
     store = new_store()
     ousted = store.open(folder, abs)
-    keys = [ousted.key(item) for item in range(3)]
+    keys = claim(ousted, 0, 1, 2)
     next((folder / ".live").iterdir()).unlink()
-    new_store().open(folder, abs).key(2)
+    claim(new_store().open(folder, abs), 2)
     for key in keys[:2]:
         ousted.save([(key, b"kept")])
     store.close()
@@ -163,26 +226,28 @@ def test_a_run_that_was_taken_for_dead_says_so_and_leaves_the_others_claims(fold
     assert "in use by run" in refusal(folder, items=[2])
 
 
-def test_claims_that_were_copied_or_left_blank_hold_nothing(folder, background, tmp_path):
-    kill(background(HOLD, folder))
+def test_claims_that_were_copied_hold_nothing(folder, background, tmp_path):
+    background(HOLD, folder)
     copy = Path(shutil.copytree(folder, tmp_path / "copy"))
     assert read(copy, [1, 2]) == [b"held", None]
-    for claim in (copy / ".claims").iterdir():
-        claim.write_bytes(b"")
-        os.utime(claim, (0, 0))
-    assert read(copy, [3, 4]) == [None, None]
+    assert not list(copy.glob(".*/*"))
 
 
-def test_a_disk_too_full_for_claims_ends_no_call(folder, new_store, monkeypatch):
-    def refuse(*_):
+def test_a_disk_too_full_for_claims_ends_no_call_and_takes_no_item(folder, new_store, monkeypatch):
+    def tear(file, data):
+        file.write(data[:30])
         raise OSError(errno.EDQUOT, "Disk quota exceeded")
 
     store = new_store()
     checkpoint = store.open(folder, abs)
+    claim(checkpoint, "before")
+    claim(new_store().open(folder, abs), "another run's")
     with monkeypatch.context() as patch:
-        patch.setattr(os, "link", refuse)
-        patch.setattr(os, "open", refuse)
-        assert len({checkpoint.key(item) for item in range(3)}) == 3
+        patch.setattr(files, "write_all", tear)
+        assert len({claim(checkpoint, item)[0] for item in range(3)}) == 3
+    with pytest.raises(CheckpointError, match="in use by run"):
+        claim(checkpoint, "another run's")
+    assert "in use by run" in refusal(folder, items=["before"])
     assert len(store.notes) == 1 and "cannot be claimed" in store.notes[0]
 
 
