@@ -219,9 +219,8 @@ class Call:
 
     def _send(self, batch: Batch) -> None:
         send, end = self._client.connection.send, 0
-        for (kind, request), group in groupby(
-            zip(map(type, batch.items), batch.requests, strict=True)
-        ):
+        kinds = map(type, batch.items)
+        for (kind, request), group in groupby(zip(kinds, batch.requests, strict=True)):
             start, end = end, end + len(list(group))
             alike: list[Any] = batch.items[start:end]
             labels: list[Any] = batch.labels[start:end]

@@ -11,8 +11,9 @@ import errno
 import os
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
+from typing import NamedTuple
 
 from . import files
 
@@ -53,13 +54,45 @@ class ClaimWriter:
                 self._on_failure(error)
 
 
-class ClaimReader:
-    """Another run's claims, as of the last `refresh`."""
+class Rival(NamedTuple):
+    """Another run, live or dead, that claims an item which this one wants."""
+
+    is_deciding: bool
+    """Whether it may yet give way."""
+    lease: str
+
+
+class OtherClaims:
+    """The claims of all other runs. It outlives this run's leases, so no line is read twice."""
+
+    def __init__(self, directory: Path, run_id: str) -> None:
+        self.folder = directory / ".claims"
+        self._run_id = run_id
+        self._reading = threading.Lock()
+        self._readers: dict[Path, _ClaimReader] = {}
+
+    def rivals(self, version: str, keys: Collection[str]) -> list[Rival]:
+        with self._reading:
+            self._readers = {
+                path: self._readers.get(path) or _ClaimReader(path)
+                for path in files.published(self.folder)
+                if path.stem != self._run_id
+            }
+            for reader in self._readers.values():
+                reader.refresh()
+            return [
+                Rival(reader.is_deciding, path.name)
+                for path, reader in self._readers.items()
+                if reader.has_any(version, keys)
+            ]
+
+
+class _ClaimReader:
+    """One file's claims, as of the last `refresh`."""
 
     def __init__(self, path: Path) -> None:
-        self.path = path
         self.is_deciding = False
-        """Whether it may yet give way."""
+        self._path = path
         self._claims: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self._offset = 0
 
@@ -69,7 +102,7 @@ class ClaimReader:
     def refresh(self) -> None:
         try:
             # Opened each time, since it is opening that makes an NFS client ask the server.
-            with files.open_private(self.path) as file:
+            with files.open_private(self._path) as file:
                 file.seek(self._offset)
                 for line in file:
                     # Over NFS the end of a line can arrive first, with zeros before it.

@@ -14,10 +14,9 @@ from pathlib import Path
 
 from ..core.errors import CheckpointError
 from . import files, lease
-from .claim_log import ClaimReader, ClaimWriter
+from .claim_log import ClaimWriter, OtherClaims
 
 _LEASES = ".live"
-_CLAIMS = ".claims"
 _SHARED = "-shared"
 """Ends the name of a lease whose run claims its items. Release 0.1.0 takes the whole directory."""
 _YIELD_SECONDS = 1.0
@@ -34,18 +33,16 @@ class Claims:
         self,
         directory: Path,
         run_id: str,
+        others: OtherClaims,
         renewer: lease.LeaseRenewer,
         notify: Callable[[str], object],
     ) -> None:
         self._run_id = run_id
         self._notify = notify
         self._leases = files.private_folder(directory / _LEASES)
-        self._folder = files.private_folder(directory / _CLAIMS)
+        self._folder = files.private_folder(others.folder)
         self._taking = threading.Lock()
-        self._others: dict[str, ClaimReader] = {}
-        """By the names of their leases."""
-        self._dead: set[str] = set()
-        """Leases that were taken over, in case their files cannot be removed."""
+        self._others = others
         self._has_warned = False
         self._silent: dict[Path, float | None] = {}
         """The last heartbeat of each lease that was watched in vain."""
@@ -99,12 +96,13 @@ class Claims:
 
     def _refuse_if_in_use(self, version: str, keys: Collection[str]) -> None:
         deadline = time.monotonic() + _DECISION_SECONDS
-        while rivals := [other for other in self._read_others() if other.has_any(version, keys)]:
-            rival = min(rivals, key=lambda other: (other.is_deciding, other.path.name))
-            holder = self._leases / rival.path.name
+        dead: set[str] = set()  # Their files may be impossible to remove.
+        while rivals := [r for r in self._others.rivals(version, keys) if r.lease not in dead]:
+            rival = min(rivals)  # One that has decided, or else the oldest.
+            holder = self._leases / rival.lease
             if not self._is_alive(holder):
                 self._remove_dead(holder)
-                self._dead.add(holder.name)
+                dead.add(rival.lease)
             elif rival.is_deciding and holder.stem > self._run_id and time.monotonic() < deadline:
                 time.sleep(_POLL_SECONDS)
             else:
@@ -113,16 +111,6 @@ class Claims:
                     f"checkpoint in {self._folder.parent}. Runs at the same time need different "
                     "items. Wait for that run, or give another directory."
                 )
-
-    def _read_others(self) -> Collection[ClaimReader]:
-        self._others = {
-            path.name: self._others.get(path.name) or ClaimReader(path)
-            for path in files.published(self._folder)
-            if path.stem != self._run_id and path.name not in self._dead
-        }
-        for other in self._others.values():
-            other.refresh()
-        return self._others.values()
 
     def _is_alive(self, path: Path) -> bool:
         if (beat := lease.last_beat(path)) is None or self._silent.get(path) == beat:

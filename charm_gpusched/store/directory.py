@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ..core.errors import CheckpointError
 from . import files, lease
+from .claim_log import OtherClaims
 from .claims import Claims
 from .open_files import OpenFiles
 from .segments import Segments
@@ -65,6 +66,7 @@ class CheckpointDirectory:
         self._notify = notify
         self._opening = threading.Lock()
         self._access: DirectoryAccess | None = None
+        self._others = OtherClaims(path, run_id)
         self._versions = Versions(path, run_id, syncer, notify)
         self._segments: dict[Path, Segments] = {}
 
@@ -85,7 +87,7 @@ class CheckpointDirectory:
         if not has_format(files.private_folder(self._path)):
             files.write_json(self._path / _FORMAT_FILE, {"format": FORMAT})
             self._syncer.add(self._path / _FORMAT_FILE)
-        claims = Claims(self._path, self._run_id, self._renewer, self._notify)
+        claims = Claims(self._path, self._run_id, self._others, self._renewer, self._notify)
         if self._access is None:
             claims.remove_dead_leases()
         self._access = DirectoryAccess(claims)

@@ -100,13 +100,16 @@ def test_a_batch_costs_the_disk_no_more_than_one_item(folder, new_store, monkeyp
     assert 0 < cost([0]) == cost(range(1, 1000))
 
 
-def test_an_item_whose_result_is_damaged_can_be_in_use(folder):
-    fill(folder, {1: b"one"})
-    (segment,) = folder.rglob("*.results")
-    segment.write_bytes(segment.read_bytes().replace(b"one", b"two"))
-    with opened(folder) as checkpoint:
-        claim(checkpoint, 1)
-        assert "in use by run" in refusal(folder, items=[1])
+def test_calls_in_turn_read_another_runs_claims_once(folder, new_store, monkeypatch):
+    claim(new_store().open(folder, abs), -1)
+    store, lines, follow = new_store(), [], claim_log._ClaimReader._follow
+    monkeypatch.setattr(
+        claim_log._ClaimReader, "_follow", lambda *args: lines.append(follow(*args))
+    )
+    for item in range(5):
+        with contextlib.closing(store.open(folder, abs)) as checkpoint:
+            claim(checkpoint, item)
+    assert len(lines) == 2
 
 
 @pytest.mark.parametrize("after_a_kill", [False, True])
