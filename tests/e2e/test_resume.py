@@ -51,6 +51,17 @@ def test_a_rerun_runs_only_what_is_missing_failed_or_new(local):
     assert program.returncode == 1 and not ran and "checkpoint_version=" in program.output
 
 
+def test_a_warm_runner_gives_each_task_the_directory_of_its_own_call(local):
+    body = """
+        for isolate in True, False:
+            for folder in "a", "b", None:
+                (path,) = pool.map(where, [isolate], checkpoint=folder, isolate=isolate)
+                show(path and path.parents[3].name)
+    """
+    program = local.run(app(body, "def where(_): return context().directory"), 2)
+    assert shown(program) == ["a", "b", None] * 2
+
+
 def test_runs_share_a_trusted_folder_but_never_an_item(local):
     (local.directory / "project").mkdir()
     (local.directory / "project").chmod(0o2770)
