@@ -10,6 +10,7 @@ import importlib
 import io
 import os
 import pickle
+import select
 import socket
 import sys
 import threading
@@ -36,6 +37,8 @@ from .serialize import Packed, unpack
 
 _JOIN_SECONDS = 120
 _LINE_BUFFERED = 1
+_SHORT_REPLY = select.PIPE_BUF - REPLY.size
+"""No signal can cut such a write in two."""
 
 
 def main(*descriptors: int) -> NoReturn:
@@ -62,7 +65,8 @@ class Child:
         self._member = spec.rank and Member(spec.rank, self._boot.address)
         self._job = 0
         self._to_load: Load | None = None
-        self._ticket: int | None = None
+        self._ticket = b""
+        """One that has been read, and not yet used."""
         self._trouble: Failure | None = None
         """A failure outside any task, which the next one reports."""
         self._cores: tuple[int, ...] = ()
@@ -180,26 +184,43 @@ class Child:
             print(f"updateGlobals: {order.name} does not reach runners: {error}", file=sys.stderr)
 
     def _run(self, batch: Batch) -> None:
-        for ticket, (index, attempt, payload) in enumerate(batch.tasks, batch.first_ticket):
-            if not self._claim(ticket):
-                break
+        """Spelled out, as each call of a method here would cost a short task 2% of its time."""
+        (out, err), replies, lock = self._outputs, self._descriptors.replies, self._replying
+        ticket, run, now, write = batch.ticket, self._executor.run, time.time, os.write
+        label = b"%s%d.%%d.%%d%s" % (protocol.LABEL_START, self._job, protocol.LABEL_END)
+        for index, attempt, payload in batch.tasks:
+            try:
+                self._ticket = self._ticket or os.read(self._descriptors.tickets, TICKET.size)
+            except BlockingIOError:
+                break  # The worker has taken the task back.
+            if self._ticket != ticket:
+                break  # Likewise, and this ticket belongs to a later batch.
+            self._ticket = b""
             if self._to_load:
                 self._load(self._to_load, index, attempt)
-            self._label(b"%d.%d.%d" % (self._job, index, attempt))
-            start = time.time()
-            outcome = self._trouble or self._executor.run(index, attempt, payload)
+            write(out, marker := label % (index, attempt))
+            write(err, marker)
+            start = now()
+            outcome = self._trouble or run(index, attempt, payload)
             if self._is_forked:
                 os._exit(0)  # A child that the task forked has wandered back here.
-            if isinstance(outcome, bytes):
-                self._reply(protocol.VALUE, outcome, start)
-            elif isinstance(outcome, Packed):
-                self._reply_large(outcome, start)
+            if type(outcome) is bytes and len(outcome) < _SHORT_REPLY:
+                with lock:
+                    write(replies, REPLY.pack(protocol.VALUE, len(outcome), start, now()) + outcome)
             else:
-                self._reply(protocol.FAILURE, pickle.dumps(outcome), start)
-                if outcome.cause.spoils_runner:
-                    threading.Event().wait()  # Start nothing more: the kill is on its way.
+                self._reply_with(outcome, start)
             if self._state and self._state.needs_restoring():
                 self._undo_changes()
+
+    def _reply_with(self, outcome: bytes | Packed | Failure, start: float) -> None:
+        if isinstance(outcome, bytes):
+            self._reply(protocol.VALUE, outcome, start)
+        elif isinstance(outcome, Packed):
+            self._reply_large(outcome, start)
+        else:
+            self._reply(protocol.FAILURE, pickle.dumps(outcome), start)
+            if outcome.cause.spoils_runner:
+                threading.Event().wait()  # Start nothing more: the kill is on its way.
 
     def _load(self, order: Load, index: int, attempt: int) -> None:
         if not self._trouble:
@@ -230,18 +251,6 @@ class Child:
 
     def _warn(self, text: str) -> None:
         self._tell_caller(TaskNotice(text))
-
-    def _claim(self, ticket: int) -> bool:
-        """False if the worker has taken the task back."""
-        if self._ticket is None:
-            try:
-                (self._ticket,) = TICKET.unpack(os.read(self._descriptors.tickets, TICKET.size))
-            except BlockingIOError:
-                return False
-        if self._ticket != ticket & 0xFFFFFFFF:
-            return False  # It belongs to a later batch.
-        self._ticket = None
-        return True
 
     def _label(self, label: bytes) -> None:
         marker = protocol.LABEL_START + label + protocol.LABEL_END

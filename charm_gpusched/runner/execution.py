@@ -100,19 +100,19 @@ class Executor:
         return None
 
     def run(self, index: int, attempt: int, payload: Payload) -> bytes | Packed | Failure:
-        directory = None if isinstance(payload, bytes) else payload.directory
-        if self._folder and isinstance(payload, bytes) and payload.startswith(WITH_FOLDER):
-            name, _, payload = payload[1:].partition(b"/")
-            directory = f"{self._folder}/{name.decode()}"
-        context.current = self.base, self._job, index, attempt, directory, self.reporter
-        function = self._function if isinstance(payload, bytes) else self._function_for(payload)
+        if isinstance(payload, bytes):
+            function, directory = self._function, None
+            if self._folder and payload.startswith(WITH_FOLDER):
+                name, _, payload = payload[1:].partition(b"/")
+                directory = f"{self._folder}/{name.decode()}"
+            context.current = self.base, self._job, index, attempt, directory, self.reporter
+        else:
+            context.current = self.base, self._job, index, attempt, payload.directory, self.reporter
+            function = self._function_for(payload)
         if isinstance(function, Failure):
             return function
         try:
-            if not isinstance(payload, bytes) and payload.snapshot:
-                self._item_payload = payload
-                self._follow_item()
-            item = self._open(payload)
+            item = unpack(payload) if isinstance(payload, bytes) else self._open_item(payload)
         except Exception as error:
             return _as(SerializationError(f"item {index} cannot be unpickled: {error}"), error)
         try:
@@ -175,6 +175,12 @@ class Executor:
         if self._style != "item":
             function = functools.partial(_STYLES[self._style], function)
         return _Function(function, retry_on)
+
+    def _open_item(self, item: Parcel) -> Any:
+        if item.snapshot:
+            self._item_payload = item
+            self._follow_item()
+        return self._open(item)
 
     def _open(self, payload: Payload) -> Any:
         if isinstance(payload, bytes):

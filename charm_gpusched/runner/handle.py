@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
+from operator import itemgetter
 from typing import Any, Protocol, cast
 
 from ..core import messages as m
@@ -39,6 +40,8 @@ MESSAGE_WINDOW = 256 << 10
 """Bytes of log records after which a runner waits until the caller has dealt with them."""
 
 Entry = tuple[int, int, Payload]
+_INDEX, _ATTEMPT, _PAYLOAD = map(itemgetter, range(3))
+_KIND = itemgetter(0)
 
 
 class WorkerServices(Protocol):
@@ -111,7 +114,6 @@ class RunnerHandle:
         self._steps: deque[_Step] = deque()
         self._sent: deque[Entry] = deque()
         """Tasks that the runner has, in order. The first is running, or about to."""
-        self._next_ticket = 0
         self._began = self._now()
         self._is_loading = True
         self._timeout: float | None = None
@@ -175,16 +177,14 @@ class RunnerHandle:
         self._enqueue(_Step(send), [program.function, program.setup or b""])
 
     def _feed(self, tasks: Sequence[Entry]) -> None:
-        self._enqueue(_Step(self._send_batch, tasks), [task[2] for task in tasks])
+        self._enqueue(_Step(self._send_batch, tasks), list(map(_PAYLOAD, tasks)))
 
     def _send_batch(self, tasks: Sequence[Entry], payloads: list[Payload]) -> None:
         if not self._sent:
             self._began = self._now()
         self._sent += tasks
-        local = [(task[0], task[1], p) for task, p in zip(tasks, payloads, strict=True)]
-        self._process.issue_tickets(self._next_ticket, len(tasks))
-        self.send_order(protocol.Batch(self._next_ticket, local))
-        self._next_ticket += len(tasks)
+        local = list(zip(map(_INDEX, tasks), map(_ATTEMPT, tasks), payloads, strict=True))
+        self.send_order(protocol.Batch(self._process.issue_tickets(len(tasks)), local))
 
     def _enqueue(self, step: _Step, payloads: list[Payload]) -> None:
         def on_local(local: list[Payload]) -> None:
@@ -312,32 +312,22 @@ class RunnerHandle:
         # The signal that dumps a timed-out stack can cut a system call short, and the task may
         # then return something that only looks like its result.
         replies = [] if self._killed_for else self._process.replies()
-        if asides := [reply for reply in replies if reply[0] >= protocol.MESSAGE]:
-            self._forward_messages([data for kind, data, *_ in asides if kind == protocol.MESSAGE])
-            for kind, data, *_ in asides:
+        if replies and max(map(_KIND, replies)) >= protocol.MESSAGE:
+            self._forward_messages([data for kind, data, *_ in replies if kind == protocol.MESSAGE])
+            for kind, data, *_ in replies:
                 if kind == protocol.REPORT:
                     self._relay.report(pickle.loads(data))
             replies = [reply for reply in replies if reply[0] < protocol.MESSAGE]
         self._forward_output()  # Second, so that it covers every task that has replied.
-        columns: tuple[list[Any], ...] = [], [], [], []
-        indices, values, starts, ends = columns
-        any_reply = False
-        for kind, data, start, end in replies:
-            any_reply = True
-            if kind == protocol.VALUE and len(data) <= INLINE_BYTES:
-                values.append(data)
-            elif kind in (protocol.VALUE, protocol.VALUE_IN_FILE):
-                values.append(self._worker.keep([data] if data else self._process.receive_file()))
+        for kind, alike in groupby(replies, _KIND):
+            self._relay.end_reports()
+            if kind in (protocol.VALUE, protocol.VALUE_IN_FILE):
+                self._report_finished(*list(zip(*alike, strict=True))[1:])
             else:
-                self._report_finished(columns)
-                self._on_other_reply(kind, data, start, end)
-                continue
-            indices.append(self._sent.popleft()[0])
-            starts.append(start)
-            ends.append(end)
-        if any_reply:
+                for reply in alike:
+                    self._on_other_reply(*reply)
+        if replies:
             self._began = self._now()
-            self._report_finished(columns)
             if not self._sent:
                 for output in self._outputs.values():
                     output.end_line()
@@ -355,14 +345,17 @@ class RunnerHandle:
                 self._process.listen(None)
             self._worker.tell_caller(job, FromRunner(pickles, self._id if must_wait else None))
 
-    def _report_finished(self, columns: tuple[list[Any], ...]) -> None:
-        self._relay.end_reports()
-        if columns[0]:
-            indices, values, starts, ends = (column.copy() for column in columns)
-            are_kept = set(map(type, values)) != {bytes}
-            self._worker.report(m.Finished(self._id, indices, values, starts, ends, are_kept))
-            for column in columns:
-                column.clear()
+    def _report_finished(
+        self, values: Sequence[Any], starts: Sequence[float], ends: Sequence[float]
+    ) -> None:
+        if are_kept := not values[0] or max(map(len, values)) > INLINE_BYTES:
+            keep, receive = self._worker.keep, self._process.receive_file
+            values = [
+                data if 0 < len(data) <= INLINE_BYTES else keep([data] if data else receive())
+                for data in values
+            ]
+        indices = [self._sent.popleft()[0] for _ in values]
+        self._worker.report(m.Finished(self._id, indices, values, starts, ends, are_kept))
 
     def _on_other_reply(self, kind: int, data: bytes, start: float, end: float) -> None:
         if kind == protocol.LOADED:

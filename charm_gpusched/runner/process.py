@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import itertools
 import json
 import mmap
 import os
@@ -37,6 +38,7 @@ class RunnerProcess:
         self.loop = loop
         self._unsent: deque[memoryview] = deque()
         self._unparsed = bytearray()
+        self._batches = itertools.count()
         with contextlib.ExitStack() as ours, contextlib.ExitStack() as theirs:
 
             def pipe(reader: contextlib.ExitStack, writer: contextlib.ExitStack) -> tuple[int, int]:
@@ -90,9 +92,11 @@ class RunnerProcess:
         self._unsent.append(memoryview(protocol.LENGTH.pack(len(data)) + data))
         self._send_more()
 
-    def issue_tickets(self, first: int, count: int) -> None:
-        numbers = [protocol.TICKET.pack(n & 0xFFFFFFFF) for n in range(first, first + count)]
-        os.write(self._new_tickets, b"".join(numbers))
+    def issue_tickets(self, count: int) -> bytes:
+        """For one batch. Gives what they look like."""
+        ticket = protocol.TICKET.pack(next(self._batches) & 0xFFFFFFFF)
+        os.write(self._new_tickets, ticket * count)
+        return ticket
 
     def revoke_tickets(self) -> int:
         """How many of the last tasks had not started. Now they never will."""
@@ -109,14 +113,16 @@ class RunnerProcess:
         self._unparsed += self.read(self._replies)
         at, found = 0, []
         header_size, read_header = protocol.REPLY.size, protocol.REPLY.unpack_from
-        with memoryview(self._unparsed) as view:
-            size = len(view)
-            while (data_at := at + header_size) <= size:
-                kind, length, start, end = read_header(view, at)
-                if data_at + length > size:
-                    break
-                at = data_at + length
-                found.append((kind, view[data_at:at].tobytes(), start, end))
+        size = len(self._unparsed)
+        if size < header_size or header_size + read_header(self._unparsed)[1] > size:
+            return []  # Without a copy, as a long reply comes in many reads.
+        data = bytes(self._unparsed)
+        while (data_at := at + header_size) <= size:
+            kind, length, start, end = read_header(data, at)
+            if data_at + length > size:
+                break
+            at = data_at + length
+            found.append((kind, data[data_at:at], start, end))
         del self._unparsed[:at]
         return found
 

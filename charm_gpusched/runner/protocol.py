@@ -2,7 +2,7 @@
 
 Orders go down a socket as length-prefixed pickles. Replies come up a pipe, one for each task the
 moment it ends, so a crash takes no finished result with it. To start a task, the runner must read
-the task's ticket from a second pipe. The worker takes tasks back by reading the tickets itself,
+a ticket of its batch from a second pipe. The worker takes tasks back by reading the tickets itself,
 which works even while the runner is stuck in native code, and leaves no doubt about what started.
 """
 
@@ -62,7 +62,8 @@ class Load(NamedTuple):
 
 
 class Batch(NamedTuple):
-    first_ticket: int
+    ticket: bytes
+    """Each of its tasks has one like this."""
     tasks: list[tuple[int, int, Payload]]
 
 

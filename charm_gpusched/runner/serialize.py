@@ -24,6 +24,7 @@ INLINE_BYTES = 64 << 10
 """Up to here a value travels inside messages; beyond, as a blob."""
 
 _ALIGNMENT = 64
+_HAS_ARRAYS = ord("B")
 _WRITTEN_IN_PYTHON = 1 << 9
 """The flag of a class that was made at run time."""
 _SCALARS = frozenset({int, float, bool, complex, type(None)})
@@ -138,7 +139,7 @@ def unpack(data: Buffer, shared: Callable[[BlobId], Any] | None = None) -> Any:
             return unpack(data)
         finally:
             _shared_values.reset(token)
-    if data[0] != ord("B"):
+    if data[0] != _HAS_ARRAYS:
         return pickle.loads(data)
     view = memoryview(bytearray(data) if isinstance(data, bytes) else data)
     (count,) = struct.unpack_from("<Q", view, 1)
@@ -151,7 +152,7 @@ def unpack(data: Buffer, shared: Callable[[BlobId], Any] | None = None) -> Any:
 
 
 def unpack_each(values: Sequence[bytes]) -> list[Any]:
-    has_arrays = min(values)[0] == ord("B")  # A pickle begins with a greater byte.
+    has_arrays = min(values)[0] == _HAS_ARRAYS  # A pickle begins with a greater byte.
     return list(map(unpack if has_arrays else pickle.loads, values))
 
 

@@ -13,7 +13,7 @@ import os
 from pathlib import Path
 
 GPU = os.environ.get("CUDA_VISIBLE_DEVICES")
-IS_PE = "NETSTART" in os.environ
+IS_PE = "NETMAGIC" in os.environ
 Path(f"import.{'pe' if IS_PE else GPU}.{os.getpid()}").touch()
 """
 LIBRARY = (
@@ -23,8 +23,8 @@ from charm_gpusched import context
 from support import fake_cuda
 from support.cases import until
 
-UUIDS = fake_cuda.visible_uuids()
-ADDRESS = os.environ.get("MASTER_ADDR")
+# Not in globals, which a plain caller's values would replace.
+os.at_import = GPU, fake_cuda.visible_uuids(), os.environ.get("MASTER_ADDR")
 
 def note_initializer():
     Path(f"initializer.{os.getpid()}").touch()
@@ -33,8 +33,8 @@ def task(number):
     Path(f"started.{number}.{context().attempt}.host.{os.getpid()}").touch()
     until(Path("release").exists)
     fake_cuda.allocate(2**30)
-    assert UUIDS == context().gpu_uuids and GPU == str(context().gpu_ids[0])
-    return os.getpid(), ADDRESS == os.environ.get("MASTER_ADDR")
+    gpu = str(context().gpu_ids[0]), context().gpu_uuids
+    return os.getpid(), os.at_import == (*gpu, os.environ.get("MASTER_ADDR"))
 """
 )
 
@@ -64,11 +64,11 @@ def test_runners_import_beside_the_one_pe_that_does_and_each_has_its_gpu(two_hos
             until(lambda: len(list(Path().glob("import.[01].*"))) == 4)
         def task(number):
             meet("all", number, 4)
-            return library.task(number)[0]
+            return library.task(number)
     """
     (two_hosts.directory / "release").touch()
     (used,) = run(two_hosts, "show(pool.map(task, range(4)))", top)
-    assert set(used) == pids(two_hosts, "import.[01].*")
+    assert dict(used) == dict.fromkeys(pids(two_hosts, "import.[01].*"), True)
     assert len(pids(two_hosts, "import.pe.*")) == 2 and not two_hosts.processes()
 
 
@@ -149,7 +149,7 @@ def test_a_light_pe_runs_the_top_level_when_a_task_turns_up_in_it(local, call):
         "import tempfile, threading\n"
         "LOCK, FOLDER = threading.Lock(), tempfile.TemporaryDirectory()\n"
         "def f(_):\n"
-        "    with LOCK: return os.path.isdir(FOLDER.name), 'NETSTART' in os.environ\n"
+        "    with LOCK: return os.path.isdir(FOLDER.name), 'NETMAGIC' in os.environ\n"
     )
     assert run(local, "show(package.call(f))", top) == [[[True, True]]]
 
@@ -188,7 +188,7 @@ def test_imports_that_take_gpu_memory_are_never_made_beside_a_task(local):
     local.write("library.py", LIBRARY + "if GPU: fake_cuda.allocate(2**30)")
     body = """
         def task(_):
-            return library.GPU, len(list(Path().glob("import.0.*")))
+            return library.os.at_import[0], len(list(Path().glob("import.0.*")))
         show(pool.map(task, range(3), maxtasksperchild=1))
     """
     program = start_in("plain", local, body, "import library")

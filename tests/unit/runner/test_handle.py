@@ -47,7 +47,7 @@ class Process:
     def send(self, order):
         self.orders.append(order)
 
-    def issue_tickets(self, _, count):
+    def issue_tickets(self, count):
         self.tickets += count
 
     def revoke_tickets(self):
