@@ -15,8 +15,9 @@ from ..notices import notice, write
 from ..runner import descriptors
 from ..runner.loop import Loop
 from ..runner.script import Script
-from . import libcharm, watchdog
+from . import libcharm, node_table, watchdog
 from .agent import Agent
+from .downloads import Unreachable
 from .messages import AskSurvey, Bind, Bound, Exiting, GiveUp, PesLost, Surveyed
 from .pe_connection import PeConnection
 from .router import SCHEDULER_PE, Router
@@ -44,7 +45,7 @@ class Pe:
         self.transport = Transport(old_sockets, guarded(self.wake_up))
         self.router = Router(charm.myPe(), self.loop, self.transport.transmit)
         self.runtime = Runtime(self.loop, self.transport, self.router.receive)
-        self.storage = Storage(self.router)
+        self.storage = Storage(self.loop, self.router, self._own_address)
         self.user_chares = UserChares(self._give_up)
         self.watchdog: WatchdogHandle | None = None
         self._bind: Bind | None = None
@@ -54,8 +55,10 @@ class Pe:
         self._worker: Worker | None = None
         self._globals: dict[tuple[str, str], object] = {}
         self._waking = threading.Lock()
+        self._has_warned_of_tcp = False
         self.router.on({AskSurvey: self._on_ask_survey, Bind: self._on_bind})
         self.router.on({PesLost: self.on_lost, Exiting: lambda _: None})
+        self.router.on({Unreachable: self._on_unreachable})
         # An idle PE keeps the GIL. Any callback lets go of it, for a thread that may use the pool.
         libcharm.call_every(_DORMANT_PERIOD, guarded(lambda: None))
 
@@ -106,6 +109,20 @@ class Pe:
         if self._bind:
             self.storage.note_losses()
             self._be_agent_if_due(self._bind)
+
+    def _own_address(self) -> str | None:
+        known = node_table.address_of(self.router.pe)
+        return known[0] if known else self.transport.address
+
+    def _on_unreachable(self, news: Unreachable) -> None:
+        if not self._has_warned_of_tcp:
+            self._has_warned_of_tcp = True
+            address, port = news.address
+            self.say(
+                f"PE {self.router.sender} gets no TCP connection to {news.host} ({address}, port "
+                f"{port}), so large values go through Charm++, which is many times slower. Allow "
+                "TCP between the hosts, on any port."
+            )
 
     def _give_up(self, why: str) -> None:
         self.router.send(SCHEDULER_PE, GiveUp(why))

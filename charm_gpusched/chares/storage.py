@@ -8,28 +8,21 @@ from itertools import count
 from typing import NamedTuple
 
 from ..core.cluster import Host
+from ..core.copy_tree import CopyTree
 from ..runner import blobs, descriptors
 from ..runner.blobs import Blob, BlobId, Buffer
+from ..runner.loop import Loop
+from .downloads import PIECE_BYTES, AskSources, Downloads, Fetch, Piece, Sources
 from .router import Router
+from .tcp_server import TcpServer
+from .tcp_wire import Source
 
-_PIECE = 1 << 20
-_PIECES_IN_FLIGHT = 4
 _LEAST_SIZE_BY_QUARTER = 0, 1 << 16, 1 << 19, 1 << 24
 """As a PE's descriptors run out they go only to ever larger blobs, whose copies cost the most."""
 
 Local = Blob | bytes
 """A blob that this host can open, or its content. Empty if its owner has let it go, or is lost."""
 Then = Callable[[Local], None]
-
-
-class Fetch(NamedTuple):
-    blob: BlobId
-    offset: int
-
-
-class Piece(NamedTuple):
-    blob: BlobId
-    data: bytes
 
 
 class Locate(NamedTuple):
@@ -50,27 +43,21 @@ class Free(NamedTuple):
 
 
 @dataclass
-class _Download:
-    blob: Blob
-    waiting: list[Then]
-    content: int | bytearray
-    """A memory file's descriptor, or plain memory where there is none to be had."""
-    received: int = 0
-    requested: int = 0
-
-
-@dataclass
 class _Kept:
     blob: Blob
     content: int | bytes
     copied_by: set[int] = field(default_factory=set)
+    tree: CopyTree | None = None
 
 
 class Storage:
     """`keep` and `kept` are safe from any thread: nobody else frees that blob. The rest is not."""
 
-    def __init__(self, router: Router) -> None:
+    def __init__(self, loop: Loop, router: Router, address: Callable[[], str | None]) -> None:
+        """`address` gives the one at which the other PEs reach this one, if they use IP."""
+        self._loop = loop
         self._router = router
+        self._address = address
         self._host: Host | None = None
         self.agent = -1
         """The host's first PE that is not lost."""
@@ -78,11 +65,14 @@ class Storage:
         # From a random start, so that the blobs of two Charm++ jobs never share an id.
         self._serial = count(int.from_bytes(os.urandom(7), "little"))
         self._kept: dict[BlobId, _Kept] = {}
-        self._downloads: dict[BlobId, _Download] = {}
+        self._downloads = Downloads(loop, router, self._on_growth, self._on_downloaded)
+        self._downloading: dict[BlobId, list[Then]] = {}
+        self._server: TcpServer | None = None
+        self._servers_of_others: dict[int, Source] = {}
         self._asked_agent: dict[BlobId, tuple[Blob, list[Then]]] = {}
         self._files: set[BlobId] = set()
         """The blobs that take a descriptor."""
-        router.on({Fetch: self._on_fetch, Piece: self._on_piece, Free: self._on_free})
+        router.on({Fetch: self._on_fetch, AskSources: self._on_ask_sources, Free: self._on_free})
         router.on({Locate: self._on_locate, Located: self._on_located})
 
     def bind(self, host: Host) -> None:
@@ -93,8 +83,7 @@ class Storage:
         """Stop waiting for the PEs that the router now has for lost."""
         assert self._host is not None
         lost = self._router.lost
-        for name in [name for name in self._downloads if name.owner in lost]:
-            self._on_piece(Piece(name, b""))
+        self._downloads.note_losses()
         if self.agent in lost:
             self.agent = next(pe for pe in self._host.pes if pe not in lost)
             for name, kept in list(self._kept.items()):
@@ -144,7 +133,7 @@ class Storage:
                 self._router.send(self.agent, Locate(blob))
             self._asked_agent.setdefault(blob.id, (blob, []))[1].append(then)
         else:
-            self._download(blob, then)
+            self._download(blob, then, may_pass_on=for_whole_host)
 
     def localize_all(
         self, wanted: Sequence[Blob], then: Callable[[dict[BlobId, Local]], None], shared: bool
@@ -166,7 +155,7 @@ class Storage:
             self.localize(blob, collect(name), shared)
 
     def _has_file_for(self, size: int) -> bool:
-        quarter = 4 * (len(self._files) + len(self._downloads)) // descriptors.most_for_blobs()
+        quarter = 4 * (len(self._files) + len(self._downloading)) // descriptors.most_for_blobs()
         return quarter < 4 and size >= _LEAST_SIZE_BY_QUARTER[quarter]
 
     def _register(self, name: BlobId, content: int | bytes) -> Blob:
@@ -182,61 +171,59 @@ class Storage:
         self._kept[name] = _Kept(blob, content)
         return blob
 
-    def _download(self, blob: Blob, then: Then) -> None:
+    def _download(self, blob: Blob, then: Then, may_pass_on: bool) -> None:
         if blob.id.owner in self._router.lost:
             then(b"")
             return
-        if blob.id not in self._downloads:
+        if blob.id not in self._downloading:
             file = blobs.file_holding([]) if self._has_file_for(blob.size) else None
-            self._downloads[blob.id] = _Download(blob, [], bytearray() if file is None else file)
-            self._request_pieces(self._downloads[blob.id])
-        self._downloads[blob.id].waiting.append(then)
+            self._downloads.start(blob, file, self._own_source if may_pass_on else lambda: None)
+        self._downloading.setdefault(blob.id, []).append(then)
 
-    def _request_pieces(self, download: _Download) -> None:
-        limit = min(download.blob.size, download.received + _PIECES_IN_FLIGHT * _PIECE)
-        while download.requested < limit:
-            self._router.send(download.blob.id.owner, Fetch(download.blob.id, download.requested))
-            download.requested += _PIECE
+    def _on_growth(self) -> None:
+        if self._server:
+            self._server.note_change()
+
+    def _on_downloaded(self, name: BlobId, content: int | bytes | None) -> None:
+        local = b"" if content is None else self.kept(self._register(name, content))
+        for then in self._downloading.pop(name):
+            then(local)
+
+    def _own_source(self) -> Source | None:
+        """The port is opened only now, so a run on one host has none."""
+        if self._server is None and (address := self._address()):
+            with contextlib.suppress(OSError):
+                self._server = TcpServer(self._loop, self._router.pe, address, self._file_of)
+        return self._server.source if self._server else None
+
+    def _file_of(self, name: BlobId) -> int | None:
+        if kept := self._kept.get(name):
+            return kept.content if isinstance(kept.content, int) else None
+        return self._downloads.file_of(name)
+
+    def _on_ask_sources(self, request: AskSources) -> None:
+        asker, sources = self._router.sender, []
+        if request.asker:
+            self._servers_of_others[asker] = request.asker
+        if kept := self._kept.get(request.blob):
+            kept.copied_by.add(asker)
+            kept.tree = kept.tree or CopyTree()
+            other = kept.tree.source_for(asker, bool(request.asker), self._router.lost)
+            if other is not None:
+                sources.append(self._servers_of_others[other])
+            if isinstance(kept.content, int) and (own := self._own_source()):
+                sources.append(own)
+        self._router.send(asker, Sources(request.blob, sources))
 
     def _on_fetch(self, request: Fetch) -> None:
-        data = b""
+        data, offset = b"", request.offset
         if kept := self._kept.get(request.blob):
             kept.copied_by.add(self._router.sender)
             if isinstance(kept.content, bytes):
-                data = kept.content[request.offset : request.offset + _PIECE]
+                data = kept.content[offset : offset + PIECE_BYTES]
             else:
-                data = os.pread(kept.content, _PIECE, request.offset)
-        self._router.send(self._router.sender, Piece(request.blob, data))
-
-    def _on_piece(self, piece: Piece) -> None:
-        download = self._downloads.get(piece.blob)
-        if download is None:
-            return
-        self._append(download, piece.data)
-        if piece.data and download.received < download.blob.size:
-            self._request_pieces(download)
-            return
-        del self._downloads[piece.blob]
-        content = download.content if isinstance(download.content, int) else bytes(download.content)
-        copy = self._register(piece.blob, content)
-        local = copy if copy.path else content
-        if not piece.data:
-            self._drop(piece.blob)
-            local = b""
-        for then in download.waiting:
-            then(local)  # type: ignore[arg-type]
-
-    def _append(self, download: _Download, data: bytes) -> None:
-        if isinstance(download.content, int):
-            try:
-                blobs.write_all(download.content, data)
-            except OSError:
-                with open(download.content, "rb") as reader:
-                    reader.seek(0)
-                    download.content = bytearray(reader.read(download.received))
-        if isinstance(download.content, bytearray):
-            download.content += data
-        download.received += len(data)
+                data = os.pread(kept.content, PIECE_BYTES, offset)
+        self._router.send(self._router.sender, Piece(request.blob, offset, data))
 
     def _on_locate(self, request: Locate) -> None:
         asker = self._router.sender
@@ -259,9 +246,10 @@ class Storage:
             if copy and copy.is_readable_here():
                 then(copy)
             else:
-                self._download(answer.blob, then)
+                self._download(answer.blob, then, may_pass_on=False)
 
     def _on_free(self, request: Free) -> None:
+        self._downloads.abandon(request.blob)
         self._drop(request.blob)
         for observer in self._observers:
             observer(request.blob)

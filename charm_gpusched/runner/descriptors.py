@@ -1,4 +1,4 @@
-"""How a PE divides its file descriptors between blobs, runners and the user's own code."""
+"""How a PE divides its file descriptors between blobs, connections, runners and the user's own code."""
 
 import contextlib
 import errno
@@ -24,6 +24,11 @@ def raise_limit() -> None:
 
 def most_for_blobs() -> int:
     return _limit() // 2
+
+
+def most_connections() -> int:
+    """To other PEs, and as many from them."""
+    return _limit() // 16
 
 
 def moved_up(descriptor: int) -> int:
