@@ -15,10 +15,12 @@ from ..runner.blobs import Blob, BlobId, Buffer
 from ..runner.loop import Loop
 from .router import SCHEDULER_PE, Router
 from .tcp_client import TcpClient
+from .tcp_server import FilePart
 from .tcp_wire import Source
 
 PIECE_BYTES = 1 << 20
 _PIECES_IN_FLIGHT = 4
+_ALLOCATION_BYTES = 4 * blobs.HUGE_PAGE
 _LEAST_FOR_TCP = 1 << 16
 """A smaller blob is there sooner than the answer to where it is."""
 
@@ -69,6 +71,7 @@ class _Download:
     """None stands for Charm++."""
     received: int = 0
     requested: int = 0
+    allocated: int = 0
 
 
 class Downloads:
@@ -87,9 +90,11 @@ class Downloads:
         self._has_complained = False
         router.on({Sources: self._on_sources, Piece: self._on_piece})
 
-    def file_of(self, name: BlobId) -> int | None:
+    def file_of(self, name: BlobId) -> FilePart | None:
         download = self._by_id.get(name)
-        return download.content if download and isinstance(download.content, int) else None
+        if download and isinstance(download.content, int):
+            return FilePart(download.content, download.received)
+        return None
 
     def start(self, blob: Blob, file: int | None, own_server: Callable[[], Source | None]) -> None:
         """Into this empty memory file. With `own_server`, other hosts may copy it from here."""
@@ -181,6 +186,9 @@ class Downloads:
 def _append(download: _Download, data: Buffer) -> None:
     if isinstance(download.content, int):
         try:
+            if download.received + len(data) > (start := download.allocated):
+                download.allocated = min(start + _ALLOCATION_BYTES, download.blob.size)
+                blobs.use_huge_pages(download.content, start, download.allocated)
             blobs.write_all(download.content, data)
         except OSError:
             with open(download.content, "rb") as reader:

@@ -14,7 +14,7 @@ from ..runner.blobs import Blob, BlobId, Buffer
 from ..runner.loop import Loop
 from .downloads import PIECE_BYTES, AskSources, Downloads, Fetch, Piece, Sources
 from .router import Router
-from .tcp_server import TcpServer
+from .tcp_server import FilePart, TcpServer
 from .tcp_wire import Source
 
 _LEAST_SIZE_BY_QUARTER = 0, 1 << 16, 1 << 19, 1 << 24
@@ -196,9 +196,9 @@ class Storage:
                 self._server = TcpServer(self._loop, self._router.pe, address, self._file_of)
         return self._server.source if self._server else None
 
-    def _file_of(self, name: BlobId) -> int | None:
+    def _file_of(self, name: BlobId) -> FilePart | None:
         if kept := self._kept.get(name):
-            return kept.content if isinstance(kept.content, int) else None
+            return FilePart(kept.content, kept.blob.size) if isinstance(kept.content, int) else None
         return self._downloads.file_of(name)
 
     def _on_ask_sources(self, request: AskSources) -> None:

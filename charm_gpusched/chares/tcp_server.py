@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 
 from ..runner import descriptors
 from ..runner.blobs import BlobId
@@ -19,6 +20,13 @@ _IDLE_TICKS = 240
 """Clients close long before this, unless their host has gone."""
 _FRAMES_IN_A_TURN = 8
 """So that a fast client does not keep the loop from its other work."""
+
+
+class FilePart(NamedTuple):
+    """A blob's memory file, and how much of it has been written."""
+
+    descriptor: int
+    length: int
 
 
 @dataclass(eq=False)
@@ -38,9 +46,9 @@ class _Client:
 
 class TcpServer:
     def __init__(
-        self, loop: Loop, pe: int, address: str, file_of: Callable[[BlobId], int | None]
+        self, loop: Loop, pe: int, address: str, file_of: Callable[[BlobId], FilePart | None]
     ) -> None:
-        """`file_of` gives a blob's memory file, which may still be growing. Raises OSError."""
+        """Raises OSError if it cannot listen there."""
         self._loop = loop
         self._file_of = file_of
         self._listener = prepared(socket.create_server((address, 0), backlog=socket.SOMAXCONN))
@@ -121,12 +129,12 @@ class TcpServer:
             client.header = FRAME.pack(self.source.server_key, 0)
             client.requests.popleft()
             return True
-        client.offset, client.end = offset, min(end, os.fstat(file).st_size)
+        client.offset, client.end = offset, min(end, file.length)
         if client.end <= offset:
             self._waiting.add(client)
             return False
         client.header = FRAME.pack(self.source.server_key, client.end - offset)
-        client.file = os.dup(file)
+        client.file = os.dup(file.descriptor)
         client.requests.popleft()
         if client.end < end:
             client.requests.appendleft((blob, client.end, end))

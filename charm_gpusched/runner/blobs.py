@@ -4,11 +4,14 @@ A blob is an anonymous memory file, which other processes of the host open throu
 no name in /dev/shm, so the size of that does not matter and no kill can leave a file behind.
 """
 
+import contextlib
 import ctypes
+import functools
 import mmap
 import os
 import weakref
-from collections.abc import Iterable
+from collections.abc import Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 Buffer = bytes | bytearray | memoryview
@@ -19,7 +22,8 @@ _libc.mmap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
 _libc.munmap.argtypes = [ctypes.c_ssize_t, ctypes.c_size_t]
 _libc.madvise.argtypes = [ctypes.c_ssize_t, ctypes.c_size_t, ctypes.c_int]
-_MFD_CLOEXEC, _MADV_POPULATE_READ = 1, 22
+_MFD_CLOEXEC, _MAP_FIXED, _MADV_POPULATE_READ, _MADV_COLLAPSE = 1, 0x10, 22, 25
+HUGE_PAGE = 2 << 20
 _MOST_MAPPINGS = 16_000
 """A quarter of Linux's usual vm.max_map_count. At that limit, malloc itself starts to fail."""
 _LEAST_PRIVATE_MAPPING = 256 << 10
@@ -71,19 +75,49 @@ def new_file() -> int:
     return descriptor
 
 
-def file_holding(parts: Iterable[Buffer]) -> int | None:
+def file_holding(parts: Sequence[Buffer]) -> int | None:
     """A memory file with these bytes, or None if the system refuses one."""
     try:
         descriptor = new_file()
     except OSError:
         return None
     try:
+        use_huge_pages(descriptor, 0, sum(map(len, parts)))
         for part in parts:
             write_all(descriptor, part)
     except OSError:
         os.close(descriptor)
         return None
     return descriptor
+
+
+def use_huge_pages(descriptor: int, start: int, end: int) -> None:
+    """For a range that is about to be written, from a multiple of `HUGE_PAGE`. It may do nothing.
+
+    Allocating, mapping and freeing small pages costs several times as much as copying their bytes.
+    Memory files get no huge ones unasked, but since Linux 6.1 a process can ask.
+    """
+    length = end - start - (end - start) % HUGE_PAGE
+    if length <= 0 or not _has_huge_pages():
+        return
+    for last_byte in range(start + HUGE_PAGE - 1, end, HUGE_PAGE):
+        os.pwrite(descriptor, b"\0", last_byte)  # The kernel passes over a range that is all hole.
+    room = _libc.mmap(None, length + HUGE_PAGE, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
+    if room != -1:
+        aligned, flags = room + -room % HUGE_PAGE, mmap.MAP_SHARED | _MAP_FIXED
+        if _libc.mmap(aligned, length, mmap.PROT_READ, flags, descriptor, start) == aligned:
+            _libc.madvise(aligned, length, _MADV_COLLAPSE)
+        _libc.munmap(room, length + HUGE_PAGE)
+
+
+@functools.cache
+def _has_huge_pages() -> bool:
+    """MADV_COLLAPSE would also give them where the host's administrator has switched them off."""
+    folder = Path("/sys/kernel/mm/transparent_hugepage")
+    with contextlib.suppress(OSError, ValueError):
+        is_allowed = "[never]" not in (folder / "enabled").read_text()
+        return is_allowed and int((folder / "hpage_pmd_size").read_text()) == HUGE_PAGE
+    return False
 
 
 def write_all(descriptor: int, data: Buffer) -> None:
