@@ -19,10 +19,14 @@ from .tcp_server import FilePart
 from .tcp_wire import Source
 
 PIECE_BYTES = 1 << 20
+_TCP_PIECE_BYTES = 4 << 20
+"""Downloads from one source take turns by the piece, so none waits long for a larger one."""
 _PIECES_IN_FLIGHT = 4
 _ALLOCATION_BYTES = 4 * blobs.HUGE_PAGE
 _LEAST_FOR_TCP = 1 << 16
-"""A smaller blob is there sooner than the answer to where it is."""
+"""A smaller blob is there sooner than a connection is."""
+
+OwnSource = Callable[[], Source | None]
 
 
 class AskSources(NamedTuple):
@@ -87,6 +91,8 @@ class Downloads:
         self._router = router
         self._on_growth, self._on_end = on_growth, on_end
         self._by_id: dict[BlobId, _Download] = {}
+        self._owners: dict[int, Source] = {}
+        """The servers that owners have named as their own."""
         self._has_complained = False
         router.on({Sources: self._on_sources, Piece: self._on_piece})
 
@@ -96,14 +102,17 @@ class Downloads:
             return FilePart(download.content, download.received)
         return None
 
-    def start(self, blob: Blob, file: int | None, own_server: Callable[[], Source | None]) -> None:
-        """Into this empty memory file. With `own_server`, other hosts may copy it from here."""
-        download = self._by_id[blob.id] = _Download(blob, bytearray() if file is None else file)
+    def start(self, blob: Blob, file: int | None, own_source: OwnSource | None) -> None:
+        """Into this empty memory file. With `own_source`, it joins the tree of that blob's copies."""
+        self._by_id[blob.id] = _Download(blob, bytearray() if file is None else file)
+        owner = blob.id.owner
         if blob.size < _LEAST_FOR_TCP:
             self._on_sources(Sources(blob.id, []))
+        elif own_source is None and owner in self._owners:
+            self._on_sources(Sources(blob.id, [self._owners[owner]]))
         else:
-            asker = own_server() if isinstance(download.content, int) else None
-            self._router.send(blob.id.owner, AskSources(blob.id, asker))
+            asker = own_source() if own_source and file is not None else None
+            self._router.send(owner, AskSources(blob.id, asker))
 
     def abandon(self, name: BlobId) -> None:
         if download := self._by_id.pop(name, None):
@@ -120,9 +129,13 @@ class Downloads:
 
     @functools.cached_property
     def _tcp(self) -> TcpClient:
-        return TcpClient(self._loop, self._on_data, self._on_missing, self._on_failure)
+        return TcpClient(
+            self._loop, self._router.pe, self._on_data, self._on_missing, self._on_failure
+        )
 
     def _on_sources(self, answer: Sources) -> None:
+        if answer.sources and answer.sources[-1].pe == answer.blob.owner:
+            self._owners[answer.blob.owner] = answer.sources[-1]
         if download := self._by_id.get(answer.blob):
             download.sources = answer.sources
             self._request_pieces(download)
@@ -135,9 +148,10 @@ class Downloads:
         route = next((s for s in living if self._tcp.is_worth_asking(s, name, size)), None)
         if route != download.route or download.requested < download.received:
             download.route, download.requested = route, download.received
-        limit = min(size, download.received + _PIECES_IN_FLIGHT * PIECE_BYTES)
+        step = _TCP_PIECE_BYTES if route else PIECE_BYTES
+        limit = min(size, download.received + _PIECES_IN_FLIGHT * step)
         while (offset := download.requested) < limit:
-            download.requested = min(size, offset + PIECE_BYTES)
+            download.requested = min(size, offset + step)
             if route:
                 self._tcp.request(route, name, offset, download.requested - offset)
             else:
@@ -148,16 +162,14 @@ class Downloads:
             self.abandon(piece.blob)
             return
         if download := self._by_id.get(piece.blob):
-            self._complain_if_unreachable(download)
+            self._complain_if_unreachable(download.blob)
         self._on_data(piece.blob, piece.offset, memoryview(piece.data))
 
-    def _complain_if_unreachable(self, download: _Download) -> None:
-        if download.sources and not self._has_complained:
-            owner = download.sources[-1]
-            if owner.pe == download.blob.id.owner and self._tcp.cannot_reach(owner):
-                self._has_complained = True
-                news = Unreachable(download.blob.host, owner.address)
-                self._router.send(SCHEDULER_PE, news)
+    def _complain_if_unreachable(self, blob: Blob) -> None:
+        owner = self._owners.get(blob.id.owner)
+        if owner and not self._has_complained and self._tcp.cannot_reach(owner):
+            self._has_complained = True
+            self._router.send(SCHEDULER_PE, Unreachable(blob.host, owner.address))
 
     def _on_data(self, name: BlobId, offset: int, data: memoryview) -> None:
         download = self._by_id.get(name)

@@ -74,7 +74,7 @@ class PeConnection(Connection):
                     vanished.append(blob._replace(path=None))  # Its owner has died just now.
             self._fetch(vanished, contents, then) if vanished else then(contents)
 
-        self._storage.localize_all(wanted, on_local, shared=False)
+        self._storage.localize_all(wanted, (), on_local)
 
     def free(self, blob: Blob, is_shared: bool = False) -> None:
         # Workers map a blob without asking its owner, which so cannot know who has it. Nor can a

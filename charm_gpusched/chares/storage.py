@@ -119,16 +119,15 @@ class Storage:
         return kept.content if isinstance(kept.content, bytes) else kept.blob
 
     def localize(self, blob: Blob, then: Then, for_whole_host: bool = True) -> None:
+        """Unless `for_whole_host`, no other PE will need it, and it comes the shortest way."""
         assert self._host is not None
+        is_here = blob.host == self._host.name
+        may_ask_agent = self._router.pe != self.agent and not (is_here and blob.path)
         if blob.id in self._kept:
             then(self.kept(blob))
-        elif blob.host == self._host.name and blob.is_readable_here():
+        elif is_here and blob.is_readable_here():
             then(blob)
-        elif (
-            for_whole_host
-            and (blob.host != self._host.name or not blob.path)
-            and self._router.pe != self.agent
-        ):
+        elif may_ask_agent and (for_whole_host or blob.id.owner == self.agent):
             if blob.id not in self._asked_agent:
                 self._router.send(self.agent, Locate(blob))
             self._asked_agent.setdefault(blob.id, (blob, []))[1].append(then)
@@ -136,9 +135,13 @@ class Storage:
             self._download(blob, then, may_pass_on=for_whole_host)
 
     def localize_all(
-        self, wanted: Sequence[Blob], then: Callable[[dict[BlobId, Local]], None], shared: bool
+        self,
+        private: Sequence[Blob],
+        shared: Sequence[Blob],
+        then: Callable[[dict[BlobId, Local]], None],
     ) -> None:
-        missing = {blob.id: blob for blob in wanted}
+        missing = {blob.id: (blob, False) for blob in private}
+        missing |= {blob.id: (blob, True) for blob in shared}
         found: dict[BlobId, Local] = {}
 
         def collect(name: BlobId) -> Then:
@@ -151,8 +154,8 @@ class Storage:
 
         if not missing:
             then(found)
-        for name, blob in missing.items():
-            self.localize(blob, collect(name), shared)
+        for name, (blob, for_whole_host) in missing.items():
+            self.localize(blob, collect(name), for_whole_host)
 
     def _has_file_for(self, size: int) -> bool:
         quarter = 4 * (len(self._files) + len(self._downloading)) // descriptors.most_for_blobs()
@@ -177,7 +180,7 @@ class Storage:
             return
         if blob.id not in self._downloading:
             file = blobs.file_holding([]) if self._has_file_for(blob.size) else None
-            self._downloads.start(blob, file, self._own_source if may_pass_on else lambda: None)
+            self._downloads.start(blob, file, self._own_source if may_pass_on else None)
         self._downloading.setdefault(blob.id, []).append(then)
 
     def _on_growth(self) -> None:
@@ -196,8 +199,10 @@ class Storage:
                 self._server = TcpServer(self._loop, self._router.pe, address, self._file_of)
         return self._server.source if self._server else None
 
-    def _file_of(self, name: BlobId) -> FilePart | None:
+    def _file_of(self, name: BlobId, asker: int) -> FilePart | None:
         if kept := self._kept.get(name):
+            if name.owner == self._router.pe:  # Which tells those who copy from others, too.
+                kept.copied_by.add(asker)
             return FilePart(kept.content, kept.blob.size) if isinstance(kept.content, int) else None
         return self._downloads.file_of(name)
 

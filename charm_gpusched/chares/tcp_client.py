@@ -51,6 +51,7 @@ class TcpClient:
     def __init__(
         self,
         loop: Loop,
+        pe: int,
         on_data: Callable[[BlobId, int, memoryview], None],
         on_missing: Callable[[Source, BlobId], None],
         on_failure: Callable[[Source], None],
@@ -60,6 +61,7 @@ class TcpClient:
         After `on_failure`, what that source was asked for may come late or never.
         """
         self._loop = loop
+        self._pe = pe
         self._on_data, self._on_missing, self._on_failure = on_data, on_missing, on_failure
         self._links: dict[Source, _Link] = {}
         self._failing: set[Source] = set()
@@ -90,7 +92,7 @@ class TcpClient:
         if not link.unsent:
             self._loop.call_soon(lambda: self._flush(link))
         link.requests.append((blob, offset, offset + length))
-        link.unsent += REQUEST.pack(source.client_key, *blob, offset, length)
+        link.unsent += REQUEST.pack(source.client_key, self._pe, *blob, offset, length)
 
     def _connect(self, source: Source) -> None:
         link = self._links[source] = _Link(source, None)

@@ -32,6 +32,7 @@ class FilePart(NamedTuple):
 @dataclass(eq=False)
 class _Client:
     socket: socket.socket
+    pe: int = -1
     unread: bytes = b""
     """The beginning of a request."""
     requests: deque[tuple[BlobId, int, int]] = field(default_factory=deque)
@@ -46,9 +47,9 @@ class _Client:
 
 class TcpServer:
     def __init__(
-        self, loop: Loop, pe: int, address: str, file_of: Callable[[BlobId], FilePart | None]
+        self, loop: Loop, pe: int, address: str, file_of: Callable[[BlobId, int], FilePart | None]
     ) -> None:
-        """Raises OSError if it cannot listen there."""
+        """`file_of` also gets the PE that is asking. Raises OSError if it cannot listen."""
         self._loop = loop
         self._file_of = file_of
         self._listener = prepared(socket.create_server((address, 0), backlog=socket.SOMAXCONN))
@@ -99,9 +100,10 @@ class TcpServer:
         data = client.unread + data
         whole = len(data) - len(data) % REQUEST.size
         client.unread = data[whole:]
-        for key, owner, serial, offset, length in REQUEST.iter_unpack(data[:whole]):
+        for key, pe, owner, serial, offset, length in REQUEST.iter_unpack(data[:whole]):
             if not hmac.compare_digest(key, self.source.client_key):
                 raise PermissionError
+            client.pe = pe
             client.requests.append((BlobId(owner, serial), offset, offset + length))
 
     def _send(self, client: _Client) -> None:
@@ -125,7 +127,7 @@ class TcpServer:
         if not client.requests:
             return False
         blob, offset, end = client.requests[0]
-        if (file := self._file_of(blob)) is None:
+        if (file := self._file_of(blob, client.pe)) is None:
             client.header = FRAME.pack(self.source.server_key, 0)
             client.requests.popleft()
             return True

@@ -12,8 +12,8 @@ from typing import NamedTuple
 from ..runner import descriptors
 
 KEY_BYTES = 16
-REQUEST = struct.Struct(f"<{KEY_BYTES}sqQQQ")
-"""The client's key, the blob's owner and serial number, the offset and the length."""
+REQUEST = struct.Struct(f"<{KEY_BYTES}sqqQQQ")
+"""The client's key and PE, the blob's owner and serial number, the offset and the length."""
 FRAME = struct.Struct(f"<{KEY_BYTES}sQ")
 """The server's key, and the length of the bytes that follow."""
 TICK_SECONDS = 0.5

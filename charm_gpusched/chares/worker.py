@@ -98,7 +98,10 @@ class Worker:
     def keep(self, content: int | Sequence[Buffer]) -> Blob:
         return self._storage.keep(content)
 
-    def localize(self, payloads: list[Payload], then: Callable[[list[Payload]], None]) -> None:
+    def localize(
+        self, payloads: list[Payload], then: Callable[[list[Payload]], None], is_own: bool = False
+    ) -> None:
+        """`is_own`: they are items that no other runner gets."""
         parcels = [payload for payload in payloads if isinstance(payload, Parcel)]
         shared = [data for parcel in parcels for _, data in parcel.shared if isinstance(data, Blob)]
         self._shared_in_runners.update(blob.id for blob in shared)
@@ -112,7 +115,8 @@ class Worker:
             then([p if isinstance(p, bytes) else local(p) for p in payloads] if found else payloads)
 
         bodies = [parcel.body for parcel in parcels if isinstance(parcel.body, Blob)]
-        self._storage.localize_all(bodies + shared, substitute, shared=True)
+        private, shared = (bodies, shared) if is_own else ([], bodies + shared)
+        self._storage.localize_all(private, shared, substitute)
 
     def update_global(self, module: str, name: str, value: object) -> None:
         """From any thread: pass what `updateGlobals` gave this PE to its runners, now and later."""

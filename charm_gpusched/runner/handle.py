@@ -59,7 +59,9 @@ class WorkerServices(Protocol):
     def give_up(self, reason: str) -> None: ...
     def tell_caller(self, job: int, content: object) -> None: ...
     def keep(self, content: int | Sequence[Buffer]) -> object: ...
-    def localize(self, payloads: list[Payload], then: Callable[[list[Payload]], None]) -> None: ...
+    def localize(
+        self, payloads: list[Payload], then: Callable[[list[Payload]], None], is_own: bool
+    ) -> None: ...
 
 
 @dataclass(eq=False)
@@ -85,6 +87,7 @@ class RunnerHandle:
         self._worker = worker
         self._now = worker.clock.now
         self._id = runner
+        self._is_rank = spec.rank is not None
         self._is_mpi = bool(spec.rank and spec.rank.mpi)
         variables = environment.for_runner(os.environ, spec)
         # With these, mpiexec would start the runner through srun.
@@ -176,7 +179,7 @@ class RunnerHandle:
             self._send_ready_steps()
 
         self._steps.append(step)
-        self._worker.localize(payloads, on_local)
+        self._worker.localize(payloads, on_local, bool(step.tasks) and not self._is_rank)
 
     def _send_ready_steps(self) -> None:
         while self._steps and self._steps[0].payloads is not None and not self._is_ending:

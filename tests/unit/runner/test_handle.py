@@ -97,7 +97,7 @@ class Worker:
         self.process.reply(protocol.LOADED)
         self.process.on_readable()
 
-    def localize(self, payloads, then):
+    def localize(self, payloads, then, is_own):
         self.downloads.append(lambda: then(payloads)) if b"far" in payloads else then(payloads[:])
 
     def feed(self, *indices, payload=b"near"):
