@@ -36,6 +36,7 @@ class _Link:
     """Each with the offsets between which nothing has come."""
     header: bytes = b""
     left_in_frame: int = 0
+    wake_at: int = 1
     was_accepted: bool = False
     has_answered: bool = False
     idle_ticks: int = 0
@@ -121,6 +122,10 @@ class TcpClient:
         for _ in range(_READS_IN_A_TURN):
             if not self._read(link):
                 break
+        wake_at = min(link.left_in_frame, _BUFFER_BYTES) or 1
+        if link.socket and wake_at != link.wake_at:  # Or the PE would wake for every few packets.
+            link.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, wake_at)
+            link.wake_at = wake_at
         self._flush(link)
 
     def _read(self, link: _Link) -> bool:
@@ -177,6 +182,8 @@ class TcpClient:
         self._on_failure(link.source)
 
     def _on_tick(self) -> None:
+        for link in [link for link in self._links.values() if link.left_in_frame]:
+            self._on_ready(link)  # On a slow network, too little may have come to wake us.
         for source, link in list(self._links.items()):
             link.idle_ticks += 1
             if link.idle_ticks > _IDLE_TICKS:

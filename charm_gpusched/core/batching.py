@@ -8,10 +8,19 @@ HORIZON = 0.04
 """Seconds of work that a runner holds: long against a round trip, too short for people to see."""
 MAX_DEPTH = 1000
 MAX_BYTES = 1 << 20
+_LEAST_BY_SIZE = 3
+"""Short tasks with large items: one runs, the next is there, and a third is being fetched."""
+_BYTES_PER_SECOND = 1e9
+"""Roughly, between hosts."""
+_NEGLIGIBLE_WAIT = 0.01
+"""As a share of a task's time."""
 
 
-def depth(job: Job, task_size: int = 1) -> int:
-    """The tasks that one runner should hold, the running one included."""
+def depth(job: Job, task_size: int = 1, is_remote: bool = False) -> int:
+    """The tasks that one runner should hold, the running one included.
+
+    `is_remote`: its items come from another host.
+    """
     spec = job.spec
     if not spec.isolate:
         return 1  # A task in the PE may wait for the very task behind it.
@@ -21,9 +30,11 @@ def depth(job: Job, task_size: int = 1) -> int:
         return 1
     if job.task_seconds > HORIZON:
         # Without prefetching the input order is exact, at the cost of a round trip for each task.
-        return 2 if spec.prefetch else 1
+        fetch_seconds = task_size / _BYTES_PER_SECOND if is_remote else 0
+        return 2 if spec.prefetch or fetch_seconds > _NEGLIGIBLE_WAIT * job.task_seconds else 1
     by_time = math.ceil(HORIZON / max(job.task_seconds, 1e-9)) + 1
-    return max(2, min(by_time, MAX_DEPTH, MAX_BYTES // max(task_size, 1), 4 * job.done))
+    by_size = max(MAX_BYTES // max(task_size, 1), _LEAST_BY_SIZE)
+    return max(2, min(by_time, by_size, MAX_DEPTH, 4 * job.done))
 
 
 def return_after(job: Job) -> float:

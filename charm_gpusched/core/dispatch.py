@@ -49,6 +49,8 @@ class Dispatcher:
         self._needs_tasks: MultiMap[TaskQueue, Runner] = MultiMap()
         """Runners with room for tasks that their queue has yet to give them."""
         self._next_full_pass = 0.0
+        self._first_host = next(iter(ledgers.now.hosts))
+        """Where callers are, but for tasks that make calls of their own."""
 
     @property
     def revision(self) -> object:
@@ -80,7 +82,8 @@ class Dispatcher:
         if queue is None or runner.gang or runner.state is RunnerState.STOPPING:
             return
         job, held = queue.job, len(runner.tasks)
-        depth = batching.depth(job, next(iter(queue.tasks.values())).size if queue.tasks else 1)
+        size = next(iter(queue.tasks.values())).size if queue.tasks else 1
+        depth = batching.depth(job, size, is_remote=runner.grant.host != self._first_host)
         depth = 1 if queue.demand.hints.unbatched else depth
         low = 2 * depth // 3
         left = (job.spec.maxtasksperchild or 1 << 62) - runner.tasks_run - held

@@ -22,7 +22,7 @@ _libc.mmap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
 _libc.munmap.argtypes = [ctypes.c_ssize_t, ctypes.c_size_t]
 _libc.madvise.argtypes = [ctypes.c_ssize_t, ctypes.c_size_t, ctypes.c_int]
-_MFD_CLOEXEC, _MAP_FIXED, _MADV_POPULATE_READ, _MADV_COLLAPSE = 1, 0x10, 22, 25
+_MFD_CLOEXEC, _MAP_FIXED, _MADV_COLLAPSE = 1, 0x10, 25
 HUGE_PAGE = 2 << 20
 _MOST_MAPPINGS = 16_000
 """A quarter of Linux's usual vm.max_map_count. At that limit, malloc itself starts to fail."""
@@ -136,8 +136,6 @@ def map_file(descriptor: int, size: int, writable: bool) -> memoryview:
         while at < size and (count := os.preadv(descriptor, [view[at:]], at)):
             at += count
     else:
-        # One call instead of a fault every few pages. Older kernels just refuse it.
-        _libc.madvise(address, size, _MADV_POPULATE_READ)
         region = (ctypes.c_char * size).from_address(address)
         _mapped.add(address)
         weakref.finalize(region, _unmap, address, size).atexit = False
