@@ -103,7 +103,7 @@ class Downloads:
         return None
 
     def start(self, blob: Blob, file: int | None, own_source: OwnSource | None) -> None:
-        """Into this empty memory file. With `own_source`, it joins the tree of that blob's copies."""
+        """Into this empty memory file. With `own_source`, it joins the blob's tree of copies."""
         self._by_id[blob.id] = _Download(blob, bytearray() if file is None else file)
         owner = blob.id.owner
         if blob.size < _LEAST_FOR_TCP:

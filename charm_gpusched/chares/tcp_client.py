@@ -36,7 +36,6 @@ class _Link:
     """Each with the offsets between which nothing has come."""
     header: bytes = b""
     left_in_frame: int = 0
-    wake_at: int = 1
     was_accepted: bool = False
     has_answered: bool = False
     idle_ticks: int = 0
@@ -122,10 +121,11 @@ class TcpClient:
         for _ in range(_READS_IN_A_TURN):
             if not self._read(link):
                 break
-        wake_at = min(link.left_in_frame, _BUFFER_BYTES) or 1
-        if link.socket and wake_at != link.wake_at:  # Or the PE would wake for every few packets.
+        if link.socket:
+            # Or the PE would wake for every few packets. Old kernels do not grow the buffer to fit.
+            room = link.socket.getsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF) // 4
+            wake_at = min(link.left_in_frame, _BUFFER_BYTES, room) or 1
             link.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, wake_at)
-            link.wake_at = wake_at
         self._flush(link)
 
     def _read(self, link: _Link) -> bool:

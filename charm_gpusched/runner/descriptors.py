@@ -1,4 +1,4 @@
-"""How a PE divides its file descriptors between blobs, connections, runners and the user's own code."""
+"""How a PE divides its descriptors between blobs, connections, runners and the user's code."""
 
 import contextlib
 import errno

@@ -58,6 +58,18 @@ class Network:
         """Of what the host sends, as in "1mbit"."""
         self._shell(host, f"tc qdisc add dev eth0 root tbf rate {rate} burst 32kb latency 400ms")
 
+    def unthrottle(self, host: str) -> None:
+        self._shell(host, "tc qdisc del dev eth0 root")
+
+    def block_new_tcp_ports(self, host: str) -> None:
+        """Connections to the host get no answer, and its own are refused. Existing ones go on."""
+        self._shell(host, "echo 20000 20999 >/proc/sys/net/ipv4/ip_local_port_range")
+        self._shell(host, "ip rule add ipproto tcp sport 20000-20999 blackhole")
+
+    def bytes_sent(self, host: str) -> int:
+        counters = Path(f"/proc/{self._holders[host].pid}/net/dev").read_text()
+        return int(counters.partition("eth0:")[2].split()[8])
+
     def crash(self, host: str) -> None:
         """As a power cut does. The others then ask for it by ARP, and get no answer."""
         self.cut(host)

@@ -90,12 +90,12 @@ class Simulation:
         self.tell(m.JobOpened(job, self.specs[job]))
         return job
 
-    def add(self, job, count, request=None):
+    def add(self, job, count, request=None, size=4):
         events = []
         for index in range(self._sizes[job], self._sizes[job] + count):
             wanted = request(index) if callable(request) else request or Resources()
             self.requests[job, index] = wanted
-            events.append(m.Submitted(job, wanted, [index], [b"item"], [4], [f"item {index}"]))
+            events.append(m.Submitted(job, wanted, [index], [b"item"], [size], [f"item {index}"]))
         self._sizes[job] += count
         self.tell(*events)
 

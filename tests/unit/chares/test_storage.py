@@ -1,67 +1,21 @@
 """Blobs between PEs that are objects in this process, whose messages a test delivers."""
 
 import os
-from collections import deque
 
 import pytest
 
-from charm_gpusched.chares.router import Router
-from charm_gpusched.chares.storage import Fetch, Free, Storage
-from charm_gpusched.core.cluster import Host
+from charm_gpusched.chares.downloads import Fetch
 from charm_gpusched.runner import blobs
-from charm_gpusched.runner.loop import Loop
+from support.storages import Storages, content
 
 DATA = os.urandom(6 * 2**20 + 5)  # More pieces than may be in flight.
-HOSTS = Host("a", 0, (1,), (), (), 1, 1), Host("b", 2, (3, 4), (), (), 1, 1)
-
-
-class Network:
-    def __init__(self):
-        self.loop, self.wire = Loop(), deque()
-        self.routers = [
-            Router(pe, self.loop, lambda b: self.wire.extend(b.items())) for pe in range(5)
-        ]
-        self.pes = [Storage(router) for router in self.routers]
-        for pe, storage in enumerate(self.pes):
-            storage.bind(HOSTS[pe >= 2])
-
-    def ask(self, pe, blob, **options):
-        answers = []
-        self.pes[pe].localize(blob, answers.append, **options)
-        return answers
-
-    def deliver(self, batches=10**6, newest_first=False):
-        self.loop.turn(0)
-        while self.wire and batches:
-            pe, data = self.wire.pop() if newest_first else self.wire.popleft()
-            if pe not in self.routers[0].lost:
-                self.routers[pe].receive(data)
-            self.loop.turn(0)
-            batches -= 1
-
-    def lose(self, pe):
-        for router, storage in zip(self.routers, self.pes, strict=True):
-            if router.pe != pe:
-                router.lost.add(pe)
-                storage.note_losses()
-
-    def free(self, blob):
-        self.routers[0].send(0, Free(blob.id))
-
-    def holders(self):
-        return [pe for pe, storage in enumerate(self.pes) if storage._kept or storage._downloads]
 
 
 @pytest.fixture
 def network():
-    network = Network()
-    yield network
-    network.loop.close()
-
-
-def content(answers):
-    (local,) = answers
-    return local if isinstance(local, bytes) else bytes(local.view(writable=False))
+    """PEs 0 and 1 on one host, and 2 to 4 on another. Only Charm++ joins them."""
+    with Storages([2, 3], address=None) as storages:
+        yield storages
 
 
 def test_the_same_host_maps_it_without_a_message(network):
@@ -134,7 +88,8 @@ def test_a_memory_file_that_cannot_grow_goes_on_in_plain_memory(network, monkeyp
     blob, write_all = network.pes[0].keep([DATA]), blobs.write_all
 
     def write_until_full(descriptor, data):
-        write_all(descriptor, data[:1000] if (is_full := os.fstat(descriptor).st_size) else data)
+        is_full = os.lseek(descriptor, 0, os.SEEK_CUR)
+        write_all(descriptor, data[:1000] if is_full else data)
         if is_full:
             raise OSError("no space")
 
@@ -145,9 +100,8 @@ def test_a_memory_file_that_cannot_grow_goes_on_in_plain_memory(network, monkeyp
 
 
 def test_two_jobs_never_give_a_blob_the_same_id(network):
-    other = Network()
-    assert network.pes[0].keep([b"x"]).id != other.pes[0].keep([b"x"]).id
-    other.loop.close()
+    with Storages([1]) as other:
+        assert network.pes[0].keep([b"x"]).id != other.pes[0].keep([b"x"]).id
 
 
 def test_messages_are_handled_in_the_order_of_their_sending(network):
@@ -155,7 +109,7 @@ def test_messages_are_handled_in_the_order_of_their_sending(network):
     network.routers[1].on({Fetch: lambda fetch: seen.append(fetch.offset)})
     for number in range(5):
         network.routers[0].send(1, Fetch(None, number))
-        network.loop.turn(0)
+        network.loops[0].turn(0)
     network.deliver(newest_first=True)
     assert seen == [0, 1, 2, 3, 4]
 
@@ -171,3 +125,24 @@ def test_beyond_the_budget_of_mappings_a_blob_is_copied(network, monkeypatch):
     monkeypatch.setattr(blobs, "_MOST_MAPPINGS", len(blobs._mapped) + 1)
     views = [blob.view(writable=True) for _ in range(2)]
     assert [type(view.obj) is bytearray for view in views] == [False, True] and views == [DATA] * 2
+
+
+@pytest.mark.parametrize("extra", [-1, 0, 1])
+def test_huge_pages_change_neither_the_size_nor_the_bytes(network, extra):
+    data = DATA[: 2 * blobs.HUGE_PAGE + extra]
+    blob = network.pes[0].keep([data[:100], data[100:]])
+    blob.view(writable=True)[:3] = b"own"
+    asked = [network.ask(pe, blob) for pe in (1, 3)]
+    network.deliver()
+    assert list(map(content, asked)) == [data] * 2
+
+
+@pytest.mark.parametrize(("pe", "holders"), [(1, [0, 1]), (3, [0, 3])])
+def test_an_item_for_one_worker_passes_its_agent_by_and_is_not_copied_on_its_host(
+    network, pe, holders
+):
+    blob = network.pes[0].keep([DATA])
+    answers = network.ask(pe, blob._replace(path=None), for_whole_host=False)
+    network.deliver()
+    assert content(answers) == DATA and network.holders() == holders
+    assert (answers[0].inode == blob.inode) == (pe == 1)

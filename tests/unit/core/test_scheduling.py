@@ -103,6 +103,17 @@ def test_a_spare_task_waits_at_the_worker_when_the_caller_may_compute():
     assert len(sim.processes[1].tasks) == 2
 
 
+@pytest.mark.parametrize(
+    ("seconds", "size", "held"),
+    [(0.02, 2**21, [3, 3]), (1, 2**25, [1, 2]), (1, 2**20, [1, 1]), (100, 2**25, [1, 1])],
+)
+def test_a_large_item_for_another_host_is_fetched_while_a_task_runs(seconds, size, held):
+    sim = Simulation({"a": 1, "b": 1})
+    sim.add(sim.open(), 50, size=size)
+    sim.run(seconds=seconds, rounds=5)
+    assert [len(process.tasks) for process in sim.busy().values()] == held
+
+
 def test_an_idle_gpu_gets_the_tasks_that_another_holds_back():
     sim = Simulation({"a": 2})
     sim.submit(5, prefetch=True)
