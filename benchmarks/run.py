@@ -8,6 +8,7 @@ import argparse
 import contextlib
 import json
 import re
+import secrets
 import statistics
 import sys
 import tempfile
@@ -81,6 +82,7 @@ def run(machines, pool, *script, under_run=False, **env):
 
 def start_ray(machines):
     address = f"{ADDRESSES[machines.hosts[0]]}:6379"
+    machines.environment |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
     for host in machines.hosts:
         gpus = len(machines.driver.gpus(host))
         role = (

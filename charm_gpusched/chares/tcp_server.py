@@ -170,7 +170,7 @@ class TcpServer:
 
 
 def _send_file(to: socket.socket, file: int, offset: int, length: int) -> int:
-    """sendfile has no MSG_NOSIGNAL, and Charm++ takes any SIGPIPE for the end of charmrun."""
+    """sendfile has no MSG_NOSIGNAL, and the handler that Charm++ has for SIGPIPE crashes."""
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGPIPE])
     try:
         return os.sendfile(to.fileno(), file, offset, length)
