@@ -65,8 +65,21 @@ def array_traffic(pool):
     return 2 * sum(array.nbytes for array in arrays) / 1e6 / seconds
 
 
+def _bytes_sent():
+    return psutil.net_io_counters(pernic=True)["eth0"].bytes_sent
+
+
+def _wait_for_quiet_link():
+    """Ray goes on sending items for a while after their tasks have ended."""
+    before = -MIB
+    while (sent := _bytes_sent()) >= before + MIB:
+        before = sent
+        time.sleep(0.25)
+
+
 def items_to_hosts(pool):
     """Megabytes a second. Each task reads all of its item."""
+    _wait_for_quiet_link()
     arrays = [np.full(8 * MIB // 8, float(number)) for number in range(32)] * 3
     sums, seconds = timed(lambda: pool.map(tasks.total, arrays))
     assert sums == [array.sum() for array in arrays]
@@ -74,15 +87,14 @@ def items_to_hosts(pool):
 
 
 def copies_sent(pool):
-    def sent():
-        return psutil.net_io_counters(pernic=True)["eth0"].bytes_sent
-
-    array, before = np.ones(64 * MIB // 8), sent()
+    _wait_for_quiet_link()
+    array, before = np.ones(64 * MIB // 8), _bytes_sent()
     assert len(set(pool.map(tasks.host_with, [pool.share(array)] * WORKERS))) == WORKERS
-    return (sent() - before) / array.nbytes
+    return (_bytes_sent() - before) / array.nbytes
 
 
 def busy_with_items(pool):
+    _wait_for_quiet_link()
     items = [(0.02, np.full(MIB // 8, float(number))) for number in range(100)] * 8
     spent, wall = timed(lambda: pool.map(tasks.kernel_with_data, items))
     return 100 * sum(spent) / (WORKERS * wall)
