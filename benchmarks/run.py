@@ -75,6 +75,8 @@ def run(machines, pool, *script, under_run=False, **env):
         command = ["mpiexec", "-n", 5, sys.executable, "-m", "mpi4py.futures", *script]
     else:
         command = [sys.executable, *script]
+    if pool == RAY:  # Or a later run would find this one's address in /tmp/ray, and connect to it.
+        machines.environment["RAY_TMPDIR"] = str(machines.root)
     if pool == RAY and hosts > 1:
         env["RAY_ADDRESS"] = start_ray(machines)
     return figures_of(machines, *command, **env, **({} if pool in OURS else NO_DRIVER))
