@@ -8,6 +8,7 @@ import argparse
 import contextlib
 import json
 import re
+import secrets
 import statistics
 import sys
 import tempfile
@@ -74,6 +75,8 @@ def run(machines, pool, *script, under_run=False, **env):
         command = ["mpiexec", "-n", 5, sys.executable, "-m", "mpi4py.futures", *script]
     else:
         command = [sys.executable, *script]
+    if pool == RAY:  # Or a later run would find this one's address in /tmp/ray, and connect to it.
+        machines.environment["RAY_TMPDIR"] = str(machines.root)
     if pool == RAY and hosts > 1:
         env["RAY_ADDRESS"] = start_ray(machines)
     return figures_of(machines, *command, **env, **({} if pool in OURS else NO_DRIVER))
@@ -81,6 +84,7 @@ def run(machines, pool, *script, under_run=False, **env):
 
 def start_ray(machines):
     address = f"{ADDRESSES[machines.hosts[0]]}:6379"
+    machines.environment |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
     for host in machines.hosts:
         gpus = len(machines.driver.gpus(host))
         role = (

@@ -62,7 +62,9 @@ class WorkerServices(Protocol):
     def give_up(self, reason: str) -> None: ...
     def tell_caller(self, job: int, content: object) -> None: ...
     def keep(self, content: int | Sequence[Buffer]) -> object: ...
-    def localize(self, payloads: list[Payload], then: Callable[[list[Payload]], None]) -> None: ...
+    def localize(
+        self, payloads: list[Payload], then: Callable[[list[Payload]], None], is_own: bool = False
+    ) -> None: ...
 
 
 @dataclass(eq=False)
@@ -193,7 +195,7 @@ class RunnerHandle:
             self._send_ready_steps()
 
         self._steps.append(step)
-        self._worker.localize(payloads, on_local)
+        self._worker.localize(payloads, on_local, bool(step.tasks) and not self.spec.rank)
 
     def _send_ready_steps(self) -> None:
         while self._steps and self._steps[0].payloads is not None and not self._is_ending:
