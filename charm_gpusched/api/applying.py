@@ -4,20 +4,30 @@ So short tasks are batched, and a thousand of them together get the same share o
 map. The job's function is shipped once; a partial or closure that differs goes with its item.
 """
 
-from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any
+from collections.abc import Callable, Sequence
+from itertools import repeat
+from typing import Any, Protocol, TypeVar
 
 from ..core.messages import Place
 from ..core.resources import Request
 from ..runner.serialize import Packed, parts_of
 from .call import Call
-from .futures import TaskFuture
-from .options import code_of
 from .results import Arrived
-from .work import Work, fingerprint
+from .work import Work
 
 _JOBS_KEPT_OPEN = 8
+
+
+class Recipient(Protocol):
+    """Waits for one task."""
+
+    def _settle(self, result: Arrived, place: Place | None) -> None:
+        """Under the client's lock, on any thread."""
+
+
+R = TypeVar("R", bound=Recipient)
+Recipients = Callable[[Call], list[R]]
+"""Gives one for each item, when it is known which call's next tasks those will be."""
 
 
 class Applier:
@@ -28,27 +38,27 @@ class Applier:
         self._occurrences: dict[object, dict[bytes, int]] = {}
         """How often each item has come, for checkpoints. It outlives the jobs."""
 
-    def apply(self, work: Work, request: Request, item: object) -> TaskFuture[Any]:
-        of_each_task: dict[str, Any] = dict.fromkeys(("resources", "label", "on_report"))
-        options = replace(work.options, initializer=None, initargs=(), **of_each_task)
-        function = code_of(work.function) if work.may_share_job else fingerprint(work.packed)
-        nesting = work.client.connection.nesting()
-        asks = work.options.on_report is not None
-        key = function, work.setup_key, repr(options), nesting, work.carried.snapshot, asks
+    def apply(
+        self, work: Work, request: Request, items: list[Any], recipients: Recipients[R]
+    ) -> list[R]:
+        """If it raises, the items before the one at fault have been submitted."""
+        nesting, asks = work.client.connection.nesting(), work.options.on_report is not None
+        key = work.identity, nesting, work.carried.snapshot, asks
         job = self._jobs.pop(key, None)
-        future = job.reserve(work) if job else None
-        while job is None or future is None:
+        waiting = job.reserve(work, recipients) if job else None
+        while job is None or waiting is None:
             if job:
                 job.call.close()
-            occurrences = self._occurrences.setdefault(key[:3], {}) if options.checkpoint else None
+            is_saved = work.options.checkpoint
+            occurrences = self._occurrences.setdefault(work.identity, {}) if is_saved else None
             job = _OpenJob(work, occurrences)
-            future = job.reserve(work)
+            waiting = job.reserve(work, recipients)
         self._jobs[key] = job
         if len(self._jobs) > _JOBS_KEPT_OPEN:
             self._jobs.pop(next(iter(self._jobs))).call.close()
-        job.submit(work, request, item)
+        job.submit(work, request, items)
         work.client.flush_unless_backlogged(job.call.unfinished)
-        return future
+        return waiting
 
     def close(self) -> None:
         while self._jobs:
@@ -58,45 +68,49 @@ class Applier:
 class _OpenJob:
     def __init__(self, work: Work, occurrences: dict[bytes, int] | None) -> None:
         self._lock = work.client.lock
-        self._futures: dict[int, TaskFuture[Any]] = {}
+        self._waiting: dict[int, Recipient] = {}
         self._function = _as_bytes(work) if work.may_share_job else None
         self._closes_when_idle = not work.is_small  # An open job keeps its function's data alive.
         self.call = Call(work, self, occurrences=occurrences)
 
-    def reserve(self, work: Work) -> TaskFuture[Any] | None:
-        """The future of the next task, or None if that had better go into a new job."""
+    def reserve(self, work: Work, recipients: Recipients[R]) -> list[R] | None:
+        """Those of the next tasks, or None if these had better go into a new job."""
         call = self.call
         with self._lock:
-            if call.is_closed or (self._own_function(work) and not self._futures):
+            if call.is_closed or (not self._waiting and self._own_function(work)):
                 return None
-            future: TaskFuture[Any] = TaskFuture(
-                work.client, call.results, call.submitted, work.options.return_exceptions
-            )
-            self._futures[call.submitted] = future
-        return future
+            waiting = recipients(call)
+            self._waiting.update(enumerate(waiting, call.submitted))
+        return waiting
 
-    def submit(self, work: Work, request: Request, item: object) -> None:
-        index, self.call.options = self.call.submitted, work.options
+    def submit(self, work: Work, request: Request, items: list[Any]) -> None:
+        call, source, function = self.call, zip(items, repeat(request)), self._own_function(work)
+        end, call.options = call.submitted + len(items), work.options
         try:
-            self.call.submit(iter([(item, request)]), 1, function=self._own_function(work))
+            while call.submitted < end and not call.is_closed:
+                call.submit(source, end - call.submitted, lazily=False, function=function)
         except BaseException:
             with self._lock:
-                if self.call.submitted == index:
-                    self._futures.pop(index, None)
+                self._take_unsubmitted()
             raise
 
     def on_results(
         self, indices: Sequence[int], results: Sequence[Arrived], place: Place | None
     ) -> None:
         for index, result in zip(indices, results, strict=True):
-            self._futures.pop(index)._settle(result, place)
+            self._waiting.pop(index)._settle(result, place)
 
     def on_progress(self) -> None:
         call = self.call
-        if call.abort_failure and (reserved := self._futures.pop(call.submitted, None)):
-            reserved._settle(call.abort_failure, None)
-        if self._closes_when_idle and not self._futures:
+        if call.abort_failure:
+            for recipient in self._take_unsubmitted():
+                recipient._settle(call.abort_failure, None)
+        if self._closes_when_idle and not self._waiting:
             call.close()
+
+    def _take_unsubmitted(self) -> list[Recipient]:
+        indices = [index for index in self._waiting if index >= self.call.submitted]
+        return list(map(self._waiting.pop, indices))
 
     def _own_function(self, work: Work) -> bytes | Packed | None:
         return None if self._function is None or self._function == _as_bytes(work) else work.packed

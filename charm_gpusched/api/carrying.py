@@ -13,6 +13,8 @@ import time
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import repeat
+from operator import is_not
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -95,6 +97,14 @@ class Carrier:
         if reloads := self._reloads.count():
             for_setup.append(b"%d" % reloads)
         return carried._replace(setup_key=checksum(for_setup).hex() if for_setup else "")
+
+    def process_state(self) -> object:
+        """What `for_call` depends on, beside the code and its globals. For a call without that."""
+        if self._connection.is_in_process:
+            return None
+        if self._large:
+            self._drop_replaced()
+        return self._surroundings.read(), self._reloads.count()
 
     def for_item(self, definitions: Iterable[Any], call: Carried) -> Carried:
         if self._connection.is_in_process:
@@ -190,11 +200,7 @@ class Carrier:
             if reference.name not in search.assigned:
                 self._refuse(reference, error)
             search.left.append((reference.name, None))
-        for names, sent in list(self._large.items()):
-            if not sent.is_still_there():
-                self._large.pop(names, None)
-                if _is_stale(self._constants.get(sent.name)):
-                    self._constants.pop(sent.name, None)
+        self._drop_replaced()
         handles: list[Shared] = []
         self._add_own_names(search)
         search.pickled = _join_aliases(search.pickled)
@@ -211,6 +217,13 @@ class Carrier:
             [reference for reference in search.found if reference.name not in search.assigned],
             list(search.definitions.values()),
         )
+
+    def _drop_replaced(self) -> None:
+        for names, sent in list(self._large.items()):
+            if not sent.is_still_there():
+                self._large.pop(names, None)
+                if _is_stale(self._constants.get(sent.name)):
+                    self._constants.pop(sent.name, None)
 
     def _refuse(self, reference: Reference, error: Exception) -> None:
         what = f"The global {reference.name}, which the task's code names, cannot be pickled"
@@ -251,16 +264,17 @@ class _Reloads:
         self._modules = self._count = 0
 
     def count(self) -> int:
-        specs = {name: getattr(sys.modules.get(name), "__spec__", None) for name in self._specs}
-        self._count += any(spec is not self._specs.get(name) for name, spec in specs.items())
-        if self._modules != len(sys.modules):
+        known = self._specs
+        specs = map(getattr, map(sys.modules.get, known), repeat("__spec__"), repeat(None))
+        is_reloaded = any(map(is_not, specs, known.values()))
+        if is_reloaded or self._modules != len(sys.modules):
+            self._count += is_reloaded
             self._modules = len(sys.modules)
-            specs = {
+            self._specs = {
                 name: getattr(module, "__spec__", None)
                 for name, module in list(sys.modules.items())
                 if type(module) is ModuleType and origins.is_users(vars(module))
             }
-        self._specs = specs
         return self._count
 
 

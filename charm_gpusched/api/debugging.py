@@ -57,7 +57,7 @@ def connect(settings: Settings, receive: Receiver) -> Connection:
 
 
 def is_on(client: Client) -> bool:
-    return isinstance(client.connection, DebugConnection)
+    return type(client.connection) is DebugConnection
 
 
 def kind_of_work(client: Client) -> type[Work]:
@@ -67,7 +67,7 @@ def kind_of_work(client: Client) -> type[Work]:
 class _DebugWork(Work):
     """It runs whatever it asks for, so that a GPU task can be tested on a host without a GPU."""
 
-    def request_for(self, item: Any) -> Request:
+    def _checked_request(self, item: Any) -> Request:
         function, item = item if self.style == "pair" else (self.function, item)
         request = self.options.request_for(function, item)
         if isinstance(request, PlacementGroup):

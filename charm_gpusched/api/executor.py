@@ -15,17 +15,22 @@ import time
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import groupby, islice, takewhile
+from operator import attrgetter
 from typing import Any, Protocol, TypeVar
 
 from ..core import values
 from ..core.errors import ConfigError, SerializationError
+from ..core.messages import Control
 from ..core.resources import Request
 from ..runner.serialize import pack
 from . import debugging, notebook
+from .applying import R, Recipients
+from .call import Call
 from .capacity import tasks_at_once
 from .futures import TaskFuture
-from .options import check_keywords, code_of
-from .results import FailedResult
+from .options import check_keywords
+from .results import Arrived, FailedResult
 from .work import Work
 
 T = TypeVar("T")
@@ -43,25 +48,40 @@ class Submitter(Protocol):
 
     def _work(self, fn: Any, style: Any, options: Mapping[str, Any]) -> Work: ...
 
-    def _apply(self, work: Work, request: Request, item: object) -> TaskFuture[Any]: ...
+    def _start_task(self, work: Work, request: Request, item: object) -> TaskFuture[Any]: ...
+
+    def _apply(
+        self, work: Work, request: Request, items: list[Any], recipients: Recipients[R]
+    ) -> list[R]: ...
 
 
 @dataclass(eq=False, slots=True)
 class _Submission:
     future: concurrent.futures.Future[Any]
     work: Work
-    request: Request
     item: Item | None
-    code: object
     bar: notebook.Bar | None
-    task: TaskFuture[Any] | None = None
-    handed_over: float = 0
+    batch: _Batch = field(init=False)
+    index: int = -1
+    """In its batch's call, once it has been handed over."""
+    result: Arrived = b""
+
+    def was_sent(self) -> bool:
+        return self.index >= 0 and self.index < self.batch.call.submitted
+
+    def _settle(self, result: Arrived, _: object) -> None:
+        self.result = result
+        if self.bar:
+            self.bar.count([result])
+            self.bar.end_call()
+        self.batch.on_ended(self)
 
 
-@dataclass
+@dataclass(eq=False)
 class _Backlog:
     """The submissions with one request. Each request has its own, so none waits for another."""
 
+    request: Request
     tasks_at_once: int
     held: OrderedDict[concurrent.futures.Future[Any], _Submission] = field(
         default_factory=OrderedDict
@@ -69,23 +89,35 @@ class _Backlog:
     out: int = 0
 
 
+@dataclass(eq=False)
+class _Batch:
+    """What the submissions that were handed over together have in common."""
+
+    backlog: _Backlog
+    call: Call
+    code: object
+    handed_over: float
+    on_ended: Callable[[_Submission], None]
+
+
 class _Pace:
     """How many quick tasks of each function have just ended."""
 
     def __init__(self) -> None:
-        self._ends: deque[tuple[float, object]] = deque()
+        self._ends: deque[tuple[float, object, int]] = deque()
         self._counts: Counter[object] = Counter()
 
-    def note_end(self, submission: _Submission) -> None:
+    def note_ends(self, batch: _Batch, tasks: int) -> None:
         now = time.monotonic()
-        if now - submission.handed_over < _QUICK_SECONDS:
-            self._ends.append((now, submission.code))
-            self._counts[submission.code] += 1
+        if now - batch.handed_over < _QUICK_SECONDS:
+            self._ends.append((now, batch.code, tasks))
+            self._counts[batch.code] += tasks
 
     def of(self, code: object) -> int:
         since = time.monotonic() - _AHEAD_SECONDS
         while self._ends and self._ends[0][0] < since:
-            self._counts[self._ends.popleft()[1]] -= 1
+            _, earlier, tasks = self._ends.popleft()
+            self._counts[earlier] -= tasks
         return self._counts[code]
 
 
@@ -118,20 +150,20 @@ class PoolExecutor(concurrent.futures.Executor):
             future.set_exception(error)
             return future
         refuse_inside_task(work, "An executor")
-        request = work.request_for(args)
-        bar = notebook.bar_for(work, 1)
-        submission = _Submission(future, work, request, (args, kwargs), code_of(fn), bar)
-        with self._lock, work.client.connection.uninterrupted:
+        request, item = work.request_for(args), (args, kwargs)
+        if debugging.is_on(work.client):
+            _run_here(self._open_pool(), work, request, item, future)
+            return future
+        submission = _Submission(future, work, item, notebook.bar_for(work, 1))
+        future.add_done_callback(self._drop_if_cancelled)
+        with self._lock:
             self._open_pool()
-            try:
-                self._take(submission)
-            finally:
-                if self._thread is None:
-                    name = "gpusched-executor"
-                    self._thread = threading.Thread(target=self._run, name=name, daemon=False)
-                    self._thread.start()
-        if submission.task:
-            submission.task._run_if_debugging()
+            backlog = self._backlogs.get(request) or self._new_backlog(work, request)
+            if backlog.held or self._room(backlog, ahead=0) <= 0:
+                submission.item = _copy_unless_large(item)
+                backlog.held[future] = submission  # One step, so Ctrl-C may come at any time.
+            else:
+                self._start(backlog, submission)
         return future
 
     def map(
@@ -178,50 +210,74 @@ class PoolExecutor(concurrent.futures.Executor):
             raise RuntimeError("cannot schedule new futures after shutdown")
         return pool
 
-    def _take(self, submission: _Submission) -> None:
-        request, client = submission.request, submission.work.client
-        if (backlog := self._backlogs.get(request)) is None:
-            backlog = _Backlog(tasks_at_once(client.welcome.cluster, request))
-            self._backlogs[request] = backlog
-        has_room = not backlog.held and self._has_room(backlog, submission)
-        if has_room or debugging.is_on(client):
-            self._hand_over(backlog, submission)
-        else:
-            submission.item = submission.item and _copy_unless_large(submission.item)
-            backlog.held[submission.future] = submission
-            submission.future.add_done_callback(self._drop_if_cancelled)
+    def _new_backlog(self, work: Work, request: Request) -> _Backlog:
+        backlog = _Backlog(request, tasks_at_once(work.client.welcome.cluster, request))
+        self._backlogs[request] = backlog
+        return backlog
 
-    def _has_room(self, backlog: _Backlog, submission: _Submission) -> bool:
+    def _room(self, backlog: _Backlog, ahead: int) -> int:
         """With one task to spare, a worker need not wait for the caller."""
-        if self._most_out and len(self._out) >= self._most_out:
-            return False
-        return backlog.out <= backlog.tasks_at_once + self._pace.of(submission.code)
+        room = backlog.tasks_at_once + 1 + ahead - backlog.out
+        return min(room, self._most_out - len(self._out)) if self._most_out else room
+
+    def _start(self, backlog: _Backlog, submission: _Submission) -> None:
+        with submission.work.client.connection.uninterrupted:
+            try:
+                self._hand_over(backlog, [submission])
+            finally:
+                if self._thread is None:
+                    name = "gpusched-executor"
+                    self._thread = threading.Thread(target=self._run, name=name, daemon=False)
+                    self._thread.start()
 
     def _fill(self) -> None:
         for backlog in list(self._backlogs.values()):
-            held = backlog.held
-            while held and self._has_room(backlog, next(iter(held.values()))):
-                self._hand_over(backlog, held.popitem(last=False)[1])
+            while alike := self._next_that_fit(backlog):
+                for submission in alike:
+                    del backlog.held[submission.future]
+                self._hand_over(backlog, alike)
 
-    def _hand_over(self, backlog: _Backlog, submission: _Submission) -> None:
+    def _next_that_fit(self, backlog: _Backlog) -> list[_Submission]:
+        for work, alike in groupby(backlog.held.values(), attrgetter("work")):
+            return list(islice(alike, max(0, self._room(backlog, self._pace.of(work.code)))))
+        return []
+
+    def _hand_over(self, backlog: _Backlog, alike: list[_Submission]) -> None:
+        """They have the same `Work`."""
+        unsent = []
+        for submission in alike:
+            if submission.future.set_running_or_notify_cancel():
+                unsent.append(submission)
+            else:
+                _count_unsent(submission)
+        interrupt = None
+        while unsent:
+            try:
+                self._submit(backlog, unsent)
+                sent, unsent = unsent, []
+            except BaseException as error:
+                sent = list(takewhile(_Submission.was_sent, unsent))
+                _fail(unsent[len(sent) : len(sent) + 1], error)
+                unsent = unsent[len(sent) + 1 :]
+                interrupt = error if isinstance(error, KeyboardInterrupt) else interrupt
+            for submission in sent:
+                submission.item = None
+            backlog.out += len(sent)
+            self._out.update(sent)
+        if interrupt:
+            raise interrupt
+
+    def _submit(self, backlog: _Backlog, alike: list[_Submission]) -> None:
+        work = alike[0].work
+
+        def as_tasks_of(call: Call) -> list[_Submission]:
+            batch = _Batch(backlog, call, work.code, time.monotonic(), self._ended.put)
+            for index, submission in enumerate(alike, call.submitted):
+                submission.batch, submission.index = batch, index
+            return alike
+
         assert self._pool is not None
-        item, submission.item = submission.item, None
-        if not submission.future.set_running_or_notify_cancel():
-            _count_unsent(submission)
-            return
-        try:
-            task = self._pool._apply(submission.work, submission.request, item)
-        except BaseException as error:
-            _count_unsent(submission)
-            submission.future.set_exception(error)
-            if isinstance(error, KeyboardInterrupt):
-                raise
-            return
-        submission.task, submission.handed_over = task, time.monotonic()
-        backlog.out += 1
-        self._out.add(submission)
-        task._show_in(submission.bar)
-        task._when_ended(lambda: self._ended.put(submission))
+        self._pool._apply(work, backlog.request, [each.item for each in alike], as_tasks_of)
 
     def _drop_if_cancelled(self, future: concurrent.futures.Future[Any]) -> None:
         """`concurrent.futures.wait` sees a cancellation only once the executor has."""
@@ -243,20 +299,21 @@ class PoolExecutor(concurrent.futures.Executor):
         self._cancel_held()
         with self._lock:
             for submission in self._out:
-                assert submission.task is not None
-                submission.task._send_cancel()
+                task = f"{submission.batch.call.id}.{submission.index}"
+                submission.work.client.connection.send(Control(None, "cancel", task))
 
     def _run(self) -> None:
         while self._has_work():
-            ended = [self._ended.get()]
-            ended += [self._ended.get() for _ in range(self._ended.qsize())]
+            news = [self._ended.get()]
+            news += [self._ended.get() for _ in range(self._ended.qsize())]
+            ended = list(filter(None, news))
             with self._lock:
-                for submission in filter(None, ended):
-                    self._out.remove(submission)
-                    self._backlogs[submission.request].out -= 1
-                    self._pace.note_end(submission)
+                self._out.difference_update(ended)
+                for batch, tasks in Counter(map(attrgetter("batch"), ended)).items():
+                    batch.backlog.out -= tasks
+                    self._pace.note_ends(batch, tasks)
                 self._fill()  # First, as the futures' callbacks may take long.
-            for submission in filter(None, ended):
+            for submission in ended:
                 _settle(submission)
 
     def _has_work(self) -> bool:
@@ -277,15 +334,45 @@ def refuse_inside_task(work: Work, what: str) -> None:
         )
 
 
+def _run_here(
+    pool: Submitter,
+    work: Work,
+    request: Request,
+    item: Item,
+    future: concurrent.futures.Future[Any],
+) -> None:
+    """Under `debug`."""
+    try:
+        task = pool._start_task(work, request, item)
+    except Exception as error:
+        future.set_exception(error)
+    else:
+        task._run_if_debugging()
+        _set_outcome(future, task._result())
+
+
 def _settle(submission: _Submission) -> None:
-    assert submission.task is not None
-    # A callback that calls sys.exit must not end the thread that the other futures depend on.
-    with contextlib.suppress(BaseException):
-        outcome = submission.task._result()
-        if isinstance(outcome, FailedResult):
-            submission.future.set_exception(outcome.error)
-        else:
-            submission.future.set_result(outcome)
+    try:
+        outcome = submission.batch.call.results.unpack(submission.index, submission.result)
+        if isinstance(outcome, FailedResult) and submission.work.options.return_exceptions:
+            outcome = outcome.error
+        submission.result = b""
+        _set_outcome(submission.future, outcome)
+    except BaseException:
+        return  # A callback that calls sys.exit must not end the thread that others depend on.
+
+
+def _set_outcome(future: concurrent.futures.Future[Any], outcome: object) -> None:
+    if isinstance(outcome, FailedResult):
+        future.set_exception(outcome.error)
+    else:
+        future.set_result(outcome)
+
+
+def _fail(unsent: list[_Submission], error: BaseException) -> None:
+    for submission in unsent:
+        _count_unsent(submission)
+        submission.future.set_exception(error)
 
 
 def _count_unsent(submission: _Submission) -> None:
@@ -295,7 +382,7 @@ def _count_unsent(submission: _Submission) -> None:
 
 def _copy_unless_large(item: Item) -> Item:
     """Large arguments are left alone: a thousand copies of one array would not fit in memory."""
-    if {*map(type, item[0]), *map(type, item[1].values())} <= _IMMUTABLE:
+    if _IMMUTABLE.issuperset(map(type, (*item[0], *item[1].values()))):
         return item
     with contextlib.suppress(Exception):  # If it cannot be pickled, its future will say so.
         if getattr(pack(item), "size", 0) <= _LARGEST_COPY:

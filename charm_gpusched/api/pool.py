@@ -14,10 +14,12 @@ from .background import Background
 
 # Every runner imports this file too, and starts sooner without what it may not use.
 if TYPE_CHECKING or not script.in_task_process():
-    from . import debugging, mapping, notebook, sharing
+    from . import mapping, notebook, sharing
     from .applying import Applier
     from .executor import PoolExecutor
+    from .futures import TaskFuture
     from .iterator import ResultIterator
+    from .repeats import Repeats
 
 if TYPE_CHECKING:
     import concurrent.futures
@@ -27,8 +29,10 @@ if TYPE_CHECKING:
     from ..core.resources import Request
     from ..runner.execution import CallStyle
     from ..runner.serialize import Shared
+    from .applying import R, Recipients
+    from .call import Call
     from .client import Client
-    from .futures import Callback, Future, TaskFuture
+    from .futures import Callback, Future
     from .options import Keywords
     from .work import Work
 
@@ -48,6 +52,7 @@ class BasePool:
         self._client = client
         self._applier: Applier | None = None
         self._applying = threading.RLock()
+        self._repeats: Repeats | None = None
         self._callbacks = Background("gpusched-callbacks")
         self._executors: weakref.WeakSet[PoolExecutor] = weakref.WeakSet()
 
@@ -236,24 +241,27 @@ class BasePool:
         return "pool"
 
     def _work(self, fn: Any, style: CallStyle, options: Mapping[str, Any], **more: Any) -> Work:
-        client = self._client()
-        keywords = {**self._defaults_for(options), **options, **more}
-        return debugging.kind_of_work(client).of(client, fn, style, keywords)
+        client, keywords = self._client(), {**self._defaults, **options, **more}
+        if "initializer" in options and "initargs" not in options:
+            keywords.pop("initargs", None)  # Those are for the pool's own initializer.
+        self._repeats = self._repeats or Repeats()
+        return self._repeats.work(client, fn, style, keywords)
 
     def _start_task(self, work: Work, request: Request, item: object) -> TaskFuture[Any]:
-        future = self._apply(work, request, item)
+        def new_future(call: Call) -> list[TaskFuture[Any]]:
+            is_returned = work.options.return_exceptions
+            return [TaskFuture(work.client, call.results, call.submitted, is_returned)]
+
+        (future,) = self._apply(work, request, [item], new_future)
         future._show_in(notebook.bar_for(work, 1))
         return future
 
-    def _apply(self, work: Work, request: Request, item: object) -> TaskFuture[Any]:
+    def _apply(
+        self, work: Work, request: Request, items: list[Any], recipients: Recipients[R]
+    ) -> list[R]:
         with self._applying, work.client.connection.uninterrupted:
             self._applier = self._applier or Applier()
-            return self._applier.apply(work, request, item)
-
-    def _defaults_for(self, options: Mapping[str, Any]) -> dict[str, Any]:
-        """A call's own initializer does not get the arguments of the pool's."""
-        dropped = "initargs" if "initializer" in options else None
-        return {name: value for name, value in self._defaults.items() if name != dropped}
+            return self._applier.apply(work, request, items, recipients)
 
     def _running_client(self) -> Client | None:
         """None unless the pool is up. It neither starts the pool nor waits."""

@@ -1,9 +1,11 @@
 """A call's function and options, checked and packed before anything is sent."""
 
+import functools
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, fields
 from itertools import repeat
+from operator import attrgetter
 from typing import Any
 
 from ..core.errors import ConfigError, SerializationError, TaskTimeoutError
@@ -17,12 +19,15 @@ from ..store.checkpoint import Checkpoint
 from .carrying import Carried
 from .client import Client
 from .dependencies import dependencies_of
-from .options import Options, check_keywords, declaration, name_of, resolve
+from .options import Options, check_keywords, code_of, declaration, name_of, resolve
 
 _JOB_OPTIONS = [option.name for option in fields(JobOptions)]
+_NOT_SHARED = "resources", "label", "on_report", "initializer", "initargs"
+"""Each task has its own of the first three, and `setup_key` stands for the others."""
+_shared_options = attrgetter(*(f.name for f in fields(Options) if f.name not in _NOT_SHARED))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Work:
     client: Client
     function: Any
@@ -66,7 +71,7 @@ class Work:
         is_small = isinstance(self.packed, bytes) and not isinstance(self.packed_setup, Packed)
         return is_small and not self.carried.handles
 
-    @property
+    @functools.cached_property
     def may_share_job(self) -> bool:
         """Whether its tasks may join those of another partial or closure of the same code.
 
@@ -79,17 +84,37 @@ class Work:
             and not (options.checkpoint or options.ncores)
         )
 
+    @functools.cached_property
+    def code(self) -> object:
+        return code_of(self.function)
+
+    @functools.cached_property
+    def identity(self) -> tuple[object, str, str]:
+        """Equal for calls that differ only in what each task can have for itself."""
+        function = self.code if self.may_share_job else fingerprint(self.packed)
+        return function, self.setup_key, repr(_shared_options(self.options))
+
+    @functools.cached_property
+    def only_request(self) -> Request | None:
+        """That of every item, unless it depends on the item."""
+        if self.style == "pair" or callable(self.options.resources or declaration(self.function)):
+            return None
+        return self._checked_request(None)
+
     def request_for(self, item: Any) -> Request:
         """Raises where that can never be had."""
+        return self.only_request or self._checked_request(item)
+
+    def _checked_request(self, item: Any) -> Request:
         function, item = item if self.style == "pair" else (self.function, item)
         request = self.options.request_for(function, item)
         self.client.refuse_if_impossible(request)
         return request
 
     def with_requests(self, items: Iterable[Any]) -> Iterator[tuple[Any, Request]]:
-        if self.style == "pair" or callable(self.options.resources or declaration(self.function)):
-            return ((item, self.request_for(item)) for item in items)
-        return zip(items, repeat(self.request_for(None)))
+        if request := self.only_request:
+            return zip(items, repeat(request))
+        return ((item, self._checked_request(item)) for item in items)
 
     def open_checkpoint(self, occurrences: dict[bytes, int] | None) -> Checkpoint | None:
         options = self.options
