@@ -2,10 +2,12 @@
 
 import math
 
-from .tasks import Job
+from .tasks import Job, TaskQueue
 
 HORIZON = 0.04
 """Seconds of work that a runner holds: long against a round trip, too short for people to see."""
+GRAIN = 0.001
+"""Seconds of work that are not worth dividing, as each part costs a round trip."""
 MAX_DEPTH = 1000
 MAX_BYTES = 1 << 20
 
@@ -24,6 +26,14 @@ def depth(job: Job, task_size: int = 1) -> int:
         return 2 if spec.prefetch else 1
     by_time = math.ceil(HORIZON / max(job.task_seconds, 1e-9)) + 1
     return max(2, min(by_time, MAX_DEPTH, MAX_BYTES // max(task_size, 1), 4 * job.done))
+
+
+def fair_part(queue: TaskQueue) -> int:
+    """The most that one runner may take. Parts shrink, so that a job's runners end together."""
+    job, part = queue.job, -(-len(queue.tasks) // queue.runners)
+    if job.closed or job.task_seconds is None:
+        return part
+    return max(part, int(GRAIN / max(job.task_seconds, 1e-9)))
 
 
 def return_after(job: Job) -> float:

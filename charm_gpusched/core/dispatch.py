@@ -88,7 +88,7 @@ class Dispatcher:
             self._runners.recall(runner)  # The tasks have become slower since it got them.
         elif held <= low and left > 0 and (runner.may_prefetch or not held):
             if queue.startable and self._may_stay(runner, queue, now):
-                fair_part = -(-len(queue.tasks) // queue.runners)
+                fair_part = batching.fair_part(queue)
                 room = depth - held if runner.may_prefetch else 1
                 self._runners.feed(runner, min(room, left, fair_part, queue.startable), now)
             if 0 < len(runner.tasks) <= low and not queue.tasks and not job.closed:
