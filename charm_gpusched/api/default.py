@@ -46,10 +46,15 @@ def client() -> Client:
             "In a Charm4py program the pool works inside the main(args) that you give to "
             "charm.start. If this program does not call charm.start, make a Pool() of its own."
         )
+    latest = _plain_provider()()
+    return latest
+
+
+@functools.cache
+def _plain_provider() -> Callable[[], Client]:
     from ..plain.pool import default_client  # It is built on this folder.
 
-    latest = default_client()
-    return latest
+    return default_client
 
 
 def _debugging_client() -> Client | None:

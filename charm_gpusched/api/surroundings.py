@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..runner import environment, logs, script, switches
-from ..runner.snapshot import Surroundings
+from ..runner.snapshot import LoggerState, Surroundings
 from ..store.files import working_directory
+
+Variables = tuple[tuple[str, str | None], ...]
 
 
 class _AtStart(NamedTuple):
@@ -36,33 +38,61 @@ class SurroundingsReader:
     def __init__(self) -> None:
         """Call as the pool starts. A runner has the variables of then, or of a fresh login."""
         self._earlier = [_at_start.variables] if _at_start else [_inherited(), dict(os.environ)]
-        self._last: tuple[object, tuple[tuple[str, str | None], ...]] = None, ()
+        self._last: tuple[object, Surroundings] = None, Surroundings()
+        self._variables: tuple[object, Variables] = None, ()
 
     def read(self) -> Surroundings:
-        directory, start = working_directory(), _at_start
-        usual = switches.DEFAULTS | start.switches if start else switches.DEFAULTS
-        file = getattr(sys.modules["__main__"], "__file__", None)
-        return Surroundings(
-            None if start and directory == start.directory else directory,
-            None if start and sys.path == start.path else tuple(map(str, sys.path)),
-            None if start else tuple(sys.argv),
-            file if isinstance(file, str) and not start else "",
+        """Quick while nothing changes, as a loop may make a great many calls."""
+        state = (
+            working_directory(),
+            list(sys.path),
+            tuple(sys.argv),
+            getattr(sys.modules["__main__"], "__file__", None),
             self._changed_variables(),
-            tuple(item for item in switches.read().items() if item[1] != usual.get(item[0])),
+            switches.read(),
             logs.read_loggers(),
             logging.root.manager.disable,
         )
+        seen, surroundings = self._last
+        if state != seen:
+            self._last = state, (surroundings := _to_send(*state))
+        return surroundings
 
-    def _changed_variables(self) -> tuple[tuple[str, str | None], ...]:
+    def _changed_variables(self) -> Variables:
         # Going through os.environ decodes every variable, which would double the cost of a call.
         raw = getattr(os.environ, "_data", os.environ)
-        seen, changed = self._last
+        seen, changed = self._variables
         if raw != seen:
             seen, now = dict(raw), dict(os.environ)
             names = {name for then in self._earlier for name, _ in then.items() ^ now.items()}
             changed = tuple((n, now.get(n)) for n in sorted(names) if environment.may_travel(n))
-            self._last = seen, changed
+            self._variables = seen, changed
         return changed
+
+
+def _to_send(
+    directory: str,
+    path: list[str],
+    argv: tuple[str, ...],
+    file: object,
+    variables: Variables,
+    settings: dict[str, Any],
+    loggers: tuple[LoggerState, ...],
+    disabled_level: int,
+) -> Surroundings:
+    """Without what runners have anyway."""
+    start = _at_start
+    usual = switches.DEFAULTS | start.switches if start else switches.DEFAULTS
+    return Surroundings(
+        None if start and directory == start.directory else directory,
+        None if start and path == start.path else tuple(map(str, path)),
+        None if start else argv,
+        file if isinstance(file, str) and not start else "",
+        variables,
+        tuple(item for item in settings.items() if item[1] != usual.get(item[0])),
+        loggers,
+        disabled_level,
+    )
 
 
 def _inherited() -> dict[str, str]:

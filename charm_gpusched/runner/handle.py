@@ -34,6 +34,8 @@ LEAST_SETUP_TIME = 600.0
 _TIMEOUTS_TO_DIE = 5
 """In units of `host_timeout`. A process with hundreds of GiB can take minutes to go."""
 _LONGEST_PAUSE = 0.01
+_OVERHEAD = 1e-5
+"""Seconds that a runner spends on each task, beside running it."""
 _PARTIAL_LINE_DELAY = 0.2
 MESSAGE_WINDOW = 256 << 10
 """Bytes of log records after which a runner waits until the caller has dealt with them."""
@@ -280,7 +282,7 @@ class RunnerHandle:
         """Collect, then stop listening while the runner has plenty to do, to wake once for many."""
         self._collect()
         self._send_ready_steps()
-        pause = min(len(self._sent) * self._expected / 3, _LONGEST_PAUSE)
+        pause = min(len(self._sent) * (self._expected + _OVERHEAD) / 3, _LONGEST_PAUSE)
         if len(self._sent) > 1 and pause > 1e-4 and self._expected < HORIZON:
             self._process.listen(None)
             self._worker.loop.call_later(pause, self._listen_again)
