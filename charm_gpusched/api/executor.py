@@ -16,7 +16,7 @@ from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import groupby, islice, takewhile
-from operator import attrgetter, gt
+from operator import attrgetter
 from typing import Any, Protocol, TypeVar
 
 from ..core import values
@@ -41,8 +41,6 @@ _IMMUTABLE = frozenset({int, float, complex, bool, str, bytes, type(None)})
 _QUICK_SECONDS = 0.2
 _AHEAD_SECONDS = 0.05
 """Quick tasks are handed over this far ahead, so that the pool can batch them."""
-_PAUSES = [0.0001 * 2**step for step in range(8)]
-"""Seconds, 25 ms in all, for which quick tasks gather while a loop is submitting them."""
 
 
 class Submitter(Protocol):
@@ -307,7 +305,6 @@ class PoolExecutor(concurrent.futures.Executor):
     def _run(self) -> None:
         while self._has_work():
             news = [self._ended.get()]
-            self._let_gather()
             news += [self._ended.get() for _ in range(self._ended.qsize())]
             ended = list(filter(None, news))
             with self._lock:
@@ -318,19 +315,6 @@ class PoolExecutor(concurrent.futures.Executor):
                 self._fill()  # First, as the futures' callbacks may take long.
             for submission in ended:
                 _settle(submission)
-
-    def _let_gather(self) -> None:
-        """Batches of a few would cost more than the loop that submits them, and slow it down."""
-        for pause in _PAUSES:
-            with self._lock:
-                waiting = [backlog for backlog in self._backlogs.values() if backlog.held]
-                held = [len(backlog.held) for backlog in waiting]
-                quick = [self._pace.of(next(iter(b.held.values())).work.code) for b in waiting]
-            if not waiting or any(map(gt, held, quick)):
-                return
-            time.sleep(pause)
-            if [len(backlog.held) for backlog in waiting] == held:
-                return
 
     def _has_work(self) -> bool:
         with self._lock:
