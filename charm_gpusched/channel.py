@@ -6,6 +6,7 @@ import pickle
 import select
 import socket
 import struct
+import threading
 from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ from .runner.loop import Loop
 _HEADER = struct.Struct("<Q?")
 """The length of a pickled list of messages, and whether a file came with it."""
 _READ_BYTES = 1 << 18
+_NO_ROOM_FOR_FILE = int(socket.MSG_CTRUNC)
 
 
 class Keep(NamedTuple):
@@ -61,7 +63,7 @@ OpenFile = Callable[[], int]
 
 
 class Channel:
-    """`send` is safe from any thread. All else runs in the loop."""
+    """`send` and `send_now` are safe from any thread. All else runs in the loop."""
 
     def __init__(
         self,
@@ -79,7 +81,9 @@ class Channel:
         self._queued: deque[tuple[object, OpenFile | None]] = deque()
         self._unsent = memoryview(b"")
         self._unsent_file: list[int] = []
+        self._writing = threading.Lock()
         self._flush_is_due = False
+        self._buffer = memoryview(bytearray(_READ_BYTES))
         self._received = bytearray()
         self._received_files: deque[int | None] = deque()
         connected.setblocking(False)
@@ -95,13 +99,28 @@ class Channel:
             self._flush_is_due = True
             self._loop.call_soon(self._flush)
 
+    def send_now(self, message: object) -> None:
+        """Unless others are ahead of it, the calling thread writes it. Not for a finalizer."""
+        with self._writing:
+            if self.is_open and not self._queued and not self._unsent:
+                frame = _frame([message], has_file=False)
+                try:
+                    self._unsent = frame[self._socket.send(frame, socket.MSG_NOSIGNAL) :]
+                except OSError:  # The loop deals with that.
+                    self._unsent = frame
+                if self._unsent:
+                    self._loop.call_soon(self._flush)
+                return
+        self.send(message)
+
     def read_all(self) -> None:
         while self.is_open and self._read():
             pass
 
     def close(self) -> None:
         if self.is_open:
-            self.is_open = False
+            with self._writing:
+                self.is_open = False
             self._loop.unwatch(self._socket.fileno())
             self._socket.close()
             for file in (*self._unsent_file, *self._received_files):
@@ -118,8 +137,11 @@ class Channel:
         self._flush_is_due = False
         events = select.POLLIN
         try:
-            while self.is_open and (self._unsent or self._take_frame()):
-                self._write()
+            with self._writing:
+                while self.is_open and (self._unsent or self._queued):
+                    if not self._unsent:
+                        self._take_frame()
+                    self._write()
         except BlockingIOError:
             events |= select.POLLOUT
         except ConnectionError:
@@ -128,18 +150,16 @@ class Channel:
         if self.is_open:
             self._loop.watch(self._socket.fileno(), self._on_ready, events)
 
-    def _take_frame(self) -> bool:
+    def _take_frame(self) -> None:
         """All messages up to the next with a file, which goes last."""
         messages, file = [], None
         while self._queued and file is None:
             message, file = self._queued.popleft()
             messages.append(message)
-        if messages:
-            data = pickle.dumps(messages, 5)
+        if file:
             with contextlib.suppress(OSError):  # The other side then asks for the bytes instead.
-                self._unsent_file = [file()] if file else []
-            self._unsent = memoryview(_HEADER.pack(len(data), bool(self._unsent_file)) + data)
-        return bool(messages)
+                self._unsent_file = [file()]
+        self._unsent = _frame(messages, bool(self._unsent_file))
 
     def _write(self) -> None:
         files = [
@@ -152,21 +172,21 @@ class Channel:
 
     def _read(self) -> bool:
         try:
-            data, extras, flags, _ = self._socket.recvmsg(
-                _READ_BYTES, socket.CMSG_LEN(4), socket.MSG_CMSG_CLOEXEC
+            size, extras, flags, _ = self._socket.recvmsg_into(
+                [self._buffer], socket.CMSG_LEN(4), socket.MSG_CMSG_CLOEXEC
             )
         except BlockingIOError:
             return False
         except ConnectionError:
-            data = b""
-        if not data:
+            size = 0
+        if not size:
             self.close()
             return False
-        if flags & socket.MSG_CTRUNC:  # This process is out of descriptors.
+        if flags & _NO_ROOM_FOR_FILE:  # This process is out of descriptors.
             self._received_files.append(None)
-        else:
+        elif extras:
             self._received_files.extend(struct.unpack("i", extra[2])[0] for extra in extras)
-        self._received += data
+        self._received += self._buffer[:size]
         self._handle_whole_frames()
         return True
 
@@ -184,3 +204,8 @@ class Channel:
             for message in messages:
                 self._on_message(message, None)
             self._on_message(last, file)
+
+
+def _frame(messages: list[object], has_file: bool) -> memoryview:
+    data = pickle.dumps(messages, 5)
+    return memoryview(_HEADER.pack(len(data), has_file) + data)

@@ -43,6 +43,7 @@ def check_callbacks(callback: object, error_callback: object) -> None:
 def call_item(
     args: Iterable[Any], kwds: Mapping[str, Any] | None
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    if isinstance(args, str | bytes | Mapping) or not isinstance(args, Iterable):
+    is_usual = isinstance(args, tuple | list)  # Quicker to tell than the abstract classes.
+    if not is_usual and (isinstance(args, str | bytes | Mapping) or not isinstance(args, Iterable)):
         raise ConfigError("args must be a tuple. For one argument write args=(value,).")
     return tuple(args), dict(kwds or {})

@@ -53,7 +53,7 @@ class Runtime:
     def start(self) -> None:
         """From any thread."""
         if self._transport.datagrams:
-            self._loop.watch(self._transport.datagrams.fileno(), lambda: None)
+            self._loop.watch(self._transport.datagrams.fileno(), libcharm.drive_network)
         self._note_charm_timers()
         libcharm.call_on(libcharm.BEGIN_IDLE, guarded(self._on_begin_idle))
         libcharm.call_on(libcharm.STILL_IDLE, guarded(self._on_still_idle))
@@ -124,12 +124,17 @@ class Runtime:
                 self._for_main.popleft()()
 
     def _turn(self, sleep: float) -> None:
-        had_work = self._loop.run_soon_callbacks()
-        for data in self._transport.take_arrivals():
-            self._receive(data)
-            had_work = True
         # Work drives the network, which may have taken more off the socket that we sleep on.
-        self._loop.turn(0 if had_work else sleep)
+        self._loop.turn(0 if self._work() else sleep)
+        if self._work():
+            self._loop.run_soon_callbacks()  # Answers leave before Charm++ has its next round.
+
+    def _work(self) -> bool:
+        """Whether there was any."""
+        arrivals = self._transport.take_arrivals()
+        for data in arrivals:
+            self._receive(data)
+        return self._loop.run_soon_callbacks() or bool(arrivals)
 
     def _stand_by(self) -> None:
         try:

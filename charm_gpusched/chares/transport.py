@@ -11,7 +11,7 @@ import os
 import socket
 import struct
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 
 from ..core import charmrun_frames as frames
 from . import libcharm, node_table
@@ -90,14 +90,15 @@ class Transport:
         if self.charmrun:
             ctypes.PyDLL(None).send(self.charmrun.fileno(), data, len(data), socket.MSG_NOSIGNAL)
 
-    def take_arrivals(self) -> Iterator[bytes]:
-        for _ in range(len(self._arrived)):
+    def take_arrivals(self) -> list[bytes]:
+        taken = []
+        while self._arrived:
             message = self._arrived.popleft()
             start = message + len(self._data_header)
             (length,) = _LENGTH.unpack(ctypes.string_at(start, _LENGTH.size))
-            data = ctypes.string_at(start + _LENGTH.size, length)
+            taken.append(ctypes.string_at(start + _LENGTH.size, length))
             libcharm.free(message)
-            yield data
+        return taken
 
 
 def internet_sockets() -> set[int]:

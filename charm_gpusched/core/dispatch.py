@@ -67,7 +67,8 @@ class Dispatcher:
             self._reservation = None
         stuck: dict[TaskQueue, bool] = {}
         is_full_pass = now >= self._next_full_pass
-        while self._start_next(stuck, None if is_full_pass else LOOK_AHEAD, now):
+        most = None if is_full_pass else LOOK_AHEAD
+        while self._jobs.waiting and self._start_next(stuck, most, now):
             pass
         if is_full_pass and len(stuck) > LOOK_AHEAD:
             self._next_full_pass = now + len(stuck) / _FURTHER_JOBS_PER_SECOND

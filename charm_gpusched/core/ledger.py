@@ -203,6 +203,10 @@ class Ledger:
         self, account: HostAccount, bundle: Resources, hints: RetryHints, preferred: Sequence[str]
     ) -> list[CardAccount] | None:
         pin = None if bundle.device is None else str(bundle.device)
+        if pin is None and len(preferred) == 1 == bundle.cards:  # As for every warm runner.
+            card = self.cards[preferred[0]]
+            if card.device.host == account.host.name and self._takes(card, bundle, hints):
+                return [card]
         pinned = [c for c in account.cards if pin is None or names_device(pin, c.device)]
         if not bundle.cards:
             return [] if pin is None or pinned or names_host(pin, account.host.name) else None

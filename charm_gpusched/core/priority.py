@@ -26,6 +26,9 @@ class WaitingJobs:
             lines = self._levels[level]
             yield from map(lines.first, lines)
 
+    def __len__(self) -> int:
+        return len(self._places)
+
     def has_others_than(self, job: Job) -> bool:
         return len(self._places) > (job in self._places)
 

@@ -6,6 +6,7 @@ only, and only if it is Python's own.
 """
 
 import _signal  # type: ignore[import-not-found]  # `signal` adds microseconds to each call.
+import os
 import threading
 import time
 
@@ -18,16 +19,18 @@ class _Deferred:
         self._has_replaced: list[bool] = []
         """For each block that the main thread is in."""
         self._interrupted_at: float | None = None
+        self._main = threading.main_thread().ident
+        os.register_at_fork(after_in_child=lambda: setattr(self, "_main", threading.get_ident()))
 
     def __enter__(self) -> None:
-        if threading.get_ident() == threading.main_thread().ident:
+        if threading.get_ident() == self._main:
             is_pythons = _signal.getsignal(_signal.SIGINT) is _signal.default_int_handler
             if is_pythons:
                 _signal.signal(_signal.SIGINT, self._note)
             self._has_replaced.append(is_pythons)
 
     def __exit__(self, *_: object) -> None:
-        if threading.get_ident() == threading.main_thread().ident and self._has_replaced.pop():
+        if threading.get_ident() == self._main and self._has_replaced.pop():
             try:
                 _signal.signal(_signal.SIGINT, _signal.default_int_handler)
             finally:

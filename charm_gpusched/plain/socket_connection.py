@@ -45,7 +45,7 @@ class SocketConnection(Connection):
         self._files: set[int] = set()
         self._fetching: defaultdict[BlobId, list[OnFetched]] = defaultdict(list)
         self._context = contextvars.copy_context()
-        self._was_closed = self._has_ended = False
+        self._is_busy = self._was_closed = self._has_ended = False
         try:
             self._job = LaunchedJob(
                 self._loop, request, self._on_connected, self._show_notice, self._on_ended
@@ -56,11 +56,17 @@ class SocketConnection(Connection):
         threading.Thread(target=self._run, name="gpusched-connection", daemon=True).start()
 
     def send(self, message: object) -> None:
-        if isinstance(message, Submitted) and threading.current_thread() is threading.main_thread():
+        is_call = isinstance(message, Submitted)
+        if is_call and threading.current_thread() is threading.main_thread():
             self._context = contextvars.copy_context()
         if self._channel and not self._has_ended:
             with self.uninterrupted:
-                self._channel.send(message)
+                # With work out, messages gather while the connection's thread wakes up.
+                is_urgent = is_call and not self._is_busy
+                (self._channel.send_now if is_urgent else self._channel.send)(message)
+
+    def note_busy(self, is_busy: bool) -> None:
+        self._is_busy = is_busy
 
     def keep(self, parts: Sequence[Buffer]) -> Blob:
         blob = Blob(BlobId(0, next(self._serial)), sum(map(len, parts)), self._host or "")
