@@ -41,7 +41,7 @@ class Applier:
     def apply(
         self, work: Work, request: Request, items: list[Any], recipients: Recipients[R]
     ) -> list[R]:
-        """If it raises, the items before the one at fault have been submitted."""
+        """It empties `items`. After an exception, the one at fault and all after it are left."""
         nesting, asks = work.client.connection.nesting(), work.options.on_report is not None
         key = work.identity, nesting, work.carried.snapshot, asks
         job = self._jobs.pop(key, None)
@@ -91,8 +91,9 @@ class _OpenJob:
                 call.submit(source, end - call.submitted, lazily=False, function=function)
         except BaseException:
             with self._lock:
-                self._take_unsubmitted()
+                del items[: len(items) - len(self._take_unsubmitted())]
             raise
+        items.clear()
 
     def on_results(
         self, indices: Sequence[int], results: Sequence[Arrived], place: Place | None

@@ -12,16 +12,13 @@ import copy
 import queue
 import threading
 import time
-from collections import Counter, OrderedDict, deque
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
-from itertools import groupby, islice, takewhile
 from operator import attrgetter
 from typing import Any, Protocol, TypeVar
 
 from ..core import values
 from ..core.errors import ConfigError, SerializationError
-from ..core.messages import Control
 from ..core.resources import Request
 from ..runner.serialize import pack
 from . import debugging, notebook
@@ -30,17 +27,14 @@ from .call import Call
 from .capacity import tasks_at_once
 from .futures import TaskFuture
 from .options import check_keywords
-from .results import Arrived, FailedResult
+from .submissions import Backlog, Batch, Item, Pace, Submission, set_outcome
 from .work import Work
 
 T = TypeVar("T")
-Item = tuple[tuple[Any, ...], dict[str, Any]]
 
 _LARGEST_COPY = 1 << 20
 _IMMUTABLE = frozenset({int, float, complex, bool, str, bytes, type(None)})
-_QUICK_SECONDS = 0.2
-_AHEAD_SECONDS = 0.05
-"""Quick tasks are handed over this far ahead, so that the pool can batch them."""
+_MOST_AT_ONCE = 1000
 
 
 class Submitter(Protocol):
@@ -55,72 +49,6 @@ class Submitter(Protocol):
     ) -> list[R]: ...
 
 
-@dataclass(eq=False, slots=True)
-class _Submission:
-    future: concurrent.futures.Future[Any]
-    work: Work
-    item: Item | None
-    bar: notebook.Bar | None
-    batch: _Batch = field(init=False)
-    index: int = -1
-    """In its batch's call, once it has been handed over."""
-    result: Arrived = b""
-
-    def was_sent(self) -> bool:
-        return self.index >= 0 and self.index < self.batch.call.submitted
-
-    def _settle(self, result: Arrived, _: object) -> None:
-        self.result = result
-        if self.bar:
-            self.bar.count([result])
-            self.bar.end_call()
-        self.batch.on_ended(self)
-
-
-@dataclass(eq=False)
-class _Backlog:
-    """The submissions with one request. Each request has its own, so none waits for another."""
-
-    request: Request
-    tasks_at_once: int
-    held: OrderedDict[concurrent.futures.Future[Any], _Submission] = field(
-        default_factory=OrderedDict
-    )
-    out: int = 0
-
-
-@dataclass(eq=False)
-class _Batch:
-    """What the submissions that were handed over together have in common."""
-
-    backlog: _Backlog
-    call: Call
-    code: object
-    handed_over: float
-    on_ended: Callable[[_Submission], None]
-
-
-class _Pace:
-    """How many quick tasks of each function have just ended."""
-
-    def __init__(self) -> None:
-        self._ends: deque[tuple[float, object, int]] = deque()
-        self._counts: Counter[object] = Counter()
-
-    def note_ends(self, batch: _Batch, tasks: int) -> None:
-        now = time.monotonic()
-        if now - batch.handed_over < _QUICK_SECONDS:
-            self._ends.append((now, batch.code, tasks))
-            self._counts[batch.code] += tasks
-
-    def of(self, code: object) -> int:
-        since = time.monotonic() - _AHEAD_SECONDS
-        while self._ends and self._ends[0][0] < since:
-            _, earlier, tasks = self._ends.popleft()
-            self._counts[earlier] -= tasks
-        return self._counts[code]
-
-
 class PoolExecutor(concurrent.futures.Executor):
     """Its thread lives while it has work. That is no daemon, so the program waits for it."""
 
@@ -132,11 +60,11 @@ class PoolExecutor(concurrent.futures.Executor):
         self._most_out = values.optional(values.positive_count)(max_workers, "max_workers")
         self._options = options
         self._lock = threading.RLock()
-        self._backlogs: dict[Request, _Backlog] = {}
-        self._out: set[_Submission] = set()
-        self._ended: queue.SimpleQueue[_Submission | None] = queue.SimpleQueue()
+        self._backlogs: dict[Request, Backlog] = {}
+        self._out: set[Submission] = set()
+        self._ended: queue.SimpleQueue[Submission | None] = queue.SimpleQueue()
         """None only wakes the thread."""
-        self._pace = _Pace()
+        self._pace = Pace()
         self._thread: threading.Thread | None = None
         self._is_shut_down = False
 
@@ -154,13 +82,13 @@ class PoolExecutor(concurrent.futures.Executor):
         if debugging.is_on(work.client):
             _run_here(self._open_pool(), work, request, item, future)
             return future
-        submission = _Submission(future, work, item, notebook.bar_for(work, 1))
-        future.add_done_callback(self._drop_if_cancelled)
+        submission = Submission(future, work, item, notebook.bar_for(work, 1))
         with self._lock:
             self._open_pool()
             backlog = self._backlogs.get(request) or self._new_backlog(work, request)
             if backlog.held or self._room(backlog, ahead=0) <= 0:
                 submission.item = _copy_unless_large(item)
+                future.add_done_callback(self._drop_if_cancelled)
                 backlog.held[future] = submission  # One step, so Ctrl-C may come at any time.
             else:
                 self._start(backlog, submission)
@@ -210,17 +138,17 @@ class PoolExecutor(concurrent.futures.Executor):
             raise RuntimeError("cannot schedule new futures after shutdown")
         return pool
 
-    def _new_backlog(self, work: Work, request: Request) -> _Backlog:
-        backlog = _Backlog(request, tasks_at_once(work.client.welcome.cluster, request))
+    def _new_backlog(self, work: Work, request: Request) -> Backlog:
+        backlog = Backlog(request, tasks_at_once(work.client.welcome.cluster, request))
         self._backlogs[request] = backlog
         return backlog
 
-    def _room(self, backlog: _Backlog, ahead: int) -> int:
+    def _room(self, backlog: Backlog, ahead: int) -> int:
         """With one task to spare, a worker need not wait for the caller."""
         room = backlog.tasks_at_once + 1 + ahead - backlog.out
         return min(room, self._most_out - len(self._out)) if self._most_out else room
 
-    def _start(self, backlog: _Backlog, submission: _Submission) -> None:
+    def _start(self, backlog: Backlog, submission: Submission) -> None:
         with submission.work.client.connection.uninterrupted:
             try:
                 self._hand_over(backlog, [submission])
@@ -232,52 +160,44 @@ class PoolExecutor(concurrent.futures.Executor):
 
     def _fill(self) -> None:
         for backlog in list(self._backlogs.values()):
-            while alike := self._next_that_fit(backlog):
-                for submission in alike:
-                    del backlog.held[submission.future]
-                self._hand_over(backlog, alike)
+            while backlog.held and (room := self._room(backlog, self._pace.ahead(backlog))) > 0:
+                self._hand_over(backlog, backlog.take_alike(min(room, _MOST_AT_ONCE)))
 
-    def _next_that_fit(self, backlog: _Backlog) -> list[_Submission]:
-        for work, alike in groupby(backlog.held.values(), attrgetter("work")):
-            return list(islice(alike, max(0, self._room(backlog, self._pace.of(work.code)))))
-        return []
-
-    def _hand_over(self, backlog: _Backlog, alike: list[_Submission]) -> None:
-        """They have the same `Work`."""
-        unsent = []
-        for submission in alike:
-            if submission.future.set_running_or_notify_cancel():
-                unsent.append(submission)
-            else:
-                _count_unsent(submission)
-        interrupt = None
+    def _hand_over(self, backlog: Backlog, alike: list[Submission]) -> None:
+        """One that cannot be submitted fails alone."""
+        unsent = [submission for submission in alike if submission.begin()]
         while unsent:
             try:
-                self._submit(backlog, unsent)
-                sent, unsent = unsent, []
+                self._apply(backlog, unsent)
+            except KeyboardInterrupt as error:
+                for submission in unsent:
+                    submission.fail(error)
+                raise
             except BaseException as error:
-                sent = list(takewhile(_Submission.was_sent, unsent))
-                _fail(unsent[len(sent) : len(sent) + 1], error)
-                unsent = unsent[len(sent) + 1 :]
-                interrupt = error if isinstance(error, KeyboardInterrupt) else interrupt
+                if not unsent:
+                    raise
+                unsent.pop(0).fail(error)
+
+    def _apply(self, backlog: Backlog, unsent: list[Submission]) -> None:
+        """It takes those that are sent out of the list."""
+        work, items = unsent[0].work, [submission.item for submission in unsent]
+
+        def as_tasks_of(call: Call) -> list[Submission]:
+            batch = Batch(backlog, call, work.code, time.monotonic(), self._ended.put)
+            for index, submission in enumerate(unsent, call.submitted):
+                submission.batch, submission.index = batch, index
+            return unsent
+
+        assert self._pool is not None
+        try:
+            self._pool._apply(work, backlog.request, items, as_tasks_of)
+        finally:
+            sent = unsent[: len(unsent) - len(items)]
+            del unsent[: len(sent)]
             for submission in sent:
                 submission.item = None
             backlog.out += len(sent)
             self._out.update(sent)
-        if interrupt:
-            raise interrupt
-
-    def _submit(self, backlog: _Backlog, alike: list[_Submission]) -> None:
-        work = alike[0].work
-
-        def as_tasks_of(call: Call) -> list[_Submission]:
-            batch = _Batch(backlog, call, work.code, time.monotonic(), self._ended.put)
-            for index, submission in enumerate(alike, call.submitted):
-                submission.batch, submission.index = batch, index
-            return alike
-
-        assert self._pool is not None
-        self._pool._apply(work, backlog.request, [each.item for each in alike], as_tasks_of)
 
     def _drop_if_cancelled(self, future: concurrent.futures.Future[Any]) -> None:
         """`concurrent.futures.wait` sees a cancellation only once the executor has."""
@@ -285,8 +205,7 @@ class PoolExecutor(concurrent.futures.Executor):
             with self._lock:
                 for backlog in self._backlogs.values():
                     if submission := backlog.held.pop(future, None):
-                        future.set_running_or_notify_cancel()
-                        _count_unsent(submission)
+                        submission.begin()
             self._ended.put(None)
 
     def _cancel_held(self) -> None:
@@ -299,8 +218,7 @@ class PoolExecutor(concurrent.futures.Executor):
         self._cancel_held()
         with self._lock:
             for submission in self._out:
-                task = f"{submission.batch.call.id}.{submission.index}"
-                submission.work.client.connection.send(Control(None, "cancel", task))
+                submission.cancel_task()
 
     def _run(self) -> None:
         while self._has_work():
@@ -314,7 +232,7 @@ class PoolExecutor(concurrent.futures.Executor):
                     self._pace.note_ends(batch, tasks)
                 self._fill()  # First, as the futures' callbacks may take long.
             for submission in ended:
-                _settle(submission)
+                submission.finish()
 
     def _has_work(self) -> bool:
         with self._lock:
@@ -348,36 +266,7 @@ def _run_here(
         future.set_exception(error)
     else:
         task._run_if_debugging()
-        _set_outcome(future, task._result())
-
-
-def _settle(submission: _Submission) -> None:
-    try:
-        outcome = submission.batch.call.results.unpack(submission.index, submission.result)
-        if isinstance(outcome, FailedResult) and submission.work.options.return_exceptions:
-            outcome = outcome.error
-        submission.result = b""
-        _set_outcome(submission.future, outcome)
-    except BaseException:
-        return  # A callback that calls sys.exit must not end the thread that others depend on.
-
-
-def _set_outcome(future: concurrent.futures.Future[Any], outcome: object) -> None:
-    if isinstance(outcome, FailedResult):
-        future.set_exception(outcome.error)
-    else:
-        future.set_result(outcome)
-
-
-def _fail(unsent: list[_Submission], error: BaseException) -> None:
-    for submission in unsent:
-        _count_unsent(submission)
-        submission.future.set_exception(error)
-
-
-def _count_unsent(submission: _Submission) -> None:
-    if submission.bar:
-        submission.bar.end_call(1)
+        set_outcome(future, task._result())
 
 
 def _copy_unless_large(item: Item) -> Item:

@@ -93,12 +93,13 @@ class IdentityCheck:
         self._attribute(function, "__code__")
         held = [self._attribute(function, name) for name in _OF_A_FUNCTION]
         held += [self._attribute(cell, "cell_contents") for cell in function.__closure__ or ()]
-        self._entry(getattr(self._entry(sys.modules, function.__module__), "__dict__", {}), path)
+        home = getattr(self._entry(sys.modules, function.__module__), "__dict__", {})
+        self._entry(home, path)
         if origins.is_users(namespace):
             self._note_origin(namespace)
             held += [self._entry(namespace, name) for name in names.globals]
             held += [self._entry(sys.modules, name) for name in references.imports_of(function)]
-        elif not reducers.has_own_name(function):
+        elif home is not namespace or not reducers.has_own_name(function):
             raise NotCheckableError  # It travels with copies of its library's globals.
         self._add(held, names.words)
 

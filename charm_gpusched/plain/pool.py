@@ -75,7 +75,8 @@ class Pool(BasePool):
     def close(self) -> None:
         """Take no more calls, and end the workers once those that were made are over."""
         client = self._client()
-        self._empty_executors()
+        with client.connection.uninterrupted:
+            self._empty_executors()
         with self._applying, client.connection.uninterrupted:
             self._is_closed = True
             self._finalizer.detach()

@@ -9,6 +9,7 @@ import pytest
 
 from charm_gpusched import ConfigError, Resources, SerializationError, UnschedulableError, requires
 from charm_gpusched.api.pool import BasePool
+from charm_gpusched.core.messages import Submitted
 from support.conditions import wait_until
 
 
@@ -124,3 +125,37 @@ def test_it_keeps_its_pool_exactly_as_long_as_it_needs_it(pool, release):
     release()
     executor.shutdown()
     assert futures[9].result(0) == 9 and reference() is None
+
+
+def test_held_tasks_go_together_and_one_that_cannot_fails_alone(pool, connection, release):
+    def refuse(parts):
+        raise OSError("no room")
+
+    connection.keep = refuse
+    executor = pool.executor()
+    items = [bytes(100_000 if number in (5, 9) else number) for number in range(10)]
+    futures = [executor.submit(len, item) for item in items]
+    assert futures[4].cancel()
+    pool._empty_executors()
+    release()
+    executor.shutdown()
+    assert [str(futures[number].exception(0)) for number in (5, 9)] == ["no room"] * 2
+    assert [futures[number].result(0) for number in (3, 6, 7, 8)] == [3, 6, 7, 8]
+    sent = [message.indices for message in connection.sent if isinstance(message, Submitted)]
+    assert list(map(len, sent)) == [1, 1, 1, 1, 3]
+
+
+def test_many_threads_submit_at_once(pool):
+    def submit_all(function):
+        futures = [executor.submit(function, -number) for number in range(200)]
+        return [future.result() for future in futures]
+
+    functions = [abs, abs, str, float]
+    with pool.executor() as executor, cf.ThreadPoolExecutor(4) as threads:
+        results = list(threads.map(submit_all, functions))
+    assert results == [[function(-number) for number in range(200)] for function in functions]
+
+
+def test_exceptions_are_results_under_return_exceptions(pool):
+    with pool.executor(return_exceptions=True) as executor:
+        assert isinstance(executor.submit(divmod, 1, 0).result(), ZeroDivisionError)
