@@ -112,6 +112,31 @@ def check_a_global_that_the_caller_assigns():
     assert pool.map(scale, [1, 2]) == [1, 2]
 
 
+def check_a_call_that_is_repeated_sees_each_change():
+    def read():
+        return SCALE, CONFIG["rate"], own_module.RATE, os.environ.get("ROUND"), offset
+
+    global SCALE
+    futures, expected, offset = [], [], 0
+    with pool.executor() as executor:
+        for step in range(30):
+            if step == 5:
+                SCALE = 2
+            elif step == 10:
+                CONFIG["rate"] = 7
+            elif step == 15:
+                own_module.RATE = 2
+            elif step == 20:
+                os.environ["ROUND"] = "late"
+            elif step == 25:
+                offset = 1
+            futures.append(executor.submit(read))
+            expected.append(read())
+    assert [future.result() for future in futures] == expected
+    SCALE = CONFIG["rate"] = own_module.RATE = 1
+    del os.environ["ROUND"]
+
+
 def check_changes_in_place_in_a_class_and_in_a_module():
     def read(_):
         return CONFIG["rate"], Settings.rate, own_module.RATE, own_module.rate()

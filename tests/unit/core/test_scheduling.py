@@ -53,6 +53,17 @@ def test_two_jobs_take_turns_on_one_gpu():
     assert [start[0] for start in sim.starts] == [1, 2] * 4
 
 
+@pytest.mark.parametrize(("seconds", "parts"), [(1e-6, [1, 19]), (1e-3, [6, 10])])
+def test_an_open_job_does_not_divide_what_takes_less_than_a_round_trip(seconds, parts):
+    sim = Simulation({"a": 2})
+    job = sim.open()
+    sim.add(job, 40)
+    sim.run(seconds=seconds)
+    sim.add(job, 20)
+    sim.settle()
+    assert sorted(len(process.tasks) for process in sim.processes.values()) == parts
+
+
 def test_ncores_caps_the_tasks_that_run():
     sim = Simulation({"a": 4})
     sim.submit(9, ncores=2)
