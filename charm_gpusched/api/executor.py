@@ -12,9 +12,9 @@ import copy
 import queue
 import threading
 import time
-from collections import Counter, OrderedDict, deque
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any, Protocol, TypeVar
 
 from ..core import values
@@ -22,20 +22,19 @@ from ..core.errors import ConfigError, SerializationError
 from ..core.resources import Request
 from ..runner.serialize import pack
 from . import debugging, notebook
+from .applying import R, Recipients
+from .call import Call
 from .capacity import tasks_at_once
 from .futures import TaskFuture
-from .options import check_keywords, code_of
-from .results import FailedResult
+from .options import check_keywords
+from .submissions import Backlog, Batch, Item, Pace, Submission, set_outcome
 from .work import Work
 
 T = TypeVar("T")
-Item = tuple[tuple[Any, ...], dict[str, Any]]
 
 _LARGEST_COPY = 1 << 20
 _IMMUTABLE = frozenset({int, float, complex, bool, str, bytes, type(None)})
-_QUICK_SECONDS = 0.2
-_AHEAD_SECONDS = 0.05
-"""Quick tasks are handed over this far ahead, so that the pool can batch them."""
+_MOST_AT_ONCE = 1000
 
 
 class Submitter(Protocol):
@@ -43,50 +42,11 @@ class Submitter(Protocol):
 
     def _work(self, fn: Any, style: Any, options: Mapping[str, Any]) -> Work: ...
 
-    def _apply(self, work: Work, request: Request, item: object) -> TaskFuture[Any]: ...
+    def _start_task(self, work: Work, request: Request, item: object) -> TaskFuture[Any]: ...
 
-
-@dataclass(eq=False, slots=True)
-class _Submission:
-    future: concurrent.futures.Future[Any]
-    work: Work
-    request: Request
-    item: Item | None
-    code: object
-    bar: notebook.Bar | None
-    task: TaskFuture[Any] | None = None
-    handed_over: float = 0
-
-
-@dataclass
-class _Backlog:
-    """The submissions with one request. Each request has its own, so none waits for another."""
-
-    tasks_at_once: int
-    held: OrderedDict[concurrent.futures.Future[Any], _Submission] = field(
-        default_factory=OrderedDict
-    )
-    out: int = 0
-
-
-class _Pace:
-    """How many quick tasks of each function have just ended."""
-
-    def __init__(self) -> None:
-        self._ends: deque[tuple[float, object]] = deque()
-        self._counts: Counter[object] = Counter()
-
-    def note_end(self, submission: _Submission) -> None:
-        now = time.monotonic()
-        if now - submission.handed_over < _QUICK_SECONDS:
-            self._ends.append((now, submission.code))
-            self._counts[submission.code] += 1
-
-    def of(self, code: object) -> int:
-        since = time.monotonic() - _AHEAD_SECONDS
-        while self._ends and self._ends[0][0] < since:
-            self._counts[self._ends.popleft()[1]] -= 1
-        return self._counts[code]
+    def _apply(
+        self, work: Work, request: Request, items: list[Any], recipients: Recipients[R]
+    ) -> list[R]: ...
 
 
 class PoolExecutor(concurrent.futures.Executor):
@@ -100,11 +60,11 @@ class PoolExecutor(concurrent.futures.Executor):
         self._most_out = values.optional(values.positive_count)(max_workers, "max_workers")
         self._options = options
         self._lock = threading.RLock()
-        self._backlogs: dict[Request, _Backlog] = {}
-        self._out: set[_Submission] = set()
-        self._ended: queue.SimpleQueue[_Submission | None] = queue.SimpleQueue()
+        self._backlogs: dict[Request, Backlog] = {}
+        self._out: set[Submission] = set()
+        self._ended: queue.SimpleQueue[Submission | None] = queue.SimpleQueue()
         """None only wakes the thread."""
-        self._pace = _Pace()
+        self._pace = Pace()
         self._thread: threading.Thread | None = None
         self._is_shut_down = False
 
@@ -118,20 +78,20 @@ class PoolExecutor(concurrent.futures.Executor):
             future.set_exception(error)
             return future
         refuse_inside_task(work, "An executor")
-        request = work.request_for(args)
-        bar = notebook.bar_for(work, 1)
-        submission = _Submission(future, work, request, (args, kwargs), code_of(fn), bar)
-        with self._lock, work.client.connection.uninterrupted:
+        request, item = work.request_for(args), (args, kwargs)
+        if debugging.is_on(work.client):
+            _run_here(self._open_pool(), work, request, item, future)
+            return future
+        submission = Submission(future, work, item, notebook.bar_for(work, 1))
+        with self._lock:
             self._open_pool()
-            try:
-                self._take(submission)
-            finally:
-                if self._thread is None:
-                    name = "gpusched-executor"
-                    self._thread = threading.Thread(target=self._run, name=name, daemon=False)
-                    self._thread.start()
-        if submission.task:
-            submission.task._run_if_debugging()
+            backlog = self._backlogs.get(request) or self._new_backlog(work, request)
+            if backlog.held or self._room(backlog, ahead=0) <= 0:
+                submission.item = _copy_unless_large(item)
+                future.add_done_callback(self._drop_if_cancelled)
+                backlog.held[future] = submission  # One step, so Ctrl-C may come at any time.
+            else:
+                self._start(backlog, submission)
         return future
 
     def map(
@@ -178,50 +138,66 @@ class PoolExecutor(concurrent.futures.Executor):
             raise RuntimeError("cannot schedule new futures after shutdown")
         return pool
 
-    def _take(self, submission: _Submission) -> None:
-        request, client = submission.request, submission.work.client
-        if (backlog := self._backlogs.get(request)) is None:
-            backlog = _Backlog(tasks_at_once(client.welcome.cluster, request))
-            self._backlogs[request] = backlog
-        has_room = not backlog.held and self._has_room(backlog, submission)
-        if has_room or debugging.is_on(client):
-            self._hand_over(backlog, submission)
-        else:
-            submission.item = submission.item and _copy_unless_large(submission.item)
-            backlog.held[submission.future] = submission
-            submission.future.add_done_callback(self._drop_if_cancelled)
+    def _new_backlog(self, work: Work, request: Request) -> Backlog:
+        backlog = Backlog(request, tasks_at_once(work.client.welcome.cluster, request))
+        self._backlogs[request] = backlog
+        return backlog
 
-    def _has_room(self, backlog: _Backlog, submission: _Submission) -> bool:
+    def _room(self, backlog: Backlog, ahead: int) -> int:
         """With one task to spare, a worker need not wait for the caller."""
-        if self._most_out and len(self._out) >= self._most_out:
-            return False
-        return backlog.out <= backlog.tasks_at_once + self._pace.of(submission.code)
+        room = backlog.tasks_at_once + 1 + ahead - backlog.out
+        return min(room, self._most_out - len(self._out)) if self._most_out else room
+
+    def _start(self, backlog: Backlog, submission: Submission) -> None:
+        with submission.work.client.connection.uninterrupted:
+            try:
+                self._hand_over(backlog, [submission])
+            finally:
+                if self._thread is None:
+                    name = "gpusched-executor"
+                    self._thread = threading.Thread(target=self._run, name=name, daemon=False)
+                    self._thread.start()
 
     def _fill(self) -> None:
         for backlog in list(self._backlogs.values()):
-            held = backlog.held
-            while held and self._has_room(backlog, next(iter(held.values()))):
-                self._hand_over(backlog, held.popitem(last=False)[1])
+            while backlog.held and (room := self._room(backlog, self._pace.ahead(backlog))) > 0:
+                self._hand_over(backlog, backlog.take_alike(min(room, _MOST_AT_ONCE)))
 
-    def _hand_over(self, backlog: _Backlog, submission: _Submission) -> None:
-        assert self._pool is not None
-        item, submission.item = submission.item, None
-        if not submission.future.set_running_or_notify_cancel():
-            _count_unsent(submission)
-            return
-        try:
-            task = self._pool._apply(submission.work, submission.request, item)
-        except BaseException as error:
-            _count_unsent(submission)
-            submission.future.set_exception(error)
-            if isinstance(error, KeyboardInterrupt):
+    def _hand_over(self, backlog: Backlog, alike: list[Submission]) -> None:
+        """One that cannot be submitted fails alone."""
+        unsent = [submission for submission in alike if submission.begin()]
+        while unsent:
+            try:
+                self._apply(backlog, unsent)
+            except KeyboardInterrupt as error:
+                for submission in unsent:
+                    submission.fail(error)
                 raise
-            return
-        submission.task, submission.handed_over = task, time.monotonic()
-        backlog.out += 1
-        self._out.add(submission)
-        task._show_in(submission.bar)
-        task._when_ended(lambda: self._ended.put(submission))
+            except BaseException as error:
+                if not unsent:
+                    raise
+                unsent.pop(0).fail(error)
+
+    def _apply(self, backlog: Backlog, unsent: list[Submission]) -> None:
+        """It takes those that are sent out of the list."""
+        work, items = unsent[0].work, [submission.item for submission in unsent]
+
+        def as_tasks_of(call: Call) -> list[Submission]:
+            batch = Batch(backlog, call, work.code, time.monotonic(), self._ended.put)
+            for index, submission in enumerate(unsent, call.submitted):
+                submission.batch, submission.index = batch, index
+            return unsent
+
+        assert self._pool is not None
+        try:
+            self._pool._apply(work, backlog.request, items, as_tasks_of)
+        finally:
+            sent = unsent[: len(unsent) - len(items)]
+            del unsent[: len(sent)]
+            for submission in sent:
+                submission.item = None
+            backlog.out += len(sent)
+            self._out.update(sent)
 
     def _drop_if_cancelled(self, future: concurrent.futures.Future[Any]) -> None:
         """`concurrent.futures.wait` sees a cancellation only once the executor has."""
@@ -229,8 +205,7 @@ class PoolExecutor(concurrent.futures.Executor):
             with self._lock:
                 for backlog in self._backlogs.values():
                     if submission := backlog.held.pop(future, None):
-                        future.set_running_or_notify_cancel()
-                        _count_unsent(submission)
+                        submission.begin()
             self._ended.put(None)
 
     def _cancel_held(self) -> None:
@@ -243,21 +218,21 @@ class PoolExecutor(concurrent.futures.Executor):
         self._cancel_held()
         with self._lock:
             for submission in self._out:
-                assert submission.task is not None
-                submission.task._send_cancel()
+                submission.cancel_task()
 
     def _run(self) -> None:
         while self._has_work():
-            ended = [self._ended.get()]
-            ended += [self._ended.get() for _ in range(self._ended.qsize())]
+            news = [self._ended.get()]
+            news += [self._ended.get() for _ in range(self._ended.qsize())]
+            ended = list(filter(None, news))
             with self._lock:
-                for submission in filter(None, ended):
-                    self._out.remove(submission)
-                    self._backlogs[submission.request].out -= 1
-                    self._pace.note_end(submission)
+                self._out.difference_update(ended)
+                for batch, tasks in Counter(map(attrgetter("batch"), ended)).items():
+                    batch.backlog.out -= tasks
+                    self._pace.note_ends(batch, tasks)
                 self._fill()  # First, as the futures' callbacks may take long.
-            for submission in filter(None, ended):
-                _settle(submission)
+            for submission in ended:
+                submission.finish()
 
     def _has_work(self) -> bool:
         with self._lock:
@@ -277,25 +252,26 @@ def refuse_inside_task(work: Work, what: str) -> None:
         )
 
 
-def _settle(submission: _Submission) -> None:
-    assert submission.task is not None
-    # A callback that calls sys.exit must not end the thread that the other futures depend on.
-    with contextlib.suppress(BaseException):
-        outcome = submission.task._result()
-        if isinstance(outcome, FailedResult):
-            submission.future.set_exception(outcome.error)
-        else:
-            submission.future.set_result(outcome)
-
-
-def _count_unsent(submission: _Submission) -> None:
-    if submission.bar:
-        submission.bar.end_call(1)
+def _run_here(
+    pool: Submitter,
+    work: Work,
+    request: Request,
+    item: Item,
+    future: concurrent.futures.Future[Any],
+) -> None:
+    """Under `debug`."""
+    try:
+        task = pool._start_task(work, request, item)
+    except Exception as error:
+        future.set_exception(error)
+    else:
+        task._run_if_debugging()
+        set_outcome(future, task._result())
 
 
 def _copy_unless_large(item: Item) -> Item:
     """Large arguments are left alone: a thousand copies of one array would not fit in memory."""
-    if {*map(type, item[0]), *map(type, item[1].values())} <= _IMMUTABLE:
+    if _IMMUTABLE.issuperset(map(type, (*item[0], *item[1].values()))):
         return item
     with contextlib.suppress(Exception):  # If it cannot be pickled, its future will say so.
         if getattr(pack(item), "size", 0) <= _LARGEST_COPY:

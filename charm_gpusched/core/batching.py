@@ -2,10 +2,12 @@
 
 import math
 
-from .tasks import Job
+from .tasks import Job, TaskQueue
 
 HORIZON = 0.04
 """Seconds of work that a runner holds: long against a round trip, too short for people to see."""
+GRAIN = 0.001
+"""Seconds of work that are not worth dividing, as each part costs a round trip."""
 MAX_DEPTH = 1000
 MAX_BYTES = 1 << 20
 _LEAST_BY_SIZE = 3
@@ -35,6 +37,14 @@ def depth(job: Job, task_size: int = 1, is_remote: bool = False) -> int:
     by_time = math.ceil(HORIZON / max(job.task_seconds, 1e-9)) + 1
     by_size = max(MAX_BYTES // max(task_size, 1), _LEAST_BY_SIZE)
     return max(2, min(by_time, by_size, MAX_DEPTH, 4 * job.done))
+
+
+def fair_part(queue: TaskQueue) -> int:
+    """The most that one runner may take. Parts shrink, so that a job's runners end together."""
+    job, part = queue.job, -(-len(queue.tasks) // queue.runners)
+    if job.closed or job.task_seconds is None:
+        return part
+    return max(part, int(GRAIN / max(job.task_seconds, 1e-9)))
 
 
 def return_after(job: Job) -> float:

@@ -69,7 +69,8 @@ class Dispatcher:
             self._reservation = None
         stuck: dict[TaskQueue, bool] = {}
         is_full_pass = now >= self._next_full_pass
-        while self._start_next(stuck, None if is_full_pass else LOOK_AHEAD, now):
+        most = None if is_full_pass else LOOK_AHEAD
+        while self._jobs.waiting and self._start_next(stuck, most, now):
             pass
         if is_full_pass and len(stuck) > LOOK_AHEAD:
             self._next_full_pass = now + len(stuck) / _FURTHER_JOBS_PER_SECOND
@@ -92,7 +93,7 @@ class Dispatcher:
             self._runners.recall(runner)  # The tasks have become slower since it got them.
         elif held <= low and left > 0 and (runner.may_prefetch or not held):
             if queue.startable and self._may_stay(runner, queue, now):
-                fair_part = -(-len(queue.tasks) // queue.runners)
+                fair_part = batching.fair_part(queue)
                 room = depth - held if runner.may_prefetch else 1
                 self._runners.feed(runner, min(room, left, fair_part, queue.startable), now)
             if 0 < len(runner.tasks) <= low and not queue.tasks and not job.closed:
