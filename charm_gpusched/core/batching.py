@@ -8,7 +8,7 @@ HORIZON = 0.04
 """Seconds of work that a runner holds: long against a round trip, too short for people to see."""
 GRAIN = 0.001
 """Seconds of work that are not worth dividing, as each part costs a round trip."""
-MAX_DEPTH = 1000
+MAX_DEPTH = 4000
 MAX_BYTES = 1 << 20
 _LEAST_BY_SIZE = 3
 """Short tasks with large items: one runs, the next is there, and a third is being fetched."""

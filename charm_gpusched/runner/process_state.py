@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from . import environment, switches
 
 _TASKS_BEFORE_TRUST = 20
-_RESTORE_SECONDS = 0.02
+_RESTORE_SECONDS = 0.1
 _VARIABLES: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
 _IMPORTS: Any = importlib._bootstrap
 _find_and_load = _IMPORTS._find_and_load
@@ -61,21 +61,20 @@ class ProcessState:
         return self._tasks == self._tasks_restored
 
     def needs_restoring(self) -> bool:
-        """Call after each task. `restore` takes some 40 µs, which short and tidy tasks share."""
-        self._tasks += 1
-        is_trusted = self._tasks > _TASKS_BEFORE_TRUST and not self._was_ever_changed
-        return not (is_trusted and time.monotonic() < self._due and self._seems_unchanged())
+        """Call after each task. `restore` takes up to 0.1 ms, which short and tidy tasks share.
 
-    def _seems_unchanged(self) -> bool:
-        """A look at the commonest changes."""
+        Meanwhile this looks for the commonest changes.
+        """
+        self._tasks += 1
         values = self._values
         return bool(
-            not _calls_since_restore
-            and values[2] == sys.path
-            and values[3][1] is sys.stdout
-            and (
-                ("torch" not in sys.modules and "jax" not in sys.modules)
-                or (values[4] == switches.read() and values[5] == _records_gradients())
+            time.monotonic() >= self._due
+            or _calls_since_restore
+            or values[2] != sys.path
+            or values[3][1] is not sys.stdout
+            or (
+                ("torch" in sys.modules or "jax" in sys.modules)
+                and (values[4] != switches.read() or values[5] != _records_gradients())
             )
         )
 
@@ -90,7 +89,9 @@ class ProcessState:
                 except (OSError, ValueError, KeyError):
                     lasting = part.name
         _calls_since_restore.clear()
-        self._tasks_restored, self._due = self._tasks, time.monotonic() + _RESTORE_SECONDS
+        is_trusted = self._tasks >= _TASKS_BEFORE_TRUST and not self._was_ever_changed
+        self._due = time.monotonic() + _RESTORE_SECONDS if is_trusted else 0
+        self._tasks_restored = self._tasks
         return lasting
 
     def _adopt(self, before: list[Any], after: list[Any]) -> None:
@@ -214,7 +215,7 @@ _PARTS = (
     _Part("sys.stdout or sys.stderr", _streams, _set_streams),
     _Part("a library's precision", switches.read, switches.write),
     _Part("PyTorch's gradient mode", _records_gradients, _set_gradients),
-    # `_seems_unchanged` takes those above by their places.
+    # `needs_restoring` takes those above by their places.
     _list_in_sys("argv"),
     _output(1),
     _output(2),
