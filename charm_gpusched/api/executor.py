@@ -35,6 +35,9 @@ T = TypeVar("T")
 _LARGEST_COPY = 1 << 20
 _IMMUTABLE = frozenset({int, float, complex, bool, str, bytes, type(None)})
 _MOST_AT_ONCE = 1000
+_MANY = 20
+_PAUSES = 0.001, 0.002, 0.004, 0.008, 0.016
+"""Together they are shorter than the quick tasks that are handed over ahead."""
 
 
 class Submitter(Protocol):
@@ -222,6 +225,7 @@ class PoolExecutor(concurrent.futures.Executor):
 
     def _run(self) -> None:
         while self._has_work():
+            self._let_gather()
             news = [self._ended.get()]
             news += [self._ended.get() for _ in range(self._ended.qsize())]
             ended = list(filter(None, news))
@@ -233,6 +237,17 @@ class PoolExecutor(concurrent.futures.Executor):
                 self._fill()  # First, as the futures' callbacks may take long.
             for submission in ended:
                 submission.finish()
+
+    def _let_gather(self) -> None:
+        """While a loop submits quick tasks, small batches of them would only slow it down."""
+        held_before = None
+        for pause in _PAUSES:
+            with self._lock:
+                held = sum(len(backlog.held) for backlog in self._backlogs.values())
+                if len(self._out) < _MANY or held == held_before or held >= self._pace.total():
+                    return
+            held_before = held
+            time.sleep(pause)
 
     def _has_work(self) -> bool:
         with self._lock:

@@ -120,6 +120,10 @@ class Pace:
         self._forget_old()
         return self._counts[next(iter(backlog.held.values())).work.code]
 
+    def total(self) -> int:
+        self._forget_old()
+        return self._counts.total()
+
     def _forget_old(self) -> None:
         since = time.monotonic() - _AHEAD_SECONDS
         while self._ends and self._ends[0][0] < since:
