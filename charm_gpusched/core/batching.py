@@ -5,10 +5,12 @@ import math
 from .tasks import Job, TaskQueue
 
 HORIZON = 0.04
-"""Seconds of work that a runner holds: long against a round trip, too short for people to see."""
+"""Seconds from which a task is long against a round trip, and is not batched."""
+WORK_HELD = 0.1
+"""Seconds of short tasks that a runner holds: few refills, and too short for people to see."""
 GRAIN = 0.001
 """Seconds of work that are not worth dividing, as each part costs a round trip."""
-MAX_DEPTH = 4000
+MAX_DEPTH = 1000
 MAX_BYTES = 1 << 20
 _LEAST_BY_SIZE = 3
 """Short tasks with large items: one runs, the next is there, and a third is being fetched."""
@@ -34,7 +36,7 @@ def depth(job: Job, task_size: int = 1, is_remote: bool = False) -> int:
         # Without prefetching the input order is exact, at the cost of a round trip for each task.
         fetch_seconds = task_size / _BYTES_PER_SECOND if is_remote else 0
         return 2 if spec.prefetch or fetch_seconds > _NEGLIGIBLE_WAIT * job.task_seconds else 1
-    by_time = math.ceil(HORIZON / max(job.task_seconds, 1e-9)) + 1
+    by_time = math.ceil(WORK_HELD / max(job.task_seconds, 1e-9)) + 1
     by_size = max(MAX_BYTES // max(task_size, 1), _LEAST_BY_SIZE)
     return max(2, min(by_time, by_size, MAX_DEPTH, 4 * job.done))
 

@@ -34,7 +34,7 @@ LEAST_SETUP_TIME = 600.0
 """With a `timeout`, start-up and the initializer get ten times that, and at least this."""
 _TIMEOUTS_TO_DIE = 5
 """In units of `host_timeout`. A process with hundreds of GiB can take minutes to go."""
-_LONGEST_PAUSE = 0.01
+_LONGEST_PAUSE = 0.03
 _OVERHEAD = 1e-5
 """Seconds that a runner spends on each task, beside running it."""
 _PARTIAL_LINE_DELAY = 0.2
