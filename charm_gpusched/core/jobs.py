@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import islice, repeat
+from itertools import repeat
 
 from . import batching
 from .ledger import RetryHints
@@ -95,9 +95,9 @@ class Jobs:
 
     # To runners and back.
 
-    def take(self, queue: TaskQueue, count: int, now: float) -> list[Task]:
-        tasks = list(map(queue.tasks.pop, list(islice(queue.tasks, count))))
-        transition_all(tasks, TaskState.ASSIGNED)
+    def take(self, queue: TaskQueue, count: int, now: float) -> dict[int, Task]:
+        tasks = dict(map(queue.tasks.popitem, repeat(False, min(count, len(queue.tasks)))))
+        transition_all(tasks.values(), TaskState.ASSIGNED)
         self._tidy(queue, now)
         return tasks
 

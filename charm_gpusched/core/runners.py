@@ -6,6 +6,7 @@ when the idle ones in its way have really exited.
 
 from collections.abc import Iterator, Sequence
 from itertools import count, islice
+from operator import attrgetter
 
 from . import batching
 from .jobs import Jobs
@@ -34,6 +35,7 @@ from .states import RunnerState, transition
 from .tasks import Job, Task, TaskQueue
 
 _WARM_CANDIDATES = 8
+_AS_ENTRY = attrgetter("index", "attempt", "payload")
 
 
 class Runners:
@@ -172,10 +174,9 @@ class Runners:
         assert queue is not None
         if not runner.tasks:
             runner.since = now
-        batch = []
-        for task in self._jobs.take(queue, count, now):
-            runner.tasks[task.index] = task
-            batch.append((task.index, task.attempt, task.payload))
+        tasks = self._jobs.take(queue, count, now)
+        runner.tasks.update(tasks)
+        batch = list(map(_AS_ENTRY, tasks.values()))
         if len(runner.tasks) > 1:
             self.with_backlog.add(queue, runner)
         job = queue.job
@@ -415,8 +416,7 @@ class Runners:
                 self._send(rank, Join(rank.id, offers))
             self._load(rank, gang.job)
             if may_begin:
-                task = gang.task
-                self._send(rank, Feed(rank.id, [(task.index, task.attempt, task.payload)], 0, 0))
+                self._send(rank, Feed(rank.id, [_AS_ENTRY(gang.task)], 0, 0))
         gang.has_met, gang.has_begun = True, may_begin
 
 

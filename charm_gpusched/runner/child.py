@@ -188,7 +188,7 @@ class Child:
         (out, err), replies, lock = self._outputs, self._descriptors.replies, self._replying
         ticket, run, now, write = batch.ticket, self._executor.run, time.time, os.write
         label = b"%s%d.%%d.%%d%s" % (protocol.LABEL_START, self._job, protocol.LABEL_END)
-        for index, attempt, payload in batch.tasks:
+        for index, attempt, payload in zip(*batch[1:], strict=True):
             try:
                 self._ticket = self._ticket or os.read(self._descriptors.tickets, TICKET.size)
             except BlockingIOError:

@@ -187,8 +187,8 @@ class RunnerHandle:
         if not self._sent:
             self._began = self._now()
         self._sent += tasks
-        local = list(zip(map(_INDEX, tasks), map(_ATTEMPT, tasks), payloads, strict=True))
-        self.send_order(protocol.Batch(self._process.issue_tickets(len(tasks)), local))
+        columns = list(map(_INDEX, tasks)), list(map(_ATTEMPT, tasks)), payloads
+        self.send_order(protocol.Batch(self._process.issue_tickets(len(tasks)), *columns))
 
     def _enqueue(self, step: _Step, payloads: list[Payload]) -> None:
         def on_local(local: list[Payload]) -> None:

@@ -64,7 +64,9 @@ class Load(NamedTuple):
 class Batch(NamedTuple):
     ticket: bytes
     """Each of its tasks has one like this."""
-    tasks: list[tuple[int, int, Payload]]
+    indices: list[int]
+    attempts: list[int]
+    payloads: list[Payload]
 
 
 class UpdateGlobal(NamedTuple):

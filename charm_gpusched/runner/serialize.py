@@ -100,6 +100,8 @@ def pack(value: object, to_cpu: bool = False, trace: Trace | None = None) -> byt
     kind = type(value)
     if kind in _SCALARS or (kind is str and len(value) < 1024):  # type: ignore[arg-type]
         return pickle.dumps(value, 5)
+    if type(value) is tuple and len(value) < 64 and _SCALARS.issuperset(map(type, value)):
+        return pickle.dumps(value, 5)
     stream = _Parts()
     buffers: list[pickle.PickleBuffer] = []
     pickler = _Pickler(stream, 5, buffers.append)

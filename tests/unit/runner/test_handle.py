@@ -116,7 +116,7 @@ class Worker:
 
     def batches(self):
         batches = [order for order in self.process.orders if isinstance(order, protocol.Batch)]
-        return [[task[0] for task in batch.tasks] for batch in batches]
+        return [batch.indices for batch in batches]
 
 
 @pytest.fixture
