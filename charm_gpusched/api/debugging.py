@@ -13,7 +13,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import count
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from ..connection import (
     AskStatus,
@@ -28,13 +28,10 @@ from ..connection import (
     Welcome,
 )
 from ..core import messages as m
-from ..core.binding import bind
 from ..core.cluster import Cluster, Device
-from ..core.engine import Engine
 from ..core.errors import ConfigError, GpuSchedError
 from ..core.resources import PlacementGroup, Request, Resources
 from ..core.settings import Settings
-from ..hardware.survey import survey
 from ..notices import say
 from ..runner import blobs, context, environment
 from ..runner.blobs import Blob, BlobId, Buffer
@@ -45,6 +42,10 @@ from ..runner.serialize import Packed, Payload, parts_of
 from ..store.runs import new_run_id
 from .client import Client
 from .work import Work
+
+# Every program and runner imports this file, so what only `debug` needs is imported on use.
+if TYPE_CHECKING:
+    from ..core.engine import Engine
 
 _NEXT_TO_NOTHING = Resources(gpus=0, cpus=1e-6)
 """What a task's own tasks are charged, as that task holds the one worker."""
@@ -176,6 +177,9 @@ class DebugConnection(Connection):
 
     def _bind(self) -> Cluster:
         """This host with one worker. It notes all the GPUs that the settings allow."""
+        from ..core.binding import bind
+        from ..hardware.survey import survey
+
         found = survey()
         pes = [replace(found, pe=pe) for pe in range(max(len(found.gpus), 1) + 1)]
         (host,) = bind([pes], replace(self._settings, gpu_policy="any"))[0].hosts
@@ -184,6 +188,8 @@ class DebugConnection(Connection):
         return Cluster((replace(host, devices=(first,), worker_pes=(first.pe,)),))
 
     def _schedule(self, cluster: Cluster) -> Disconnected:
+        from ..core.engine import Engine
+
         engine = Engine(cluster, self._settings, time.monotonic())
         run_id, started = new_run_id(), time.time()
         say("debug is set: tasks run one at a time, in this process.")
@@ -209,7 +215,7 @@ class DebugConnection(Connection):
             return event._replace(request=_NEXT_TO_NOTHING if is_nested else Resources())
         return event
 
-    def _handle(self, engine: Engine, events: list[object]) -> None:
+    def _handle(self, engine: "Engine", events: list[object]) -> None:
         while events:
             out = engine.handle(events, time.monotonic())
             for message in (*out.for_callers, *out.answers):

@@ -17,6 +17,8 @@ class Connect(NamedTuple):
 class AskSurvey(NamedTuple):
     """The scheduler asks a PE what it sees."""
 
+    with_links: bool
+
 
 class Surveyed(NamedTuple):
     survey: Survey

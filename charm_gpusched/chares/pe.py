@@ -137,8 +137,8 @@ class Pe:
         if self.storage.agent == self.router.pe and not self._agent:
             self._agent = Agent(self.loop, self.router, bind)
 
-    def _on_ask_survey(self, _: AskSurvey) -> None:
-        seen = survey(self.router.pe)
+    def _on_ask_survey(self, question: AskSurvey) -> None:
+        seen = survey(self.router.pe, question.with_links)
         seen = replace(seen, cuda_initialised=seen.cuda_initialised or self._had_cuda)
         process = os.getpid(), watchdog.start_time(os.getpid())
         self.router.send(SCHEDULER_PE, Surveyed(seen, *process, self.transport.address))

@@ -52,8 +52,9 @@ class ConstantWorkersPerHostPoolScheduler(Chare):  # type: ignore[misc]
         self._greet_if_ready()
         if not self._has_started:
             self._has_started = True
-            for pe in range(charm.numPes()):
-                self._router.send(pe, AskSurvey())
+            for pes in _layout():
+                for pe in pes:
+                    self._router.send(pe, AskSurvey(with_links=pe == pes[0]))
 
     def _on_surveyed(self, surveyed: Surveyed) -> None:
         self._surveys[surveyed.survey.pe] = surveyed
@@ -66,8 +67,7 @@ class ConstantWorkersPerHostPoolScheduler(Chare):  # type: ignore[misc]
 
     def _bind_hosts(self) -> Welcome:
         found, settings = self._surveys, settle_settings()
-        # Not by arithmetic: PEs may be dealt out in blocks, round robin or unequally.
-        layout = sorted(sorted(charm.getHostPes(host)) for host in range(charm.numHosts()))
+        layout = _layout()
         script = printable(shlex.quote(self._argv[0]))
         launched_as = os.environ.get("_CHARM_GPUSCHED_RUN_ID")
         surveys = [[found[pe].survey for pe in pes] for pes in layout]
@@ -110,6 +110,11 @@ class ConstantWorkersPerHostPoolScheduler(Chare):  # type: ignore[misc]
             self._scheduler.shut_down(lambda: self._leave(request.code))
         else:
             self._leave(request.code)
+
+
+def _layout() -> list[list[int]]:
+    """Each host's PEs. Not by arithmetic: they may be dealt out in blocks, in turn or unequally."""
+    return sorted(sorted(charm.getHostPes(host)) for host in range(charm.numHosts()))
 
 
 def _slurm_job() -> dict[str, str | None]:

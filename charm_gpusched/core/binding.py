@@ -62,6 +62,8 @@ class _HostView:
         self.name = surveys[0].host
         self.seen = {survey.pe: usable_gpus(survey, settings) for survey in surveys}
         gpus = list({gpu.uuid: gpu for seen in self.seen.values() for gpu in seen}.values())
+        links = {gpu.uuid: gpu.links for gpu in surveys[0].gpus}  # Only that PE asks for them.
+        gpus = [replace(gpu, links=links.get(gpu.uuid, {})) for gpu in gpus]
         if len({gpu.label for gpu in gpus}) < len(gpus):
             # Under a device cgroup for each PE, every one of them calls its GPU number 0.
             by_bus = sorted(gpus, key=lambda gpu: gpu.bus_id)

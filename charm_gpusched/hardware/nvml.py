@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from dataclasses import replace
+from itertools import combinations
 from typing import Any
 
 import psutil
@@ -24,13 +25,16 @@ _handles: dict[str, Any] = {}
 
 
 @functools.cache
-def list_gpus() -> tuple[tuple[Gpu, ...], str | None]:
-    """Every card, or its MIG slices; and what is wrong with the driver, if there is one."""
+def list_gpus(with_links: bool = False) -> tuple[tuple[Gpu, ...], str | None]:
+    """Every card, or its MIG slices; and what is wrong with the driver, if there is one.
+
+    Their links take two queries for each pair, so only one process of a host asks for them.
+    """
     listing: Future[tuple[tuple[Gpu, ...], str | None]] = Future()
 
     def ask() -> None:
         try:
-            listing.set_result(_list_gpus())
+            listing.set_result(_list_gpus(with_links))
         except Exception as error:
             listing.set_exception(error)
 
@@ -41,7 +45,7 @@ def list_gpus() -> tuple[tuple[Gpu, ...], str | None]:
     return (), f"NVML has not answered in {_LISTING_SECONDS} s"
 
 
-def _list_gpus() -> tuple[tuple[Gpu, ...], str | None]:
+def _list_gpus(with_links: bool) -> tuple[tuple[Gpu, ...], str | None]:
     try:
         pynvml.nvmlInit()
         count = pynvml.nvmlDeviceGetCount()
@@ -50,8 +54,7 @@ def _list_gpus() -> tuple[tuple[Gpu, ...], str | None]:
     except _ERRORS as error:
         return (), str(error)
     gpus = [gpu for index in range(count) for gpu in _describe(index)]
-    cards = [gpu.uuid for gpu in gpus if not gpu.fault and gpu.slice is None]
-    return tuple(_with_links(gpu, cards) if gpu.uuid in cards else gpu for gpu in gpus), None
+    return tuple(_with_links(gpus) if with_links else gpus), None
 
 
 def fault(uuid: str) -> str | None:
@@ -146,9 +149,12 @@ def _slices(card: Gpu, card_handle: Any) -> Iterator[Gpu]:
             )
 
 
-def _with_links(gpu: Gpu, cards: list[str]) -> Gpu:
-    others = [uuid for uuid in cards if uuid != gpu.uuid]
-    return replace(gpu, links={uuid: _link(_handles[gpu.uuid], _handles[uuid]) for uuid in others})
+def _with_links(gpus: list[Gpu]) -> list[Gpu]:
+    links: dict[str, dict[str, int]] = {gpu.uuid: {} for gpu in gpus}
+    cards = [gpu.uuid for gpu in gpus if not gpu.fault and gpu.slice is None]
+    for one, other in combinations(cards, 2):
+        links[one][other] = links[other][one] = _link(_handles[one], _handles[other])
+    return [replace(gpu, links=links[gpu.uuid]) for gpu in gpus]
 
 
 def _link(one: Any, other: Any) -> int:

@@ -13,8 +13,8 @@ from .cuda import cuda_is_initialised
 from .slurm_environment import own_environment
 
 
-def survey(pe: int = 0) -> Survey:
-    gpus, driver_fault = nvml.list_gpus()
+def survey(pe: int = 0, with_links: bool = False) -> Survey:
+    gpus, driver_fault = nvml.list_gpus(with_links)
     cgroups = limits.Cgroups()
     environment = own_environment()
     cores.undo_openmp_binding()

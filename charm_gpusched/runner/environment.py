@@ -1,11 +1,16 @@
 """The environment variables and the working directory of a runner."""
 
+from __future__ import annotations
+
 import os
 import re
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 from ..core.cluster import OPENMP_BINDING
-from ..core.messages import RunnerSpec
+
+if TYPE_CHECKING:  # Every process imports this file, and many need no messages.
+    from ..core.messages import RunnerSpec
 
 # With these, Lightning, JAX or mpi4py would take a lone task for one rank of many.
 _LAUNCHER = re.compile(

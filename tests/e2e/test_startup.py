@@ -192,3 +192,9 @@ def test_the_package_alone_does_not_load_charm(local):
         "from charm_gpusched import connect, context; import sys; print('charm4py' in sys.modules)"
     )
     assert local.spawn(sys.executable, "-c", check).wait(check=True).output == "False\n"
+
+
+def test_a_task_with_two_gpus_gets_a_pair_that_nvlink_joins(local):
+    local.driver.set([FakeGpu(nvlink_group=group) for group in (0, 1, 0)])
+    body = "show(pool.map(lambda _: sorted(context().gpu_ids), [0], resources=Resources(gpus=2)))"
+    assert shown(local.run(app(body), 4)) == [[[0, 2]]]
