@@ -107,6 +107,14 @@ def run_light_pes() -> None:
     importlib.import_module("charm_gpusched.chares.light_pes").main()
 
 
+def import_numpy_without_threads() -> None:
+    """Charm4py needs NumPy, whose OpenBLAS would start a thread for each core, and they spin."""
+    if "OPENBLAS_NUM_THREADS" not in os.environ:
+        os.environ["OPENBLAS_NUM_THREADS"] = "1"
+        importlib.import_module("numpy")
+        del os.environ["OPENBLAS_NUM_THREADS"]
+
+
 def _folder_of(script: str) -> str:
     return os.path.dirname(os.path.realpath(script))
 
@@ -135,6 +143,8 @@ if __name__ == "__main__":
     run = run_module if sys.argv[0] == "-m" else run_script
     run = run_light_pes if _FORK_PLAN in os.environ else run
     try:
+        if _FORK_PLAN in os.environ or sys.argv == ["-m", "charm_gpusched.chares.serve"]:
+            import_numpy_without_threads()
         run()
     except Exception as error:
         report_without_own_frames(error)
