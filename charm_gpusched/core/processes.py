@@ -1,4 +1,7 @@
-"""A runner, a group of them, and those started ahead. `Runners` changes them."""
+"""A runner, a group of them, those started ahead, and which fits where.
+
+`Runners` changes them.
+"""
 
 from __future__ import annotations
 
@@ -137,3 +140,30 @@ def usual_specs(host: Host) -> dict[int, RunnerSpec]:
     account = ledger.hosts[host.name]
     fits = {d.pe: ledger.fit(account, Resources(), preferred=[d.id]) for d in host.devices}
     return {pe: spec_for(grant) for pe, grant in fits.items() if isinstance(grant, Grant)}
+
+
+def suits(runner: Runner, queue: TaskQueue, grant: Grant) -> bool:
+    """Whether a warm runner can serve this queue, with these resources."""
+    spec = queue.job.spec
+    return (
+        runner.state is RunnerState.IDLE
+        and not queue.demand.hints.fresh_runner
+        and (runner.setup, runner.isolated) == (spec.setup, spec.isolate)
+        and is_same_place(runner.grant, grant)
+        and runner.tasks_run < (spec.maxtasksperchild or runner.tasks_run + 1)
+    )
+
+
+def is_same_place(old: Grant, new: Grant) -> bool:
+    """In all that is fixed when a process starts."""
+    return (
+        (old.host, old.share, old.threads) == (new.host, new.share, new.threads)
+    ) and old.device_ids == new.device_ids
+
+
+def is_in_the_way(idle: Grant, new: Grant, host_lacks_memory: bool) -> bool:
+    if host_lacks_memory and idle.host_bytes:
+        return True
+    if not idle.devices and not new.devices:
+        return True  # Or runners without a GPU would pile up, one for each shape ever asked for.
+    return not set(idle.device_ids).isdisjoint(new.device_ids)

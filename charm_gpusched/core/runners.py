@@ -30,7 +30,7 @@ from .messages import (
     Stop,
 )
 from .multimap import MultiMap
-from .processes import Gang, Runner, Spare, spec_for
+from .processes import Gang, Runner, Spare, is_in_the_way, is_same_place, spec_for, suits
 from .states import RunnerState, transition
 from .tasks import Job, Task, TaskQueue
 
@@ -89,7 +89,7 @@ class Runners:
         """Give a queue's first task to a warm runner if one suits, else to a spare or a new one."""
         self._ledger.book(grant)
         job, neighbours = queue.job, self._by_host[grant.host]
-        if runner := next((other for other in neighbours if _suits(other, queue, grant)), None):
+        if runner := next((other for other in neighbours if suits(other, queue, grant)), None):
             self._move(runner, RunnerState.BUSY)
         else:
             (runner,) = self._take_spare(queue, [grant], now) or [self._create(job, grant, now)]
@@ -330,6 +330,8 @@ class Runners:
 
     def _load(self, runner: Runner, job: Job) -> None:
         if runner.loaded_job != job.id:
+            if runner.loaded_job is not None:
+                runner.ready = None  # It says nothing of this job's imports.
             runner.loaded_job, runner.tasks_run_before_job = job.id, runner.tasks_run
         self._send(runner, Assign(runner.id, job.id, job.spec.program, runner.grant.cores))
 
@@ -367,7 +369,7 @@ class Runners:
             return []  # The next try is to come after a delay.
         for spare in self.spares[queue.job]:
             if spare.request == queue.demand.request and all(
-                map(_is_same_place, (runner.grant for runner in spare.runners), grants)
+                map(is_same_place, (runner.grant for runner in spare.runners), grants)
             ):
                 spare.follows.has_successor = False
                 for runner in spare.runners:
@@ -383,7 +385,7 @@ class Runners:
         held = sum(other.grant.host_bytes for other in others if not other.spare)
         lacks_memory = held > self._ledger.hosts[grant.host].free_bytes
         for other in others:
-            if not _is_in_the_way(other.grant, grant, lacks_memory):
+            if not is_in_the_way(other.grant, grant, lacks_memory):
                 continue
             if not other.spare:
                 runner.blockers.add(other)
@@ -418,29 +420,3 @@ class Runners:
             if may_begin:
                 self._send(rank, Feed(rank.id, [_AS_ENTRY(gang.task)], 0, 0))
         gang.has_met, gang.has_begun = True, may_begin
-
-
-def _suits(runner: Runner, queue: TaskQueue, grant: Grant) -> bool:
-    spec = queue.job.spec
-    return (
-        runner.state is RunnerState.IDLE
-        and not queue.demand.hints.fresh_runner
-        and (runner.setup, runner.isolated) == (spec.setup, spec.isolate)
-        and _is_same_place(runner.grant, grant)
-        and runner.tasks_run < (spec.maxtasksperchild or runner.tasks_run + 1)
-    )
-
-
-def _is_same_place(old: Grant, new: Grant) -> bool:
-    """In all that is fixed when a process starts."""
-    return (
-        (old.host, old.share, old.threads) == (new.host, new.share, new.threads)
-    ) and old.device_ids == new.device_ids
-
-
-def _is_in_the_way(idle: Grant, new: Grant, host_lacks_memory: bool) -> bool:
-    if host_lacks_memory and idle.host_bytes:
-        return True
-    if not idle.devices and not new.devices:
-        return True  # Or runners without a GPU would pile up, one for each shape ever asked for.
-    return not set(idle.device_ids).isdisjoint(new.device_ids)

@@ -25,13 +25,11 @@ class EarlyRunner:
     def start(
         cls, script: Script | None, spec: RunnerSpec, pe: int, pes: int
     ) -> "EarlyRunner | None":
-        variables = environment.for_runner(os.environ, spec)
         try:
-            process = RunnerProcess(Loop(), variables, [])
+            process = RunnerProcess.start(Loop(), protocol.Boot(script, spec, pe, pes, "", True))
         except OSError:
             return None  # The start that follows will say why.
-        process.send(protocol.Boot(script, spec, pe, pes, "", {}, is_spare=True))
-        return cls(process, script, spec, variables)
+        return cls(process, script, spec, environment.for_runner(os.environ, spec))
 
     def discard_unless_it_runs(self, script: Script | None) -> None:
         """A runner starts with the variables that the top level sets, and this one has not."""

@@ -1,7 +1,6 @@
 """Supervises one runner for its worker: carries out the core's commands and reports events."""
 
 import math
-import os
 import pickle
 import signal
 import time
@@ -15,7 +14,7 @@ from typing import Any, Protocol, cast
 from ..core import messages as m
 from ..core.batching import HORIZON, MAX_BYTES
 from ..core.text import format_duration
-from . import environment, failures, group, protocol
+from . import failures, group, protocol
 from .blobs import Buffer
 from .clock import TimeoutClock
 from .execution import Program
@@ -105,7 +104,8 @@ class RunnerHandle:
         self._may_give_up = is_spare or early is not None
         """Until it has taken a task, the exit of one that was started ahead is no failure."""
         self._is_mpi = bool(spec.rank and spec.rank.mpi)
-        self._process = early or self._launch()
+        boot = protocol.Boot(worker.script, spec, worker.pe, worker.pes, worker.address, is_spare)
+        self._process = early or RunnerProcess.start(worker.loop, boot)
         place = ",".join(spec.place.devices) or spec.place.host
         label = place if worker.label_output else None
         rank = spec.rank.rank if spec.rank else 0
@@ -130,17 +130,6 @@ class RunnerHandle:
         self._awaits_caller = False
         self._process.listen(self._on_readable)
         worker.loop.watch(self._process.exit_report, self._on_exit)
-
-    def _launch(self) -> RunnerProcess:
-        worker, spec = self._worker, self.spec
-        variables = environment.for_runner(os.environ, spec)
-        # With these, mpiexec would start the runner through srun.
-        hidden = {k: variables.pop(k) for k in list(variables) if self._is_mpi and "SLURM" in k}
-        launcher = group.mpi_launcher() if self._is_mpi else []
-        process = RunnerProcess(worker.loop, variables, launcher)
-        position = worker.pe, worker.pes, worker.address
-        process.send(protocol.Boot(worker.script, spec, *position, hidden, self._is_spare))
-        return process
 
     def send_order(self, order: protocol.Order) -> None:
         if not self._is_ending:

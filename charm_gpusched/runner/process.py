@@ -16,9 +16,9 @@ import sys
 from collections import deque
 from collections.abc import Mapping, Sequence
 
-from . import descriptors, open_mpi, protocol, reaper
+from . import descriptors, group, open_mpi, protocol, reaper
 from .blobs import new_file
-from .environment import directory
+from .environment import directory, for_runner
 from .loop import Callback, Loop
 
 _PIPE_BYTES = 1 << 20
@@ -78,6 +78,16 @@ class RunnerProcess:
                 start_new_session=True,
             )
             self._resources = ours.pop_all()
+
+    @classmethod
+    def start(cls, loop: Loop, boot: protocol.Boot) -> "RunnerProcess":
+        variables, rank = for_runner(os.environ, boot.spec), boot.spec.rank
+        is_mpi = rank and rank.mpi
+        # With these, mpiexec would start the runner through srun.
+        hidden = {k: variables.pop(k) for k in list(variables) if is_mpi and "SLURM" in k}
+        process = cls(loop, variables, group.mpi_launcher() if is_mpi else [])
+        process.send(boot._replace(hidden_variables=hidden))
+        return process
 
     def listen(self, callback: Callback | None) -> None:
         """Have the loop call this when there are replies or output. None stops that."""

@@ -7,6 +7,7 @@ which works even while the runner is stuck in native code, and leaves no doubt a
 """
 
 import struct
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from ..core.messages import RunnerSpec
@@ -43,10 +44,10 @@ class Boot(NamedTuple):
     pe: int
     pes: int
     address: str
-    hidden_variables: dict[str, str]
-    """Those that mpiexec must not see, but the task should."""
     is_spare: bool
     """It then exits if its top level fails or takes GPU memory."""
+    hidden_variables: Mapping[str, str] = {}
+    """Those that mpiexec must not see, but the task should."""
 
 
 class Meet(NamedTuple):

@@ -142,3 +142,12 @@ def test_many_calls_do_not_pile_them_up():
     while sim.unfinished():
         sim.run(rounds=1)
         assert len(sim.spares()) <= 2
+
+
+def test_a_warm_runner_does_not_vouch_for_another_calls_imports():
+    sim = Simulation({"a": 1})
+    sim.submit(1)
+    sim.run()
+    sim.submit(8, maxtasksperchild=2)
+    sim.settle()
+    assert sim.busy() and not sim.spares()

@@ -26,6 +26,8 @@ class Process:
         self.orders, self.tickets, self._replies = [], 0, []
         self.was_killed = self._has_exited = False
 
+    start = classmethod(lambda cls, *_: cls())
+
     # The runner's steps.
 
     def begin(self):
