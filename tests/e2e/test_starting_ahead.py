@@ -110,6 +110,18 @@ def test_an_early_runner_whose_top_level_takes_gpu_memory_does_not_wait_with_it(
     assert run(local, body, top) == [[0]]
 
 
+def test_an_early_runner_that_prints_much_holds_up_nobody_who_waits_for_it(local):
+    local.driver.set(1)
+    top = """
+        if "NETMAGIC" not in os.environ:
+            print("progress" * 2**15)
+            print("progress" * 2**15, file=sys.stderr)
+            Path("downloaded").touch()
+        until(Path("downloaded").exists, timeout=20)
+    """
+    assert run(local, "show(pool.map(abs, [-1]))", top) == [[1]]
+
+
 def test_an_early_runner_of_the_wrong_shape_is_replaced(local):
     local.driver.set(1)
     body = """
