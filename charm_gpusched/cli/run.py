@@ -98,7 +98,7 @@ def _run(args: argparse.Namespace) -> int:
     from ..launch.form import is_plain, own_trees
     from ..launch.layout import lay_out
     from ..launch.processes import around_ctrl_z
-    from ..launch.script_needs import may_choose_gpus, needs_every_pe
+    from ..launch.script_needs import may_choose_gpus, may_reload, needs_every_pe
     from ..launch.supervisor import Supervisor
     from ..store.runs import new_run_id
     from . import screen
@@ -116,7 +116,8 @@ def _run(args: argparse.Namespace) -> int:
             return 0
         trees, light = own_trees(argv), None
         if not any(map(needs_every_pe, trees)):
-            light = layout.light(argv[0] != "-m" and not any(map(may_choose_gpus, trees)))
+            must_wait = any(may_choose_gpus(tree) or may_reload(tree) for tree in trees)
+            light = layout.light(starts_runners=argv[0] != "-m" and not must_wait)
         run_id = new_run_id()
         variables = {"_CHARM_GPUSCHED_RUN_ID": run_id}
         # The bar reads what PE 0 writes, which over ssh may be on another file system.

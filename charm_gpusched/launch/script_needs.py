@@ -45,6 +45,15 @@ def may_choose_gpus(tree: ast.AST) -> bool:
     return False
 
 
+def may_reload(tree: ast.AST) -> bool:
+    """Whether this code may reload a module, which a runner started before that would not."""
+    for node in ast.walk(tree):
+        match node:
+            case ast.Attribute(attr="reload") | ast.alias("reload"):
+                return True
+    return False
+
+
 def _harmless_use(node: ast.AST) -> ast.AST | None:
     """The name `charm` in it, if it is one."""
     match node:

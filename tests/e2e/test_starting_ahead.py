@@ -122,6 +122,17 @@ def test_an_early_runner_that_prints_much_holds_up_nobody_who_waits_for_it(local
     assert run(local, "show(pool.map(abs, [-1]))", top) == [[1]]
 
 
+def test_a_module_that_is_reloaded_before_the_first_call_is_new_in_runners(local):
+    local.driver.set(1)
+    local.write("library.py", "def version(_): return 'old'")
+    body = """
+        charm.sleep(0.5)  # Time for an early runner to import it, if there were one.
+        Path("library.py").write_text("def version(_): return 'newer'")
+        show(pool.map(importlib.reload(library).version, [0]))
+    """
+    assert run(local, body, "import importlib, library") == [["newer"]]
+
+
 def test_an_early_runner_of_the_wrong_shape_is_replaced(local):
     local.driver.set(1)
     body = """

@@ -4,7 +4,7 @@ import ast
 
 import pytest
 
-from charm_gpusched.launch.script_needs import may_choose_gpus, needs_every_pe
+from charm_gpusched.launch.script_needs import may_choose_gpus, may_reload, needs_every_pe
 
 
 @pytest.mark.parametrize(
@@ -48,3 +48,15 @@ def test_workers_get_the_script_if_they_may_run_any_of_it(source, needs):
 )
 def test_reading_the_gpus_is_not_choosing_them(source, chooses):
     assert may_choose_gpus(ast.parse(source)) == chooses
+
+
+@pytest.mark.parametrize(
+    ("source", "reloads"),
+    [
+        ("importlib.reload(model)", True),
+        ("from importlib import reload as again", True),
+        ("importlib.import_module('model'); reload = False", False),
+    ],
+)
+def test_a_reload_is_seen_under_any_name(source, reloads):
+    assert may_reload(ast.parse(source)) == reloads
