@@ -223,6 +223,8 @@ class Child:
                 threading.Event().wait()  # Start nothing more: the kill is on its way.
 
     def _load(self, order: Load, index: int, attempt: int) -> None:
+        if self._member:
+            self._member.release_port()
         if not self._trouble:
             self._label(b"%d.%d.%d.setup" % (self._job, index, attempt))
             self._load_function(order)

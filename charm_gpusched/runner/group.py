@@ -40,7 +40,8 @@ class Member:
 
     def offer(self) -> Offer:
         """Where the others can meet this rank."""
-        # Held until the join, so that no other group gets it.
+        # Held so that no other group gets it. A server that asks for it by number still can.
+        self._reserved_port.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         self._reserved_port.bind((self._address, 0))
         mpi_port = self._mpi.open_port() if self._mpi else ""
         return Offer(self._address, self._reserved_port.getsockname()[1], mpi_port)
@@ -48,8 +49,11 @@ class Member:
     def join(self, offers: Sequence[Offer]) -> Any:
         """Set the variables, and give the group's communicator if it asked for one."""
         comm = self._mpi.connect([offer.mpi_port for offer in offers]) if self._mpi else None
-        self._reserved_port.close()
         address, port, _ = offers[0]
         os.environ.update(MASTER_ADDR=address, MASTER_PORT=str(port))
         os.environ["JAX_COORDINATOR_ADDRESS"] = f"{address}:{port}"
         return comm
+
+    def release_port(self) -> None:
+        """Just before the task, which for a spare may be hours after the join."""
+        self._reserved_port.close()

@@ -206,6 +206,27 @@ def test_a_spare_group_meets_before_it_imports_the_function(two_hosts, mpi):
     assert sorted(first + second) == [[pid, True] for pid in sorted(pids(two_hosts, "import.0.*"))]
 
 
+def test_a_spare_group_keeps_its_port_until_its_task_begins(local):
+    local.driver.set(1)
+    note_port = "if GPU: Path('port.' + os.environ['MASTER_PORT']).touch()"
+    local.write("library.py", LIBRARY + note_port)
+    body = """
+        import socket
+        def task(number):
+            with socket.socket() as server:
+                server.bind((os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])))
+            ports = until(lambda: len(found := list(Path().glob("port.*"))) == 2 and found)
+            if number == 0:
+                (other,) = {port.suffix[1:] for port in ports} - {os.environ["MASTER_PORT"]}
+                with raises(OSError, "in use"), socket.socket() as server:
+                    server.bind((os.environ["MASTER_ADDR"], int(other)))
+            return library.os.at_import[0]
+        show(pool.map(task, range(2), resources=PlacementGroup([Resources()])))
+    """
+    program = start_in("plain", local, body, "import library")
+    assert shown(program.wait(60, check=True)) == [[["0"], ["0"]]]
+
+
 def test_imports_that_take_gpu_memory_are_never_made_beside_a_task(local):
     local.driver.set(1)
     local.write("library.py", LIBRARY + "if GPU: fake_cuda.allocate(2**30)")
