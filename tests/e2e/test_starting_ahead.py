@@ -124,13 +124,19 @@ def test_an_early_runner_that_prints_much_holds_up_nobody_who_waits_for_it(local
 
 def test_a_module_that_is_reloaded_before_the_first_call_is_new_in_runners(local):
     local.driver.set(1)
-    local.write("library.py", "def version(_): return 'old'")
+    local.write("library.py", NOTE_IMPORT + "def version(_): return 'old'")
     body = """
-        charm.sleep(0.5)  # Time for an early runner to import it, if there were one.
+        print("in main")
+        until(Path("release").exists)
         Path("library.py").write_text("def version(_): return 'newer'")
         show(pool.map(importlib.reload(library).version, [0]))
     """
-    assert run(local, body, "import importlib, library") == [["newer"]]
+    program = start_in("Charm4py", local, body, "import importlib, library")
+    program.wait_for_output("in main")
+    runners = [process for process in local.processes() if process.name().startswith("reaper")]
+    wait_until(lambda: len(pids(local, "import.0.*")) == len(runners))
+    (local.directory / "release").touch()
+    assert shown(program.wait(60, check=True)) == [["newer"]]
 
 
 def test_an_early_runner_of_the_wrong_shape_is_replaced(local):
