@@ -69,11 +69,15 @@ def globals_of(function: FunctionType) -> Iterator[Reference]:
     waiting, seen = [*(reference.value for reference in found), *held, *imported], set()
     while waiting:
         module = waiting.pop()
-        if type(module) is ModuleType and module not in seen and origins.is_users(vars(module)):
-            seen.add(module)
+        if type(module) is not ModuleType or module in seen:
+            continue
+        seen.add(module)
+        if origins.is_users(vars(module)):
             found = list(_in_namespace(vars(module), names.words))
             yield from found
             waiting += [reference.value for reference in found]
+        elif vars(module).get("__file__") is None:  # A folder without __init__.py, for one.
+            waiting += submodules_of(module, names.words)
 
 
 def imports_of(function: FunctionType) -> list[str]:

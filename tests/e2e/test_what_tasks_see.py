@@ -7,7 +7,7 @@ from importlib.util import find_spec
 
 import pytest
 
-from support.apps import app, shown
+from support.apps import app, shown, start_in
 from support.cases import PROGRAMS, names
 from support.conditions import require
 from support.machines import Machines
@@ -52,6 +52,18 @@ def test_only_the_charm4py_forms_closing_lines_repeat_what_changed_under_a_check
     closing = output.rpartition("tasks done")[2]
     for words in "global RATE", "module own_module":
         assert (words in closing) == (form == "charm4py")
+
+
+@pytest.mark.parametrize("form", ["plain", "Charm4py"])
+def test_globals_of_a_module_in_a_folder_without_init(local, form):
+    local.driver.set(1)
+    local.write("src/config.py", "RATE = 1")
+    body = """
+        for src.config.RATE in 1, 1, 1, 2:
+            show(pool.apply(rate))
+    """
+    program = start_in(form, local, body, "import src.config\ndef rate(): return src.config.RATE")
+    assert shown(program.wait(60, check=True)) == [1, 1, 1, 2]
 
 
 def test_logging_that_the_top_level_has_set_up_stays_in_the_runner(local):
