@@ -15,8 +15,6 @@ from ..hardware.cores import allowed_cores
 from ..runner import environment
 from ..runner.script import Script
 
-_VARIABLE = "_CHARM_GPUSCHED_HANDOVER"
-"""See launch/pes.py."""
 _LIBRARIES = "charm4py", "charm_gpusched"
 
 
@@ -34,12 +32,11 @@ class Handover(NamedTuple):
 
 def leave(script: Script | None, caller: Caller | None) -> None:
     """Call at `charm.start`. Light PEs that find nothing run the script after all."""
-    if _VARIABLE in os.environ and (caller or (script and not _needs_every_pe())):
-        variables = dict(os.environ)
-        file = int(variables.pop(_VARIABLE).split()[0])
+    file = getattr(charm4py.charm, "handover_file", None)  # From launch/programs/bootstrap.py.
+    if file is not None and (caller or (script and not _needs_every_pe())):
         place = environment.directory(), sys.path, sys.argv, allowed_cores()
         with open(file, "wb", closefd=False) as stream:
-            pickle.dump(Handover(script, caller, variables, *place), stream)
+            pickle.dump(Handover(script, caller, dict(os.environ), *place), stream)
 
 
 def find(file: int) -> Handover | None:

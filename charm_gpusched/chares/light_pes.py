@@ -13,9 +13,11 @@ import time
 from charm4py import charm
 
 from ..core.caller import Caller
+from ..hardware.limits import Cgroups
 from ..launch.pes import BOOTSTRAP, FORK_PLAN, Forked, ForkPlan
 from ..runner import descriptors, reaper, rerun
 from ..runner.early import EarlyRunner
+from ..runner.protocol import Boot
 from ..runner.script import Script
 from . import handover, late_script, plugin
 
@@ -55,8 +57,7 @@ def _become(pe: Forked, plan: ForkPlan, starter: int) -> None:
 
 def _run(pe: Forked, plan: ForkPlan) -> None:
     descriptors.raise_limit()
-    spec = pe.runner
-    early = EarlyRunner.start(_expected_script(), spec, pe.number, plan.total) if spec else None
+    early = _start_runner(pe, plan)
     os.read(plan.wake_up, 1)
     given = handover.find(plan.handover)
     os.close(plan.wake_up)
@@ -77,6 +78,17 @@ def _run(pe: Forked, plan: ForkPlan) -> None:
     late_script.defer(given.script)
     plugin.plug_in(given.script, given.caller, early)
     type(charm).start(charm, lambda args: None)
+
+
+def _start_runner(pe: Forked, plan: ForkPlan) -> EarlyRunner | None:
+    if pe.runner is None:
+        return None
+    try:
+        boot = Boot(_expected_script(), pe.runner, pe.number, plan.total, "", is_spare=True)
+        cgroups = Cgroups()
+        return EarlyRunner(boot, lambda: any(reading.short for reading in cgroups.memory()))
+    except OSError:
+        return None  # The first PE, or the start that follows, will say why.
 
 
 def _expected_script() -> Script | None:

@@ -37,19 +37,22 @@ _HANDOVER, _FORK_PLAN = "_CHARM_GPUSCHED_HANDOVER", "_CHARM_GPUSCHED_FORK_PLAN"
 """See launch/pes.py."""
 
 
-def adapt_charm4py(connected_pipe: int, users_arguments: set[str], module: Any) -> None:
+def adapt_charm4py(
+    connected_pipe: int, handover: list[int], users_arguments: set[str], module: Any
+) -> None:
     """Charm++ reads sys.argv in `start`, and calls the other two once it is connected."""
     Charm = module.Charm
     start, register, build = Charm.start, Charm.registerMainModule, Charm.buildMainchare
     whole_argv: list[str] = []
 
     def start_without_arguments(*args: Any, **kwargs: Any) -> None:
-        if handover := os.environ.pop(_HANDOVER, None):
-            file, pipe, count = map(int, handover.split())
+        if handover:
+            file, pipe, count = handover
             with contextlib.suppress(BrokenPipeError):  # The starter reports their end.
                 os.write(pipe, b"." * count)
             os.close(pipe)
             os.close(file)
+            handover.clear()
         whole_argv[:] = sys.argv
         added = [word for word in sys.argv[1:] if word not in users_arguments]
         from_launcher = json.loads(os.environ.get(_CHARM_ARGS) or "[]")
@@ -66,6 +69,7 @@ def adapt_charm4py(connected_pipe: int, users_arguments: set[str], module: Any) 
     def build_with_arguments(charm: Any, pe: int, pointer: int, entry: int, _: Any) -> None:
         build(charm, pe, pointer, entry, list(whole_argv))
 
+    Charm.handover_file = handover[0] if handover else None  # For chares/handover.py.
     Charm.start = start_without_arguments
     Charm.registerMainModule = register_and_restore
     Charm.buildMainchare = build_with_arguments
@@ -134,11 +138,12 @@ def report_without_own_frames(error: Exception) -> None:
 if __name__ == "__main__":
     this_module = sys.modules["__main__"]  # Keeps it alive when the script takes its place.
     pipe = int(sys.argv[1])
-    for descriptor in pipe, *map(int, os.environ.get(_HANDOVER, "").split()[:2]):
+    handover = list(map(int, os.environ.pop(_HANDOVER, "").split()))
+    for descriptor in pipe, *handover[:2]:
         os.set_inheritable(descriptor, False)
     sys.argv = json.loads(os.environ[_ARGV])
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    adapt = functools.partial(adapt_charm4py, pipe, set(sys.argv[1:]))
+    adapt = functools.partial(adapt_charm4py, pipe, handover, set(sys.argv[1:]))
     _interpreter.after_import("charm4py.charm", adapt)
     run = run_module if sys.argv[0] == "-m" else run_script
     run = run_light_pes if _FORK_PLAN in os.environ else run

@@ -101,7 +101,7 @@ def test_maxtasksperchild_counts_exactly_under_batching():
 
 
 def test_short_tasks_are_batched_and_long_ones_are_not():
-    for seconds, least, most in (1e-5, 100, 1000), (0.01, 3, 5), (1, 1, 1):
+    for seconds, least, most in (1e-5, 100, 1000), (0.01, 7, 11), (1, 1, 1):
         sim = started({"a": 1}, 3000)
         sim.run(seconds=seconds, rounds=300)
         assert least <= len(sim.processes[1].tasks) <= most

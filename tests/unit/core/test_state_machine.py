@@ -225,7 +225,20 @@ class Pool(RuleBasedStateMachine):
     @running(lambda self: self.living())
     @rule(which=picks, whole_host=st.booleans(), at_once=st.booleans())
     def lose(self, which, whole_host, at_once):
-        sim, pe = self.sim, pick(self.living(), which)
+        self.lose_pe(pick(self.living(), which), whole_host, at_once)
+
+    @running(lambda self: self.sim.busy())
+    @rule(which=picks)
+    def lose_a_result_before_it_is_fetched(self, which):
+        sim, runner = self.sim, pick(self.sim.busy(), which)
+        pe = sim.processes[runner].pe
+        sim.finish(runner, large=True)
+        while sim.events[pe]:
+            sim.deliver_event(pe)
+        self.lose_pe(pe, whole_host=False, at_once=False)
+
+    def lose_pe(self, pe, whole_host, at_once):
+        sim = self.sim
         host = sim.cluster.host_of(pe)
         pes = [p for p in host.pes if p in self.living()] if whole_host else [pe]
         self.ever_lost += 1
