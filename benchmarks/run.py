@@ -133,18 +133,15 @@ def measure_cold(pool, row, repeats, uses_torch):
 
 
 def measure_all(rows, args):
-    figures = {}
+    """Each figure with its row and pool, as soon as it is known."""
     for pool in args.only:
         own = [row for row in rows if pool in row.pools]
         for hosts in GPUS:
             if warm := [row for row in own if row in WARM and row.hosts == hosts]:
-                print(f"{pool} on {hosts} host(s)", file=sys.stderr)
                 found = measure_warm(pool, hosts, [row.workload for row in warm], args.repeats)
-                figures |= {(row, pool): found[row.workload] for row in warm}
+                yield from ((row, pool, found[row.workload]) for row in warm)
         for row in (row for row in own if row in COLD):
-            print(f"{pool}: {row.workload}", file=sys.stderr)
-            figures[row, pool] = measure_cold(pool, row, args.repeats, args.torch)
-    return figures
+            yield row, pool, measure_cold(pool, row, args.repeats, args.torch)
 
 
 def cell(figure):
@@ -160,7 +157,10 @@ def main():
     parser.add_argument("--torch", action="store_true", help="the heavy import is PyTorch")
     args = parser.parse_args()
     rows = [row for row in WARM + COLD if row.workload in args.workloads]
-    figures = measure_all(rows, args)
+    figures = {}
+    for row, pool, figure in measure_all(rows, args):
+        figures[row, pool] = figure
+        print(f"{pool}, {row.workload}: {cell(figure)}", file=sys.stderr)
     print(f"| | {' | '.join(args.only)} |\n|{' --- |' * (len(args.only) + 1)}")
     for row in rows:
         print(f"| {row.title} | {' | '.join(cell(figures.get((row, p))) for p in args.only)} |")
