@@ -23,11 +23,12 @@ class Agent:
         loop.every(_READING_SECONDS, self._observe_memory)
 
     def _observe_memory(self) -> None:
-        readings = self._cgroups.memory()
+        is_due = time.monotonic() >= self._next_report
+        readings = self._cgroups.memory(seek_new_limits=is_due)  # Seeking is most of the cost.
         reading = min(readings, key=lambda r: (not r.critical, not r.short, r.available))
         if reading.short:
             workers = self._bind.pids - {os.getpid()}
             reading = replace(reading, largest_runner=usage.largest_child(workers))
-        if reading.short or time.monotonic() >= self._next_report:
+        if reading.short or is_due:
             self._next_report = 0 if reading.short else time.monotonic() + _REPORT_SECONDS
             self._router.send(SCHEDULER_PE, MemoryObserved(self._bind.host.name, reading))

@@ -16,7 +16,8 @@ from ..store.runs import RunRecord, Status
 from ..store.task_logs import LogWriter
 
 T = TypeVar("T")
-_COMMAND_SECONDS = 0.1
+_COMMAND_SECONDS = 0.5
+"""Commands are looked for after each status, and this often when none comes."""
 _OPEN_SECONDS = 0.2
 _CLOSE_SECONDS = 20
 _EVENTS_AT_ONCE = 32

@@ -14,7 +14,7 @@ class Cgroups:
     """This process's cgroups. A limit may sit on any ancestor: SLURM puts it on the job."""
 
     def __init__(self, proc: Path = Path("/proc/self")) -> None:
-        self._memory = list(_folders(proc, "memory"))
+        self._memory = self._limited = list(_folders(proc, "memory"))
         self._cpu = list(_folders(proc, "cpu"))
 
     def cpus(self) -> float | None:
@@ -28,15 +28,16 @@ class Cgroups:
                 quotas.append(int(words[0]) / int(words[1]))
         return min(quotas, default=None)
 
-    def memory(self) -> list[MemoryReading]:
+    def memory(self, seek_new_limits: bool = True) -> list[MemoryReading]:
         """The machine's memory, and that of every cgroup that allows less."""
         machine = psutil.virtual_memory()
-        readings = [MemoryReading(machine.available, machine.total)]
-        for folder in self._memory:
+        readings = {}
+        for folder in self._memory if seek_new_limits else self._limited:
             limit = _text(folder / "memory.max") or _text(folder / "memory.limit_in_bytes")
             if limit.isdigit() and int(limit) < machine.total:
-                readings.append(MemoryReading(int(limit) - _memory_in_use(folder), int(limit)))
-        return readings
+                readings[folder] = MemoryReading(int(limit) - _memory_in_use(folder), int(limit))
+        self._limited = list(readings)
+        return [MemoryReading(machine.available, machine.total), *readings.values()]
 
 
 def cpu_limit(cgroups: Cgroups, environment: Mapping[str, str]) -> float:

@@ -30,6 +30,20 @@ def test_version_2_takes_the_least_limit_up_the_path(tmp_path):
     assert cpu_limit(found, {}) == 0.5 and memory_limit(found, {}) == 100 * MIB
 
 
+def test_a_quick_reading_follows_known_limits_and_leaves_new_ones_to_the_next_search(tmp_path):
+    files = {"v2/job/memory.max": 100 * MIB, "v2/job/task/memory.max": "max"}
+    found = cgroups(tmp_path, "0::/job/task", [("/", "v2", "cgroup2 cgroup2 rw")], files)
+
+    def limits(seek):
+        return [reading.limit // MIB for reading in found.memory(seek_new_limits=seek)[1:]]
+
+    assert limits(seek=False) == [100]
+    (tmp_path / "v2/job/memory.max").write_text(str(90 * MIB))
+    (tmp_path / "v2/job/task/memory.max").write_text(str(50 * MIB))
+    assert limits(seek=False) == [90]
+    assert limits(seek=True) == limits(seek=False) == [50, 90]
+
+
 def test_reclaimable_kernel_caches_count_as_free(tmp_path):
     files = {
         "v2/memory.max": 100 * MIB,
