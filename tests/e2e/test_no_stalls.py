@@ -104,6 +104,7 @@ def test_users_chares_see_no_difference(local):
 
         class Talker(Chare):
             def talk(self, listener):
+                Path("called").touch()
                 until(Path("talk").exists)
                 for number in range(200):
                     listener.hear(number)
@@ -116,7 +117,7 @@ def test_users_chares_see_no_difference(local):
         listener = Chare(Listener, onPE=0)
         pool.map(abs, [1])
         Chare(Talker, onPE=1).talk(listener)
-        charm.sleep(0.1)
+        until(Path("called").exists, charm.sleep)  # The call leaves only while main() yields.
         listener.nap()
         future = pool.map_async(lambda name: until(Path("talked").exists) and touch(name), range(8))
         before = list(received)
@@ -245,7 +246,7 @@ ENDINGS = {
     """,
     "a chare, while main joins a thread": """
         Chare(Ender, onPE=1).end_soon()
-        charm.sleep(0.1)
+        until(Path("called").exists, charm.sleep)  # The call leaves only while main() yields.
         with ThreadPoolExecutor(1) as threads:
             threads.submit(pool.map, hold, "ab").result()
     """,
@@ -270,6 +271,7 @@ def test_the_program_can_be_ended_by(local, ender):
         class Ender(Chare):
             @coro
             def end_soon(self):
+                Path("called").touch()
                 until(lambda: list(Path().glob("started.*")), charm.sleep)
                 charm.exit(3)
     """
