@@ -20,7 +20,7 @@ _NEGLIGIBLE_WAIT = 0.01
 """As a share of a task's time."""
 
 
-def depth(job: Job, task_size: int = 1, is_remote: bool = False) -> int:
+def depth(job: Job, queue: TaskQueue | None = None, is_remote: bool = False) -> int:
     """The tasks that one runner should hold, the running one included.
 
     `is_remote`: its items come from another host.
@@ -34,11 +34,15 @@ def depth(job: Job, task_size: int = 1, is_remote: bool = False) -> int:
         return 1
     if job.task_seconds > HORIZON:
         # Without prefetching the input order is exact, at the cost of a round trip for each task.
-        fetch_seconds = task_size / _BYTES_PER_SECOND if is_remote else 0
+        fetch_seconds = _next_size(queue) / _BYTES_PER_SECOND if is_remote else 0
         return 2 if spec.prefetch or fetch_seconds > _NEGLIGIBLE_WAIT * job.task_seconds else 1
     by_time = math.ceil(WORK_HELD / max(job.task_seconds, 1e-9)) + 1
-    by_size = max(MAX_BYTES // max(task_size, 1), _LEAST_BY_SIZE)
+    by_size = max(MAX_BYTES // max(_next_size(queue), 1), _LEAST_BY_SIZE)
     return max(2, min(by_time, by_size, MAX_DEPTH, 4 * job.done))
+
+
+def _next_size(queue: TaskQueue | None) -> int:
+    return queue.tasks[queue.first_index].size if queue and queue.tasks else 1
 
 
 def fair_part(queue: TaskQueue) -> int:

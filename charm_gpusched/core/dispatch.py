@@ -84,18 +84,18 @@ class Dispatcher:
         if queue is None or runner.gang or runner.state is RunnerState.STOPPING:
             return
         job, held = queue.job, len(runner.tasks)
-        size = next(iter(queue.tasks.values())).size if queue.tasks else 1
-        depth = batching.depth(job, size, is_remote=runner.grant.host != self._first_host)
+        depth = batching.depth(job, queue, is_remote=runner.grant.host != self._first_host)
         depth = 1 if queue.demand.hints.unbatched else depth
         low = 2 * depth // 3
         left = (job.spec.maxtasksperchild or 1 << 62) - runner.tasks_run - held
         if held > 4 * depth:
             self._runners.recall(runner)  # The tasks have become slower since it got them.
         elif held <= low and left > 0 and (runner.may_prefetch or not held):
-            if queue.startable and self._may_stay(runner, queue, now):
-                fair_part = batching.fair_part(queue)
-                room = depth - held if runner.may_prefetch else 1
-                self._runners.feed(runner, min(room, left, fair_part, queue.startable), now)
+            if (startable := queue.startable) and self._may_stay(runner, queue, now):
+                count = depth - held if runner.may_prefetch else 1
+                if count > 1:
+                    count = min(count, left, startable, batching.fair_part(queue))
+                self._runners.feed(runner, count, now)
             if 0 < len(runner.tasks) <= low and not queue.tasks and not job.closed:
                 self._needs_tasks.add(queue, runner)
         if not runner.tasks:

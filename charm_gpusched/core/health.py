@@ -16,7 +16,7 @@ FAULTS_TO_ACT_ON = 3
 TaskId = tuple[int, int]
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class GpuHealth:
     device: Device
     state: GpuState = GpuState.USABLE
@@ -108,7 +108,10 @@ class Health:
         self._limited_hosts: set[str] = set()
 
     def admits(self, devices: Iterable[str], declares_memory: bool) -> bool:
-        return all(self.gpus[name].admits(declares_memory) for name in devices)
+        for name in devices:  # noqa: SIM110  A generator would triple the cost, for every task.
+            if not self.gpus[name].admits(declares_memory):
+                return False
+        return True
 
     def observe_gpu(self, gpu: GpuHealth, reading: GpuReading, pool_is_on_it: bool) -> None:
         gpu.latest = reading

@@ -25,6 +25,8 @@ MAX_WAITING_QUEUES = 32
 """How far past a waiting task the scheduler looks, within a job, for one with other needs."""
 EARLY_FAILURES = 8
 _MOST_WARNINGS = 20
+# Every task needs these, and before Python 3.12 an enum is slow to give its members.
+_ASSIGNED, _DONE = TaskState.ASSIGNED, TaskState.DONE
 
 
 class Jobs:
@@ -62,16 +64,16 @@ class Jobs:
         self._out.log.append({"event": "job", "job": job_id, "function": spec.function})
 
     def add(self, job: Job, submitted: Submitted, now: float) -> None:
+        if not submitted.indices:
+            return
+        self._count_submitted(job, len(submitted.indices))
         demand = Demand(submitted.request)
+        overflows = job.overflow or len(job.waiting) >= MAX_WAITING_QUEUES
+        queued = job.overflow if overflows else self._queue_for(job, demand, now).tasks
         columns = submitted.payloads, submitted.sizes, repeat(demand), submitted.labels
-        made = map(Task, submitted.indices, *columns)
-        tasks = dict(zip(submitted.indices, made, strict=True))
-        self._count_submitted(job, len(tasks))
-        job.tasks.update(tasks)
-        if job.overflow or len(job.waiting) >= MAX_WAITING_QUEUES:
-            job.overflow.update(tasks)
-        elif tasks:
-            self._queue_for(job, demand, now).tasks.update(tasks)
+        for task in map(Task, submitted.indices, *columns):
+            job.tasks[task.index] = queued[task.index] = task
+        if not overflows:
             self._changed(job)
 
     def add_restored(self, job: Job, tasks: int) -> None:
@@ -95,9 +97,12 @@ class Jobs:
 
     # To runners and back.
 
-    def take(self, queue: TaskQueue, count: int, now: float) -> dict[int, Task]:
-        tasks = dict(map(queue.tasks.popitem, repeat(False, min(count, len(queue.tasks)))))
-        transition_all(tasks.values(), TaskState.ASSIGNED)
+    def take(self, queue: TaskQueue, count: int, now: float) -> list[Task]:
+        """Its first tasks. It must have that many."""
+        tasks: list[Task] = []
+        while len(tasks) < count:
+            tasks.append(queue.tasks.popitem(False)[1])
+        transition_all(tasks, _ASSIGNED)
         self._tidy(queue, now)
         return tasks
 
@@ -203,18 +208,18 @@ class Jobs:
         place: Place,
         wants_receipt: bool,
     ) -> None:
-        state = TaskState.DELIVERING if wants_receipt else TaskState.DONE
-        ended, wanted, assigned = [], [], TaskState.ASSIGNED
-        for task, value in zip(tasks, values, strict=True):
-            if task.state is assigned:
+        ended, indices, wanted = [], [], []
+        for number, task in enumerate(tasks):
+            if task.state is _ASSIGNED:
                 ended.append(task)
-                wanted.append(value)
+                indices.append(task.index)
+                wanted.append(values[number])
             else:  # The result has crossed a cancellation.
-                self._out.unwanted.append(value)
-        self._end(job, ended, state)
-        if indices := [task.index for task in ended]:
+                self._out.unwanted.append(values[number])
+        if ended:
+            self._end(job, ended, TaskState.DELIVERING if wants_receipt else _DONE)
             if wants_receipt:
-                job.delivering.update((task.index, task) for task in tasks if task.state is state)
+                job.delivering.update(zip(indices, ended, strict=True))
             self._count_done(job, len(indices))
             if not job.closed:
                 job.read_ahead = batching.read_ahead(job, self._workers)

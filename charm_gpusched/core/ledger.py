@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
-from itertools import combinations
+from itertools import combinations, islice
 from math import ceil
 from typing import NamedTuple
 
@@ -211,10 +211,11 @@ class Ledger:
         if not bundle.cards:
             return [] if pin is None or pinned or names_host(pin, account.host.name) else None
         pool = pinned if bundle.cards == 1 else account.cards
-        free = [card for card in pool if self._takes(card, bundle, hints)]
-        free.sort(key=lambda card: (card.device.id not in preferred, -card.free_share))
+        best = sorted(pool, key=lambda card: (card.device.id not in preferred, -card.free_share))
+        fitting = (card for card in best if self._takes(card, bundle, hints))
         if bundle.cards == 1:
-            return free[:1] or None
+            return list(islice(fitting, 1)) or None
+        free = list(fitting)
         sets = [_closest(lead, free, bundle.cards) for lead in free if lead in pinned]
         return max((s for s in sets if len(s) == bundle.cards), key=_connectedness, default=None)
 

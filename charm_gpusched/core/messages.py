@@ -442,7 +442,7 @@ class Answer(NamedTuple):
     pending: bool = False
 
 
-@dataclass
+@dataclass(slots=True)
 class Commands:
     """All that follows from some events, each list in order."""
 
@@ -457,6 +457,9 @@ class Commands:
 
     def take(self) -> "Commands":
         """All that has gathered. This object is left empty, for those that write to it."""
-        taken = Commands()
-        taken.__dict__, self.__dict__ = self.__dict__, taken.__dict__
+        taken = Commands(
+            self.for_workers, self.for_callers, self.answers, self.notices, self.log, self.unwanted
+        )
+        self.for_workers, self.for_callers, self.answers = [], [], []
+        self.notices, self.log, self.unwanted = [], [], []
         return taken

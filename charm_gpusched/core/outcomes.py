@@ -1,6 +1,5 @@
 """What follows when an attempt ends, well or badly, or its runner does."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 from . import trials
@@ -11,7 +10,7 @@ from .ledger import Ledgers, RetryHints
 from .messages import Cause, Commands, Exited, Failed, Failure, Finished, Returned
 from .placement import place, why_never
 from .processes import Gang, Runner
-from .resources import WHOLE, Resources
+from .resources import Resources
 from .retries import Retry, failed_at_once, plan_cross_check, plan_retry
 from .runners import Runners
 from .setups import DELAYS
@@ -46,7 +45,9 @@ class Outcomes:
         runner = self._runners[event.runner]
         job, place = _job_of(runner), runner.place
         seconds = sum(event.ends) - sum(event.starts)
-        tasks = self._take_ended(runner, event.indices, seconds, None, now)
+        self._jobs.note_setup_worked(job, place.host, not runner.tasks_run)
+        self._health.note_work(place.devices, seconds * runner.spec.gpu_fraction, succeeded=True)
+        tasks = self._runners.take_ended(runner, event.indices, seconds, now)
         self._jobs.note_duration(job, seconds / len(tasks))
         self._out.log.append(
             {
@@ -59,7 +60,8 @@ class Outcomes:
                 "ends": event.ends,
             }
         )
-        self._out.log += trials.labels_to_record(job, tasks, event, seconds)
+        if labelled := trials.worth_a_label(tasks, event, seconds):
+            self._out.log.append(trials.labels_event(job, labelled))
         values, are_kept = event.values, event.keeps_values
         if gang := runner.gang:
             by_rank = self._runners.note_rank_result(runner, values[0], are_kept, now)
@@ -77,7 +79,7 @@ class Outcomes:
     def on_failed(self, event: Failed, now: float) -> None:
         runner = self._runners[event.runner]
         seconds, cause = event.end - event.start, event.failure.cause
-        (task,) = self._take_ended(runner, [event.task], seconds, cause, now)
+        task = self._take_failed(runner, event.task, seconds, cause, now)
         if event.failure.cause.spoils_runner:
             self._runners.stop(runner)
         self._attempt_failed(runner, task, event.failure, event, now)
@@ -105,7 +107,7 @@ class Outcomes:
             index = first.index  # Or a runner that dies as it starts would be replaced for ever.
         if index is not None:
             cause = event.failure.cause if event.failure else Cause.CANCELLED
-            (task,) = self._take_ended(runner, [index], event.end - event.start, cause, now)
+            task = self._take_failed(runner, index, event.end - event.start, cause, now)
             if event.failure:
                 self._attempt_failed(runner, task, event.failure, event, now)
             else:
@@ -178,24 +180,18 @@ class Outcomes:
             while queue.tasks:
                 self.fail(job, queue.tasks[queue.first_index], failure, now)
 
-    def _take_ended(
-        self,
-        runner: Runner,
-        indices: Sequence[int],
-        seconds: float,
-        cause: Cause | None,
-        now: float,
-    ) -> list[Task]:
-        """`cause` is None for a success."""
-        if cause is not Cause.SETUP and (cause is None or not runner.gang):
+    def _take_failed(
+        self, runner: Runner, index: int, seconds: float, cause: Cause, now: float
+    ) -> Task:
+        if cause is not Cause.SETUP and not runner.gang:
             self._jobs.note_setup_worked(_job_of(runner), runner.grant.host, not runner.tasks_run)
         if cause in _MAY_BE_THE_GPUS_FAULT and not runner.gang:
             gpu = self._only_gpu(runner)
             if gpu and gpu.was_on_probation_at(runner.since):
                 self.quarantine(gpu, _FAILS_ALONE)
-        share = runner.grant.share / WHOLE
-        self._health.note_work(runner.place.devices, seconds * share, succeeded=cause is None)
-        return self._runners.take_ended(runner, indices, seconds, now)
+        gpu_seconds = seconds * runner.spec.gpu_fraction
+        self._health.note_work(runner.place.devices, gpu_seconds, succeeded=False)
+        return self._runners.take_ended(runner, [index], seconds, now)[0]
 
     def _blame_earlier_gpus(self, job: Job, task: Task, now: float) -> None:
         names = [name for names in task.failed_on for name in names]

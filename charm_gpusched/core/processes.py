@@ -16,7 +16,7 @@ from .states import RunnerState
 from .tasks import Job, Task, TaskQueue
 
 
-@dataclass(eq=False, repr=False)
+@dataclass(eq=False, repr=False, slots=True)
 class Runner:
     id: int
     worker: int
@@ -25,6 +25,7 @@ class Runner:
     spec: RunnerSpec
     setup: str
     started: float
+    place: Place = field(init=False)
     state: RunnerState = RunnerState.PENDING
     queue: TaskQueue | None = None
     """The one that it serves, for as long as it has resources."""
@@ -56,12 +57,11 @@ class Runner:
     started_ahead_for: Job | None = None
     has_successor: bool = False
 
+    def __post_init__(self) -> None:
+        self.place = self.spec.place
+
     def __repr__(self) -> str:
         return f"runner {self.id} on {self.place}"
-
-    @property
-    def place(self) -> Place:
-        return self.spec.place
 
     @property
     def isolated(self) -> bool:

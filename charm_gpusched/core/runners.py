@@ -6,7 +6,6 @@ when the idle ones in its way have really exited.
 
 from collections.abc import Iterator, Sequence
 from itertools import count, islice
-from operator import attrgetter
 
 from . import batching
 from .jobs import Jobs
@@ -35,7 +34,6 @@ from .states import RunnerState, transition
 from .tasks import Job, Task, TaskQueue
 
 _WARM_CANDIDATES = 8
-_AS_ENTRY = attrgetter("index", "attempt", "payload")
 
 
 class Runners:
@@ -174,9 +172,10 @@ class Runners:
         assert queue is not None
         if not runner.tasks:
             runner.since = now
-        tasks = self._jobs.take(queue, count, now)
-        runner.tasks.update(tasks)
-        batch = list(map(_AS_ENTRY, tasks.values()))
+        batch = []
+        for task in self._jobs.take(queue, count, now):
+            runner.tasks[task.index] = task
+            batch.append((task.index, task.attempt, task.payload))
         if len(runner.tasks) > 1:
             self.with_backlog.add(queue, runner)
         job = queue.job
@@ -322,8 +321,9 @@ class Runners:
         self._jobs.count_active(queue.job, -runner.is_alone)
 
     def _take(self, runner: Runner, indices: Sequence[int]) -> list[Task]:
-        had_backlog = len(runner.tasks) > 1
-        tasks = list(map(runner.tasks.pop, indices))
+        had_backlog, tasks = len(runner.tasks) > 1, []
+        for index in indices:
+            tasks.append(runner.tasks.pop(index))
         if had_backlog and len(runner.tasks) <= 1 and runner.queue:
             self.with_backlog.discard(runner.queue, runner)
         return tasks
@@ -418,5 +418,6 @@ class Runners:
                 self._send(rank, Join(rank.id, offers))
             self._load(rank, gang.job)
             if may_begin:
-                self._send(rank, Feed(rank.id, [_AS_ENTRY(gang.task)], 0, 0))
+                task = gang.task
+                self._send(rank, Feed(rank.id, [(task.index, task.attempt, task.payload)], 0, 0))
         gang.has_met, gang.has_begun = True, may_begin

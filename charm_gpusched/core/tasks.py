@@ -53,7 +53,7 @@ class Task:
         return self.state is not TaskState.ASSIGNED and self.state is not TaskState.QUEUED
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class TaskQueue:
     """The tasks of one job that have the same demand. A runner serves one queue at a time."""
 
@@ -77,7 +77,7 @@ class TaskQueue:
         return max(0, min(len(self.tasks), self.job.starts_below - self.first_index))
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Job:
     id: int
     spec: JobSpec

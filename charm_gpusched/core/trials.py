@@ -52,22 +52,24 @@ def note_reports(runner: Runner | None, event: Reported) -> Iterator[Event]:
 
 
 def labels_event(job: Job, tasks: Sequence[Task]) -> Event:
-    indices, labels = [task.index for task in tasks], [str(task.label) for task in tasks]
+    indices, labels = [], []
+    for task in tasks:
+        indices.append(task.index)
+        labels.append(str(task.label))
     return {"event": "labels", "job": job.id, "indices": indices, "labels": labels}
 
 
-def labels_to_record(
-    job: Job, tasks: Sequence[Task], event: Finished, seconds: float
-) -> Iterator[Event]:
+def worth_a_label(tasks: list[Task], event: Finished, seconds: float) -> list[Task]:
     """Of tasks that have succeeded, in `seconds` together. Masses of quick ones cost nothing."""
-    if tasks[0].index < _ALWAYS_RECORDED or seconds >= _SLOW_SECONDS:
-        columns = zip(tasks, event.starts, event.ends, strict=True)
-        if wanted := [
-            task
-            for task, start, end in columns
-            if task.index < _ALWAYS_RECORDED or end - start >= _SLOW_SECONDS
-        ]:
-            yield labels_event(job, wanted)
+    if tasks[0].index >= _ALWAYS_RECORDED and seconds < _SLOW_SECONDS:
+        return []
+    if len(tasks) == 1:
+        return tasks
+    return [
+        task
+        for task, start, end in zip(tasks, event.starts, event.ends, strict=True)
+        if task.index < _ALWAYS_RECORDED or end - start >= _SLOW_SECONDS
+    ]
 
 
 def parse_id(text: str) -> tuple[int, int] | None:
