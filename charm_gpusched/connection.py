@@ -12,9 +12,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from .core.attempts import Failure
 from .core.cluster import Cluster
 from .core.errors import GpuSchedError
-from .core.messages import Failure
 from .core.settings import Settings
 from .runner.blobs import Blob, BlobId, Buffer
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from itertools import repeat
 from typing import Any, Protocol, TypeVar
 
-from ..core.messages import Place
+from ..core.attempts import Place
 from ..core.resources import Request
 from ..runner.serialize import Packed, parts_of
 from .call import Call

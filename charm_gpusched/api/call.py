@@ -10,6 +10,7 @@ from itertools import groupby
 from typing import Any, Protocol, cast
 
 from ..core import messages as m
+from ..core.attempts import Place
 from ..core.resources import Request
 from ..runner import failures
 from ..runner.blobs import Blob, BlobId, Buffer
@@ -33,7 +34,7 @@ class Consumer(Protocol):
     """Where a call's results go. It is called under the client's lock, on any thread."""
 
     def on_results(
-        self, indices: Sequence[int], results: Sequence[Arrived], place: m.Place | None
+        self, indices: Sequence[int], results: Sequence[Arrived], place: Place | None
     ) -> None: ...
 
     def on_progress(self) -> None:

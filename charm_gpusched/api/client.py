@@ -23,6 +23,7 @@ from ..connection import (
     WorkersLost,
 )
 from ..core import messages as m
+from ..core.attempts import Failure
 from ..core.errors import ConfigError, ControlError, GpuSchedError, UnschedulableError
 from ..core.ledger import Ledger
 from ..core.placement import why_never
@@ -55,7 +56,7 @@ class Client:
         self._replies: dict[object, Any] = {}
         self._busy = 0
         self._is_closing = False
-        self.ending: m.Failure | None = None
+        self.ending: Failure | None = None
         """Why the connection has ended, once it has."""
         self.unread: dict[int, Callable[[], None]] = {}
         """For each job whose items are read as it goes: what submits all the rest."""

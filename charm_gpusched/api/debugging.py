@@ -28,6 +28,7 @@ from ..connection import (
     Welcome,
 )
 from ..core import messages as m
+from ..core.attempts import Cause, Failure
 from ..core.cluster import Cluster, Device
 from ..core.errors import ConfigError, GpuSchedError
 from ..core.resources import PlacementGroup, Request, Resources
@@ -145,7 +146,7 @@ class DebugConnection(Connection):
             runner.executor.forget(blob.id)
 
     def close(self) -> None:
-        self.send(Disconnected(m.Failure(m.Cause.CANCELLED, "The pool has ended.")))
+        self.send(Disconnected(Failure(Cause.CANCELLED, "The pool has ended.")))
 
     def waiter(self) -> Waiter:
         return _WorkingWaiter(self._run_next, self._waiters)
@@ -156,13 +157,13 @@ class DebugConnection(Connection):
     # On the scheduler's thread.
 
     def _serve(self) -> None:
-        ending = Disconnected(m.Failure(m.Cause.SETUP, "The pool could not start."))
+        ending = Disconnected(Failure(Cause.SETUP, "The pool could not start."))
         try:
             ending = self._schedule(self._bind())
         except GpuSchedError as error:
             self._receive(Refusal(error))
         except BaseException as error:
-            ending = Disconnected(m.Failure(m.Cause.CRASH, f"The pool has failed: {error!r}"))
+            ending = Disconnected(Failure(Cause.CRASH, f"The pool has failed: {error!r}"))
             raise
         finally:
             with self._lock:
@@ -297,21 +298,21 @@ class DebugConnection(Connection):
         seen.wait()
 
     def _run(self, runner: _Runner, task: tuple[int, int, Payload]) -> None:
-        outcome: bytes | Packed | m.Failure
-        outcome = stopped = m.Failure(m.Cause.CANCELLED, "the task was interrupted")
+        outcome: bytes | Packed | Failure
+        outcome = stopped = Failure(Cause.CANCELLED, "the task was interrupted")
         load, runner.to_load, start = runner.to_load, None, time.time()
         try:
             with self._as_task():
                 trouble = load and runner.executor.load(load.job, cast(Program, load.program))
                 outcome = trouble or runner.executor.run(*task)
-            if isinstance(outcome, m.Failure) and (stop := _stop_behind(outcome)):
+            if isinstance(outcome, Failure) and (stop := _stop_behind(outcome)):
                 outcome = stopped
                 raise stop
         finally:
             runner.relay.flush()
             with self._lock:
                 runner.is_running, end = False, time.time()
-                if isinstance(outcome, m.Failure):
+                if isinstance(outcome, Failure):
                     self.send(m.Failed(runner.id, task[0], outcome, start, end))
                 else:
                     value = b"".join(parts_of(outcome))
@@ -360,7 +361,7 @@ class _WorkingWaiter(ThreadWaiter):
             super().sleep(seconds)
 
 
-def _stop_behind(failure: m.Failure) -> type[BaseException] | None:
+def _stop_behind(failure: Failure) -> type[BaseException] | None:
     """A failure's message is the exception's type and text, after what was being done."""
     names = failure.message.split(": ")
-    return _STOPS.get(names[failure.cause is m.Cause.SETUP and len(names) > 1])
+    return _STOPS.get(names[failure.cause is Cause.SETUP and len(names) > 1])

@@ -10,8 +10,9 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any, Generic, TypeVar
 
+from ..core.attempts import Place
 from ..core.errors import ConfigError
-from ..core.messages import Control, Place
+from ..core.messages import Control
 from ..notices import say
 from . import debugging
 from .background import Background

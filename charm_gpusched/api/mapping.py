@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, repeat
 from typing import Any
 
-from ..core.messages import Place
+from ..core.attempts import Place
 from ..core.resources import Request
 from . import notebook
 from .call import Call

@@ -5,8 +5,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from ..core.attempts import Cause, Failure
 from ..core.errors import ConfigError, SerializationError
-from ..core.messages import Cause, Failure, ReportAnswered
+from ..core.messages import ReportAnswered
 from ..runner import failures
 from ..runner.reports import Answer, Question, Report
 from ..runner.serialize import pack, parts_of

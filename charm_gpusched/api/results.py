@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..core import errors
-from ..core.messages import Cause, Failure
+from ..core.attempts import Cause, Failure
 from ..core.text import counted, printable
 from ..notices import say
 from ..runner import failures

@@ -12,6 +12,7 @@ from dataclasses import replace
 from typing import cast
 
 from ..core import messages as m
+from ..core.attempts import Cause, Failure, RunnerSpec
 from ..core.errors import ConfigError
 from ..runner import context, failures, gpu_binding, protocol
 from ..runner.context import Context
@@ -83,7 +84,7 @@ class InlineRunner:
         mirror: PeMirror,
         initialised: dict[str, Executor],
         runner: int,
-        spec: m.RunnerSpec,
+        spec: RunnerSpec,
     ) -> None:
         """`initialised` is shared by the PE's inline runners, so that an initializer runs once."""
         self.nesting = 0
@@ -186,26 +187,26 @@ class InlineRunner:
         self._relay.flush()
         context.current = None
         del _threads_before_task[self]
-        if isinstance(outcome, m.Failure):
+        if isinstance(outcome, Failure):
             self._report_soon(m.Failed(self._id, task[0], outcome, start, time.time()))
         else:
             value = self._worker.keep(outcome.parts) if isinstance(outcome, Packed) else outcome
             times, is_kept = ([start], [time.time()]), value is not outcome
             self._report_soon(m.Finished(self._id, [task[0]], [value], *times, is_kept))
 
-    def _follow(self) -> m.Failure | None:
+    def _follow(self) -> Failure | None:
         try:
             self._executor.follow_caller()
         except Exception as error:
-            return failures.from_exception(error, m.Cause.SETUP)
+            return failures.from_exception(error, Cause.SETUP)
         return None
 
-    def _load(self, job: int, program: Program) -> m.Failure | None:
+    def _load(self, job: int, program: Program) -> Failure | None:
         self.nesting, self._job = program.nesting, job
         try:
             late_script.run_if_deferred()
         except BaseException as error:
-            return failures.from_exception(error, m.Cause.SETUP, "the script's top level failed: ")
+            return failures.from_exception(error, Cause.SETUP, "the script's top level failed: ")
         initialised = self._initialised
         if program.setup_key and program.setup_key not in initialised:
             initialised.clear()  # This initializer may overwrite the others' globals.

@@ -14,6 +14,7 @@ from charm4py import charm
 
 from ..connection import FromTask
 from ..core import messages as m
+from ..core.attempts import Cause, RunnerSpec
 from ..core.errors import ConfigError, GpuSchedError
 from ..core.readings import GpuReading
 from ..hardware import gpu_locks, usage
@@ -152,7 +153,7 @@ class Worker:
                     command = m.Stop(command.runner, kill=True)  # Another run was quicker.
             runner.execute(command)
 
-    def _start(self, runner: int, spec: m.RunnerSpec, is_spare: bool) -> None:
+    def _start(self, runner: int, spec: RunnerSpec, is_spare: bool) -> None:
         now = time.time()
         try:
             if not is_spare:
@@ -168,7 +169,7 @@ class Worker:
             for device in spec.place.devices:
                 self.report(m.GpuObserved(device, GpuReading(other_run=True)))
         except (OSError, GpuSchedError) as error:
-            failure = failures.from_exception(error, m.Cause.SETUP, "no runner could be started: ")
+            failure = failures.from_exception(error, Cause.SETUP, "no runner could be started: ")
             if isinstance(error, OSError) and error.errno in _NO_ROOM:
                 self.report(m.NoRoom(runner, failure))
             else:
@@ -177,7 +178,7 @@ class Worker:
             for order in self._globals.values():
                 handle.send_order(order)
 
-    def _inline_runner(self, runner: int, spec: m.RunnerSpec) -> InlineRunner:
+    def _inline_runner(self, runner: int, spec: RunnerSpec) -> InlineRunner:
         if self._device and self._device.cuda_initialised:
             raise ConfigError(
                 f"CUDA was initialised in PE {self.pe} before it was bound to its GPU, so a task "
@@ -219,7 +220,7 @@ class _Locks:
         self._users: Counter[str] = Counter()
         self._held_by: dict[int, list[str]] = {}
 
-    def acquire(self, runner: int, spec: m.RunnerSpec) -> None:
+    def acquire(self, runner: int, spec: RunnerSpec) -> None:
         held = self._held_by[runner] = []
         for uuid in spec.gpu_uuids:
             if not self._users[uuid]:

@@ -3,9 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-OPENMP_BINDING = "OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY"
-"""With one of these set, OpenMP ties a process's main thread to one CPU. Runners get none."""
-
 
 @dataclass(frozen=True)
 class Gpu:

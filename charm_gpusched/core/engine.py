@@ -9,6 +9,7 @@ from typing import Any
 
 from . import messages as m
 from . import trials
+from .attempts import Cause, Failure
 from .cluster import Cluster
 from .controls import Controls
 from .dispatch import Dispatcher
@@ -44,7 +45,7 @@ class Engine:
         self._view = StatusView(jobs, runners, health, ledgers.now, dispatcher, now)
         self._revision_of_last_pass: object = None
         self._is_shut_down = False
-        cancellation = m.Failure(m.Cause.CANCELLED, "the call was cancelled")
+        cancellation = Failure(Cause.CANCELLED, "the call was cancelled")
         for_job = self._for_job
         self._handlers: dict[type, Callable[[Any, float], None]] = {
             m.JobOpened: self._on_job_opened,
@@ -143,7 +144,7 @@ class Engine:
         """Callers get no outcome: their code must not go on while the program exits."""
         self._is_shut_down = True
         for job in list(self._jobs):
-            self._jobs.abort(job, m.Failure(m.Cause.CANCELLED, "shutdown"), tell_caller=False)
+            self._jobs.abort(job, Failure(Cause.CANCELLED, "shutdown"), tell_caller=False)
         for runner in list(self._runners):
             if runner.isolated or not runner.has_begun:
                 self._runners.stop(runner, kill=bool(runner.tasks))

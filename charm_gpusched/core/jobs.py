@@ -5,18 +5,9 @@ from collections.abc import Iterator, Sequence
 from itertools import repeat
 
 from . import batching
+from .attempts import Cause, Failure, Place
 from .ledger import RetryHints
-from .messages import (
-    Abort,
-    Cause,
-    Commands,
-    Deliver,
-    Fail,
-    Failure,
-    JobSpec,
-    Place,
-    Submitted,
-)
+from .messages import Abort, Commands, Deliver, Fail, JobSpec, Submitted
 from .priority import WaitingJobs
 from .states import TaskState, transition, transition_all
 from .tasks import Demand, Job, Task, TaskQueue

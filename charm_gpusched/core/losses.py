@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from .attempts import Cause, Failure, Place
 from .cluster import Cluster, Host
 from .health import Health
 from .jobs import Jobs
 from .ledger import Ledgers
-from .messages import Cause, Commands, Exited, Failure, Lost, NotReceived, Place
+from .messages import Commands, Exited, Lost, NotReceived
 from .outcomes import Outcomes
 from .processes import Runner
 from .runners import Runners

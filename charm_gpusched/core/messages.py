@@ -5,56 +5,12 @@ Functions, items and results are `object` here. The core passes them on without 
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from enum import IntEnum
 from typing import Any, NamedTuple
 
+from .attempts import Failure, Place, Point, RunnerSpec
 from .options import JobOptions
 from .readings import GpuReading, MemoryReading
 from .resources import Request
-
-
-class Cause(IntEnum):
-    """Why an attempt failed. When ranks of a group disagree, the lowest is the root cause."""
-
-    SETUP = 0
-    """The script, the function or the initializer cannot be loaded, so no task can run."""
-    CRASH = 1
-    OUT_OF_MEMORY = 2
-    BROKEN_CONTEXT = 3
-    TIMEOUT = 4
-    ON_REPORT = 5
-    """The caller's callback has raised."""
-    RETRY_ON = 6
-    ERROR = 7
-    UNSCHEDULABLE = 8
-    CANCELLED = 9
-
-    @property
-    def spoils_runner(self) -> bool:
-        return self in (Cause.SETUP, Cause.OUT_OF_MEMORY, Cause.BROKEN_CONTEXT)
-
-
-class Place(NamedTuple):
-    """Where an attempt ran."""
-
-    host: str
-    devices: tuple[str, ...] = ()
-    gpu_ids: tuple[int, ...] = ()
-
-    def __str__(self) -> str:
-        return f"{'GPU ' if self.gpu_ids else ''}{', '.join(self.devices) or self.host}"
-
-
-@dataclass(frozen=True)
-class Failure:
-    cause: Cause
-    message: str
-    traceback: str = ""
-    error: bytes | None = None
-    """The task's own exception, serialised."""
-    place: Place | None = None
-    trial: str = ""
-    """The task's label, with its latest step and metrics."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,29 +31,6 @@ class JobSpec(JobOptions):
     """The directory, for telling people how to resume."""
     warning: str | None = None
     """What the closing lines are to repeat."""
-
-
-@dataclass(frozen=True)
-class Rank:
-    rank: int
-    world_size: int
-    mpi: bool
-    spans_hosts: bool
-
-
-@dataclass(frozen=True)
-class RunnerSpec:
-    place: Place
-    gpu_uuids: tuple[str, ...]
-    cuda_names: tuple[str, ...]
-    gpu_fraction: float
-    cores: tuple[int, ...]
-    threads: int
-    isolate: bool = True
-    lock_alone: bool = False
-    rank: Rank | None = None
-    delay: float = 0
-    """Seconds to wait before its setup, which has just failed on this host."""
 
 
 # Events from callers.
@@ -208,14 +141,6 @@ class Failed(NamedTuple):
     failure: Failure
     start: float
     end: float
-
-
-class Point(NamedTuple):
-    """One report of a task, or several merged."""
-
-    time: float
-    step: float | None
-    metrics: Mapping[str, Any]
 
 
 class Reported(NamedTuple):

@@ -3,11 +3,12 @@
 from dataclasses import replace
 
 from . import trials
+from .attempts import Cause, Failure
 from .dispatch import Dispatcher
 from .health import FAULTS_TO_ACT_ON, GpuHealth, Health
 from .jobs import EARLY_FAILURES, Jobs
 from .ledger import Ledgers, RetryHints
-from .messages import Cause, Commands, Exited, Failed, Failure, Finished, Returned
+from .messages import Commands, Exited, Failed, Finished, Returned
 from .placement import place, why_never
 from .processes import Gang, Runner
 from .resources import Resources

@@ -7,10 +7,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 
+from .attempts import Failure, Place, Rank, RunnerSpec
 from .cluster import Cluster, Host
 from .health import LOCKING_POLICIES
 from .ledger import Grant, Ledger
-from .messages import Failure, Place, Rank, Ready, RunnerCommand, RunnerSpec
+from .messages import Ready, RunnerCommand
 from .resources import WHOLE, Request, Resources
 from .states import RunnerState
 from .tasks import Job, Task, TaskQueue

@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
+from .attempts import Cause, Failure
 from .health import FAULTS_TO_ACT_ON, GpuHealth
 from .ledger import Ledger, RetryHints
-from .messages import Cause, Failure, JobSpec
+from .messages import JobSpec
 from .placement import place
 from .processes import Runner
 from .resources import WHOLE

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from itertools import count, islice
 
 from . import batching
+from .attempts import Failure, Rank
 from .jobs import Jobs
 from .ledger import Grant, Ledger
 from .messages import (
@@ -15,11 +16,9 @@ from .messages import (
     Assign,
     Commands,
     Evict,
-    Failure,
     Feed,
     Join,
     Proceed,
-    Rank,
     Ready,
     Recall,
     Reply,

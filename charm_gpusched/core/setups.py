@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from .messages import Failure
+from .attempts import Failure
 
 DELAYS = (0, 1, 3, 9)
 """Seconds before each try on one host, so that the tries outlast a short outage of storage."""

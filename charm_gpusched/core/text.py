@@ -1,7 +1,6 @@
 """Reading amounts as people type them, and wording shared by messages."""
 
 import contextlib
-import difflib
 import math
 import re
 import signal
@@ -55,6 +54,8 @@ def counted(count: int, noun: str) -> str:
 
 def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence that names the known word nearest to a misspelt one."""
+    import difflib  # Every runner imports this file.
+
     choices = sorted(known)
     by_lower_case = {choice.lower(): choice for choice in choices}
     if nearest := difflib.get_close_matches(word.lower(), by_lower_case, n=1):

@@ -7,7 +7,8 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from ..core.cluster import OPENMP_BINDING, CpuPlace
+from ..core.cluster import CpuPlace
+from ..core.openmp import OPENMP_BINDING
 
 _OPENMP_LIBRARY = re.compile(r" (/.*/lib[gi]?omp[^/\n]*\.so[.\d]*)$", re.MULTILINE)
 

@@ -14,7 +14,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from ..core.messages import RunnerSpec
+from ..core.attempts import RunnerSpec
 from . import charmrun, processes
 from .messages import Ended, Printed, Start
 

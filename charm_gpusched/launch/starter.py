@@ -11,10 +11,10 @@ import time
 from collections.abc import Mapping
 from dataclasses import replace
 
+from ..core.attempts import RunnerSpec
 from ..core.binding import bind_host
 from ..core.cluster import Survey
 from ..core.errors import ConfigError
-from ..core.messages import RunnerSpec
 from ..core.processes import usual_specs
 from ..hardware import gpu_locks, nvml
 from ..hardware.survey import survey

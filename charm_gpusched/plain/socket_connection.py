@@ -14,8 +14,9 @@ from typing import Any
 
 from ..channel import Channel, Close, FetchBlob, FetchedBlob, FreeBlob, Keep, Kept, Printed
 from ..connection import Connection, Disconnected, Receiver, Welcome
+from ..core.attempts import Cause, Failure
 from ..core.errors import GpuSchedError
-from ..core.messages import Cause, Failure, Submitted
+from ..core.messages import Submitted
 from ..launch.request import LaunchRequest
 from ..notices import write
 from ..runner import blobs

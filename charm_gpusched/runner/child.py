@@ -1,5 +1,7 @@
 """The runner process: runs the script up to `charm.start`, then tasks until it is told to stop."""
 
+from __future__ import annotations
+
 import atexit
 import builtins
 import contextlib
@@ -19,21 +21,23 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
 from types import ModuleType
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
-from ..core.messages import Cause, Failure
+from ..core.attempts import Cause, Failure
 from ..hardware.cuda import has_cuda_context
 from . import environment, failures, gpu_binding, protocol, reaper, rerun, script, spawning
 from .blobs import file_holding, write_all
 from .context import Context
 from .execution import Executor
-from .group import Member
 from .logs import LogEntry
 from .mirror import Mirror, TaskNotice
 from .process_state import ProcessState, watch_calls
 from .protocol import REPLY, TICKET, Batch, Boot, Descriptors, Forget, Load, Order, UpdateGlobal
 from .reports import Answer, Progress, Reporter
 from .serialize import Packed, unpack
+
+if TYPE_CHECKING:
+    from .group import Member
 
 _JOIN_SECONDS = 120
 _LINE_BUFFERED = 1
@@ -62,7 +66,11 @@ class Child:
         base = Context(place.host, self._boot.pe, list(place.gpu_ids), list(spec.gpu_uuids))
         self._executor = Executor(base, spec.gpu_fraction)
         self._executor.reporter = Reporter(self._report)
-        self._member = spec.rank and Member(spec.rank, self._boot.address)
+        self._member: Member | None = None
+        if spec.rank:
+            from . import group  # Other runners start sooner without it.
+
+            self._member = group.Member(spec.rank, self._boot.address)
         self._job = 0
         self._to_load: Load | None = None
         self._ticket = b""

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable
 from functools import partial
 
-from ..core.messages import RunnerSpec
+from ..core.attempts import RunnerSpec
 from . import environment, protocol
 from .loop import Loop
 from .process import RunnerProcess

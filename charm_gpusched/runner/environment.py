@@ -7,10 +7,10 @@ import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from ..core.cluster import OPENMP_BINDING
+from ..core.openmp import OPENMP_BINDING
 
-if TYPE_CHECKING:  # Every process imports this file, and many need no messages.
-    from ..core.messages import RunnerSpec
+if TYPE_CHECKING:  # Every process imports this file, and many start no runner.
+    from ..core.attempts import RunnerSpec
 
 # With these, Lightning, JAX or mpi4py would take a lone task for one rank of many.
 _LAUNCHER = re.compile(

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple, NoReturn
 
+from ..core.attempts import Cause, Failure
 from ..core.errors import GpuSchedError, SerializationError, TaskCrashedError
-from ..core.messages import Cause, Failure
 from . import context, failures, reducers
 from .blobs import Blob, BlobId
 from .context import Context

@@ -3,25 +3,27 @@
 import os
 import re
 import signal
-import subprocess
+import sys
 import traceback
 from collections.abc import Iterator
 
+from ..core.attempts import Cause, Failure
 from ..core.errors import ConfigError
-from ..core.messages import Cause, Failure
 from ..core.text import describe_exit
 from . import rerun
 from .serialize import INLINE_BYTES, pack, parts_of, unpack
+
+# Patterns are compiled at the first failure, which most runners never have.
 
 # What PyTorch, Triton, NCCL and PyCUDA put before CUDA's own description of an error.
 _CUDA_SAYS = (
     r"(?i:CUDA[ _](driver |runtime )?error|Triton Error \[CUDA\]|Cuda failure|\bcu\w+ failed)"
 )
-_OUT_OF_MEMORY_TYPES = re.compile(
+_OUT_OF_MEMORY_TYPES = (
     r"(torch|cupy)\b.*\.OutOfMemoryError|(pycuda|pyopencl)\b.*\.MemoryError"
     r"|tensorflow\b.*\.ResourceExhaustedError"
 )
-_OUT_OF_MEMORY_TEXTS = re.compile(
+_OUT_OF_MEMORY_TEXTS = (
     rf"CUDA out of memory|{_CUDA_SAYS}.{{0,20}}out of memory"
     r"|CU(BLAS|DNN|FFT|RAND|SOLVER|SPARSE)_\w*ALLOC(ATION)?_FAILED"
     r"|CUBLAS_STATUS_NOT_INITIALIZED|cudaErrorMemoryAllocation|CUDA_ERROR_OUT_OF_MEMORY"
@@ -30,7 +32,7 @@ _OUT_OF_MEMORY_TEXTS = re.compile(
     # On a MIG slice, PyTorch fails while it asks NVML for the figures of its usual message.
     r"|NVML_SUCCESS == r INTERNAL ASSERT FAILED.*CUDACachingAllocator"
 )
-_TYPE_IN_TRACEBACK = re.compile(r"([\w.]{1,100}Error): ")
+_TYPE_IN_TRACEBACK = r"([\w.]{1,100}Error): "
 # After these the CUDA context is dead, or the GPU is: only a new process can go on.
 _BROKEN_CODES = {46, 214, 220, 226, 700, 702, 710, *range(714, 720), 721, 810, 911}
 _BROKEN_NAMES = (
@@ -39,23 +41,21 @@ _BROKEN_NAMES = (
     "|Launch_?Fail(ed|ure)|Tensor_?Memory_?Leak|Mps_?Client_?Terminated|External_?Device"
     "|ECC_?Uncorrectable|Nvlink_?Uncorrectable|Devices?_?Unavailable"
 )
-_BROKEN_TEXTS = re.compile(
-    rf"cuda_?Error_?({_BROKEN_NAMES})\b"
+_BROKEN_TEXTS = (
+    rf"(?i)cuda_?Error_?({_BROKEN_NAMES})\b"
     rf"|{_CUDA_SAYS}.*(illegal memory access|device-side assert|launch timed out"
     r"|hardware stack error|illegal instruction|misaligned address|invalid program counter"
     r"|not supported on global/shared address space|unspecified launch failure"
-    r"|uncorrectable (ECC|NVLink) error|busy or unavailable|unknown error)",
-    re.IGNORECASE,
+    r"|uncorrectable (ECC|NVLink) error|busy or unavailable|unknown error)"
 )
 # CUDA starts once in a process, and a failure then is final for that process too.
-_CANNOT_START_TEXTS = re.compile(
-    r"CUDA unknown error|No CUDA GPUs are available|CUDA driver initialization failed"
+_CANNOT_START_TEXTS = (
+    r"(?i)CUDA unknown error|No CUDA GPUs are available|CUDA driver initialization failed"
     r"|Unexpected error from cudaGetDeviceCount|Found no NVIDIA driver"
     r"|NVIDIA driver on your system is too old|on a CUDA device but torch.cuda.is_available"
     r"|no CUDA-capable device|Unable to initialize backend 'cuda'|Error at driver init"
     r"|cuInit(\(0\))? failed|cuda_?Error_?(No_?Device|Unknown|Insufficient_?Driver"
-    r"|System_?Not_?Ready|System_?Driver_?Mismatch)\b",
-    re.IGNORECASE,
+    r"|System_?Not_?Ready|System_?Driver_?Mismatch)\b"
 )
 
 
@@ -75,18 +75,18 @@ def from_exception(
 def gpu_cause(error: BaseException) -> Cause | None:
     """Looks at the whole chain, as training code often wraps the error that it met."""
     chain = list(_chain(error))
-    if any(_BROKEN_TEXTS.search(_said(e)) or _cuda_code(e) in _BROKEN_CODES for e in chain):
+    if any(re.search(_BROKEN_TEXTS, _said(e)) or _cuda_code(e) in _BROKEN_CODES for e in chain):
         return Cause.BROKEN_CONTEXT
     # A task that was given no GPU gets the same texts, through its own fault and on any worker.
     has_gpu = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if has_gpu and any(_CANNOT_START_TEXTS.search(_said(link)) for link in chain):
+    if has_gpu and any(re.search(_CANNOT_START_TEXTS, _said(link)) for link in chain):
         return Cause.BROKEN_CONTEXT
     for link in chain:
         names = [f"{kind.__module__}.{kind.__name__}" for kind in type(link).__mro__]
-        names += _TYPE_IN_TRACEBACK.findall(_said(link))
+        names += re.findall(_TYPE_IN_TRACEBACK, _said(link))
         if (
-            any(map(_OUT_OF_MEMORY_TYPES.fullmatch, names))
-            or _OUT_OF_MEMORY_TEXTS.search(_said(link))
+            any(re.fullmatch(_OUT_OF_MEMORY_TYPES, name) for name in names)
+            or re.search(_OUT_OF_MEMORY_TEXTS, _said(link))
             or _cuda_code(link) == 2
         ):
             return Cause.OUT_OF_MEMORY
@@ -124,7 +124,8 @@ def _cuda_code(error: BaseException) -> int | None:
 def _said(error: BaseException) -> str:
     """With the end of what a failed subprocess printed, where that was captured."""
     texts = [_text(error)]
-    if isinstance(error, subprocess.CalledProcessError):
+    subprocess = sys.modules.get("subprocess")
+    if subprocess and isinstance(error, subprocess.CalledProcessError):
         outputs = (out for out in (error.stdout, error.stderr) if isinstance(out, str | bytes))
         texts += (os.fsdecode(output[-INLINE_BYTES:]) for output in outputs)
     return "\n".join(texts)

@@ -3,17 +3,12 @@
 import os
 import socket
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-from ..core.messages import Rank
+from ..core.attempts import Rank
 from .mpi import PortRank, find_mpiexec, is_open_mpi
 from .open_mpi import OpenMpiRank
-
-
-class Offer(NamedTuple):
-    address: str
-    port: int
-    mpi_port: str
+from .protocol import Offer
 
 
 def mpi_launcher() -> list[str]:

@@ -12,9 +12,10 @@ from operator import itemgetter
 from typing import Any, Protocol, cast
 
 from ..core import messages as m
+from ..core.attempts import Cause, Failure, RunnerSpec
 from ..core.batching import HORIZON, MAX_BYTES
 from ..core.text import format_duration
-from . import failures, group, protocol
+from . import failures, protocol
 from .blobs import Buffer
 from .clock import TimeoutClock
 from .execution import Program
@@ -91,7 +92,7 @@ class RunnerHandle:
         self,
         worker: WorkerServices,
         runner: int,
-        spec: m.RunnerSpec,
+        spec: RunnerSpec,
         is_spare: bool = False,
         early: RunnerProcess | None = None,
     ) -> None:
@@ -123,7 +124,7 @@ class RunnerHandle:
         self._timeout: float | None = None
         self._expected = self._return_after = 0.0
         self._alarm = math.inf
-        self._killed_for: tuple[int | None, m.Failure] | None = None
+        self._killed_for: tuple[int | None, Failure] | None = None
         """Why we killed it, and in which task."""
         self._is_ending = self._has_ended = self._is_muted = self._flush_is_due = False
         self._message_bytes = 0
@@ -157,7 +158,7 @@ class RunnerHandle:
         elif isinstance(command, m.Reply):
             self.send_order(cast(Answer, command.answer))
         elif isinstance(command, m.Join):
-            self.send_order(protocol.Meet(cast(list[group.Offer], command.offers)))
+            self.send_order(protocol.Meet(cast(list[protocol.Offer], command.offers)))
 
     def _assign(self, command: m.Assign) -> None:
         program = cast(Program, command.program)
@@ -282,7 +283,7 @@ class RunnerHandle:
             spent = format_duration(self._now() - self._began)
             what = "its start-up and initializer" if self._is_loading else "it"
             message = f"{what} was killed after {spent} (timeout={self._timeout:g})"
-            self._killed_for = self._sent[0][0], m.Failure(m.Cause.TIMEOUT, message)
+            self._killed_for = self._sent[0][0], Failure(Cause.TIMEOUT, message)
             self._kill(dump_stack=True)
         self._send_ready_steps()
 

@@ -10,10 +10,9 @@ import struct
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from ..core.messages import RunnerSpec
+from ..core.attempts import RunnerSpec
 from .blobs import BlobId
 from .execution import Program
-from .group import Offer
 from .reports import Answer
 from .script import Script
 from .serialize import Payload
@@ -48,6 +47,12 @@ class Boot(NamedTuple):
     """It then exits if its top level fails or takes GPU memory."""
     hidden_variables: Mapping[str, str] = {}
     """Those that mpiexec must not see, but the task should."""
+
+
+class Offer(NamedTuple):
+    address: str
+    port: int
+    mpi_port: str
 
 
 class Meet(NamedTuple):

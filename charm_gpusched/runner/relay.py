@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ..core.attempts import Point
 from ..core.logs import PIECE_BYTES, LogText
-from ..core.messages import Point, Reported
+from ..core.messages import Reported
 from ..core.metrics import merged
 from .logs import LogEntry, as_line
 from .reports import Progress, Question

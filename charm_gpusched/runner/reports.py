@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from itertools import count
 from typing import Any, NamedTuple, cast
 
+from ..core.attempts import Cause, Failure, Point
 from ..core.errors import ConfigError, GpuSchedError
-from ..core.messages import Cause, Failure, Point
 from ..core.metrics import MOST_METRICS
 from .serialize import unpack
 

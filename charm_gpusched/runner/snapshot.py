@@ -1,6 +1,5 @@
 """What a call brings along of its caller's state, as it was at the submission."""
 
-import argparse
 import dataclasses
 import datetime
 import enum
@@ -113,7 +112,8 @@ def _as_text(value: Any) -> str:
         return f"{{{','.join(sorted(map(_as_text, value)))}}}"
     if isinstance(value, dict):
         return f"{{{','.join(sorted(map(_as_text, value.items())))}}}"
-    if isinstance(value, argparse.Namespace | SimpleNamespace):
+    argparse = sys.modules.get("argparse")
+    if isinstance(value, SimpleNamespace) or (argparse and isinstance(value, argparse.Namespace)):
         return _as_text(vars(value))
     if dataclasses.is_dataclass(type(value)):
         return _as_text([getattr(value, field.name) for field in dataclasses.fields(value)])

@@ -9,6 +9,7 @@ from itertools import count
 
 from charm_gpusched.connection import AskStatus, Connection, Disconnected, Status, Welcome
 from charm_gpusched.core import messages as m
+from charm_gpusched.core.attempts import Cause, Failure
 from charm_gpusched.core.binding import bind
 from charm_gpusched.core.engine import Engine
 from charm_gpusched.core.settings import Settings
@@ -82,7 +83,7 @@ class MemoryConnection(Connection):
             except queue.Empty:
                 continue
             if message is None:
-                self._receive(Disconnected(m.Failure(m.Cause.CRASH, "the test is over")))
+                self._receive(Disconnected(Failure(Cause.CRASH, "the test is over")))
                 return
             if isinstance(message, AskStatus):
                 self._receive(Status(message.request, self._engine.status(time.monotonic())))
@@ -125,7 +126,7 @@ class MemoryConnection(Connection):
                 task = tasks.popleft()
                 self.ran.append((job, task[0]))
                 outcome = executor.load(job, program) or executor.run(*task)
-                if isinstance(outcome, m.Failure):
+                if isinstance(outcome, Failure):
                     events.append(m.Failed(runner, task[0], outcome, 0, 100))
                 else:
                     value = self.keep(outcome.parts) if isinstance(outcome, Packed) else outcome

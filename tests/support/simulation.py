@@ -8,6 +8,7 @@ from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, field
 
 from charm_gpusched.core import messages as m
+from charm_gpusched.core.attempts import Cause, Failure, RunnerSpec
 from charm_gpusched.core.binding import bind
 from charm_gpusched.core.cluster import Gpu, Survey
 from charm_gpusched.core.engine import Engine
@@ -36,7 +37,7 @@ def surveys(layout, cores=8, memory=64 * GIB, **traits):
 @dataclass
 class Process:
     pe: int
-    spec: m.RunnerSpec
+    spec: RunnerSpec
     job: int = 0
     tasks: deque = field(default_factory=deque)
     dying: bool = False
@@ -168,7 +169,7 @@ class Simulation:
         runner = command.runner
         if isinstance(command, m.StartRunner):
             if len(self.processes) >= self.most_processes:
-                self.events[pe].append(m.NoRoom(runner, m.Failure(m.Cause.SETUP, "no room")))
+                self.events[pe].append(m.NoRoom(runner, Failure(Cause.SETUP, "no room")))
                 return
             self.processes[runner] = Process(pe, command.spec, is_spare=command.is_spare)
         process = self.processes.get(runner)
@@ -247,7 +248,7 @@ class Simulation:
 
     def fail(self, runner, cause):
         process = self.processes[runner]
-        failure = m.Failure(cause, cause.name)
+        failure = Failure(cause, cause.name)
         process.tasks_run += 1
         self._report(runner, m.Failed(runner, process.tasks.popleft()[0], failure, 0, 1))
         if cause.spoils_runner:
@@ -260,7 +261,7 @@ class Simulation:
         index = process.tasks[0][0] if process.tasks else None
         cause = None if process.is_spare else cause
         self._report(
-            runner, m.Exited(runner, index, None if cause is None else m.Failure(cause, cause.name))
+            runner, m.Exited(runner, index, None if cause is None else Failure(cause, cause.name))
         )
         del self.processes[runner]
 
@@ -300,7 +301,7 @@ class Simulation:
                 cause = behaviour(process.job, index, attempt, place.devices) if behaviour else None
                 if cause is None:
                     self.finish(runner, seconds)
-                elif cause in (m.Cause.CRASH, m.Cause.TIMEOUT):
+                elif cause in (Cause.CRASH, Cause.TIMEOUT):
                     self.exit(runner, cause)
                 else:
                     self.fail(runner, cause)

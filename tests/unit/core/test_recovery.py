@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from charm_gpusched.core import messages as m
-from charm_gpusched.core.messages import Cause
+from charm_gpusched.core.attempts import Cause, Failure
 from charm_gpusched.core.readings import ForeignProcess, GpuReading, MemoryReading
 from charm_gpusched.core.resources import PlacementGroup, Resources
 from support.simulation import GIB, Simulation, gpus
@@ -19,7 +19,7 @@ def states(sim):
 
 
 def failures(sim):
-    return {t[1]: o.cause for t, o in sim.outcomes.items() if isinstance(o, m.Failure)}
+    return {t[1]: o.cause for t, o in sim.outcomes.items() if isinstance(o, Failure)}
 
 
 @pytest.mark.parametrize(

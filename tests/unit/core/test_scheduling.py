@@ -6,6 +6,7 @@ from itertools import count
 import pytest
 
 from charm_gpusched.core import messages as m
+from charm_gpusched.core.attempts import Cause
 from charm_gpusched.core.resources import PlacementGroup, Resources
 from support.simulation import GIB, Simulation, gpus
 
@@ -263,7 +264,7 @@ def test_every_item_may_ask_for_something_else():
 )
 def test_what_can_never_fit_is_refused_at_once(wanted, words):
     failure = started({"a": 2, "b": 1}, 1, wanted).outcomes[1, 0]
-    assert failure.cause is m.Cause.UNSCHEDULABLE and words in failure.message
+    assert failure.cause is Cause.UNSCHEDULABLE and words in failure.message
 
 
 def test_cpu_workers_do_not_count_as_real_gpus():

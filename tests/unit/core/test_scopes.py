@@ -6,7 +6,7 @@ import random
 import pytest
 
 from charm_gpusched.core import messages as m
-from charm_gpusched.core.messages import Cause
+from charm_gpusched.core.attempts import Cause, Failure
 from charm_gpusched.core.readings import GpuReading
 from charm_gpusched.core.resources import PlacementGroup, Resources
 from support.simulation import GIB, Simulation
@@ -15,7 +15,7 @@ SMALL = Resources(gpus=0, cpus=0.1)
 
 
 def causes(sim):
-    return [o.cause for o in sim.outcomes.values() if isinstance(o, m.Failure)]
+    return [o.cause for o in sim.outcomes.values() if isinstance(o, Failure)]
 
 
 def setup_fails_on(host):

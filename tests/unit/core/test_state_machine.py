@@ -23,7 +23,7 @@ from hypothesis.stateful import (
 
 from charm_gpusched.core import health, jobs, ledger, losses, outcomes, resources, tasks
 from charm_gpusched.core import messages as m
-from charm_gpusched.core.messages import Cause
+from charm_gpusched.core.attempts import Cause, Failure
 from charm_gpusched.core.placement import why_never
 from charm_gpusched.core.readings import GpuReading, MemoryReading
 from charm_gpusched.core.resources import STRATEGIES, WHOLE, PlacementGroup, Resources
@@ -278,7 +278,7 @@ class Pool(RuleBasedStateMachine):
     def each_outcome_has_its_cause(self):
         for task, outcome in list(self.sim.outcomes.items())[self.checked :]:
             request = self.sim.requests[task]
-            if isinstance(outcome, m.Failure):
+            if isinstance(outcome, Failure):
                 assert self.explains(task, outcome.cause), f"{task} had no cause for {outcome}"
             elif isinstance(request, PlacementGroup):
                 assert outcome == [task] * len(request.bundles)
@@ -398,7 +398,7 @@ def retry_for_ever(patch):
 def fail_interrupted_tasks(patch):
     def restart(self, job, task, now):
         if not task.has_ended:
-            self.fail(job, task, m.Failure(Cause.CRASH, "interrupted"), now)
+            self.fail(job, task, Failure(Cause.CRASH, "interrupted"), now)
 
     patch(jobs.Jobs, "restart", restart)
 

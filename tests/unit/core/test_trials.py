@@ -3,6 +3,7 @@
 import pytest
 
 from charm_gpusched.core import messages as m
+from charm_gpusched.core.attempts import Cause, Point
 from charm_gpusched.core.metrics import MOST_METRICS
 from charm_gpusched.core.progress import progress_line
 from charm_gpusched.core.trials import matching, parse_id
@@ -18,7 +19,7 @@ def sim():
 
 
 def report(sim, step, attempt=0, **metrics):
-    point = m.Point(sim.now, step, metrics)
+    point = Point(sim.now, step, metrics)
     sim.tell(m.Reported(sim.running()[1, 0], 1, 0, attempt, 0, point, [point]))
 
 
@@ -43,12 +44,12 @@ def test_made_up_names_do_not_grow_the_status_for_ever(sim):
 
 def test_a_retry_starts_afresh_and_its_failure_names_its_own_report(sim):
     report(sim, 9, old=1)
-    sim.exit(sim.running()[1, 0], m.Cause.CRASH)
+    sim.exit(sim.running()[1, 0], Cause.CRASH)
     sim.settle()
     report(sim, 10, attempt=0, late=1)
     assert shown(sim) == ("item 0", None, {})
     report(sim, 1, attempt=1, loss=0.5)
-    sim.run(lambda job, index, *_: None if index else m.Cause.CRASH)
+    sim.run(lambda job, index, *_: None if index else Cause.CRASH)
     assert sim.outcomes[1, 0].trial == "item 0; step 1, loss=0.5"
     assert [(e["attempt"], e["step"]) for e in sim.log if e["event"] == "report"] == [
         (0, 9),
@@ -57,7 +58,7 @@ def test_a_retry_starts_afresh_and_its_failure_names_its_own_report(sim):
 
 
 def test_a_report_or_an_answer_for_a_runner_that_has_gone_is_dropped(sim):
-    sim.tell(m.Reported(99, 1, 0, 0, 0, m.Point(0, 1, {}), []), m.ReportAnswered(99, "stop"))
+    sim.tell(m.Reported(99, 1, 0, 0, 0, Point(0, 1, {}), []), m.ReportAnswered(99, "stop"))
     assert shown(sim) == ("item 0", None, {}) and not any(sim.commands.values())
 
 
@@ -94,7 +95,7 @@ def test_labels_of_masses_of_quick_tasks_are_not_recorded():
     sim = Simulation({"a": 1})
     sim.submit(1004)
     sim.run(seconds=0.001, rounds=1002)
-    sim.run(lambda job, index, *_: m.Cause.ERROR, rounds=1)
+    sim.run(lambda job, index, *_: Cause.ERROR, rounds=1)
     sim.run(seconds=0.2)
     recorded = {i for event in sim.log if event["event"] == "labels" for i in event["indices"]}
     assert recorded == {*range(1000), 1002, 1003}

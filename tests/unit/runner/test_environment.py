@@ -1,4 +1,7 @@
-from charm_gpusched.core.messages import Place, RunnerSpec
+import subprocess
+import sys
+
+from charm_gpusched.core.attempts import Place, RunnerSpec
 from charm_gpusched.runner.environment import for_runner
 
 
@@ -30,3 +33,11 @@ def test_jax_gets_exactly_one_of_its_two_caps():
 def test_openmp_is_not_told_to_bind_a_runners_threads():
     spec = RunnerSpec(Place("a"), (), (), 1, (0, 1), 2)
     assert "OMP_PROC_BIND" not in for_runner({"OMP_PROC_BIND": "true"}, spec)
+
+
+def test_a_runner_starts_without_the_scheduler_or_the_code_for_groups():
+    check = "import sys, charm_gpusched.runner.child; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", check], text=True).split()
+    assert "charm_gpusched.runner.execution" in loaded
+    unwanted = "core.messages", "core.cluster", "runner.group", "api", "store", "chares"
+    assert not {f"charm_gpusched.{name}" for name in unwanted} & {*loaded}

@@ -2,7 +2,7 @@
 
 import pytest
 
-from charm_gpusched.core.messages import Cause
+from charm_gpusched.core.attempts import Cause
 from charm_gpusched.runner.failures import gpu_cause
 
 

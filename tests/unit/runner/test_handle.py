@@ -9,13 +9,14 @@ from collections import deque
 import pytest
 
 from charm_gpusched.core import messages as m
+from charm_gpusched.core.attempts import Cause, Failure, Place, RunnerSpec
 from charm_gpusched.runner import handle, protocol
 from charm_gpusched.runner.clock import TimeoutClock
 from charm_gpusched.runner.execution import Program
 from charm_gpusched.runner.loop import Loop
 from charm_gpusched.runner.serialize import Parcel
 
-SPEC = m.RunnerSpec(m.Place("a"), (), (), 1, (0,), 1)
+SPEC = RunnerSpec(Place("a"), (), (), 1, (0,), 1)
 
 
 class Process:
@@ -163,7 +164,7 @@ def test_a_cancelled_task_that_runs_is_killed_without_blame(worker):
 
 def test_a_crash_keeps_earlier_results_and_blames_only_the_running_task(worker):
     worker.feed(0, 1, 2, 3)
-    failure = pickle.dumps(m.Failure(m.Cause.ERROR, "no"))
+    failure = pickle.dumps(Failure(Cause.ERROR, "no"))
     for reply in (protocol.VALUE, b"result"), (protocol.FAILURE, failure):
         worker.process.begin()
         worker.process.reply(*reply)
@@ -233,7 +234,7 @@ def test_what_a_task_returns_once_it_is_being_killed_does_not(worker):
     worker.process.exit()
     worker.wait()
     assert worker.said()[-1] == ("Exited", 0) and ("Finished", [0]) not in worker.said()
-    assert worker.events[-1].failure.cause is m.Cause.TIMEOUT
+    assert worker.events[-1].failure.cause is Cause.TIMEOUT
 
 
 def test_tasks_keep_their_order_when_their_data_does_not(worker):

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from charm_gpusched import ConfigError, GpuSchedError
+from charm_gpusched.core.attempts import Point
 from charm_gpusched.core.logs import PIECE_BYTES
-from charm_gpusched.core.messages import Point
 from charm_gpusched.runner.context import Context
 from charm_gpusched.runner.relay import BATCH_SECONDS, KEPT_ONE_BY_ONE, Relay
 from charm_gpusched.runner.reports import Progress, Reporter
