@@ -61,16 +61,14 @@ class Point(NamedTuple):
     metrics: Mapping[str, Any]
 
 
-@dataclass(frozen=True)
-class Rank:
+class Rank(NamedTuple):
     rank: int
     world_size: int
     mpi: bool
     spans_hosts: bool
 
 
-@dataclass(frozen=True)
-class RunnerSpec:
+class RunnerSpec(NamedTuple):
     place: Place
     gpu_uuids: tuple[str, ...]
     cuda_names: tuple[str, ...]

@@ -7,7 +7,7 @@ starve a large one. There is only one reservation, so groups cannot deadlock.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import islice
 
 from . import batching
@@ -111,18 +111,18 @@ class Dispatcher:
         """As many of a retry's hints as the GPUs that are usable now could ever meet."""
         request, hints = queue.demand
         if queue.job.cross_checks:
-            hints = replace(hints, avoid=hints.avoid | queue.job.avoided_gpus)
+            hints = hints._replace(avoid=hints.avoid | queue.job.avoided_gpus)
         if queue.job.setups.failed_tries:
-            hints = replace(hints, left_out=queue.job.setups.left_out)
+            hints = hints._replace(left_out=queue.job.setups.left_out)
         if hints is NO_HINTS:
             return hints
         if now - queue.opened > MEMORY_WAIT:
-            hints = replace(hints, free_bytes=0)
-        anywhere = replace(hints, avoid=frozenset())
-        for choice in hints, anywhere, replace(anywhere, card_size=0):
-            if place(self._ledgers.when_idle, request, replace(choice, free_bytes=0)):
+            hints = hints._replace(free_bytes=0)
+        anywhere = hints._replace(avoid=frozenset())
+        for choice in hints, anywhere, anywhere._replace(card_size=0):
+            if place(self._ledgers.when_idle, request, choice._replace(free_bytes=0)):
                 return choice
-        return replace(anywhere, card_size=0, whole_card=False)
+        return anywhere._replace(card_size=0, whole_card=False)
 
     def _resume_runners(self) -> None:
         for runner in list(self._runners.resuming):
@@ -175,7 +175,7 @@ class Dispatcher:
                 return same
         if isinstance(request, Resources):
             # A warm runner has its setup behind it, however that goes for new ones on its host.
-            if_warm = replace(hints, left_out=frozenset()) if hints.left_out else hints
+            if_warm = hints._replace(left_out=frozenset()) if hints.left_out else hints
             for runner in self._runners.warm(queue.job.spec.setup):
                 if same := place_as_before(ledger, request, if_warm, [runner.grant]):
                     return same

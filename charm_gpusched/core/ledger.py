@@ -12,8 +12,7 @@ from .health import GpuHealth, Health, HostHealth
 from .resources import WHOLE, Resources, units
 
 
-@dataclass(frozen=True)
-class RetryHints:
+class RetryHints(NamedTuple):
     """What a retry wants on top of the task's request."""
 
     avoid: frozenset[str] = frozenset()
@@ -29,8 +28,7 @@ class RetryHints:
 NO_HINTS = RetryHints()
 
 
-@dataclass(frozen=True)
-class Grant:
+class Grant(NamedTuple):
     """What one runner holds. Hand it back to the ledger that it was taken from."""
 
     host: str

@@ -1,7 +1,6 @@
 """What follows when PEs are lost: their GPUs leave the pool, and their tasks run again."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from .attempts import Cause, Failure, Place
 from .cluster import Cluster, Host
@@ -94,7 +93,7 @@ class Losses:
         if task.has_ended:
             return True
         # One at a time from now on, so that a task which kills workers takes no others with it.
-        self._jobs.count_loss(task, replace(task.demand.hints, unbatched=True))
+        self._jobs.count_loss(task, task.demand.hints._replace(unbatched=True))
         if task.losses < MOST_LOSSES:
             return False
         message = f"it has been on {MOST_LOSSES} workers that were lost, and may be why. {what}"

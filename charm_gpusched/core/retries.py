@@ -1,7 +1,6 @@
 """Whether a failed attempt is tried again, and what should be different then."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import NamedTuple
 
 from .attempts import Cause, Failure
@@ -45,19 +44,19 @@ def plan_retry(
         return None
     if failure.cause is not Cause.OUT_OF_MEMORY or not cards:
         avoid = hints.avoid | {card.device.id for card in cards}
-        return Retry(replace(hints, avoid=avoid, free_bytes=0), costs=True)
+        return Retry(hints._replace(avoid=avoid, free_bytes=0), costs=True)
 
     card = min(cards, key=lambda card: card.room)
-    roomier = replace(hints, fresh_runner=True, whole_card=True)
+    roomier = hints._replace(fresh_runner=True, whole_card=True)
     if card.room < card.size * (1 - _NOTICEABLE):
         # Free of charge as long as each wait gained something, which can happen only so often.
         more = min(card.room + card.size * _NOTICEABLE, card.size * (1 - _NOTICEABLE))
-        waiting = replace(roomier, free_bytes=max(int(more), hints.free_bytes))
+        waiting = roomier._replace(free_bytes=max(int(more), hints.free_bytes))
         return Retry(waiting, costs=int(more) <= hints.free_bytes)
     had_all_of_it = runner.grant.share == WHOLE and runner.tasks_run <= 1
     larger = [other.size for other in gpus.values() if other.size > card.size * (1 + _NOTICEABLE)]
     if larger and (had_all_of_it or left == 1):
-        roomier = replace(roomier, card_size=max(larger) if left == 1 else min(larger))
+        roomier = roomier._replace(card_size=max(larger) if left == 1 else min(larger))
     return Retry(roomier, costs=True)
 
 
@@ -74,5 +73,5 @@ def plan_cross_check(job: Job, task: Task, gpu: GpuHealth, when_idle: Ledger) ->
     if task.suspect_gpu or gpu.errors_in_a_row < FAULTS_TO_ACT_ON or job.active < 2:
         return None
     request, hints = task.demand
-    elsewhere = replace(hints, avoid=hints.avoid | {gpu.device.id})
+    elsewhere = hints._replace(avoid=hints.avoid | {gpu.device.id})
     return Retry(elsewhere, False, gpu.device.id) if place(when_idle, request, elsewhere) else None

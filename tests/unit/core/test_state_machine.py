@@ -406,7 +406,7 @@ def fail_interrupted_tasks(patch):
 def forget_gpu_bytes(patch):
     stock = ledger.Ledger._change
     patch(resources.Resources, "share_of", lambda self, _: resources.units(self.gpus or 1))
-    patch(ledger.Ledger, "_change", lambda s, grant, n: stock(s, replace(grant, gpu_bytes=0), n))
+    patch(ledger.Ledger, "_change", lambda s, grant, n: stock(s, grant._replace(gpu_bytes=0), n))
 
 
 def blame_tasks_for_one_loss(patch):
