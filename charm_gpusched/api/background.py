@@ -36,9 +36,10 @@ class Background:
     def wait(self) -> None:
         """Until all that was submitted has run."""
         if self._started.locked() and not self.is_current_thread:
-            done = threading.Event()
-            self._queue.put(done.set)
-            done.wait()
+            # Not an Event, whose inner lock Ctrl-C can leave locked.
+            done: queue.SimpleQueue[None] = queue.SimpleQueue()
+            self._queue.put(lambda: done.put(None))
+            done.get()
 
 
 def _run(functions: _Queue) -> None:

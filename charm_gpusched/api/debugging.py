@@ -172,8 +172,8 @@ class DebugConnection(Connection):
                     runner.answers.close()
                 self._runners.clear()
             while not self._inbox.empty():
-                if isinstance(message := self._inbox.get(), threading.Event):
-                    message.set()
+                if isinstance(message := self._inbox.get(), ThreadWaiter):
+                    message.wake()
             self._receive(ending)
 
     def _bind(self) -> Cluster:
@@ -196,8 +196,8 @@ class DebugConnection(Connection):
         say("debug is set: tasks run one at a time, in this process.")
         self._receive(Welcome(cluster, self._settings, run_id, 1))
         while not isinstance(message := self._inbox.get(), Disconnected):
-            if isinstance(message, threading.Event):
-                message.set()
+            if isinstance(message, ThreadWaiter):
+                message.wake()
             elif isinstance(message, AskStatus):
                 about = {"run": run_id, "started": started, "time": time.time(), "state": "running"}
                 self._receive(Status(message.request, about | engine.status(time.monotonic())))
@@ -290,12 +290,12 @@ class DebugConnection(Connection):
 
     def _catch_up(self) -> None:
         """Until the core has seen all that was sent, so that no cancelled task starts."""
-        seen = threading.Event()
+        seen = ThreadWaiter()
         with self._lock:
             if self._has_ended:
                 return
             self._inbox.put(seen)
-        seen.wait()
+        seen.sleep(None)
 
     def _run(self, runner: _Runner, task: tuple[int, int, Payload]) -> None:
         outcome: bytes | Packed | Failure

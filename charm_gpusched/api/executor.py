@@ -27,6 +27,7 @@ from .call import Call
 from .capacity import tasks_at_once
 from .futures import TaskFuture
 from .options import check_keywords
+from .standard_futures import new_future
 from .submissions import Backlog, Batch, Item, Pace, Submission, set_outcome
 from .work import Work
 
@@ -74,7 +75,7 @@ class PoolExecutor(concurrent.futures.Executor):
     def submit(
         self, fn: Callable[..., T], /, *args: Any, **kwargs: Any
     ) -> concurrent.futures.Future[T]:
-        future: concurrent.futures.Future[T] = concurrent.futures.Future()
+        future: concurrent.futures.Future[T] = new_future()
         try:
             work = self._open_pool()._work(fn, "apply", self._options)
         except SerializationError as error:

@@ -2,6 +2,10 @@
 
 import asyncio
 import concurrent.futures as cf
+import contextlib
+import functools
+import itertools
+import sys
 import threading
 import weakref
 
@@ -159,3 +163,35 @@ def test_many_threads_submit_at_once(pool):
 def test_exceptions_are_results_under_return_exceptions(pool):
     with pool.executor(return_exceptions=True) as executor:
         assert isinstance(executor.submit(divmod, 1, 0).result(), ZeroDivisionError)
+
+
+def interrupt_at(step, action):
+    """Python handles signals as a function begins and after a native call. False if too late."""
+    steps = itertools.count()
+
+    def interrupt(frame, event, _):
+        if event in ("call", "c_return") and next(steps) == step:
+            raise KeyboardInterrupt
+
+    try:
+        sys.setprofile(interrupt)
+        with contextlib.suppress(cf.TimeoutError):
+            action()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.setprofile(None)
+    return False
+
+
+@pytest.mark.parametrize("method", ["result", "exception", "done"])
+def test_ctrl_c_at_each_step_of_a_futures_method_only_ends_that(pool, release, method):
+    executor, futures = pool.executor(), []
+    for step in itertools.count():
+        futures.append(future := executor.submit(abs, -step))
+        arguments = () if method == "done" else (0.001,)
+        if not interrupt_at(step, functools.partial(getattr(future, method), *arguments)):
+            break
+    release()
+    assert step > 0
+    assert [future.result(30) for future in futures] == list(range(step + 1))
