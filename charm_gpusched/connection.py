@@ -6,7 +6,6 @@ A caller sends the core's events about jobs, `Control` and `AskStatus`. It recei
 """
 
 import contextlib
-import queue
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -82,17 +81,22 @@ class Waiter(ABC):
 
 
 class ThreadWaiter(Waiter):
+    """On a bare lock. Ctrl-C can leave an Event's inner lock locked, and before Python 3.13 a
+    SimpleQueue may wait for ever if its timeout is a few microseconds or less.
+    """
+
     def __init__(self) -> None:
-        # Not an Event, whose inner lock Ctrl-C can leave locked.
-        self._wakes: queue.SimpleQueue[None] = queue.SimpleQueue()
+        self._asleep = threading.Lock()
+        self._asleep.acquire()
 
     def sleep(self, seconds: float | None) -> None:
-        with contextlib.suppress(queue.Empty):
-            self._wakes.get(timeout=seconds and min(seconds, threading.TIMEOUT_MAX))
+        limit = -1 if seconds is None else min(max(seconds, 0), threading.TIMEOUT_MAX)
+        self._asleep.acquire(timeout=limit)
 
     def wake(self) -> None:
-        if self._wakes.empty():
-            self._wakes.put(None)
+        if self._asleep.locked():
+            with contextlib.suppress(RuntimeError):  # Another thread has just done it.
+                self._asleep.release()
 
 
 class Connection(ABC):

@@ -28,7 +28,7 @@ class _Condition(_thread.RLock):  # type: ignore[misc]
         self._waiters += (waiter,)
         try:
             self.release()
-            waiter.sleep(timeout and max(timeout, 0))
+            waiter.sleep(timeout)
         finally:
             # Unlike `acquire`, this cannot be interrupted.
             self._acquire_restore(held_once)  # type: ignore[attr-defined]

@@ -7,7 +7,14 @@ import time
 from collections import defaultdict, deque
 from itertools import count
 
-from charm_gpusched.connection import AskStatus, Connection, Disconnected, Status, Welcome
+from charm_gpusched.connection import (
+    AskStatus,
+    Connection,
+    Disconnected,
+    Status,
+    ThreadWaiter,
+    Welcome,
+)
 from charm_gpusched.core import messages as m
 from charm_gpusched.core.attempts import Cause, Failure
 from charm_gpusched.core.binding import bind
@@ -35,7 +42,7 @@ class MemoryConnection(Connection):
         self.is_busy = False
         self._receive = receive
         self._serial = count()
-        self._inbox = queue.SimpleQueue()
+        self._inbox, self._waiter = queue.SimpleQueue(), ThreadWaiter()
         self._executors, self._loads, self._tasks = {}, {}, defaultdict(deque)
         settings = Settings()
         cluster, _ = bind(surveys({"a": gpus}), settings)
@@ -48,6 +55,7 @@ class MemoryConnection(Connection):
     def send(self, message):
         self.sent.append(message)
         self._inbox.put(message)
+        self._waiter.wake()
 
     def keep(self, parts):
         file, name = blobs.file_holding(parts), blobs.BlobId(0, next(self._serial))
@@ -77,9 +85,10 @@ class MemoryConnection(Connection):
     def _serve(self, welcome):
         self._receive(welcome)
         while True:
-            has_worked = self._work()
+            if not self._work() and self._inbox.empty():
+                self._waiter.sleep(0.005)
             try:
-                message = self._inbox.get(timeout=0 if has_worked else 0.005)
+                message = self._inbox.get_nowait()
             except queue.Empty:
                 continue
             if message is None:
