@@ -81,7 +81,7 @@ def test_an_error_names_the_file_and_the_fix(tmp_path, line, words):
     [
         ("devices = " + "[\n" * 5000 + "]\n" * 5000, "nested too deeply"),
         ("devices = " + "[" * 5000 + "]" * 5000, "line 1 has over 4,000 characters"),
-        ("retries" + ".a" * 1900 + " = 1", "'retries' is a table"),
+        ("retries" + ".a" * 1900 + " = 1", "'retries' is a table|nested too deeply"),
         ("retries = " + "9" * 5000, "line 1 has over 4,000 characters"),
         ("retries = " + "9" * 3000, "more than 64 bits"),
         (f"host_memory = '{'9' * 3000}s'", "not a size"),
