@@ -36,7 +36,7 @@ class Background:
     def wait(self) -> None:
         """Until all that was submitted has run."""
         if self._started.locked() and not self.is_current_thread:
-            # Not an Event, whose inner lock Ctrl-C can leave locked.
+            # Ctrl-C can leave an Event locked, and importing ThreadWaiter would slow every runner.
             done: queue.SimpleQueue[None] = queue.SimpleQueue()
             self._queue.put(lambda: done.put(None))
             done.get()

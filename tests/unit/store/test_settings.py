@@ -81,6 +81,8 @@ def test_an_error_names_the_file_and_the_fix(tmp_path, line, words):
     [
         ("devices = " + "[\n" * 5000 + "]\n" * 5000, "nested too deeply"),
         ("devices = " + "[" * 5000 + "]" * 5000, "line 1 has over 4,000 characters"),
+        ("retries" + ".a" * 500 + " = 1", "'retries' is a table"),
+        # From this depth, newer versions of tomli refuse the key themselves.
         ("retries" + ".a" * 1900 + " = 1", "'retries' is a table|nested too deeply"),
         ("retries = " + "9" * 5000, "line 1 has over 4,000 characters"),
         ("retries = " + "9" * 3000, "more than 64 bits"),
@@ -90,7 +92,7 @@ def test_an_error_names_the_file_and_the_fix(tmp_path, line, words):
         ("k" * 3000 + " = 1", "not a setting"),
         ("#\n" * 40_000, "longer than 64KiB"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_an_outsize_file_gets_a_short_refusal(tmp_path, text, words):
     (tmp_path / "charm-gpusched.toml").write_text(text)
