@@ -24,7 +24,7 @@ from ..runner.process_state import ProcessState
 from ..runner.relay import Relay
 from ..runner.reports import Answer, Answers, Reporter
 from ..runner.serialize import Packed, Payload
-from . import coroutines, late_script
+from . import coroutines
 from .inline_output import CopiedOutput
 from .runtime import Runtime
 
@@ -203,10 +203,6 @@ class InlineRunner:
 
     def _load(self, job: int, program: Program) -> Failure | None:
         self.nesting, self._job = program.nesting, job
-        try:
-            late_script.run_if_deferred()
-        except BaseException as error:
-            return failures.from_exception(error, Cause.SETUP, "the script's top level failed: ")
         initialised = self._initialised
         if program.setup_key and program.setup_key not in initialised:
             initialised.clear()  # This initializer may overwrite the others' globals.

@@ -13,7 +13,6 @@ from ..connection import Receiver, WorkersLost
 from ..hardware.survey import survey
 from ..notices import notice, write
 from ..runner import descriptors
-from ..runner.early import EarlyRunner
 from ..runner.loop import Loop
 from ..runner.script import Script
 from . import libcharm, node_table, watchdog
@@ -41,10 +40,9 @@ class Pe:
         old_sockets: set[int],
         had_cuda: bool,
         serves: bool,
-        early: EarlyRunner | None,
     ) -> None:
         """The first three were found before `charm.start` forked. `serves`: the plain form."""
-        self._serves, self._early = serves, early
+        self._serves = serves
         self.script = script
         self.is_awake = False
         self.loop = Loop()
@@ -157,7 +155,7 @@ class Pe:
         if self.router.pe != bind.host.agent_pe:
             parts = self.loop, self.router, self.runtime, self.storage
             address = self.transport.address
-            self._worker = Worker(*parts, bind, self.script, address, self.write, self._early)
+            self._worker = Worker(*parts, bind, self.script, address, self.write)
             for (module, name), value in list(self._globals.items()):
                 self._worker.update_global(module, name, value)
             self._worker.report(Bound())

@@ -1,6 +1,5 @@
 """Joins api/ to the PEs, and both to Charm4py's start, exit and globals."""
 
-import functools
 import gc
 import json
 import os
@@ -21,10 +20,8 @@ from ..core.errors import ConfigError, GpuSchedError
 from ..hardware.cuda import cuda_is_initialised
 from ..notices import say
 from ..runner import script
-from ..runner.early import EarlyRunner
-from ..runner.script import Script
 from ..store.settings import configure
-from . import coroutines, handover, stock_pool
+from . import coroutines, stock_pool
 from .messages import Exit
 from .pe import Pe
 from .router import SCHEDULER_PE
@@ -51,27 +48,9 @@ def install(caller: Caller | None = None) -> None:
     """Call just before `charm.start`, which forks the PEs. A `caller` makes it the plain form."""
     _start_again_if_taken_for_plain()
     users_script = None if caller else script.remember()
-    handover.leave(users_script, caller)
-    plug_in(users_script, caller)
-
-
-@functools.cache
-def freeze_objects() -> bool:
-    """Charm4py collects garbage several times as it starts, which in forked PEs copies every page.
-
-    False if the script has frozen them itself. Python 3.12 starts with a few frozen.
-    """
-    if is_ours := gc.get_freeze_count() < 1000:
-        gc.freeze()
-    return is_ours
-
-
-def plug_in(
-    users_script: Script | None, caller: Caller | None, early: EarlyRunner | None = None
-) -> None:
     if caller:
         configure(**caller.settings)
-    found, is_freezing = (internet_sockets(), cuda_is_initialised()), freeze_objects()
+    found, is_freezing = (internet_sockets(), cuda_is_initialised()), _freeze_objects()
     charm.register(Unfreezer, (GROUP,))
     charm.register(ConstantWorkersPerHostPoolScheduler, (GROUP, ARRAY))
     register = charm.registerMainModule
@@ -79,10 +58,20 @@ def plug_in(
     def register_and_plug_in() -> None:
         """Charm++ calls this on each PE, before `main()` starts on any."""
         register()
-        _Plugin(Pe(users_script, *found, bool(caller), early), caller, is_freezing)
+        _Plugin(Pe(users_script, *found, bool(caller)), caller, is_freezing)
 
     charm.registerMainModule = register_and_plug_in
     stock_pool.extend_calls()
+
+
+def _freeze_objects() -> bool:
+    """Charm4py collects garbage several times as it starts, which in forked PEs copies every page.
+
+    False if the script has frozen them itself. Python 3.12 starts with a few frozen.
+    """
+    if is_ours := gc.get_freeze_count() < 1000:
+        gc.freeze()
+    return is_ours
 
 
 def _start_again_if_taken_for_plain() -> None:

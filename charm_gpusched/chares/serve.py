@@ -1,4 +1,4 @@
-"""The program of each host's first PE in the plain form. It has no work but the pool's."""
+"""The program of every PE in the plain form. It has no work but the pool's."""
 
 import os
 

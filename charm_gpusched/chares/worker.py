@@ -22,7 +22,6 @@ from ..notices import say
 from ..runner import environment, failures, protocol
 from ..runner.blobs import Blob, BlobId, Buffer
 from ..runner.clock import TimeoutClock
-from ..runner.early import EarlyRunner
 from ..runner.execution import Executor
 from ..runner.handle import RunnerHandle
 from ..runner.loop import Loop
@@ -49,7 +48,6 @@ class Worker:
         script: Script | None,
         address: str | None,
         write: Callable[[str, bool], None],
-        early: EarlyRunner | None,
     ) -> None:
         self.loop, self.pe, self.pes, self.script = loop, router.pe, charm.numPes(), script
         self.clock = TimeoutClock(loop)
@@ -69,9 +67,6 @@ class Worker:
         self._locks = _Locks()
         self._shared_in_runners: set[BlobId] = set()
         self._monitor: GpuMonitor | None = None
-        self._early = early
-        if early:
-            loop.call_later(bind.settings.idle_timeout, early.discard)
         storage.observe_frees(self._on_freed)
         router.on(dict.fromkeys(get_args(m.RunnerCommand), self._on_command))
         if device and (gpu := device.gpu):
@@ -158,11 +153,10 @@ class Worker:
         try:
             if not is_spare:
                 self._locks.acquire(runner, spec)
-            process = self._early.take(spec, self.loop) if self._early else None
             if not spec.isolate:
                 self._runners[runner] = self._inline_runner(runner, spec)
                 return
-            self._runners[runner] = handle = RunnerHandle(self, runner, spec, is_spare, process)
+            self._runners[runner] = handle = RunnerHandle(self, runner, spec, is_spare)
         except gpu_locks.GpuTakenError:
             # Another run was quicker. The reading that follows the exit keeps tasks away.
             self.report(m.Exited(runner))

@@ -95,10 +95,9 @@ def check_program_exists(argv: Sequence[str]) -> None:
 
 
 def _run(args: argparse.Namespace) -> int:
-    from ..launch.form import is_plain, own_trees
+    from ..launch.form import is_plain
     from ..launch.layout import lay_out
     from ..launch.processes import around_ctrl_z
-    from ..launch.script_needs import may_choose_gpus, may_reload, needs_every_pe
     from ..launch.supervisor import Supervisor
     from ..store.runs import new_run_id
     from . import screen
@@ -114,18 +113,14 @@ def _run(args: argparse.Namespace) -> int:
         if args.dry_run:
             print(*map(printable, _commands(layout, fleet.routes, argv)), sep="\n")
             return 0
-        trees, light = own_trees(argv), None
-        if not any(map(needs_every_pe, trees)):
-            must_wait = any(may_choose_gpus(tree) or may_reload(tree) for tree in trees)
-            light = layout.light(starts_runners=argv[0] != "-m" and not must_wait)
         run_id = new_run_id()
         variables = {"_CHARM_GPUSCHED_RUN_ID": run_id}
         # The bar reads what PE 0 writes, which over ssh may be on another file system.
         if screen.is_terminal() and fleet.routes[0].node is None:
             with screen.LiveBars(settings.state_dir, run_id) as bars, around_ctrl_z(bars.hidden):
                 variables["_CHARM_GPUSCHED_LIVE_BAR"] = "1"
-                return Supervisor(fleet, layout, argv, bars, light).run(variables)
-        return Supervisor(fleet, layout, argv, screen.Streams(), light).run(variables)
+                return Supervisor(fleet, layout, argv, bars).run(variables)
+        return Supervisor(fleet, layout, argv, screen.Streams()).run(variables)
 
 
 def _run_plain(args: argparse.Namespace, argv: Sequence[str]) -> int:

@@ -48,11 +48,6 @@ def bind(
     return cluster, notices
 
 
-def bind_host(surveys: Sequence[Survey], settings: Settings, any_gpu: bool) -> Host:
-    """One host as `bind` will have it. `any_gpu`: whether any host of the run has one."""
-    return _HostView(surveys, settings).bound(any_gpu)
-
-
 class _HostView:
     """One host, put together from its PEs, each of which may see other GPUs."""
 

@@ -8,11 +8,10 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from .attempts import Failure, Place, Rank, RunnerSpec
-from .cluster import Cluster, Host
 from .health import LOCKING_POLICIES
-from .ledger import Grant, Ledger
+from .ledger import Grant
 from .messages import Ready, RunnerCommand
-from .resources import WHOLE, Request, Resources
+from .resources import WHOLE, Request
 from .states import RunnerState
 from .tasks import Job, Task, TaskQueue
 
@@ -133,14 +132,6 @@ def spec_for(
         rank,
         delay,
     )
-
-
-def usual_specs(host: Host) -> dict[int, RunnerSpec]:
-    """By worker: the runner that a call with the default options would start there."""
-    ledger = Ledger(Cluster((host,)))
-    account = ledger.hosts[host.name]
-    fits = {d.pe: ledger.fit(account, Resources(), preferred=[d.id]) for d in host.devices}
-    return {pe: spec_for(grant) for pe, grant in fits.items() if isinstance(grant, Grant)}
 
 
 def suits(runner: Runner, queue: TaskQueue, grant: Grant) -> bool:

@@ -20,12 +20,7 @@ def is_plain(argv: Sequence[str]) -> bool:
     return "charm_gpusched" in packages and "charm4py" not in packages
 
 
-def own_trees(argv: Sequence[str]) -> list[ast.AST]:
-    """The program's code, and that of the user's own modules which it imports."""
-    return [tree for tree, _ in _own_sources(argv)]
-
-
-def parse(path: str) -> ast.AST:
+def _parse(path: str) -> ast.AST:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
@@ -41,7 +36,7 @@ def _own_sources(argv: Sequence[str]) -> Iterator[tuple[ast.AST, str]]:
     search = [first, *sys.path[1:]]
     files = list(_files_of(f"{argv[1]}.__main__", search)) if is_module else [(argv[0], "")]
     for path, package in files:
-        yield (tree := parse(path)), package
+        yield (tree := _parse(path)), package
         for name in _imports(tree, package):
             if len(files) < _MOST_FILES and not name.startswith(("charm4py", "charm_gpusched")):
                 found = [f for f in _files_of(name, search) if f not in files]

@@ -92,7 +92,7 @@ def _run(request: LaunchRequest) -> int:
         if request.caller_draws_bars:
             variables["_CHARM_GPUSCHED_LIVE_BAR"] = "1"
         processes.in_background(lambda: _suspend_with(request.caller_pid, fleet.inbox))
-        return Supervisor(fleet, layout, _SERVE, _Diagnostics(), layout.light()).run(variables)
+        return Supervisor(fleet, layout, _SERVE, _Diagnostics()).run(variables)
 
 
 def _end_with(caller: int) -> None:

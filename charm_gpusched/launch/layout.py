@@ -12,7 +12,7 @@ from ..core.errors import ConfigError
 from ..core.gpu_choice import check_choice, usable_gpus
 from ..core.settings import Settings
 from . import slurm
-from .messages import Hello, Light
+from .messages import Hello
 
 _MOST_CPU_WORKERS = 8
 """Unless SLURM or the user says how much of the machine is ours."""
@@ -39,10 +39,6 @@ class Layout:
     @property
     def notices(self) -> list[str]:
         return self._preview[1]
-
-    def light(self, starts_runners: bool = True) -> Light:
-        any_gpu = any(usable_gpus(host[0], self.settings) for host in self.surveys)
-        return Light(self.settings, any_gpu, starts_runners and self.settings.spare_runners)
 
     @functools.cached_property
     def _preview(self) -> tuple[Cluster, list[str]]:

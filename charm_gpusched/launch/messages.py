@@ -7,7 +7,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from ..core.cluster import Survey
-from ..core.settings import Settings
 
 GRACE_SECONDS = 5
 """How long PEs get to act on a fatal signal."""
@@ -28,23 +27,12 @@ class Hello:
 
 
 @dataclass(frozen=True)
-class Light:
-    """Only a host's first PE runs the program. The others are light: see chares/light_pes.py."""
-
-    settings: Settings
-    any_gpu: bool
-    starts_runners: bool
-    """Whether each starts a runner at once, so that its imports go beside the first PE's."""
-
-
-@dataclass(frozen=True)
 class Start:
     pes: Mapping[str, range]
     """By host name."""
     argv: tuple[str, ...]
     charmrun_contact: str
     environment: Mapping[str, str]
-    light: Light | None = None
 
 
 @dataclass(frozen=True)

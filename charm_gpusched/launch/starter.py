@@ -8,15 +8,8 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Mapping
-from dataclasses import replace
 
-from ..core.attempts import RunnerSpec
-from ..core.binding import bind_host
-from ..core.cluster import Survey
-from ..core.errors import ConfigError
-from ..core.processes import usual_specs
-from ..hardware import gpu_locks, nvml
+from ..hardware import nvml
 from ..hardware.survey import survey
 from . import charmrun, messages, processes
 from .messages import (
@@ -29,7 +22,7 @@ from .messages import (
     Start,
     Suspend,
 )
-from .pes import Pe, start_pes
+from .pes import Pe
 from .routes import OWN_VISIBLE_DEVICES
 
 # How long PEs get to end by themselves once charmrun has.
@@ -66,29 +59,12 @@ def main() -> None:
         processes.adopt_orphans()
         pes: list[Pe] = []
         try:
-            pes = start_pes(order.pes[host], order, _early_runners(order, seen, free), _send)
+            for number in order.pes[host]:
+                pes.append(Pe(number, order, _send))
             _watch(pes, inbox)
         finally:
             _leave_nothing(pes)
             _send(Left(host))
-
-
-def _early_runners(order: Start, seen: Survey, free: Mapping[str, int]) -> dict[int, RunnerSpec]:
-    """By PE. Only for GPUs that nobody uses, as the top level may touch its GPU."""
-    if not (light := order.light) or not light.starts_runners:
-        return {}
-    surveys = [replace(seen, pe=pe) for pe in order.pes[seen.host]]
-    try:
-        specs = usual_specs(bind_host(surveys, light.settings, light.any_gpu))
-    except ConfigError:
-        return {}  # The scheduler will say so.
-    unused = {
-        gpu.uuid
-        for gpu in seen.gpus
-        if free.get(gpu.uuid, 0) >= gpu.memory * light.settings.min_free_percent / 100
-        and not (gpu.fault or nvml.processes(gpu.uuid) or gpu_locks.is_locked(gpu.uuid))
-    }
-    return {pe: spec for pe, spec in specs.items() if unused.issuperset(spec.gpu_uuids)}
 
 
 def _listen() -> processes.Inbox:

@@ -28,7 +28,6 @@ from .messages import (
     GRACE_SECONDS,
     Connected,
     Ended,
-    Light,
     Printed,
     Resume,
     Signal,
@@ -65,9 +64,7 @@ class Supervisor:
         layout: Layout,
         argv: Sequence[str],
         output: OutputSink,
-        light: Light | None = None,
     ) -> None:
-        self._light = light
         self._fleet = fleet
         self._layout = layout
         self._argv = tuple(argv)
@@ -104,7 +101,7 @@ class Supervisor:
             self._relay = relay = Relay(
                 contact, layout.total, layout.settings.host_timeout, deliver
             )
-            start = Start(layout.pes, self._argv, relay.contact, self._environment, self._light)
+            start = Start(layout.pes, self._argv, relay.contact, self._environment)
             self._fleet.send(start)
             with processes.around_ctrl_z(self._fleet.suspended):
                 self._watch(address=contact.split()[0])

@@ -94,19 +94,17 @@ class RunnerHandle:
         runner: int,
         spec: RunnerSpec,
         is_spare: bool = False,
-        early: RunnerProcess | None = None,
     ) -> None:
-        """`early` is its process, if that has been started already."""
         self._worker = worker
         self._now = worker.clock.now
         self._id = runner
         self.spec = spec
         self._is_spare = is_spare
-        self._may_give_up = is_spare or early is not None
+        self._may_give_up = is_spare
         """Until it has taken a task, the exit of one that was started ahead is no failure."""
         self._is_mpi = bool(spec.rank and spec.rank.mpi)
         boot = protocol.Boot(worker.script, spec, worker.pe, worker.pes, worker.address, is_spare)
-        self._process = early or RunnerProcess.start(worker.loop, boot)
+        self._process = RunnerProcess.start(worker.loop, boot)
         place = ",".join(spec.place.devices) or spec.place.host
         label = place if worker.label_output else None
         rank = spec.rank.rank if spec.rank else 0

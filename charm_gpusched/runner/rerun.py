@@ -26,10 +26,10 @@ def mark_runner(script: str, stack_file: int) -> None:
     _mark(script, runner=os.getpid(), stack_file=stack_file)
 
 
-def mark_pe(script: str | None = None) -> None:
+def mark_pe() -> None:
     """A subprocess with the same NETSTART would pass for this PE. Another run's PE has its own."""
     if netstart := os.environ.get("NETSTART"):
-        _mark(_main_file() if script is None else script, netstart=netstart)
+        _mark(_main_file(), netstart=netstart)
 
 
 def exit_if_rerun() -> None:

@@ -86,14 +86,10 @@ def remember() -> Script | None:
         return None
     module = getattr(main.__spec__, "name", None)
     script = Script(path, Path(path).read_bytes(), module, _true_argv(), _FIRST_DIRECTORY)
-    note_start(script)
-    return script
-
-
-def note_start(script: Script) -> None:
     mark_top_level()
     for action in at_start:
         action(script)
+    return script
 
 
 def mark_top_level() -> None:

@@ -101,24 +101,3 @@ def test_an_item_and_a_result_above_two_gibibytes(local):
         show([result.size, int(result[-1]), int(result[2**31 - 1])])
     """
     assert shown(local.run(app(body), 2, timeout=180)) == [[2**31 + 8, 7, 0]]
-
-
-def test_a_runner_that_has_started_early_goes_when_memory_is_short(local, cgroup):
-    top = """
-        if "NETMAGIC" not in os.environ:
-            Path(f"runner.{os.getpid()}").touch()
-    """
-    body = """
-        until(lambda: list(Path().glob("runner.*")))
-        (early,) = Path().glob("runner.*")
-        held = []
-        while os.path.exists(f"/proc/{early.suffix[1:]}"):
-            held.append(b"x" * 2**23)
-            time.sleep(0.03)
-        del held
-        show(pool.map(abs, [-1]))
-    """
-    local.driver.set(1)
-    local.write("app.py", app(body, top))
-    program = local.spawn("sh", "-c", f"echo $$ > {cgroup} && exec charm-gpusched run app.py")
-    assert shown(program.wait(90, check=True)) == [[1]]

@@ -1,6 +1,4 @@
-"""Light PEs, runners that start beside them, and spares: what they save, and that it is safe."""
-
-import sys
+"""What a runner finds when it starts, and spares: what they save, and that they are safe."""
 
 import pytest
 
@@ -47,29 +45,13 @@ def run(machines, body, top=""):
     return shown(start_in("Charm4py", machines, body, top).wait(90, check=True))
 
 
-def install(machines, name, source):
-    """As a package of the user's site, whose code the launcher does not read."""
-    site = f"site/lib/python{sys.version_info.major}.{sys.version_info.minor}/site-packages"
-    (machines.directory / site).mkdir(parents=True, exist_ok=True)
-    machines.write(f"{site}/{name}.py", source)
-    return f"sys.path.append({str(machines.directory / site)!r}); import {name}\n"
-
-
-def test_runners_import_beside_the_one_pe_that_does_and_each_has_its_gpu(two_hosts):
-    two_hosts.driver.set(2)
-    two_hosts.write("library.py", LIBRARY)
-    top = """
-        import library
-        if library.IS_PE:
-            until(lambda: len(list(Path().glob("import.[01].*"))) == 4)
-        def task(number):
-            meet("all", number, 4)
-            return library.task(number)
-    """
-    (two_hosts.directory / "release").touch()
-    (used,) = run(two_hosts, "show(pool.map(task, range(4)))", top)
-    assert dict(used) == dict.fromkeys(pids(two_hosts, "import.[01].*"), True)
-    assert len(pids(two_hosts, "import.pe.*")) == 2 and not two_hosts.processes()
+@pytest.mark.parametrize(("form", "pes"), [("plain", 0), ("Charm4py", 3)])
+def test_every_pe_runs_a_charm4py_script_and_none_a_plain_one(local, form, pes):
+    local.driver.set(2)
+    local.write("library.py", NOTE_IMPORT)
+    program = start_in(form, local, "show(pool.map(abs, [-1]))", "import library")
+    assert shown(program.wait(60, check=True)) == [[1]]
+    assert len(pids(local, "import.pe.*")) == pes
 
 
 @pytest.mark.parametrize(
@@ -78,9 +60,10 @@ def test_runners_import_beside_the_one_pe_that_does_and_each_has_its_gpu(two_hos
         ("", [FakeGpu(processes={1: GIB}), FakeGpu()]),
         ("configure(exclude_devices='0')", 2),
         ("os.environ['CUDA_VISIBLE_DEVICES'] = '1'", 2),
+        ('os.environ.update(json.loads(\'{"CUDA_VISIBLE_DEVICES": "1"}\'))', 2),
     ],
 )
-def test_no_runner_starts_early_on_a_gpu_that_may_not_be_the_pools(local, top, gpus):
+def test_no_runner_starts_on_a_gpu_that_is_not_the_pools(local, top, gpus):
     local.driver.set(gpus)
     local.write("library.py", NOTE_IMPORT)
     body = "show(pool.map(lambda _: library.GPU, range(4)))"
@@ -97,90 +80,14 @@ def test_a_variable_that_the_top_level_sets_is_there_from_a_runners_start(local)
     assert run(local, "show(pool.map(f, [0]))", top) == [["set"]]
 
 
-def test_an_early_runner_whose_top_level_takes_gpu_memory_does_not_wait_with_it(local):
-    local.driver.set(1)
-    local.write("library.py", NOTE_IMPORT)
-    body = """
-        until(lambda: list(Path().glob("import.0.*")))
-        (early,) = Path().glob("import.0.*")
-        until(lambda: not os.path.exists(f"/proc/{early.suffix[1:]}"))
-        show(pool.map(lambda _: context().attempt, [0], retries=0))
-    """
-    top = "import library\nif not library.IS_PE: fake_cuda.allocate(2**30)"
-    assert run(local, body, top) == [[0]]
-
-
-def test_an_early_runner_that_prints_much_holds_up_nobody_who_waits_for_it(local):
-    local.driver.set(1)
-    top = """
-        if "NETMAGIC" not in os.environ:
-            print("progress" * 2**15)
-            print("progress" * 2**15, file=sys.stderr)
-            Path("downloaded").touch()
-        until(Path("downloaded").exists, timeout=20)
-    """
-    assert run(local, "show(pool.map(abs, [-1]))", top) == [[1]]
-
-
 def test_a_module_that_is_reloaded_before_the_first_call_is_new_in_runners(local):
     local.driver.set(1)
     local.write("library.py", NOTE_IMPORT + "def version(_): return 'old'")
     body = """
-        print("in main")
-        until(Path("release").exists)
         Path("library.py").write_text("def version(_): return 'newer'")
         show(pool.map(importlib.reload(library).version, [0]))
     """
-    program = start_in("Charm4py", local, body, "import importlib, library")
-    program.wait_for_output("in main")
-    runners = [process for process in local.processes() if process.name().startswith("reaper")]
-    wait_until(lambda: len(pids(local, "import.0.*")) == len(runners))
-    (local.directory / "release").touch()
-    assert shown(program.wait(60, check=True)) == [["newer"]]
-
-
-def test_an_early_runner_of_the_wrong_shape_is_replaced(local):
-    local.driver.set(1)
-    body = """
-        limit = lambda _: os.environ["CUPY_GPU_MEMORY_LIMIT"]
-        show(pool.map(limit, [0], resources=Resources(gpus=0.5)))
-    """
-    assert run(local, body) == [["50%"]]
-
-
-@pytest.mark.parametrize(
-    ("source", "pes"),
-    [
-        ("from charm4py import charm\ndef size(): return charm.numPes()", 1),
-        ("from charm4py import charm\ndef share(x): charm.thisProxy.updateGlobals(x)", 3),
-        ("import charm4py\nclass Helper(charm4py.Chare): pass", 3),
-        ("import signal\nsignal.signal(signal.SIGUSR1, print)", 3),
-    ],
-)
-def test_every_pe_runs_the_script_if_an_installed_package_needs_that(local, source, pes):
-    local.driver.set(2)
-    local.write("library.py", NOTE_IMPORT)
-    top = install(local, "package", source) + "import library"
-    assert run(local, "show(pool.map(abs, [-1]))", top) == [[1]]
-    assert len(pids(local, "import.pe.*")) == pes
-
-
-@pytest.mark.parametrize(
-    "call",
-    [
-        "from charm_gpusched import pool; return pool.map(f, [1], isolate=False)",
-        "from charm4py import charm; return charm.pool.map(f, [1])",
-    ],
-)
-def test_a_light_pe_runs_the_top_level_when_a_task_turns_up_in_it(local, call):
-    local.driver.set(1)
-    top = install(local, "package", f"def call(f): {call}") + (
-        "import tempfile, threading\n"
-        "LOCK, FOLDER = threading.Lock(), tempfile.TemporaryDirectory()\n"
-        "def f(_):\n"
-        "    with LOCK: return os.path.isdir(FOLDER.name), 'NETMAGIC' in os.environ\n"
-    )
-    assert run(local, "show(package.call(f))", top) == [[[True, True]]]
+    assert run(local, body, "import importlib, library") == [["newer"]]
 
 
 @pytest.mark.parametrize("form", ["plain", "Charm4py"])

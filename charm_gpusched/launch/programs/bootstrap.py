@@ -3,14 +3,11 @@
 - Charm++ does not see the user's arguments, of which it would take any that start with `+`.
 - Signals reach the script's handlers, and fatal ones without a handler print no C frames.
 - The starter is told when the PE has connected to charmrun.
-- The host's light PEs, if it has any, are woken at `charm.start`.
 
 It runs by path, and imports neither charm4py nor this package. That is left to the script, which
-may have variables such as OMP_NUM_THREADS to set first. Only the light PEs, which run no script,
-go on into the package.
+may have variables such as OMP_NUM_THREADS to set first.
 """
 
-import contextlib
 import functools
 import importlib.util
 import json
@@ -33,26 +30,15 @@ _ARGV = "_CHARM_GPUSCHED_ARGV"
 """What would follow `python` on a command line, as a JSON list."""
 _CHARM_ARGS = "_CHARM_GPUSCHED_CHARM_ARGS"
 """The launcher's options for Charm++, as a JSON list."""
-_HANDOVER, _FORK_PLAN = "_CHARM_GPUSCHED_HANDOVER", "_CHARM_GPUSCHED_FORK_PLAN"
-"""See launch/pes.py."""
 
 
-def adapt_charm4py(
-    connected_pipe: int, handover: list[int], users_arguments: set[str], module: Any
-) -> None:
+def adapt_charm4py(connected_pipe: int, users_arguments: set[str], module: Any) -> None:
     """Charm++ reads sys.argv in `start`, and calls the other two once it is connected."""
     Charm = module.Charm
     start, register, build = Charm.start, Charm.registerMainModule, Charm.buildMainchare
     whole_argv: list[str] = []
 
     def start_without_arguments(*args: Any, **kwargs: Any) -> None:
-        if handover:
-            file, pipe, count = handover
-            with contextlib.suppress(BrokenPipeError):  # The starter reports their end.
-                os.write(pipe, b"." * count)
-            os.close(pipe)
-            os.close(file)
-            handover.clear()
         whole_argv[:] = sys.argv
         added = [word for word in sys.argv[1:] if word not in users_arguments]
         from_launcher = json.loads(os.environ.get(_CHARM_ARGS) or "[]")
@@ -69,7 +55,6 @@ def adapt_charm4py(
     def build_with_arguments(charm: Any, pe: int, pointer: int, entry: int, _: Any) -> None:
         build(charm, pe, pointer, entry, list(whole_argv))
 
-    Charm.handover_file = handover[0] if handover else None  # For chares/handover.py.
     Charm.start = start_without_arguments
     Charm.registerMainModule = register_and_restore
     Charm.buildMainchare = build_with_arguments
@@ -106,11 +91,6 @@ def run_module() -> None:
     _interpreter.run_as_main(spec.origin, spec.loader.get_data(spec.origin), name)
 
 
-def run_light_pes() -> None:
-    _search_first(os.getcwd() if sys.argv[0] == "-m" else _folder_of(sys.argv[0]))
-    importlib.import_module("charm_gpusched.chares.light_pes").main()
-
-
 def import_numpy_without_threads() -> None:
     """Charm4py needs NumPy, whose OpenBLAS would start a thread for each core, and they spin."""
     if "OPENBLAS_NUM_THREADS" not in os.environ:
@@ -138,17 +118,14 @@ def report_without_own_frames(error: Exception) -> None:
 if __name__ == "__main__":
     this_module = sys.modules["__main__"]  # Keeps it alive when the script takes its place.
     pipe = int(sys.argv[1])
-    handover = list(map(int, os.environ.pop(_HANDOVER, "").split()))
-    for descriptor in pipe, *handover[:2]:
-        os.set_inheritable(descriptor, False)
+    os.set_inheritable(pipe, False)
     sys.argv = json.loads(os.environ[_ARGV])
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    adapt = functools.partial(adapt_charm4py, pipe, handover, set(sys.argv[1:]))
+    adapt = functools.partial(adapt_charm4py, pipe, set(sys.argv[1:]))
     _interpreter.after_import("charm4py.charm", adapt)
     run = run_module if sys.argv[0] == "-m" else run_script
-    run = run_light_pes if _FORK_PLAN in os.environ else run
     try:
-        if _FORK_PLAN in os.environ or sys.argv == ["-m", "charm_gpusched.chares.serve"]:
+        if sys.argv == ["-m", "charm_gpusched.chares.serve"]:
             import_numpy_without_threads()
         run()
     except Exception as error:
