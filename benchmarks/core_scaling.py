@@ -3,11 +3,11 @@
 import time
 from collections import deque
 
-from charm_gpusched.core import messages as m
-from charm_gpusched.core.binding import bind
-from charm_gpusched.core.engine import Engine
-from charm_gpusched.core.resources import Resources
-from charm_gpusched.core.settings import Settings
+from charm_gpusched.base.settings.fields import Settings
+from charm_gpusched.hosts.binding.bind import bind
+from charm_gpusched.scheduler import messages as m
+from charm_gpusched.scheduler.engine import Engine
+from charm_gpusched.scheduler.resources import Resources
 from support.simulation import surveys
 
 

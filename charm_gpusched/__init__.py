@@ -8,15 +8,14 @@ import os
 import sys
 from typing import TYPE_CHECKING, Any
 
-from . import _startup
+from .charm import start_hook
 
 if TYPE_CHECKING:
-    from .api.futures import Future, TaskFuture, as_completed
+    from .api.adapters.registration import register_joblib
+    from .api.calls.futures import Future, TaskFuture, as_completed
+    from .api.plain.pool import Pool
     from .api.pool import pool
-    from .api.reading import read_checkpoint
-    from .api.registration import register_joblib
-    from .chares.startup import ConstantWorkersPerHostPoolScheduler
-    from .core.errors import (
+    from .base.errors import (
         CheckpointError,
         ConfigError,
         ControlError,
@@ -27,12 +26,13 @@ if TYPE_CHECKING:
         TaskTimeoutError,
         UnschedulableError,
     )
-    from .core.resources import PlacementGroup, Resources, requires
-    from .plain.pool import Pool
-    from .runner.context import Context, context
-    from .runner.reports import Report
-    from .store.control import connect
-    from .store.settings import configure
+    from .base.settings.loading import configure
+    from .charm.scheduler_pe.chare import ConstantWorkersPerHostPoolScheduler
+    from .checkpoint.reading import read_checkpoint
+    from .runs.records.control import connect
+    from .runs.trials.context import Context, context
+    from .runs.trials.reports import Report
+    from .scheduler.resources import PlacementGroup, Resources, requires
 
 __all__ = [
     "CheckpointError",
@@ -63,18 +63,18 @@ __all__ = [
 ]
 
 _HOMES = {
-    ".api.futures": ("Future", "TaskFuture", "as_completed"),
+    ".api.adapters.registration": ("register_joblib",),
+    ".api.calls.futures": ("Future", "TaskFuture", "as_completed"),
+    ".api.plain.pool": ("Pool",),
     ".api.pool": ("pool",),
-    ".api.reading": ("read_checkpoint",),
-    ".api.registration": ("register_joblib",),
-    ".chares.startup": ("ConstantWorkersPerHostPoolScheduler",),
-    ".core.errors": tuple(name for name in __all__ if name.endswith("Error")),
-    ".core.resources": ("PlacementGroup", "Resources", "requires"),
-    ".plain.pool": ("Pool",),
-    ".runner.context": ("Context", "context"),
-    ".runner.reports": ("Report",),
-    ".store.control": ("connect",),
-    ".store.settings": ("configure",),
+    ".base.errors": tuple(name for name in __all__ if name.endswith("Error")),
+    ".base.settings.loading": ("configure",),
+    ".charm.scheduler_pe.chare": ("ConstantWorkersPerHostPoolScheduler",),
+    ".checkpoint.reading": ("read_checkpoint",),
+    ".runs.records.control": ("connect",),
+    ".runs.trials.context": ("Context", "context"),
+    ".runs.trials.reports": ("Report",),
+    ".scheduler.resources": ("PlacementGroup", "Resources", "requires"),
 }
 
 _NAMES = __all__
@@ -84,7 +84,7 @@ del globals()["__all__"]  # Worked out on demand: in a plain program, `import *`
 def __getattr__(name: str) -> Any:
     if name == "__all__":
         has_charm = "charm4py" in sys.modules or "NETSTART" in os.environ
-        return [n for n in _NAMES if has_charm or n not in _HOMES[".chares.startup"]]
+        return [n for n in _NAMES if has_charm or n not in _HOMES[".charm.scheduler_pe.chare"]]
     for home, names in _HOMES.items():
         if name in names:
             globals()[name] = getattr(importlib.import_module(home, __name__), name)
@@ -96,4 +96,4 @@ def __dir__() -> list[str]:
     return _NAMES
 
 
-_startup.install()
+start_hook.install()

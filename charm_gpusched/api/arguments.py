@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar, cast
 
-from ..core.errors import ConfigError
+from ..base.errors import ConfigError
 
 F = TypeVar("F", bound=Callable[..., Any])
 

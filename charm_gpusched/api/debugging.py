@@ -15,7 +15,25 @@ from dataclasses import dataclass, replace
 from itertools import count
 from typing import TYPE_CHECKING, Any, cast
 
-from ..connection import (
+from ..base.errors import ConfigError, GpuSchedError
+from ..base.model.attempts import Cause, Failure
+from ..base.model.cluster import Cluster, Device
+from ..base.notices import say
+from ..base.processes import environment
+from ..base.settings.fields import Settings
+from ..runs.records.record import new_run_id
+from ..runs.trials import context
+from ..runs.trials.reports import Answers, CallbackAnswer, Reporter
+from ..scheduler import messages as m
+from ..scheduler.resources import PlacementGroup, Request, Resources
+from ..values import blobs
+from ..values.blobs import Blob, BlobId, Buffer
+from ..values.serialize import Packed, Payload, parts_of
+from ..worker.execution import Executor, Program
+from ..worker.report_batcher import ReportBatcher
+from .calls.client import Client
+from .calls.work import Work
+from .connection import (
     AskStatus,
     Connection,
     Disconnected,
@@ -27,26 +45,10 @@ from ..connection import (
     Waiter,
     Welcome,
 )
-from ..core import messages as m
-from ..core.attempts import Cause, Failure
-from ..core.cluster import Cluster, Device
-from ..core.errors import ConfigError, GpuSchedError
-from ..core.resources import PlacementGroup, Request, Resources
-from ..core.settings import Settings
-from ..notices import say
-from ..runner import blobs, context, environment
-from ..runner.blobs import Blob, BlobId, Buffer
-from ..runner.execution import Executor, Program
-from ..runner.relay import Relay
-from ..runner.reports import Answer, Answers, Reporter
-from ..runner.serialize import Packed, Payload, parts_of
-from ..store.runs import new_run_id
-from .client import Client
-from .work import Work
 
 # Every program and runner imports this file, so what only `debug` needs is imported on use.
 if TYPE_CHECKING:
-    from ..core.engine import Engine
+    from ..scheduler.engine import Engine
 
 _NEXT_TO_NOTHING = Resources(gpus=0, cpus=1e-6)
 """What a task's own tasks are charged, as that task holds the one worker."""
@@ -84,7 +86,7 @@ class _DebugWork(Work):
 class _Runner:
     id: int
     executor: Executor
-    relay: Relay
+    relay: ReportBatcher
     answers: Answers
     to_load: m.Assign | None = None
     job: int = 0
@@ -178,8 +180,8 @@ class DebugConnection(Connection):
 
     def _bind(self) -> Cluster:
         """This host with one worker. It notes all the GPUs that the settings allow."""
-        from ..core.binding import bind
-        from ..hardware.survey import survey
+        from ..hosts.binding.bind import bind
+        from ..hosts.survey import survey
 
         found = survey()
         pes = [replace(found, pe=pe) for pe in range(max(len(found.gpus), 1) + 1)]
@@ -189,7 +191,7 @@ class DebugConnection(Connection):
         return Cluster((replace(host, devices=(first,), worker_pes=(first.pe,)),))
 
     def _schedule(self, cluster: Cluster) -> Disconnected:
-        from ..core.engine import Engine
+        from ..scheduler.engine import Engine
 
         engine = Engine(cluster, self._settings, time.monotonic())
         run_id, started = new_run_id(), time.time()
@@ -239,7 +241,7 @@ class DebugConnection(Connection):
         elif isinstance(command, m.Feed):
             (runner.task,) = cast(list[tuple[int, int, Payload]], command.tasks)
         elif isinstance(command, m.Reply):
-            runner.answers.put(cast(Answer, command.answer))
+            runner.answers.put(cast(CallbackAnswer, command.answer))
         elif isinstance(command, m.Recall):
             yield m.Returned(runner.id, [])
         elif isinstance(command, m.Evict):
@@ -255,7 +257,7 @@ class DebugConnection(Connection):
         def call_later(seconds: float, function: Callable[[], None]) -> None:
             threading.Timer(seconds, function).start()
 
-        relay = Relay(
+        relay = ReportBatcher(
             runner, 0, self.send, lambda *sent: self._receive(FromTask(*sent)), call_later
         )
         executor, answers = Executor(base), Answers()

@@ -10,11 +10,11 @@ import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from ..core.errors import ConfigError
-from ..runner import script
+from ..base.errors import ConfigError
+from ..base.program import script
 
 if TYPE_CHECKING:
-    from .client import Client
+    from .calls.client import Client
 
 _provider: Callable[[], Client] | None = None
 _provided_in = 0
@@ -52,16 +52,16 @@ def client() -> Client:
 
 @functools.cache
 def _plain_provider() -> Callable[[], Client]:
-    from ..plain.pool import default_client  # It is built on this folder.
+    from .plain.pool import default_client
 
     return default_client
 
 
 def _debugging_client() -> Client | None:
     """In a PE, if the setting `debug` is on. Runners import this file, and need none of these."""
-    from ..store.settings import load_settings, settle_settings
+    from ..base.settings.loading import load_settings, settle_settings
     from . import debugging
-    from .client import Client
+    from .calls.client import Client
 
     try:
         if not load_settings()[0].debug:

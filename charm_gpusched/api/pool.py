@@ -7,34 +7,35 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from ..core.errors import GpuSchedError
-from ..runner import script
+from ..base.background import Background
+from ..base.errors import GpuSchedError
+from ..base.program import script
 from . import arguments, default
-from .background import Background
 
 # Every runner imports this file too, and starts sooner without what it may not use.
 if TYPE_CHECKING or not script.in_task_process():
-    from . import mapping, notebook, sharing
-    from .applying import Applier
-    from .executor import PoolExecutor
-    from .futures import TaskFuture
-    from .iterator import ResultIterator
-    from .repeats import Repeats
+    from . import sharing
+    from .adapters.executor import PoolExecutor
+    from .calls import mapping, notebook
+    from .calls.applying import Applier
+    from .calls.futures import TaskFuture
+    from .calls.iterator import ResultIterator
+    from .calls.repeats import Repeats
 
 if TYPE_CHECKING:
     import concurrent.futures
 
     from typing_extensions import Unpack
 
-    from ..core.resources import Request
-    from ..runner.execution import CallStyle
-    from ..runner.serialize import Shared
-    from .applying import R, Recipients
-    from .call import Call
-    from .client import Client
-    from .futures import Callback, Future
-    from .options import Keywords
-    from .work import Work
+    from ..base.model.call_style import CallStyle
+    from ..scheduler.resources import Request
+    from ..values.serialize import Shared
+    from .calls.applying import R, Recipients
+    from .calls.call import Call
+    from .calls.client import Client
+    from .calls.futures import Callback, Future
+    from .calls.options import Keywords
+    from .calls.work import Work
 
 T = TypeVar("T")
 

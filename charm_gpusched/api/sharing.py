@@ -3,10 +3,10 @@
 import functools
 import weakref
 
-from ..core.errors import SerializationError
-from ..runner.serialize import Packed, Shared, Trace, pack, parts_of, unpack
-from ..store.fingerprint import digest
-from .client import Client
+from ..base.errors import SerializationError
+from ..checkpoint.identity.fingerprint import digest
+from ..values.serialize import Packed, Shared, Trace, pack, parts_of, unpack
+from .calls.client import Client
 
 
 def put(client: Client, value: object) -> Shared:

@@ -6,10 +6,10 @@ import sys
 import time
 from typing import TYPE_CHECKING
 
-from ..core.text import printable
+from ..base.text import printable
 
 if TYPE_CHECKING:
-    from ..store.control import RunConnection
+    from ..runs.records.control import RunConnection
 
 _REFRESH_SECONDS = 1.0
 _TASK_HELP = "its id, such as 1.3, or words of its label"
@@ -43,7 +43,7 @@ def add_commands(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser
 
 
 def _connect(args: argparse.Namespace) -> "RunConnection":
-    from ..store.control import connect
+    from ..runs.records.control import connect
 
     return connect(args.run)
 
@@ -56,7 +56,7 @@ def _done(answer: str) -> int:
 def _status(args: argparse.Namespace) -> int:
     from rich.console import Console
 
-    from . import status_view
+    from ..runs.views import status_view
 
     connection = _connect(args)
     console = Console(width=None if sys.stdout.isatty() else 200, highlight=False)

@@ -7,11 +7,11 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..core.errors import ConfigError
-from ..store.files import working_directory
+from ..base.errors import ConfigError
+from ..base.files import working_directory
 
 if TYPE_CHECKING:
-    from ..core.settings import Settings
+    from ..base.settings.fields import Settings
     from ..launch.fleet import Fleet
     from ..launch.nodelist import Node
 
@@ -36,7 +36,7 @@ def positive(text: str) -> int:
 
 def read_settings(args: argparse.Namespace) -> "tuple[Settings, dict[str, str]]":
     """Also leaves `--devices` in the environment, where the PEs will find it."""
-    from ..store.settings import load_settings
+    from ..base.settings.loading import load_settings
 
     if args.devices is not None:
         if not args.devices.replace(",", "").strip():
@@ -61,12 +61,14 @@ def for_pools(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def fleet(args: argparse.Namespace, settings: "Settings") -> "Fleet":
-    from ..hardware.slurm_environment import own_environment
+    from ..hosts.slurm_environment import own_environment
     from ..launch.fleet import Fleet
-    from ..launch.routes import Origin, choose_routes
+    from ..launch.routes import LaunchSite, choose_routes
 
     nodes = read_nodes(args)
-    origin = Origin(socket.gethostname(), working_directory(), sys.executable, own_environment())
+    origin = LaunchSite(
+        socket.gethostname(), working_directory(), sys.executable, own_environment()
+    )
     routes = choose_routes(origin, nodes, settings)
     for warning in filter(None, (route.warning for route in routes)):
         print(f"charm-gpusched: {warning}", file=sys.stderr)

@@ -5,7 +5,7 @@ import os
 import sys
 from pathlib import Path
 
-from ..launch.jobscript import TEMPLATES, Request, render
+from ..launch.slurm.jobscript import TEMPLATES, Request, render
 from .hosts import positive
 from .run import add_program, check_program_exists, program
 

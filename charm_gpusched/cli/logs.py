@@ -7,13 +7,13 @@ import time
 from collections import defaultdict
 from typing import TYPE_CHECKING
 
-from ..core.errors import ControlError
-from ..core.logs import LogText, as_text
-from ..core.text import format_size
+from ..base.errors import ControlError
+from ..base.text import format_size
+from ..runs.records.log_text import LogText, as_text
 
 if TYPE_CHECKING:
-    from ..store.events import Event
-    from ..store.runs import Status, StoredRun
+    from ..runs.records.events import Event
+    from ..runs.records.record import Status, StoredRun
 
 _POLL_SECONDS = 0.25
 _SETTLE_SECONDS = 1.5
@@ -30,7 +30,7 @@ def add_commands(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser
 
 
 def _logs(args: argparse.Namespace) -> int:
-    from ..store.control import choose_run
+    from ..runs.records.control import choose_run
 
     run = choose_run(args.run)
     try:
@@ -63,8 +63,8 @@ def _logs(args: argparse.Namespace) -> int:
 
 
 def _find(run: "StoredRun", text: str) -> str:
-    from ..core.trials import matching, only_match, parse_id
-    from ..store.trials import read_trials
+    from ..runs.records.trials import read_trials
+    from ..scheduler.state.trials import matching, only_match, parse_id
 
     if numbers := parse_id(text):
         return "{}.{}".format(*numbers)

@@ -8,8 +8,10 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from ..core.errors import GpuSchedError
-from . import control, doctor, execute, jobscript, logs, report, run
+from ..base.errors import GpuSchedError
+from . import control, jobscript, logs, report, run
+from .doctor import command as doctor
+from .exec import command as execute
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -11,14 +11,14 @@ from collections.abc import Iterator, Sequence
 from importlib.machinery import PathFinder
 from typing import TYPE_CHECKING
 
-from ..core.caller import RUN_OPTIONS
-from ..core.errors import ConfigError
-from ..core.text import counted, format_size, printable
-from ..store.files import working_directory
+from ..base.errors import ConfigError
+from ..base.files import working_directory
+from ..base.text import counted, format_size, printable
+from ..launch.caller import RUN_OPTIONS
 from . import hosts
 
 if TYPE_CHECKING:
-    from ..core.cluster import Cluster
+    from ..base.model.cluster import Cluster
     from ..launch.layout import Layout
     from ..launch.routes import Route
 
@@ -99,8 +99,8 @@ def _run(args: argparse.Namespace) -> int:
     from ..launch.layout import lay_out
     from ..launch.processes import around_ctrl_z
     from ..launch.supervisor import Supervisor
-    from ..store.runs import new_run_id
-    from . import screen
+    from ..runs.records.record import new_run_id
+    from ..runs.views import screen
 
     argv = program(args)
     check_program_exists(argv)

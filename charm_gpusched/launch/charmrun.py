@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from ..core.errors import ConfigError
+from ..base.errors import ConfigError
 
 CONNECT_SECONDS = 600
 """A script's imports come first, and may be slow on a shared file system."""

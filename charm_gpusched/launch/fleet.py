@@ -10,8 +10,8 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ..core.errors import ConfigError
-from ..core.text import describe_exit, printable
+from ..base.errors import ConfigError
+from ..base.text import describe_exit, printable
 from . import charmrun, messages, processes
 from .messages import Hello, Left, Resume, Signal, Start, Suspend
 from .routes import Route

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from importlib.machinery import PathFinder
 from pathlib import Path
 
-from ..store.definitions import is_installed, is_standard
+from ..base.program.user_code import is_installed, is_standard
 
 _MOST_FILES = 500
 

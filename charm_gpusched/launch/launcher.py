@@ -16,20 +16,21 @@ import time
 
 import psutil
 
-from ..core.caller import Caller
-from ..core.errors import GpuSchedError
-from ..hardware.slurm_environment import own_environment
-from ..store.files import working_directory
-from ..store.runs import new_run_id
-from . import processes, salloc
+from ..base.errors import GpuSchedError
+from ..base.files import working_directory
+from ..hosts.slurm_environment import own_environment
+from ..runs.records.record import new_run_id
+from . import processes
+from .caller import Caller
 from .fleet import Fleet
 from .layout import at_most, lay_out
 from .messages import Resume, Suspend
 from .request import LaunchRequest
-from .routes import Origin, choose_routes, scheduler_only
+from .routes import LaunchSite, choose_routes, scheduler_only
+from .slurm import salloc
 from .supervisor import Supervisor
 
-_SERVE = "-m", "charm_gpusched.chares.serve"
+_SERVE = "-m", "charm_gpusched.charm.serve"
 _POLL_SECONDS = 0.1
 _ORDERLY_EXIT_SECONDS = 1
 """After the caller's death, time for PE 0 to notice it too and close the run's record."""
@@ -68,7 +69,9 @@ def main() -> int:
 
 
 def _run(request: LaunchRequest) -> int:
-    origin = Origin(socket.gethostname(), working_directory(), sys.executable, own_environment())
+    origin = LaunchSite(
+        socket.gethostname(), working_directory(), sys.executable, own_environment()
+    )
     routes = choose_routes(origin, request.nodes, request.settings)
     for warning in filter(None, (route.warning for route in routes)):
         _tell(warning)

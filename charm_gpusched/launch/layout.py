@@ -5,14 +5,14 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from ..core import visible_devices
-from ..core.binding import bind
-from ..core.cluster import Cluster, Survey
-from ..core.errors import ConfigError
-from ..core.gpu_choice import check_choice, usable_gpus
-from ..core.settings import Settings
-from . import slurm
+from ..base.errors import ConfigError
+from ..base.model.cluster import Cluster, Survey
+from ..base.settings.fields import Settings
+from ..hosts.binding import visible_devices
+from ..hosts.binding.bind import bind
+from ..hosts.binding.gpu_choice import check_choice, usable_gpus
 from .messages import Hello
+from .slurm import steps
 
 _MOST_CPU_WORKERS = 8
 """Unless SLURM or the user says how much of the machine is ours."""
@@ -93,7 +93,7 @@ def lay_out(
             and not settings.use_all_gpus
             and not any(map(visible_devices.slurm_gave_gpus, jobs))
         ):
-            raise ConfigError(f"{error} To get GPUs:\n{slurm.request(jobs[0])}") from None
+            raise ConfigError(f"{error} To get GPUs:\n{steps.request(jobs[0])}") from None
         raise
     return Layout(surveys, settings)
 

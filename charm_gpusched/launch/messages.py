@@ -6,7 +6,7 @@ import pickle
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from ..core.cluster import Survey
+from ..base.model.cluster import Survey
 
 GRACE_SECONDS = 5
 """How long PEs get to act on a fatal signal."""
@@ -53,7 +53,7 @@ class Resume:
 
 
 @dataclass(frozen=True)
-class Printed:
+class StartupOutput:
     """Output of PE 0 from before Charm++ took over its streams. Other PEs would repeat it."""
 
     descriptor: int

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ..core.errors import ConfigError
-from ..core.text import printable, shortened, suggest
-from ..store.text_files import read_text
+from ..base.errors import ConfigError
+from ..base.text import printable, shortened, suggest
+from ..base.text_files import read_text
 
 _HOST = re.compile(r"(?:(\w[\w.@-]*)@)?(\w[\w.-]*)(?::\d+)?", re.ASCII)
 # As charmrun splits a line: quotes keep a word together only if they start it.

@@ -5,13 +5,19 @@ import os
 import queue
 import signal
 import threading
-import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import IO
 
-from ..core.liveness import WATCHDOG_NAME, RunningClock
-from ..runner.reaper import adopt_orphans, descendants, die_with_parent, end_descendants, reap
+from ..base.clock import RunningClock
+from ..base.processes.reaper import (
+    WATCHDOG_NAME,
+    adopt_orphans,
+    descendants,
+    die_with_parent,
+    end_descendants,
+    reap,
+)
 
 __all__ = [
     "Inbox",
@@ -113,8 +119,8 @@ class Inbox:
 
         Those pauses also let Python run the handler of a signal that hit another thread.
         """
-        clock = RunningClock(time.monotonic())
-        while clock.read(time.monotonic()) < seconds or not self._queue.empty():
+        clock = RunningClock()
+        while clock.now() < seconds or not self._queue.empty():
             try:
                 yield self._queue.get(timeout=_TICK_SECONDS)
             except queue.Empty:

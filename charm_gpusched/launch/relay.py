@@ -8,7 +8,7 @@ import socket
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ..core import charmrun_frames as frames
+from . import charmrun_frames as frames
 from . import processes
 
 _SPARE_DESCRIPTORS = 256
@@ -25,13 +25,13 @@ class Announced(NamedTuple):
     text: str
 
 
-class Unreachable(NamedTuple):
+class HostUnreachable(NamedTuple):
     """A PE's host has not answered for the timeout, before the pool had started."""
 
     address: str
 
 
-class Relay:
+class CharmrunRelay:
     def __init__(
         self, contact: str, pes: int, timeout: float, deliver: Callable[[object], None]
     ) -> None:
@@ -100,7 +100,7 @@ class Relay:
                     charmrun.write(header + data)
                     await charmrun.drain()
         if self._probed and getattr(pe.exception(), "errno", None) in _NO_ANSWER:
-            self._deliver(Unreachable(address))
+            self._deliver(HostUnreachable(address))
         if is_scheduler or not self.hides_losses:
             charmrun.close()
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ..core.settings import Settings
+from ..base.settings.fields import Settings
 from .nodelist import Node
 
 

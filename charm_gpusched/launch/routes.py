@@ -5,17 +5,17 @@ import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from ..core.errors import ConfigError
-from ..core.settings import Settings
-from ..core.visible_devices import VISIBLE, gpus_granted_on_node, hides_all, in_slurm_job
-from . import slurm
-from .allocation import read_allocation
+from ..base.errors import ConfigError
+from ..base.settings.fields import Settings
+from ..hosts.binding.visible_devices import VISIBLE, gpus_granted_on_node, hides_all, in_slurm_job
 from .nodelist import Node
+from .slurm import steps
+from .slurm.allocation import read_allocation
 
 OWN_VISIBLE_DEVICES = "_CHARM_GPUSCHED_VISIBLE_DEVICES"
 """`host=value`: the launcher's CUDA_VISIBLE_DEVICES, for the starter on that host alone."""
 
-_STARTER = ("-m", "charm_gpusched.launch.starter")
+_STARTER = ("-m", "charm_gpusched.launch.starter.main")
 _GPU_LISTS = re.compile(r"\w+_VISIBLE_DEVICES|GPU_DEVICE_ORDINAL|ZE_AFFINITY_MASK")
 _CONTAINER_ADVICE = (
     "To start inside a container, set command_prefix, as to `apptainer exec --nv IMAGE`, and set "
@@ -29,7 +29,7 @@ _OF_ONE_LOGIN = re.compile(
 
 
 @dataclass(frozen=True)
-class Origin:
+class LaunchSite:
     """Where the launcher runs."""
 
     host: str
@@ -55,7 +55,7 @@ class Route:
     """What to tell the user before the command runs."""
 
 
-def choose_routes(origin: Origin, nodes: Sequence[Node], settings: Settings) -> list[Route]:
+def choose_routes(origin: LaunchSite, nodes: Sequence[Node], settings: Settings) -> list[Route]:
     """Routes to the nodes of a nodelist, or without any to the SLURM job's or to this host."""
     if not in_slurm_job(origin.environment):
         return [_to_node(origin, node, settings) for node in nodes] or [_direct(origin, settings)]
@@ -67,19 +67,19 @@ def choose_routes(origin: Origin, nodes: Sequence[Node], settings: Settings) -> 
     allocation, warning = None, ""
     try:
         allocation = read_allocation(origin.environment)
-        origin = replace(origin, environment=slurm.as_granted(origin.environment, allocation))
+        origin = replace(origin, environment=steps.as_granted(origin.environment, allocation))
     except ConfigError as error:
         warning = (
             f"Cannot tell which GPUs SLURM granted this job: {error}. The run may get only some "
-            f"of them, unless they were asked for by the node:\n{slurm.request(origin.environment)}"
+            f"of them, unless they were asked for by the node:\n{steps.request(origin.environment)}"
         )
-    if count := slurm.nodes_to_reach(origin.environment, always_srun=bool(settings.srun_options)):
-        steps = slurm.steps(allocation, count)
-        return [replace(_through_srun(origin, step, settings), warning=warning) for step in steps]
+    if count := steps.nodes_to_reach(origin.environment, always_srun=bool(settings.srun_options)):
+        sruns = steps.steps(allocation, count)
+        return [replace(_through_srun(origin, step, settings), warning=warning) for step in sruns]
     return [_direct(origin, settings)]
 
 
-def scheduler_only(origin: Origin, settings: Settings) -> Route:
+def scheduler_only(origin: LaunchSite, settings: Settings) -> Route:
     """To this host, where it is not one of the run's: its GPUs are not ours to use."""
     return _direct(replace(origin, environment={**origin.environment, VISIBLE: ""}), settings)
 
@@ -88,27 +88,27 @@ def _starter(python: str, settings: Settings) -> tuple[str, ...]:
     return (*shlex.split(settings.command_prefix or ""), settings.python or python, *_STARTER)
 
 
-def _direct(origin: Origin, settings: Settings) -> Route:
+def _direct(origin: LaunchSite, settings: Settings) -> Route:
     customised = settings.command_prefix or settings.python
     advice = "Check the settings command_prefix and python." if customised else ""
     return Route(origin.host, _starter(origin.python, settings), origin.environment, advice=advice)
 
 
-def _through_srun(origin: Origin, step: slurm.Step, settings: Settings) -> Route:
-    environment = slurm.without_step_requests(_without_gpu_lists(origin.environment))
-    if slurm.on_allocated_node(origin.environment) and _user_narrowed_gpus(origin.environment):
+def _through_srun(origin: LaunchSite, step: steps.JobStep, settings: Settings) -> Route:
+    environment = steps.without_step_requests(_without_gpu_lists(origin.environment))
+    if steps.on_allocated_node(origin.environment) and _user_narrowed_gpus(origin.environment):
         environment |= _own_visible_devices(origin)
     command = (
         *step.srun,
         *shlex.split(settings.srun_options or ""),
-        *slurm.restoring_command(origin.environment),
+        *steps.restoring_command(origin.environment),
         *_starter(origin.python, settings),
     )
     advice = (
         f"The job must still be running, and every node must see {settings.python or origin.python}"
         f". {_CONTAINER_ADVICE} If srun needs more options at your site, as --container-image for "
         "Pyxis, set srun_options. "
-        f"This request is known to work:\n{slurm.request(origin.environment)}"
+        f"This request is known to work:\n{steps.request(origin.environment)}"
     )
     return Route(step.name, command, environment, step.nodes, advice=advice)
 
@@ -119,7 +119,7 @@ def _user_narrowed_gpus(environment: Mapping[str, str]) -> bool:
     return hides_all(value) or len(value.split(",")) != gpus_granted_on_node(environment)
 
 
-def _to_node(origin: Origin, node: Node, settings: Settings) -> Route:
+def _to_node(origin: LaunchSite, node: Node, settings: Settings) -> Route:
     own_names = "localhost", "127.0.0.1", origin.host.lower(), origin.host.lower().split(".")[0]
     if node == Node(node.name) and node.name.lower() in own_names:
         return _direct(origin, settings)
@@ -147,7 +147,7 @@ def _to_node(origin: Origin, node: Node, settings: Settings) -> Route:
     )
 
 
-def _login_script(origin: Origin, node: Node, settings: Settings) -> str:
+def _login_script(origin: LaunchSite, node: Node, settings: Settings) -> str:
     """The environment travels in here because a command line would show its secrets in `ps`."""
     carried = {
         name: value
@@ -169,6 +169,6 @@ def _without_gpu_lists(environment: Mapping[str, str]) -> dict[str, str]:
     return {name: value for name, value in environment.items() if not _GPU_LISTS.fullmatch(name)}
 
 
-def _own_visible_devices(origin: Origin) -> dict[str, str]:
+def _own_visible_devices(origin: LaunchSite) -> dict[str, str]:
     visible = origin.environment.get(VISIBLE)
     return {} if visible is None else {OWN_VISIBLE_DEVICES: f"{origin.host}={visible}"}

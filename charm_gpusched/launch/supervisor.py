@@ -15,26 +15,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from ..core import charmrun_frames as frames
-from ..core.errors import ConfigError
-from ..core.progress import summary_lines
-from ..core.text import describe_exit, printable
-from ..core.visible_devices import in_slurm_job
-from ..store.runs import Status, read_status
+from ..base.errors import ConfigError
+from ..base.text import describe_exit, printable
+from ..hosts.binding.visible_devices import in_slurm_job
+from ..runs.records.record import Status, read_status
+from ..runs.views.progress import summary_lines
 from . import charmrun, processes
+from . import charmrun_frames as frames
 from .fleet import Closed, Fleet, interruption
 from .layout import Layout
-from .messages import (
-    GRACE_SECONDS,
-    Connected,
-    Ended,
-    Printed,
-    Resume,
-    Signal,
-    Start,
-    Suspend,
-)
-from .relay import Announced, Relay, Unreachable
+from .messages import GRACE_SECONDS, Connected, Ended, Resume, Signal, Start, StartupOutput, Suspend
+from .relay import Announced, CharmrunRelay, HostUnreachable
 from .routes import Route
 
 _SLOW_START_SECONDS = 30
@@ -98,7 +89,7 @@ class Supervisor:
         try:
             charmrun.check_contact(contact, self._layout.pes)
             layout, deliver = self._layout, self._fleet.inbox.put
-            self._relay = relay = Relay(
+            self._relay = relay = CharmrunRelay(
                 contact, layout.total, layout.settings.host_timeout, deliver
             )
             start = Start(layout.pes, self._argv, relay.contact, self._environment)
@@ -173,7 +164,7 @@ class Supervisor:
 
     def _note(self, event: object) -> None:
         match event:
-            case Printed(descriptor, data):
+            case StartupOutput(descriptor, data):
                 self._show(descriptor, data)
             case Suspend() | Resume():
                 self._fleet.send(event)
@@ -191,7 +182,7 @@ class Supervisor:
                 self._fleet.tolerate_losses()
             case Announced(frames.ABSENT, host):
                 self._absent.add(host)
-            case Unreachable(address) if not self._absent:
+            case HostUnreachable(address) if not self._absent:
                 self._say(
                     f"The host at {address} has not answered for "
                     f"{self._layout.settings.host_timeout:g} s (host_timeout), and the pool had "

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 
 import pytest
 
-from charm_gpusched.core.settings import Settings
+from charm_gpusched.base.settings.fields import Settings
 from support.conditions import require
 from support.driver import FakeGpu
 from support.environments import borrowing_venv, with_open_mpi

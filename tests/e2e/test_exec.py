@@ -5,7 +5,7 @@ import os
 import re
 import signal
 
-from charm_gpusched.store.runs import stored_runs
+from charm_gpusched.runs.records.record import stored_runs
 from support.conditions import wait_until
 from support.driver import GIB, FakeGpu
 

@@ -133,7 +133,7 @@ def test_users_chares_see_no_difference(local):
 
 def test_a_slow_state_dir_delays_no_task(local):
     top = """
-        from charm_gpusched.store import files
+        from charm_gpusched.base import files
 
         def write_when_released(*args, write=files.write_json):
             until(Path("release").exists)
@@ -223,7 +223,7 @@ def test_a_thousand_open_calls_print_one_progress_line(local):
         futures = [pool.map_async(hold, [0]) for _ in range(2)]
         futures += [pool.map_async(abs, [-n]) for n in range(1000)]
         show([future.get(timeout=86400)[0] for future in futures[2:]] == list(range(1000)))
-        from charm_gpusched.runner.loop import Loop
+        from charm_gpusched.base.loop import Loop
         import gc
         for n in range(300):
             pool.apply_async(abs, [n]).get(timeout=86400)

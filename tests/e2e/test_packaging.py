@@ -43,7 +43,8 @@ def test_an_installed_wheel_has_every_file_and_runs_the_first_steps(local, tmp_p
     python("-m", "pip", "--python", venv / "bin" / "python", *install)
     (packages,) = venv.glob("lib/*/site-packages")
     assert files_in(packages / "charm_gpusched") == expected
-    assert {"py.typed", "launch/templates/multi_node.sbatch", "cli/report/page.js"} <= expected
+    assets = {"launch/slurm/templates/multi_node.sbatch", "runs/report/assets/page.js"}
+    assert {"py.typed", *assets} <= expected
 
     # A directory named in a .pth file has its own .pth files ignored, the editable install's too.
     (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
@@ -59,4 +60,4 @@ def test_an_installed_wheel_has_every_file_and_runs_the_first_steps(local, tmp_p
     assert "#SBATCH --nodes=2" in jobscript and str(venv) in jobscript
     installed_command("report")
     (report,) = local.directory.glob("*.html")
-    assert (source / "charm_gpusched/cli/report/page.css").read_text() in report.read_text()
+    assert (source / "charm_gpusched/runs/report/assets/page.css").read_text() in report.read_text()

@@ -25,7 +25,7 @@ def run(local, body, top="", check=True, **options):
 
 
 def pes(machines):
-    found = [p for p in machines.processes() if "charm_gpusched.chares.serve" in p.cmdline()]
+    found = [p for p in machines.processes() if "charm_gpusched.charm.serve" in p.cmdline()]
     return sorted(found, key=pe_number)
 
 

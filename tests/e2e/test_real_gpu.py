@@ -5,9 +5,9 @@ import os
 
 import pytest
 
-from charm_gpusched.core.gpu_choice import usable_gpus
-from charm_gpusched.core.settings import Settings
-from charm_gpusched.hardware.survey import survey
+from charm_gpusched.base.settings.fields import Settings
+from charm_gpusched.hosts.binding.gpu_choice import usable_gpus
+from charm_gpusched.hosts.survey import survey
 from support.apps import app, shown
 
 

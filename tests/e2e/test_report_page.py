@@ -7,7 +7,7 @@ import pytest
 from selenium.webdriver import Keys
 from selenium.webdriver.common.actions.wheel_input import ScrollOrigin
 
-from charm_gpusched.store import events
+from charm_gpusched.runs.records import events
 from support.conditions import wait_until
 from support.records import MadeUpRun
 

@@ -67,7 +67,7 @@ def test_a_reading_tells_graphics_from_computing(local):
     ]
     local.driver.set([card for card, _ in cards])
     source = """
-from charm_gpusched.hardware import nvml, usage
+from charm_gpusched.hosts import nvml, usage
 print("SHOWN", [usage.read_gpu(gpu, []).graphics >> 20 for gpu in nvml.list_gpus()[0]])
 """
     run = local.spawn(sys.executable, "-c", source).wait(check=True)

@@ -71,7 +71,7 @@ def test_each_forked_pe_sleeps_on_its_own_socket(machines, request):
         class Asked(Chare):
             def socket(self):
                 import gc
-                from charm_gpusched.chares.transport import Transport
+                from charm_gpusched.charm.internals.transport import Transport
 
                 (transport,) = (o for o in gc.get_objects() if type(o) is Transport)
                 return os.fstat(transport.datagrams.fileno()).st_ino

@@ -81,7 +81,7 @@ def test_so_does_a_runner_that_never_goes(local):
 
 def test_a_driver_that_is_stuck_from_the_start_is_named(local):
     local.driver.set([FakeGpu(delay=FOR_EVER)])
-    top = "from charm_gpusched.hardware import nvml\nnvml._LISTING_SECONDS = 1"
+    top = "from charm_gpusched.hosts import nvml\nnvml._LISTING_SECONDS = 1"
     program = start_in("charmrun", local, "pool.map(abs, [0])", top).wait()
     assert program.returncode == 1 and "does not work: NVML has not answered" in program.output
     local.wait_until_no_process_is_left()

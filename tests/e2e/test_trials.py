@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from charm_gpusched.store.runs import stored_runs
-from charm_gpusched.store.trials import read_trials
+from charm_gpusched.runs.records.record import stored_runs
+from charm_gpusched.runs.records.trials import read_trials
 from support.apps import app, script, shown, start_in, started
 from support.cases import PROGRAMS, Checks, names, until
 from support.conditions import require, wait_until

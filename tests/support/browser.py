@@ -7,10 +7,10 @@ from selenium import webdriver
 from selenium.webdriver import ActionChains
 from selenium.webdriver.common.by import By
 
-from charm_gpusched.cli.report import page
-from charm_gpusched.cli.report.timeline import Timeline
-from charm_gpusched.store.runs import stored_runs
-from charm_gpusched.store.trials import read_trials
+from charm_gpusched.runs.records.record import stored_runs
+from charm_gpusched.runs.records.trials import read_trials
+from charm_gpusched.runs.report import page
+from charm_gpusched.runs.report.timeline import Timeline
 
 from .conditions import require
 

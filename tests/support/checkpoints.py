@@ -4,9 +4,9 @@ import contextlib
 
 import pytest
 
-from charm_gpusched.core.errors import CheckpointError
-from charm_gpusched.store.checkpoint import CheckpointStore
-from charm_gpusched.store.runs import new_run_id
+from charm_gpusched.base.errors import CheckpointError
+from charm_gpusched.checkpoint.store import CheckpointStore
+from charm_gpusched.runs.records.record import new_run_id
 
 
 def add(a, b):

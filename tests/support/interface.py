@@ -12,10 +12,10 @@ import os
 from unittest import mock
 
 import charm_gpusched
-from charm_gpusched.api.options import Keywords, Options
+from charm_gpusched.api.calls.options import Keywords, Options
+from charm_gpusched.base.settings.fields import Settings
 from charm_gpusched.cli.main import main
-from charm_gpusched.core.settings import Settings
-from charm_gpusched.store import control
+from charm_gpusched.runs.records import control
 
 # Users are handed objects of these classes, and never construct them.
 HANDED_OUT = ("Future", "TaskFuture", "pool", "connect()")

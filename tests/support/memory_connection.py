@@ -7,7 +7,7 @@ import time
 from collections import defaultdict, deque
 from itertools import count
 
-from charm_gpusched.connection import (
+from charm_gpusched.api.connection import (
     AskStatus,
     Connection,
     Disconnected,
@@ -15,15 +15,15 @@ from charm_gpusched.connection import (
     ThreadWaiter,
     Welcome,
 )
-from charm_gpusched.core import messages as m
-from charm_gpusched.core.attempts import Cause, Failure
-from charm_gpusched.core.binding import bind
-from charm_gpusched.core.engine import Engine
-from charm_gpusched.core.settings import Settings
-from charm_gpusched.runner import blobs
-from charm_gpusched.runner.context import Context
-from charm_gpusched.runner.execution import Executor
-from charm_gpusched.runner.serialize import Packed, blobs_in
+from charm_gpusched.base.model.attempts import Cause, Failure
+from charm_gpusched.base.settings.fields import Settings
+from charm_gpusched.hosts.binding.bind import bind
+from charm_gpusched.runs.trials.context import Context
+from charm_gpusched.scheduler import messages as m
+from charm_gpusched.scheduler.engine import Engine
+from charm_gpusched.values import blobs
+from charm_gpusched.values.serialize import Packed, blobs_in
+from charm_gpusched.worker.execution import Executor
 
 from .simulation import surveys
 

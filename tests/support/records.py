@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from charm_gpusched.core.logs import LogText
-from charm_gpusched.store.runs import RunRecord
-from charm_gpusched.store.task_logs import LogWriter
+from charm_gpusched.runs.records.log_text import LogText
+from charm_gpusched.runs.records.record import RunRecord
+from charm_gpusched.runs.records.task_logs import LogWriter
 
 START = 1_800_000_000.0
 

@@ -7,13 +7,13 @@ invariants are checked against what the pretend workers see, not against the cor
 from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, field
 
-from charm_gpusched.core import messages as m
-from charm_gpusched.core.attempts import Cause, Failure, RunnerSpec
-from charm_gpusched.core.binding import bind
-from charm_gpusched.core.cluster import Gpu, Survey
-from charm_gpusched.core.engine import Engine
-from charm_gpusched.core.resources import Resources
-from charm_gpusched.core.settings import Settings
+from charm_gpusched.base.model.attempts import Cause, Failure, RunnerSpec
+from charm_gpusched.base.model.cluster import Gpu, Survey
+from charm_gpusched.base.settings.fields import Settings
+from charm_gpusched.hosts.binding.bind import bind
+from charm_gpusched.scheduler import messages as m
+from charm_gpusched.scheduler.engine import Engine
+from charm_gpusched.scheduler.resources import Resources
 
 GIB = 2**30
 

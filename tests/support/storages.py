@@ -4,11 +4,11 @@ import contextlib
 import os
 from collections import deque
 
-from charm_gpusched.chares.downloads import Unreachable
-from charm_gpusched.chares.router import Router
-from charm_gpusched.chares.storage import Free, Storage
-from charm_gpusched.core.cluster import Host
-from charm_gpusched.runner.loop import Loop
+from charm_gpusched.base.loop import Loop
+from charm_gpusched.base.model.cluster import Host
+from charm_gpusched.charm.router import Router
+from charm_gpusched.values.transfer.downloads import Unreachable
+from charm_gpusched.values.transfer.storage import Free, Storage
 
 
 class _LoopWithoutClock(Loop):

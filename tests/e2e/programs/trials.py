@@ -25,8 +25,8 @@ from charm_gpusched import (
     context,
     pool,
 )
-from charm_gpusched.store.control import choose_run
-from charm_gpusched.store.trials import read_trials
+from charm_gpusched.runs.records.control import choose_run
+from charm_gpusched.runs.records.trials import read_trials
 from support.cases import main, meet, raises, until
 
 HOSTILE = "\x1b]0;title\x07[red]x\x1b[2J\x9b"

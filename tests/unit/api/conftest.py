@@ -2,7 +2,7 @@ import functools
 
 import pytest
 
-from charm_gpusched.api.client import Client
+from charm_gpusched.api.calls.client import Client
 from charm_gpusched.api.pool import BasePool
 from support.memory_connection import MemoryConnection
 

@@ -18,9 +18,9 @@ from charm_gpusched import (
     UnschedulableError,
     as_completed,
 )
-from charm_gpusched.api.options import Keywords, Options
-from charm_gpusched.core import messages as m
-from charm_gpusched.store.checkpoint import Checkpoint
+from charm_gpusched.api.calls.options import Keywords, Options
+from charm_gpusched.checkpoint.store import Checkpoint
+from charm_gpusched.scheduler import messages as m
 from support.conditions import wait_until
 
 

@@ -23,7 +23,9 @@ current = []
 
 @pytest.fixture
 def pool(monkeypatch):
-    monkeypatch.setattr("charm_gpusched.runner.context.current", None)  # Other tests leave one.
+    monkeypatch.setattr(
+        "charm_gpusched.runs.trials.context.current", None
+    )  # Other tests leave one.
     calls.clear()
     with Pool(debug=True) as pool:
         current[:] = [pool]

@@ -13,7 +13,7 @@ import pytest
 
 from charm_gpusched import ConfigError, Resources, SerializationError, UnschedulableError, requires
 from charm_gpusched.api.pool import BasePool
-from charm_gpusched.core.messages import Submitted
+from charm_gpusched.scheduler.messages import Submitted
 from support.conditions import wait_until
 
 

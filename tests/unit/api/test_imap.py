@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from charm_gpusched import Resources
-from charm_gpusched.api import call, iterator
-from charm_gpusched.core import messages as m
+from charm_gpusched.api.calls import call, iterator
+from charm_gpusched.scheduler import messages as m
 from support.conditions import wait_until
 
 

@@ -15,7 +15,7 @@ from charm_gpusched import (
     register_joblib,
     requires,
 )
-from charm_gpusched.core import messages as m
+from charm_gpusched.scheduler import messages as m
 from support.conditions import wait_until
 
 register_joblib()

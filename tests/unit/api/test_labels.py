@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from charm_gpusched import ConfigError, SerializationError
-from charm_gpusched.api.labels import LONGEST_LABEL
-from charm_gpusched.core import messages as m
+from charm_gpusched.runs.trials.labels import LONGEST_LABEL
+from charm_gpusched.scheduler import messages as m
 
 
 @dataclass

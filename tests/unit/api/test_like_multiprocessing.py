@@ -8,7 +8,7 @@ import weakref
 import pytest
 
 from charm_gpusched import ConfigError, TaskCancelledError, as_completed
-from charm_gpusched.api.background import Background
+from charm_gpusched.base.background import Background
 from support.conditions import wait_until
 
 

@@ -1,10 +1,10 @@
-from charm_gpusched.api.notebook import Bar
+from charm_gpusched.api.calls.notebook import ProgressBar
 
 
 def test_the_time_left_does_not_count_the_first_model_load(monkeypatch):
     now = 0
     monkeypatch.setattr("time.monotonic", lambda: now)
-    bar = Bar("train", workers=2)
+    bar = ProgressBar("train", workers=2)
     bar.begin_call(24)
     now = 601
     bar.count([b"", b""])

@@ -11,7 +11,7 @@ import cloudpickle
 import pytest
 
 from charm_gpusched import GpuSchedError, Resources, requires
-from charm_gpusched.api.work import Work
+from charm_gpusched.api.calls.work import Work
 from support.memory_connection import MemoryConnection
 
 SETTINGS = """

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from charm_gpusched import CheckpointError, context
-from charm_gpusched.core import messages as m
-from charm_gpusched.store.checkpoint import Checkpoint
+from charm_gpusched.checkpoint.store import Checkpoint
+from charm_gpusched.scheduler import messages as m
 from support.checkpoints import claim, fill, opened
 from support.conditions import wait_until
 

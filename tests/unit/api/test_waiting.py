@@ -2,7 +2,7 @@ import threading
 
 import pytest
 
-from charm_gpusched.connection import ThreadWaiter
+from charm_gpusched.api.connection import ThreadWaiter
 
 
 @pytest.mark.parametrize("seconds", [0, 1e-6])

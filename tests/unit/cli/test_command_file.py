@@ -5,8 +5,8 @@ import os
 
 import pytest
 
-from charm_gpusched.cli.command_file import read_commands
-from charm_gpusched.core.errors import ConfigError
+from charm_gpusched.base.errors import ConfigError
+from charm_gpusched.cli.exec.command_file import read_commands
 
 SWEEP = """\
 #!/bin/bash

@@ -10,12 +10,12 @@ from pathlib import Path
 
 import pytest
 
+from charm_gpusched.base.errors import ConfigError, ControlError
 from charm_gpusched.cli import control, logs, report
-from charm_gpusched.cli.report.timeline import Timeline
-from charm_gpusched.core.errors import ConfigError, ControlError
-from charm_gpusched.store import runs
-from charm_gpusched.store.runs import StoredRun
-from charm_gpusched.store.trials import read_trials
+from charm_gpusched.runs.records import record
+from charm_gpusched.runs.records.record import StoredRun
+from charm_gpusched.runs.records.trials import read_trials
+from charm_gpusched.runs.report.timeline import Timeline
 from support.conditions import wait_until
 from support.records import START, MadeUpRun
 
@@ -24,7 +24,7 @@ from support.records import START, MadeUpRun
 def state(tmp_path, monkeypatch):
     monkeypatch.setenv("CHARM_GPUSCHED_STATE_DIR", str(tmp_path / "state"))
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
-    monkeypatch.setattr(runs, "STALE_SECONDS", 600)  # These runs do not keep publishing.
+    monkeypatch.setattr(record, "STALE_SECONDS", 600)  # These runs do not keep publishing.
     monkeypatch.chdir(tmp_path)
     return tmp_path / "state"
 

@@ -3,9 +3,9 @@ import subprocess
 
 import pytest
 
+from charm_gpusched.base.errors import ConfigError
 from charm_gpusched.cli.main import main
-from charm_gpusched.core.errors import ConfigError
-from charm_gpusched.launch.jobscript import TEMPLATES, Request, render
+from charm_gpusched.launch.slurm.jobscript import TEMPLATES, Request, render
 from support.conditions import require
 from support.machines import TESTS
 

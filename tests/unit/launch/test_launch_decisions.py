@@ -2,15 +2,16 @@ from itertools import zip_longest
 
 import pytest
 
+from charm_gpusched.base.errors import ConfigError
+from charm_gpusched.base.model.cluster import Gpu, Survey
+from charm_gpusched.base.settings.fields import Settings
+from charm_gpusched.cli.doctor.checks import compare_with_cuda
 from charm_gpusched.cli.run import _as_ranges
-from charm_gpusched.core.cluster import Gpu, Survey
-from charm_gpusched.core.errors import ConfigError
-from charm_gpusched.core.settings import Settings
-from charm_gpusched.launch import allocation, charmrun, messages, slurm
-from charm_gpusched.launch.checks import compare_with_cuda
+from charm_gpusched.launch import charmrun, messages
 from charm_gpusched.launch.layout import lay_out
 from charm_gpusched.launch.nodelist import Node
-from charm_gpusched.launch.routes import Origin, choose_routes
+from charm_gpusched.launch.routes import LaunchSite, choose_routes
+from charm_gpusched.launch.slurm import allocation, steps
 from charm_gpusched.launch.supervisor import how_to_resume
 
 SALLOC = {"SLURM_JOB_ID": "5", "SLURM_JOB_NUM_NODES": "2", "PATH": "/nowhere"}
@@ -55,7 +56,7 @@ def test_cpu_workers_take_a_whole_machine_only_if_it_was_given(survey, asked, wo
     ],
 )
 def test_when_srun_is_needed(environment, nodes):
-    assert slurm.nodes_to_reach(environment) == nodes
+    assert steps.nodes_to_reach(environment) == nodes
 
 
 def test_gpu_counts_are_read_from_scontrol():
@@ -77,11 +78,11 @@ def test_gpu_counts_are_read_from_scontrol():
 )
 def test_a_job_that_cannot_work_is_refused(environment, nodes, message):
     with pytest.raises(ConfigError, match=message):
-        choose_routes(Origin("a", "/work", "python", environment), nodes, Settings())
+        choose_routes(LaunchSite("a", "/work", "python", environment), nodes, Settings())
 
 
 def test_without_scontrol_the_step_inherits_the_request_with_a_warning():
-    (route,) = choose_routes(Origin("a", "/work", "python", SBATCH), [], Settings())
+    (route,) = choose_routes(LaunchSite("a", "/work", "python", SBATCH), [], Settings())
     assert route.hosts == 2 and not any("gpu" in word for word in route.command[:12])
     assert "may get only some" in route.warning and "#SBATCH --gpus-per-node=" in route.warning
 
@@ -98,7 +99,7 @@ def test_other_generic_resources_in_old_and_new_spelling(line):
 
 def test_the_command_prefix_and_python_hold_on_every_route():
     settings = Settings(command_prefix="enter 'my image; id'", python="/in/python")
-    origin = Origin("a", "/w", "py", {})
+    origin = LaunchSite("a", "/w", "py", {})
     here, there = choose_routes(origin, [Node("a"), Node("b")], settings)
     assert here.command[:3] == ("enter", "my image; id", "/in/python")
     assert "exec enter 'my image; id' /in/python -m" in there.script
@@ -130,7 +131,7 @@ def test_how_to_resume(folders, advice):
 def test_ssh_carries_secrets_off_the_command_line_and_no_login_of_ours():
     environment = {"TOKEN": "secret", "HOME": "/home/a", "ROCR_VISIBLE_DEVICES": "1", "f%%": ""}
     here, there = choose_routes(
-        Origin("a.lab", "/w", "py", environment), [Node("a"), Node("b")], Settings()
+        LaunchSite("a.lab", "/w", "py", environment), [Node("a"), Node("b")], Settings()
     )
     assert here.command[0] == "py" and there.command[:2] == ("ssh", "b")
     assert [line for line in there.script.splitlines() if "export" in line] == [
@@ -153,7 +154,10 @@ def test_addresses_that_would_hang_the_pes_are_refused(addresses, message):
 
 
 def test_messages_survive_mixing_by_srun_and_a_talkative_login():
-    sent = [messages.Printed(1, bytes(range(256)) * 20), messages.Printed(2, b"x" * 9000)]
+    sent = [
+        messages.StartupOutput(1, bytes(range(256)) * 20),
+        messages.StartupOutput(2, b"x" * 9000),
+    ]
     pairs = zip_longest(*(messages.encode(m).splitlines(True) for m in sent), fillvalue=b"\n")
     lines = [line for pair in pairs for line in pair]
     assert max(map(len, lines)) < 1024

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from charm_gpusched.core.errors import ConfigError
+from charm_gpusched.base.errors import ConfigError
 from charm_gpusched.launch.nodelist import Node, parse_nodelist, read_nodelist
 
 GROUPS = """

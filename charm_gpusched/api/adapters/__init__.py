@@ -1,0 +1,1 @@
+"""Offers the pool through other libraries' interfaces: concurrent.futures and joblib."""

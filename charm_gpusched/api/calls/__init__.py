@@ -1,0 +1,1 @@
+"""Takes a call from its arguments to its results, on the caller's side."""

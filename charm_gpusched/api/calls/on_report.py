@@ -1,0 +1,83 @@
+"""Calls the option `on_report`, one report at a time, and sends its answers back to the tasks."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from ...base.background import Background
+from ...base.errors import ConfigError, SerializationError
+from ...base.model.attempts import Cause, Failure
+from ...runs.trials.reports import CallbackAnswer, Question, Report
+from ...scheduler.messages import ReportAnswered
+from ...values.serialize import pack, parts_of
+from ...worker import failures
+
+_THREAD = "gpusched-reports"
+
+
+class Watcher(NamedTuple):
+    """Kept for each task that is out."""
+
+    on_report: Callable[[Report], object]
+    item: Any
+
+
+def is_in_callback() -> bool:
+    return threading.current_thread().name == _THREAD
+
+
+def refuse_to_wait() -> None:
+    if is_in_callback():
+        raise ConfigError(
+            "on_report cannot wait for tasks, as those that report wait for it on their GPUs. "
+            "Return first, and wait in the code that made the call."
+        )
+
+
+class ReportCallbacks:
+    def __init__(self, send: Callable[[object], None]) -> None:
+        self._send = send
+        self._thread = Background(_THREAD)
+        self._jobs: dict[int, Callable[[int], Watcher | None]] = {}
+
+    def watch(self, job: int, watcher_of: Callable[[int], Watcher | None]) -> None:
+        self._thread.start()  # Once the program is exiting, Python starts no more threads.
+        self._jobs[job] = watcher_of
+
+    def forget(self, job: int) -> None:
+        self._jobs.pop(job, None)
+
+    def take(self, question: Question) -> None:
+        def answer() -> None:
+            number = question.progress.question or 0
+            self._send(
+                ReportAnswered(question.runner, CallbackAnswer(number, self._call(question)))
+            )
+
+        self._thread.submit(answer)
+
+    def _call(self, question: Question) -> bytes | Failure:
+        job, index, attempt, point, _ = question.progress
+        watcher_of = self._jobs.get(job)
+        if (watcher := watcher_of(index) if watcher_of else None) is None:
+            return Failure(Cause.CANCELLED, "the task has ended for its caller")
+        # The record's copy of the metrics may be the same object, and the callback may change this.
+        what = point.step, dict(point.metrics), question.rank
+        report = Report(f"{job}.{index}", index, watcher.item, attempt, *what)
+        try:
+            return _packed(watcher.on_report(report))
+        except BaseException as error:
+            failure = failures.from_exception(error, doing="on_report has raised ")
+            return replace(failure, cause=Cause.ON_REPORT)  # Whatever it says, no GPU is at fault.
+
+
+def _packed(answer: object) -> bytes:
+    try:
+        packed = pack(answer, to_cpu=True)
+        if getattr(packed, "shared", None):
+            raise SerializationError("it holds a handle from pool.put")
+        return b"".join(parts_of(packed))
+    except Exception as error:
+        kind = type(answer).__name__
+        raise SerializationError(f"its answer ({kind}) cannot be pickled: {error}") from error

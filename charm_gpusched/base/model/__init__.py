@@ -1,0 +1,1 @@
+"""Plain data that several folders share: hosts and GPUs, their readings, and attempts at tasks."""

@@ -1,0 +1,78 @@
+"""The environment variables and the working directory of a runner."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from .openmp import OPENMP_BINDING
+
+if TYPE_CHECKING:  # Every process imports this file, and many start no runner.
+    from ..model.attempts import RunnerSpec
+
+# With these, Lightning, JAX or mpi4py would take a lone task for one rank of many.
+_LAUNCHER = re.compile(
+    r"SLURM_(PROCID|LOCALID|NODEID|GTIDS|NTASKS.*|NPROCS|TASKS_PER_NODE|TASK_PID|STEPID|STEP_.*"
+    r"|SRUN_COMM_.*|LAUNCH_NODE_IPADDR|CPU_BIND.*|DISTRIBUTION|MPI_TYPE|PMI.*|OVERCOMMIT|HOSTFILE)"
+    r"|(PMI|PMIX|HYDRA|HYDI|MPIRUN|MV2_COMM_WORLD|OMPI_COMM_WORLD|OMPI_MCA_(orte|ess|pmix))_.*"
+    r"|MPI_LOCAL.*|MPIR_CVAR_CH3_INTERFACE_HOSTNAME|NETSTART|NETMAGIC|Cmi.*|_CHARM_GPUSCHED_.*"
+    r"|(LOCAL_|GROUP_|NODE_)?RANK|(LOCAL_)?WORLD_SIZE"
+)
+_GPU_LISTS = re.compile(
+    r"\w+_VISIBLE_DEVICES|CUDA_DEVICE_ORDER|GPU_DEVICE_ORDINAL|ZE_AFFINITY_MASK|SLURM\w*_GPUS\w*"
+)
+_THREADS = ("OMP", "MKL", "OPENBLAS", "NUMEXPR", "NUMBA", "RAYON")
+_JAX_FRACTIONS = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
+_CONTEXT_ALLOWANCE = 0.9
+"""Each process's CUDA context needs memory too, outside any framework's cap."""
+
+
+def directory() -> str | None:
+    """This process's working directory, unless that has been deleted."""
+    try:
+        return os.getcwd()
+    except OSError:
+        return None
+
+
+def binding(cuda_names: tuple[str, ...]) -> dict[str, str]:
+    return {"CUDA_VISIBLE_DEVICES": ",".join(cuda_names), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+
+
+def may_travel(name: str) -> bool:
+    """Whether a task is to see this variable as its caller has set it."""
+    return not (_LAUNCHER.fullmatch(name) or _GPU_LISTS.fullmatch(name) or name in OPENMP_BINDING)
+
+
+def fixed_for(spec: RunnerSpec) -> set[str]:
+    """The further variables that the pool has set for this runner, and no caller may change."""
+    fixed = {"MASTER_ADDR", "MASTER_PORT", "JAX_COORDINATOR_ADDRESS"} if spec.rank else set()
+    if spec.cuda_names and spec.gpu_fraction < 1:
+        fixed |= {*_JAX_FRACTIONS, "CUPY_GPU_MEMORY_LIMIT"}
+    return fixed
+
+
+def for_runner(inherited: Mapping[str, str], spec: RunnerSpec) -> dict[str, str]:
+    environment = {
+        name: value
+        for name, value in inherited.items()
+        if not _LAUNCHER.fullmatch(name) and name not in OPENMP_BINDING
+    }
+    environment |= binding(spec.cuda_names) | {"PYTHONUNBUFFERED": "1"}
+    # The others fall back on OMP_NUM_THREADS or override it, so they follow the user's value.
+    threads = inherited.get("OMP_NUM_THREADS", "").partition(",")[0] or str(spec.threads)
+    for library in _THREADS:
+        environment.setdefault(f"{library}_NUM_THREADS", threads)
+    if spec.cuda_names and spec.gpu_fraction < 1:
+        # JAX raises if both of its variables are set.
+        jax = next((name for name in _JAX_FRACTIONS if name in inherited), _JAX_FRACTIONS[1])
+        environment[jax] = f"{spec.gpu_fraction * _CONTEXT_ALLOWANCE:.4f}"
+        environment["CUPY_GPU_MEMORY_LIMIT"] = f"{spec.gpu_fraction * 100:g}%"
+        environment.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+        environment.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+    if spec.rank and spec.rank.mpi and spec.rank.spans_hosts:
+        # UCX takes containers on one kernel for one host, and hangs on memory they do not share.
+        environment.setdefault("UCX_TLS", "^sm")
+    return environment

@@ -1,0 +1,1 @@
+"""The user's program: its script, how to run it, and which code belongs to it."""

@@ -1,0 +1,108 @@
+"""The user's script: remembered by each PE, and run again by each runner up to `charm.start`."""
+
+import json
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NoReturn
+
+from ..errors import ConfigError
+from ..processes import environment
+from .interpreter import run_as_main
+
+_FIRST_DIRECTORY = environment.directory() or ""
+_FIRST_ARGUMENT = sys.argv[0] if sys.argv else ""
+
+top_level: dict[str, Any] | None = None
+"""The script's globals as they were at `charm.start`. Every PE and runner has these names."""
+
+modules_at_start: frozenset[str] = frozenset()
+"""Those that the top level had imported by then."""
+
+at_start: list[Callable[["Script"], None]] = []
+"""Each is called in every PE, at `charm.start`."""
+
+position = -1, -1
+"""In a runner, the PE of its worker and the number of PEs."""
+
+instead_of_start: Callable[[], NoReturn] | None = None
+"""In a runner, what `charm.start` does."""
+
+
+@dataclass(frozen=True)
+class Script:
+    path: str
+    source: bytes
+    """Kept, so that editing the file in mid-run does not change what later runners execute."""
+    module: str | None
+    """Its name, if it was started with `python -m`."""
+    argv: list[str]
+    directory: str
+
+    def run(self) -> None:
+        try:
+            os.chdir(self.directory)
+        except OSError as error:
+            raise ConfigError(
+                "Each new runner runs it in the directory where the program started, "
+                f"{self.directory}: {error.strerror}. If that was deleted, create it again."
+            ) from None
+        sys.argv = list(self.argv)
+        run_as_main(self.path, self.source, self.module)
+
+
+def in_task_process() -> bool:
+    return instead_of_start is not None
+
+
+class OnlyInPes:
+    """Stands in for something that a runner does not have."""
+
+    def __init__(self, what: str) -> None:
+        self._what = what
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        self.refuse()
+
+    def refuse(self) -> NoReturn:
+        way_on = (
+            "Return from the task, and make the further calls in the caller."
+            if top_level is None
+            else "Mark the task's function with charm4py's @coro, and it runs in the worker PE, "
+            "where it can."
+        )
+        raise ConfigError(f"{self._what} cannot be used from a task's runner process. {way_on}")
+
+
+def remember() -> Script | None:
+    """Call at `charm.start`. None if the program has no file, as in an interactive session."""
+    main = sys.modules["__main__"]
+    path = os.path.join(_FIRST_DIRECTORY, getattr(main, "__file__", None) or "")
+    if not os.path.isfile(path):
+        return None
+    module = getattr(main.__spec__, "name", None)
+    script = Script(path, Path(path).read_bytes(), module, _true_argv(), _FIRST_DIRECTORY)
+    mark_top_level()
+    for action in at_start:
+        action(script)
+    return script
+
+
+def mark_top_level() -> None:
+    global top_level, modules_at_start
+    modules_at_start = frozenset(sys.modules)
+    top_level = dict(vars(sys.modules["__main__"]))
+
+
+def _true_argv() -> list[str]:
+    """The arguments as given: the top level may have consumed some, and will do so again."""
+    if launched_with := os.environ.get("_CHARM_GPUSCHED_ARGV"):
+        return list(json.loads(launched_with))
+    given = sys.orig_argv
+    if _FIRST_ARGUMENT in given[1:]:
+        return given[given.index(_FIRST_ARGUMENT, 1) :]
+    return [sys.argv[0], *given[given.index("-m") + 2 :]] if "-m" in given else list(sys.argv)

@@ -1,0 +1,86 @@
+"""Checks for the values of options and settings. Each takes a value and its name."""
+
+import dataclasses
+import math
+import numbers
+import os
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from ..errors import ConfigError
+
+T = TypeVar("T")
+Check = Callable[[object, str], T]
+
+_FLAGS = dict.fromkeys(("true", "yes", "on", "1"), True)
+_FLAGS |= dict.fromkeys(("false", "no", "off", "0"), False)
+
+
+def declare(default: T, check: Check[Any], from_text: Callable[[str], object] = str) -> T:
+    """A dataclass field for an option or a setting. `from_text` reads it from a file or variable.
+
+    Text that `from_text` cannot read is passed on, for the check to refuse.
+    """
+    return dataclasses.field(default=default, metadata={"check": check, "from_text": from_text})
+
+
+def number_from_text(text: str, units: Mapping[str, int] | None = None) -> object:
+    word = text.strip().lower()
+    if word in ("none", "unlimited", "auto"):
+        return None
+    match = re.fullmatch(r"([-+]?(?:\d+\.?\d*|\.\d+))\s*(\D*)", word)
+    scale = {"": 1, **(units or {})}.get(match[2]) if match else None
+    return float(match[1]) * scale if match and scale else text
+
+
+def seconds_from_text(text: str) -> object:
+    return number_from_text(text, {"s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600})
+
+
+def flag_from_text(text: str) -> object:
+    return _FLAGS.get(text.strip().lower(), text)
+
+
+def number(value: object, name: str) -> float:
+    """A finite number, zero or more."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise ConfigError(f"{name}={value!r} is not a number.")
+    is_huge = isinstance(value, int) and value.bit_length() > 1000  # float() would raise.
+    if is_huge or not 0 <= float(value) < math.inf:
+        raise ConfigError(f"{name}={value!r} cannot be: give a finite number, zero or more.")
+    return float(value)
+
+
+def positive(value: object, name: str) -> float:
+    if not (amount := number(value, name)):
+        raise ConfigError(f"{name}={value!r} cannot be: give a number above zero.")
+    return amount
+
+
+def count(value: object, name: str) -> int:
+    if not (amount := number(value, name)).is_integer():
+        raise ConfigError(f"{name}={value!r} cannot be: give a whole number.")
+    return int(amount)
+
+
+def positive_count(value: object, name: str) -> int:
+    positive(value, name)
+    return count(value, name)
+
+
+def flag(value: object, name: str) -> bool:
+    if value not in (True, False):
+        raise ConfigError(f"{name}={value!r} cannot be: give true or false.")
+    return bool(value)
+
+
+def directory(value: object, name: str) -> Path:
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value) or "\0" in str(value):
+        raise ConfigError(f"{name}={value!r} cannot be: give a directory's path.")
+    return Path(value)
+
+
+def optional(check: Check[T]) -> Check[T | None]:
+    return lambda value, name: None if value is None else check(value, name)

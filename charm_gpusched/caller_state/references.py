@@ -1,0 +1,165 @@
+"""Which globals a function or class of the user's names, and which other code it holds."""
+
+import dis
+import enum
+import functools
+import sys
+from collections.abc import Iterator
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple
+
+from ..base.program.callables import cell_contents, innermost, wrapped_by
+from ..values import origins, reducers
+from ..values.origins import Namespace
+from .snapshot import GlobalName, plain_checksum
+
+_EVERY_MODULE_HAS = {"__name__", "__builtins__", "__spec__", "__loader__", "__path__"}
+
+
+class Names(NamedTuple):
+    """Of some code and all that is nested in it."""
+
+    globals: tuple[str, ...]
+    assigned: frozenset[str]
+    assigned_first: frozenset[str]
+    """Those that it assigns before it reads them."""
+    imports: tuple[tuple[str, int], ...]
+    """Each with its number of leading dots."""
+    words: tuple[str, ...]
+    """Globals, attributes and imports alike."""
+
+
+class Reference(NamedTuple):
+    name: GlobalName
+    namespace: Namespace
+    value: Any
+
+
+@functools.lru_cache(4096)
+def names_in(code: CodeType) -> Names:
+    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    first_use: dict[str, str] = {}
+    for step in steps:
+        if step.opname in ("LOAD_GLOBAL", "LOAD_NAME", "STORE_GLOBAL", "DELETE_GLOBAL"):
+            first_use.setdefault(step.argval, step.opname)
+    inner = [names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType)]
+    assigned = frozenset(step.argval for step in steps if step.opname == "STORE_GLOBAL")
+    imports = [
+        (step.argval, steps[at - 2].argval)
+        for at, step in enumerate(steps)
+        if step.opname == "IMPORT_NAME"
+    ]
+    return Names(
+        tuple(dict.fromkeys([*first_use, *(name for each in inner for name in each.globals)])),
+        assigned.union(*(each.assigned for each in inner)),
+        frozenset(name for name, use in first_use.items() if use == "STORE_GLOBAL"),
+        (*imports, *(name for each in inner for name in each.imports)),
+        tuple(dict.fromkeys([*code.co_names, *(word for each in inner for word in each.words)])),
+    )
+
+
+def globals_of(function: FunctionType) -> Iterator[Reference]:
+    """With those that it reads from the user's modules, as in `config.RATE`."""
+    namespace, names = function.__globals__, names_in(function.__code__)
+    found = list(_in_namespace(namespace, names.globals))
+    yield from found
+    held = [value for cell in function.__closure__ or () for value in cell_contents(cell)]
+    imported = [sys.modules.get(name) for name in imports_of(function)]
+    waiting, seen = [*(reference.value for reference in found), *held, *imported], set()
+    while waiting:
+        module = waiting.pop()
+        if type(module) is not ModuleType or module in seen:
+            continue
+        seen.add(module)
+        if origins.is_users(vars(module)):
+            found = list(_in_namespace(vars(module), names.words))
+            yield from found
+            waiting += [reference.value for reference in found]
+        elif vars(module).get("__file__") is None:  # A folder without __init__.py, for one.
+            waiting += submodules_of(module, names.words)
+
+
+def imports_of(function: FunctionType) -> list[str]:
+    package = function.__globals__.get("__package__") or ""
+    return [absolute(name, dots, package) for name, dots in names_in(function.__code__).imports]
+
+
+def absolute(name: str, dots: int, package: str) -> str:
+    return ".".join(filter(None, [package.rsplit(".", dots - 1)[0], name])) if dots else name
+
+
+def submodules_of(module: ModuleType, words: tuple[str, ...]) -> Iterator[ModuleType]:
+    """Those that code with these words may reach, and that a runner must so import as well."""
+    if "__path__" in vars(module):
+        for word in words:
+            if submodule := sys.modules.get(f"{module.__name__}.{word}"):
+                yield submodule
+                yield from submodules_of(submodule, words)
+
+
+def attributes_of(cls: type) -> Iterator[Reference]:
+    """The public plain data of a class that runners have by its name, and so in its first state."""
+    namespace = origins.namespace_of_class(cls)
+    if not origins.is_users(namespace) or origins.travels(namespace) or issubclass(cls, enum.Enum):
+        return
+    is_main = cls.__module__ == "__main__"
+    if reducers.is_in_script(cls) if is_main else reducers.has_own_name(cls):
+        for name, value in list(vars(cls).items()):
+            if name[0] != "_" and not callable(value) and plain_checksum(value):
+                path = f"{cls.__qualname__}.{name}"
+                yield Reference(GlobalName(origins.Origin(cls.__module__), path), namespace, value)
+
+
+def own_name_of(cls: type) -> Reference | None:
+    """The global that holds a class which travels by value, if there is one."""
+    namespace, path = origins.namespace_of_class(cls), cls.__qualname__
+    if namespace.get(path) is cls and origins.is_users(namespace) and origins.travels(namespace):
+        return Reference(GlobalName(origins.origin_of(namespace), path), namespace, cls)
+    return None
+
+
+def name_of_cached(definition: Any) -> GlobalName | None:
+    """If it is a function of the user's under `functools.cache`."""
+    if type(definition) is reducers.CACHED_FUNCTION:
+        namespace = getattr(innermost(definition), "__globals__", {})
+        if origins.is_users(namespace):
+            return GlobalName(origins.origin_of(namespace), vars(definition)["__qualname__"])
+    return None
+
+
+def code_in(definition: Any) -> Iterator[Any]:
+    """The functions and classes that a pickle by name would not come across."""
+    if isinstance(definition, type):
+        if origins.is_users(origins.namespace_of_class(definition)):
+            held = [*definition.__bases__, *vars(definition).values()]
+        else:
+            return
+    elif isinstance(definition, FunctionType):
+        held = [value for cell in definition.__closure__ or () for value in cell_contents(cell)]
+        held += [*(definition.__defaults__ or ()), *(definition.__kwdefaults__ or {}).values()]
+        held += [wrapped_by(definition), *vars(definition).get("registry", {}).values()]
+    else:
+        held = [wrapped_by(definition)]
+    while held:
+        value = held.pop()
+        if isinstance(value, FunctionType | type) or wrapped_by(value) is not None:
+            yield value
+        elif isinstance(value, classmethod | MethodType):
+            held.append(value.__func__)
+        elif isinstance(value, property):
+            held += value.fget, value.fset, value.fdel
+        elif isinstance(value, _HAVE_FUNC):
+            held.append(value.func)
+        elif origins.is_users(origins.namespace_of_class(type(value))):
+            yield type(value)
+
+
+_HAVE_FUNC = functools.partial, functools.partialmethod, functools.cached_property
+
+
+def _in_namespace(namespace: Namespace, names: tuple[str, ...]) -> Iterator[Reference]:
+    if present := [name for name in names if name in namespace and name not in _EVERY_MODULE_HAS]:
+        origin = origins.origin_of(namespace)
+        for name in present:
+            if not name.startswith("__") or origins.travels(namespace):
+                yield Reference(GlobalName(origin, name), namespace, namespace.get(name))

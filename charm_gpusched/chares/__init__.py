@@ -1,1 +1,0 @@
-"""Carries the core's commands out over Charm4py."""

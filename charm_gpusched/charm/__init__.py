@@ -1,0 +1,1 @@
+"""All that knows Charm++. It carries the scheduler's commands to the workers, and events back."""

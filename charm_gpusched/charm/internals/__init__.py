@@ -1,0 +1,1 @@
+"""The private parts of Charm4py and Charm++ that the pool relies on."""

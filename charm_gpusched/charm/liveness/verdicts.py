@@ -1,0 +1,150 @@
+"""Decides which hosts and PEs are lost.
+
+Each host's watchdog sends a `Heartbeat` several times a second, and PE 0's watchdog answers with a
+`Verdict`. A PE counts as lost only once nothing of it can still be running a task:
+
+- A host that can be reached says so itself, after it has ended that PE's runners.
+- One that cannot has a `HostLease`. It ends its own PEs when that runs out, and only
+  `FENCE_SECONDS` later is it taken for lost.
+"""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+PERIOD = 0.25
+"""Seconds between two reports of a host."""
+SILENT_SECONDS = 1.5
+"""After this, a host gets no new work until it is heard again."""
+FENCE_SECONDS = 3
+
+
+class Heartbeat(NamedTuple):
+    host: str
+    sent: float
+    """By its sender's clock."""
+    stopped: Sequence[int] = ()
+    ended: Sequence[int] = ()
+    """PEs that will never run a task again, and whose runners have gone."""
+
+
+class Verdict(NamedTuple):
+    sent: float
+    """Of the report that it answers."""
+    condemned: Sequence[int]
+    """The PEs that the host is to end."""
+
+
+class Loss(NamedTuple):
+    pes: Sequence[int]
+    reason: str
+    seconds: float
+    """For how long they may already have been out of action."""
+
+
+class Silence(NamedTuple):
+    host: str
+    is_silent: bool
+
+
+class HostLease:
+    """A host's right to run tasks. Its times come from a `RunningClock`."""
+
+    def __init__(self, timeout: float) -> None:
+        self._timeout = timeout
+        self._renewed = 0.0
+
+    def renew(self, verdict: Verdict) -> None:
+        # From when the report left, which is before the other side began to count.
+        self._renewed = max(self._renewed, verdict.sent)
+
+    def has_expired(self, now: float) -> bool:
+        return now - self._renewed > self._timeout
+
+
+class Liveness:
+    """On PE 0's host. Its times come from a `RunningClock`."""
+
+    def __init__(self, pes_by_host: Mapping[str, Sequence[int]], timeout: float) -> None:
+        """PE 0's host comes first."""
+        self._timeout = timeout
+        self._home = next(iter(pes_by_host))
+        self._all = pes_by_host
+        self._living = {host: set(pes) for host, pes in pes_by_host.items()}
+        self._heard = dict.fromkeys(pes_by_host, 0.0)
+        self._silent: set[str] = set()
+        self._stopped_since: dict[int, float] = {}
+        self._scheduler_is_stopped = False
+        self._condemned: dict[int, str] = {}
+        self._ended: set[int] = set()
+        self._announce_at = math.inf
+
+    def condemn(self, pes: Iterable[int], reason: str) -> None:
+        """Have PEs ended that are of no more use, though their processes live."""
+        for pe in pes:
+            self._condemned.setdefault(pe, reason)
+
+    def observe(self, report: Heartbeat, now: float) -> Verdict:
+        living = self._living.get(report.host, set())
+        self._heard[report.host] = now
+        if report.host == self._home:
+            self._scheduler_is_stopped = 0 in report.stopped
+        for pe in living:
+            # Whoever has stopped PE 0 as well means the whole run.
+            if pe not in report.stopped or self._scheduler_is_stopped:
+                self._stopped_since.pop(pe, None)
+            elif now - self._stopped_since.setdefault(pe, now) > self._timeout:
+                self.condemn([pe], f"stopped for {self._timeout:g} s (host_timeout)")
+        if ended := living.intersection(report.ended) - self._ended:
+            self._ended |= ended
+            # Others may have ended with it, and its tasks should not be sent to one of those.
+            self._announce_at = min(self._announce_at, now + 2 * PERIOD)
+        pes = self._all[report.host]
+        return Verdict(report.sent, [pe for pe in pes if pe in self._condemned or pe not in living])
+
+    def take_news(self, now: float) -> list[Silence | Loss]:
+        news: list[Silence | Loss] = []
+        is_due = now >= self._announce_at
+        for host, living in list(self._living.items()):
+            silence = 0 if host == self._home else now - self._heard[host]
+            if silence > self._timeout + FENCE_SECONDS:
+                reason = f"nothing has come from it for {self._timeout:g} s (host_timeout)"
+                news.append(Loss(sorted(living), reason, silence))
+                living.clear()
+            elif is_due:
+                news += self._take_ended(living)
+            if not living:
+                del self._living[host]
+            elif (silence > SILENT_SECONDS) != (host in self._silent):
+                self._silent ^= {host}
+                news.append(Silence(host, host in self._silent))
+        if is_due:
+            self._announce_at = math.inf
+        return news
+
+    def _take_ended(self, living: set[int]) -> list[Loss]:
+        by_reason: dict[str | None, list[int]] = {}
+        for pe in sorted(living & self._ended):
+            by_reason.setdefault(self._condemned.get(pe), []).append(pe)
+        living -= self._ended
+        return [
+            Loss(pes, reason, self._timeout + FENCE_SECONDS)
+            if reason
+            else Loss(pes, f"the process{'es have' if pes[1:] else ' has'} died", FENCE_SECONDS)
+            for reason, pes in by_reason.items()
+        ]
+
+
+class Unanswered:
+    """On PE 0: finds hosts whose watchdogs may well answer, while none of their PEs does."""
+
+    def __init__(self, timeout: float) -> None:
+        self._timeout = timeout
+        self._last: dict[str, tuple[int, float]] = {}
+
+    def check(self, messages: Mapping[str, int], has_work: bool, now: float) -> list[str]:
+        """`messages` counts all that have come from each host. Without work, silence is no harm."""
+        for host, count in messages.items():
+            if host not in self._last or self._last[host][0] != count or not has_work:
+                self._last[host] = count, now
+        return [host for host in messages if now - self._last[host][1] > self._timeout]

@@ -1,0 +1,199 @@
+"""The connection of a caller that runs inside a PE: `main()`, a chare, a task or any thread."""
+
+import time
+from collections.abc import Callable, Sequence
+
+from ..api.connection import (
+    Connection,
+    FromTask,
+    Receiver,
+    Refusal,
+    Status,
+    ThreadWaiter,
+    Waiter,
+    Welcome,
+)
+from ..base.errors import ConfigError
+from ..base.loop import Loop
+from ..scheduler.messages import Abort, ControlAnswer, Deliver, Fail
+from ..values.blobs import Blob, BlobId, Buffer
+from ..values.transfer.storage import Free, Local, Storage
+from . import inline
+from .internals import coroutines, libcharm
+from .internals.runtime import Runtime
+from .messages import Connect, Exiting
+from .router import SCHEDULER_PE, Router
+
+_YIELD_AFTER = 0.005
+"""Seconds for which a coroutine that uses the pool without waiting may keep its PE."""
+
+
+class PeConnection(Connection):
+    runs_script = True
+
+    def __init__(
+        self, loop: Loop, router: Router, runtime: Runtime, storage: Storage, receive: Receiver
+    ) -> None:
+        self._loop = loop
+        self._router = router
+        self._runtime = runtime
+        self._storage = storage
+        self._receive = receive
+        self._workers: list[int] = []
+        self._threads = _WaitingThreads()
+        router.on(
+            dict.fromkeys((Refusal, Deliver, Fail, Abort, ControlAnswer, Status, FromTask), receive)
+        )
+        router.on({Welcome: self._on_welcome, Exiting: self._threads.end_all})
+        self.send(Connect())
+
+    def send(self, message: object) -> None:
+        self._router.send(SCHEDULER_PE, message)
+
+    def keep(self, parts: Sequence[Buffer]) -> Blob:
+        return self._storage.keep(parts)
+
+    def read(self, blob: Blob) -> Buffer:
+        return _content(self._storage.kept(blob))
+
+    def fetch(self, blobs: Sequence[Blob], then: Callable[[dict[BlobId, Buffer]], None]) -> None:
+        self._loop.call_soon(lambda: self._fetch(blobs, {}, then))
+
+    def _fetch(
+        self,
+        wanted: Sequence[Blob],
+        contents: dict[BlobId, Buffer],
+        then: Callable[[dict[BlobId, Buffer]], None],
+    ) -> None:
+        """A method, as closures that call each other would keep the contents until the next GC."""
+
+        def on_local(found: dict[BlobId, Local]) -> None:
+            vanished = []
+            for blob in wanted:
+                try:
+                    if content := _content(found[blob.id]):
+                        contents[blob.id] = content
+                except (FileNotFoundError, ProcessLookupError, PermissionError):
+                    vanished.append(blob._replace(path=None))  # Its owner has died just now.
+            self._fetch(vanished, contents, then) if vanished else then(contents)
+
+        self._storage.localize_all(wanted, (), on_local)
+
+    def free(self, blob: Blob, is_shared: bool = False) -> None:
+        # Workers map a blob without asking its owner, which so cannot know who has it. Nor can a
+        # lost owner tell this PE to drop its copy.
+        for pe in {blob.id.owner, self._router.pe, *(self._workers if is_shared else ())}:
+            self._router.send(pe, Free(blob.id))
+
+    def waiter(self) -> Waiter:
+        if coroutines.in_coroutine():
+            return _CoroutineWaiter(self._loop, self._runtime)
+        if coroutines.on_main_thread():
+            raise ConfigError(
+                "A plain entry method cannot wait for the pool, as that would stop its PE. "
+                "Call the pool from main(), from a method marked @coro, or from a thread."
+            )
+        if inline.is_tasks_thread():
+            raise ConfigError(
+                "A thread that a task with @coro or isolate=False has started cannot wait for the "
+                "pool, which may need that task's GPU. Wait in the task itself, which lends it."
+            )
+        return _UsersThreadWaiter(self._threads)
+
+    def flush(self) -> None:
+        self._runtime.flush()
+
+    def yield_to_loop(self) -> None:
+        runtime = self._runtime
+        if time.monotonic() - runtime.last_main_turn > _YIELD_AFTER and coroutines.in_coroutine():
+            coroutine = coroutines.current()
+            runtime.call_on_main(lambda: coroutines.resume(coroutine))
+            coroutines.pause()
+
+    def note_busy(self, is_busy: bool) -> None:
+        """Quiescence detection cannot see the pool's work, so it hears of a message in flight."""
+        if is_busy:
+            libcharm.hold_quiescence(True)
+        else:  # Only after the coroutines that were waiting have gone on.
+            self._runtime.call_on_main(lambda: libcharm.hold_quiescence(False))
+
+    def nesting(self) -> int:
+        task = inline.current()
+        return task.nesting + 1 if task else 0
+
+    def _on_welcome(self, welcome: Welcome) -> None:
+        self._workers = [pe for host in welcome.cluster.hosts for pe in host.worker_pes]
+        self._receive(welcome)
+
+
+class _WaitingThreads:
+    """Charm++ cannot exit while main() is joining a thread that waits for the pool."""
+
+    def __init__(self) -> None:
+        self.waiters: set[Waiter] = set()
+        self.exit_code: int | None = None
+
+    def end_all(self, exiting: Exiting) -> None:
+        self.exit_code = exiting.code
+        for waiter in list(self.waiters):
+            waiter.wake()
+
+
+class _UsersThreadWaiter(ThreadWaiter):
+    def __init__(self, threads: _WaitingThreads) -> None:
+        super().__init__()
+        self._threads = threads
+
+    def __enter__(self) -> Waiter:
+        self._threads.waiters.add(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._threads.waiters.remove(self)
+
+    def sleep(self, seconds: float | None) -> None:
+        if self._threads.exit_code is not None:
+            raise SystemExit(self._threads.exit_code)
+        super().sleep(seconds)
+
+
+class _CoroutineWaiter(Waiter):
+    def __init__(self, loop: Loop, runtime: Runtime) -> None:
+        self._loop = loop
+        self._runtime = runtime
+        self._coroutine = coroutines.current()
+        self._task = inline.current()
+        self._is_woken = self._is_paused = False
+
+    def __enter__(self) -> Waiter:
+        if self._task:
+            self._task.lend_resources()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._task:
+            self._task.wait_for_resources()
+
+    def sleep(self, seconds: float | None) -> None:
+        self._runtime.flush()
+        if not self._is_woken:
+            timer = None if seconds is None else self._loop.call_later(seconds, self.wake)
+            self._is_paused = True
+            coroutines.pause()
+            if timer:
+                timer.cancel()
+        self._is_woken = False
+
+    def wake(self) -> None:
+        if not self._is_woken:
+            self._is_woken = True
+            self._runtime.call_on_main(self._resume)
+
+    def _resume(self) -> None:
+        if self._is_paused:  # Otherwise the coroutine has gone on, and waits for something else.
+            self._is_paused = False
+            coroutines.resume(self._coroutine)
+
+
+def _content(local: Local) -> Buffer:
+    return local if isinstance(local, bytes) else local.view(writable=True)

@@ -1,0 +1,133 @@
+"""Feeds the core with events, and carries its commands to workers, callers and the run's record."""
+
+import os
+import time
+from collections.abc import Callable
+from typing import Any
+
+from ...api.connection import AskStatus, Status
+from ...base.loop import Loop
+from ...base.model.cluster import Cluster
+from ...base.settings.fields import Settings
+from ...runs.records.recorder import Recorder
+from ...runs.views.progress import ProgressLines, summary_lines
+from ...scheduler import messages as m
+from ...scheduler.engine import Engine
+from ...values.serialize import blobs_in
+from ...values.transfer.storage import Free
+from ...worker.report_batcher import Logged
+from ..messages import JOBS_PER_PE
+from ..router import Router
+
+_TICK_SECONDS = 0.25
+_EXIT_SECONDS = 4
+_JOBS_PUBLISHED = 100
+
+
+class Scheduler:
+    def __init__(
+        self,
+        loop: Loop,
+        router: Router,
+        cluster: Cluster,
+        settings: Settings,
+        about: dict[str, Any],
+        say: Callable[[str], None],
+    ) -> None:
+        """`about` holds the fields of the status that name the run."""
+        self._loop = loop
+        self._router = router
+        self._say = say
+        self._about = {**about, "state": "running", "started": time.time()}
+        self._engine = engine = Engine(cluster, settings, time.monotonic())
+        self._events: list[object] = []
+        self._progress = None if "_CHARM_GPUSCHED_LIVE_BAR" in os.environ else ProgressLines()
+        self._wants_summary = False
+        self._last_status: dict[str, Any] | None = None
+        """Once the program is ending: how things stood then."""
+        self._recorder = Recorder(
+            settings.state_dir, about["run"], lambda command: router.send(router.pe, command), say
+        )
+        gpus = [{key: gpu[key] for key in ("id", "uuid", "name")} for gpu in self._status()["gpus"]]
+        self._recorder.log([{"event": "run", **about, "gpus": gpus}])
+        self._recorder.publish(self._status())
+        router.on(dict.fromkeys(engine.event_types, self.on_event))
+        router.on({m.JobOpened: self._on_job_opened, AskStatus: self._on_ask_status})
+        router.on({Logged: lambda logged: self._recorder.logs.add(logged.texts)})
+        loop.every(_TICK_SECONDS, self._on_tick)
+
+    @property
+    def has_work(self) -> bool:
+        return self._engine.has_work
+
+    def lose(self, event: m.Lost) -> None:
+        self._decide()
+        # Tasks on those PEs may have made calls of their own, which nobody waits for now.
+        for job in self._engine.open_jobs:
+            if job // JOBS_PER_PE in event.pes:
+                self.on_event(m.JobCancelled(job))
+        self.on_event(event)
+
+    def shut_down(self, then: Callable[[], None]) -> None:
+        """Call `then` once the runners have gone, so that their GPUs are free by then."""
+        self._decide()
+        self._last_status = status = self._status()
+        self.on_event(m.Shutdown())
+        deadline = time.monotonic() + _EXIT_SECONDS
+
+        def finish_when_ready() -> None:
+            if self._engine.has_runner_processes and time.monotonic() < deadline:
+                self._loop.call_later(0.002, finish_when_ready)
+                return
+            status["time"] = time.time()
+            self._recorder.close(status)
+            for line in summary_lines(status) if self._wants_summary else ():
+                self._say(line)
+            then()
+
+        finish_when_ready()
+
+    def _on_job_opened(self, event: m.JobOpened) -> None:
+        self._wants_summary |= event.spec.progress
+        self.on_event(event)
+
+    def on_event(self, event: object) -> None:
+        if not self._events:
+            self._router.defer(self._decide)
+        self._events.append(event)
+
+    def _decide(self) -> None:
+        """One call to the core for all that has arrived since the last."""
+        events, self._events = self._events, []
+        commands, send = self._engine.handle(events, time.monotonic()), self._router.send
+        for pe, command in commands.for_workers:
+            send(pe, command)
+        for outcome in commands.for_callers:
+            send(outcome.job // JOBS_PER_PE, outcome)
+        for answer in commands.answers:
+            if isinstance(answer.request, int):  # A caller numbers its requests as its jobs.
+                send(answer.request // JOBS_PER_PE, answer)
+            else:
+                self._recorder.answer(answer, self._status())
+        if commands.unwanted:
+            for blob in blobs_in(commands.unwanted):
+                send(blob.id.owner, Free(blob.id))
+        for notice in commands.notices:
+            self._say(notice)
+        self._recorder.log(commands.log)
+
+    def _status(self, most_jobs: int | None = _JOBS_PUBLISHED) -> dict[str, Any]:
+        status = self._engine.status(time.monotonic(), most_jobs)
+        return {**self._about, "time": time.time(), **status}
+
+    def _on_ask_status(self, question: AskStatus) -> None:
+        self._decide()
+        self._router.send(self._router.sender, Status(question.request, self._status(None)))
+
+    def _on_tick(self) -> None:
+        if self._last_status is None:
+            status = self._status()
+            self._recorder.publish(status)
+            for line in self._progress.due(status) if self._progress else ():
+                self._say(line)
+        self.on_event(m.Tick())

@@ -1,0 +1,231 @@
+"""A worker PE: supervises the runners that the scheduler puts here, and watches its GPU."""
+
+import errno
+import math
+import os
+import socket
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import get_args
+
+from charm4py import charm
+
+from ..api.connection import FromTask
+from ..base.clock import TICK_SECONDS, RunningClock
+from ..base.errors import ConfigError, GpuSchedError
+from ..base.loop import Loop
+from ..base.model.attempts import Cause, RunnerSpec
+from ..base.model.readings import GpuReading
+from ..base.notices import say
+from ..base.processes import environment
+from ..base.program.script import Script
+from ..hosts import gpu_locks, usage
+from ..scheduler import messages as m
+from ..values.blobs import Blob, BlobId, Buffer
+from ..values.serialize import Parcel, Payload, pack, parts_of
+from ..values.transfer.storage import Local, Storage
+from ..worker import failures, protocol
+from ..worker.execution import Executor
+from ..worker.gpu_monitor import GpuMonitor
+from ..worker.handle import RunnerHandle
+from .inline import InlineRunner, PeMirror
+from .internals.runtime import Runtime
+from .messages import JOBS_PER_PE, Bind, Bound
+from .router import SCHEDULER_PE, Router
+
+_NO_ROOM = errno.EMFILE, errno.ENFILE, errno.EAGAIN, errno.ENOMEM
+
+
+class Worker:
+    def __init__(
+        self,
+        loop: Loop,
+        router: Router,
+        runtime: Runtime,
+        storage: Storage,
+        bind: Bind,
+        script: Script | None,
+        address: str | None,
+        write: Callable[[str, bool], None],
+    ) -> None:
+        self.loop, self.pe, self.pes, self.script = loop, router.pe, charm.numPes(), script
+        self.clock = RunningClock(longest_gap=0.5)
+        loop.every(TICK_SECONDS, self.clock.now)
+        self.label_output = bind.settings.label_output
+        self.host_timeout = timeout = bind.settings.host_timeout
+        self.address = address or socket.gethostname()
+        self.write = write
+        self._router = router
+        self._runtime = runtime
+        self._storage = storage
+        self._device = device = next((d for d in bind.host.devices if d.pe == self.pe), None)
+        self._runners: dict[int, RunnerHandle | InlineRunner] = {}
+        self._initialised: dict[str, Executor] = {}
+        """By setup, for the tasks that run in this PE itself."""
+        self._globals: dict[tuple[str, str], protocol.UpdateGlobal] = {}
+        self._mirror = PeMirror(self)
+        self._locks = _Locks()
+        self._shared_in_runners: set[BlobId] = set()
+        self._monitor: GpuMonitor | None = None
+        storage.observe_frees(self._on_freed)
+        router.on(dict.fromkeys(get_args(m.RunnerCommand), self._on_command))
+        if device and (gpu := device.gpu):
+            os.environ.update(environment.binding((device.cuda_names[gpu.uuid],)))
+            read = partial(usage.read_gpu, gpu, bind.pids)
+            why = f"the GPU driver has not answered for {timeout:g} s (host_timeout)"
+            on_stuck = partial(self.give_up, why)
+            self._monitor = GpuMonitor(loop, device.id, read, self._send, timeout, on_stuck)
+        elif bind.host.devices and bind.host.devices[0].gpu:
+            os.environ.update(environment.binding(()))  # A spare PE keeps off the others' GPUs.
+
+    def report(self, event: object) -> None:
+        if isinstance(event, m.Exited | m.NoRoom):
+            self._runners.pop(event.runner, None)
+            self._locks.release(event.runner)
+            if not any(isinstance(runner, InlineRunner) for runner in self._runners.values()):
+                self._initialised.clear()
+        if self._monitor:
+            self._monitor.after_reading(partial(self._send, event), *_wait_for_reading(event))
+        else:
+            self._send(event)
+
+    def give_up(self, reason: str) -> None:
+        """Have this PE ended, and its tasks run elsewhere."""
+        self._send(m.Lost([self.pe], reason))
+
+    def tell_caller(self, job: int, content: object) -> None:
+        self._router.send(job // JOBS_PER_PE, FromTask(job, content))
+
+    def keep(self, content: int | Sequence[Buffer]) -> Blob:
+        return self._storage.keep(content)
+
+    def localize(
+        self, payloads: list[Payload], then: Callable[[list[Payload]], None], is_own: bool = False
+    ) -> None:
+        """`is_own`: they are items that no other runner gets."""
+        parcels = [payload for payload in payloads if isinstance(payload, Parcel)]
+        shared = [data for parcel in parcels for _, data in parcel.shared if isinstance(data, Blob)]
+        self._shared_in_runners.update(blob.id for blob in shared)
+
+        def substitute(found: dict[BlobId, Local]) -> None:
+            def local(parcel: Parcel) -> Parcel:
+                body = found[parcel.body.id] if isinstance(parcel.body, Blob) else parcel.body
+                values = tuple((name, found[name]) for name, _ in parcel.shared)
+                return parcel._replace(body=body, shared=values)
+
+            then([p if isinstance(p, bytes) else local(p) for p in payloads] if found else payloads)
+
+        bodies = [parcel.body for parcel in parcels if isinstance(parcel.body, Blob)]
+        private, shared = (bodies, shared) if is_own else ([], bodies + shared)
+        self._storage.localize_all(private, shared, substitute)
+
+    def update_global(self, module: str, name: str, value: object) -> None:
+        """From any thread: pass what `updateGlobals` gave this PE to its runners, now and later."""
+        self._mirror.globals.note_update(module, name)
+        try:
+            packed = pack(value)
+            if not isinstance(packed, bytes) and packed.shared:
+                raise GpuSchedError("it holds a handle from pool.put")
+        except Exception as error:
+            say(f"updateGlobals: {name} does not reach the runners, as {error}.")
+            return
+        order = protocol.UpdateGlobal(module, name, b"".join(parts_of(packed)))
+
+        def pass_on() -> None:
+            self._globals[module, name] = order
+            self._send_to_all(order)
+
+        self.loop.call_soon(pass_on)
+
+    def _on_command(self, command: m.RunnerCommand) -> None:
+        if isinstance(command, m.StartRunner):
+            self._start(*command)
+        elif runner := self._runners.get(command.runner):  # It may have exited meanwhile.
+            if isinstance(command, m.Activate) and isinstance(runner, RunnerHandle):
+                try:
+                    self._locks.acquire(command.runner, runner.spec)
+                except gpu_locks.GpuTakenError:
+                    command = m.Stop(command.runner, kill=True)  # Another run was quicker.
+            runner.execute(command)
+
+    def _start(self, runner: int, spec: RunnerSpec, is_spare: bool) -> None:
+        now = time.time()
+        try:
+            if not is_spare:
+                self._locks.acquire(runner, spec)
+            if not spec.isolate:
+                self._runners[runner] = self._inline_runner(runner, spec)
+                return
+            self._runners[runner] = handle = RunnerHandle(self, runner, spec, is_spare)
+        except gpu_locks.GpuTakenError:
+            # Another run was quicker. The reading that follows the exit keeps tasks away.
+            self.report(m.Exited(runner))
+            for device in spec.place.devices:
+                self.report(m.GpuObserved(device, GpuReading(other_run=True)))
+        except (OSError, GpuSchedError) as error:
+            failure = failures.from_exception(error, Cause.SETUP, "no runner could be started: ")
+            if isinstance(error, OSError) and error.errno in _NO_ROOM:
+                self.report(m.NoRoom(runner, failure))
+            else:
+                self.report(m.Exited(runner, None, failure, now, now))
+        else:
+            for order in self._globals.values():
+                handle.send_order(order)
+
+    def _inline_runner(self, runner: int, spec: RunnerSpec) -> InlineRunner:
+        if self._device and self._device.cuda_initialised:
+            raise ConfigError(
+                f"CUDA was initialised in PE {self.pe} before it was bound to its GPU, so a task "
+                "with isolate=False or @coro would get the wrong one. Touch CUDA only inside "
+                "tasks, or drop isolate=False and @coro."
+            )
+        return InlineRunner(self, self._runtime, self._mirror, self._initialised, runner, spec)
+
+    def _on_freed(self, blob: BlobId) -> None:
+        if blob in self._shared_in_runners:
+            self._shared_in_runners.remove(blob)
+            self._send_to_all(protocol.Forget(blob))
+            self._runtime.call_on_main(lambda: self._mirror.globals.forget(blob))
+
+    def _send_to_all(self, order: protocol.Order) -> None:
+        for runner in self._runners.values():
+            runner.send_order(order)
+
+    def _send(self, event: object) -> None:
+        self._router.send(SCHEDULER_PE, event)
+
+
+def _wait_for_reading(event: object) -> tuple[float, float]:
+    """How long an event may wait for a reading of the GPU, and how old that may be."""
+    if isinstance(event, Bound):
+        return math.inf, 0  # Or the first task could start on a GPU that is somebody else's.
+    if not isinstance(event, m.Failed | m.Exited) or event.failure is None:
+        return 0, 0
+    # The scheduler judges a failure by the state of the GPU at that moment.
+    is_routine = isinstance(event, m.Failed) and not event.failure.cause.spoils_runner
+    return (0.2, 0.01) if is_routine else (2, 0)
+
+
+class _Locks:
+    """A GPU's lock is held while any runner of this worker is on it."""
+
+    def __init__(self) -> None:
+        self._descriptors: dict[str, int | None] = {}
+        self._users: Counter[str] = Counter()
+        self._held_by: dict[int, list[str]] = {}
+
+    def acquire(self, runner: int, spec: RunnerSpec) -> None:
+        held = self._held_by[runner] = []
+        for uuid in spec.gpu_uuids:
+            if not self._users[uuid]:
+                self._descriptors[uuid] = gpu_locks.lock(uuid, spec.lock_alone)
+            self._users[uuid] += 1
+            held.append(uuid)
+
+    def release(self, runner: int) -> None:
+        for uuid in self._held_by.pop(runner, ()):
+            self._users[uuid] -= 1
+            if not self._users[uuid] and (descriptor := self._descriptors.pop(uuid)) is not None:
+                os.close(descriptor)

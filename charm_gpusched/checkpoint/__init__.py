@@ -1,0 +1,1 @@
+"""Keeps results on disk, so that a rerun computes only what is missing."""

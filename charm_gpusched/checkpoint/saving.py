@@ -1,0 +1,83 @@
+"""Gets a call's results into its checkpoint, on a thread, so that no task waits for that."""
+
+import contextlib
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from ..base.background import Background
+from ..base.errors import CheckpointError
+from ..base.notices import say
+from ..base.text import printable
+from ..values.serialize import pack, parts_of, unpack
+from .store import Checkpoint
+
+
+class _Unsaved(NamedTuple):
+    indices: Sequence[int]
+    results: Sequence[Any]
+    then: Callable[[], None]
+
+
+class Saver:
+    """What has arrived during one write goes into the next together."""
+
+    def __init__(self, checkpoint: Checkpoint, writer: Background, job: int) -> None:
+        self._checkpoint = checkpoint
+        self._writer = writer
+        self._job = job
+        self._keys: dict[int, str] = {}
+        self._unsaved: deque[_Unsaved] = deque()
+
+    def claim(self, keys: dict[int, str]) -> None:
+        """Before the items with these indices are sent. It waits for the disk."""
+        self._checkpoint.claim(list(keys.values()))
+        self._keys.update(keys)
+
+    def save(
+        self, indices: Sequence[int], results: Sequence[Any], then: Callable[[], None]
+    ) -> None:
+        """Calls `then` once a kill cannot lose the results, or saving them has failed."""
+        self._unsaved.append(_Unsaved(indices, results, then))
+        self._writer.submit(self._write)
+
+    def close(self, then: Callable[[], None]) -> None:
+        def close() -> None:
+            with self._going_on():
+                self._checkpoint.close()
+            then()
+
+        self._writer.submit(close)
+
+    def _write(self) -> None:
+        if batches := [self._unsaved.popleft() for _ in range(len(self._unsaved))]:
+            with self._going_on():
+                self._checkpoint.save(self._records(batches))
+            for batch in batches:
+                batch.then()
+
+    def _records(self, batches: list[_Unsaved]) -> Iterator[tuple[str, Any]]:
+        for indices, results, _ in batches:
+            for key, result in zip(map(self._keys.pop, indices), results, strict=True):
+                value = _as_one_value(result) if type(result) is list else result
+                if value is not None:
+                    yield key, value
+
+    @contextlib.contextmanager
+    def _going_on(self) -> Iterator[None]:
+        """A full disk must not cost the results that are still coming."""
+        try:
+            yield
+        except CheckpointError as error:
+            say(f"{error} This run goes on.")
+        except Exception as error:
+            say(
+                printable(f"Results of job {self._job} are not saved: {error!r}. This run goes on.")
+            )
+
+
+def _as_one_value(by_rank: list[Any]) -> bytes | None:
+    try:
+        return b"".join(parts_of(pack(list(map(unpack, by_rank)))))
+    except Exception:
+        return None  # It will fail the task when the caller unpacks it.

@@ -1,0 +1,46 @@
+"""The `report` command: a run's timeline as a web page, or as a trace for Perfetto."""
+
+import argparse
+from pathlib import Path
+
+from ..base.errors import ConfigError, ControlError
+from ..base.text import printable
+
+
+def add_commands(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    purpose = "write a run's timeline, curves, tasks and failures as one HTML file"
+    parser = subparsers.add_parser("report", help=purpose, description=purpose)
+    which = parser.add_mutually_exclusive_group()
+    which.add_argument("name", nargs="?", metavar="RUN", help="a run's id; the latest by default")
+    which.add_argument("--run", metavar="ID", help="the same as RUN")
+    parser.add_argument("--trace", action="store_true", help="write a Chrome trace instead")
+    parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="where to write it")
+    parser.set_defaults(handler=_report)
+
+
+def _report(args: argparse.Namespace) -> int:
+    from ..base.settings.loading import load_settings
+    from ..runs.records.control import find_run
+    from ..runs.records.trials import read_trials
+    from ..runs.report import page, trace
+    from ..runs.report.timeline import Timeline
+
+    run = find_run(load_settings()[0].state_dir, args.name or args.run)
+    try:
+        status, events = run.status(), list(run.events())
+        timeline, trials = Timeline(status, events), read_trials(status, events)
+        if args.trace:
+            content = trace.render(timeline, trials)
+        else:
+            content = page.render(timeline, trials, run.log_of)
+    except OSError as error:
+        raise ControlError(f"The record of run {run.id} cannot be read: {error}.") from error
+    path = args.output or Path(f"gpusched-{run.id}.{'trace.json' if args.trace else 'html'}")
+    try:
+        path.write_text(content, encoding="utf-8")
+    except OSError as error:
+        raise ConfigError(
+            f"{path} cannot be written: {error.strerror}. Name another place with --output."
+        ) from error
+    print(printable(str(path.absolute())))
+    return 0

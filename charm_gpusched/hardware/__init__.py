@@ -1,1 +1,0 @@
-"""What a host has: GPUs, the visible-device list, CPU and memory limits."""

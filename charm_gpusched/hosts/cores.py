@@ -1,0 +1,55 @@
+"""The CPUs that this process may run on, and how they are laid out."""
+
+import contextlib
+import ctypes
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from ..base.model.cluster import CpuPlace
+from ..base.processes.openmp import OPENMP_BINDING
+
+_OPENMP_LIBRARY = re.compile(r" (/.*/lib[gi]?omp[^/\n]*\.so[.\d]*)$", re.MULTILINE)
+
+
+def allowed_cores() -> frozenset[int]:
+    """Under OMP_PROC_BIND, importing a library that uses OpenMP ties the process to one CPU.
+
+    The OpenMP runtime still knows which ones it had, as its "places".
+    """
+    cpus = os.sched_getaffinity(0)
+    if not any(name in os.environ for name in OPENMP_BINDING):
+        return frozenset(cpus)
+    for path in set(_OPENMP_LIBRARY.findall(os.fsdecode(Path("/proc/self/maps").read_bytes()))):
+        with contextlib.suppress(OSError, AttributeError):
+            openmp = ctypes.CDLL(path, mode=os.RTLD_NOLOAD)
+            for place in range(openmp.omp_get_num_places()):
+                members = (ctypes.c_int * openmp.omp_get_place_num_procs(place))()
+                openmp.omp_get_place_proc_ids(place, members)
+                cpus.update(members)
+    return frozenset(cpus)
+
+
+def undo_openmp_binding() -> None:
+    """Give this process, and so the runners that it starts, all of its CPUs back."""
+    if not any(name in os.environ for name in OPENMP_BINDING):
+        return
+    cpus = allowed_cores()
+    for thread in os.listdir("/proc/self/task"):
+        with contextlib.suppress(OSError):  # It may have ended.
+            os.sched_setaffinity(int(thread), cpus)
+
+
+def cpu_places(
+    cpus: Iterable[int], root: Path = Path("/sys/devices/system/cpu")
+) -> dict[int, CpuPlace]:
+    """Without the CPUs of which the kernel does not say."""
+    places = {}
+    for cpu in cpus:
+        folder = root / f"cpu{cpu}" / "topology"
+        with contextlib.suppress(OSError, ValueError):
+            socket = int((folder / "physical_package_id").read_text())
+            siblings = (folder / "thread_siblings_list").read_text()
+            places[cpu] = CpuPlace(socket, int(re.split("[,-]", siblings)[0]))
+    return places

@@ -1,0 +1,165 @@
+"""The host's GPUs, through NVML. Nothing here initialises CUDA."""
+
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
+from dataclasses import replace
+from itertools import combinations
+from typing import Any
+
+import psutil
+import pynvml
+
+from ..base.model.cluster import Gpu
+
+# pynvml raises the second, which is no NVMLError, when the driver lacks a function's version.
+_ERRORS = (pynvml.NVMLError, pynvml.NVMLLibraryMismatchError)
+_FATAL = (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED)
+_NVLINK_SCORE = 100
+_AFFINITY_WORDS = 32
+_LISTING_SECONDS = 150
+"""Without persistence mode, the driver can take several seconds for each card."""
+
+_handles: dict[str, Any] = {}
+
+
+@functools.cache
+def list_gpus(with_links: bool = False) -> tuple[tuple[Gpu, ...], str | None]:
+    """Every card, or its MIG slices; and what is wrong with the driver, if there is one.
+
+    Their links take two queries for each pair, so only one process of a host asks for them.
+    """
+    listing: Future[tuple[tuple[Gpu, ...], str | None]] = Future()
+
+    def ask() -> None:
+        try:
+            listing.set_result(_list_gpus(with_links))
+        except Exception as error:
+            listing.set_exception(error)
+
+    # Not an executor, whose threads are waited for at exit.
+    threading.Thread(target=ask, daemon=True).start()
+    if wait([listing], _LISTING_SECONDS).done:
+        return listing.result()
+    return (), f"NVML has not answered in {_LISTING_SECONDS} s"
+
+
+def _list_gpus(with_links: bool) -> tuple[tuple[Gpu, ...], str | None]:
+    try:
+        pynvml.nvmlInit()
+        count = pynvml.nvmlDeviceGetCount()
+    except pynvml.NVMLError_LibraryNotFound:
+        return (), None
+    except _ERRORS as error:
+        return (), str(error)
+    gpus = [gpu for index in range(count) for gpu in _describe(index)]
+    return tuple(_with_links(gpus) if with_links else gpus), None
+
+
+def fault(uuid: str) -> str | None:
+    """Why a GPU that worked no longer does."""
+    try:
+        pynvml.nvmlDeviceGetMemoryInfo(_handles[uuid])
+    except pynvml.NVMLError as error:
+        if error.value in _FATAL:
+            return f"NVML reports: {error}"
+    return None
+
+
+def free_memory(uuid: str) -> int | None:
+    info = _ask(pynvml.nvmlDeviceGetMemoryInfo, _handles[uuid])
+    return info and info.free  # type: ignore[no-any-return]
+
+
+def utilization(uuid: str) -> int | None:
+    rates = _ask(pynvml.nvmlDeviceGetUtilizationRates, _handles[uuid])
+    return rates and rates.gpu  # type: ignore[no-any-return]
+
+
+def processes(uuid: str) -> dict[int, int | None] | None:
+    """The bytes that each process holds, by pid. Containers can hide either, or all of it."""
+    listed = _ask(pynvml.nvmlDeviceGetComputeRunningProcesses, _handles[uuid])
+    return None if listed is None else {p.pid: p.usedGpuMemory or None for p in listed}
+
+
+def draws_graphics(uuid: str) -> bool:
+    """Whether a desktop or another graphical program uses it. WSL lists no processes."""
+    return bool(
+        _ask(pynvml.nvmlDeviceGetGraphicsRunningProcesses, _handles[uuid])
+        or _ask(pynvml.nvmlDeviceGetDisplayActive, _handles[uuid])
+    )
+
+
+def _ask(query: Callable[..., Any], *arguments: object) -> Any:
+    """The answer to a query that not every GPU and driver supports, or None."""
+    try:
+        return query(*arguments)
+    except _ERRORS:
+        return None
+
+
+def _describe(index: int) -> list[Gpu]:
+    try:
+        handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+        card = _identify(handle, index)
+    except _ERRORS as error:
+        return [Gpu(index, "", fault=str(error))]
+    mode = _ask(pynvml.nvmlDeviceGetComputeMode, handle)
+    pci = _ask(pynvml.nvmlDeviceGetPciInfo, handle)
+    words = _ask(pynvml.nvmlDeviceGetCpuAffinity, handle, _AFFINITY_WORDS) or ()
+    prohibited = mode == pynvml.NVML_COMPUTEMODE_PROHIBITED
+    card = replace(
+        card,
+        bus_id=pci.busId if pci else "",
+        exclusive_process=mode == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS,
+        near_cores=frozenset(
+            64 * at + bit for at, word in enumerate(words) for bit in range(64) if word >> bit & 1
+        ),
+        fault="its compute mode is Prohibited" if prohibited else fault(card.uuid),
+    )
+    mig_mode = _ask(pynvml.nvmlDeviceGetMigMode, handle)
+    if card.fault or not mig_mode or not mig_mode[0]:
+        return [card]
+    return list(_slices(card, handle)) or [replace(card, fault="MIG is on, but it has no slices")]
+
+
+def _identify(handle: Any, index: int) -> Gpu:
+    uuid = pynvml.nvmlDeviceGetUUID(handle)
+    _handles[uuid] = handle
+    if info := _ask(pynvml.nvmlDeviceGetMemoryInfo, handle, pynvml.nvmlMemory_v2):
+        memory = info.total - info.reserved
+    else:
+        # An integrated GPU reports no memory, as it uses the host's.
+        memory = (_ask(pynvml.nvmlDeviceGetMemoryInfo, handle) or psutil.virtual_memory()).total
+    return Gpu(index, uuid, _ask(pynvml.nvmlDeviceGetName, handle) or "", memory)
+
+
+def _slices(card: Gpu, card_handle: Any) -> Iterator[Gpu]:
+    for slot in range(_ask(pynvml.nvmlDeviceGetMaxMigDeviceCount, card_handle) or 0):
+        if handle := _ask(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, card_handle, slot):
+            instance = _ask(pynvml.nvmlDeviceGetGpuInstanceId, handle)
+            compute = _ask(pynvml.nvmlDeviceGetComputeInstanceId, handle)
+            yield replace(
+                _identify(handle, card.index),
+                bus_id=card.bus_id,
+                near_cores=card.near_cores,
+                slice=slot,
+                aliases=(card.uuid, f"MIG-{card.uuid}/{instance}/{compute}"),
+            )
+
+
+def _with_links(gpus: list[Gpu]) -> list[Gpu]:
+    links: dict[str, dict[str, int]] = {gpu.uuid: {} for gpu in gpus}
+    cards = [gpu.uuid for gpu in gpus if not gpu.fault and gpu.slice is None]
+    for one, other in combinations(cards, 2):
+        links[one][other] = links[other][one] = _link(_handles[one], _handles[other])
+    return [replace(gpu, links=links[gpu.uuid]) for gpu in gpus]
+
+
+def _link(one: Any, other: Any) -> int:
+    status = _ask(pynvml.nvmlDeviceGetP2PStatus, one, other, pynvml.NVML_P2P_CAPS_INDEX_NVLINK)
+    if status == pynvml.NVML_P2P_STATUS_OK:
+        return _NVLINK_SCORE
+    distance = _ask(pynvml.nvmlDeviceGetTopologyCommonAncestor, one, other)
+    return 0 if distance is None else int(pynvml.NVML_TOPOLOGY_SYSTEM - distance)

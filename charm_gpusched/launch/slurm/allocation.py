@@ -1,0 +1,88 @@
+"""What SLURM has granted a job, as scontrol tells it.
+
+The job's variables cannot: they say what was asked for, perhaps by the job that submitted this one.
+"""
+
+import re
+import subprocess
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from ...base.errors import ConfigError
+from ...base.text import printable
+
+_SCONTROL_SECONDS = 60
+_MEMORY_REQUESTS = {
+    "SLURM_MEM_PER_NODE": r"\sMinMemoryNode=(?!0\s)",
+    "SLURM_MEM_PER_CPU": r"\sMinMemoryCPU=(?!0\s)",
+    "SLURM_MEM_PER_GPU": r"\sMemPerTres=\S*gpu",
+}
+
+
+@dataclass(frozen=True)
+class Allocation:
+    gpus: Mapping[str, int]
+    """By node, in the job's order."""
+    other_gres: tuple[str, ...] = ()
+    """What it asked for on each node beside GPUs, as --gres writes it."""
+    stale_variables: tuple[str, ...] = ()
+    """Those for ways of asking for memory that this job did not use."""
+
+
+def read_allocation(environment: Mapping[str, str]) -> Allocation:
+    """Raises ConfigError with the reason if scontrol does not tell."""
+    job = environment["SLURM_JOB_ID"]
+    record = job_record(_scontrol(environment, "--details", "show", "job", job), job)
+    gpus = {
+        node: count
+        for names, count in gpus_by_hostlist(record).items()
+        for node in _expand(environment, names)
+    }
+    if not gpus or not re.search(rf"\sNumNodes={len(gpus)}\b", record):
+        raise ConfigError("scontrol does not list its nodes")
+    stale = [name for name, sign in _MEMORY_REQUESTS.items() if not re.search(sign, record)]
+    return Allocation(gpus, other_gres(record), tuple(stale))
+
+
+def job_record(details: str, job: str) -> str:
+    """One element of an array has the array's own id, for which scontrol lists them all."""
+    records = re.split(r"^(?=JobId=)", details, flags=re.MULTILINE)
+    return next((record for record in records if record.startswith(f"JobId={job} ")), "")
+
+
+def gpus_by_hostlist(record: str) -> dict[str, int]:
+    """From lines such as `Nodes=n[1-2] CPU_IDs=0-3 GRES=gpu:a100:2(IDX:0-1)`."""
+    lines = re.findall(r"^\s+Nodes=(\S+) CPU_IDs=.* GRES=(.*)", record, re.MULTILINE)
+    return {
+        names: sum(map(int, re.findall(r"\bgpu(?::[^:(,]+)?:(\d+)(?![\w.:])", gres)))
+        for names, gres in lines
+    }
+
+
+def other_gres(record: str) -> tuple[str, ...]:
+    """From a line such as `TresPerNode=gres/gpu:2,gres/nic:1`, or `gres:nic:1` before 23.11."""
+    line = re.search(r"^\s+TresPerNode=(\S+)", record, re.MULTILINE)
+    entries = [re.sub("^gres[:/]", "", entry) for entry in line[1].split(",")] if line else []
+    return tuple(e.replace("=", ":") for e in entries if re.split("[:=]", e)[0] != "gpu")
+
+
+def _expand(environment: Mapping[str, str], hostlist: str) -> list[str]:
+    if "[" not in hostlist:
+        return hostlist.split(",")
+    return _scontrol(environment, "show", "hostnames", hostlist).split()
+
+
+def _scontrol(environment: Mapping[str, str], *args: str) -> str:
+    try:
+        answer = subprocess.run(
+            ["scontrol", *args],
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=_SCONTROL_SECONDS,
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise ConfigError(printable(str(error))) from None
+    if answer.returncode:
+        raise ConfigError(printable(answer.stderr.decode(errors="replace").strip()))
+    return answer.stdout.decode(errors="replace")

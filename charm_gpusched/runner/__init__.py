@@ -1,1 +1,0 @@
-"""The child process that runs tasks, the handle that supervises it, and serialisation."""

@@ -1,0 +1,142 @@
+"""Keeps the run's folder in `state_dir`, on a thread of its own: a slow disk delays no task."""
+
+import functools
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from ...base.files import NotPrivateError
+from ...base.text import printable
+from ...scheduler.messages import Control, ControlAnswer
+from .events import EventLog
+from .record import RunRecord, Status
+from .task_logs import LogWriter
+
+T = TypeVar("T")
+_COMMAND_SECONDS = 0.5
+"""Commands are looked for after each status, and this often when none comes."""
+_OPEN_SECONDS = 0.2
+_CLOSE_SECONDS = 20
+_EVENTS_AT_ONCE = 32
+_LOG_SECONDS = 0.2
+_LOGS_AT_ONCE = 200
+"""Masses of quick tasks that print wait in memory, where most make room before their turn."""
+
+
+class Recorder:
+    """The loop only leaves things in memory here, for the thread to write."""
+
+    def __init__(
+        self,
+        state_dir: Path,
+        run_id: str,
+        on_command: Callable[[Control], None],
+        say: Callable[[str], None],
+    ) -> None:
+        """`on_command` and `say` are called on the recorder's thread."""
+        self._state_dir = state_dir
+        self._on_command = on_command
+        self._say = say
+        self._log = EventLog()
+        self._events: deque[dict[str, Any]] = deque()
+        self.logs = LogWriter()
+        self._logs_are_over = threading.Event()
+        self._status: deque[Status] = deque(maxlen=1)
+        self._answers: deque[ControlAnswer] = deque()
+        self._has_news, self._is_open = threading.Event(), threading.Event()
+        self._is_closing = self._has_warned = False
+        self._thread = threading.Thread(
+            target=self._run, args=[run_id], name="gpusched-recorder", daemon=True
+        )
+        self._thread.start()
+        # On any sound disk, a program can `connect()` to its run as soon as the pool has started.
+        self._is_open.wait(_OPEN_SECONDS)
+
+    def log(self, events: Iterable[Mapping[str, Any]]) -> None:
+        """They are encoded in batches, as a caller may be waiting for the result behind these."""
+        for event in events:
+            self._events.append({"time": time.time(), **event})
+            if event["event"] == "attempt":
+                self.logs.note_failure(f"{event['job']}.{event['index']}")
+        if len(self._events) >= _EVENTS_AT_ONCE:
+            self._encode_events()
+
+    def publish(self, status: Status) -> None:
+        self._encode_events()
+        self.logs.running = {row["task"] for row in status["running"]}
+        self._status.append(status)
+        self._has_news.set()
+
+    def answer(self, answer: ControlAnswer, status: Status) -> None:
+        """The status is written first, so that whoever has the answer sees what it says."""
+        self._encode_events()
+        self._status.append(status)
+        self._answers.append(answer)
+        self._has_news.set()
+
+    def close(self, status: Status) -> None:
+        self.log([{"event": "end"}])
+        self._encode_events()
+        self._status.append(status)
+        self._is_closing = True
+        self._has_news.set()
+        self._thread.join(_CLOSE_SECONDS)
+
+    def _encode_events(self) -> None:
+        while self._events:
+            self._log.append(self._events.popleft())
+
+    def _run(self, run_id: str) -> None:
+        record = self._trying(lambda: RunRecord(self._state_dir, run_id, self._log))
+        self._is_open.set()
+        if record is None:
+            return
+        # Logs may be many files, and must not hold up the status.
+        logs = threading.Thread(
+            target=self._write_logs, args=[record.logs_folder], name="gpusched-logs", daemon=True
+        )
+        logs.start()
+        while True:
+            self._has_news.wait(_COMMAND_SECONDS)
+            self._has_news.clear()
+            is_last = self._is_closing
+            self._write(record)
+            if is_last:
+                self._logs_are_over.set()
+                logs.join()
+                self._trying(record.close)
+                return
+            for command in self._trying(record.take_commands) or []:
+                self._on_command(
+                    Control(command.id, command.verb, command.target, command.graceful)
+                )
+
+    def _write(self, record: RunRecord) -> None:
+        answers = [self._answers.popleft() for _ in range(len(self._answers))]
+        if self._status:
+            self._trying(lambda: record.publish(self._status.pop()))
+        for request, ok, message, pending in answers:
+            self._trying(functools.partial(record.answer, str(request), ok, message, pending))
+
+    def _write_logs(self, folder: Path) -> None:
+        while not self._logs_are_over.wait(_LOG_SECONDS):
+            self._trying(lambda: self.logs.write_to(folder, _LOGS_AT_ONCE))
+        self._trying(lambda: self.logs.write_to(folder))
+
+    def _trying(self, action: Callable[[], T]) -> T | None:
+        try:
+            return action()
+        except OSError as error:
+            if not self._has_warned:
+                self._has_warned = True
+                is_refused = isinstance(error, NotPrivateError)
+                other_way = ", or list it in trusted_folders" if is_refused else ""
+                self._say(
+                    f"state_dir {printable(str(self._state_dir))} cannot be written "
+                    f"({error.strerror or error}). The run goes on, but status, drain and report "
+                    f"may not see it. Set CHARM_GPUSCHED_STATE_DIR to another directory{other_way}."
+                )
+            return None

@@ -1,0 +1,1 @@
+"""Draws a run's record as one web page, or as a trace for Perfetto."""

@@ -1,0 +1,205 @@
+"""Turns a run's events into lanes of bars, for the page and the trace to draw."""
+
+import heapq
+import itertools
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from ..records.events import Event
+from ..records.record import Status
+
+_ROUNDING = 5e-6  # The log keeps microseconds, so neighbours may seem to overlap by that much.
+
+
+class Bar(NamedTuple):
+    """One attempt at a task, or a batch of successes that the log has folded together."""
+
+    start: float
+    end: float
+    job: int
+    item: int
+    outcome: str = "done"
+    tasks: int = 1
+
+    @property
+    def task_id(self) -> str:
+        return f"{self.job}.{self.item}"
+
+
+class Setback(NamedTuple):
+    """An attempt that did not succeed."""
+
+    bar: Bar
+    attempt: int
+    place: str
+    message: str = ""
+    traceback: str = ""
+
+
+class Outage(NamedTuple):
+    """A time in which a GPU could take no task."""
+
+    start: float
+    end: float
+    state: str
+    reason: str
+
+
+class Loss(NamedTuple):
+    """Of a host or of some PEs. Their outages and lost attempts carry the same message."""
+
+    time: float
+    message: str
+
+
+@dataclass
+class Track:
+    """A GPU, or the tasks of one host that use none."""
+
+    id: str
+    name: str = ""
+    is_worker: bool = False
+    bars: list[Bar] = field(default_factory=list)
+    outages: list[Outage] = field(default_factory=list)
+
+    def rows(self) -> list[list[Bar]]:
+        """The bars in as few rows as let none overlap, each in the order of time."""
+        rows: list[list[Bar]] = []
+        occupied: list[tuple[float, int]] = []
+        free: list[int] = []
+        for bar in sorted(self.bars):
+            while occupied and occupied[0][0] <= bar.start + _ROUNDING:
+                heapq.heappush(free, heapq.heappop(occupied)[1])
+            row = heapq.heappop(free) if free else len(rows)
+            if row == len(rows):
+                rows.append([])
+            rows[row].append(bar)
+            heapq.heappush(occupied, (bar.end, row))
+        return rows
+
+    def busy_seconds(self) -> float:
+        busy, reached = 0.0, -math.inf
+        for bar in sorted(self.bars):
+            busy += max(0, bar.end - max(bar.start, reached))
+            reached = max(reached, bar.end)
+        return busy
+
+
+class Timeline:
+    def __init__(self, status: Status, events: Iterable[Event]) -> None:
+        self.status = status
+        self.start: float = status["started"]
+        self.end: float = status["time"]
+        self.lanes: dict[str, Track] = {}
+        self.functions: dict[int, str] = {}
+        self.setbacks: list[Setback] = []
+        self.losses: list[Loss] = []
+        self.unfinished: list[Setback] = []
+        """The attempts that were running when the record ends."""
+        self.folded_tasks = 0
+        self.log_is_full = self.reports_are_full = False
+        self._running = {(row["task"], row["attempt"]): row for row in status["running"]}
+        for event in events:
+            self._add(event)
+        self._add_unfinished()
+        self._settle_bounds()
+
+    def function_of(self, bar: Bar) -> str:
+        return self.functions.get(bar.job, "")
+
+    def slowest(self, count: int) -> list[tuple[Bar, list[str]]]:
+        """The longest tasks, each with its longest attempt and that one's lanes."""
+        longest: dict[tuple[int, int], tuple[Bar, list[str]]] = {}
+        for lane in self.lanes.values():
+            for bar in (bar for bar in lane.bars if bar.tasks == 1):
+                known, places = longest.get((bar.job, bar.item), (bar, []))
+                if bar is known or (bar.start < known.end and known.start < bar.end):
+                    longest[bar.job, bar.item] = max(known, bar, key=_seconds), [*places, lane.id]
+                elif _seconds(bar) > _seconds(known):
+                    longest[bar.job, bar.item] = bar, [lane.id]
+        return heapq.nlargest(count, longest.values(), key=lambda entry: _seconds(entry[0]))
+
+    def _lane(self, lane_id: str) -> Track:
+        if lane_id not in self.lanes:
+            self.lanes[lane_id] = Track(lane_id)
+        return self.lanes[lane_id]
+
+    def _place(self, where: Event, bars: list[Bar]) -> str:
+        lane_ids = where["gpus"] or [f"{where['host']} (no GPU)"]
+        for lane_id in lane_ids:
+            self._lane(lane_id).bars += bars
+        return ", ".join(lane_ids)
+
+    def _add(self, event: Event) -> None:
+        match event["event"]:
+            case "run":
+                for gpu in event["gpus"]:
+                    self.lanes[gpu["id"]] = Track(gpu["id"], gpu["name"] or "", is_worker=True)
+            case "job":
+                self.functions[event["job"]] = event["function"]
+            case "ran":
+                jobs = itertools.repeat(event["job"])
+                columns = event["starts"], event["ends"], jobs, event["indices"]
+                self._place(event, list(map(Bar, *columns)))
+            case "span":
+                self._place(event, [_bar(event, "done", event["count"])])
+                self.folded_tasks += event["count"]
+            case "attempt" if not self._is_cut_off_by_the_end(event):
+                bar = _bar(event, event["outcome"])
+                place = self._place(event, [bar])
+                texts = event["message"] or "", event["traceback"] or ""
+                self.setbacks.append(Setback(bar, event["attempt"], place, *texts))
+            case "gpu":
+                self._change_state(self._lane(event["gpu"]).outages, event)
+            case "lost":
+                self.losses.append(Loss(event["time"], event["message"]))
+            case "full":
+                self.log_is_full = True
+            case "reports_full":
+                self.reports_are_full = True
+            case "end":
+                self.end = event["time"]
+
+    @staticmethod
+    def _change_state(outages: list[Outage], event: Event) -> None:
+        if outages and outages[-1].end == math.inf:
+            outages[-1] = outages[-1]._replace(end=event["time"])
+        if event["state"] != "usable":
+            outages.append(Outage(event["time"], math.inf, event["state"], event["reason"] or ""))
+
+    def _is_cut_off_by_the_end(self, attempt: Event) -> bool:
+        """An ending run cancels the tasks that its last status names. They count as unfinished."""
+        is_named = (f"{attempt['job']}.{attempt['index']}", attempt["attempt"]) in self._running
+        return is_named and attempt["outcome"] == "cancelled" and self.status["state"] == "ended"
+
+    def _add_unfinished(self) -> None:
+        """The log may be ahead of the status, and know how such an attempt ended."""
+        seen = self.status["time"]
+        bars = (bar for lane in self.lanes.values() for bar in lane.bars)
+        done_since = {bar.task_id for bar in bars if bar.end > seen and bar.outcome == "done"}
+        ended = {(setback.bar.task_id, setback.attempt) for setback in self.setbacks}
+        for (task, attempt), row in self._running.items():
+            if task not in done_since and (task, attempt) not in ended:
+                job, item = map(int, task.split("."))
+                self.functions.setdefault(job, row["function"])
+                bar = Bar(seen - row["seconds"], seen, job, item, "unfinished")
+                self.unfinished.append(Setback(bar, attempt, self._place(row, [bar])))
+
+    def _settle_bounds(self) -> None:
+        """Hosts' clocks differ, and a killed run's log may be later than its status."""
+        for lane in self.lanes.values():
+            self.start = min([self.start, *(bar.start for bar in lane.bars)])
+            self.end = max([self.end, *(bar.end for bar in lane.bars)])
+            self.end = max([self.end, *(gap.start for gap in lane.outages)])
+        for lane in self.lanes.values():
+            lane.outages = [gap._replace(end=min(gap.end, self.end)) for gap in lane.outages]
+
+
+def _bar(event: Event, outcome: str, tasks: int = 1) -> Bar:
+    return Bar(event["start"], event["end"], event["job"], event["index"], outcome, tasks)
+
+
+def _seconds(bar: Bar) -> float:
+    return bar.end - bar.start

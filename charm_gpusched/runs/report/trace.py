@@ -1,0 +1,57 @@
+"""A timeline in the Chrome trace format: a process for each GPU, a thread for each row."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from ..records.trials import Trial
+from .timeline import Timeline, Track
+
+_STATE_THREAD = 0
+
+
+def render(timeline: Timeline, trials: Mapping[str, Trial]) -> str:
+    events = [
+        {"pid": pid, **event}
+        for pid, lane in enumerate(timeline.lanes.values(), 1)
+        for event in _lane_events(timeline, trials, lane)
+    ]
+    return json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}, separators=(",", ":"))
+
+
+def _lane_events(
+    timeline: Timeline, trials: Mapping[str, Trial], lane: Track
+) -> Iterator[dict[str, Any]]:
+    def microseconds(moment: float) -> int:
+        return round((moment - timeline.start) * 1e6)
+
+    def label(kind: str, thread: int, name: str) -> dict[str, Any]:
+        return {"ph": "M", "name": f"{kind}_name", "tid": thread, "args": {"name": name}}
+
+    def piece(thread: int, name: str, start: int, end: int, **args: object) -> dict[str, Any]:
+        duration = max(end - start, 0)
+        return {"ph": "X", "name": name, "tid": thread, "ts": start, "dur": duration, "args": args}
+
+    yield label("process", _STATE_THREAD, f"{lane.id} {lane.name}".strip())
+    if lane.outages:
+        yield label("thread", _STATE_THREAD, "state")
+    for start, end, state, reason in lane.outages:
+        yield piece(_STATE_THREAD, state, microseconds(start), microseconds(end), reason=reason)
+
+    messages = {setback.bar: setback.message for setback in timeline.setbacks}
+    for thread, row in enumerate(lane.rows(), _STATE_THREAD + 1):
+        yield label("thread", thread, "tasks")
+        reached = 0
+        for bar in row:
+            # Perfetto drops slices of one thread that overlap, even by a rounding error.
+            begin = max(microseconds(bar.start), reached)
+            reached = max(microseconds(bar.end), begin)
+            name = timeline.function_of(bar)
+            details: dict[str, object] = {"task": bar.task_id}
+            if bar.tasks > 1:
+                details["tasks"] = bar.tasks
+            elif bar.task_id in trials:
+                details["label"] = trials[bar.task_id].label
+            if bar.outcome != "done":
+                name, details["message"] = f"{name} ({bar.outcome})", messages.get(bar, "")
+            yield piece(thread, name, begin, reached, **details)

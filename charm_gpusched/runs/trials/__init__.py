@@ -1,0 +1,1 @@
+"""What a task knows and tells about itself: its context, its label and its metrics."""

@@ -1,0 +1,1 @@
+"""Shows a run's status and progress in a terminal."""

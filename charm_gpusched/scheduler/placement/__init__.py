@@ -1,0 +1,1 @@
+"""Decides which task runs next, and on which host and GPUs."""

@@ -1,0 +1,306 @@
+"""What is free on each host, and whether a bundle fits there."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from enum import Enum
+from itertools import combinations, islice
+from math import ceil
+from typing import NamedTuple
+
+from ...base.model.cluster import Cluster, Device, Host, names_device, names_host
+from ..resources import WHOLE, Resources, units
+from .health import GpuHealth, Health, HostHealth
+
+
+class RetryHints(NamedTuple):
+    """What a retry wants on top of the task's request."""
+
+    avoid: frozenset[str] = frozenset()
+    whole_card: bool = False
+    card_size: int = 0
+    free_bytes: int = 0
+    fresh_runner: bool = False
+    unbatched: bool = False
+    left_out: frozenset[str] = frozenset()
+    """Hosts on which the job's setup keeps failing."""
+
+
+NO_HINTS = RetryHints()
+
+
+class Grant(NamedTuple):
+    """What one runner holds. Hand it back to the ledger that it was taken from."""
+
+    host: str
+    devices: tuple[Device, ...]
+    share: int
+    """Of each of the devices."""
+    gpu_bytes: int
+    cpu_units: int
+    host_bytes: int
+    cores: tuple[int, ...]
+    threads: int
+
+    @property
+    def device_ids(self) -> tuple[str, ...]:
+        return tuple([device.id for device in self.devices])
+
+
+class Lack(Enum):
+    """Why a bundle does not fit on a host."""
+
+    GPUS = "a free GPU"
+    CPUS = "free CPUs"
+    MEMORY = "free memory in the host's budget"
+    REAL_MEMORY = "the host's real memory, which is short"
+    ROOM = "room for another runner on the host"
+    SETUP = "a host that is not left out"
+    WORKERS = "a worker PE"
+    ANSWER = "an answer from a host that has fallen silent"
+
+
+@dataclass(eq=False)
+class CardAccount:
+    device: Device
+    health: GpuHealth
+    free_share: int = WHOLE
+    booked_bytes: int = 0
+
+
+@dataclass(eq=False)
+class HostAccount:
+    host: Host
+    health: HostHealth
+    cards: list[CardAccount]
+    workers: list[int]
+    """Those that are not lost."""
+    free_cpu_units: int
+    free_bytes: int
+    core_load: dict[int, int] = field(default_factory=dict)
+    runners: int = 0
+    """Those that hold resources here."""
+
+    @property
+    def free_share(self) -> int:
+        return sum(card.free_share for card in self.cards)
+
+
+class Ledger:
+    """What is booked on each host. Without `gpus` and `hosts`, all are taken to be healthy."""
+
+    def __init__(
+        self,
+        cluster: Cluster,
+        gpus: dict[str, GpuHealth] | None = None,
+        hosts: dict[str, HostHealth] | None = None,
+        at_best: bool = False,
+    ) -> None:
+        self._at_best = at_best
+        self.cards = {
+            device.id: CardAccount(device, gpus[device.id] if gpus else GpuHealth(device))
+            for device in cluster.devices
+        }
+        self.hosts = {
+            host.name: HostAccount(
+                host,
+                hosts[host.name] if hosts else HostHealth(),
+                [self.cards[device.id] for device in host.devices],
+                list(host.worker_pes),
+                units(host.cpus),
+                host.memory,
+                dict.fromkeys(host.cores, 0),
+            )
+            for host in cluster.hosts
+        }
+        # Both are in turn order, the host that was used longest ago first.
+        self._all_hosts = dict(self.hosts)
+        self._hosts_with_free_cards = {n: host for n, host in self.hosts.items() if host.cards}
+
+    def candidates(self, bundle: Resources) -> Iterable[HostAccount]:
+        """The hosts worth asking. Leaving out the full ones keeps a large cluster cheap."""
+        return (self._hosts_with_free_cards if bundle.cards else self._all_hosts).values()
+
+    def fit(
+        self,
+        account: HostAccount,
+        bundle: Resources,
+        hints: RetryHints = NO_HINTS,
+        preferred: Sequence[str] = (),
+    ) -> Grant | Lack:
+        """The grant that this host could give now, or what it lacks. Nothing is booked."""
+        host = account.host
+        if not account.workers:
+            return Lack.WORKERS
+        if account.health.is_silent:
+            return Lack.ANSWER
+        if host.name in hints.left_out:
+            return Lack.SETUP
+        cards = self._choose_cards(account, bundle, hints, preferred)
+        if cards is None:
+            return Lack.GPUS
+        if bundle.cpu_units > max(0, account.free_cpu_units):
+            return Lack.CPUS
+        if bundle.host_bytes > max(0, account.free_bytes):
+            return Lack.MEMORY
+        if not account.health.has_room_for(account.runners + 1):
+            return Lack.REAL_MEMORY if account.health.is_short else Lack.ROOM
+        share = _share(cards[0], bundle, hints) if cards else 0
+        devices = tuple([card.device for card in cards])
+        return Grant(
+            host.name,
+            devices,
+            share,
+            bundle.gpu_bytes,
+            bundle.cpu_units,
+            bundle.host_bytes,
+            *_cores(account, bundle, devices, share),
+        )
+
+    def has_free(self, grant: Grant) -> bool:
+        """Whether these very amounts are unbooked."""
+        account = self.hosts[grant.host]
+        return (
+            grant.cpu_units <= account.free_cpu_units
+            and grant.host_bytes <= account.free_bytes
+            and all(self.cards[d.id].free_share >= grant.share for d in grant.devices)
+        )
+
+    def book(self, grant: Grant) -> None:
+        """For a runner."""
+        self.take(grant)
+        self.hosts[grant.host].runners += 1
+
+    def unbook(self, grant: Grant) -> None:
+        self.release(grant)
+        self.hosts[grant.host].runners -= 1
+
+    def take(self, grant: Grant) -> None:
+        """Set the amounts aside, to see what else would fit."""
+        self._change(grant, 1)
+
+    def release(self, grant: Grant) -> None:
+        self._change(grant, -1)
+
+    def _change(self, grant: Grant, sign: int) -> None:
+        account = self.hosts[grant.host]
+        account.free_cpu_units -= sign * grant.cpu_units
+        account.free_bytes -= sign * grant.host_bytes
+        for core in grant.cores:
+            account.core_load[core] += sign
+        for device in grant.devices:
+            card = self.cards[device.id]
+            card.free_share -= sign * grant.share
+            card.booked_bytes += sign * grant.gpu_bytes
+        if sign > 0:
+            self._all_hosts[grant.host] = self._all_hosts.pop(grant.host)
+            self._hosts_with_free_cards.pop(grant.host, None)
+        if any(card.free_share > 0 for card in account.cards):
+            self._hosts_with_free_cards[grant.host] = account
+
+    def _choose_cards(
+        self, account: HostAccount, bundle: Resources, hints: RetryHints, preferred: Sequence[str]
+    ) -> list[CardAccount] | None:
+        pin = None if bundle.device is None else str(bundle.device)
+        if pin is None and len(preferred) == 1 == bundle.cards:  # As for every warm runner.
+            card = self.cards[preferred[0]]
+            if card.device.host == account.host.name and self._takes(card, bundle, hints):
+                return [card]
+        pinned = [c for c in account.cards if pin is None or names_device(pin, c.device)]
+        if not bundle.cards:
+            return [] if pin is None or pinned or names_host(pin, account.host.name) else None
+        pool = pinned if bundle.cards == 1 else account.cards
+        best = sorted(pool, key=lambda card: (card.device.id not in preferred, -card.free_share))
+        fitting = (card for card in best if self._takes(card, bundle, hints))
+        if bundle.cards == 1:
+            return list(islice(fitting, 1)) or None
+        free = list(fitting)
+        sets = [_closest(lead, free, bundle.cards) for lead in free if lead in pinned]
+        return max((s for s in sets if len(s) == bundle.cards), key=_connectedness, default=None)
+
+    def _takes(self, card: CardAccount, bundle: Resources, hints: RetryHints) -> bool:
+        health = card.health
+        if card.free_share <= 0 or health.is_broken or card.device.id in hints.avoid:
+            return False
+        if card.device.gpu is None and bundle.needs_real_gpu:
+            return False
+        if not self._at_best and not health.admits(bool(bundle.gpu_bytes)):
+            return False
+        room = health.size if self._at_best else health.room
+        return (
+            _share(card, bundle, hints) <= card.free_share
+            and (not bundle.gpu_bytes or bundle.gpu_bytes + card.booked_bytes <= room)
+            and hints.card_size <= health.size
+            and hints.free_bytes <= room
+        )
+
+
+class Ledgers(NamedTuple):
+    """Three views of one cluster, so that one fit check answers three questions."""
+
+    now: Ledger
+    """Does it fit?"""
+    when_idle: Ledger
+    """Will it, once the pool's own tasks have ended?"""
+    at_best: Ledger
+    """Can it ever, if drains are lifted and other people's processes end?"""
+
+    @classmethod
+    def of(cls, cluster: Cluster, health: Health) -> "Ledgers":
+        gpus = health.gpus
+        now = Ledger(cluster, gpus, health.hosts)
+        return cls(now, Ledger(cluster, gpus), Ledger(cluster, gpus, at_best=True))
+
+    def remove_workers(self, host: str, pes: set[int]) -> None:
+        for account in (ledger.hosts[host] for ledger in self):
+            account.workers = [pe for pe in account.workers if pe not in pes]
+
+
+def _share(card: CardAccount, bundle: Resources, hints: RetryHints) -> int:
+    gpu = card.device.gpu
+    if gpu is None or gpu.exclusive_process or hints.whole_card:
+        return WHOLE
+    return bundle.share_of(gpu.memory)
+
+
+def _link(one: CardAccount, other: CardAccount) -> int:
+    assert one.device.gpu and other.device.gpu
+    return one.device.gpu.links.get(other.device.gpu.uuid, 0)
+
+
+def _closest(lead: CardAccount, free: list[CardAccount], count: int) -> list[CardAccount]:
+    """Grow a set from one card, always by the best-connected one that the lead's PE can see."""
+    # CUDA gives a process a single MIG slice, so slices cannot be combined.
+    others = [
+        card
+        for card in free
+        if card.device.gpu
+        and card.device.gpu.slice is None
+        and card.device.gpu.uuid in lead.device.cuda_names
+    ]
+    if lead not in others:
+        return []
+    chosen = [others.pop(others.index(lead))]
+    while others and len(chosen) < count:
+        chosen.append(max(others, key=lambda card: sum(_link(card, have) for have in chosen)))
+        others.remove(chosen[-1])
+    return chosen
+
+
+def _connectedness(cards: list[CardAccount]) -> tuple[int, int]:
+    links = [_link(one, other) for one, other in combinations(cards, 2)]
+    return min(links), sum(links)
+
+
+def _cores(
+    account: HostAccount, bundle: Resources, devices: tuple[Device, ...], share: int
+) -> tuple[tuple[int, ...], int]:
+    """The cores that a runner may use, and how many threads it should start."""
+    own = {core for device in devices for core in device.cores}
+    if not bundle.cpu_units:
+        fair = account.host.cpus * len(devices) / len(account.cards)
+        return tuple(sorted(own)), max(1, int(min(len(own), fair) * share / WHOLE))
+    near = {core for device in devices if device.gpu for core in device.gpu.near_cores}
+    load = account.core_load
+    best = sorted(load, key=lambda core: (load[core], core not in own, core not in near))
+    wanted = bundle.cpu_units / WHOLE
+    return tuple(sorted(best[: ceil(wanted)])), max(1, int(wanted))

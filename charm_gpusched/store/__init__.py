@@ -1,1 +1,0 @@
-"""Files: settings, status, commands, the event log and checkpoints."""

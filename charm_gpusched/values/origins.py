@@ -1,0 +1,103 @@
+"""Where a function or class was defined, and so whether a runner can find it by its name.
+
+A namespace is the dictionary of a module's globals. One that runners cannot import, such as a
+notebook's, *travels*: each runner makes an empty one, and the definitions come by value.
+"""
+
+import builtins
+import functools
+import os
+import sys
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from ..base.processes import environment
+from ..base.program import script
+from ..base.program.user_code import is_users_file
+
+Namespace = dict[str, Any]
+
+_travellers: dict["Origin", Namespace] = {}
+_made_here: dict["Origin", ModuleType] = {}
+
+
+class Origin(NamedTuple):
+    module: str
+    file: str = ""
+    """Only of a module that travels, as two of those may have one name."""
+
+
+def is_users(namespace: Namespace) -> bool:
+    """Whether it is of the user's own code, not Python's or an installed package's."""
+    if namespace.get("__name__") == "__main__":
+        return script.top_level is None or namespace is vars(sys.modules["__main__"])
+    file = namespace.get("__file__")
+    return isinstance(file, str) and "__name__" in namespace and is_users_file(file)
+
+
+def namespace_of_class(cls: type) -> Namespace:
+    return getattr(sys.modules.get(cls.__module__), "__dict__", {})
+
+
+def travels(namespace: Namespace) -> bool:
+    """For one of the user's."""
+    name = namespace["__name__"]
+    if name == "__main__":
+        return script.top_level is None
+    if getattr(sys.modules.get(name), "__dict__", None) is not namespace:
+        return True
+    if name in script.modules_at_start or script.in_task_process():
+        return False
+    if type(namespace.get("__loader__")).__module__.startswith("_pytest."):
+        return True  # An import would miss its rewritten asserts, and what fixtures have patched.
+    return not _is_importable(name, namespace["__file__"], tuple(sys.path), environment.directory())
+
+
+@functools.lru_cache(1024)
+def _is_importable(name: str, file: str, *_: object) -> bool:
+    """The other arguments are what else the answer depends on."""
+    return (found := find_file(name)) is not None and (
+        os.path.realpath(found) == os.path.realpath(file)
+    )
+
+
+def find_file(name: str) -> str | None:
+    """The file that a new process would import under this name. Nothing is imported."""
+    parts, folders, spec = name.split("."), None, None
+    for depth in range(1, len(parts) + 1):
+        if depth > 1 and not folders:
+            return None
+        try:
+            specs = (finder.find_spec(".".join(parts[:depth]), folders) for finder in sys.meta_path)
+            spec = next(filter(None, specs), None)
+            folders = list((spec and spec.submodule_search_locations) or ())
+        except (ImportError, AttributeError, KeyError, ValueError):
+            return None
+    return spec.origin if spec else None
+
+
+def origin_of(namespace: Namespace) -> Origin:
+    name = namespace["__name__"]
+    if name == "__main__" or not travels(namespace):
+        return Origin(name)
+    origin = Origin(name, namespace["__file__"])
+    _travellers[origin] = namespace  # For definitions that come back in results.
+    return origin
+
+
+def namespace_at(origin: Origin) -> Namespace:
+    return _travellers[origin] if origin in _travellers else vars(module_at(origin))
+
+
+def module_at(origin: Origin) -> ModuleType:
+    if not origin.file:
+        __import__(origin.module)
+        return sys.modules[origin.module]
+    if origin not in _made_here:
+        loaded = sys.modules.get(origin.module)
+        is_same = getattr(loaded, "__file__", None) == origin.file
+        if loaded and is_same and not script.in_task_process():
+            return loaded
+        _made_here[origin] = module = ModuleType(origin.module)
+        vars(module).update(__file__=origin.file, __builtins__=builtins)
+    return _made_here[origin]

@@ -1,0 +1,276 @@
+"""How values are pickled where the standard way loses something.
+
+Checkpoints hold the names of the `rebuild_*` functions: never rename, move or change them.
+"""
+
+import contextlib
+import functools
+import io
+import marshal
+import os
+import pickle
+import sys
+import threading
+import weakref
+from collections.abc import Iterable
+from types import CellType, CodeType, FunctionType
+from typing import Any
+
+from cloudpickle import cloudpickle as _cloudpickle
+
+from ..base.errors import SerializationError
+from ..base.program import script
+from ..base.text import format_size
+from . import origins
+from .host_copies import on_host
+
+MAX_BYTES = 64 << 30
+"""The largest item, result or shared value."""
+CACHED_FUNCTION: type = type(functools.cache(abs))
+
+_FUNCTION_ATTRIBUTES = (
+    *("__name__", "__qualname__", "__module__", "__doc__"),
+    *("__defaults__", "__kwdefaults__", "__dict__"),
+)
+_sent: weakref.WeakSet[type] = weakref.WeakSet()
+"""The classes that have left this process by value."""
+_received: weakref.WeakKeyDictionary[type, Any] = weakref.WeakKeyDictionary()
+"""Those that have come to it so, each with the state that it was last given."""
+_markers: dict[bytes, object] = {}
+_marker_names: dict[int, bytes] = {}
+
+
+def check_size(size: int) -> None:
+    if size > MAX_BYTES:
+        raise SerializationError(
+            f"it has {format_size(size)}, and the limit for one value is {format_size(MAX_BYTES)}. "
+            "Split it, or pass the path of a file"
+        )
+
+
+def reduce_array(array: Any) -> Any:
+    """NumPy's own pickling turns some big-endian arrays native, and copies datetimes."""
+    check_size(array.nbytes)
+    order = "F" if array.flags.f_contiguous and not array.flags.c_contiguous else "C"
+    raw = array.ravel(order).view("u1")
+    return rebuild_array, (pickle.PickleBuffer(raw), array.dtype, array.shape, order)
+
+
+def rebuild_array(buffer: Any, dtype: Any, shape: tuple[int, ...], order: Any) -> Any:
+    import numpy
+
+    return numpy.ndarray(shape, dtype, buffer, order=order)
+
+
+def reduce_in_global(value: Any) -> Any:
+    """For what is common in a global, and of which a copy would be wrong or cannot be made."""
+    kind = type(value)
+    if kind is io.TextIOWrapper and value not in (sys.stdout, sys.stderr):
+        raise TypeError("it holds an open file")  # cloudpickle would send its text instead.
+    if kind is threading.local and not vars(value):
+        return threading.local, ()
+    if kind is getattr(sys.modules.get("numpy"), "memmap", None) and value.mode in ("r+", "w+"):
+        return _reduce_writable_memmap(value)
+    return None
+
+
+def _reduce_writable_memmap(array: Any) -> Any:
+    """By its file's name, or what tasks write would be lost."""
+    whole = array
+    while hasattr(whole.base, "ctypes"):
+        whole = whole.base
+    if not (whole.filename and os.path.exists(whole.filename)):
+        raise TypeError("it is mapped from a file that tasks cannot open by a name")
+    start = array.ctypes.data - whole.ctypes.data
+    region = os.fspath(whole.filename), whole.offset, whole.nbytes
+    return rebuild_memmap, (*region, array.shape, array.dtype, start, array.strides)
+
+
+def rebuild_memmap(path: str, offset: int, size: int, shape: Any, dtype: Any, *place: Any) -> Any:
+    import numpy
+
+    whole = numpy.memmap(path, "u1", "r+", offset, size)
+    array = numpy.ndarray.__new__(numpy.memmap, shape, dtype, whole, *place)
+    vars(array).update(vars(whole))
+    return array
+
+
+def reduce_exception(error: BaseException) -> Any:
+    """Pickle calls the constructor with `args`, which is wrong for most that define their own."""
+    kind = type(error)
+    own = [
+        name for name in ("__init__", "__new__", "__reduce__", "__reduce_ex__") if _own(kind, name)
+    ]
+    if not own or own[-1].startswith("__reduce"):
+        return NotImplemented
+    slots = [name for base in kind.__mro__ for name in vars(base).get("__slots__", ())]
+    state = vars(error) | {
+        n: getattr(error, n) for n in slots if hasattr(error, n) and n[:2] != "__"
+    }
+    return rebuild_exception, (kind, error.__reduce__()[1]), state
+
+
+def rebuild_exception(kind: Any, arguments: tuple[Any, ...]) -> Any:
+    base = next(b for b in kind.__mro__ if b.__module__ == "builtins")
+    error = base.__new__(kind, *arguments)
+    base.__init__(error, *arguments)
+    return error
+
+
+def _own(kind: type, name: str) -> bool:
+    return isinstance(getattr(kind, name), FunctionType)
+
+
+def is_in_script(definition: Any) -> bool:
+    """Whether every process finds this function or class in the script, under its own name."""
+    if script.top_level is None or getattr(definition, "__module__", None) != "__main__":
+        return False
+    first, *rest = definition.__qualname__.split(".")
+    found = script.top_level.get(first)
+    if found is not vars(sys.modules["__main__"]).get(first):
+        return False
+    for name in rest:
+        found = getattr(found, name, None)
+    return found is definition
+
+
+def reduce_users_function(function: FunctionType) -> Any:
+    """By value, but with the receiver's globals.
+
+    cloudpickle would add copies of the sender's to every call, hiding what an initializer assigns.
+    """
+    cells = function.__closure__ or ()
+    contents = {}
+    for position, cell in enumerate(cells):
+        try:
+            contents[position] = cell.cell_contents
+        except ValueError:
+            continue  # Not assigned yet.
+    attributes = {name: getattr(function, name) for name in _FUNCTION_ATTRIBUTES}
+    if script.top_level is None:
+        with contextlib.suppress(NameError):  # From Python 3.14 they are evaluated only now.
+            attributes["__annotations__"] = function.__annotations__
+    # Or two globals that hold this function would seem to share a dictionary.
+    attributes |= {name: dict(each) for name, each in attributes.items() if type(each) is dict}
+    code = function.__code__
+    arguments = _marshalled(code, code.co_filename), *origins.origin_of(function.__globals__)
+    return rebuild_function, arguments, (contents, attributes), None, None, rebuild_function_state
+
+
+@functools.lru_cache(4096)
+def _marshalled(code: CodeType, _file: str) -> bytes:
+    """cloudpickle would drop the file name from tracebacks. Kept, as marshal's bytes can vary."""
+    return marshal.dumps(code)
+
+
+def rebuild_function(marshalled: bytes, module: str = "__main__", file: str = "") -> FunctionType:
+    code = marshal.loads(marshalled)
+    cells = tuple(CellType() for _ in code.co_freevars)
+    return FunctionType(code, origins.namespace_at(origins.Origin(module, file)), closure=cells)
+
+
+def rebuild_function_state(function: Any, state: tuple[dict[int, Any], dict[str, Any]]) -> None:
+    contents, attributes = state
+    for position, value in contents.items():
+        function.__closure__[position].cell_contents = value
+    for name, value in attributes.items():
+        setattr(function, name, value)
+
+
+def has_own_name(definition: Any) -> bool:
+    """Whether its module holds it under the name that it was defined with."""
+    return _look_up(definition.__module__, definition.__qualname__) is definition
+
+
+def _look_up(module: str, qualified_name: str) -> Any:
+    found = sys.modules.get(module)
+    for name in qualified_name.split("."):
+        found = getattr(found, name, None)
+    return found
+
+
+def reduce_class(cls: type) -> Any:
+    """By value. cloudpickle gives it an id, by which its home process knows it again."""
+    if cls in _received and "<locals>" not in cls.__qualname__ and script.in_task_process():
+        known_as = _cloudpickle._DYNAMIC_CLASS_TRACKER_BY_CLASS[cls]
+        return rebuild_callers_class, (known_as, cls.__module__, cls.__qualname__)
+    if cls not in _received:
+        _sent.add(cls)
+    return *_cloudpickle._dynamic_class_reduce(cls)[:5], rebuild_class_state
+
+
+def rebuild_class_state(cls: type, state: tuple[dict[str, Any], Any]) -> None:
+    """cloudpickle would also overwrite the original's attributes, and those that tasks assign."""
+    if cls in _sent:
+        return
+    given, now = _received.get(cls, ({},))[0], vars(cls)
+    attributes = {
+        name: value
+        for name, value in state[0].items()
+        if name == "_abc_impl" or name not in given or now.get(name) is given[name]
+    }
+    _received[cls] = state
+    _cloudpickle._class_setstate(cls, (attributes, state[1]))
+
+
+def class_states() -> list[tuple[type, Any]]:
+    return list(_received.items())
+
+
+def restore_class_states(states: Iterable[tuple[type, Any]]) -> None:
+    for cls, state in states:
+        if _received[cls] is not state:
+            rebuild_class_state(cls, state)
+
+
+def rebuild_callers_class(known_as: str, module: str, qualified_name: str) -> Any:
+    """The name serves a later run, which finds the result in a checkpoint."""
+    cls = _cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID.get(known_as)
+    if cls is None and (cls := _look_up(module, qualified_name)) is None:
+        raise AttributeError(f"{module} has no class {qualified_name}")
+    return cls
+
+
+def reduce_cached_function(cached: Any) -> Any:
+    """`functools.cache` would be pickled by its name alone."""
+    arguments = cached.__wrapped__, cached.cache_parameters()
+    return rebuild_cached_function, arguments
+
+
+def rebuild_cached_function(function: Any, parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
+
+
+def reduce_single_dispatch(function: Any) -> Any:
+    """Its own cache cannot be pickled."""
+    registry = dict(function.registry)
+    return functools.singledispatch, (function.__wrapped__,), registry, None, None, rebuild_registry
+
+
+def rebuild_registry(function: Any, registry: dict[type, Any]) -> None:
+    for kind, implementation in registry.items():
+        function.register(kind, implementation)
+
+
+def reduce_marker(marker: object) -> Any:
+    """A bare `object()` is only good for `is`, so all its copies in a process must be one."""
+    if id(marker) not in _marker_names:
+        name = os.urandom(12)
+        _markers[name], _marker_names[id(marker)] = marker, name
+    return rebuild_marker, (_marker_names[id(marker)],)
+
+
+def rebuild_marker(name: bytes) -> object:
+    marker = _markers.setdefault(name, object())
+    _marker_names[id(marker)] = name
+    return marker
+
+
+def reduce_to_cpu(value: Any) -> Any:
+    """A GPU array as a copy in host memory: the caller may have no GPU, and should not take one."""
+    copy = on_host(value)
+    return NotImplemented if copy is value else (rebuild_as_is, (copy,))
+
+
+def rebuild_as_is(value: Any) -> Any:
+    return value

@@ -1,0 +1,257 @@
+"""Values to bytes and back.
+
+A packed value is a plain pickle, or, when it holds arrays: b"B", the number of parts and the
+length of each (64 bits, little-endian), then the pickle and each array's bytes, every one at a
+multiple of 64. Arrays are rebuilt over those bytes, without a copy. Checkpoints store this form.
+"""
+
+import pickle
+import struct
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from types import FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+import cloudpickle
+
+from ..base.errors import SerializationError
+from ..base.program import script
+from . import origins, reducers
+from .blobs import Blob, BlobId, Buffer
+
+INLINE_BYTES = 64 << 10
+"""Up to here a value travels inside messages; beyond, as a blob."""
+
+_ALIGNMENT = 64
+_HAS_ARRAYS = ord("B")
+_WRITTEN_IN_PYTHON = 1 << 9
+"""The flag of a class that was made at run time."""
+_SCALARS = frozenset({int, float, bool, complex, type(None)})
+_shared_values: ContextVar[Callable[[BlobId], Any]] = ContextVar("shared_values")
+
+
+class Shared:
+    """What `pool.put` returns. Wherever it sits in a task's input, it arrives as the value."""
+
+    def __init__(
+        self, blob: Blob, digest: Callable[[], bytes] | None = None, definitions: Sequence[Any] = ()
+    ) -> None:
+        self.blob = blob
+        self.definitions = definitions
+        """As in `Trace`."""
+        self._digest = digest
+
+    def __repr__(self) -> str:
+        return f"<shared value of {self.blob.size:,} bytes>"
+
+    def __deepcopy__(self, _: object) -> "Shared":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For messages between chares. The copy is good while the original lives."""
+        return Shared, (self.blob,)
+
+    def __content_digest__(self) -> bytes:
+        if self._digest is None:
+            raise SerializationError("a checkpoint needs the handle that pool.put itself returned")
+        return self._digest()
+
+
+class Packed(NamedTuple):
+    """A value that is large or refers to shared ones. The parts may alias the value's memory."""
+
+    parts: list[Buffer]
+    size: int
+    shared: list[Shared]
+
+
+class Parcel(NamedTuple):
+    """A packed value on its way, unless it is small and plain enough to be just bytes."""
+
+    body: bytes | Blob
+    shared: tuple[tuple[BlobId, bytes | Blob], ...] = ()
+    directory: str | None = None
+    """The item's folder in a checkpoint."""
+    function: bytes | None = None
+    """The item's own function, where that is not the job's."""
+    snapshot: bytes | None = None
+    """What the value's code needs of its caller's state: see snapshot.py."""
+
+
+Payload = bytes | Parcel
+WITH_FOLDER = b"D"
+"""Begins a small item of a call with a checkpoint. The name of its folder follows, then a slash,
+then the packed value. A `Parcel` for each would cost more than a short task does."""
+
+
+@dataclass
+class Trace:
+    """What `pack` has come across."""
+
+    definitions: list[Any] = field(default_factory=list)
+    """The user's functions and classes, and whatever wraps one."""
+    is_global: bool = False
+    memo: Any = None
+    """Of a global: the pickler's record of the objects in it."""
+
+
+def pack(value: object, to_cpu: bool = False, trace: Trace | None = None) -> bytes | Packed:
+    kind = type(value)
+    if kind in _SCALARS or (kind is str and len(value) < 1024):  # type: ignore[arg-type]
+        return pickle.dumps(value, 5)
+    if type(value) is tuple and len(value) < 64 and _SCALARS.issuperset(map(type, value)):
+        return pickle.dumps(value, 5)
+    stream = _Parts()
+    buffers: list[pickle.PickleBuffer] = []
+    pickler = _Pickler(stream, 5, buffers.append)
+    pickler.shared, pickler.to_cpu, pickler.trace = [], to_cpu, trace or Trace()
+    pickler.dump(value)
+    if trace and trace.is_global:
+        trace.memo = pickler.memo
+    del pickler.trace  # Or the two would wait for the garbage collector, with all that they hold.
+    parts = _with_buffers(stream.parts, buffers) if buffers else stream.parts
+    size = sum(map(len, parts))
+    if size <= INLINE_BYTES and not pickler.shared:
+        return b"".join(parts)
+    reducers.check_size(size)
+    return Packed(parts, size, pickler.shared)
+
+
+def parts_of(packed: bytes | Packed) -> list[Buffer]:
+    return [packed] if isinstance(packed, bytes) else packed.parts
+
+
+def blobs_in(value: object) -> Iterator[Blob]:
+    """Those that a payload or a result owns, or a list of such."""
+    if isinstance(value, Parcel):
+        value = value.body
+    if isinstance(value, Blob):
+        yield value
+    elif isinstance(value, list):
+        for part in value:
+            yield from blobs_in(part)
+
+
+def unpack(data: Buffer, shared: Callable[[BlobId], Any] | None = None) -> Any:
+    """Arrays from `bytes` are writable copies; from a view they are as writable as the view."""
+    if shared:
+        token = _shared_values.set(shared)
+        try:
+            return unpack(data)
+        finally:
+            _shared_values.reset(token)
+    if data[0] != _HAS_ARRAYS:
+        return pickle.loads(data)
+    view = memoryview(bytearray(data) if isinstance(data, bytes) else data)
+    (count,) = struct.unpack_from("<Q", view, 1)
+    parts, at = [], 9 + 8 * count
+    for length in struct.unpack_from(f"<{count}Q", view, 9):
+        at += -at % _ALIGNMENT
+        parts.append(view[at : at + length])
+        at += length
+    return pickle.loads(parts[0], buffers=parts[1:])
+
+
+def unpack_each(values: Sequence[bytes]) -> list[Any]:
+    has_arrays = min(values)[0] == _HAS_ARRAYS  # A pickle begins with a greater byte.
+    return list(map(unpack if has_arrays else pickle.loads, values))
+
+
+def _with_buffers(stream: list[Buffer], buffers: list[pickle.PickleBuffer]) -> list[Buffer]:
+    groups: list[list[Buffer]] = [stream]
+    groups += [[buffer.raw()] for buffer in buffers]
+    lengths = [sum(map(len, group)) for group in groups]
+    parts: list[Buffer] = [struct.pack(f"<c{len(lengths) + 1}Q", b"B", len(lengths), *lengths)]
+    at = len(parts[0])
+    for group, length in zip(groups, lengths, strict=True):
+        padding = -at % _ALIGNMENT
+        parts += bytes(padding), *group
+        at += padding + length
+    return parts
+
+
+def _shared_value(blob: BlobId) -> Any:
+    if (open_shared := _shared_values.get(None)) is None:
+        raise SerializationError("it holds a handle from pool.put. Return the value instead")
+    return open_shared(blob)
+
+
+class _Parts:
+    """A file that keeps what is written without copying it."""
+
+    def __init__(self) -> None:
+        self.parts: list[Buffer] = []
+        self.write = self.parts.append
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    shared: list[Shared]
+    to_cpu: bool
+    trace: Trace
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if kind is FunctionType:
+            return self._reduce_function(value)
+        if issubclass(kind, type):
+            return self._reduce_class(value)
+        if kind is Shared:
+            self.trace.definitions += value.definitions
+            self.shared.append(value)
+            return _shared_value, (value.blob.id,)
+        if kind is getattr(sys.modules.get("numpy"), "ndarray", None):
+            if value.size and value.itemsize and not value.dtype.hasobject:
+                return reducers.reduce_array(value)
+        elif self.trace.is_global and (reduced := reducers.reduce_in_global(value)):
+            return reduced
+        elif isinstance(value, BaseException):
+            return reducers.reduce_exception(value)
+        elif kind is object:
+            return reducers.reduce_marker(value)
+        elif kind is ModuleType and origins.is_users(vars(value)) and origins.travels(vars(value)):
+            return origins.module_at, (origins.origin_of(vars(value)),)
+        elif callable(value) and "__wrapped__" in getattr(value, "__dict__", ()):
+            self.trace.definitions.append(value)
+            if kind is reducers.CACHED_FUNCTION and not _is_found_by_name(value):
+                return reducers.reduce_cached_function(value)
+        elif self.to_cpu:
+            return reducers.reduce_to_cpu(value)
+        return super().reducer_override(value)
+
+    def _reduce_function(self, function: FunctionType) -> Any:
+        namespace = function.__globals__
+        is_users = origins.is_users(namespace)
+        if not is_users and "__wrapped__" not in vars(function):
+            return super().reducer_override(function)
+        self.trace.definitions.append(function)
+        if _is_found_by_name(function):
+            return NotImplemented
+        if {"registry", "dispatch"} <= vars(function).keys():
+            return reducers.reduce_single_dispatch(function)
+        # In the Charm4py form, a closure of an imported module brings copies of its globals.
+        if is_users and (
+            script.top_level is None
+            or namespace["__name__"] == "__main__"
+            or origins.travels(namespace)
+        ):
+            return reducers.reduce_users_function(function)
+        return self._dynamic_function_reduce(function)
+
+    def _reduce_class(self, cls: type) -> Any:
+        is_homeless = cls.__module__ not in sys.modules and cls.__flags__ & _WRITTEN_IN_PYTHON
+        if not is_homeless and not origins.is_users(origins.namespace_of_class(cls)):
+            return super().reducer_override(cls)
+        self.trace.definitions.append(cls)
+        return NotImplemented if _is_found_by_name(cls) else reducers.reduce_class(cls)
+
+
+def _is_found_by_name(definition: Any) -> bool:
+    """Whether every other process has this function or class too."""
+    if definition.__module__ == "__main__":
+        return reducers.is_in_script(definition)
+    if not reducers.has_own_name(definition):
+        return False
+    namespace = vars(sys.modules[definition.__module__])
+    return not (origins.is_users(namespace) and origins.travels(namespace))

@@ -1,0 +1,1 @@
+"""Copies large values from one host to another."""

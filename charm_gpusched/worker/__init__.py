@@ -1,0 +1,1 @@
+"""Runs tasks on one GPU: starts and supervises runner processes, or runs a task in place."""

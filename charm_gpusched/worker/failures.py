@@ -1,0 +1,157 @@
+"""Turns an exception into a `Failure`, recognising GPU errors without importing any framework."""
+
+import os
+import re
+import signal
+import sys
+import traceback
+from collections.abc import Iterator
+
+from ..base.errors import ConfigError
+from ..base.model.attempts import Cause, Failure
+from ..base.program import rerun
+from ..base.program.user_code import PACKAGE_FOLDER
+from ..base.text import describe_exit
+from ..values.serialize import INLINE_BYTES, pack, parts_of, unpack
+
+# Patterns are compiled at the first failure, which most runners never have.
+
+# What PyTorch, Triton, NCCL and PyCUDA put before CUDA's own description of an error.
+_CUDA_SAYS = (
+    r"(?i:CUDA[ _](driver |runtime )?error|Triton Error \[CUDA\]|Cuda failure|\bcu\w+ failed)"
+)
+_OUT_OF_MEMORY_TYPES = (
+    r"(torch|cupy)\b.*\.OutOfMemoryError|(pycuda|pyopencl)\b.*\.MemoryError"
+    r"|tensorflow\b.*\.ResourceExhaustedError"
+)
+_OUT_OF_MEMORY_TEXTS = (
+    rf"CUDA out of memory|{_CUDA_SAYS}.{{0,20}}out of memory"
+    r"|CU(BLAS|DNN|FFT|RAND|SOLVER|SPARSE)_\w*ALLOC(ATION)?_FAILED"
+    r"|CUBLAS_STATUS_NOT_INITIALIZED|cudaErrorMemoryAllocation|CUDA_ERROR_OUT_OF_MEMORY"
+    r"|RESOURCE_EXHAUSTED: .*(Out of memory|allocat)|OOM when allocating tensor"
+    r"|Dst tensor is not initialized|MEM_OBJECT_ALLOCATION_FAILURE|failed: OUT_OF_RESOURCES"
+    # On a MIG slice, PyTorch fails while it asks NVML for the figures of its usual message.
+    r"|NVML_SUCCESS == r INTERNAL ASSERT FAILED.*CUDACachingAllocator"
+)
+_TYPE_IN_TRACEBACK = r"([\w.]{1,100}Error): "
+# After these the CUDA context is dead, or the GPU is: only a new process can go on.
+_BROKEN_CODES = {46, 214, 220, 226, 700, 702, 710, *range(714, 720), 721, 810, 911}
+_BROKEN_NAMES = (
+    "Contained|Illegal_?Address|Launch_?Timeout|Assert|Hardware_?Stack_?Error"
+    "|Illegal_?Instruction|Misaligned_?Address|Invalid_?Address_?Space|Invalid_?Pc"
+    "|Launch_?Fail(ed|ure)|Tensor_?Memory_?Leak|Mps_?Client_?Terminated|External_?Device"
+    "|ECC_?Uncorrectable|Nvlink_?Uncorrectable|Devices?_?Unavailable"
+)
+_BROKEN_TEXTS = (
+    rf"(?i)cuda_?Error_?({_BROKEN_NAMES})\b"
+    rf"|{_CUDA_SAYS}.*(illegal memory access|device-side assert|launch timed out"
+    r"|hardware stack error|illegal instruction|misaligned address|invalid program counter"
+    r"|not supported on global/shared address space|unspecified launch failure"
+    r"|uncorrectable (ECC|NVLink) error|busy or unavailable|unknown error)"
+)
+# CUDA starts once in a process, and a failure then is final for that process too.
+_CANNOT_START_TEXTS = (
+    r"(?i)CUDA unknown error|No CUDA GPUs are available|CUDA driver initialization failed"
+    r"|Unexpected error from cudaGetDeviceCount|Found no NVIDIA driver"
+    r"|NVIDIA driver on your system is too old|on a CUDA device but torch.cuda.is_available"
+    r"|no CUDA-capable device|Unable to initialize backend 'cuda'|Error at driver init"
+    r"|cuInit(\(0\))? failed|cuda_?Error_?(No_?Device|Unknown|Insufficient_?Driver"
+    r"|System_?Not_?Ready|System_?Driver_?Mismatch)\b"
+)
+
+
+def from_exception(
+    error: BaseException, otherwise: Cause = Cause.ERROR, doing: str = ""
+) -> Failure:
+    frames = error.__traceback__
+    while frames and frames.tb_frame.f_code.co_filename.startswith(PACKAGE_FOLDER):
+        frames = frames.tb_next
+    text = "".join(traceback.format_exception(type(error), error, frames))
+    message = doing + f"{type(error).__name__}: {_text(error)}"[:2000]
+    return Failure(gpu_cause(error) or otherwise, message, text[-INLINE_BYTES:], _portable(error))
+
+
+def gpu_cause(error: BaseException) -> Cause | None:
+    """Looks at the whole chain, as training code often wraps the error that it met."""
+    chain = list(_chain(error))
+    if any(re.search(_BROKEN_TEXTS, _said(e)) or _cuda_code(e) in _BROKEN_CODES for e in chain):
+        return Cause.BROKEN_CONTEXT
+    # A task that was given no GPU gets the same texts, through its own fault and on any worker.
+    has_gpu = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if has_gpu and any(re.search(_CANNOT_START_TEXTS, _said(link)) for link in chain):
+        return Cause.BROKEN_CONTEXT
+    for link in chain:
+        names = [f"{kind.__module__}.{kind.__name__}" for kind in type(link).__mro__]
+        names += re.findall(_TYPE_IN_TRACEBACK, _said(link))
+        if (
+            any(re.fullmatch(_OUT_OF_MEMORY_TYPES, name) for name in names)
+            or re.search(_OUT_OF_MEMORY_TEXTS, _said(link))
+            or _cuda_code(link) == 2
+        ):
+            return Cause.OUT_OF_MEMORY
+    return None
+
+
+def from_exit(code: int, evidence: str) -> Failure:
+    """For a runner that ended by itself."""
+    if rerun.RECIPE in evidence:
+        return Failure(Cause.ERROR, rerun.RECIPE, "", _portable(ConfigError(rerun.RECIPE)))
+    how = describe_exit(code)
+    if code == -signal.SIGKILL:
+        how += ", which often means that the host ran out of memory"
+    return Failure(Cause.CRASH, f"its process {how}", evidence)
+
+
+def _chain(error: BaseException) -> Iterator[BaseException]:
+    seen, waiting = set(), [error]
+    while waiting:
+        link = waiting.pop()
+        if id(link) not in seen:
+            seen.add(id(link))
+            yield link
+            waiting += filter(None, (link.__cause__, link.__context__))
+            if type(link).__name__.endswith("ExceptionGroup"):
+                waiting += getattr(link, "exceptions", ())
+
+
+def _cuda_code(error: BaseException) -> int | None:
+    attribute = {"CudaAPIError": "code", "CUDARuntimeError": "status", "CUDADriverError": "status"}
+    code = getattr(error, attribute.get(type(error).__name__, ""), None)
+    return code if isinstance(code, int) else None
+
+
+def _said(error: BaseException) -> str:
+    """With the end of what a failed subprocess printed, where that was captured."""
+    texts = [_text(error)]
+    subprocess = sys.modules.get("subprocess")
+    if subprocess and isinstance(error, subprocess.CalledProcessError):
+        outputs = (out for out in (error.stdout, error.stderr) if isinstance(out, str | bytes))
+        texts += (os.fsdecode(output[-INLINE_BYTES:]) for output in outputs)
+    return "\n".join(texts)
+
+
+def _text(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:
+        return "<unprintable>"
+
+
+def _portable(error: BaseException) -> bytes | None:
+    """The exception, serialised; without its attributes if only they are in the way."""
+    if not isinstance(error, Exception):
+        return None  # Raised in the caller, SystemExit or KeyboardInterrupt would end the program.
+    for strip in False, True:
+        try:
+            if strip:
+                kept = {k: v for k, v in vars(error).items() if type(v) in (str, int, float, bool)}
+                error.__dict__ = kept
+                error.args = tuple(
+                    a if type(a) in (str, int, float) else repr(a) for a in error.args
+                )
+            data = b"".join(parts_of(pack(error, to_cpu=True)))
+            if len(data) <= 16 * INLINE_BYTES and type(unpack(data)) is type(error):
+                return data
+        except Exception:
+            continue
+    return None

@@ -1,0 +1,1 @@
+"""The code of the runner, the child process in which tasks run."""

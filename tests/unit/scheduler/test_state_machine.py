@@ -1,0 +1,439 @@
+"""Any order of calls, messages and mishaps. A failure shrinks to the few steps that cause it.
+
+The simulation checks ownership, budgets, `ncores` and drains at every step, from the workers' side.
+Here each outcome is compared with what was done to its task. STATE_MACHINE_RUNS runs more.
+"""
+
+import os
+import sys
+from collections import defaultdict
+from dataclasses import replace
+
+import pytest
+from hypothesis import HealthCheck, Phase, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    precondition,
+    rule,
+    run_state_machine_as_test,
+)
+
+from charm_gpusched.base.model.attempts import Cause, Failure
+from charm_gpusched.base.model.readings import GpuReading, MemoryReading
+from charm_gpusched.scheduler import messages as m
+from charm_gpusched.scheduler import resources
+from charm_gpusched.scheduler.placement.fitting import why_never
+from charm_gpusched.scheduler.policy import losses, outcomes
+from charm_gpusched.scheduler.resources import STRATEGIES, WHOLE, PlacementGroup, Resources
+from charm_gpusched.scheduler.state import health, jobs, ledger, tasks
+from support.simulation import GIB, Simulation
+
+ONE_GPU = [Resources(), Resources(device="a:0"), Resources(cpus=8, memory="20GiB")]
+BUNDLES = [
+    *ONE_GPU,
+    Resources(gpu_memory="5GiB"),
+    Resources(gpus=0.25, gpu_memory="7GiB"),
+    Resources(gpus=2),
+    Resources(gpus=0.5),
+    Resources(gpus=1 / 3, cpus=1),
+    Resources(gpus=0, cpus=3),
+    Resources(gpus=0, memory="40GiB"),
+]
+RETRIED = {Cause.CRASH, Cause.OUT_OF_MEMORY, Cause.BROKEN_CONTEXT, Cause.RETRY_ON}
+
+bundles = st.sampled_from(BUNDLES)
+groups = st.builds(
+    PlacementGroup, st.lists(bundles, min_size=1, max_size=3), st.sampled_from(STRATEGIES)
+)
+common = {
+    "retries": st.integers(0, 2),
+    "ncores": st.none() | st.integers(1, 3),
+    "max_failures": st.none() | st.integers(1, 3),
+    "setup": st.sampled_from(["", "model"]),
+}
+in_runners = st.fixed_dictionaries(
+    {
+        "requests": st.lists(bundles | bundles | groups, min_size=1, max_size=3),
+        "chunksize": st.none() | st.just(4),
+        "maxtasksperchild": st.none() | st.integers(1, 3),
+        "prefetch": st.booleans(),
+        **common,
+    }
+)
+in_pes = st.fixed_dictionaries(
+    {
+        "requests": st.lists(st.sampled_from(ONE_GPU), min_size=1, max_size=2),
+        "isolate": st.just(False),
+        **common,
+    }
+)
+calls = in_runners | in_runners | in_pes
+picks = st.integers(0, 30)
+counts = st.integers(0, 12)
+
+
+def pick(choices, number):
+    return list(choices)[number % len(choices)]
+
+
+def running(condition=lambda self: True):
+    return precondition(lambda self: not self.is_shut_down and condition(self))
+
+
+class Pool(RuleBasedStateMachine):
+    @initialize(
+        layout=st.sampled_from([{"a": 1}, {"a": 4}, {"a": 2, "b": 2}, {"a": 3, "b": 1, "c": 0}]),
+        first=calls,
+    )
+    def start(self, layout, first):
+        self.sim = Simulation(layout)
+        self.requests = {}
+        self.injected = defaultdict(dict)
+        """For each task, the causes of failure that each of its attempts met."""
+        self.cancelled = set()
+        self.failed_setups = set()
+        self.children = {}
+        """For each suspended runner, the job that its task waits for."""
+        self.ever_lost = 0
+        self.crashed_at_start = self.was_crowded = self.is_shut_down = False
+        self.checked = 0
+        self.submit(first, 8, closed=True)
+        self.sim.settle()
+
+    # Callers.
+
+    @running()
+    @rule(call=calls, count=counts, closed=st.booleans())
+    def call(self, call, count, closed):
+        self.submit(call, count, closed)
+
+    def submit(self, call, count, closed, nesting=0):
+        spec = dict(call)
+        requests = spec.pop("requests")
+        job = self.sim.open(nesting=nesting, **spec)
+        self.requests[job] = lambda index: requests[index % len(requests)]
+        self.sim.add(job, count, self.requests[job])
+        if closed:
+            self.sim.close(job)
+        return job
+
+    @running(lambda self: self.sim.open_jobs)
+    @rule(which=picks, count=counts, close=st.booleans())
+    def add_to_an_open_job(self, which, count, close):
+        job = pick(sorted(self.sim.open_jobs), which)
+        self.sim.add(job, count, self.requests[job])
+        if close:
+            self.sim.close(job)
+
+    @running(lambda self: self.in_pes())
+    @rule(which=picks, call=calls, count=counts)
+    def call_from_a_task(self, which, call, count):
+        runner = pick(self.in_pes(), which)
+        nesting = self.sim.specs[self.sim.processes[runner].job].nesting + 1
+        self.children[runner] = self.submit(call, count, True, nesting)
+        self.sim.suspend(runner)
+        self.sim.settle()
+
+    @running(lambda self: self.sim.unfinished())
+    @rule(which=picks, whole_call=st.sampled_from([False, False, True]))
+    def cancel(self, which, whole_call):
+        job, index = pick(self.sim.unfinished(), which)
+        self.cancelled.add(job if whole_call else (job, index))
+        if whole_call:
+            self.sim.tell(m.JobCancelled(job))
+        else:
+            self.sim.control("cancel", f"{job}.{index}")
+
+    @running()
+    @rule(which=picks, verb=st.sampled_from(["drain", "resume"]), graceful=st.booleans())
+    def command(self, which, verb, graceful):
+        self.sim.control(verb, pick(self.sim.cluster.devices, which).id, graceful)
+
+    @running(lambda self: len(self.sim.specs) > 3)
+    @rule()
+    def shut_down(self):
+        self.is_shut_down = True
+        self.sim.tell(m.Shutdown())
+
+    # The network, the workers and the clock.
+
+    @rule(
+        order=st.lists(picks, min_size=1, max_size=12),
+        seconds=st.sampled_from([1e-5, 0.01, 1]),
+        large=st.booleans(),
+    )
+    def advance(self, order, seconds, large):
+        sim = self.sim
+        for number in order:
+            sim.now += 0.01
+            self.wake_parents()
+            finishes = [lambda r=r: sim.finish(r, seconds, large) for r in sim.busy()]
+            if steps := sim.wire_steps() + sim.exit_steps() + finishes:
+                pick(steps, number)()
+
+    @rule(rounds=st.integers(0, 3), seconds=st.sampled_from([1e-5, 1]))
+    def run(self, rounds, seconds):
+        self.wake_parents()
+        self.sim.run(seconds=seconds, rounds=rounds)
+
+    @rule(seconds=st.sampled_from([0.2, 400]))
+    def wait(self, seconds):
+        self.sim.wait(seconds)
+
+    # Mishaps.
+
+    @precondition(lambda self: self.sim.busy())
+    @rule(
+        which=picks,
+        cause=st.sampled_from([c for c in Cause if c < Cause.UNSCHEDULABLE][::-1]),
+        times=st.integers(1, 4),
+    )
+    def fail(self, which, cause, times):
+        """Several times over, to use up retries."""
+        for _ in range(times):
+            if not self.sim.busy():
+                return
+            runner = pick(self.sim.busy(), which)
+            process = self.sim.processes[runner]
+            if cause in (Cause.CRASH, Cause.TIMEOUT):
+                if process.spec.isolate:
+                    self.inject(process, cause)
+                    self.sim.exit(runner, cause)
+            else:
+                self.inject(process, cause)
+                self.sim.fail(runner, cause)
+            if times > 1:
+                self.sim.settle()
+
+    @precondition(lambda self: self.in_runners())
+    @rule(which=picks)
+    def kill_any_runner(self, which):
+        runner = pick(self.in_runners(), which)
+        process = self.sim.processes[runner]
+        if process.tasks:
+            self.inject(process, Cause.CRASH)
+        else:
+            self.crashed_at_start |= not process.tasks_run
+        self.sim.exit(runner, Cause.CRASH)
+
+    @precondition(lambda self: set(self.in_runners()) & set(self.sim.busy()))
+    @rule(which=picks)
+    def run_long(self, which):
+        self.sim.give_back(pick([r for r in self.in_runners() if r in self.sim.busy()], which))
+
+    @running(lambda self: self.living())
+    @rule(which=picks, whole_host=st.booleans(), at_once=st.booleans())
+    def lose(self, which, whole_host, at_once):
+        self.lose_pe(pick(self.living(), which), whole_host, at_once)
+
+    @running(lambda self: self.sim.busy())
+    @rule(which=picks)
+    def lose_a_result_before_it_is_fetched(self, which):
+        sim, runner = self.sim, pick(self.sim.busy(), which)
+        pe = sim.processes[runner].pe
+        sim.finish(runner, large=True)
+        while sim.events[pe]:
+            sim.deliver_event(pe)
+        self.lose_pe(pe, whole_host=False, at_once=False)
+
+    def lose_pe(self, pe, whole_host, at_once):
+        sim = self.sim
+        host = sim.cluster.host_of(pe)
+        pes = [p for p in host.pes if p in self.living()] if whole_host else [pe]
+        self.ever_lost += 1
+        sim.lose(*pes)
+        for runner in [runner for runner in self.children if runner not in sim.processes]:
+            self.cancelled.add(orphan := self.children.pop(runner))
+            sim.tell(m.JobCancelled(orphan))
+        if at_once:
+            sim.settle()
+
+    @rule(which=picks, is_silent=st.booleans())
+    def fall_silent(self, which, is_silent):
+        self.sim.tell(m.HostSilent(pick(self.sim.cluster.hosts, which).name, is_silent))
+
+    @rule(which=picks, free=st.sampled_from([16 * GIB, 9 * GIB, 1, None]))
+    def read_gpu(self, which, free):
+        self.was_crowded |= free != 16 * GIB
+        reading = GpuReading(free, fault=None if free else "lost")
+        if (device := pick(self.sim.cluster.devices, which)).pe not in self.sim.lost:
+            self.sim.tell(m.GpuObserved(device.id, reading))
+
+    @rule(which=picks, free=st.sampled_from([60 * GIB, 7 * GIB, 1]))
+    def read_memory(self, which, free):
+        host = pick(self.sim.cluster.hosts, which).name
+        self.sim.tell(m.MemoryObserved(host, MemoryReading(free, 64 * GIB)))
+
+    # What must hold.
+
+    @invariant()
+    def retries_are_bounded(self):
+        if not self.sim.quarantines and not self.was_crowded:  # Those make a failure free.
+            for (job, _), attempts in self.injected.items():
+                free = 1 + self.ever_lost  # A cross-check, and failures that a loss has hidden.
+                assert len(attempts) <= self.sim.specs[job].retries + 1 + free, "retries"
+
+    @invariant()
+    def each_outcome_has_its_cause(self):
+        for task, outcome in list(self.sim.outcomes.items())[self.checked :]:
+            request = self.sim.requests[task]
+            if isinstance(outcome, Failure):
+                assert self.explains(task, outcome.cause), f"{task} had no cause for {outcome}"
+            elif isinstance(request, PlacementGroup):
+                assert outcome == [task] * len(request.bundles)
+            else:
+                assert outcome == task
+        self.checked = len(self.sim.outcomes)
+
+    def explains(self, task, cause):
+        sim, job = self.sim, task[0]
+        if cause is Cause.SETUP:
+            return job in self.failed_setups
+        if cause is Cause.UNSCHEDULABLE:
+            has_shrunk = sim.quarantines or sim.lost
+            return has_shrunk or why_never(ledger.Ledger(sim.cluster), sim.requests[task])
+        if cause is Cause.CANCELLED:
+            causes = [getattr(o, "cause", cause) for t, o in sim.outcomes.items() if t[0] == job]
+            failures, limit = len(causes) - causes.count(cause), sim.specs[job].max_failures
+            return {job, task} & self.cancelled or (limit and failures >= limit)
+        if "workers that were lost" in sim.outcomes[task].message:
+            return len(sim.lost) >= 3
+        attempts = self.injected[task]
+        has_spent_retries = cause not in RETRIED or len(attempts) > sim.specs[job].retries
+        was_injected = any(cause in causes for causes in attempts.values())
+        if self.crashed_at_start:  # The core blames a task that the worker has not heard of yet.
+            return was_injected or cause is Cause.CRASH
+        return was_injected and has_spent_retries
+
+    def teardown(self):
+        """With every obstacle lifted, all ends without the help of a tick, and nothing is left."""
+        if not hasattr(self, "sim") or sys.exc_info()[0]:
+            return
+        sim = self.sim
+        sim.settle()
+        if self.is_shut_down:
+            assert not self.in_runners() and not sim.engine.has_runner_processes
+            return
+        for host in sim.cluster.hosts:
+            sim.tell(m.HostSilent(host.name, False))
+        for job in sorted(sim.open_jobs):
+            sim.close(job)
+        for device in sim.cluster.devices:
+            sim.tell(m.GpuObserved(device.id, GpuReading(16 * GIB)))
+            sim.tell(m.MemoryObserved(device.host, MemoryReading(60 * GIB, 64 * GIB)))
+            sim.control("resume", device.id)
+        sim.run()
+        while self.wake_parents():
+            sim.run()
+        assert not sim.unfinished(), "tasks were left waiting"
+        self.each_outcome_has_its_cause()
+        sim.wait(1000)
+        sim.settle()
+        self.assert_nothing_is_left()
+
+    def assert_nothing_is_left(self):
+        sim, engine = self.sim, self.sim.engine
+        counted = engine.status(sim.now)["tasks"]
+        assert not sim.processes and not len(engine._jobs) and not counted["queued"]
+        assert counted["done"] + counted["failed"] + counted["cancelled"] == len(sim.outcomes)
+        assert not list(engine._dispatcher._needs_tasks) and not engine._controls._unanswered
+        for account in engine._ledgers.now.hosts.values():
+            assert account.free_bytes == account.host.memory and not account.runners
+            assert account.free_cpu_units == account.host.cpus * WHOLE
+            assert all(c.free_share == WHOLE and not c.booked_bytes for c in account.cards)
+
+    def inject(self, process, cause):
+        index, attempt, _ = process.tasks[0]
+        self.injected[process.job, index].setdefault(attempt, set()).add(cause)
+        if cause is Cause.SETUP:
+            self.failed_setups.add(process.job)
+
+    def wake_parents(self):
+        waited_for = {job for job, _ in self.sim.unfinished()}
+        ready = [runner for runner, job in self.children.items() if job not in waited_for]
+        for runner in ready:
+            del self.children[runner]
+            self.sim.wake(runner)
+        return ready
+
+    def living(self):
+        pes = [pe for host in self.sim.cluster.hosts for pe in host.pes]
+        return [pe for pe in pes if pe and pe not in self.sim.lost]
+
+    def in_pes(self):
+        return [runner for runner, process in self.sim.busy().items() if not process.spec.isolate]
+
+    def in_runners(self):
+        return [runner for runner, process in self.sim.processes.items() if process.spec.isolate]
+
+
+SETTINGS = settings(
+    max_examples=int(os.environ.get("STATE_MACHINE_RUNS", 200)),
+    stateful_step_count=40,
+    derandomize=True,
+    deadline=None,
+    suppress_health_check=list(HealthCheck),
+    report_multiple_bugs=False,
+)
+
+
+def test_every_task_ends_once_and_for_its_own_cause():
+    run_state_machine_as_test(Pool, settings=SETTINGS)
+
+
+def ignore_ncores(patch):
+    patch(tasks.Job, "is_below_ncores", True)
+
+
+def start_on_drained_gpus(patch):
+    patch(health.GpuHealth, "admits", lambda self, _: not self.is_quarantined)
+
+
+def retry_for_ever(patch):
+    stock = outcomes.plan_retry
+    patch(outcomes, "plan_retry", lambda spec, *rest: stock(replace(spec, retries=99), *rest))
+
+
+def fail_interrupted_tasks(patch):
+    def restart(self, job, task, now):
+        if not task.has_ended:
+            self.fail(job, task, Failure(Cause.CRASH, "interrupted"), now)
+
+    patch(jobs.Jobs, "restart", restart)
+
+
+def forget_gpu_bytes(patch):
+    stock = ledger.Ledger._change
+    patch(resources.Resources, "share_of", lambda self, _: resources.units(self.gpus or 1))
+    patch(ledger.Ledger, "_change", lambda s, grant, n: stock(s, grant._replace(gpu_bytes=0), n))
+
+
+def blame_tasks_for_one_loss(patch):
+    patch(losses, "MOST_LOSSES", 1)
+
+
+def forget_lost_results(patch):
+    patch(losses.Losses, "on_not_received", lambda *_: None)
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        (ignore_ncores, "ncores is exceeded"),
+        (start_on_drained_gpus, "drained or quarantined"),
+        (retry_for_ever, "retries"),
+        (fail_interrupted_tasks, "had no cause"),
+        (forget_gpu_bytes, "GPU bytes"),
+        (blame_tasks_for_one_loss, "had no cause"),
+        (forget_lost_results, "left waiting"),
+    ],
+)
+def test_it_finds_a_broken_core(monkeypatch, fault, words):
+    fault(monkeypatch.setattr)
+    # It stops at the first find. When that comes depends on which modules Hypothesis has seen.
+    until_found = settings(SETTINGS, phases=[Phase.generate], max_examples=5000)
+    with pytest.raises(AssertionError, match=words):
+        run_state_machine_as_test(Pool, settings=until_found)

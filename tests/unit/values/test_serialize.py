@@ -1,0 +1,90 @@
+import errno
+import os
+
+import numpy as np
+import pytest
+
+from charm_gpusched import SerializationError
+from charm_gpusched.values import blobs
+from charm_gpusched.values.serialize import pack, parts_of, unpack
+from support.conditions import require
+
+
+def round_trip(value, **options):
+    return unpack(b"".join(parts_of(pack(value, **options))))
+
+
+class FileTrouble(OSError):
+    def __init__(self, path):
+        super().__init__(errno.ENOENT, "gone", path)
+
+
+class KeywordOnly(Exception):
+    __slots__ = ("code",)
+
+    def __init__(self, *, code):
+        super().__init__()
+        self.code = code
+
+
+def test_exceptions_with_constructors_of_their_own():
+    trouble = round_trip(FileTrouble("/x"))
+    assert (type(trouble), trouble.errno, trouble.filename) == (FileTrouble, errno.ENOENT, "/x")
+    assert round_trip(KeywordOnly(code=4)).code == 4
+    assert round_trip(SystemExit(3)).code == 3
+
+
+def test_a_large_array_is_neither_copied_when_packed_nor_when_unpacked():
+    array = np.arange(100_000).astype("datetime64[s]")
+    packed = pack({"times": array})
+    assert np.shares_memory(np.frombuffer(packed.parts[-1], "u1"), array)
+    file = blobs.file_holding(packed.parts)
+    view = blobs.map_file(file, packed.size, writable=False)
+    os.close(file)
+    times = unpack(view)["times"]
+    assert np.shares_memory(times, np.frombuffer(view, "u1")) and times.flags.aligned
+    del view
+    assert np.array_equal(times, array) and not times.flags.writeable
+
+
+def test_what_is_beyond_the_limit_is_refused_before_it_is_copied():
+    with pytest.raises(SerializationError, match="the limit for one value is 64GiB"):
+        pack(np.broadcast_to(0.0, 2**34))
+
+
+def test_the_stored_form_of_an_array_stays_readable():
+    stored = bytes.fromhex(
+        "4202000000000000008300000000000000060000000000000000000000000000000000000000000000000000"
+        "000000000000000000000000000000000000000080059578000000000000008c1e636861726d5f6770757363"
+        "6865642e72756e6e65722e7265647563657273948c0d72656275696c645f617272617994939428978c056e75"
+        "6d7079948c0564747970659493948c02693294898887945294284b038c013e944e4e4e4affffffff4affffff"
+        "ff4b007494624b0385948c014394749452942e00000000000000000000000000000000000000000000000000"
+        "000000000000000000000000000000000000000000000000000000000000000000000000000100020003"
+    )
+    array = unpack(stored)
+    assert array.dtype == ">i2" and array.tolist() == [1, 2, 3]
+
+
+def test_a_cuda_tensor_in_a_result_is_delivered_on_the_cpu():
+    try:
+        import torch
+    except ImportError:
+        require(False, "needs torch")
+
+    class OnGpu(torch.Tensor):
+        """The CPU build of torch has no CUDA tensors, so this one only says that it is."""
+
+        is_cuda = True
+
+        def cpu(self):
+            return self.as_subclass(torch.Tensor)
+
+    result = round_trip({"loss": torch.ones(2).as_subclass(OnGpu)}, to_cpu=True)
+    assert type(result["loss"]) is torch.Tensor and result["loss"].tolist() == [1, 1]
+
+    model = torch.nn.Module()
+    model.weight = model.tied = torch.nn.Parameter(torch.ones(2))
+    model.weight.__class__ = type("ParameterOnGpu", (OnGpu, torch.nn.Parameter), {})
+    copy = round_trip(ValueError(model), to_cpu=True).args[0]
+    assert type(copy.weight) is torch.nn.Parameter and copy.weight.requires_grad
+    assert copy.tied is copy.weight and not copy.weight.is_cuda

@@ -1,0 +1,255 @@
+"""The races between a worker and its runner, with a runner whose every step a test takes."""
+
+import os
+import pickle
+import signal
+import time
+from collections import deque
+
+import pytest
+
+from charm_gpusched.base.clock import TICK_SECONDS, RunningClock
+from charm_gpusched.base.loop import Loop
+from charm_gpusched.base.model.attempts import Cause, Failure, Place, RunnerSpec
+from charm_gpusched.scheduler import messages as m
+from charm_gpusched.values.serialize import Parcel
+from charm_gpusched.worker import handle, protocol
+from charm_gpusched.worker.execution import Program
+
+SPEC = RunnerSpec(Place("a"), (), (), 1, (0,), 1)
+
+
+class Process:
+    stdout, stderr = 1, 2
+
+    def __init__(self, *_):
+        self.exit_report, self._report = os.pipe()
+        self.orders, self.tickets, self._replies = [], 0, []
+        self.was_killed = self._has_exited = False
+
+    start = classmethod(lambda cls, *_: cls())
+
+    # The runner's steps.
+
+    def begin(self):
+        assert self.tickets
+        self.tickets -= 1
+
+    def reply(self, kind=protocol.VALUE, data=b"result"):
+        self._replies.append((kind, data, 0, 1))
+
+    def exit(self, code=None):
+        self._has_exited, self._code = True, code
+        os.close(self._report)
+
+    # What the handle uses.
+
+    def listen(self, callback):
+        self.on_readable = callback
+
+    def send(self, order):
+        self.orders.append(order)
+
+    def issue_tickets(self, count):
+        self.tickets += count
+
+    def revoke_tickets(self):
+        count, self.tickets = self.tickets, 0
+        return count
+
+    def replies(self):
+        replies, self._replies = self._replies, []
+        return replies
+
+    def kill(self, dump_stack=False):
+        self.was_killed = True
+
+    def read(self, _):
+        return b""
+
+    def has_exited(self):
+        return self._has_exited
+
+    def exit_code(self):
+        return self._code
+
+    def stack(self):
+        return ""
+
+    def close(self):
+        pass
+
+
+class Worker:
+    pe, pes, address, script, label_output = 1, 2, "a", None, True
+    host_timeout = 60
+
+    def __init__(self, monkeypatch):
+        self.now, self.cpu_time, self.loop = 0.0, 0.0, Loop()
+        self.events, self.downloads = [], deque()
+        self.reasons_to_give_up = []
+        self.give_up = self.reasons_to_give_up.append
+        self.report, self.tell_caller = self.events.append, None
+        monkeypatch.setattr(time, "monotonic", lambda: self.now)
+        monkeypatch.setattr(handle, "RunnerProcess", Process)
+        monkeypatch.setattr(time, "process_time", lambda: self.cpu_time)
+        self.clock = RunningClock(longest_gap=0.5)
+        self.loop.every(TICK_SECONDS, self.clock.now)
+        self.handle = handle.RunnerHandle(self, 1, SPEC)
+        self.process = self.handle._process
+        self.handle.execute(m.Assign(1, 1, Program(b"function", timeout=10), (0,)))
+        self.process.reply(protocol.LOADED)
+        self.process.on_readable()
+
+    def localize(self, payloads, then, is_own):
+        self.downloads.append(lambda: then(payloads)) if b"far" in payloads else then(payloads[:])
+
+    def feed(self, *indices, payload=b"near"):
+        self.handle.execute(m.Feed(1, [(index, 0, payload) for index in indices], 1, 5))
+
+    def wait(self, seconds=0, is_stopped=False):
+        self.now += seconds
+        self.cpu_time += 0 if is_stopped else seconds
+        self.loop.turn(0)
+
+    def said(self):
+        """Each event by its name, with the tasks that it is about."""
+        return [
+            (type(e).__name__, getattr(e, "indices", getattr(e, "task", None))) for e in self.events
+        ]
+
+    def batches(self):
+        batches = [order for order in self.process.orders if isinstance(order, protocol.TaskBatch)]
+        return [batch.indices for batch in batches]
+
+
+@pytest.fixture
+def worker(monkeypatch):
+    return Worker(monkeypatch)
+
+
+def test_a_recall_returns_exactly_what_has_not_begun(worker):
+    worker.feed(0, 1, 2, 3)
+    worker.process.begin()
+    worker.process.reply()
+    worker.process.begin()  # Before the worker has heard that the first one ended.
+    worker.handle.execute(m.Recall(1))
+    assert worker.said() == [("Finished", [0]), ("Returned", [2, 3])]
+
+
+def test_a_recall_between_two_tasks_leaves_the_runner_one(worker):
+    worker.feed(0, 1, 2)
+    worker.handle.execute(m.Recall(1))
+    assert worker.said() == [("Returned", [1, 2])] and worker.process.tickets == 1
+
+
+def test_a_cancelled_task_that_has_just_ended_costs_the_next_one_nothing(worker):
+    worker.feed(0, 1)
+    worker.process.begin()
+    worker.process.reply()
+    worker.process.begin()
+    worker.handle.execute(m.Evict(1, frozenset([0])))
+    assert worker.said() == [("Finished", [0]), ("Returned", [])] and not worker.process.was_killed
+
+
+def test_a_cancelled_task_that_runs_is_killed_without_blame(worker):
+    worker.feed(0, 1)
+    worker.process.begin()
+    worker.handle.execute(m.Evict(1, frozenset([0])))
+    worker.feed(2)
+    assert worker.process.was_killed and not worker.process.tickets
+    worker.process.exit()
+    worker.wait()
+    assert worker.said() == [("Exited", 0)] and worker.events[0].failure is None
+
+
+def test_a_crash_keeps_earlier_results_and_blames_only_the_running_task(worker):
+    worker.feed(0, 1, 2, 3)
+    failure = pickle.dumps(Failure(Cause.ERROR, "no"))
+    for reply in (protocol.VALUE, b"result"), (protocol.FAILURE, failure):
+        worker.process.begin()
+        worker.process.reply(*reply)
+    worker.process.begin()
+    worker.process.exit(-signal.SIGSEGV)
+    worker.wait()
+    assert worker.said() == [("Finished", [0]), ("Failed", 1), ("Exited", 2)]
+    assert "SIGSEGV" in worker.events[-1].failure.message
+
+
+def test_a_result_that_is_there_at_the_deadline_counts(worker):
+    worker.feed(0)
+    worker.process.begin()
+    worker.process.reply()
+    worker.wait(11)
+    assert worker.said() == [("Finished", [0])] and not worker.process.was_killed
+
+
+def test_time_for_which_the_worker_was_stopped_does_not_count(worker):
+    worker.feed(0)
+    worker.process.begin()
+    worker.wait(1000, is_stopped=True)
+    for _ in range(36):  # It sleeps, as an idle worker does.
+        worker.wait(0.25, is_stopped=True)
+    assert not worker.process.was_killed
+    for _ in range(4):
+        worker.wait(0.25, is_stopped=True)
+    assert worker.process.was_killed
+
+
+def test_copies_of_many_shared_values_go_to_the_runner_as_it_gets_to_them(worker):
+    tasks = [(n, 0, Parcel(b"item", ((n, bytes(2**20)),))) for n in range(4)]
+    worker.handle.execute(m.Feed(1, tasks, 1, 5))
+    assert worker.batches() == [[0], [1]]
+    worker.process.begin()
+    worker.process.reply()
+    worker.process.on_readable()
+    assert worker.batches() == [[0], [1], [2]]
+    worker.process.begin()
+    worker.handle.execute(m.Recall(1))
+    assert worker.said() == [("Finished", [0]), ("Returned", [2, 3])]
+
+
+def test_one_shared_value_goes_once_for_a_whole_batch(worker):
+    worker.feed(0, 1, 2, payload=Parcel(b"item", (("table", bytes(2**22)),)))
+    assert worker.batches() == [[0, 1, 2]]
+
+
+def test_a_runner_that_cannot_be_killed_costs_its_worker_after_some_minutes(worker):
+    worker.feed(0)
+    worker.process.begin()
+    worker.wait(11)
+    worker.wait(290)
+    assert worker.process.was_killed and not worker.reasons_to_give_up
+    worker.wait(20)
+    (reason,) = worker.reasons_to_give_up
+    assert "outlived SIGKILL by 5m" in reason
+
+
+def test_what_a_task_returns_once_it_is_being_killed_does_not(worker):
+    worker.feed(0, 1)
+    worker.process.begin()
+    worker.wait(6)
+    assert worker.said() == [("Returned", [1])]
+    worker.wait(5)
+    worker.process.reply()
+    worker.process.exit()
+    worker.wait()
+    assert worker.said()[-1] == ("Exited", 0) and ("Finished", [0]) not in worker.said()
+    assert worker.events[-1].failure.cause is Cause.TIMEOUT
+
+
+def test_tasks_keep_their_order_when_their_data_does_not(worker):
+    worker.feed(0, payload=b"far")
+    worker.feed(1)
+    assert not worker.batches()
+    worker.downloads.pop()()
+    assert worker.batches() == [[0], [1]]
+
+
+def test_a_task_that_was_returned_does_not_start_when_its_data_comes(worker):
+    worker.feed(0)
+    worker.process.begin()
+    worker.feed(1, payload=b"far")
+    worker.handle.execute(m.Recall(1))
+    worker.downloads.pop()()
+    assert worker.said() == [("Returned", [1])] and worker.batches() == [[0]]
