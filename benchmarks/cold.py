@@ -1,4 +1,4 @@
-"""A program with a heavy import, measured from its launch: cold.py POOL WORKLOAD WORKERS."""
+"""A program with a heavy import, measured from its launch: cold.py POOL WORKLOAD."""
 
 import json
 import os
@@ -7,7 +7,8 @@ import sys
 import heavy
 import peers
 
-NAME, WORKLOAD, WORKERS = sys.argv[1], sys.argv[2], int(sys.argv[3])
+NAME, WORKLOAD = sys.argv[1:3]
+WORKERS = peers.WORKERS
 ROUNDS = 5
 
 
@@ -44,14 +45,6 @@ def memory(pool):
     return sum(process.memory_full_info().pss for process in processes_of_host())
 
 
-def cpu_to_start(pool):
-    """Of all processes, until a task for each worker has run."""
-    from tasks import processes_of_host
-
-    pool.map(heavy.kernel, [0] * WORKERS)
-    return sum(sum(process.cpu_times()[:4]) for process in processes_of_host()) / (WORKERS + 1)
-
-
 def measure(pool):
     print("FIGURE", json.dumps([WORKLOAD, globals()[WORKLOAD](pool)]), flush=True)
 
@@ -72,4 +65,4 @@ elif NAME == "plain":
 
     measure(pool)
 elif __name__ == "__main__":
-    measure(peers.BY_NAME[NAME](WORKERS))
+    measure(peers.BY_NAME[NAME]())

@@ -27,10 +27,10 @@ class ExecutorPool(Base):
 class Loky(ExecutorPool):
     no_op_tasks = 10_000
 
-    def __init__(self, workers=WORKERS):
+    def __init__(self):
         import loky
 
-        self._executor = loky.ProcessPoolExecutor(workers)
+        self._executor = loky.ProcessPoolExecutor(WORKERS)
 
     def one(self, function, item):
         return self._executor.submit(function, item).result()
@@ -46,10 +46,10 @@ class Mpi(ExecutorPool):
 class Ray(Base):
     no_op_tasks = 5000
 
-    def __init__(self, workers=WORKERS):
+    def __init__(self):
         import ray
 
-        own = {"num_cpus": workers, "num_gpus": workers, "include_dashboard": False}
+        own = {"num_cpus": WORKERS, "num_gpus": WORKERS, "include_dashboard": False}
         ray.init(log_to_driver=False, **({} if "RAY_ADDRESS" in os.environ else own))
         self._ray, self.share = ray, ray.put
         self._remote = functools.cache(lambda f, n: ray.remote(num_gpus=1, max_calls=n)(f))

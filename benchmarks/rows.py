@@ -1,5 +1,7 @@
-"""The table's rows."""
+"""The rows of the benchmark's table, and the floors that this pool must keep in them."""
 
+import math
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 CHARM, PLAIN, STOCK = "Charm4py", "plain", "charm.pool"
@@ -8,73 +10,101 @@ OURS = CHARM, PLAIN
 POOLS = *OURS, STOCK, LOKY, MPI, RAY, DASK
 
 
+Floor = Callable[[float, Mapping[str, float]], bool]
+"""Takes a figure of ours and those of the peers in the same run, and returns whether it will do."""
+
+
 class Row(NamedTuple):
+    """A function of workloads.py, which runs on a pool that has already started."""
+
     workload: str
     title: str
-    pools: tuple[str, ...] = (CHARM,)
+    pools: tuple[str, ...] = OURS
+    floor: Floor | None = None
     hosts: int = 1
-    """Of five, the first has no GPU."""
+    """One, or five of which the first has no GPU."""
 
 
 class ColdRow(NamedTuple):
-    """A program of its own, from cold.py."""
+    """A function of cold.py, which runs as a program of its own with a heavy import."""
 
     workload: str
     title: str
     pools: tuple[str, ...]
-    heavy: str | None = "time"
-    """See heavy.py."""
-    gpus: int = 4
-    is_long: bool = False
-    """It then runs only once."""
+    floor: Floor | None = None
+    heavy: str = "time"
+    """What the import costs. See heavy.py."""
+    runs_once: bool = False
 
+
+def at_least(bound):
+    return lambda ours, _: ours >= bound
+
+
+def at_most(bound):
+    return lambda ours, _: ours <= bound
+
+
+def times_the_best_peer(factor):
+    return lambda ours, peers: ours >= factor * max(peers.values(), default=0)
+
+
+def under_ray(ours, peers):
+    return ours < peers.get(RAY, math.inf)
+
+
+LINEAR = at_most(13)
+"""Ten times the work may cost ten times as much, and a little more for noise and caches."""
 
 WARM = [
-    Row("no_op_rate", "no-op tasks a second", POOLS),
+    Row("no_op_rate", "no-op tasks a second", POOLS, times_the_best_peer(5)),
     Row("no_op_rate_at_best_chunksize", "the same, at the best `chunksize`", (STOCK,)),
     Row("submit_rate", "the same, by `executor.submit`", (*OURS, LOKY, MPI)),
-    Row("checkpoint_cost", "1,000,000 no-ops with a checkpoint, over without", OURS),
     Row("busy_1ms", "busy share, 1 ms tasks (%)", POOLS),
-    Row("busy_10ms", "busy share, 10 ms tasks (%)", POOLS),
-    Row("busy_10ms", "the same, on two hosts (%)", (*OURS, STOCK, RAY), 2),
-    Row("round_trip", "one task, round trip (ms)", POOLS),
+    Row("busy_10ms", "busy share, 10 ms tasks (%)", POOLS, times_the_best_peer(1)),
+    Row("long_pauses", "busy share, 1 s tasks beside a computing caller (%)", OURS, at_least(95)),
+    Row("round_trip", "one task, round trip (ms)", POOLS, under_ray),
     Row("shared_array", "a 64 MiB array to 8 tasks (s)", (*OURS, LOKY, RAY, DASK)),
-    Row("array_traffic", "8 MiB items and results (MB/s)", (*OURS, STOCK, LOKY, RAY)),
-    Row("array_traffic", "the same, on two hosts (MB/s)", (*OURS, STOCK, RAY), 2),
-    Row("items_to_hosts", "8 MiB items to four other hosts (% of plain TCP)", (*OURS, RAY), 5),
-    Row("copies_sent", "one `put` value for them: copies that the first sends", (*OURS, RAY), 5),
-    Row("busy_with_items", "busy share there, 20 ms tasks with 1 MiB items (%)", (*OURS, RAY), 5),
+    Row(
+        "items_to_hosts",
+        "8 MiB items to four other hosts (% of plain TCP)",
+        (*OURS, RAY),
+        at_least(100 / 3),
+        hosts=5,
+    ),
+    Row(
+        "copies_sent",
+        "one `put` value for them: copies that the first sends",
+        (*OURS, RAY),
+        at_most(1.05),  # Headers count too.
+        hosts=5,
+    ),
     Row("waiting_cpu", "CPU of the hungriest waiting PE (%)", (*OURS, STOCK)),
-    Row("first_result", "launch to first result (s)", POOLS),
-    Row("stragglers", "5,000 instant tasks, then 8 of 1 s (s)", (*OURS, RAY)),
-    Row("slow_consumer", "busy share, the caller 20 ms on each 200 ms task (%)", OURS),
-    Row("long_pauses", "busy share, the caller 2 s in Python on each 8th 1 s task (%)", OURS),
-    Row("partials_growth", "CPU, 10,000 `apply_async` of own partials over 1,000"),
-    Row("partials_over_one_function", "the same 10,000, over as many of one function"),
-    Row("maps_growth", "CPU, 10,000 `map_async` of own lambdas over 1,000"),
-    Row("maps_over_one_function", "the same 10,000, over as many of one function"),
-    Row("checkpoint_growth", "CPU, 10,000 `map_async` into one checkpoint over 1,000"),
-    Row("cancel_order", "CPU, cancelling 20,000 futures newest first over oldest first"),
-    Row("stream_time_ratio", "`imap`, time of 1,000,000 items over 100,000"),
-    Row("stream_memory_ratio", "`imap`, memory at 1,000,000 items over 100,000"),
+    Row("task_growth", "time, `imap` of 1,000,000 items over 100,000", OURS, LINEAR),
+    Row("apply_growth", "CPU, 10,000 open `apply_async` over 1,000", OURS, LINEAR),
+    Row("map_growth", "CPU, 10,000 open `map_async` over 1,000", OURS, LINEAR),
+    Row("checkpoint_growth", "the same, into one checkpoint", OURS, LINEAR),
 ]
 COLD = [
-    ColdRow("all_busy", "slow import: launch to all GPUs busy (imports)", (*OURS, LOKY, RAY)),
+    ColdRow(
+        "all_busy",
+        "slow import: launch to all GPUs busy (imports)",
+        (*OURS, LOKY, RAY),
+        at_most(2.8),
+    ),
     ColdRow(
         "fresh_processes",
         "the same, 4 s tasks with `maxtasksperchild=1`: busy share (%)",
         (*OURS, RAY),
-        is_long=True,
+        at_least(95),
+        runs_once=True,
     ),
-    ColdRow("groups", "the same, in groups of two (%)", (*OURS, RAY), is_long=True),
+    ColdRow("groups", "the same, in groups of two (%)", (*OURS, RAY), runs_once=True),
     ColdRow(
         "memory",
         "large import: the run's whole memory (copies)",
         (*OURS, LOKY, RAY),
-        "memory",
-        is_long=True,
-    ),
-    ColdRow(
-        "cpu_to_start", "64 GPUs: CPU time to start (s a PE)", (*OURS, LOKY, RAY), None, 64, True
+        heavy="memory",
+        runs_once=True,
     ),
 ]

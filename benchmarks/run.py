@@ -28,7 +28,7 @@ from support.network import ADDRESSES, FIVE_HOSTS, Network  # noqa: E402
 QUIET = {"RAY_USAGE_STATS_ENABLED": 0, "RAY_DISABLE_IMPORT_WARNING": 1, "DO_NOT_TRACK": 1}
 NO_DRIVER = {"LD_LIBRARY_PATH": None}
 """For the peers. The fake driver knows only this pool's queries."""
-GPUS = {1: [4], 2: [2, 2], 5: [0, 1, 1, 1, 1]}
+GPUS = {1: [4], 5: [0, 1, 1, 1, 1]}
 ONE_IMPORT = """
 import json, time, psutil
 start, before = time.time(), psutil.Process().memory_full_info().pss
@@ -63,11 +63,9 @@ def figures_of(machines, *command, **env):
 
 
 def run(machines, pool, *script, under_run=False, **env):
-    """The stock pool has no PE to reserve on the second host."""
     hosts = len(machines.hosts)
     if pool == STOCK or (pool == CHARM and not under_run):
-        where = ["++local"] if hosts == 1 else ["++nodelist", machines.nodelist]
-        command = ["charmrun", f"+p{4 + (hosts if pool == CHARM else 1)}", *script, *where]
+        command = ["charmrun", "+p5", *script, "++local"]
     elif pool == CHARM or (pool == PLAIN and hosts > 1):
         where = ["--nodelist", machines.nodelist] * (hosts > 1)
         command = ["charm-gpusched", "run", "--form", pool.lower(), *where, *script]
@@ -105,13 +103,8 @@ def tcp_rate(machines):
 
 
 def measure_warm(pool, hosts, names, repeats):
-    script, figures = [HERE / "warm.py", pool, repeats], {}
     with cluster(GPUS[hosts]) as machines:
-        if warm := [name for name in names if name != "first_result"]:
-            figures = run(machines, pool, *script, *warm, under_run=hosts > 2)
-        if "first_result" in names:
-            launches = [run(machines, pool, *script)["first_result"] for _ in range(repeats)]
-            figures["first_result"] = statistics.median(launches)
+        figures = run(machines, pool, HERE / "warm.py", pool, repeats, *names, under_run=hosts > 1)
         if "items_to_hosts" in names:
             tcp = statistics.median(tcp_rate(machines) for _ in range(repeats))
             print(f"{figures['items_to_hosts']:,.0f} MB/s, and TCP {tcp:,.0f}", file=sys.stderr)
@@ -120,15 +113,15 @@ def measure_warm(pool, hosts, names, repeats):
 
 
 def measure_cold(pool, row, repeats, uses_torch):
-    heavy = row.heavy and ("torch" if uses_torch else row.heavy)
-    script = HERE / "cold.py", pool, row.workload, row.gpus
-    with cluster([row.gpus]) as machines:
+    heavy = "torch" if uses_torch else row.heavy
+    script = HERE / "cold.py", pool, row.workload
+    with cluster(GPUS[1]) as machines:
         unit = 1
         if row.workload in ("all_busy", "memory"):
             unit = figures_of(machines, sys.executable, "-c", ONE_IMPORT, HEAVY=heavy)[row.workload]
         return statistics.median(
             run(machines, pool, *script, under_run=True, HEAVY=heavy)[row.workload] / unit
-            for _ in range(1 if row.is_long else repeats)
+            for _ in range(1 if row.runs_once else repeats)
         )
 
 
@@ -148,6 +141,14 @@ def cell(figure):
     return "" if figure is None else f"{figure:,.0f}" if figure >= 1000 else f"{figure:.3g}"
 
 
+def missed_floors(figures):
+    """Name each figure of ours that misses its floor, judged beside the peers that have run."""
+    for (row, pool), figure in figures.items():
+        peers = {p: found for (r, p), found in figures.items() if r == row and p not in OURS}
+        if pool in OURS and row.floor and not row.floor(figure, peers):
+            yield f"{row.workload} ({pool})"
+
+
 def main():
     names = ["core", *dict.fromkeys(row.workload for row in WARM + COLD)]
     parser = argparse.ArgumentParser(description=__doc__)
@@ -164,6 +165,8 @@ def main():
     print(f"| | {' | '.join(args.only)} |\n|{' --- |' * (len(args.only) + 1)}")
     for row in rows:
         print(f"| {row.title} | {' | '.join(cell(figures.get((row, p))) for p in args.only)} |")
+    if figures and not args.torch:  # The floors are for imports that leave the cores free.
+        print(f"\nFloors missed: {', '.join(missed_floors(figures)) or 'none'}.")
     if "core" in args.workloads:
         print("", *core_scaling.table(), sep="\n")
 

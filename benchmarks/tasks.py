@@ -26,16 +26,6 @@ def total(array):
     return float(array.sum())
 
 
-def negate(array):
-    return -array
-
-
-def kernel_with_data(item):
-    seconds, array = item
-    assert array[-1] == array[0]
-    return kernel(seconds)
-
-
 def host_with(array):
     assert array[-1] == array[0]
     time.sleep(0.5)  # So that each worker gets one.

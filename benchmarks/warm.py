@@ -1,13 +1,12 @@
 """Runs workloads on one pool: warm.py POOL REPEATS WORKLOAD... Each figure is a line of JSON."""
 
 import json
-import os
 import statistics
 import sys
-import time
 
 import peers
 import tasks
+import workloads
 
 NAME = sys.argv[1]
 
@@ -33,12 +32,8 @@ def report(workload, figure):
 
 def measure(chosen):
     chosen.one(tasks.nothing, 0)
-    report("first_result", time.time() - float(os.environ.get("LAUNCHED", "nan")))
     repeats, *names = (word for word in sys.argv[2:] if not word.startswith("+"))
-    if names:
-        import workloads
-
-        chosen.map(tasks.warm_up, list(range(4 * peers.WORKERS)))
+    chosen.map(tasks.warm_up, list(range(4 * peers.WORKERS)))
     for name in names:
         figures = [getattr(workloads, name)(chosen) for _ in range(int(repeats))]
         report(name, statistics.median(figures))

@@ -1,6 +1,6 @@
 """The workloads. Each takes a warm pool from warm.py, checks its results and gives one figure."""
 
-import os
+import operator
 import statistics
 import tempfile
 import time
@@ -57,14 +57,6 @@ def shared_array(pool):
     return seconds
 
 
-def array_traffic(pool):
-    """Megabytes a second, items and results together. Every byte of both is read."""
-    arrays = [np.full(8 * MIB // 8, float(number)) for number in range(32)]
-    sums, seconds = timed(lambda: [array.sum() for array in pool.map(tasks.negate, arrays)])
-    assert sums == [-array.sum() for array in arrays]
-    return 2 * sum(array.nbytes for array in arrays) / 1e6 / seconds
-
-
 def _bytes_sent():
     return psutil.net_io_counters(pernic=True)["eth0"].bytes_sent
 
@@ -93,13 +85,6 @@ def copies_sent(pool):
     return (_bytes_sent() - before) / array.nbytes
 
 
-def busy_with_items(pool):
-    _wait_for_quiet_link()
-    items = [(0.02, np.full(MIB // 8, float(number))) for number in range(100)] * 8
-    spent, wall = timed(lambda: pool.map(tasks.kernel_with_data, items))
-    return 100 * sum(spent) / (WORKERS * wall)
-
-
 def submit_rate(pool):
     executor, count = pool.executor(), 20_000
 
@@ -110,16 +95,6 @@ def submit_rate(pool):
     results, seconds = timed(submit_all)
     assert results == list(range(count))
     return count / seconds
-
-
-def checkpoint_cost(pool):
-    def cost(**options):
-        results, seconds = timed(lambda: pool.map(tasks.nothing, range(1_000_000), **options))
-        assert results == list(range(1_000_000))
-        return seconds
-
-    with tempfile.TemporaryDirectory() as folder:
-        return cost(checkpoint=folder) / cost()
 
 
 def _is_pe(process):
@@ -137,21 +112,8 @@ def waiting_cpu(pool):
     return 100 * max(used) / seconds
 
 
-def stragglers(pool):
-    return timed(lambda: pool.map(tasks.kernel, [0] * 5000 + [1] * 8))[1]
-
-
-def slow_consumer(pool):
-    spent, start = [], time.perf_counter()
-    for seconds in pool.imap_unordered(tasks.kernel, [0.2] * 200):
-        spent.append(seconds)
-        last_result = time.perf_counter()
-        while time.perf_counter() < last_result + 0.02:
-            pass
-    return 100 * sum(spent) / (WORKERS * (last_result - start))
-
-
 def long_pauses(pool):
+    """The caller computes in Python for 2 s after every eighth result."""
     spent, start = [], time.perf_counter()
     for seconds in pool.imap_unordered(tasks.kernel, [1] * 36):
         spent.append(seconds)
@@ -162,7 +124,7 @@ def long_pauses(pool):
 
 
 def _cpu_of_open_calls(count, call):
-    """PE 0's CPU seconds, for calls that are all made before any result is asked for."""
+    """Return the caller's CPU seconds, for calls that are all made before any is waited for."""
     start = time.process_time()
     futures = [call(number) for number in range(count)]
     assert all(future.get() in (number, [number]) for number, future in enumerate(futures))
@@ -175,22 +137,12 @@ def _growth(call):
     )
 
 
-def partials_growth(pool):
+def apply_growth(pool):
     return _growth(lambda n: pool.apply_async(partial(tasks.nothing, n)))
 
 
-def partials_over_one_function(pool):
-    own = _cpu_of_open_calls(10_000, lambda n: pool.apply_async(partial(tasks.nothing, n)))
-    return own / _cpu_of_open_calls(10_000, lambda n: pool.apply_async(tasks.nothing, [n]))
-
-
-def maps_growth(pool):
+def map_growth(pool):
     return _growth(lambda n: pool.map_async(lambda _: n, [0]))
-
-
-def maps_over_one_function(pool):
-    own = _cpu_of_open_calls(10_000, lambda n: pool.map_async(lambda _: n, [0]))
-    return own / _cpu_of_open_calls(10_000, lambda n: pool.map_async(tasks.nothing, [n]))
 
 
 def checkpoint_growth(pool):
@@ -202,33 +154,11 @@ def checkpoint_growth(pool):
     return cost(10_000) / statistics.mean(cost(1000) for _ in range(5))
 
 
-def cancel_order(pool):
-    def cost(step):
-        running = [pool.apply_async(tasks.kernel, [600]) for _ in range(WORKERS)]
-        queued = [pool.apply_async(tasks.kernel, [600]) for _ in range(20_000)]
-        start = time.process_time()
-        assert all(future.cancel() for future in queued[::step])
-        seconds = time.process_time() - start
-        assert all(future.cancel() for future in running)
+def task_growth(pool):
+    def cost(count):
+        results = pool.imap(tasks.nothing, iter(range(count)))
+        in_order, seconds = timed(lambda: all(map(operator.eq, results, range(count))))
+        assert in_order
         return seconds
 
-    return cost(-1) / cost(1)
-
-
-def _stream(pool, count):
-    """The time that it takes, and the most memory that the caller's PE holds meanwhile."""
-    me, peak, start = psutil.Process(os.getpid()), 0, time.perf_counter()
-    for expected, result in enumerate(pool.imap(tasks.nothing, iter(range(count)))):
-        assert result == expected
-        if not expected % 10_000:
-            peak = max(peak, me.memory_info().rss)
-    return time.perf_counter() - start, peak
-
-
-def stream_time_ratio(pool):
-    return _stream(pool, 1_000_000)[0] / _stream(pool, 100_000)[0]
-
-
-def stream_memory_ratio(pool):
-    few = _stream(pool, 100_000)[1]
-    return _stream(pool, 1_000_000)[1] / few
+    return cost(1_000_000) / statistics.mean(cost(100_000) for _ in range(3))
