@@ -19,19 +19,23 @@ def microseconds_per_task(hosts, calls=1, tasks_per_call=200_000):
     items = indices, [b""] * tasks_per_call, [1] * tasks_per_call, indices
     spec, events = m.JobSpec(function="task"), []
     for job in range(calls):
-        events += m.JobOpened(job, spec), m.Submitted(job, Resources(), *items), m.JobClosed(job)
+        events += (
+            m.JobOpened(job, spec),
+            m.TasksSubmitted(job, Resources(), *items),
+            m.JobClosed(job),
+        )
     running, done, now = deque(), 0, 0.0
     start = time.process_time()
     while events:
         commands = engine.handle(events, now)
         done += sum(len(delivery.indices) for delivery in commands.for_callers)
         for _, command in commands.for_workers:
-            if isinstance(command, m.Feed):
+            if isinstance(command, m.RunTasks):
                 running += ((command.runner, task[0], now + 1) for task in command.tasks)
         events = []
         if running:
             runner, index, now = running.popleft()
-            events = [m.Finished(runner, [index], [b""], [now - 1], [now])]
+            events = [m.TasksFinished(runner, [index], [b""], [now - 1], [now])]
     assert done == calls * tasks_per_call
     return (time.process_time() - start) / done * 1e6
 

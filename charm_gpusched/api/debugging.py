@@ -88,7 +88,7 @@ class _Runner:
     executor: Executor
     relay: ReportBatcher
     answers: Answers
-    to_load: m.Assign | None = None
+    to_load: m.LoadJob | None = None
     job: int = 0
     nesting: int = 0
     task: tuple[int, int, Payload] | None = None
@@ -213,7 +213,7 @@ class DebugConnection(Connection):
                 self._nested_jobs.add(event.job)
             spec = replace(event.spec, chunksize=1, ncores=1, prefetch=False, isolate=True)
             return event._replace(spec=spec)
-        if isinstance(event, m.Submitted):
+        if isinstance(event, m.TasksSubmitted):
             is_nested = event.job in self._nested_jobs
             return event._replace(request=_NEXT_TO_NOTHING if is_nested else Resources())
         return event
@@ -235,23 +235,23 @@ class DebugConnection(Connection):
             self._runners[command.runner] = self._new_runner(command.runner, base)
         elif (runner := self._runners.get(command.runner)) is None:
             return
-        elif isinstance(command, m.Assign):
+        elif isinstance(command, m.LoadJob):
             runner.to_load, runner.job = command, command.job
             runner.nesting = cast(Program, command.program).nesting
-        elif isinstance(command, m.Feed):
+        elif isinstance(command, m.RunTasks):
             (runner.task,) = cast(list[tuple[int, int, Payload]], command.tasks)
-        elif isinstance(command, m.Reply):
+        elif isinstance(command, m.AnswerReport):
             runner.answers.put(cast(CallbackAnswer, command.answer))
-        elif isinstance(command, m.Recall):
-            yield m.Returned(runner.id, [])
-        elif isinstance(command, m.Evict):
+        elif isinstance(command, m.RecallTasks):
+            yield m.TasksReturned(runner.id, [])
+        elif isinstance(command, m.EvictTasks):
             if runner.task and runner.task[0] in command.indices:
                 index, runner.task = runner.task[0], None
-                yield m.Returned(runner.id, [index])
-        elif isinstance(command, m.Stop):
+                yield m.TasksReturned(runner.id, [index])
+        elif isinstance(command, m.StopRunner):
             runner.must_exit, runner.task = True, None
             if not runner.is_running:
-                yield m.Exited(self._runners.pop(runner.id).id)
+                yield m.RunnerExited(self._runners.pop(runner.id).id)
 
     def _new_runner(self, runner: int, base: context.Context) -> _Runner:
         def call_later(seconds: float, function: Callable[[], None]) -> None:
@@ -315,15 +315,15 @@ class DebugConnection(Connection):
             with self._lock:
                 runner.is_running, end = False, time.time()
                 if isinstance(outcome, Failure):
-                    self.send(m.Failed(runner.id, task[0], outcome, start, end))
+                    self.send(m.TaskFailed(runner.id, task[0], outcome, start, end))
                 else:
                     value = b"".join(parts_of(outcome))
-                    self.send(m.Finished(runner.id, [task[0]], [value], [start], [end]))
+                    self.send(m.TasksFinished(runner.id, [task[0]], [value], [start], [end]))
                 # An interrupt may have left the initializer half done.
                 runner.to_load = runner.to_load or (load if outcome is stopped else None)
                 if runner.must_exit:
                     self._runners.pop(runner.id, None)
-                    self.send(m.Exited(runner.id))
+                    self.send(m.RunnerExited(runner.id))
             self._catch_up()  # The wait may be over, and should then start no further task.
 
     @contextlib.contextmanager

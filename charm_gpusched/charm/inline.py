@@ -105,7 +105,7 @@ class InlineRunner:
         self._reporter = Reporter(lambda report: self._answers.ask(report, self._relay.report))
         self._job = self._message_bytes = 0
         self._caught_up = threading.Event()
-        self._to_load: m.Assign | None = None
+        self._to_load: m.LoadJob | None = None
         self._is_running = self._must_exit = False
         self._coroutine: object = None
 
@@ -114,19 +114,19 @@ class InlineRunner:
             self._runtime.call_on_main(lambda: self._executor.forget(order.blob))
 
     def execute(self, command: m.RunnerCommand) -> None:
-        if isinstance(command, m.Assign):
+        if isinstance(command, m.LoadJob):
             self._to_load = command
-        elif isinstance(command, m.Feed):
+        elif isinstance(command, m.RunTasks):
             self._feed(cast(Entry, command.tasks[0]))
-        elif isinstance(command, m.Proceed):
+        elif isinstance(command, m.ResumeTask):
             self._runtime.call_on_main(lambda: coroutines.resume(self._coroutine))
-        elif isinstance(command, m.SendMore):
+        elif isinstance(command, m.ResumeLogging):
             self._caught_up.set()
-        elif isinstance(command, m.Reply):
+        elif isinstance(command, m.AnswerReport):
             self._answers.put(cast(CallbackAnswer, command.answer))
-        elif isinstance(command, m.Evict):
+        elif isinstance(command, m.EvictTasks):
             self._answers.cancel(command.indices)
-        elif isinstance(command, m.Stop):
+        elif isinstance(command, m.StopRunner):
             self._must_exit = True
             self._exit_if_asked()
 
@@ -146,10 +146,10 @@ class InlineRunner:
         self._context, self._threads = context.current, _threads_before_task.pop(self)
         self._mirror.leave()
         self._output.close()
-        self._report_soon(m.Suspended(self._id))
+        self._report_soon(m.TaskSuspended(self._id))
 
     def wait_for_resources(self) -> None:
-        self._report_soon(m.Woken(self._id))
+        self._report_soon(m.TaskWoken(self._id))
         coroutines.pause()
         context.current, _threads_before_task[self] = self._context, self._threads
         self._mirror.enter(self)
@@ -174,7 +174,7 @@ class InlineRunner:
         else:
             self._worker.localize(payloads, on_local)
 
-    def _run(self, task: Entry, load: m.Assign | None) -> None:
+    def _run(self, task: Entry, load: m.LoadJob | None) -> None:
         self._coroutine = coroutines.current()
         coroutines.current().inline_runner = self
         _threads_before_task[self] = threading.enumerate()
@@ -192,11 +192,11 @@ class InlineRunner:
         context.current = None
         del _threads_before_task[self]
         if isinstance(outcome, Failure):
-            self._report_soon(m.Failed(self._id, task[0], outcome, start, time.time()))
+            self._report_soon(m.TaskFailed(self._id, task[0], outcome, start, time.time()))
         else:
             value = self._worker.keep(outcome.parts) if isinstance(outcome, Packed) else outcome
             times, is_kept = ([start], [time.time()]), value is not outcome
-            self._report_soon(m.Finished(self._id, [task[0]], [value], *times, is_kept))
+            self._report_soon(m.TasksFinished(self._id, [task[0]], [value], *times, is_kept))
 
     def _follow(self) -> Failure | None:
         try:
@@ -220,7 +220,7 @@ class InlineRunner:
     def _report_soon(self, event: object) -> None:
         def report() -> None:
             self._worker.report(event)
-            if isinstance(event, m.Failed | m.Finished):
+            if isinstance(event, m.TaskFailed | m.TasksFinished):
                 self._is_running = False
                 self._exit_if_asked()
 
@@ -229,4 +229,4 @@ class InlineRunner:
 
     def _exit_if_asked(self) -> None:
         if self._must_exit and not self._is_running:
-            self._worker.report(m.Exited(self._id))
+            self._worker.report(m.RunnerExited(self._id))

@@ -15,7 +15,7 @@ from ..api.connection import (
 )
 from ..base.errors import ConfigError
 from ..base.loop import Loop
-from ..scheduler.messages import Abort, ControlAnswer, Deliver, Fail
+from ..scheduler.messages import AbortJob, ControlAnswer, DeliverResults, FailTask
 from ..values.blobs import Blob, BlobId, Buffer
 from ..values.transfer.storage import Free, Local, Storage
 from . import inline
@@ -42,7 +42,10 @@ class PeConnection(Connection):
         self._workers: list[int] = []
         self._threads = _WaitingThreads()
         router.on(
-            dict.fromkeys((Refusal, Deliver, Fail, Abort, ControlAnswer, Status, FromTask), receive)
+            dict.fromkeys(
+                (Refusal, DeliverResults, FailTask, AbortJob, ControlAnswer, Status, FromTask),
+                receive,
+            )
         )
         router.on({Welcome: self._on_welcome, Exiting: self._threads.end_all})
         self.send(Connect())

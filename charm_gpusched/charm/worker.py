@@ -81,7 +81,7 @@ class Worker:
             os.environ.update(environment.binding(()))  # A spare PE keeps off the others' GPUs.
 
     def report(self, event: object) -> None:
-        if isinstance(event, m.Exited | m.NoRoom):
+        if isinstance(event, m.RunnerExited | m.NoRoomForRunner):
             self._runners.pop(event.runner, None)
             self._locks.release(event.runner)
             if not any(isinstance(runner, InlineRunner) for runner in self._runners.values()):
@@ -93,7 +93,7 @@ class Worker:
 
     def give_up(self, reason: str) -> None:
         """Have this PE ended, and its tasks run elsewhere."""
-        self._send(m.Lost([self.pe], reason))
+        self._send(m.PesGone([self.pe], reason))
 
     def tell_caller(self, job: int, content: object) -> None:
         self._router.send(job // JOBS_PER_PE, FromTask(job, content))
@@ -143,11 +143,11 @@ class Worker:
         if isinstance(command, m.StartRunner):
             self._start(*command)
         elif runner := self._runners.get(command.runner):  # It may have exited meanwhile.
-            if isinstance(command, m.Activate) and isinstance(runner, RunnerHandle):
+            if isinstance(command, m.ActivateSpare) and isinstance(runner, RunnerHandle):
                 try:
                     self._locks.acquire(command.runner, runner.spec)
                 except gpu_locks.GpuTakenError:
-                    command = m.Stop(command.runner, kill=True)  # Another run was quicker.
+                    command = m.StopRunner(command.runner, kill=True)  # Another run was quicker.
             runner.execute(command)
 
     def _start(self, runner: int, spec: RunnerSpec, is_spare: bool) -> None:
@@ -161,15 +161,15 @@ class Worker:
             self._runners[runner] = handle = RunnerHandle(self, runner, spec, is_spare)
         except gpu_locks.GpuTakenError:
             # Another run was quicker. The reading that follows the exit keeps tasks away.
-            self.report(m.Exited(runner))
+            self.report(m.RunnerExited(runner))
             for device in spec.place.devices:
                 self.report(m.GpuObserved(device, GpuReading(other_run=True)))
         except (OSError, GpuSchedError) as error:
             failure = failures.from_exception(error, Cause.SETUP, "no runner could be started: ")
             if isinstance(error, OSError) and error.errno in _NO_ROOM:
-                self.report(m.NoRoom(runner, failure))
+                self.report(m.NoRoomForRunner(runner, failure))
             else:
-                self.report(m.Exited(runner, None, failure, now, now))
+                self.report(m.RunnerExited(runner, None, failure, now, now))
         else:
             for order in self._globals.values():
                 handle.send_order(order)
@@ -201,10 +201,10 @@ def _wait_for_reading(event: object) -> tuple[float, float]:
     """How long an event may wait for a reading of the GPU, and how old that may be."""
     if isinstance(event, Bound):
         return math.inf, 0  # Or the first task could start on a GPU that is somebody else's.
-    if not isinstance(event, m.Failed | m.Exited) or event.failure is None:
+    if not isinstance(event, m.TaskFailed | m.RunnerExited) or event.failure is None:
         return 0, 0
     # The scheduler judges a failure by the state of the GPU at that moment.
-    is_routine = isinstance(event, m.Failed) and not event.failure.cause.spoils_runner
+    is_routine = isinstance(event, m.TaskFailed) and not event.failure.cause.spoils_runner
     return (0.2, 0.01) if is_routine else (2, 0)
 
 

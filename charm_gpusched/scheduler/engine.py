@@ -49,31 +49,33 @@ class Engine:
         for_job = self._for_job
         self._handlers: dict[type, Callable[[Any, float], None]] = {
             m.JobOpened: self._on_job_opened,
-            m.Submitted: for_job(jobs.add),
-            m.Rejected: for_job(lambda job, e, _: outcomes.reject(job, e.task, e.failure)),
-            m.Restored: for_job(lambda job, e, _: jobs.add_restored(job, e.tasks)),
+            m.TasksSubmitted: for_job(jobs.add),
+            m.TaskRejected: for_job(lambda job, e, _: outcomes.reject(job, e.task, e.failure)),
+            m.TasksRestored: for_job(lambda job, e, _: jobs.add_restored(job, e.tasks)),
             m.JobClosed: for_job(lambda job, *_: jobs.close(job)),
             m.JobCancelled: for_job(lambda job, *_: outcomes.abort(job, cancellation)),
-            m.Throttled: for_job(self._guards.on_throttled),
-            m.Received: for_job(lambda job, e, _: jobs.note_received(job, e.indices)),
-            m.NotReceived: for_job(losses.on_not_received),
-            m.MessagesHandled: lambda e, _: runners.pass_on(m.SendMore(e.runner)),
-            m.ReportAnswered: lambda e, _: runners.pass_on(m.Reply(*e)),
-            m.Control: self._controls.on_control,
-            m.Ready: self._spares.on_ready,
-            m.Finished: self._on_finished,
-            m.Failed: outcomes.on_failed,
-            m.Reported: lambda e, _: out.log.extend(trials.note_reports(runners.get(e.runner), e)),
-            m.Returned: outcomes.on_returned,
-            m.Exited: outcomes.on_exited,
-            m.NoRoom: self._guards.on_no_room,
+            m.JobThrottled: for_job(self._guards.on_throttled),
+            m.ResultsReceived: for_job(lambda job, e, _: jobs.note_received(job, e.indices)),
+            m.ResultsLost: for_job(losses.on_not_received),
+            m.LogRecordsHandled: lambda e, _: runners.pass_on(m.ResumeLogging(e.runner)),
+            m.ReportAnswered: lambda e, _: runners.pass_on(m.AnswerReport(*e)),
+            m.ControlRequest: self._controls.on_control,
+            m.RunnerReady: self._spares.on_ready,
+            m.TasksFinished: self._on_finished,
+            m.TaskFailed: outcomes.on_failed,
+            m.MetricsReported: lambda e, _: out.log.extend(
+                trials.note_reports(runners.get(e.runner), e)
+            ),
+            m.TasksReturned: outcomes.on_returned,
+            m.RunnerExited: outcomes.on_exited,
+            m.NoRoomForRunner: self._guards.on_no_room,
             m.RankReady: lambda e, _: runners.note_offer(runners[e.runner], e.offer),
-            m.Suspended: lambda e, _: runners.suspend(runners[e.runner]),
-            m.Woken: lambda e, _: runners.ask_to_resume(runners[e.runner]),
+            m.TaskSuspended: lambda e, _: runners.suspend(runners[e.runner]),
+            m.TaskWoken: lambda e, _: runners.ask_to_resume(runners[e.runner]),
             m.GpuObserved: self._on_gpu_observed,
             m.MemoryObserved: self._guards.on_memory_observed,
             m.HostSilent: lambda e, _: health.note_silence(e.host, e.is_silent),
-            m.Lost: losses.on_lost,
+            m.PesGone: losses.on_lost,
             m.Tick: self._on_tick,
             m.Shutdown: self._on_shutdown,
         }
@@ -103,7 +105,7 @@ class Engine:
         while (revision := self._dispatcher.revision) != self._revision_of_last_pass:
             self._revision_of_last_pass = revision
             for runner in self._runners.take_never_started():
-                self._outcomes.on_exited(m.Exited(runner.id), now)
+                self._outcomes.on_exited(m.RunnerExited(runner.id), now)
             for queue in self._dispatcher.run_pass(now):
                 self._outcomes.refuse_if_impossible(queue, now)
         self._controls.answer_what_is_done()
@@ -125,7 +127,7 @@ class Engine:
         if not self._is_shut_down:
             self._jobs.open(event.job, event.spec, now)
 
-    def _on_finished(self, event: m.Finished, now: float) -> None:
+    def _on_finished(self, event: m.TasksFinished, now: float) -> None:
         self._outcomes.on_finished(event, now)
         self._spares.start_if_due(self._runners[event.runner], now)
 

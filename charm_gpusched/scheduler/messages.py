@@ -45,7 +45,7 @@ Label = str | float | None
 """An item that is a number or None stands for itself, and becomes text only if it is shown."""
 
 
-class Submitted(NamedTuple):
+class TasksSubmitted(NamedTuple):
     job: int
     request: Request
     indices: Sequence[int]
@@ -54,7 +54,7 @@ class Submitted(NamedTuple):
     labels: Sequence[Label]
 
 
-class Rejected(NamedTuple):
+class TaskRejected(NamedTuple):
     """A task that failed before it could be submitted."""
 
     job: int
@@ -62,7 +62,7 @@ class Rejected(NamedTuple):
     failure: Failure
 
 
-class Restored(NamedTuple):
+class TasksRestored(NamedTuple):
     """Tasks that a checkpoint answered."""
 
     job: int
@@ -79,28 +79,28 @@ class JobCancelled(NamedTuple):
     job: int
 
 
-class Throttled(NamedTuple):
+class JobThrottled(NamedTuple):
     """The caller holds too many results: only tasks below this index may start. None lifts that."""
 
     job: int
     below: int | None
 
 
-class Received(NamedTuple):
-    """The caller has fetched the results of a `Deliver` that asked for a receipt."""
+class ResultsReceived(NamedTuple):
+    """The caller has fetched the results of a `DeliverResults` that asked for a receipt."""
 
     job: int
     indices: Sequence[int]
 
 
-class NotReceived(NamedTuple):
+class ResultsLost(NamedTuple):
     """It could not, as a worker that held them is lost."""
 
     job: int
     indices: Sequence[int]
 
 
-class MessagesHandled(NamedTuple):
+class LogRecordsHandled(NamedTuple):
     """The caller has caught up with what this runner has logged."""
 
     runner: int
@@ -113,7 +113,7 @@ class ReportAnswered(NamedTuple):
     answer: object
 
 
-class Control(NamedTuple):
+class ControlRequest(NamedTuple):
     """A drain, resume or cancel. Its answer carries the same `request`; None asks for none."""
 
     request: object
@@ -125,7 +125,7 @@ class Control(NamedTuple):
 # Events from workers. Their times are the Unix times of their host.
 
 
-class Finished(NamedTuple):
+class TasksFinished(NamedTuple):
     runner: int
     indices: Sequence[int]
     values: Sequence[object]
@@ -135,7 +135,7 @@ class Finished(NamedTuple):
     """Whether some of the values only name what the worker keeps for the caller to fetch."""
 
 
-class Failed(NamedTuple):
+class TaskFailed(NamedTuple):
     runner: int
     task: int
     failure: Failure
@@ -143,7 +143,7 @@ class Failed(NamedTuple):
     end: float
 
 
-class Reported(NamedTuple):
+class MetricsReported(NamedTuple):
     runner: int
     job: int
     task: int
@@ -154,14 +154,14 @@ class Reported(NamedTuple):
     to_record: Sequence[Point]
 
 
-class Returned(NamedTuple):
+class TasksReturned(NamedTuple):
     """Tasks that have not started, and now never will in this runner."""
 
     runner: int
     indices: Sequence[int]
 
 
-class Exited(NamedTuple):
+class RunnerExited(NamedTuple):
     """The runner and all its descendants have gone. Without a failure, it was asked to."""
 
     runner: int
@@ -171,14 +171,14 @@ class Exited(NamedTuple):
     end: float = 0
 
 
-class NoRoom(NamedTuple):
-    """In place of `Exited`: it never started, as its worker is out of descriptors or processes."""
+class NoRoomForRunner(NamedTuple):
+    """In place of `RunnerExited`: it never started, as its worker is out of descriptors or processes."""
 
     runner: int
     failure: Failure
 
 
-class Ready(NamedTuple):
+class RunnerReady(NamedTuple):
     """It has run the top level and loaded its first function, but not yet the initializer."""
 
     runner: int
@@ -196,13 +196,13 @@ class RankReady(NamedTuple):
     """Where the other ranks can meet it."""
 
 
-class Suspended(NamedTuple):
+class TaskSuspended(NamedTuple):
     """A task in a worker PE waits for the pool, and needs nothing meanwhile."""
 
     runner: int
 
 
-class Woken(NamedTuple):
+class TaskWoken(NamedTuple):
     """It would go on, once it has its resources back."""
 
     runner: int
@@ -220,7 +220,7 @@ class MemoryObserved(NamedTuple):
     reading: MemoryReading
 
 
-class Lost(NamedTuple):
+class PesGone(NamedTuple):
     """PEs of one host, of which nothing runs any more. No later event comes from them.
 
     A worker may send this about itself. The core then gets it once that worker has been ended.
@@ -254,25 +254,25 @@ class StartRunner(NamedTuple):
     is_spare: bool = False
 
 
-class Activate(NamedTuple):
+class ActivateSpare(NamedTuple):
     """A spare has its GPUs now."""
 
     runner: int
 
 
-class Join(NamedTuple):
+class JoinGroup(NamedTuple):
     runner: int
     offers: Sequence[object]
 
 
-class Assign(NamedTuple):
+class LoadJob(NamedTuple):
     runner: int
     job: int
     program: object
     cores: tuple[int, ...]
 
 
-class Feed(NamedTuple):
+class RunTasks(NamedTuple):
     runner: int
     tasks: Sequence[tuple[int, int, object]]
     """The index, attempt and payload of each."""
@@ -282,36 +282,36 @@ class Feed(NamedTuple):
     """Seconds that one may take before those behind it are returned."""
 
 
-class Recall(NamedTuple):
-    """Return the tasks behind the first. Always answered with `Returned`."""
+class RecallTasks(NamedTuple):
+    """Return the tasks behind the first. Always answered with `TasksReturned`."""
 
     runner: int
 
 
-class Evict(NamedTuple):
+class EvictTasks(NamedTuple):
     """Get rid of these tasks, killing the runner if it is inside one."""
 
     runner: int
     indices: frozenset[int]
 
 
-class Stop(NamedTuple):
+class StopRunner(NamedTuple):
     runner: int
     kill: bool
     """False gives an idle runner a moment to close its files."""
 
 
-class Proceed(NamedTuple):
+class ResumeTask(NamedTuple):
     runner: int
 
 
-class SendMore(NamedTuple):
-    """Passes `MessagesHandled` on."""
+class ResumeLogging(NamedTuple):
+    """Passes `LogRecordsHandled` on."""
 
     runner: int
 
 
-class Reply(NamedTuple):
+class AnswerReport(NamedTuple):
     """Passes `ReportAnswered` on."""
 
     runner: int
@@ -320,23 +320,23 @@ class Reply(NamedTuple):
 
 RunnerCommand = (
     StartRunner
-    | Activate
-    | Join
-    | Assign
-    | Feed
-    | Recall
-    | Evict
-    | Stop
-    | Proceed
-    | SendMore
-    | Reply
+    | ActivateSpare
+    | JoinGroup
+    | LoadJob
+    | RunTasks
+    | RecallTasks
+    | EvictTasks
+    | StopRunner
+    | ResumeTask
+    | ResumeLogging
+    | AnswerReport
 )
 
 
 # Commands for the caller of a job.
 
 
-class Deliver(NamedTuple):
+class DeliverResults(NamedTuple):
     job: int
     indices: Sequence[int]
     values: Sequence[object]
@@ -347,13 +347,13 @@ class Deliver(NamedTuple):
     wants_receipt: bool = False
 
 
-class Fail(NamedTuple):
+class FailTask(NamedTuple):
     job: int
     task: int
     failure: Failure
 
 
-class Abort(NamedTuple):
+class AbortJob(NamedTuple):
     """Every task of the job that has not ended yet ends with this."""
 
     job: int
@@ -373,7 +373,7 @@ class Commands:
 
     for_workers: list[tuple[int, RunnerCommand]] = field(default_factory=list)
     """Each with the worker's address."""
-    for_callers: list[Deliver | Fail | Abort] = field(default_factory=list)
+    for_callers: list[DeliverResults | FailTask | AbortJob] = field(default_factory=list)
     answers: list[ControlAnswer] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
     log: list[Mapping[str, Any]] = field(default_factory=list)

@@ -137,30 +137,30 @@ class RunnerHandle:
             self._process.send(order)
 
     def execute(self, command: m.RunnerCommand) -> None:
-        if isinstance(command, m.Stop):
+        if isinstance(command, m.StopRunner):
             self._stop(command.kill)
-        elif isinstance(command, m.SendMore):
+        elif isinstance(command, m.ResumeLogging):
             self._awaits_caller = False
             self._listen_again()
         elif self._is_ending:
             return  # Its exit will answer for all that it holds.
-        elif isinstance(command, m.Feed):
+        elif isinstance(command, m.RunTasks):
             self._expected, self._return_after = command.expected, command.return_after
             self._feed(cast(Sequence[Entry], command.tasks))
-        elif isinstance(command, m.Assign):
+        elif isinstance(command, m.LoadJob):
             self._assign(command)
-        elif isinstance(command, m.Activate):
+        elif isinstance(command, m.ActivateSpare):
             self._is_spare = False
-        elif isinstance(command, m.Recall):
+        elif isinstance(command, m.RecallTasks):
             self._return_all_but_first()
-        elif isinstance(command, m.Evict):
+        elif isinstance(command, m.EvictTasks):
             self._evict(command.indices)
-        elif isinstance(command, m.Reply):
+        elif isinstance(command, m.AnswerReport):
             self.send_order(cast(CallbackAnswer, command.answer))
-        elif isinstance(command, m.Join):
+        elif isinstance(command, m.JoinGroup):
             self.send_order(protocol.Meet(cast(list[protocol.Offer], command.offers)))
 
-    def _assign(self, command: m.Assign) -> None:
+    def _assign(self, command: m.LoadJob) -> None:
         program = cast(Program, command.program)
         self._timeout, self._is_loading = program.timeout, True
 
@@ -216,14 +216,14 @@ class RunnerHandle:
             began = self._began
             self._feed([unstarted.pop(0)])
             self._began = began  # Or a runner that never takes its task would never time out.
-        self._worker.report(m.Returned(self._id, [task[0] for task in unstarted]))
+        self._worker.report(m.TasksReturned(self._id, [task[0] for task in unstarted]))
 
     def _evict(self, indices: frozenset[int]) -> None:
         unstarted = self._take_back()
         if self._sent and self._sent[0][0] in indices:
             self._stop(kill=True)
         else:
-            self._worker.report(m.Returned(self._id, [task[0] for task in unstarted]))
+            self._worker.report(m.TasksReturned(self._id, [task[0] for task in unstarted]))
 
     def _stop(self, kill: bool) -> None:
         if self._has_ended:
@@ -349,19 +349,21 @@ class RunnerHandle:
                 for data in values
             ]
         indices = [self._sent.popleft()[0] for _ in values]
-        self._worker.report(m.Finished(self._id, indices, values, starts, ends, are_kept))
+        self._worker.report(m.TasksFinished(self._id, indices, values, starts, ends, are_kept))
 
     def _on_other_reply(self, kind: int, data: bytes, start: float, end: float) -> None:
         if kind == protocol.LOADED:
             self._is_loading = self._may_give_up = False
         elif kind == protocol.READY:
-            self._worker.report(m.Ready(self._id, *pickle.loads(data)))
+            self._worker.report(m.RunnerReady(self._id, *pickle.loads(data)))
         elif kind == protocol.OFFER:
             self._worker.report(m.RankReady(self._id, pickle.loads(data)))
         elif self._sent:
             failure = pickle.loads(data)
             self._relay.flush()
-            self._worker.report(m.Failed(self._id, self._sent.popleft()[0], failure, start, end))
+            self._worker.report(
+                m.TaskFailed(self._id, self._sent.popleft()[0], failure, start, end)
+            )
         else:
             self._killed_for = None, pickle.loads(data)  # A rank could not even make its offer.
             self._kill()
@@ -408,4 +410,4 @@ class RunnerHandle:
         self._process.close()
         end = time.time()
         start = end - (self._now() - self._began)
-        self._worker.report(m.Exited(self._id, running, failure, start, end))
+        self._worker.report(m.RunnerExited(self._id, running, failure, start, end))

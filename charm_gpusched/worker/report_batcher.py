@@ -11,7 +11,7 @@ from ..base.model.metrics import merged
 from ..caller_state.log_forwarding import LogEntry, as_line
 from ..runs.records.log_text import PIECE_BYTES, LogText
 from ..runs.trials.reports import Progress, Question
-from ..scheduler.messages import Reported
+from ..scheduler.messages import MetricsReported
 
 BATCH_SECONDS = 0.2
 KEPT_ONE_BY_ONE = 500
@@ -142,7 +142,7 @@ class ReportBatcher:
     def _send_reports(self) -> None:
         if (reports := self._reports) and (latest := reports.unsent):
             to_record, reports.to_record, reports.unsent = reports.to_record, [], None
-            event = Reported(self._runner, *reports.attempt, self._rank, latest, to_record)
+            event = MetricsReported(self._runner, *reports.attempt, self._rank, latest, to_record)
             self._tell_scheduler(event)
 
 

@@ -115,17 +115,17 @@ class MemoryConnection(Connection):
             self._executors[runner] = Executor(Context("a", 1, list(place.gpu_ids), []))
         elif runner not in self._executors:
             return
-        elif isinstance(command, m.Assign):
+        elif isinstance(command, m.LoadJob):
             self._loads[runner] = command.job, command.program
-        elif isinstance(command, m.Feed):
+        elif isinstance(command, m.RunTasks):
             tasks += command.tasks
-        elif isinstance(command, m.Stop) or (
-            isinstance(command, m.Evict) and tasks and tasks[0][0] in command.indices
+        elif isinstance(command, m.StopRunner) or (
+            isinstance(command, m.EvictTasks) and tasks and tasks[0][0] in command.indices
         ):
             del self._executors[runner]
-            yield m.Exited(runner, tasks[0][0] if tasks else None)
+            yield m.RunnerExited(runner, tasks[0][0] if tasks else None)
         else:
-            yield m.Returned(runner, [tasks.pop()[0] for _ in range(len(tasks) - 1)][::-1])
+            yield m.TasksReturned(runner, [tasks.pop()[0] for _ in range(len(tasks) - 1)][::-1])
 
     def _work(self):
         events = []
@@ -136,9 +136,9 @@ class MemoryConnection(Connection):
                 self.ran.append((job, task[0]))
                 outcome = executor.load(job, program) or executor.run(*task)
                 if isinstance(outcome, Failure):
-                    events.append(m.Failed(runner, task[0], outcome, 0, 100))
+                    events.append(m.TaskFailed(runner, task[0], outcome, 0, 100))
                 else:
                     value = self.keep(outcome.parts) if isinstance(outcome, Packed) else outcome
-                    events.append(m.Finished(runner, [task[0]], [value], [0], [1]))
+                    events.append(m.TasksFinished(runner, [task[0]], [value], [0], [1]))
         self._tell(*events)
         return bool(events)

@@ -100,7 +100,9 @@ class Simulation:
         for index in range(self._sizes[job], self._sizes[job] + count):
             wanted = request(index) if callable(request) else request or Resources()
             self.requests[job, index] = wanted
-            events.append(m.Submitted(job, wanted, [index], [b"item"], [size], [f"item {index}"]))
+            events.append(
+                m.TasksSubmitted(job, wanted, [index], [b"item"], [size], [f"item {index}"])
+            )
         self._sizes[job] += count
         self.tell(*events)
 
@@ -109,7 +111,7 @@ class Simulation:
         self.tell(m.JobClosed(job))
 
     def control(self, verb, target, graceful=False):
-        self.tell(m.Control(len(self.answers), verb, target, graceful))
+        self.tell(m.ControlRequest(len(self.answers), verb, target, graceful))
 
     def wait(self, seconds):
         self.now += seconds
@@ -121,21 +123,21 @@ class Simulation:
         for pe, command in out.for_workers:
             if isinstance(command, m.StartRunner):
                 self._places[command.runner] = command.spec.place.devices
-            if isinstance(command, m.StartRunner | m.Feed) and pe not in self.lost:
+            if isinstance(command, m.StartRunner | m.RunTasks) and pe not in self.lost:
                 closed = self.out_of_service.intersection(self._places[command.runner])
                 assert not closed, "work was sent to a drained or quarantined GPU"
             if pe not in self.lost:
                 self.commands[pe].append(command)
         for outcome in out.for_callers:
-            if isinstance(outcome, m.Deliver) and outcome.wants_receipt:
+            if isinstance(outcome, m.DeliverResults) and outcome.wants_receipt:
                 holders = set().union(
                     *(self._holders.pop((outcome.job, i)) for i in outcome.indices)
                 )
                 self.deliveries.append((outcome, holders))
                 continue
-            if isinstance(outcome, m.Deliver):
+            if isinstance(outcome, m.DeliverResults):
                 ended = dict(zip(outcome.indices, outcome.values, strict=True))
-            elif isinstance(outcome, m.Fail):
+            elif isinstance(outcome, m.FailTask):
                 ended = {outcome.task: outcome.failure}
             else:
                 self.open_jobs.discard(outcome.job)
@@ -149,10 +151,10 @@ class Simulation:
     def fetch(self):
         delivery, holders = self.deliveries.popleft()
         if holders & self.lost:
-            self.tell(m.NotReceived(delivery.job, delivery.indices))
+            self.tell(m.ResultsLost(delivery.job, delivery.indices))
         else:
             self._end(delivery.job, dict(zip(delivery.indices, delivery.values, strict=True)))
-            self.tell(m.Received(delivery.job, delivery.indices))
+            self.tell(m.ResultsReceived(delivery.job, delivery.indices))
 
     def _end(self, job, values):
         for index, value in values.items():
@@ -169,35 +171,35 @@ class Simulation:
         runner = command.runner
         if isinstance(command, m.StartRunner):
             if len(self.processes) >= self.most_processes:
-                self.events[pe].append(m.NoRoom(runner, Failure(Cause.SETUP, "no room")))
+                self.events[pe].append(m.NoRoomForRunner(runner, Failure(Cause.SETUP, "no room")))
                 return
             self.processes[runner] = Process(pe, command.spec, is_spare=command.is_spare)
         process = self.processes.get(runner)
         if process is None or process.dying:
             return
-        if isinstance(command, m.Assign):
+        if isinstance(command, m.LoadJob):
             process.job = command.job
-        elif isinstance(command, m.Activate):
+        elif isinstance(command, m.ActivateSpare):
             process.is_spare = False
-        elif isinstance(command, m.Proceed):
+        elif isinstance(command, m.ResumeTask):
             process.suspended = False
-        elif isinstance(command, m.Feed):
+        elif isinstance(command, m.RunTasks):
             assert not process.is_spare, "a spare was given a task"
             if process.spec.isolate and not process.is_ready:
                 process.is_ready = True
-                self._report(runner, m.Ready(runner, **self.start_up))
+                self._report(runner, m.RunnerReady(runner, **self.start_up))
             was_idle = not process.tasks
             process.tasks += command.tasks
             if was_idle:
                 self._begin(process)
-        elif isinstance(command, m.Stop) or (
-            isinstance(command, m.Evict)
+        elif isinstance(command, m.StopRunner) or (
+            isinstance(command, m.EvictTasks)
             and process.spec.isolate
             and process.tasks
             and process.tasks[0][0] in command.indices
         ):
             process.dying = True
-        elif isinstance(command, m.Recall | m.Evict) and process.spec.isolate:
+        elif isinstance(command, m.RecallTasks | m.EvictTasks) and process.spec.isolate:
             self.give_back(runner)
         self.check()
 
@@ -243,14 +245,14 @@ class Simulation:
         task = process.job, index
         if large:
             self._holders[task].add(process.pe)
-        self._report(runner, m.Finished(runner, [index], [task], [0], [seconds], large))
+        self._report(runner, m.TasksFinished(runner, [index], [task], [0], [seconds], large))
         self._begin(process)
 
     def fail(self, runner, cause):
         process = self.processes[runner]
         failure = Failure(cause, cause.name)
         process.tasks_run += 1
-        self._report(runner, m.Failed(runner, process.tasks.popleft()[0], failure, 0, 1))
+        self._report(runner, m.TaskFailed(runner, process.tasks.popleft()[0], failure, 0, 1))
         if cause.spoils_runner:
             process.tasks.clear()
             process.dying = True
@@ -261,7 +263,8 @@ class Simulation:
         index = process.tasks[0][0] if process.tasks else None
         cause = None if process.is_spare else cause
         self._report(
-            runner, m.Exited(runner, index, None if cause is None else Failure(cause, cause.name))
+            runner,
+            m.RunnerExited(runner, index, None if cause is None else Failure(cause, cause.name)),
         )
         del self.processes[runner]
 
@@ -273,19 +276,19 @@ class Simulation:
             self.commands[pe].clear()
             self.events[pe].clear()
         is_whole = set(self.cluster.host_of(pes[0]).pes) <= self.lost
-        self.events["watchdog"].append(m.Lost(pes, "it was unplugged", is_whole))
+        self.events["watchdog"].append(m.PesGone(pes, "it was unplugged", is_whole))
 
     def suspend(self, runner):
         self.processes[runner].suspended = self.processes[runner].has_lent = True
-        self._report(runner, m.Suspended(runner))
+        self._report(runner, m.TaskSuspended(runner))
 
     def wake(self, runner):
-        self._report(runner, m.Woken(runner))
+        self._report(runner, m.TaskWoken(runner))
 
     def give_back(self, runner):
         tasks = self.processes[runner].tasks
         behind = [tasks.pop()[0] for _ in range(len(tasks) - 1)]
-        self._report(runner, m.Returned(runner, behind[::-1]))
+        self._report(runner, m.TasksReturned(runner, behind[::-1]))
 
     def run(self, behaviour=None, seconds=1.0, rounds=10_000):
         """Round by round, end every running task. `behaviour(job, index, attempt, devices)` may

@@ -12,7 +12,7 @@ from itertools import groupby, islice
 from operator import attrgetter
 from typing import Any
 
-from ...scheduler.messages import Control
+from ...scheduler.messages import ControlRequest
 from ...scheduler.resources import Request
 from ..calls.call import Call
 from ..calls.notebook import ProgressBar
@@ -52,7 +52,7 @@ class Submission:
 
     def cancel_task(self) -> None:
         task = f"{self.batch.call.id}.{self.index}"
-        self.work.client.connection.send(Control(None, "cancel", task))
+        self.work.client.connection.send(ControlRequest(None, "cancel", task))
 
     def finish(self) -> None:
         """Once its result has come. This runs the user's code."""

@@ -185,7 +185,7 @@ class Call:
         """Under the lock. Submitted tasks from this index on are to wait; with None, none are."""
         if below != self._starts_below and not self.is_over:
             self._starts_below = below
-            self._client.connection.send(m.Throttled(self.id, below))
+            self._client.connection.send(m.JobThrottled(self.id, below))
 
     # Items, on their way out.
 
@@ -229,13 +229,17 @@ class Call:
             self.submitted = indices.stop
             if kind is bytes:
                 self._out.update(dict.fromkeys(indices))
-                send(m.Submitted(self.id, request, indices, alike, list(map(len, alike)), labels))
+                send(
+                    m.TasksSubmitted(
+                        self.id, request, indices, alike, list(map(len, alike)), labels
+                    )
+                )
             elif kind is Held:
                 self._out.update(zip(indices, alike, strict=True))
                 payloads, sizes = [held.payload for held in alike], [held.size for held in alike]
-                send(m.Submitted(self.id, request, indices, payloads, sizes, labels))
+                send(m.TasksSubmitted(self.id, request, indices, payloads, sizes, labels))
             elif kind is Unpacked:
-                send(m.Restored(self.id, len(indices)))
+                send(m.TasksRestored(self.id, len(indices)))
                 self._bytes_out -= size_of(alike)
                 self.bytes_back += size_of(alike)
                 self._consumer.on_results(indices, alike, None)
@@ -243,15 +247,15 @@ class Call:
                 self._out.update(dict.fromkeys(indices))
                 for index, error, label in zip(indices, alike, labels, strict=True):
                     failure = replace(failures.from_exception(error), trial=label)
-                    send(m.Rejected(self.id, index, failure))
+                    send(m.TaskRejected(self.id, index, failure))
 
     # Results, on their way back.
 
     def _receive(self, outcome: Outcome) -> None:
-        if isinstance(outcome, m.Deliver):
+        if isinstance(outcome, m.DeliverResults):
             self.read_ahead = outcome.read_ahead
             self._on_delivery(outcome)
-        elif isinstance(outcome, m.Fail):
+        elif isinstance(outcome, m.FailTask):
             self._release([outcome.task])
             failed = self.results.failed(outcome.task, outcome.failure)
             self._consumer.on_results([outcome.task], [failed], outcome.failure.place)
@@ -276,7 +280,7 @@ class Call:
             self._bytes_out -= held.size
             self._client.free(held.payload)
 
-    def _on_delivery(self, delivery: m.Deliver) -> None:
+    def _on_delivery(self, delivery: m.DeliverResults) -> None:
         values: Sequence[Any] = delivery.values
         if set(map(type, values)) <= {bytes}:
             self._release(delivery.indices)
@@ -302,20 +306,22 @@ class Call:
 
         self._client.connection.fetch(blobs, on_fetched) if blobs else on_fetched({})
 
-    def _accept(self, delivery: m.Deliver, items: list[Held | None], results: list[Any]) -> None:
+    def _accept(
+        self, delivery: m.DeliverResults, items: list[Held | None], results: list[Any]
+    ) -> None:
         self._free_items(items)
         if delivery.wants_receipt:
-            self._client.connection.send(m.Received(self.id, delivery.indices))
+            self._client.connection.send(m.ResultsReceived(self.id, delivery.indices))
         self._pass_on(delivery, results)
 
-    def _pass_on(self, delivery: m.Deliver, results: Sequence[Any]) -> None:
+    def _pass_on(self, delivery: m.DeliverResults, results: Sequence[Any]) -> None:
         """The caller sees a result only once a kill cannot lose it."""
         if self._saver:
             self._saver.save(delivery.indices, results, partial(self._arrive, delivery, results))
         else:
             self._arrive(delivery, results)
 
-    def _run_again(self, delivery: m.Deliver, items: list[Held | None]) -> None:
+    def _run_again(self, delivery: m.DeliverResults, items: list[Held | None]) -> None:
         """The worker that kept these results is lost, which is why the items were kept so long."""
         if self.abort_failure:
             self._free_items(items)
@@ -324,9 +330,9 @@ class Call:
         self._out.update(zip(delivery.indices, items, strict=True))
         self.bytes_back -= size_of(list(delivery.values))
         self._in_transit -= 1
-        self._client.connection.send(m.NotReceived(self.id, delivery.indices))
+        self._client.connection.send(m.ResultsLost(self.id, delivery.indices))
 
-    def _arrive(self, delivery: m.Deliver, results: Sequence[Arrived]) -> None:
+    def _arrive(self, delivery: m.DeliverResults, results: Sequence[Arrived]) -> None:
         with self._client.lock:
             self._in_transit -= 1
             self._consumer.on_results(delivery.indices, results, delivery.place)

@@ -40,7 +40,7 @@ from .from_tasks import TaskMessages
 from .on_report import ReportCallbacks, is_in_callback
 from .waiting import Condition
 
-Outcome = m.Deliver | m.Fail | m.Abort
+Outcome = m.DeliverResults | m.FailTask | m.AbortJob
 
 
 class Client:
@@ -172,9 +172,9 @@ class Client:
 
     def control(self, verb: str, target: object, graceful: bool = False) -> str:
         if is_in_callback():  # It may take a task that waits for this very callback to finish.
-            self.connection.send(m.Control(None, verb, str(target), graceful))
+            self.connection.send(m.ControlRequest(None, verb, str(target), graceful))
             return f"Sent: {verb} {target}."
-        answer = self._ask(lambda request: m.Control(request, verb, str(target), graceful))
+        answer = self._ask(lambda request: m.ControlRequest(request, verb, str(target), graceful))
         if not answer.ok:
             raise ControlError(answer.message)
         return str(answer.message)
@@ -227,12 +227,12 @@ class Client:
             if isinstance(message, Disconnected):
                 self.ending = message.failure
                 for job, receive in list(self._jobs.items()):
-                    receive(m.Abort(job, message.failure))
+                    receive(m.AbortJob(job, message.failure))
                 self._changed.notify()
             elif isinstance(message, Outcome):
                 if message.job in self._jobs:
                     self._jobs[message.job](message)
-                elif isinstance(message, m.Deliver):
+                elif isinstance(message, m.DeliverResults):
                     self.free(list(message.values))
             elif isinstance(message, WorkersLost):
                 self.lost_pes.update(message.pes)

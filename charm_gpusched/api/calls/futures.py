@@ -14,7 +14,7 @@ from ...base.background import Background
 from ...base.errors import ConfigError
 from ...base.model.attempts import Place
 from ...base.notices import say
-from ...scheduler.messages import Control
+from ...scheduler.messages import ControlRequest
 from .. import debugging
 from .client import Client
 from .notebook import ProgressBar
@@ -210,7 +210,7 @@ class TaskFuture(Future[T]):
         return outcome.error if is_returned else outcome
 
     def _send_cancel(self) -> None:
-        self._client.connection.send(Control(None, "cancel", self.task_id))
+        self._client.connection.send(ControlRequest(None, "cancel", self.task_id))
 
 
 class as_completed(Generic[F]):

@@ -17,7 +17,7 @@ from ...base.loop import Loop
 from ...base.model.attempts import Cause, Failure
 from ...base.notices import write
 from ...launch.request import LaunchRequest
-from ...scheduler.messages import Submitted
+from ...scheduler.messages import TasksSubmitted
 from ...values import blobs
 from ...values.blobs import Blob, BlobId, Buffer
 from ..connection import Connection, Disconnected, Receiver, Welcome
@@ -57,7 +57,7 @@ class SocketConnection(Connection):
         threading.Thread(target=self._run, name="gpusched-connection", daemon=True).start()
 
     def send(self, message: object) -> None:
-        is_call = isinstance(message, Submitted)
+        is_call = isinstance(message, TasksSubmitted)
         if is_call and threading.current_thread() is threading.main_thread():
             self._context = contextvars.copy_context()
         if self._channel and not self._has_ended:

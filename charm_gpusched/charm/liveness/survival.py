@@ -33,7 +33,7 @@ class Survival:
         self._unanswered = Unanswered(settings.host_timeout)
         self._clock = RunningClock()
         pe.router.on({Loss: self._on_loss, Silence: self._on_silence})
-        pe.router.on({m.Lost: lambda event: self._condemn(event.pes, event.reason)})
+        pe.router.on({m.PesGone: lambda event: self._condemn(event.pes, event.reason)})
         pe.router.on({GiveUp: self._on_give_up})
         if cluster.hosts[1:]:
             pe.loop.every(PERIOD, self._check_answers)
@@ -77,7 +77,7 @@ class Survival:
             return  # A new watchdog has found it again.
         host = self._cluster.host_of(pes[0])
         is_whole_host = router.lost.union(pes) >= set(host.pes)
-        event = m.Lost(pes, loss.reason, is_whole_host, time.time())
+        event = m.PesGone(pes, loss.reason, is_whole_host, time.time())
         news = PesLost(pes, describe_loss(host, event), loss.seconds)
         if is_whole_host:
             self._pe.transport.tell_relay(frames.ABSENT, host.name)

@@ -60,7 +60,7 @@ class Scheduler:
     def has_work(self) -> bool:
         return self._engine.has_work
 
-    def lose(self, event: m.Lost) -> None:
+    def lose(self, event: m.PesGone) -> None:
         self._decide()
         # Tasks on those PEs may have made calls of their own, which nobody waits for now.
         for job in self._engine.open_jobs:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from ...base.files import NotPrivateError
 from ...base.text import printable
-from ...scheduler.messages import Control, ControlAnswer
+from ...scheduler.messages import ControlAnswer, ControlRequest
 from .events import EventLog
 from .record import RunRecord, Status
 from .task_logs import LogWriter
@@ -33,7 +33,7 @@ class Recorder:
         self,
         state_dir: Path,
         run_id: str,
-        on_command: Callable[[Control], None],
+        on_command: Callable[[ControlRequest], None],
         say: Callable[[str], None],
     ) -> None:
         """`on_command` and `say` are called on the recorder's thread."""
@@ -111,7 +111,7 @@ class Recorder:
                 return
             for command in self._trying(record.take_commands) or []:
                 self._on_command(
-                    Control(command.id, command.verb, command.target, command.graceful)
+                    ControlRequest(command.id, command.verb, command.target, command.graceful)
                 )
 
     def _write(self, record: RunRecord) -> None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ...base.errors import ControlError
 from ...base.model.cluster import names_device, names_host
 from ...base.text import printable
-from ..messages import Commands, Control, ControlAnswer
+from ..messages import Commands, ControlAnswer, ControlRequest
 from ..state import trials
 from ..state.health import GpuHealth, Health
 from ..state.jobs import Jobs
@@ -34,7 +34,7 @@ class Controls:
         self._out = out
         self._unanswered: list[_Unanswered] = []
 
-    def on_control(self, event: Control, now: float) -> None:
+    def on_control(self, event: ControlRequest, now: float) -> None:
         try:
             if event.verb == "drain":
                 self._drain(event)
@@ -57,7 +57,7 @@ class Controls:
             else:
                 self._unanswered.append(control)
 
-    def _drain(self, event: Control) -> None:
+    def _drain(self, event: ControlRequest) -> None:
         gpus = self._unless_lost(self._named_gpus(event.target), "be drained")
         names = [gpu.device.id for gpu in gpus]
         for gpu in gpus:
@@ -75,7 +75,7 @@ class Controls:
         message = f"Drained {listing}."
         self._unanswered.append(_Unanswered(event.request, lambda: not on_gpu(), message, gpus))
 
-    def _resume(self, event: Control) -> None:
+    def _resume(self, event: ControlRequest) -> None:
         gpus = self._unless_lost(self._named_gpus(event.target), "resume")
         for gpu in gpus:
             if fault := gpu.latest.fault:
@@ -86,7 +86,7 @@ class Controls:
         self._out.notices.append(message)
         self._answer(event.request, message)
 
-    def _cancel(self, event: Control, now: float) -> None:
+    def _cancel(self, event: ControlRequest, now: float) -> None:
         is_id = trials.parse_id(event.target)
         numbers = is_id or self._labelled(event.target)
         name, job = "{}.{}".format(*numbers), self._jobs.get(numbers[0])
@@ -131,7 +131,7 @@ class Controls:
             return left
         raise ControlError(f"{gpus[0].device.id} cannot {verb}. {gpus[0].fault}.")
 
-    def _say_pending(self, event: Control, runner: Runner, index: int) -> None:
+    def _say_pending(self, event: ControlRequest, runner: Runner, index: int) -> None:
         why = "" if runner.isolated else ": it runs with isolate=False, so it cannot be stopped"
         message = f"Waiting for task {runner.loaded_job}.{index} to finish{why}."
         self._answer(event.request, message, pending=True)

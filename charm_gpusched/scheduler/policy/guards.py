@@ -4,7 +4,14 @@ from itertools import islice
 
 from ...base.model.readings import MemoryReading
 from ...base.text import format_size, printable
-from ..messages import Commands, Exited, GpuObserved, MemoryObserved, NoRoom, Throttled
+from ..messages import (
+    Commands,
+    GpuObserved,
+    JobThrottled,
+    MemoryObserved,
+    NoRoomForRunner,
+    RunnerExited,
+)
 from ..placement.dispatch import LOOK_AHEAD, Dispatcher
 from ..placement.fitting import place, why_not_now
 from ..resources import Request, Resources
@@ -72,7 +79,7 @@ class Guards:
             self._out.notices.append(_eviction_notice(youngest, event.reading, len(working) - 1))
             self._runners.interrupt(youngest, f"{event.host} was short of memory")
 
-    def on_no_room(self, event: NoRoom, now: float) -> None:
+    def on_no_room(self, event: NoRoomForRunner, now: float) -> None:
         """The task waits for the host's other runners to make room. With none, it is a failure."""
         runner = self._runners[event.runner]
         host, group = runner.grant.host, runner.group
@@ -83,9 +90,11 @@ class Guards:
             why = printable(event.failure.message)
             notice = f"{host} has no room for more runners, so further tasks wait: {why}"
             self._jobs.say_once(runner.queue.job, "no room", notice)
-        self._outcomes.on_exited(Exited(runner.id, None, None if others else event.failure), now)
+        self._outcomes.on_exited(
+            RunnerExited(runner.id, None, None if others else event.failure), now
+        )
 
-    def on_throttled(self, job: Job, event: Throttled, _: float) -> None:
+    def on_throttled(self, job: Job, event: JobThrottled, _: float) -> None:
         self._jobs.throttle(job, event.below)
         for runner in self._runners.of_job(job) if event.below is not None else ():
             self._runners.recall(runner)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from ...base.model.attempts import Cause, Failure, Place
 from ...base.model.cluster import Cluster, Host
 from ...base.text import counted
-from ..messages import Commands, Exited, Lost, NotReceived
+from ..messages import Commands, PesGone, ResultsLost, RunnerExited
 from ..state.health import Health
 from ..state.jobs import Jobs
 from ..state.ledger import Ledgers
@@ -40,7 +40,7 @@ class Losses:
         self._outcomes = outcomes
         self._out = out
 
-    def on_lost(self, event: Lost, now: float) -> None:
+    def on_lost(self, event: PesGone, now: float) -> None:
         host, pes = self._cluster.host_of(event.pes[0]), set(event.pes)
         what = describe_loss(host, event)
         gpus = self._health.lose(host, event.pes, what)
@@ -56,7 +56,7 @@ class Losses:
         for gpu in gpus:  # Another worker may be using this one's GPU, beside its own.
             self._outcomes.clear_gpu(gpu, graceful=True)
 
-    def on_not_received(self, job: Job, event: NotReceived, now: float) -> None:
+    def on_not_received(self, job: Job, event: ResultsLost, now: float) -> None:
         for task in self._jobs.take_back_results(job, event.indices):
             if not self._fail_if_lost_too_often(job, task, None, "Its result was lost too", now):
                 self._jobs.restart(job, task, now)
@@ -70,7 +70,7 @@ class Losses:
             return
         job, first = queue.job, runner.first_task
         if first and runner.has_begun:
-            ended = Exited(runner.id, start=time - (now - runner.since), end=time)
+            ended = RunnerExited(runner.id, start=time - (now - runner.since), end=time)
             self._outcomes.log_attempt(runner, first, ended, "lost", Failure(Cause.CRASH, what))
         if gang:
             is_news = self._runners.note_rank_loss(runner, what)
@@ -101,7 +101,7 @@ class Losses:
         return True
 
 
-def describe_loss(host: Host, event: Lost) -> str:
+def describe_loss(host: Host, event: PesGone) -> str:
     if event.is_whole_host:
         return f"Host {host.name} is lost: {event.reason}"
     roles = {device.pe: device.id for device in host.devices} | {host.agent_pe: "the agent"}

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from ...base.model.attempts import Cause, Failure
 from ...base.text import counted, printable
-from ..messages import Commands, Exited, Failed, Finished, Returned
+from ..messages import Commands, RunnerExited, TaskFailed, TasksFinished, TasksReturned
 from ..placement.dispatch import Dispatcher
 from ..placement.fitting import place, why_never
 from ..resources import Resources
@@ -42,7 +42,7 @@ class Outcomes:
         self._dispatcher = dispatcher
         self._out = out
 
-    def on_finished(self, event: Finished, now: float) -> None:
+    def on_finished(self, event: TasksFinished, now: float) -> None:
         runner = self._runners[event.runner]
         job, place = _job_of(runner), runner.place
         seconds = sum(event.ends) - sum(event.starts)
@@ -77,7 +77,7 @@ class Outcomes:
                 self._blame_earlier_gpus(job, task, now)
         self._dispatcher.refill(runner, now)
 
-    def on_failed(self, event: Failed, now: float) -> None:
+    def on_failed(self, event: TaskFailed, now: float) -> None:
         runner = self._runners[event.runner]
         seconds, cause = event.end - event.start, event.failure.cause
         task = self._take_failed(runner, event.task, seconds, cause, now)
@@ -86,14 +86,14 @@ class Outcomes:
         self._attempt_failed(runner, task, event.failure, event, now)
         self._dispatcher.refill(runner, now)
 
-    def on_returned(self, event: Returned, now: float) -> None:
+    def on_returned(self, event: TasksReturned, now: float) -> None:
         if event.indices:
             runner = self._runners[event.runner]
             tasks = self._runners.take_returned(runner, event.indices)
             self._jobs.requeue(_job_of(runner), tasks, now)
             self._dispatcher.refill(runner, now)
 
-    def on_exited(self, event: Exited, now: float) -> None:
+    def on_exited(self, event: RunnerExited, now: float) -> None:
         runner = self._runners[event.runner]
         self._health.note_exit(runner.place.devices, now)
         has_given_up = not runner.tasks_run and runner.state is not RunnerState.STOPPING
@@ -202,7 +202,12 @@ class Outcomes:
                 self.quarantine(gpu, _FAILS_ALONE)
 
     def _attempt_failed(
-        self, runner: Runner, task: Task, failure: Failure, event: Failed | Exited, now: float
+        self,
+        runner: Runner,
+        task: Task,
+        failure: Failure,
+        event: TaskFailed | RunnerExited,
+        now: float,
     ) -> None:
         job, failure = _job_of(runner), replace(failure, place=runner.place)
         retry = plan_retry(job.spec, task, failure, runner, self._health.gpus)
@@ -321,7 +326,7 @@ class Outcomes:
         self,
         runner: Runner,
         task: Task,
-        event: Failed | Exited,
+        event: TaskFailed | RunnerExited,
         outcome: str,
         failure: Failure | None = None,
     ) -> None:

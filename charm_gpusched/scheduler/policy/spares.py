@@ -7,7 +7,7 @@ from dataclasses import replace
 from itertools import islice
 
 from ...base.settings.fields import Settings
-from ..messages import Ready
+from ..messages import RunnerReady
 from ..state.health import Health
 from ..state.jobs import Jobs
 from ..state.ledger import Ledger
@@ -29,7 +29,7 @@ class Spares:
         self._ledger = ledger
         self._settings = settings
 
-    def on_ready(self, event: Ready, now: float) -> None:
+    def on_ready(self, event: RunnerReady, now: float) -> None:
         runner = self._runners[event.runner]
         self._runners.note_ready(runner, event)
         self.start_if_due(runner, now)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import repeat
 
 from ...base.model.attempts import Cause, Failure, Place
-from ..messages import Abort, Commands, Deliver, Fail, JobSpec, Submitted
+from ..messages import AbortJob, Commands, DeliverResults, FailTask, JobSpec, TasksSubmitted
 from . import batching
 from .ledger import RetryHints
 from .priority import WaitingJobs
@@ -54,7 +54,7 @@ class Jobs:
             self.warnings[spec.warning] = None
         self._out.log.append({"event": "job", "job": job_id, "function": spec.function})
 
-    def add(self, job: Job, submitted: Submitted, now: float) -> None:
+    def add(self, job: Job, submitted: TasksSubmitted, now: float) -> None:
         if not submitted.indices:
             return
         self._count_submitted(job, len(submitted.indices))
@@ -187,7 +187,7 @@ class Jobs:
         """Tell the caller of an open job, if it has more runners now, to read further ahead."""
         if not job.closed and (wanted := batching.read_ahead(job, self._workers)) > job.read_ahead:
             job.read_ahead = wanted
-            self._out.for_callers.append(Deliver(job.id, (), (), None, wanted))
+            self._out.for_callers.append(DeliverResults(job.id, (), (), None, wanted))
 
     # How tasks end.
 
@@ -214,7 +214,7 @@ class Jobs:
             self._count_done(job, len(indices))
             if not job.closed:
                 job.read_ahead = batching.read_ahead(job, self._workers)
-            delivery = Deliver(job.id, indices, wanted, place, job.read_ahead, wants_receipt)
+            delivery = DeliverResults(job.id, indices, wanted, place, job.read_ahead, wants_receipt)
             self._out.for_callers.append(delivery)
             if not job.tasks:
                 self._remove_if_over(job)
@@ -248,7 +248,7 @@ class Jobs:
         if job.id not in self._jobs:
             return
         if tell_caller:
-            self._out.for_callers.append(Abort(job.id, failure))
+            self._out.for_callers.append(AbortJob(job.id, failure))
         self._count_ended(job, TaskState.CANCELLED, len(job.tasks))
         self._end(job, list(job.tasks.values()), TaskState.CANCELLED)
         job.overflow.clear()
@@ -269,7 +269,7 @@ class Jobs:
     def _report_failure(self, job: Job, index: int, failure: Failure) -> None:
         self._count_ended(job, _final_state(failure), 1)
         job.early_failures += index < EARLY_FAILURES and failure.cause is not Cause.CANCELLED
-        self._out.for_callers.append(Fail(job.id, index, failure))
+        self._out.for_callers.append(FailTask(job.id, index, failure))
         self._remove_if_over(job)
 
     def _count_submitted(self, job: Job, tasks: int) -> None:

@@ -8,7 +8,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from ...base.model.attempts import Failure, Place, Rank, RunnerSpec
-from ..messages import Ready, RunnerCommand
+from ..messages import RunnerCommand, RunnerReady
 from ..resources import WHOLE, Request
 from .health import LOCKING_POLICIES
 from .ledger import Grant
@@ -50,7 +50,7 @@ class Runner:
     """What its worker will be sent then."""
     has_process: bool = False
     """Whether its worker has been told to start it."""
-    ready: Ready | None = None
+    ready: RunnerReady | None = None
     """What it has reported of its start. A spare is expected to be like the one that it follows."""
     spare: Spare | None = None
     """While it is one."""

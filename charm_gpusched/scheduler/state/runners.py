@@ -9,20 +9,20 @@ from itertools import count, islice
 
 from ...base.model.attempts import Failure, Rank
 from ..messages import (
-    Activate,
-    Assign,
+    ActivateSpare,
+    AnswerReport,
     Commands,
-    Evict,
-    Feed,
-    Join,
-    Proceed,
-    Ready,
-    Recall,
-    Reply,
+    EvictTasks,
+    JoinGroup,
+    LoadJob,
+    RecallTasks,
+    ResumeLogging,
+    ResumeTask,
     RunnerCommand,
-    SendMore,
+    RunnerReady,
+    RunTasks,
     StartRunner,
-    Stop,
+    StopRunner,
 )
 from . import batching
 from .jobs import Jobs
@@ -131,7 +131,7 @@ class Runners:
             if not runner.gang:
                 self._load(runner, job)
 
-    def note_ready(self, runner: Runner, ready: Ready) -> None:
+    def note_ready(self, runner: Runner, ready: RunnerReady) -> None:
         runner.ready = ready
 
     def note_offer(self, runner: Runner, offer: object) -> None:
@@ -139,7 +139,7 @@ class Runners:
         runner.gang.offers[runner] = offer
         self._advance(runner.gang)
 
-    def pass_on(self, command: SendMore | Reply) -> None:
+    def pass_on(self, command: ResumeLogging | AnswerReport) -> None:
         """From a caller."""
         if runner := self.get(command.runner):  # It may have exited meanwhile.
             self._send(runner, command)
@@ -162,7 +162,7 @@ class Runners:
         self._move(runner, RunnerState.BUSY)
         self.resuming.remove(runner)
         self._take_back_resources(runner)
-        self._send(runner, Proceed(runner.id))
+        self._send(runner, ResumeTask(runner.id))
 
     # Its tasks.
 
@@ -179,7 +179,7 @@ class Runners:
             self.with_backlog.add(queue, runner)
         job = queue.job
         expected, return_after = job.task_seconds or 0, batching.return_after(job)
-        self._send(runner, Feed(runner.id, batch, expected, return_after))
+        self._send(runner, RunTasks(runner.id, batch, expected, return_after))
 
     def take_ended(
         self, runner: Runner, indices: Sequence[int], seconds: float, now: float
@@ -201,14 +201,14 @@ class Runners:
         if runner.queue and runner in self.with_backlog[runner.queue]:
             self.with_backlog.discard(runner.queue, runner)
             runner.may_prefetch = False
-            self._send(runner, Recall(runner.id))
+            self._send(runner, RecallTasks(runner.id))
 
     def evict(self, runner: Runner, indices: Sequence[int]) -> None:
         """Get cancelled tasks out of a runner."""
         if runner.gang or not runner.has_begun:
             self.interrupt(runner, "the task was cancelled")
         else:
-            self._send(runner, Evict(runner.id, frozenset(indices)))
+            self._send(runner, EvictTasks(runner.id, frozenset(indices)))
 
     def note_rank_result(
         self, runner: Runner, value: object, kept: bool, now: float
@@ -261,7 +261,7 @@ class Runners:
                 self._never_started.append(runner)
         if runner.has_process:
             runner.held_commands.clear()
-            self._send(runner, Stop(runner.id, kill or bool(runner.spare)))
+            self._send(runner, StopRunner(runner.id, kill or bool(runner.spare)))
 
     def take_never_started(self) -> list[Runner]:
         """Those that were stopped while pending, so that no worker will report their exit."""
@@ -332,7 +332,7 @@ class Runners:
             if runner.loaded_job is not None:
                 runner.ready = None  # It says nothing of this job's imports.
             runner.loaded_job, runner.tasks_run_before_job = job.id, runner.tasks_run
-        self._send(runner, Assign(runner.id, job.id, job.spec.program, runner.grant.cores))
+        self._send(runner, LoadJob(runner.id, job.id, job.spec.program, runner.grant.cores))
 
     def _send(self, runner: Runner, command: RunnerCommand) -> None:
         if runner.held_commands:
@@ -374,7 +374,7 @@ class Runners:
                 for runner in spare.runners:
                     self._move(runner, RunnerState.PENDING)
                     runner.spare, runner.ready, runner.started = None, None, now
-                    runner.held_commands.append(Activate(runner.id))
+                    runner.held_commands.append(ActivateSpare(runner.id))
                 return spare.runners
         return []
 
@@ -414,9 +414,11 @@ class Runners:
         offers = [gang.offers[rank] for rank in gang.runners]
         for rank in gang.runners:
             if not gang.has_met:
-                self._send(rank, Join(rank.id, offers))
+                self._send(rank, JoinGroup(rank.id, offers))
             self._load(rank, gang.job)
             if may_begin:
                 task = gang.task
-                self._send(rank, Feed(rank.id, [(task.index, task.attempt, task.payload)], 0, 0))
+                self._send(
+                    rank, RunTasks(rank.id, [(task.index, task.attempt, task.payload)], 0, 0)
+                )
         gang.has_met, gang.has_begun = True, may_begin

@@ -7,7 +7,7 @@ from typing import Any
 from ...base.errors import ControlError
 from ...base.model.metrics import as_json, describe_metrics, merged
 from ...base.text import printable
-from ..messages import Finished, Reported
+from ..messages import MetricsReported, TasksFinished
 from .runner_records import Runner
 from .tasks import Job, Latest, Task
 
@@ -33,7 +33,7 @@ def describe(task: Task) -> str:
     return "; ".join(filter(None, [row["label"], describe_metrics(row)]))
 
 
-def note_reports(runner: Runner | None, event: Reported) -> Iterator[Event]:
+def note_reports(runner: Runner | None, event: MetricsReported) -> Iterator[Event]:
     """Gives what the record is to have. A thread may still report when its task is over."""
     if runner is None or runner.queue is None:
         return
@@ -59,7 +59,7 @@ def labels_event(job: Job, tasks: Sequence[Task]) -> Event:
     return {"event": "labels", "job": job.id, "indices": indices, "labels": labels}
 
 
-def worth_a_label(tasks: list[Task], event: Finished, seconds: float) -> list[Task]:
+def worth_a_label(tasks: list[Task], event: TasksFinished, seconds: float) -> list[Task]:
     """Of tasks that have succeeded, in `seconds` together. Masses of quick ones cost nothing."""
     if tasks[0].index >= _ALWAYS_RECORDED and seconds < _SLOW_SECONDS:
         return []

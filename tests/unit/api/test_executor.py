@@ -13,7 +13,7 @@ import pytest
 
 from charm_gpusched import ConfigError, Resources, SerializationError, UnschedulableError, requires
 from charm_gpusched.api.pool import BasePool
-from charm_gpusched.scheduler.messages import Submitted
+from charm_gpusched.scheduler.messages import TasksSubmitted
 from support.conditions import wait_until
 
 
@@ -145,7 +145,7 @@ def test_held_tasks_go_together_and_one_that_cannot_fails_alone(pool, connection
     executor.shutdown()
     assert [str(futures[number].exception(0)) for number in (5, 9)] == ["no room"] * 2
     assert [futures[number].result(0) for number in (3, 6, 7, 8)] == [3, 6, 7, 8]
-    sent = [message.indices for message in connection.sent if isinstance(message, Submitted)]
+    sent = [message.indices for message in connection.sent if isinstance(message, TasksSubmitted)]
     assert list(map(len, sent)) == [1, 1, 1, 1, 3]
 
 

@@ -11,7 +11,7 @@ from support.conditions import wait_until
 
 
 def submitted(connection):
-    return sum(len(sent.indices) for sent in connection.sent if isinstance(sent, m.Submitted))
+    return sum(len(sent.indices) for sent in connection.sent if isinstance(sent, m.TasksSubmitted))
 
 
 def come_to_rest(connection):

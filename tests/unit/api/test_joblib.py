@@ -44,7 +44,9 @@ def test_options_and_declarations_reach_the_scheduler(pool, connection):
         assert effective_n_jobs(-1) == 8
     with parallel_config(backend="charm_gpusched", pool=pool, retries=5):
         Parallel(n_jobs=2)([delayed(requires(gpus=0)(lambda: 1))()])
-    opened, submitted = (e for e in connection.sent if isinstance(e, m.JobOpened | m.Submitted))
+    opened, submitted = (
+        e for e in connection.sent if isinstance(e, m.JobOpened | m.TasksSubmitted)
+    )
     assert (opened.spec.function, opened.spec.retries, opened.spec.ncores) == ("<lambda>", 5, 2)
     assert submitted.request == Resources(gpus=0)
 

@@ -51,7 +51,7 @@ def test_no_item_of_another_run_is_sent_and_its_data_is_freed(pool, connection, 
         claim(other, b"taken")
         with pytest.raises(CheckpointError, match="in use by run"):
             pool.map(len, items, checkpoint=folder)
-    sent = [message for message in connection.sent if isinstance(message, m.Submitted)]
+    sent = [message for message in connection.sent if isinstance(message, m.TasksSubmitted)]
     assert not any(1 in message.indices for message in sent)
     wait_until(lambda: not connection.kept and not list(folder.glob(".*/*")))
     assert pool.map(len, items, checkpoint=folder) == [100_000, 5]

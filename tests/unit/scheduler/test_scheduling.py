@@ -287,11 +287,11 @@ def test_a_suspended_task_lends_its_gpu_and_gets_it_back():
     sim.suspend(1)
     sim.submit(1, nesting=1)
     sim.settle()
-    sim.tell(m.Woken(1))
+    sim.tell(m.TaskWoken(1))
     assert not any(sim.commands.values())
     sim.finish(sim.running()[2, 0])
     sim.deliver_event(1)
-    assert list(sim.commands[1]) == [m.Proceed(1)]
+    assert list(sim.commands[1]) == [m.ResumeTask(1)]
 
 
 def test_a_task_that_wakes_keeps_to_ncores():

@@ -129,10 +129,10 @@ def test_a_slow_reading_does_not_take_a_runner_that_has_left_for_a_stranger():
 def test_a_throttled_job_starts_only_what_its_caller_waits_for():
     sim = Simulation({"a": 2})
     job = sim.submit(50, lambda index: Resources(gpus=0.5 if index % 3 else 1))
-    sim.tell(m.Throttled(job, 10))
+    sim.tell(m.JobThrottled(job, 10))
     other = sim.submit(5)
     sim.run()
     assert set(sim.outcomes) == {(job, n) for n in range(10)} | {(other, n) for n in range(5)}
-    sim.tell(m.Throttled(job, None))
+    sim.tell(m.JobThrottled(job, None))
     sim.run()
     assert not sim.unfinished()

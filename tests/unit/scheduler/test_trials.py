@@ -20,7 +20,7 @@ def sim():
 
 def report(sim, step, attempt=0, **metrics):
     point = Point(sim.now, step, metrics)
-    sim.tell(m.Reported(sim.running()[1, 0], 1, 0, attempt, 0, point, [point]))
+    sim.tell(m.MetricsReported(sim.running()[1, 0], 1, 0, attempt, 0, point, [point]))
 
 
 def shown(sim):
@@ -58,7 +58,7 @@ def test_a_retry_starts_afresh_and_its_failure_names_its_own_report(sim):
 
 
 def test_a_report_or_an_answer_for_a_runner_that_has_gone_is_dropped(sim):
-    sim.tell(m.Reported(99, 1, 0, 0, 0, Point(0, 1, {}), []), m.ReportAnswered(99, "stop"))
+    sim.tell(m.MetricsReported(99, 1, 0, 0, 0, Point(0, 1, {}), []), m.ReportAnswered(99, "stop"))
     assert shown(sim) == ("item 0", None, {}) and not any(sim.commands.values())
 
 

@@ -97,7 +97,7 @@ class Worker:
         self.loop.every(TICK_SECONDS, self.clock.now)
         self.handle = handle.RunnerHandle(self, 1, SPEC)
         self.process = self.handle._process
-        self.handle.execute(m.Assign(1, 1, Program(b"function", timeout=10), (0,)))
+        self.handle.execute(m.LoadJob(1, 1, Program(b"function", timeout=10), (0,)))
         self.process.reply(protocol.LOADED)
         self.process.on_readable()
 
@@ -105,7 +105,7 @@ class Worker:
         self.downloads.append(lambda: then(payloads)) if b"far" in payloads else then(payloads[:])
 
     def feed(self, *indices, payload=b"near"):
-        self.handle.execute(m.Feed(1, [(index, 0, payload) for index in indices], 1, 5))
+        self.handle.execute(m.RunTasks(1, [(index, 0, payload) for index in indices], 1, 5))
 
     def wait(self, seconds=0, is_stopped=False):
         self.now += seconds
@@ -133,13 +133,13 @@ def test_a_recall_returns_exactly_what_has_not_begun(worker):
     worker.process.begin()
     worker.process.reply()
     worker.process.begin()  # Before the worker has heard that the first one ended.
-    worker.handle.execute(m.Recall(1))
+    worker.handle.execute(m.RecallTasks(1))
     assert worker.said() == [("Finished", [0]), ("Returned", [2, 3])]
 
 
 def test_a_recall_between_two_tasks_leaves_the_runner_one(worker):
     worker.feed(0, 1, 2)
-    worker.handle.execute(m.Recall(1))
+    worker.handle.execute(m.RecallTasks(1))
     assert worker.said() == [("Returned", [1, 2])] and worker.process.tickets == 1
 
 
@@ -148,14 +148,14 @@ def test_a_cancelled_task_that_has_just_ended_costs_the_next_one_nothing(worker)
     worker.process.begin()
     worker.process.reply()
     worker.process.begin()
-    worker.handle.execute(m.Evict(1, frozenset([0])))
+    worker.handle.execute(m.EvictTasks(1, frozenset([0])))
     assert worker.said() == [("Finished", [0]), ("Returned", [])] and not worker.process.was_killed
 
 
 def test_a_cancelled_task_that_runs_is_killed_without_blame(worker):
     worker.feed(0, 1)
     worker.process.begin()
-    worker.handle.execute(m.Evict(1, frozenset([0])))
+    worker.handle.execute(m.EvictTasks(1, frozenset([0])))
     worker.feed(2)
     assert worker.process.was_killed and not worker.process.tickets
     worker.process.exit()
@@ -198,14 +198,14 @@ def test_time_for_which_the_worker_was_stopped_does_not_count(worker):
 
 def test_copies_of_many_shared_values_go_to_the_runner_as_it_gets_to_them(worker):
     tasks = [(n, 0, Parcel(b"item", ((n, bytes(2**20)),))) for n in range(4)]
-    worker.handle.execute(m.Feed(1, tasks, 1, 5))
+    worker.handle.execute(m.RunTasks(1, tasks, 1, 5))
     assert worker.batches() == [[0], [1]]
     worker.process.begin()
     worker.process.reply()
     worker.process.on_readable()
     assert worker.batches() == [[0], [1], [2]]
     worker.process.begin()
-    worker.handle.execute(m.Recall(1))
+    worker.handle.execute(m.RecallTasks(1))
     assert worker.said() == [("Finished", [0]), ("Returned", [2, 3])]
 
 
@@ -250,6 +250,6 @@ def test_a_task_that_was_returned_does_not_start_when_its_data_comes(worker):
     worker.feed(0)
     worker.process.begin()
     worker.feed(1, payload=b"far")
-    worker.handle.execute(m.Recall(1))
+    worker.handle.execute(m.RecallTasks(1))
     worker.downloads.pop()()
     assert worker.said() == [("Returned", [1])] and worker.batches() == [[0]]
