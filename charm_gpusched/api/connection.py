@@ -1,12 +1,13 @@
-"""The seam between a caller and the scheduler. It is all that api/ knows of the other side.
+"""Defines the connection from a caller to the scheduler, which is all that api/ knows of it.
 
-A caller sends the core's events about jobs, `Control` and `AskStatus`. It receives a `Welcome` or a
-`Refusal`, and then `Deliver`, `Fail`, `Abort`, `Answer`, `Status`, `FromTask` and `WorkersLost`.
-`Disconnected` is the last message of a connection that has ended.
+A caller sends the scheduler's messages about jobs, `ControlRequest` and `AskStatus`. It receives a
+`Welcome` or a `Refusal`, and then `DeliverResults`, `FailTask`, `AbortJob`, `ControlAnswer`,
+`Status`, `FromTask` and `WorkersLost`. The last message of a connection is `Disconnected`.
 """
 
 import contextlib
 import threading
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -16,17 +17,20 @@ from ..base.model.attempts import Failure
 from ..base.model.cluster import Cluster
 from ..base.settings.fields import Settings
 from ..values.blobs import Blob, BlobId, Buffer
+from ..values.serialize import Shared
 
 Receiver = Callable[[Any], None]
 """Takes each message from the scheduler, in order, on any thread. It must return quickly."""
 
 
 class Welcome(NamedTuple):
+    """The pool has started."""
+
     cluster: Cluster
     settings: Settings
     run_id: str
     first_job: int
-    """The caller numbers its jobs from here."""
+    """The number that this caller gives to its first job."""
 
 
 class Refusal(NamedTuple):
@@ -45,7 +49,7 @@ class Status(NamedTuple):
 
 
 class FromTask(NamedTuple):
-    """What a task has to tell its caller beside its result. It comes before that result."""
+    """A task sends its caller log records or a report. These arrive before the task's result."""
 
     job: int
     content: object
@@ -58,12 +62,13 @@ class WorkersLost(NamedTuple):
 
 
 class Disconnected(NamedTuple):
+    """The pool has ended. Unfinished tasks and all later calls fail with `failure`."""
+
     failure: Failure
-    """With which all unfinished tasks end, and every later call is refused."""
 
 
 class Waiter(ABC):
-    """One wait of a thread or a coroutine, from `__enter__` to `__exit__`."""
+    """Lets one thread or coroutine sleep. A wait lasts from `__enter__` to `__exit__`."""
 
     def __enter__(self) -> "Waiter":
         return self
@@ -73,16 +78,18 @@ class Waiter(ABC):
 
     @abstractmethod
     def sleep(self, seconds: float | None) -> None:
-        """Until `wake`, which may have come already. It may also return early."""
+        """Sleep until `wake` is called, or not at all if it was. This may also return early."""
 
     @abstractmethod
     def wake(self) -> None:
-        """From any thread."""
+        """End the current or the next sleep. Any thread may call this."""
 
 
 class ThreadWaiter(Waiter):
-    """On a bare lock. Ctrl-C can leave an Event's inner lock locked, and before Python 3.13 a
-    SimpleQueue may wait for ever if its timeout is a few microseconds or less.
+    """Lets a thread sleep on a bare lock.
+
+    Ctrl-C can leave an Event's inner lock locked, and before Python 3.13 a SimpleQueue may wait
+    for ever if its timeout is a few microseconds or less.
     """
 
     def __init__(self) -> None:
@@ -100,58 +107,80 @@ class ThreadWaiter(Waiter):
 
 
 class Connection(ABC):
-    """It is made with its `Receiver`. Any thread may use it, and a finalizer `send` and `free`."""
+    """Carries a caller's messages and large values. Each kind is constructed with a `Receiver`.
+
+    Any thread may use it, and a finalizer may call `send` and `free`.
+    """
 
     runs_script: bool
-    """Whether runners run the top level of the caller's script, as in the Charm4py form."""
+    """True if runners run the top level of the caller's script, as in the Charm4py form."""
     is_in_process = False
-    """Whether tasks run in the calling process, so that nothing of its state need travel."""
+    """True if tasks run in the calling process, so that its globals need not be sent."""
+    is_debug = False
+    """True under the setting `debug`, where tasks run only while the caller waits."""
     uninterrupted: contextlib.AbstractContextManager[object] = contextlib.nullcontext()
-    """Holds Ctrl-C back, where the pool is to outlive one."""
+    """A reentrant context that postpones Ctrl-C, for pools that stay usable after one."""
 
     @abstractmethod
     def send(self, message: object) -> None:
-        """Never blocks. Messages arrive in the order in which they were sent."""
+        """Send a message without blocking. Messages arrive in order."""
 
     @abstractmethod
     def keep(self, parts: Sequence[Buffer]) -> Blob:
-        """Copy bytes to where workers can fetch them, until `free`."""
+        """Copy bytes to where workers can fetch them, until `free` is called.
+
+        Call this and note the blob within one `uninterrupted` block, or Ctrl-C may leak it.
+        """
 
     @abstractmethod
     def read(self, blob: Blob) -> Buffer:
-        """What this caller has given to `keep`."""
+        """Return the bytes that this caller has given to `keep`."""
 
     @abstractmethod
     def fetch(self, blobs: Sequence[Blob], then: Callable[[dict[BlobId, Buffer]], None]) -> None:
-        """Call `then`, on any thread, with a private copy of each that could be had.
+        """Call `then`, on any thread, with a private copy of each blob.
 
-        One is missing if its worker is lost, or the connection has ended.
+        A blob is missing if its worker is lost, or the connection has ended.
         """
 
     @abstractmethod
     def free(self, blob: Blob, is_shared: bool = False) -> None:
-        """`is_shared`: it came from `pool.put`, so runners have kept its value."""
+        """Free a blob. With `is_shared`, runners also drop the value that they have cached."""
+
+    def share(self, parts: Sequence[Buffer], make: Callable[[Blob], Shared] = Shared) -> Shared:
+        """Keep a packed value for many tasks, and return a handle that frees it when dropped."""
+        free = None
+        try:
+            with self.uninterrupted:
+                handle = make(self.keep(parts))
+                free = weakref.finalize(handle, self.free, handle.blob, is_shared=True)
+                free.atexit = False
+        except KeyboardInterrupt:
+            if free:
+                free()  # The traceback holds the handle, and a notebook keeps the traceback.
+            raise
+        return handle
 
     def close(self) -> None:
-        """Begin to end the pool behind it, if that is the caller's own."""
+        """Begin to end the pool, if it belongs to this caller."""
         return
 
     def waiter(self) -> Waiter:
-        """Raises ConfigError if the calling code is not allowed to wait."""
+        """Return a waiter for the calling code. Raise ConfigError if that code may not wait."""
         return ThreadWaiter()
 
     def flush(self) -> None:
-        """Get what was sent on its way, as the user's code may now keep the GIL for long."""
+        """Push out what was sent, because the user's code may now hold the GIL for long."""
         return
 
     def yield_to_loop(self) -> None:
-        """Where the caller shares its thread with an event loop, let that run now and then."""
+        """If the caller shares its thread with an event loop, let that run now and then."""
         return
 
     def note_busy(self, is_busy: bool) -> None:
-        """Whether the caller has work out. A Charm4py program is not quiescent meanwhile."""
+        """Note whether the caller has work out, which keeps a Charm4py program from quiescence."""
         return
 
     def nesting(self) -> int:
-        """How many tasks deep the calling code runs."""
+        """Return how many tasks deep the calling code runs."""
         return 0
