@@ -18,7 +18,7 @@ from ..base.errors import ConfigError, GpuSchedError
 from ..base.loop import Loop
 from ..base.model.attempts import Cause, RunnerSpec
 from ..base.model.readings import GpuReading
-from ..base.notices import say
+from ..base.notices import say, write
 from ..base.processes import environment
 from ..base.program.script import Script
 from ..hosts import gpu_locks, usage
@@ -48,7 +48,7 @@ class Worker:
         bind: Bind,
         script: Script | None,
         address: str | None,
-        write: Callable[[str, bool], None],
+        write: Callable[[str, bool], None] = write,
     ) -> None:
         self.loop, self.pe, self.pes, self.script = loop, router.pe, charm.numPes(), script
         self.clock = RunningClock(longest_gap=0.5)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from threading import Lock
 
 from ...base.background import Background
+from ...base.notices import write
 from ...base.text import printable
 from ...caller_state import log_forwarding
 from ...caller_state.mirror import FromRunner, TaskNotice
@@ -13,7 +14,13 @@ from ...scheduler.messages import LogRecordsHandled
 
 
 class TaskMessages:
-    def __init__(self, send: Callable[[object], None], say_once: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        send: Callable[[object], None],
+        say_once: Callable[[str], None],
+        show: Callable[[str, bool], None] = write,
+    ) -> None:
+        self._show = show
         self._send = send
         self._say_once = say_once
         self._thread = Background("gpusched-logging")
