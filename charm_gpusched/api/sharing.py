@@ -4,7 +4,7 @@ import functools
 import weakref
 
 from ..base.errors import SerializationError
-from ..checkpoint.identity.fingerprint import digest
+from ..values.identity.fingerprint import digest
 from ..values.serialize import Packed, Shared, Trace, pack, parts_of, unpack
 from .calls.client import Client
 

@@ -8,10 +8,10 @@ from ..base import files, lease
 from ..base.errors import CheckpointError
 from .claim_log import OtherClaims
 from .claims import Claims
-from .identity.versions import Signature, Version, Versions
 from .open_files import OpenFiles
 from .segments import Segments
 from .syncer import Syncer
+from .versions import Signature, Version, Versions
 
 FORMAT = 1
 _FORMAT_FILE = "checkpoint-format.json"

@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 from ..base import files
 from ..base.errors import CheckpointError
 from ..base.text import printable
+from ..values.identity.fingerprint import Hasher, digest
 from .directory import has_format
-from .identity.fingerprint import Hasher, digest
-from .identity.versions import BOUND, DESCRIPTION, SOURCE, WAY_OF_CALLING, Signature, family_name
 from .open_files import OpenFiles
 from .segments import Segments, holds_results, key_of
 from .store import explained
 from .syncer import Syncer
+from .versions import BOUND, DESCRIPTION, SOURCE, WAY_OF_CALLING, Signature, family_name
 
 _MOST_NAMED = 8
 _NOTHING_BOUND = digest([]).hex()

@@ -17,11 +17,11 @@ from typing import Any
 from ..base import files, lease
 from ..base.errors import CheckpointError
 from ..base.text import printable
+from ..values.identity.fingerprint import digest_and_classes
 from .directory import CheckpointDirectory, DirectoryAccess, has_format
-from .identity.fingerprint import digest_and_classes
-from .identity.versions import Dependencies, Signature, Version
 from .segments import Segments, key_of, parts_of_key
 from .syncer import Syncer
+from .versions import Dependencies, Signature, Version
 
 
 class CheckpointStore:

@@ -16,9 +16,9 @@ from ...base.program.callables import innermost
 from ...base.program.user_code import is_users_file
 from ...caller_state.carrying import Carried
 from ...caller_state.references import absolute, imports_of, names_in
-from ...checkpoint.identity.fingerprint import digest_with_classes
-from ...checkpoint.identity.versions import Dependencies
+from ...checkpoint.versions import Dependencies
 from ...values import origins
+from ...values.identity.fingerprint import digest_with_classes
 
 _HAVE_DOCSTRINGS = ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef
 

@@ -20,7 +20,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from charm_gpusched.base.errors import CheckpointError
-from charm_gpusched.checkpoint.identity.fingerprint import digest, digest_with_classes
+from charm_gpusched.values.identity.fingerprint import digest, digest_with_classes
 
 
 @dataclasses.dataclass
@@ -172,7 +172,7 @@ def test_much_sharing_does_not_multiply_the_work():
 
 
 def test_what_cannot_be_identified_is_refused(monkeypatch):
-    monkeypatch.setattr("charm_gpusched.checkpoint.identity.fingerprint._MAX_REVISITS", 1000)
+    monkeypatch.setattr("charm_gpusched.values.identity.fingerprint._MAX_REVISITS", 1000)
     deep = functools.reduce(lambda inner, _: [inner], range(5000), [])
     tangle = [[] for _ in range(30)]
     for node in tangle:

@@ -13,14 +13,14 @@ from pathlib import Path
 from types import CellType, FunctionType, MethodType
 from typing import Any
 
-from ...base import files
-from ...base.errors import CheckpointError
-from ...base.program.callables import cell_contents, innermost
-from ...base.text import printable
-from ..segments import holds_results
-from ..syncer import Syncer
-from .definitions import class_parts, name_of
-from .fingerprint import digest, digest_with_classes
+from ..base import files
+from ..base.errors import CheckpointError
+from ..base.program.callables import cell_contents, innermost
+from ..base.text import printable
+from ..values.identity.definitions import class_parts, name_of
+from ..values.identity.fingerprint import digest, digest_with_classes
+from .segments import holds_results
+from .syncer import Syncer
 
 DESCRIPTION = "variant.json"
 SOURCE, BOUND = "source", "bound arguments"
