@@ -1,10 +1,12 @@
 """Fixtures for end-to-end tests. See support/machines.py for what they offer."""
 
 import contextlib
+import os
 import shutil
 
 import pytest
 
+from support.cases import Checks, InEachForm
 from support.conditions import require
 from support.driver import build_libraries
 from support.machines import Machines, TwoHosts
@@ -19,10 +21,33 @@ def driver_libraries(tmp_path_factory):
     return directory
 
 
+@pytest.fixture(scope="session")
+def as_root():
+    require(os.geteuid() == 0, "this test needs root")
+
+
 @pytest.fixture
 def local(tmp_path, driver_libraries):
     with contextlib.closing(Machines(tmp_path, driver_libraries)) as machines:
         yield machines
+
+
+@pytest.fixture(scope="session")
+def local_checks(tmp_path_factory, driver_libraries):
+    """A function that gives the checks of a program in e2e/programs, run here on two GPUs."""
+
+    def checks_of(program, files=None, args=()):
+        def run(form):
+            root = tmp_path_factory.mktemp(form)
+            with contextlib.closing(Machines(root, driver_libraries)) as machines:
+                machines.driver.set(2)
+                for name, text in (files or {}).items():
+                    machines.write(name, text)
+                return Checks(machines, program, form, args)
+
+        return InEachForm(run)
+
+    return checks_of
 
 
 @pytest.fixture

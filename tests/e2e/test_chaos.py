@@ -11,6 +11,7 @@ from collections import Counter
 import psutil
 import pytest
 
+from support import roles
 from support.apps import shown, start_in
 
 TASKS = int(os.environ.get("CHAOS_TASKS", 3000))
@@ -32,10 +33,13 @@ TOP = f"""
             except OSError:
                 Path("twice-at-once").touch()
             if fate < 0.002:
+                Path("a task has aborted").touch()
                 os.abort()
             if fate < 0.003:
+                Path("a task has hung").touch()
                 time.sleep(600)
             if fate < 0.005:
+                Path("a task has run out of memory").touch()
                 raise RuntimeError("CUDA out of memory. Tried to allocate 1 GiB")
             time.sleep(fate * {max(0.01, 150 / TASKS)})
         return number, right_value(number)
@@ -77,16 +81,19 @@ class Chaos:
                 yield
 
     def crash(self, host):
+        assert self._machines.agent(host)
         self._network.crash(host)
-        yield from self._loss(host, "crashed hosts")
+        yield from self._loss(host, "crash")
 
     def cut(self, host):
+        assert self._machines.agent(host)
         self._network.cut(host)
-        yield from self._loss(host, "cut links")
+        yield from self._loss(host, "cut")
 
     def cut_and_mend(self, host):
         yield from self.cut(host)
         self._network.restore(host)
+        self._done["cut_and_mend"] += 1
 
     def cut_briefly(self, host):
         self._network.cut(host)
@@ -94,44 +101,29 @@ class Chaos:
         while time.monotonic() < mend_at:
             yield
         self._network.restore(host)
-        self._done["short outages"] += 1
+        self._done["cut_briefly"] += 1
 
     def kill_pe(self, host):
-        yield from self._signal_pe(host, signal.SIGKILL)
-        yield from self._loss(host, "killed PEs")
+        self._signal_pe(host, signal.SIGKILL)
+        yield from self._loss(host, "kill_pe")
 
     def stop_pe(self, host):
-        yield from self._signal_pe(host, signal.SIGSTOP)
-        yield from self._loss(host, "stopped PEs")
+        self._signal_pe(host, signal.SIGSTOP)
+        yield from self._loss(host, "stop_pe")
 
     def kill_runner(self):
-        with contextlib.suppress(psutil.Error, IndexError):
-            reapers = [p for p in self._machines.processes() if p.name().startswith("reaper-")]
-            self._chance.choice(reapers).children()[0].kill()
-            self._done["killed runners"] += 1
+        if runners := roles.runners(self._machines.processes()):
+            with contextlib.suppress(psutil.NoSuchProcess):  # Its task may have crashed it first.
+                self._machines.kill(self._chance.choice(runners))
+                self._done["kill_runner"] += 1
 
     def kill_job(self):
-        self._pes("hosta")[0].kill()
-        self._done["killed jobs"] += 1
+        self._machines.kill(self._machines.agent("hosta"))
+        self._done["kill_job"] += 1
 
     def _signal_pe(self, host, number):
-        while not (pes := self._pes(host)) and f"Host {host} is lost" not in self._program.output:
-            yield
-        if pes:
-            self._chance.choice(pes).send_signal(number)
-
-    def _pes(self, host):
-        """The agent first, which has a watchdog where a worker has reapers."""
-        found = []
-        for pid in self._network.processes(host):
-            with contextlib.suppress(psutil.Error):
-                process = psutil.Process(pid)
-                children = [" ".join(child.cmdline()) for child in process.children()]
-                if any("chares.watchdog" in child for child in children):
-                    found.insert(0, process)
-                elif any(child.name() == f"reaper-{pid}" for child in process.children()):
-                    found.append(process)
-        return found
+        pes = [self._machines.agent(host), *roles.workers(self._machines.processes(host))]
+        self._machines.send_signal(self._chance.choice(pes), number)
 
     def _loss(self, host, kind):
         while not re.search(f"{host} (is|are) lost", self._program.output):
@@ -189,4 +181,8 @@ def test_every_result_is_right_and_delivered_once(five_hosts, form, faults):
     assert not (five_hosts.directory / "twice-at-once").exists()
     assert counts["restored"] >= before_last_kill > 0
     assert counts["done"] + counts["restored"] == TASKS
+    assert all(done[fault] for fault in [*faults, "cut_briefly", "kill_runner"]), done
+    assert done["kill_job"] == KILLS
+    for mishap in "aborted", "hung", "run out of memory":
+        assert (five_hosts.directory / f"a task has {mishap}").exists()
     print(f"\n{form}: {TASKS} tasks through {dict(done)}; the last run: {counts}")

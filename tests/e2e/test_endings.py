@@ -1,14 +1,10 @@
 """However a run ends, it leaves nothing behind, and it never hangs."""
 
-import contextlib
-import os
-import signal
-
-import psutil
 import pytest
 
-from support.apps import app, shown, started
+from support.apps import app, held, shown, started
 from support.conditions import wait_until
+from support.roles import worker_of
 
 ENDS_AT_A_LOSS = "configure(host_timeout=3, survive_losses=False)"
 FAMILY = """
@@ -25,25 +21,33 @@ FAMILY = """
 
 
 def tasks_and_their_children(machines):
-    commands = []
-    for process in machines.processes():
-        with contextlib.suppress(psutil.Error):  # It has ended since it was listed.
-            commands.append(" ".join(process.cmdline()))
-    return [command for command in commands if "runner.child" in command or command == "sleep 600"]
+    runners = held(machines)
+    reapers = [runner.parent() for runner in runners]
+    # The children have left their sessions, and so the reapers have adopted them.
+    family = [process for reaper in reapers for process in reaper.children(recursive=True)]
+    assert len(family) == 2 * len(runners)
+    return family
 
 
 @pytest.mark.parametrize(
     ("ending", "code"), [("charm.exit()", 0), ("sys.exit(4)", 4), ("1 / 0", 1)]
 )
 def test_runners_have_gone_when_the_program_has(local, ending, code):
-    program = local.run(app(f"start_families()\n{ending}", FAMILY), 3, check=False)
-    assert program.returncode == code and not tasks_and_their_children(local)
+    body = f"start_families()\nshow('up')\nuntil(Path('end').exists, charm.sleep)\n{ending}"
+    program = local.start(app(body, FAMILY), 3)
+    program.wait_for_output("SHOWN")
+    family = tasks_and_their_children(local)
+    local.write("end", "")
+    assert program.wait().returncode == code
+    assert not any(process.is_running() for process in family)
 
 
 def test_a_runner_that_never_takes_its_task_times_out(local):
     body = """
-        import signal
-        os.kill(pool.apply_async(os.getpid, timeout=1).get(), signal.SIGSTOP)
+        import psutil, signal
+        from support import fence
+        runner = psutil.Process(pool.apply_async(os.getpid, timeout=1).get())
+        fence.send_signal(runner, signal.SIGSTOP)
         with raises(TaskTimeoutError):
             pool.apply_async(os.getpid, timeout=1).get()
         show(pool.map(abs, [-1]))
@@ -61,10 +65,13 @@ def test_sigkill_leaves_no_orphan_even_while_main_computes(two_hosts, victim):
     body = "start_families()\nshow(os.getpid())\nimport ctypes; ctypes.PyDLL(None).sleep(600)"
     program = two_hosts.start(app(body, FAMILY), 4)
     (scheduler,) = wait_until(lambda: shown(program))
-    (runner,) = started(two_hosts, "*.hostb.*").values()
-    worker = psutil.Process(runner).parent().ppid()
-    pids = {"charmrun": program.charmrun_pid, "scheduler": scheduler, "worker": worker}
-    os.kill(pids[victim], signal.SIGKILL)
+    (runner,) = held(two_hosts, "*.hostb.*")
+    victims = {
+        "charmrun": program.charmrun,
+        "scheduler": two_hosts.process(scheduler),
+        "worker": worker_of(runner),
+    }
+    two_hosts.kill(victims[victim])
     two_hosts.wait_until_no_process_is_left(timeout=5)
     assert program.wait().returncode != 0
     for host in two_hosts.hosts:

@@ -130,7 +130,7 @@ def test_ctrl_c_ends_the_commands_and_still_lists_failures(local, report):
     queue = local.spawn("env", "--default-signal=INT", "charm-gpusched", "exec", "sweep.txt")
     queue.wait_for_output("] up")
     queue.wait_for_output("exited with code 1")
-    os.killpg(queue.pid, signal.SIGINT)
+    local.signal_group(queue, signal.SIGINT)
     assert queue.wait().returncode == -signal.SIGINT
     local.wait_until_no_process_is_left()
     assert "3 of 3 commands did not succeed" in queue.output, queue.output
@@ -183,7 +183,7 @@ def test_sigterm_lists_failures_with_the_error_behind_a_burst_of_output(local):
     queue = local.spawn("charm-gpusched", "exec", local.write("sweep.txt", "\n".join(lines)))
     queue.wait_for_output("killing what it left in the background")
     assert "job 1 has 3" in local.cli("logs", "1.3", "--follow", check=False).output
-    os.kill(queue.pid, signal.SIGTERM)
+    local.send_signal(queue, signal.SIGTERM)
     assert queue.wait().returncode == 128 + signal.SIGTERM
     assert "    THE ERROR\n" in queue.output.partition("did not succeed")[2]
     local.wait_until_no_process_is_left()
@@ -196,5 +196,5 @@ def test_it_does_not_wait_for_more_input_once_its_pool_has_died(local):
     with (local.directory / "input").open("w") as commands:
         print("echo up; sleep 600", file=commands, flush=True)
         queue.wait_for_output("] up")
-        next(each for each in local.processes() if each.name() == "charmrun").kill()
+        local.kill(next(each for each in local.processes() if each.name() == "charmrun"))
         assert queue.wait().returncode == 1 and "The pool has ended" in queue.output

@@ -1,16 +1,12 @@
 """Ordinary extremes, in both forms. None costs more than its scope."""
 
-import contextlib
 import sys
 
 import pytest
 
 from support.apps import app, script, shown
-from support.cases import PROGRAMS, Checks, names
-from support.machines import Machines
-from support.plain_form import needs_charm4py
+from support.cases import FORMS, in_both_forms
 
-FORMS = "charm4py", "plain"
 both_forms = pytest.mark.parametrize("form", FORMS)
 
 
@@ -27,23 +23,17 @@ def run(*args, **options):
     return start(*args, **options).wait(120, check=True)
 
 
-@pytest.fixture(scope="module", params=FORMS)
-def checks(request, tmp_path_factory, driver_libraries):
-    source, is_plain = (PROGRAMS / "extremes.py").read_text(), request.param == "plain"
-    skipped = [name for name in names("extremes.py") if is_plain and needs_charm4py(source, name)]
-    with contextlib.closing(Machines(tmp_path_factory.mktemp("run"), driver_libraries)) as local:
-        local.driver.set(2)
-        env = {"SKIPPED_CHECKS": " ".join(skipped)}
-        return Checks(local, "extremes.py", None if is_plain else 3, env=env), skipped
+@pytest.fixture(scope="module")
+def checks(local_checks):
+    return local_checks("extremes.py")
 
 
-@pytest.mark.parametrize("name", names("extremes.py"))
-def test_check(checks, name):
-    verdicts, of_the_other_form = checks
-    if name not in of_the_other_form:
-        verdicts.verify(name)
+@pytest.mark.parametrize(("form", "name"), in_both_forms("extremes.py"))
+def test_check(checks, form, name):
+    checks[form].verify(name)
 
 
+@both_forms
 @pytest.mark.parametrize(
     "words",
     [
@@ -52,8 +42,8 @@ def test_check(checks, name):
         "where the initializer failed: OSError: Stale file handle",
     ],
 )
-def test_what_the_pool_has_put_right_is_said_once(checks, words):
-    assert checks[0].output.count(words) == 1
+def test_what_the_pool_has_put_right_is_said_once(checks, form, words):
+    assert checks[form].output.count(words) == 1
 
 
 IS_MAPPED = """

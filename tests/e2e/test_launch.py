@@ -5,7 +5,6 @@ import re
 import signal
 import socket
 
-import psutil
 import pytest
 
 from support.conditions import wait_until
@@ -155,7 +154,7 @@ def test_the_two_output_streams_stay_apart(local):
         ("x = (", "SyntaxError", 1),
         ("import no_such_module", "ModuleNotFoundError", 1),
         ("import argparse; argparse.ArgumentParser().parse_args(['-x'])", "usage:", 2),
-        ("import os; os.kill(os.getpid(), 9)", "killed by SIGKILL", 137),
+        ("import signal; signal.raise_signal(9)", "killed by SIGKILL", 137),
         ("from charm4py import charm; charm.start(lambda: 0)", "only one) parameter\n", 1),
     ],
 )
@@ -190,7 +189,7 @@ def test_a_failed_task_reads_as_a_python_traceback(local):
 def test_a_signal_leaves_nothing_behind(local, number, code):
     run = start(local, ENDLESS)
     run.wait_for_output("working")
-    os.killpg(run.pid, number)
+    local.signal_group(run, number)
     assert run.wait().returncode == code
     assert local.processes() == []
     assert not list(local.directory.glob("charmrun.*"))
@@ -205,7 +204,7 @@ def test_a_signal_leaves_nothing_behind(local, number, code):
 def test_a_killed_launcher_leaves_nothing_behind(local, source):
     run = start(local, source)
     run.wait_for_output("pid")
-    run.process.kill()
+    local.kill(run)
     local.wait_until_no_process_is_left()
 
 
@@ -213,7 +212,7 @@ def test_the_scripts_own_handlers_get_the_signals(local):
     run = start(local, BUSY_WITHOUT_THE_POOL, "--handle")
     run.wait_for_output("pid")
     for number in signal.SIGUSR1, signal.SIGTERM:
-        run.process.send_signal(number)
+        local.send_signal(run, number)
         run.wait_for_output(f"got {number.name}")
     assert run.wait().returncode == 143
     assert local.processes() == []
@@ -222,7 +221,7 @@ def test_the_scripts_own_handlers_get_the_signals(local):
 def test_a_killed_pe_is_named(local):
     run = start(local, BUSY_WITHOUT_THE_POOL)
     pid = wait_until(lambda: re.search(r"pid (\d+)\n", run.output))[1]
-    psutil.Process(int(pid)).kill()
+    local.kill(local.process(int(pid)))
     assert run.wait().returncode == 1
     assert f"PE 0 on {HOST} was killed by SIGKILL" in run.output
 

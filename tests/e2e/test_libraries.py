@@ -125,14 +125,12 @@ def test_a_script_ports_by_its_import_and_at_most_one_more_line(local, source):
 def test_the_pool_behind_an_executor_ends_with_it_or_finishes_its_work(local):
     local.driver.set(1)
     source = """
-        import psutil
         from charm_gpusched import Pool
+        from support import fence
         from support.cases import until
 
         def others():
-            mark = psutil.Process().environ()["GPUSCHED_TEST_MARK"]
-            found = psutil.process_iter(["environ"])
-            return sum(mark in (p.info["environ"] or {}).values() for p in found) - 1
+            return len(fence.marked()) - 1
 
         with Pool().executor() as executor:
             assert executor.submit(abs, -1).result() == 1 and others()

@@ -1,15 +1,13 @@
 """A run goes on without a host or a PE, and never hangs where it cannot."""
 
 import json
-import os
 import signal
 import textwrap
 
-import psutil
 import pytest
 
-from support import daemons
-from support.apps import app, shown, start_in, started
+from support import daemons, roles
+from support.apps import app, held, shown, start_in, started
 from support.batch_jobs import Job
 from support.conditions import wait_until
 
@@ -27,16 +25,7 @@ def wait_for_tasks(machines, count):
 
 def worker_on(machines, host):
     """Of one of the tasks that are held there."""
-    return psutil.Process(min(started(machines, f"*.0.{host}.*").values())).parent().parent()
-
-
-def agent_on(machines, host):
-    (agent,) = [
-        process
-        for process in worker_on(machines, host).parent().children()
-        if any("watchdog" in " ".join(child.cmdline()) for child in process.children())
-    ]
-    return agent
+    return roles.worker_of(held(machines, f"*.0.{host}.*")[0])
 
 
 def release(machines):
@@ -100,6 +89,7 @@ def test_a_host_that_is_cut_off_has_stopped_its_tasks_before_they_start_elsewher
     """
     program = launch(two_hosts, form, body, top)
     wait_for_tasks(two_hosts, 1)
+    assert set(held(two_hosts)) < set(two_hosts.network.processes("hostb"))
     two_hosts.network.cut("hostb")
     wait_until(lambda: shown(program), 60, lambda: program.output)
     wait_until(lambda: not two_hosts.network.processes("hostb"))
@@ -145,8 +135,8 @@ def test_a_worker_that_is_killed_or_stopped_costs_its_one_gpu(two_hosts, form, n
     two_hosts.driver.set(2)
     program = launch(two_hosts, form, "show([pool.map(hold, range(4), retries=0), pool.size])")
     wait_for_tasks(two_hosts, 4)
-    runner = psutil.Process(min(started(two_hosts, "*.hostb.*").values()))
-    worker_on(two_hosts, "hostb").send_signal(number)
+    runner = held(two_hosts, "*.hostb.*")[0]
+    two_hosts.send_signal(roles.worker_of(runner), number)
     program.wait_for_output("on hostb is lost")
     assert not runner.is_running()
     release(two_hosts)
@@ -165,11 +155,11 @@ def test_a_worker_stands_in_for_a_lost_agent_and_a_watchdog_is_started_again(two
     """
     program = launch(two_hosts, "Charm4py", body)
     wait_for_tasks(two_hosts, 4)
-    agent = agent_on(two_hosts, "hostb")
-    (first,) = agent.children()
-    first.kill()
-    wait_until(lambda: set(agent.children()) - {first})
-    agent.kill()
+    agent = two_hosts.agent("hostb")
+    (first,) = roles.watchdogs(agent.children())
+    two_hosts.kill(first)
+    wait_until(lambda: set(roles.watchdogs(agent.children())) - {first})
+    two_hosts.kill(agent)
     program.wait_for_output("(the agent) on hostb is lost")
     release(two_hosts)
     results, (size, (loss,)) = shown(program.wait(check=True))
@@ -246,14 +236,18 @@ def test_the_calls_of_a_lost_task_are_cancelled(local):
     """
     program = launch(local, "Charm4py", "show(pool.apply(parent))", top)
     wait_for_tasks(local, 1)
-    os.kill(int((local.directory / "parent.0").read_text()), signal.SIGKILL)
+    (child,) = held(local)
+    local.kill(local.process(int((local.directory / "parent.0").read_text())))
     wait_until(lambda: started(local, "child1.*"))
-    wait_until(lambda: not any(map(psutil.pid_exists, started(local, "child0.*").values())))
+    wait_until(lambda: not child.is_running())
     release(local)
     assert shown(program.wait(check=True)) == [["child1"]]
 
 
 OWN_CHARE = """
+    import psutil
+    from support import fence, roles
+
     class Own(Chare):
         def where(self):
             return charm.myPe()
@@ -281,13 +275,13 @@ def test_the_programs_own_chares_never_wait_for_a_lost_pe(local, before, after, 
     local.driver.set(2)
     body = f"""
         {before}
-        die = lambda: context().pe == 2 and os.kill(psutil.Process().parent().ppid(), 9)
+        die = lambda: context().pe == 2 and fence.kill(roles.worker_of(psutil.Process()))
         meeting = lambda n: (context().attempt or meet("both", n, 2), die())
         pool.map(meeting, range(2))
         show("survived")
         {after}
     """
-    program = launch(local, "Charm4py", body, "import psutil\n" + textwrap.dedent(OWN_CHARE)).wait()
+    program = launch(local, "Charm4py", body, OWN_CHARE).wait()
     assert program.returncode == (not goes_on), program.output
     assert ("own chares, broadcasts or quiescence need it" in program.output) != goes_on
     assert bool(shown(program)) == bool(after)
@@ -340,7 +334,7 @@ def test_a_slurm_job_outlives_two_of_five_hosts_and_one_more_worker(five_hosts, 
         template = five_hosts.cli("jobscript", "--nodes=5", "--gpus-per-node=2", "app.py")
         job = Job(five_hosts, five_hosts.write("job.sh", template.output))
         wait_for_tasks(five_hosts, 10)
-        worker_on(five_hosts, "hostc").kill()
+        five_hosts.kill(worker_on(five_hosts, "hostc"))
         for host in "hostd", "hoste":
             five_hosts.network.crash(host)
             down = f"NodeName={host}", "State=DOWN", "Reason=crashed"

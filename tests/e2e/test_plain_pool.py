@@ -5,13 +5,12 @@ import os
 import signal
 import sys
 
-import psutil
 import pytest
 
-from support.apps import app, script, shown, started
+from support import roles
+from support.apps import app, held, script, shown, started
 from support.conditions import wait_until
 from support.driver import GIB, VERSION_MISMATCH, FakeGpu
-from support.machines import pe_number
 
 EVERY_WORKER = """
     def every_worker(pool):
@@ -22,11 +21,6 @@ EVERY_WORKER = """
 
 def run(local, body, top="", check=True, **options):
     return local.start_plain(script(body, top), **options).wait(90, check)
-
-
-def pes(machines):
-    found = [p for p in machines.processes() if "charm_gpusched.charm.serve" in p.cmdline()]
-    return sorted(found, key=pe_number)
 
 
 def test_it_uses_every_gpu_or_the_freest_few(local):
@@ -92,7 +86,7 @@ def test_its_socket_is_the_owners_alone_and_gone_once_connected(local, tmp_path)
     program = local.start_plain(script("pool = Pool(1)\nshow('up')\ntime.sleep(600)"), env=env)
 
     def listening():
-        return [c.laddr for c in psutil.Process(program.pid).net_connections("unix") if c.laddr]
+        return [c.laddr for c in program.process.net_connections("unix") if c.laddr]
 
     (path,) = wait_until(listening)
     wait_until(lambda: os.stat(path).st_mode & 0o777 == 0o600)
@@ -130,7 +124,10 @@ def test_close_lets_the_work_finish_and_terminate_does_not(local):
 def test_a_dropped_pool_finishes_its_calls_and_goes(local):
     body = """
         import psutil
-        future = Pool(1).apply_async(abs, [-1])
+        pool = Pool(1)
+        future = pool.apply_async(abs, [-1])
+        assert psutil.Process().children()
+        del pool
         show(future.get())
         until(lambda: not psutil.Process().children())
     """
@@ -150,7 +147,7 @@ def test_an_interrupt_cancels_the_waiting_call_and_leaves_the_pool_usable(local)
     program = local.start_plain(script(body))
     for count in 2, 4:
         wait_until(lambda count=count: len(started(local)) == count)
-        os.killpg(program.pid, signal.SIGINT)  # As a terminal does.
+        local.signal_group(program, signal.SIGINT)
     assert shown(program.wait(check=True)) == [[1, 2]] * 2
 
 
@@ -173,18 +170,19 @@ def test_nothing_is_left_however_the_caller_ends(two_hosts, ending):
     """
     program = two_hosts.start_plain(script(body))
     wait_until(lambda: len(started(two_hosts)) == 2 and (two_hosts.directory / "child").exists())
-    child = int(wait_until((two_hosts.directory / "child").read_text))
+    child = two_hosts.process(int(wait_until((two_hosts.directory / "child").read_text)))
     if ending == "exception":
         two_hosts.write("fail", "")
     elif ending == "launcher":
-        next(p for p in psutil.Process(program.pid).children() if p.pid != child).kill()
+        (launcher,) = set(program.process.children()) - {child}
+        two_hosts.kill(launcher)
     else:
-        program.process.send_signal(getattr(signal, ending))
+        two_hosts.send_signal(program, getattr(signal, ending))
     program.wait()
-    wait_until(lambda: [process.pid for process in two_hosts.processes()] == [child], timeout=5)
+    wait_until(lambda: two_hosts.processes() == [child], timeout=5)
 
 
-@pytest.mark.parametrize(("victim", "survive_losses"), [(0, True), (1, False)])
+@pytest.mark.parametrize(("victim", "survive_losses"), [("scheduler", True), ("worker", False)])
 def test_if_the_job_dies_every_waiting_call_fails_with_the_cause(local, victim, survive_losses):
     body = f"""
         pool = Pool(2, survive_losses={survive_losses})
@@ -198,7 +196,7 @@ def test_if_the_job_dies_every_waiting_call_fails_with_the_cause(local, victim, 
     """
     program = local.start_plain(script(body))
     wait_until(lambda: len(started(local)) == 2)
-    pes(local)[victim].kill()
+    local.kill(local.agent() if victim == "scheduler" else roles.worker_of(held(local)[0]))
     assert shown(program.wait(check=True)) == [{"0": 0}]
     local.wait_until_no_process_is_left()
 
@@ -298,9 +296,10 @@ def test_run_starts_a_plain_script_once(local, start):
 
 
 def test_run_still_starts_a_program_whose_charm4py_it_could_not_see(local):
-    source = app("show(pool.map(abs, [-1]))").replace(
-        "from charm4py import Chare, Group, charm, coro", "charm = __import__('charm4py').charm"
-    )
+    source = script("""
+        charm = __import__("charm4py").charm
+        charm.start(lambda args: (show(pool.map(abs, [-1])), charm.exit()))
+    """)
     local.write("app.py", source)
     assert shown(
         local.cli("run", "app.py", env={"PYTHONPATH": local.environment["PYTHONPATH"]})

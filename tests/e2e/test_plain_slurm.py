@@ -1,17 +1,17 @@
 """`Pool` inside a SLURM job, and with an allocation of its own. hosta plays the login node."""
 
 import re
-import signal
 import sys
 
 import psutil
 import pytest
 
 from support import daemons
-from support.apps import app, script, shown, started
+from support.apps import app, held, script, shown, started
 from support.conditions import wait_until
 from support.kernels import Kernel
 from support.network import Network
+from support.roles import worker_of
 
 ON_HOSTB = "--nodelist=hostb --gpus-per-node=2"
 EVERY_WORKER = """
@@ -78,7 +78,7 @@ def test_a_killed_caller_leaves_an_empty_queue(cluster, is_granted):
     options = ON_HOSTB + ("" if is_granted else " --begin=now+1hour")
     program = start(cluster, f"Pool(slurm={options!r}).map(hold, 'ab')")
     wait_until(lambda: len(started(cluster)) == 2 if is_granted else queue(cluster), 60)
-    program.process.send_signal(signal.SIGKILL)
+    cluster.kill(program)
     cluster.wait_until_no_process_is_left(timeout=5)
     wait_until(lambda: not queue(cluster), 10)
 
@@ -144,7 +144,7 @@ def test_a_job_that_slurm_suspends_loses_nothing(cluster, frame):
     job = "--nodes=2", "--gpus-per-node=1", "--output=log", "--wrap", "charm-gpusched run app.py"
     cluster.spawn("sbatch", *job).wait(check=True)
     wait_until(lambda: len(started(cluster)) == 2, 90)
-    workers = [psutil.Process(pid).parent().parent() for pid in started(cluster).values()]
+    workers = list(map(worker_of, held(cluster)))
     (number,) = queue(cluster)
     cluster.spawn("scontrol", "suspend", number).wait(check=True)
     starters = [worker.parent() for worker in workers]  # Only SLURM itself stops these.

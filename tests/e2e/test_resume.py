@@ -128,6 +128,6 @@ def test_another_script_reads_the_results_during_the_run_and_after_a_kill(local)
     expected = "{0: (Config(rate=0), 0), 2: (Config(rate=2), 200000)}\n"
     program = local.start_plain(source)
     wait_until(lambda: read() == expected, 60, read)
-    program.process.kill()
+    local.kill(program)
     local.wait_until_no_process_is_left()
     assert read() == expected

@@ -3,11 +3,11 @@
 import json
 import os
 import re
+import signal
 
-import psutil
 import pytest
 
-from support.apps import app, shown, started
+from support.apps import app, held, shown, started
 from support.conditions import require, wait_until
 from support.driver import GIB, GPU_IS_LOST, NOT_SUPPORTED, FakeGpu
 
@@ -39,8 +39,9 @@ def test_drain_cancel_and_resume_from_the_second_host(two_hosts):
     assert [gpu["tasks"] for gpu in before["gpus"]] == [["1.0"], ["1.1"]]
     assert before["tasks"]["queued"] == 2 and "free GPU" in before["waiting"][0]["reason"]
 
+    (runner,) = held(two_hosts, "1.0.hostb.*")
     two_hosts.cli("drain", "hostb:0", host="hostb")
-    assert not psutil.pid_exists(started(two_hosts)["1.0.hostb"])
+    assert not runner.is_running()
     assert states(two_hosts) == ["busy", "drained"]
     two_hosts.write("release.0", "")
     wait_until(lambda: "1.1.hosta" in started(two_hosts))
@@ -64,7 +65,7 @@ def test_a_run_that_keeps_the_gil_is_alive_and_a_killed_one_is_dead(local):
     assert status(local)["state"] == "running"
     refused = local.cli("drain", "0", check=False)
     assert refused.returncode and "pending" in refused.output
-    psutil.Process(program.charmrun_pid).kill()
+    local.kill(program.charmrun)
     wait_until(lambda: status(local)["state"] == "dead")
 
 
@@ -248,6 +249,6 @@ def test_a_run_that_is_stopped_says_how_to_resume(local):
     local.write("app.py", app("pool.map(lambda n: n and hold(n), range(3), checkpoint='saved')"))
     program = local.spawn("charm-gpusched", "run", "--cpu-workers", 2, "app.py")
     wait_until(lambda: len(started(local)) == 2 and status(local)["tasks"]["done"])
-    program.process.terminate()
+    local.send_signal(program, signal.SIGTERM)
     last_line = program.wait().output.splitlines()[-1]
     assert "1 task done" in last_line and f"To resume from {local.directory}/saved" in last_line

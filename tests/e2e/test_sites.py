@@ -86,7 +86,7 @@ def test_a_stopped_run_says_last_what_was_done(local):
     local.write("app.py", app(body))
     run = local.spawn("charm-gpusched", "run", "app.py")
     run.wait_for_output("held")
-    run.process.send_signal(signal.SIGTERM)
+    local.send_signal(run, signal.SIGTERM)
     last = run.wait().output.splitlines()[-1]
     assert last.startswith("charm-gpusched: Stopped by SIGTERM: 3 tasks done")
     assert "1 left unfinished" in last and "checkpoint=DIRECTORY" in last

@@ -73,7 +73,7 @@ def test_a_signal_leaves_nothing_on_any_host(hosts, number):
     hosts.write("app.py", ENDLESS)
     run = hosts.spawn("charm-gpusched", *RUN)
     run.wait_for_output("working", count=2)
-    run.process.send_signal(number)
+    hosts.send_signal(run, number)
     assert run.wait().returncode == -number
     hosts.wait_until_no_process_is_left()
     assert not list(hosts.directory.glob("charmrun.*"))

@@ -12,7 +12,7 @@ from pathlib import Path
 
 GPU = os.environ.get("CUDA_VISIBLE_DEVICES")
 IS_PE = "NETMAGIC" in os.environ
-Path(f"import.{'pe' if IS_PE else GPU}.{os.getpid()}").touch()
+Path(f"import.{'pe' if IS_PE else GPU}.{os.uname().nodename}.{os.getpid()}").touch()
 """
 LIBRARY = (
     NOTE_IMPORT
@@ -39,6 +39,11 @@ def task(number):
 
 def pids(machines, pattern):
     return {int(path.suffix[1:]) for path in machines.directory.glob(pattern)}
+
+
+def pids_on_all_hosts(machines, pattern):
+    """In order, and twice if two hosts have the same."""
+    return sorted(int(path.suffix[1:]) for path in machines.directory.glob(pattern))
 
 
 def run(machines, body, top=""):
@@ -113,10 +118,12 @@ def test_a_spare_group_meets_before_it_imports_the_function(two_hosts, mpi):
     group = f"PlacementGroup([Resources()] * 2, mpi={mpi})"
     body = f"show(pool.map(library.task, range(2), resources={group}))"
     program = start_in("plain", two_hosts, body, "import library")
-    wait_until(lambda: len(pids(two_hosts, "import.0.*")) == 4)
+    wait_until(lambda: len(pids_on_all_hosts(two_hosts, "import.0.*")) == 4)
     (two_hosts.directory / "release").touch()
     ((first, second),) = shown(program.wait(60, check=True))
-    assert sorted(first + second) == [[pid, True] for pid in sorted(pids(two_hosts, "import.0.*"))]
+    assert sorted(first + second) == [
+        [pid, True] for pid in pids_on_all_hosts(two_hosts, "import.0.*")
+    ]
 
 
 def test_a_spare_group_keeps_its_port_until_its_task_begins(local):

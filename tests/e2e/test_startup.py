@@ -44,9 +44,8 @@ def test_round_robin_pes_that_each_inherit_their_own_gpu(two_hosts):
     """As under `srun -m cyclic --gpu-bind=single:1`."""
     two_hosts.driver.set(3)
     starts = [
-        f"PMI_RANK={pe} PMI_SIZE=6 CUDA_VISIBLE_DEVICES={2 - min(pe // 2, 2) % 2} "
-        f"{' '.join(two_hosts.network.enter(two_hosts.hosts[pe % 2]))} "
-        f'env -C {two_hosts.directory} "$3" &'
+        f"{two_hosts.remote_shell} {two_hosts.hosts[pe % 2]} env -C {two_hosts.directory} "
+        f'PMI_RANK={pe} PMI_SIZE=6 CUDA_VISIBLE_DEVICES={2 - min(pe // 2, 2) % 2} "$3" &'
         for pe in range(6)
     ]
     launcher = two_hosts.write("launcher", "\n".join(["#!/bin/sh", *starts, "wait"]))

@@ -1,11 +1,13 @@
 """A slow GPU driver delays no task, and one that is stuck costs only its worker."""
 
+import contextlib
 import ctypes
 import os
 
+import psutil
 import pytest
 
-from support.apps import shown, start_in, started
+from support.apps import held, shown, start_in, started
 from support.conditions import require, wait_until
 from support.driver import GIB, GPU_IS_LOST, FakeGpu
 
@@ -66,15 +68,17 @@ def test_so_does_a_runner_that_never_goes(local):
         show([future.get(), pool.size])
     """
     program = start_in("plain", local, body, "configure(host_timeout=0.4)")
-    (runner,) = wait_until(lambda: started(local)).values()
+    wait_until(lambda: started(local))
+    (runner,) = held(local)
     # Its parent cannot collect a traced process until the tracer has.
-    require(ctypes.CDLL(None).ptrace(PTRACE_SEIZE, runner, None, None) == 0, "needs ptrace")
+    require(ctypes.CDLL(None).ptrace(PTRACE_SEIZE, runner.pid, None, None) == 0, "needs ptrace")
     try:
         local.write("stuck", "")
         program.wait_for_output("is lost: its runner has outlived SIGKILL")
     finally:
-        os.kill(runner, 9)
-        os.waitpid(runner, 0)
+        with contextlib.suppress(psutil.NoSuchProcess):
+            local.kill(runner)
+        os.waitpid(runner.pid, 0)
     local.write("release", "")
     assert shown(program.wait(check=True)) == [[["a"], 1]]
 

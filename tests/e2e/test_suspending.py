@@ -7,8 +7,9 @@ import time
 import psutil
 import pytest
 
-from support.apps import app, script, shown, start_in, started
+from support.apps import app, held, script, shown, start_in, started
 from support.conditions import wait_until
+from support.roles import worker_of
 from support.terminal import Terminal
 
 CTRL_Z = "\x1a"
@@ -17,8 +18,7 @@ HIDE_CURSOR, SHOW_CURSOR = "\x1b[?25l", "\x1b[?25h"
 
 @contextlib.contextmanager
 def typed_into_a_shell(machines, command):
-    shell = *machines.enter(machines.hosts[0]), "env", "-C", machines.directory, "bash", "--norc"
-    terminal = Terminal(machines, *shell, PS1="ready> ", TERM="xterm")
+    terminal = Terminal(machines, "bash", "--norc", PS1="ready> ", TERM="xterm")
     with contextlib.closing(terminal):
         terminal.answer("ready> ", f"{command}\n")
         yield terminal
@@ -28,8 +28,8 @@ def typed_into_a_shell(machines, command):
 
 def press_ctrl_z(terminal, machines):
     """And wait until the runners and their workers have stopped."""
-    runners = list(map(psutil.Process, started(machines).values()))
-    processes = runners + [runner.parent().parent() for runner in runners]
+    runners = held(machines)
+    processes = runners + list(map(worker_of, runners))
     terminal.type(CTRL_Z)
     terminal.expect("Stopped")
     wait_until(lambda: {process.status() for process in processes} == {psutil.STATUS_STOPPED})
@@ -59,9 +59,9 @@ def test_a_host_that_is_cut_off_meanwhile_never_resumes_its_tasks(two_hosts):
     with typed_into_a_shell(two_hosts, "charm-gpusched run --nodelist nodes app.py") as terminal:
         wait_until(lambda: len(started(two_hosts)) == 2)
         press_ctrl_z(terminal, two_hosts)
+        (runner,) = held(two_hosts, "*.hostb.*")
         two_hosts.network.cut("hostb")
-        (runner,) = started(two_hosts, "*.hostb.*").values()
-        wait_until(lambda: not psutil.pid_exists(runner))
+        wait_until(lambda: not runner.is_running())
         two_hosts.write("release", "")
         terminal.type('fg; echo "code $?"\n')
         terminal.expect('SHOWN [["a", "b"], 1]')
@@ -100,10 +100,11 @@ def test_time_for_which_all_processes_are_stopped_does_not_count(local, form):
     program = start_in(form, local, body, "configure(host_timeout=2)")
     wait_until(lambda: len(started(local)) == 2)
     processes = local.processes()
+    assert set(held(local)) < set(processes)
     for process in processes:
-        process.send_signal(signal.SIGSTOP)
+        local.send_signal(process, signal.SIGSTOP)
     time.sleep(6)
     for process in processes:
-        process.send_signal(signal.SIGCONT)
+        local.send_signal(process, signal.SIGCONT)
     local.write("release", "")
     assert shown(program.wait(check=True)) == [[["a", "b"], 2]]

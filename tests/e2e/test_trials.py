@@ -1,9 +1,6 @@
 """Reports, labels and logs in real runs."""
 
-import contextlib
-import os
 import re
-import signal
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -12,45 +9,23 @@ import pytest
 from charm_gpusched.runs.records.record import stored_runs
 from charm_gpusched.runs.records.trials import read_trials
 from support.apps import app, script, shown, start_in, started
-from support.cases import PROGRAMS, Checks, names, until
+from support.cases import FORMS, in_both_forms, until
 from support.conditions import require, wait_until
-from support.machines import Machines
-from support.plain_form import needs_charm4py
-
-CHECKS = names("trials.py")
-IN_THE_PE = [name for name in CHECKS if needs_charm4py((PROGRAMS / "trials.py").read_text(), name)]
-
-
-def run_checks(root, libraries, pes, **options):
-    with contextlib.closing(Machines(root, libraries)) as local:
-        local.driver.set(2)
-        return Checks(local, "trials.py", pes, **options)
 
 
 @pytest.fixture(scope="module")
-def charm4py_form(tmp_path_factory, driver_libraries):
-    return run_checks(tmp_path_factory.mktemp("trials"), driver_libraries, 3)
+def checks(local_checks):
+    return local_checks("trials.py")
 
 
-@pytest.fixture(scope="module")
-def plain_form(tmp_path_factory, driver_libraries):
-    skipped = {"SKIPPED_CHECKS": " ".join(IN_THE_PE)}
-    return run_checks(tmp_path_factory.mktemp("trials"), driver_libraries, None, env=skipped)
+@pytest.mark.parametrize(("form", "name"), in_both_forms("trials.py"))
+def test_check(checks, form, name):
+    checks[form].verify(name)
 
 
-@pytest.mark.parametrize("name", CHECKS)
-def test_charm4py_form(charm4py_form, name):
-    charm4py_form.verify(name)
-
-
-@pytest.mark.parametrize("name", [name for name in CHECKS if name not in IN_THE_PE])
-def test_plain_form(plain_form, name):
-    plain_form.verify(name)
-
-
-@pytest.mark.parametrize("form", ["charm4py_form", "plain_form"])
-def test_concurrent_bars_keep_their_marks(form, request):
-    lines = request.getfixturevalue(form).output.split("\n")
+@pytest.mark.parametrize("form", FORMS)
+def test_concurrent_bars_keep_their_marks(checks, form):
+    lines = checks[form].output.split("\n")
     bars = [line for line in lines if "%|" in line]
     for line in bars:
         assert re.fullmatch(r"\[\d+\.(0 \S+\] \w+ A|1 \S+\] \w+ B): [^\r\x1b\[]+\[[^\[]*", line)
@@ -150,5 +125,5 @@ def test_the_other_host_sees_optunas_trials_beside_their_gpus(two_hosts):
     until(lambda: curve() == list(range(1, int(epochs) + 1)))
     log = two_hosts.spawn("charm-gpusched", "logs", "trial 0", host="hostb").wait(check=True)
     assert re.fullmatch(r"width \d+\n", log.output)
-    os.kill(search.charmrun_pid, signal.SIGKILL)
+    two_hosts.kill(search.charmrun)
     watch.wait(check=True)

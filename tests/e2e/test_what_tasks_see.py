@@ -1,16 +1,13 @@
 """A task sees what its caller saw, in both forms."""
 
-import contextlib
-import json
 import sys
 from importlib.util import find_spec
 
 import pytest
 
 from support.apps import app, shown, start_in
-from support.cases import PROGRAMS, names
+from support.cases import FORMS, in_both_forms
 from support.conditions import require
-from support.machines import Machines
 
 OWN_MODULE = """
     import functools
@@ -27,31 +24,21 @@ def python(machines, *words):
     return machines.spawn(sys.executable, *words).wait(180, check=True)
 
 
-@pytest.fixture(scope="module", params=["charm4py", "plain"])
-def checked(request, tmp_path_factory, driver_libraries):
-    source, form = (PROGRAMS / "what_tasks_see.py").read_text(), request.param
-    with contextlib.closing(Machines(tmp_path_factory.mktemp(form), driver_libraries)) as local:
-        local.driver.set(2)
-        local.write("own_module.py", OWN_MODULE)
-        if form == "plain":
-            program = python(local, local.write("app.py", source), "plain")
-        else:
-            program = local.run(source, 3, args=["--flag"], timeout=180)
-        lines = (local.directory / "verdicts").read_text().splitlines()
-        return form, dict(map(json.loads, lines)), program.output
+@pytest.fixture(scope="module")
+def checks(local_checks):
+    return local_checks("what_tasks_see.py", {"own_module.py": OWN_MODULE}, ["--flag"])
 
 
-@pytest.mark.parametrize("name", names("what_tasks_see.py"))
-def test_check(checked, name):
-    _, verdicts, _ = checked
-    assert verdicts[name] == "passed", verdicts[name]
+@pytest.mark.parametrize(("form", "name"), in_both_forms("what_tasks_see.py"))
+def test_check(checks, form, name):
+    checks[form].verify(name)
 
 
-def test_only_the_charm4py_forms_closing_lines_repeat_what_changed_under_a_checkpoint(checked):
-    form, _, output = checked
-    closing = output.rpartition("tasks done")[2]
+@pytest.mark.parametrize("form", FORMS)
+def test_only_the_charm4py_forms_closing_lines_repeat_what_changed_under_a_checkpoint(checks, form):
+    closing = checks[form].output.rpartition("tasks done")[2]
     for words in "global RATE", "module own_module":
-        assert (words in closing) == (form == "charm4py")
+        assert (words in closing) == (form == "Charm4py")
 
 
 @pytest.mark.parametrize("form", ["plain", "Charm4py"])

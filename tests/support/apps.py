@@ -1,13 +1,12 @@
-"""Short Charm4py programs, written inside the test that runs them."""
+"""Short programs in either form, written inside the test that runs them."""
 
 import json
 import re
 import textwrap
 
-_FRAME = """
+_HELPERS = """
 import json, os, sys, time
 from pathlib import Path
-from charm4py import Chare, Group, charm, coro
 from charm_gpusched import *
 from support import fake_cuda
 from support.cases import meet, raises, until
@@ -21,10 +20,14 @@ def where(_):
 def hold(name):
     '''Run until the test creates the file `release`, or `release.NAME`.'''
     here = context()
-    Path(f"started.{{name}}.{{here.attempt}}.{{here.host}}.{{os.getpid()}}").touch()
-    until(lambda: Path("release").exists() or Path(f"release.{{name}}").exists(), timeout=200)
+    Path(f"started.{name}.{here.attempt}.{here.host}.{os.getpid()}").touch()
+    until(lambda: Path("release").exists() or Path(f"release.{name}").exists(), timeout=200)
     return name
+"""
 
+_CHARM4PY_PROGRAM = """
+from charm4py import Chare, Group, charm, coro
+{helpers}
 {top}
 
 def main(args):
@@ -36,9 +39,14 @@ charm.start(main)
 
 
 def app(body, top=""):
-    """`body` is that of main(), and `top` stands at the script's top level."""
+    """A Charm4py program. `body` is that of main(), and `top` stands at its top level."""
     indented = textwrap.indent(textwrap.dedent(body), "    ")
-    return _FRAME.format(top=textwrap.dedent(top), body=indented)
+    return _CHARM4PY_PROGRAM.format(helpers=_HELPERS, top=textwrap.dedent(top), body=indented)
+
+
+def script(body, top=""):
+    """A plain script with the same helpers."""
+    return "\n".join([_HELPERS, textwrap.dedent(top), textwrap.dedent(body)])
 
 
 def shown(program):
@@ -47,16 +55,19 @@ def shown(program):
 
 
 def started(machines, pattern="*"):
-    """The pids of the `hold` tasks that have started, by name.attempt.host."""
+    """The `hold` tasks that have started, as name.attempt.host, each with its pid on that host."""
     names = [path.name.split(".", 1)[1] for path in machines.directory.glob(f"started.{pattern}")]
     return {name.rpartition(".")[0]: int(name.rpartition(".")[2]) for name in names}
 
 
-def script(body, top=""):
-    """A plain script with the same helpers."""
-    helpers = _FRAME.partition("{top}")[0].replace("{{", "{").replace("}}", "}")
-    helpers = helpers.replace("from charm4py import Chare, Group, charm, coro\n", "")
-    return helpers + textwrap.dedent(top) + "\n" + textwrap.dedent(body)
+def held(machines, pattern="*"):
+    """The processes of those `hold` tasks, by name. It is an error if one of them has ended."""
+    found = []
+    for name, pid in sorted(started(machines, pattern).items()):
+        host = next((host for host in machines.hosts if name.endswith(f".{host}")), None)
+        found.append(machines.process(pid, host))
+    assert found, f"No task that matches {pattern} has started."
+    return found
 
 
 def start_in(form, machines, body, top=""):

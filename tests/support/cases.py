@@ -1,37 +1,17 @@
-"""Many checks in one Charm4py program, each reported as a test of its own.
-
-A program in e2e/programs defines `check_*` functions and hands `main` to `charm.start`. They run in
-order in one pool, and after each the pool must still work.
-"""
+"""Many checks in one program, each reported as a test of its own. See also forms.py."""
 
 import ast
 import contextlib
-import importlib
 import json
-import os
-import sys
 import time
-import traceback
 from pathlib import Path
 
 PROGRAMS = Path(__file__).parents[1] / "e2e" / "programs"
 
+FORMS = "Charm4py", "plain"
 
-def main(args):
-    from charm_gpusched import pool
-
-    program = vars(sys.modules["__main__"])
-    for name, check in list(program.items()):
-        if name.startswith("check_") and name not in os.environ.get("SKIPPED_CHECKS", "").split():
-            try:
-                check()
-                assert pool.map(abs, [-1, -2]) == [1, 2]
-                verdict = "passed"
-            except Exception:
-                verdict = traceback.format_exc()
-            with open("verdicts", "a") as file:
-                print(json.dumps([name, verdict]), file=file)
-    program["charm"].exit()
+# The variable that tells such a program to run in the plain form.
+FORM = "GPUSCHED_TEST_FORM"
 
 
 class Caught:
@@ -68,23 +48,46 @@ def meet(place, name, count):
     until(lambda: len(list(Path(place).iterdir())) >= count)
 
 
-def names(program):
-    tree = ast.parse((PROGRAMS / program).read_text())
-    return [node.name for node in tree.body if getattr(node, "name", "").startswith("check_")]
+def names(program, form="Charm4py"):
+    """The checks that a program runs in a form."""
+    return [
+        node.name
+        for node in ast.parse((PROGRAMS / program).read_text()).body
+        if getattr(node, "name", "").startswith("check_")
+        and not (form == "plain" and "charm4py_only" in map(ast.unparse, node.decorator_list))
+    ]
+
+
+def in_both_forms(program):
+    """Each form with each of its checks, to parametrize a test with."""
+    return [(form, name) for form in FORMS for name in names(program, form)]
+
+
+class InEachForm(dict):
+    """The `Checks` of a program by form. `run(form)` is called when they are first asked for."""
+
+    def __init__(self, run):
+        self._run, self._tried = run, set()
+
+    def __missing__(self, form):
+        assert form not in self._tried, "The program has failed to run for an earlier test."
+        self._tried.add(form)
+        self[form] = self._run(form)
+        return self[form]
 
 
 class Checks:
-    """Runs a program once, and keeps what it reported."""
+    """Runs a program once, with a worker for each GPU, and keeps what it reported."""
 
-    def __init__(self, machines, program, pes, **options):
-        """With `pes=None` it runs in the plain form."""
+    def __init__(self, machines, program, form, args=()):
         source = (PROGRAMS / program).read_text()
-        if pes is None:
-            # By name: `run` reads what a program imports, and that file mentions `isolate`.
-            source = importlib.import_module("support.plain_form").as_plain(source)
-            finished = machines.start_plain(source, **options).wait(180)
+        if form == "plain":
+            # `run` goes by a program's imports, and these have Charm4py's for the other form.
+            started = machines.start_plain(source, {FORM: form}, args, ["--form=plain"])
         else:
-            finished = machines.run(source, pes, check=False, timeout=180, **options)
+            pes = sum(len(machines.driver.gpus(host)) + 1 for host in machines.hosts)
+            started = machines.start(source, pes, args=args)
+        finished = started.wait(180)
         self.output, self.returncode = finished.output, finished.returncode
         verdicts = machines.directory / "verdicts"
         lines = verdicts.read_text().splitlines() if verdicts.exists() else []

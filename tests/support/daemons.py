@@ -8,8 +8,6 @@ import textwrap
 from collections.abc import Iterator
 from pathlib import Path
 
-import psutil
-
 from .conditions import require, wait_until
 from .network import Network
 
@@ -27,27 +25,22 @@ class _Daemons(contextlib.ExitStack):
         self._environment = {"PATH": _PATH, **environment}
 
     def start(self, host: str, program: str, *args: object) -> None:
-        command = [*self._network.enter(host), shutil.which(program, path=_PATH), *map(str, args)]
+        """Start a daemon. What it leaves running ends with its host."""
+        command = shutil.which(program, path=_PATH), *args
         with self._log.open("ab") as log:
-            process = subprocess.Popen(command, env=self._environment, stdout=log, stderr=log)
-        self.callback(_kill_tree, process)
+            daemon = self._network.popen(
+                host, command, env=self._environment, stdout=log, stderr=log
+            )
+        self.callback(daemon.wait, 30)
+        self.callback(daemon.kill)  # Its pid cannot pass to another before we have collected it.
 
     def wait_until_it_prints(self, text: str, host: str, *command: str) -> None:
         def prints() -> bool:
-            words = [*self._network.enter(host), *command]
-            result = subprocess.run(words, env=self._environment, capture_output=True, timeout=60)
-            return text in result.stdout.decode()
+            pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+            process = self._network.popen(host, command, env=self._environment, **pipes)
+            return text in process.communicate(timeout=60)[0].decode()
 
         wait_until(prints, 60, self._log.read_text)
-
-
-def _kill_tree(process: subprocess.Popen) -> None:
-    with contextlib.suppress(psutil.NoSuchProcess):
-        for child in psutil.Process(process.pid).children(recursive=True):
-            with contextlib.suppress(psutil.NoSuchProcess):
-                child.kill()
-    process.kill()
-    process.wait(30)
 
 
 def _require_programs(packages: str, *programs: str) -> None:

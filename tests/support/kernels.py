@@ -24,6 +24,7 @@ class Cell:
 
 class Kernel:
     def __init__(self, machines):
+        self._machines = machines
         self._sockets = tempfile.TemporaryDirectory()  # A socket's path must be short.
         file, address = str(machines.root / "kernel.json"), str(Path(self._sockets.name, "kernel"))
         write_connection_file(file, transport="ipc", ip=address, key=os.urandom(8).hex().encode())
@@ -55,7 +56,7 @@ class Kernel:
 
     def interrupt(self):
         """Jupyter signals the kernel's whole process group."""
-        os.killpg(self.program.pid, signal.SIGINT)
+        self._machines.signal_group(self.program, signal.SIGINT)
 
     def read_until(self, condition):
         while not condition():

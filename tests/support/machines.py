@@ -10,31 +10,37 @@
     two_hosts.wait_until_no_process_is_left()
 
 In `env=`, a value of None removes the variable.
+
+Send every signal with `kill`, `send_signal` or `signal_group`, which refuse what is not the test's.
+A pid that a program prints is its host's: `process(pid, host)` finds it. See also `apps.held`
+and `roles`.
 """
 
 import contextlib
+import functools
 import itertools
 import os
 import shlex
+import signal
 import socket
 import subprocess
 import sys
 import textwrap
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import psutil
 
+from . import fence
 from .conditions import wait_until
 from .driver import FakeDriver
+from .fence import MARK
 from .network import Network
+from .roles import agents, pid_on_its_host
 
 BIN = Path(sys.executable).parent
 TESTS = Path(__file__).parents[1]
-
-# Every process of a test inherits this variable, which is how teardown finds it.
-MARK = "GPUSCHED_TEST_MARK"
 
 Environment = Mapping[str, object] | None
 
@@ -42,10 +48,10 @@ Environment = Mapping[str, object] | None
 class Program:
     """A command in a session of its own, with stdout and stderr together in one file."""
 
-    def __init__(self, command: Sequence[object], env: Mapping[str, str], log: Path):
+    def __init__(self, popen: Callable, command: Sequence, env: Mapping[str, str], log: Path):
         self._log = log
         with log.open("ab") as file:
-            self.process = subprocess.Popen(
+            self._child = popen(
                 [str(word) for word in command],
                 env=env,
                 stdin=subprocess.DEVNULL,
@@ -53,7 +59,8 @@ class Program:
                 stderr=file,
                 start_new_session=True,
             )
-        self.pid = self.process.pid
+        self.pid = self._child.pid
+        self.process = psutil.Process(self.pid)
 
     @property
     def output(self) -> str:
@@ -61,13 +68,12 @@ class Program:
 
     @property
     def returncode(self) -> int | None:
-        return self.process.poll()
+        return self._child.poll()
 
     @property
-    def charmrun_pid(self) -> int:
-        """Of the charmrun binary. `pid` is that of the Python command which started it."""
-        children = psutil.Process(self.pid).children
-        return wait_until(lambda: [p.pid for p in children() if p.name() == "charmrun"])[0]
+    def charmrun(self) -> psutil.Process:
+        """The charmrun binary. `process` is the Python command which started it."""
+        return wait_until(lambda: [p for p in self.process.children() if p.name() == "charmrun"])[0]
 
     def wait(self, timeout: float = 60, check: bool = False) -> "Program":
         __tracebackhide__ = True
@@ -83,6 +89,10 @@ class Program:
 
         wait_until(lambda: printed() or self.returncode is not None, timeout, self._tail)
         assert printed(), f"It ended without printing {text!r}.\n{self._tail()}"
+
+    def close(self) -> None:
+        self._child.kill()  # Its pid cannot pass to another before we have collected it.
+        self._child.wait(30)
 
     def _tail(self) -> str:
         return self.output[-8000:]
@@ -123,7 +133,8 @@ class Machines:
         """Start any command in the background, by default on the first host."""
         merged = {**self.environment, **(env or {})}
         program = Program(
-            [*self.enter(host or self.hosts[0]), "env", "-C", self.directory, *command],
+            functools.partial(self.popen, host or self.hosts[0]),
+            ["env", "-C", self.directory, *command],
             {name: str(value) for name, value in merged.items() if value is not None},
             self.root / f"output-{next(self._log_numbers)}.log",
         )
@@ -139,24 +150,48 @@ class Machines:
         __tracebackhide__ = True
         return self.start(source, pes, env, args).wait(timeout, check)
 
-    def start_plain(self, source: str, env: Environment = None, args: Sequence = ()) -> Program:
-        """Start `source` as a plain script, whose `Pool()` has all the hosts."""
+    def start_plain(
+        self, source: str, env: Environment = None, args: Sequence = (), run_options: Sequence = ()
+    ) -> Program:
+        """Start `source` as a plain script, whose `Pool()` has all the hosts.
+
+        On several hosts that takes `charm-gpusched run`, which gets `run_options`.
+        """
         self.write("app.py", source)
         env = {"PYTHONUNBUFFERED": 1, **(env or {})}
-        return self.spawn(*self._plain_command(), "app.py", *args, env=env)
+        return self.spawn(*self._plain_command(run_options), "app.py", *args, env=env)
 
     def cli(self, *args: object, env=None, host=None, timeout=60, check=True) -> Program:
         __tracebackhide__ = True
         return self.spawn("charm-gpusched", *args, env=env, host=host).wait(timeout, check)
 
-    def processes(self) -> list[psutil.Process]:
-        """The living processes that this test has started, on any host and however indirectly."""
-        found = []
-        for process in psutil.process_iter():
-            with contextlib.suppress(psutil.Error, OSError):
-                if process.environ().get(MARK) == self.environment[MARK]:
-                    found.append(process)
-        return found
+    def processes(self, host: str | None = None) -> list[psutil.Process]:
+        """The living processes that this test has started, however indirectly, on a host or all."""
+        return fence.marked(self.environment[MARK])
+
+    def process(self, pid: int, host: str | None = None) -> psutil.Process:
+        """The test's living process that knows itself by this pid, by default on the first host."""
+        for process in self.processes(host or self.hosts[0]):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if pid_on_its_host(process) == pid:
+                    return process
+        raise psutil.NoSuchProcess(pid, msg="this test has no such process")
+
+    def agent(self, host: str | None = None) -> psutil.Process:
+        """The reserved PE of the one run on a host. On the first host that is PE 0."""
+        (agent,) = wait_until(lambda: agents(self.processes(host or self.hosts[0])))
+        return agent
+
+    def send_signal(self, target: "Program | psutil.Process", number: int) -> None:
+        process = target.process if isinstance(target, Program) else target
+        fence.send_signal(process, number, self.environment[MARK])
+
+    def kill(self, target: "Program | psutil.Process") -> None:
+        self.send_signal(target, signal.SIGKILL)
+
+    def signal_group(self, program: Program, number: int) -> None:
+        """Signal a program's whole process group, as a terminal does."""
+        fence.signal_group(program.process, number, self.environment[MARK])
 
     def wait_until_no_process_is_left(self, timeout: float = 15) -> None:
         __tracebackhide__ = True
@@ -171,21 +206,20 @@ class Machines:
             processes = self.processes()
             for process in processes:
                 with contextlib.suppress(psutil.NoSuchProcess):
-                    process.kill()
+                    self.kill(process)
             return not processes
 
         for program in self._programs:
-            program.process.kill()
-            program.process.wait(30)
+            program.close()
         wait_until(kill_the_rest)
 
-    def enter(self, host: str) -> list[str]:
-        return []
+    def popen(self, host: str, command: Sequence[object], **options) -> subprocess.Popen:
+        return subprocess.Popen(command, **options)
 
     def _placement(self) -> list[object]:
         return ["++local"]
 
-    def _plain_command(self) -> list[object]:
+    def _plain_command(self, run_options: Sequence) -> list[object]:
         return [sys.executable]
 
 
@@ -218,19 +252,18 @@ class TwoHosts(Machines):
         merged = {**self.environment, **env}
         variables = [f"{name}={value}" for name, value in merged.items() if value is not None]
         for name in [host] if host else self.hosts:
-            login = shlex.join([*self.enter(name), "env", "-i", *variables, "sh", "-c"])
+            login = shlex.join([*self.network.login(name), "env", "-i", *variables, "sh", "-c"])
             (self.root / f"login-{name}").write_text(f'exec {login} "$1"\n')
 
-    def enter(self, host: str) -> list[str]:
-        return self.network.enter(host)
+    def processes(self, host: str | None = None) -> list[psutil.Process]:
+        everywhere = super().processes()
+        return [p for p in self.network.processes(host) if p in everywhere] if host else everywhere
+
+    def popen(self, host: str, command: Sequence[object], **options) -> subprocess.Popen:
+        return self.network.popen(host, command, **options)
 
     def _placement(self) -> list[object]:
         return ["++nodelist", self.nodelist]
 
-    def _plain_command(self) -> list[object]:
-        return ["charm-gpusched", "run", "--nodelist", self.nodelist]
-
-
-def pe_number(process):
-    """A forked PE has it in its name, as /proc shows only the variables that it started with."""
-    return int(process.name().partition("python-pe")[2] or process.environ()["CmiMyNode"])
+    def _plain_command(self, run_options: Sequence) -> list[object]:
+        return ["charm-gpusched", "run", *run_options, "--nodelist", self.nodelist]

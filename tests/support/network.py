@@ -1,22 +1,31 @@
 """Hosts on this machine, joined by a switch and cut off from everything else.
 
-Each has its own address, host name, /etc/hosts, /run and /dev/shm. They share the file system
-and the process table. The namespaces have no names, so they vanish with their last process.
+Each has its own address, host name, process table, /etc/hosts, /run and /dev/shm. They share the
+rest of the file system. The namespaces have no names, so they vanish with their last process.
+
+A host can see and signal only its own processes. The test sees those of all hosts, but under
+other pids than the ones that they print or write: `Machines.process` translates.
 """
 
 import contextlib
+import ctypes
 import os
 import shutil
-import signal
 import subprocess
+import sys
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from .conditions import require
+import psutil
+
+from .conditions import require, wait_until
 
 FIVE_HOSTS = "hosta", "hostb", "hostc", "hostd", "hoste"
 HOSTS = FIVE_HOSTS[:2]
 ADDRESSES = {host: f"10.77.0.{number}" for number, host in enumerate(FIVE_HOSTS, 1)}
 _MACS = {host: f"02:00:00:00:00:0{host[-1]}" for host in FIVE_HOSTS}
+_HOST_INIT = sys.executable, "-I", "-S", str(Path(__file__).with_name("host_init.py"))
+_CLONE_NEWPID = 0x20000000
 
 
 class Network:
@@ -25,7 +34,12 @@ class Network:
         require(shutil.which("ip"), "the test hosts need `ip`, from iproute2")
         self.hosts = hosts
         self._directory = directory
+        # These keep the network namespaces, which outlive a crash.
         self._holders: dict[str, subprocess.Popen] = {}
+        # Each of these is the parent of a host's init, and ends when all on that host has.
+        self._boots: list[subprocess.Popen] = []
+        self._inits: dict[str, tuple[subprocess.Popen, psutil.Process]] = {}
+        self._started: list[subprocess.Popen] = []
 
     def __enter__(self):
         try:
@@ -36,16 +50,30 @@ class Network:
         return self
 
     def __exit__(self, *_):
-        for holder in self._holders.values():
-            holder.communicate(timeout=30)
+        keepers = [*self._boots, *self._holders.values()]
+        for process in keepers:
+            process.stdin.close()
+        for process in *self._started, *keepers:  # An init waits until those are collected.
+            process.wait(30)
+        for process in keepers:
+            process.stdout.close()
 
-    def enter(self, host: str) -> list[str]:
-        """The words that, put before a command, run it on a host under the same pid, in `/`."""
-        return ["nsenter", f"--target={self._holders[host].pid}", "--net", "--uts", "--mount"]
+    def popen(self, host: str, command: Sequence[object], **options) -> subprocess.Popen:
+        """Start a command on a host, in `/`, as a child of this process."""
+        init = self._inits[host][1].pid
+        enter = _enter(init, net="net", uts="uts", mount="mnt")
+        with _children_in_the_pid_namespace_of(init):
+            process = subprocess.Popen([*enter, *map(str, command)], **options)
+        self._started.append(process)
+        return process
+
+    def login(self, host: str) -> list[str]:
+        """The words that, put before a command on any host, run it on this one, in `/`."""
+        return [*_HOST_INIT, "login", str(self._directory / f"{host}.socket")]
 
     def path(self, host: str, path: str) -> Path:
         """Where this process finds a host's private file or folder, such as its /dev/shm."""
-        return Path(f"/proc/{self._holders[host].pid}/root{path}")
+        return Path(f"/proc/{self._inits[host][1].pid}/root{path}")
 
     def cut(self, host: str = "hostb") -> None:
         """Drop the host's packets at the switch, so that neither side is told."""
@@ -71,26 +99,27 @@ class Network:
         return int(counters.partition("eth0:")[2].split()[8])
 
     def crash(self, host: str) -> None:
-        """As a power cut does. The others then ask for it by ARP, and get no answer."""
+        """As a power cut does. The others then ask for it by ARP, and get no answer.
+
+        The host starts again at once, empty, but stays cut off until it is restored.
+        """
         self.cut(host)
         for other in set(self.hosts) - {host}:
             self._shell(other, f"ip neighbour flush to {ADDRESSES[host]} nud all")
-        while doomed := self.processes(host):
-            for number in signal.SIGSTOP, signal.SIGKILL:  # So that none sees another die.
-                for pid in doomed:
-                    with contextlib.suppress(ProcessLookupError):
-                        os.kill(pid, number)
+        doomed = self.processes(host)
+        self._inits[host][0].stdin.close()  # The kernel kills the rest when the init ends.
+        wait_until(lambda: not any(map(_is_alive, doomed)))
+        self._boot([host])
 
-    def processes(self, host: str) -> list[int]:
-        """All on that host. Only what a test has started can be in its namespace."""
-        holder, found = self._holders[host].pid, []
-        for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
-            with contextlib.suppress(OSError):
-                if pid != holder and os.path.samefile(
-                    f"/proc/{pid}/ns/net", f"/proc/{holder}/ns/net"
-                ):
-                    found.append(pid)
-        return found
+    def processes(self, host: str) -> list[psutil.Process]:
+        """All that live on that host, but for its init."""
+        init, found = self._inits[host][1], []
+        namespace = os.readlink(f"/proc/{init.pid}/ns/pid")
+        for pid in set(psutil.pids()) - {init.pid}:
+            with contextlib.suppress(OSError, psutil.Error):
+                if os.readlink(f"/proc/{pid}/ns/pid") == namespace:
+                    found.append(psutil.Process(pid))
+        return list(filter(_is_alive, found))
 
     def drop_fragments(self) -> None:
         """As some firewalls and cloud networks do. The hosts get no memory to reassemble any."""
@@ -109,7 +138,7 @@ class Network:
         for name in ("switch", *self.hosts):
             # `cat` ends when its pipe closes, even if pytest is killed.
             holder = self._holders[name] = subprocess.Popen(
-                ["unshare", "--net", "--uts", "--mount", "sh", "-c", "echo ready; exec cat"],
+                ["unshare", "--net", "--uts", "sh", "-c", "echo ready; exec cat"],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
             )
@@ -126,9 +155,6 @@ class Network:
                 host,
                 f"""
                 hostname {host}
-                mount --bind '{names}' /etc/hosts
-                mount -t tmpfs tmpfs /dev/shm
-                mount -t tmpfs -o mode=755 tmpfs /run
                 ip address add {ADDRESSES[host]}/24 dev eth0
                 ip link set dev lo up
                 ip link set dev eth0 address {_MACS[host]} up
@@ -138,6 +164,55 @@ class Network:
             others = [other for other in self.hosts if other != host]
             lines = [f"ip neighbour add {ADDRESSES[o]} lladdr {_MACS[o]} dev eth0" for o in others]
             self._shell(host, "\n".join(lines))
+        self._boot(self.hosts)
+
+    def _boot(self, hosts: Sequence[str]) -> None:
+        mounts = f"""
+            mount --bind '{self._directory}/etc-hosts' /etc/hosts
+            mount -t tmpfs tmpfs /dev/shm
+            mount -t tmpfs -o mode=755 tmpfs /run
+            exec "$@"
+        """
+        unshare = "unshare", "--pid", "--kill-child", "--mount-proc", "--propagation=private"
+        for host in hosts:
+            init = *_HOST_INIT, "serve", self._directory / f"{host}.socket"
+            command = *self._enter_network(host), *unshare, "sh", "-ec", mounts, "sh", *init
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+            self._boots.append(subprocess.Popen(command, start_new_session=True, **pipes))
+        for host, boot in zip(hosts, self._boots[-len(hosts) :], strict=True):
+            require(boot.stdout.readline(), "this machine does not allow new PID namespaces")
+            (init,) = psutil.Process(boot.pid).children()
+            self._inits[host] = boot, init
+
+    def _enter_network(self, host: str) -> list[str]:
+        return _enter(self._holders[host].pid, net="net", uts="uts")
 
     def _shell(self, host: str, script: str) -> None:
-        subprocess.run([*self.enter(host), "sh", "-ec", script], check=True, timeout=30)
+        subprocess.run([*self._enter_network(host), "sh", "-ec", script], check=True, timeout=30)
+
+
+def _enter(pid: int, **namespaces: str) -> list[str]:
+    """`namespaces` has nsenter's name for each, and the kernel's."""
+    return ["nsenter", *(f"--{kind}=/proc/{pid}/ns/{name}" for kind, name in namespaces.items())]
+
+
+@contextlib.contextmanager
+def _children_in_the_pid_namespace_of(pid: int) -> Iterator[None]:
+    """`nsenter --pid` would stand between the test and its program, and get the signals."""
+
+    def join(path: str) -> None:
+        with open(path) as namespace:
+            if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), _CLONE_NEWPID):
+                raise OSError(ctypes.get_errno(), "setns has failed", path)
+
+    join(f"/proc/{pid}/ns/pid")
+    try:
+        yield
+    finally:
+        join("/proc/self/ns/pid")
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False

@@ -3,7 +3,6 @@
 import os
 import pty
 import select
-import subprocess
 
 from .conditions import wait_until
 
@@ -11,12 +10,12 @@ from .conditions import wait_until
 class Terminal:
     def __init__(self, machines, *command, **variables):
         self._side, other_side = pty.openpty()
-        self.process = subprocess.Popen(
-            ["setsid", "--ctty", *command],
+        self.process = machines.popen(
+            machines.hosts[0],
+            ["setsid", "--ctty", "env", "-C", machines.directory, *command],
             stdin=other_side,
             stdout=other_side,
             stderr=other_side,
-            cwd=machines.directory,
             env=machines.environment | variables,
         )
         self._other_side = other_side  # Kept open, so that the last output stays readable.

@@ -9,11 +9,12 @@ import time
 from pathlib import Path
 from unittest import mock
 
-from charm4py import charm
+import psutil
 
 from charm_gpusched import ConfigError, Resources, TaskTimeoutError, context, pool
-from support import fake_cuda
-from support.cases import main, raises
+from support import fake_cuda, fence
+from support.cases import raises
+from support.forms import charm4py_only, run_checks
 
 ONE_RUNNER = {"resources": Resources(device=1), "retries": 0}
 
@@ -47,6 +48,7 @@ def check_later_tasks_do_not_inherit_what_a_task_has_changed():
     assert later == [first] * 3
 
 
+@charm4py_only
 def check_nor_do_tasks_in_the_worker_pe():
     first, *later = pool.map(spoil, range(3), isolate=False, **ONE_RUNNER)
     assert later == [first] * 2
@@ -107,13 +109,17 @@ def check_a_task_keeps_its_gpu_whatever_it_assigns():
     assert pool.map(choose_gpu_0, ways, **ONE_RUNNER) == [("1", True)] * 5
 
 
+@charm4py_only
 def check_so_does_one_in_the_worker_pe():
     assert pool.map(choose_gpu_0, ["assign"], isolate=False, **ONE_RUNNER) == [("1", True)]
 
 
 def check_a_task_that_stops_its_own_processes_times_out():
     def stop(whom):
-        os.kill(os.getppid() if whom == "parent" else 0, signal.SIGSTOP)
+        if whom == "parent":
+            fence.send_signal(psutil.Process().parent(), signal.SIGSTOP)
+        else:
+            fence.signal_group(psutil.Process(), signal.SIGSTOP)
         time.sleep(600)
 
     for whom in "group", "parent":
@@ -146,4 +152,4 @@ def check_a_call_from_a_deleted_directory_is_refused():
         os.chdir(home)
 
 
-charm.start(main)
+run_checks()

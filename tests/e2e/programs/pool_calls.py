@@ -1,4 +1,4 @@
-"""The pool's calls, on one host with two GPUs. charm.start is unguarded on purpose."""
+"""The pool's calls, on one host with two GPUs. Its start is unguarded on purpose."""
 
 import dataclasses
 import functools
@@ -14,11 +14,11 @@ from pathlib import Path
 
 import beside_script
 import numpy as np
-from charm4py import Chare, Group, charm, coro
 
 import charm_gpusched as gpusched
 from charm_gpusched import ConfigError, SerializationError, as_completed, context, pool
-from support.cases import main, meet, raises, until
+from support.cases import meet, raises, until
+from support.forms import IS_PLAIN, charm4py_only, run_checks, sleep
 
 os.environ["SET_AT_TOP_LEVEL"] = "yes"
 np.set_printoptions(precision=3)
@@ -42,13 +42,20 @@ class Unloadable:
         return int, ("not a number",)
 
 
-class Counter(Chare):
-    def double(self, value):
-        return 2 * value
+if not IS_PLAIN:
+    from charm4py import Chare, Group, charm, coro
+
+    class Counter(Chare):
+        def double(self, value):
+            return 2 * value
+
+        @coro
+        def use_the_pool(self):
+            return pool.map(echo, [charm.myPe()])
 
     @coro
-    def use_the_pool(self):
-        return pool.map(echo, [charm.myPe()])
+    def fibonacci(n):
+        return n if n < 2 else sum(pool.map(fibonacci, [n - 1, n - 2]))
 
 
 def echo(item):
@@ -112,7 +119,7 @@ def check_an_endless_generator_is_read_a_bounded_way_ahead():
     for expected, result in zip(range(50_000), results, strict=False):
         assert result == expected and len(read) - expected < 20_000
     del results
-    until(lambda: not pool.status()["jobs"], charm.sleep)
+    until(lambda: not pool.status()["jobs"], sleep)
 
 
 def check_a_failing_generator_raises_after_its_results():
@@ -271,6 +278,7 @@ def check_a_task_that_prints_ten_megabytes():
     pool.map(lambda n: print("says", n), range(300))
 
 
+@charm4py_only
 def check_top_level_settings_hold_in_tasks():
     def settings(_):
         return os.environ["SET_AT_TOP_LEVEL"], np.get_printoptions()["precision"], sys.argv[1:2]
@@ -301,14 +309,20 @@ def check_maxtasksperchild():
 def check_context():
     def describe(_):
         here = context()
-        return here.task_id, here.index, here.attempt, here.pe == charm.myPe(), here.directory
+        return here.task_id, here.index, here.attempt, here.directory
 
     (_, (task_id, *rest)) = pool.map(describe, "ab")
-    assert task_id.endswith(".1") and rest == [1, 0, True, None]
+    assert task_id.endswith(".1") and rest == [1, 0, None]
     with raises(gpusched.GpuSchedError, "for tasks"):
         context()
 
 
+@charm4py_only
+def check_a_task_knows_its_pe():
+    assert pool.map(lambda _: context().pe == charm.myPe() != 0, [0]) == [True]
+
+
+@charm4py_only
 def check_update_globals_reaches_runners_as_mains_own_do():
     global assigned_later
     assigned_later = "from main"
@@ -321,13 +335,18 @@ def check_update_globals_reaches_runners_as_mains_own_do():
 def check_misspellings():
     with raises(ConfigError, "'retrys'", "'retries'"):
         pool.map(echo, [1], retrys=1)
-    for api in pool, charm.pool:
-        with raises(ConfigError, "'perhost'", "'per_host'"):
-            api.map(echo, [1], scheduler="perhost")
+    with raises(ConfigError, "'perhost'", "'per_host'"):
+        pool.map(echo, [1], scheduler="perhost")
     with raises(ConfigError, "resources=Resources(gpus"):
         pool.map(echo, [1], gpus=1)
     with raises(ConfigError, "comes first"):
         pool.map([1], echo)
+
+
+@charm4py_only
+def check_mistakes_that_only_a_charm4py_program_can_make():
+    with raises(ConfigError, "'perhost'", "'per_host'"):
+        charm.pool.map(echo, [1], scheduler="perhost")
     with raises(ConfigError, "cannot be killed"):
         pool.map(echo, [1], isolate=False, timeout=1)
     with raises(ConfigError, "too late"):
@@ -350,7 +369,7 @@ def check_polling_ready_makes_progress():
 
 def check_cancelling_a_map_keeps_what_was_done():
     future = pool.map_async(wait_for, [".", "never", "never", "never"])
-    until(lambda: pool.status()["jobs"][-1]["done"], charm.sleep)
+    until(lambda: pool.status()["jobs"][-1]["done"], sleep)
     assert future.cancel()
     with raises(gpusched.TaskCancelledError) as caught:
         future.get()
@@ -362,15 +381,12 @@ def check_concurrent_jobs_run_side_by_side():
     assert [future.get() for future in futures] == [[None], [None]]
 
 
-@coro
-def fibonacci(n):
-    return n if n < 2 else sum(pool.map(fibonacci, [n - 1, n - 2]))
-
-
+@charm4py_only
 def check_nested_maps():
     assert pool.map(fibonacci, [13, 1]) == [233, 1]
 
 
+@charm4py_only
 def check_a_coroutine_can_wait_for_isolated_tasks_on_its_own_gpu():
     @coro
     def parent(_):
@@ -381,21 +397,24 @@ def check_a_coroutine_can_wait_for_isolated_tasks_on_its_own_gpu():
     assert pool.map(parent, range(4)) == [True] * 4
 
 
+@charm4py_only
 def check_isolate_false_runs_in_the_bound_pe():
     def where(_):
-        charm.sleep(0.001)
+        sleep(0.001)
         return charm.myPe(), os.environ["CUDA_VISIBLE_DEVICES"], charm.numHosts(), model
 
     places = pool.map(where, range(6), isolate=False, initializer=load_model, initargs=["m"])
     assert set(places) == {(1, "0", 1, "m"), (2, "1", 1, "m")}
 
 
+@charm4py_only
 def check_a_runner_is_told_to_use_coro():
     for call in lambda _: pool.map(abs, [1]), lambda _: charm.pool.map(abs, [1]), charm.exit:
         with raises(ConfigError, "@coro"):
             pool.map(call if call is not charm.exit else lambda _: charm.exit(), [0])
 
 
+@charm4py_only
 def check_the_plugins_five_calls():
     stock, per_host = charm.pool, {"scheduler": "per_host"}
     assert stock.map(echo, [(1, 2)], **per_host) == [(1, 2)]
@@ -407,6 +426,7 @@ def check_the_plugins_five_calls():
     assert stock.Task(pow, [2, 3], ret=True, **per_host).get() == 8
 
 
+@charm4py_only
 def check_futures_work_with_wait_and_iwait():
     ours = charm.pool.map_async(echo, [1, 2], multi_future=True, scheduler="per_host")
     theirs = Group(Counter)[1].double(4, ret=True)
@@ -416,12 +436,14 @@ def check_futures_work_with_wait_and_iwait():
     assert all(future.ready() for future in more)
 
 
+@charm4py_only
 def check_the_pool_can_be_used_inside_iwait():
     counters = Group(Counter)
     theirs = [counters[pe].double(pe, ret=True) for pe in range(3)]
     assert sorted(pool.map(echo, [ready.get()]) for ready in charm.iwait(theirs)) == [[0], [2], [4]]
 
 
+@charm4py_only
 def check_a_coroutine_lends_its_gpu_in_a_mixed_wait():
     @coro
     def parent(name):
@@ -434,6 +456,7 @@ def check_a_coroutine_lends_its_gpu_in_a_mixed_wait():
     assert pool.map(parent, "ab") == ["a", "b"]
 
 
+@charm4py_only
 def check_nested_initializers_run_again_after_another():
     @coro
     def parent(_):
@@ -447,13 +470,14 @@ def check_an_abort_while_the_source_waits():
     def slow_source():
         yield 1
         yield from pool.imap(echo, [2])
-        until(lambda: not pool.status()["jobs"], charm.sleep)
+        until(lambda: not pool.status()["jobs"], sleep)
         yield from range(99)
 
     with raises(gpusched.TaskCancelledError):
         list(pool.imap(fail_on_odd, slow_source(), return_exceptions=True, max_failures=1))
 
 
+@charm4py_only
 def check_a_global_that_runners_cannot_load_costs_only_itself():
     charm.thisProxy.updateGlobals({"remote": charm.thisProxy}, awaitable=True).get()
     assert pool.map(lambda _: "remote" in globals(), range(2)) == [False, False]
@@ -469,15 +493,16 @@ def check_data_freed_in_mid_map_is_an_error():
         chunksize=1,
         return_exceptions=True,
     )
-    until(lambda: pool.status()["jobs"][-1]["done"], charm.sleep)
+    until(lambda: pool.status()["jobs"][-1]["done"], sleep)
     handles.clear()
-    charm.sleep(0)
+    sleep(0)
     pool.map(echo, [0])
     Path("freed").touch()
     first, _, last = future.get()
     assert first == 7 and type(last) is SerializationError
 
 
+@charm4py_only
 def check_quiescence_waits_for_tasks_that_nobody_awaits():
     def slowly(name):
         time.sleep(0.3)
@@ -493,9 +518,10 @@ def check_quiescence_waits_for_tasks_that_nobody_awaits():
     assert Path("quiet again").exists()
 
 
+@charm4py_only
 def check_the_stock_pool_and_users_chares_still_work():
     assert charm.pool.map(abs, [-1, -2]) == [1, 2]
     assert Group(Counter).use_the_pool(ret=True).get() == [[0], [1], [2]]
 
 
-charm.start(main)
+run_checks()

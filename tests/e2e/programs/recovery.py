@@ -9,10 +9,11 @@ import time
 from pathlib import Path
 
 import psutil
-from charm4py import charm
 
 from charm_gpusched import TaskCancelledError, TaskCrashedError, TaskTimeoutError, context, pool
-from support.cases import main, raises, until
+from support import fence
+from support.cases import raises, until
+from support.forms import run_checks, sleep
 
 
 def segfault(_):
@@ -24,6 +25,7 @@ def hang_with_family(name):
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     daemon = subprocess.check_output("setsid sleep 600 >/dev/null 2>&1 & echo $!", shell=True)
     child = subprocess.Popen(["sleep", "600"])
+    assert psutil.pid_exists(child.pid) and psutil.pid_exists(int(daemon))
     Path(name + ".new").write_text(f"{os.getpid()} {child.pid} {int(daemon)}")
     os.rename(name + ".new", name)
     ctypes.PyDLL(None).sleep(600)
@@ -39,7 +41,7 @@ def check_a_crash_names_the_signal_and_the_python_stack():
     with raises(TaskCrashedError, "exited with code 5"):
         pool.map(os._exit, [5], retries=0)
     with raises(TaskCrashedError, "SIGKILL", "out of memory"):
-        pool.map(lambda _: os.kill(os.getpid(), signal.SIGKILL), [0], retries=0)
+        pool.map(lambda _: signal.raise_signal(signal.SIGKILL), [0], retries=0)
 
 
 def check_a_retry_gets_another_gpu_and_a_new_initializer():
@@ -111,7 +113,7 @@ def check_the_gpu_takes_the_next_task_only_after_a_cancelled_one_has_gone():
     on_one_gpu = {"resources": Resources(device=0)}
     hanging = pool.apply_async(hang_with_family, ["cancelled"], **on_one_gpu)
     following = pool.apply_async(survivors, ["cancelled"], **on_one_gpu)
-    until(Path("cancelled").exists, charm.sleep)
+    until(Path("cancelled").exists, sleep)
     assert hanging.cancel() and following.get() == []
     with raises(TaskCancelledError):
         hanging.get()
@@ -165,10 +167,11 @@ def check_a_broken_context_replaces_the_runner_without_a_retry():
 
 
 def check_an_idle_runner_that_is_killed_costs_nothing():
-    for victim in set(pool.map(lambda _: os.getpid(), range(4))):
-        os.kill(victim, signal.SIGKILL)
-    until(lambda: not psutil.pid_exists(victim), charm.sleep)
+    victims = list(map(psutil.Process, set(pool.map(lambda _: os.getpid(), range(4)))))
+    for victim in victims:
+        fence.kill(victim)
+    until(lambda: not any(victim.is_running() for victim in victims), sleep)
     assert pool.map(lambda _: context().attempt, range(4), retries=0) == [0] * 4
 
 
-charm.start(main)
+run_checks()

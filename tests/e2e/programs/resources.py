@@ -3,12 +3,11 @@
 import functools
 import gc
 import os
+import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
-import psutil
-from charm4py import charm
 
 from charm_gpusched import (
     ConfigError,
@@ -21,7 +20,8 @@ from charm_gpusched import (
     requires,
 )
 from support import fake_cuda
-from support.cases import main, meet, raises, until
+from support.cases import meet, raises, until
+from support.forms import charm4py_only, run_checks, sleep
 
 configure(host_cpus=20)
 
@@ -38,26 +38,19 @@ def at_once(place, count, resources, report=visible):
         return context().host, report(number)
 
     future = pool.map_async(task, range(count + 1), resources=resources)
-    until(lambda: Path(place).is_dir() and len(os.listdir(place)) >= count, charm.sleep)
+    until(lambda: Path(place).is_dir() and len(os.listdir(place)) >= count, sleep)
     assert pool.status()["tasks"]["running"] == count
     Path(place, "main").touch()
     return sorted(future.get()[:count])
 
 
 def memory_files():
-    """The inodes of the large memory files that this run's processes hold open or mapped."""
-    inodes = set()
-    for process in psutil.process_iter():
-        try:
-            if process.cwd() == os.getcwd():
-                maps = Path(f"/proc/{process.pid}/maps").read_text().splitlines()
-                inodes |= {int(line.split()[4]) for line in maps if "memfd:charm-gpu" in line}
-                for link in Path(f"/proc/{process.pid}/fd").iterdir():
-                    if "memfd:charm-gpu" in os.readlink(link) and link.stat().st_size > 2**16:
-                        inodes.add(link.stat().st_ino)
-        except (psutil.Error, OSError):
-            continue
-    return inodes
+    """The large memory files that this run's processes hold open or mapped, on either host."""
+    found = set()
+    for host in "hosta", "hostb":
+        command = os.environ["CONV_RSH"], host, f"{sys.executable} -m support.memory_files"
+        found |= {(host, inode) for inode in subprocess.check_output(command).split()}
+    return found
 
 
 def check_exactly_the_four_gpus_work_at_once():
@@ -67,12 +60,13 @@ def check_exactly_the_four_gpus_work_at_once():
         assert fake_cuda.visible_uuids() == here.gpu_uuids
         return here.host, here.gpu_ids, visible(0), os.environ["CUDA_DEVICE_ORDER"]
 
-    assert sorted(charm.pool.map(task, range(4), scheduler="per_host")) == [
+    assert sorted(pool.map(task, range(4), scheduler="per_host")) == [
         (host, [index], str(index), "PCI_BUS_ID") for host in ("hosta", "hostb") for index in (0, 1)
     ]
     assert pool.size == 4
 
 
+@charm4py_only  # A plain caller's sys.path travels.
 def check_a_module_missing_on_one_host():
     import only_on_hosta
 
@@ -134,9 +128,13 @@ def check_requires_and_what_beats_it():
 def check_refusals_come_before_anything_runs():
     with raises(UnschedulableError, "gpus=3", "2 GPUs of 16GiB"):
         pool.map_async(lambda _: Path("ran").touch(), [1, 3], resources=lambda n: Resources(gpus=n))
+    assert not Path("ran").exists()
+
+
+@charm4py_only
+def check_several_gpus_are_refused_in_the_worker_pe():
     with raises(ConfigError, "needs a runner"):
         pool.map(visible, [0], resources=Resources(gpus=2), isolate=False)
-    assert not Path("ran").exists()
 
 
 def check_a_group_with_a_head_that_has_no_gpu():
@@ -214,7 +212,7 @@ def check_put_data_is_freed_with_its_handle():
     assert pool.apply_async(functools.partial(len, handle)).get() == 2**19
     assert memory_files()
     del handle
-    until(lambda: not memory_files(), charm.sleep, timeout=10)
+    until(lambda: not memory_files(), sleep, timeout=10)
 
 
 def check_large_items_and_results_cross_hosts_and_are_freed():
@@ -224,14 +222,15 @@ def check_large_items_and_results_cross_hosts_and_are_freed():
     assert all(np.array_equal(-sent, back) for sent, back in zip(arrays, results, strict=True))
     assert pool.map(lambda n: b"x" * n, [70_000] * 600) == [b"x" * 70_000] * 600
     del results
-    until(lambda: not memory_files(), charm.sleep, timeout=10)
+    until(lambda: not memory_files(), sleep, timeout=10)
     gc.enable()
 
 
+@charm4py_only  # It looks for those of its own PE.
 def check_runners_have_no_rank_variables():
     (names,) = pool.map(lambda _: set(os.environ), [0], resources=Resources(device="hostb"))
     assert not names & {"NETSTART", "CmiMyNode", "PMI_RANK", "SLURM_PROCID", "SLURM_NTASKS"}
     assert "PMI_RANK" in os.environ and "mpi4py.MPI" not in sys.modules
 
 
-charm.start(main)
+run_checks()

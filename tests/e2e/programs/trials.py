@@ -10,8 +10,6 @@ import time
 from functools import partial
 from pathlib import Path
 
-from charm4py import charm
-
 from charm_gpusched import (
     ConfigError,
     ControlError,
@@ -27,7 +25,8 @@ from charm_gpusched import (
 )
 from charm_gpusched.runs.records.control import choose_run
 from charm_gpusched.runs.records.trials import read_trials
-from support.cases import main, meet, raises, until
+from support.cases import meet, raises, until
+from support.forms import charm4py_only, run_checks, sleep
 
 HOSTILE = "\x1b]0;title\x07[red]x\x1b[2J\x9b"
 
@@ -37,7 +36,7 @@ def command(*words):
 
 
 def wait_until(condition):
-    return until(condition, charm.sleep)
+    return until(condition, sleep)
 
 
 def running(label):
@@ -108,6 +107,7 @@ def check_a_stopped_trial_is_a_success_and_its_runner_stays_warm():
     stop_and_stay_warm()
 
 
+@charm4py_only
 def check_trials_in_the_worker_pe_are_stopped_too():
     stop_and_stay_warm(isolate=False)
 
@@ -121,6 +121,7 @@ def check_an_exception_in_the_callback_fails_that_task_alone():
     assert pool.status()["tasks"]["retries"] == 0
 
 
+@charm4py_only
 def check_a_failing_callback_of_a_task_in_the_worker_pe():
     with raises(KeyError, "on_report has raised"):
         pool.map(swallow, range(2), on_report=raise_key_error, isolate=False)
@@ -144,6 +145,7 @@ def check_a_stuck_callback_does_not_stop_a_timeout():
     assert pool.apply(train, [0], on_report=lambda _: True)[0] == 0
 
 
+@charm4py_only
 def check_a_stuck_callback_does_not_hold_a_cancelled_task_in_the_worker_pe():
     asked, release = threading.Event(), threading.Event()
     stuck = {"on_report": lambda _: asked.set() or release.wait()}
@@ -296,6 +298,7 @@ def check_follow_is_live_and_ends_with_the_task():
     follow()
 
 
+@charm4py_only
 def check_follow_a_task_in_the_worker_pe():
     follow(isolate=False)
 
@@ -338,4 +341,4 @@ def check_bars():
     pool.map(draw_bars, "AB")
 
 
-charm.start(main)
+run_checks()

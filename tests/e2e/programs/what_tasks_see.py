@@ -1,4 +1,4 @@
-"""What a task sees, on one host with two GPUs. The argument `plain` chooses that form."""
+"""What a task sees, on one host with two GPUs."""
 
 import contextlib
 import dataclasses
@@ -6,7 +6,6 @@ import enum
 import functools
 import importlib.util
 import io
-import json
 import logging
 import multiprocessing
 import os
@@ -14,7 +13,6 @@ import pickle
 import sys
 import threading
 import time
-import traceback
 import xml.dom.minidom
 from pathlib import Path
 
@@ -30,8 +28,8 @@ from charm_gpusched import (
     pool,
 )
 from support.cases import raises
+from support.forms import IS_PLAIN, run_checks
 
-IS_PLAIN = "plain" in sys.argv
 os.environ["REMOVED_LATER"] = "from the top level"
 with open("top_level_runs", "a") as runs:
     print(os.getpid(), file=runs)
@@ -526,21 +524,4 @@ def check_checkpoints_see_a_changed_global_and_an_edited_module():
     resume()
 
 
-def run_checks():
-    for name, check in list(globals().items()):
-        if name.startswith("check_"):
-            try:
-                check()
-                verdict = "passed"
-            except Exception:
-                verdict = traceback.format_exc()
-            with open("verdicts", "a") as file:
-                print(json.dumps([name, verdict]), file=file)
-
-
-if IS_PLAIN:
-    run_checks()
-else:
-    from charm4py import charm
-
-    charm.start(lambda args: (run_checks(), charm.exit()))
+run_checks()
