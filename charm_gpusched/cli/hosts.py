@@ -1,6 +1,7 @@
 """The options by which `run`, `exec`, `plan` and `doctor` choose hosts and GPUs."""
 
 import argparse
+import json
 import os
 import socket
 import sys
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from ..base.errors import ConfigError
 from ..base.files import working_directory
+from ..launch.caller import RUN_OPTIONS
 
 if TYPE_CHECKING:
     from ..base.settings.fields import Settings
@@ -58,6 +60,11 @@ def for_pools(args: argparse.Namespace) -> dict[str, Any]:
     read_nodes(args)  # A bad nodelist is refused now, and not after a script's imports.
     nodelist = args.nodelist and os.path.abspath(args.nodelist)
     return {"nodelist": nodelist, "nodegroup": args.nodegroup, "cpu_workers": args.cpu_workers}
+
+
+def pass_on_to_pools(args: argparse.Namespace) -> None:
+    """Make these options hold for each `Pool()` of this process and its children."""
+    os.environ[RUN_OPTIONS] = json.dumps(for_pools(args))
 
 
 def fleet(args: argparse.Namespace, settings: "Settings") -> "Fleet":

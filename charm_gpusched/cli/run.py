@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 from ..base.errors import ConfigError
 from ..base.files import working_directory
+from ..base.program.launch_info import LaunchInfo, Restart
 from ..base.text import counted, format_size, printable
 from ..launch.caller import RUN_OPTIONS
 from . import hosts
@@ -135,6 +136,9 @@ def _run_plain(args: argparse.Namespace, argv: Sequence[str]) -> int:
     as_charm4py = None if args.form else ["run", "--form=charm4py", *flags, *argv]
     options |= {"pid": os.getpid(), "directory": os.getcwd(), "as_charm4py": as_charm4py}
     os.environ[RUN_OPTIONS] = json.dumps(options)
+    if as_charm4py:
+        again = [sys.executable, "-m", "charm_gpusched", *as_charm4py]
+        os.environ |= LaunchInfo(restart=Restart(os.getpid(), os.getcwd(), again)).as_variable()
     return os.execv(command[0], command)
 
 

@@ -11,6 +11,7 @@ import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
+from ...base.program.launch_info import Caller, LaunchInfo
 from .. import charmrun, processes
 from ..messages import Ended, Start, StartupOutput
 
@@ -30,6 +31,17 @@ class PeProcess:
         self._news = b""
         self.log = None if number == 0 else tempfile.TemporaryFile()  # noqa: SIM115
         argv = order.argv
+        old, netstart = order.environment, f"{number} {order.charmrun_contact}"
+        caller = old.get("_CHARM_GPUSCHED_CALLER")
+        granted = os.environ.get("_CHARM_GPUSCHED_GRANTED_GPUS", "").partition(":")[2]
+        info = LaunchInfo(
+            old["_CHARM_GPUSCHED_RUN_ID"],
+            argv,
+            shows_progress="_CHARM_GPUSCHED_LIVE_BAR" in old,
+            granted_gpus=int(granted) if granted else None,
+            caller=Caller(**json.loads(caller)) if caller else None,
+            netstart=netstart,
+        )
         self.process = subprocess.Popen(
             # The script's name is there for `ps`. The arguments travel in the variable.
             [sys.executable, "-u", BOOTSTRAP, str(childs_end), argv[argv[0] == "-m"]],
@@ -38,6 +50,7 @@ class PeProcess:
                 **order.environment,
                 **charmrun.pe_variables(order.charmrun_contact, number, total),
                 "_CHARM_GPUSCHED_ARGV": json.dumps(argv),
+                **info.as_variable(),
             },
             stdin=subprocess.DEVNULL,
             stdout=self.log or subprocess.PIPE,
