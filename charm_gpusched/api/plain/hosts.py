@@ -3,14 +3,18 @@
 import json
 import os
 import shlex
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
 from ...base.errors import ConfigError
 from ...base.settings import checks
+from ...base.settings.fields import Settings
+from ...hosts.cores import allowed_cores
 from ...launch.caller import RUN_OPTIONS
 from ...launch.nodelist import Node, parse_nodelist, read_nodelist
+from ...launch.request import LaunchRequest
 
 Words = str | Iterable[str]
 
@@ -65,3 +69,22 @@ def _listed(words: object) -> list[str]:
     """Empty unless all are text."""
     listed = list(words) if isinstance(words, Iterable) else []
     return listed if all(isinstance(word, str) for word in listed) else []
+
+
+def launch_request(
+    where: Hosts, settings: Settings, most_workers: int | None, shows_progress: bool, socket: str
+) -> LaunchRequest:
+    """Build what a `Pool` asks of its launcher. PE 0 is to connect to the path `socket`."""
+    argv = list(sys.argv) if any(sys.argv) else ["python"]
+    return LaunchRequest(
+        os.getpid(),
+        socket,
+        argv,
+        settings,
+        allowed_cores(),
+        where.nodes,
+        where.salloc_options,
+        most_workers,
+        where.cpu_workers,
+        shows_progress,
+    )
