@@ -24,104 +24,60 @@ SILENCE_SECONDS = 120
 """How long another host's lock counts without a heartbeat, as while its owner holds the GIL."""
 
 
-class LeaseRenewer:
-    """One thread that keeps touching any number of leases."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._leases: set[FileLease] = set()
-        self._closed = threading.Event()
-        self._thread: threading.Thread | None = None
-
-    def add(self, lease: "FileLease") -> None:
-        with self._lock:
-            self._leases.add(lease)
-            if self._thread is None:
-                self._thread = threading.Thread(
-                    target=self._run, name="gpusched-lease", daemon=True
-                )
-                self._thread.start()
-
-    def discard(self, lease: "FileLease") -> None:
-        with self._lock:
-            self._leases.discard(lease)
-
-    def close(self) -> None:
-        self._closed.set()
-        with self._lock:
-            thread = self._thread
-        if thread:
-            thread.join()
-
-    def _run(self) -> None:
-        while not self._closed.wait(BEAT_SECONDS):
-            with self._lock:
-                leases = list(self._leases)
-            for lease in leases:
-                lease.touch()
-
-
 class FileLease:
     """Announces this process at `path` until it is closed or the process ends."""
 
-    def __init__(self, path: Path, renewer: LeaseRenewer | None = None) -> None:
-        """Without a renewer to share, it has one of its own."""
+    def __init__(self, path: Path) -> None:
         self.path = path
-        self._renewer = renewer or LeaseRenewer()
-        self._owns_renewer = renewer is None
-        self._in_use = threading.Lock()
+        self._closing = threading.Event()
+        self._heartbeat = threading.Thread(target=self._beat, name="gpusched-lease", daemon=True)
         # Locked under another name first, or a reader could find it unlocked and call it dead.
         draft = files.draft_of(path)
         self._file = files.create(draft)
         try:
             owner = {"host": socket.gethostname(), "pid": os.getpid(), "locked_on": self._lock()}
-            self.content = files.encode_json({**owner, "name": path.name})
-            files.write_all(self._file, self.content)
+            files.write_all(self._file, files.encode_json(owner))
             # Closing any descriptor makes an NFS client send the content, and costs no fsync.
             os.close(os.dup(self._file.fileno()))
             draft.replace(path)
-        except OSError:
+            self._heartbeat.start()
+        except BaseException:
+            self._closing.set()
             self._file.close()
             files.remove(draft)
+            files.remove(path)
             raise
         _held.add(self)
-        self._renewer.add(self)
-
-    def touch(self) -> None:
-        with self._in_use, contextlib.suppress(OSError):
-            if not self._file.closed:
-                os.utime(self._file.fileno())
 
     def close(self) -> None:
-        with self._in_use:
-            if self._file.closed:
-                return
+        if not self._file.closed:
+            self._closing.set()
+            self._heartbeat.join()
             files.remove(self.path)
             with contextlib.suppress(OSError):
                 self._file.close()
-        self._renewer.discard(self)
-        if self._owns_renewer:
-            self._renewer.close()
+
+    def _beat(self) -> None:
+        while not self._closing.wait(BEAT_SECONDS):
+            with contextlib.suppress(OSError):
+                os.utime(self._file.fileno())
 
     def _lock(self) -> str | None:
+        """Lock the file. Return the kernel that holds the lock, or None without flock."""
         try:
             fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError:
             return None
         return _kernel()
 
-    def _disown(self) -> None:
-        self._in_use = threading.Lock()  # A thread that was not forked may hold the old one.
-        self._file.close()
-
 
 _held: "weakref.WeakSet[FileLease]" = weakref.WeakSet()
 
 
 def _disown_after_fork() -> None:
-    """A forked child shares the lock, and would keep a killed parent looking alive."""
+    """Close the child's copies of the locks, which would keep a killed parent looking alive."""
     for lease in _held:
-        lease._disown()
+        lease._file.close()
 
 
 os.register_at_fork(after_in_child=_disown_after_fork)
@@ -129,7 +85,7 @@ os.register_at_fork(after_in_child=_disown_after_fork)
 
 @functools.cache
 def _kernel() -> str:
-    """Names the running kernel. Processes that share it see each other's locks."""
+    """Return an id of the running kernel. Processes that share it see each other's locks."""
     try:
         return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     except OSError:
@@ -137,7 +93,7 @@ def _kernel() -> str:
 
 
 def is_locked(path: Path) -> bool | None:
-    """None if that cannot be found out, as on a file system without locks."""
+    """Return None if that cannot be found out, as on a file system without locks."""
     try:
         with files.open_private(path) as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
@@ -149,7 +105,7 @@ def is_locked(path: Path) -> bool | None:
 
 
 def alive_by_lock(path: Path) -> bool | None:
-    """Whether the owner lives, or None where only its heartbeat can tell."""
+    """Return whether the owner lives, or None where only its heartbeat can tell."""
     locked = is_locked(path)
     try:
         if files.read_json(path).get("locked_on") == _kernel():
@@ -166,7 +122,7 @@ def find_alive(paths: Iterable[Path]) -> Path | None:
 
 
 def living(paths: Iterable[Path]) -> Iterator[Path]:
-    """Those whose owners live. Takes `WATCH_SECONDS` to be sure that a heartbeat has stopped."""
+    """Yield the leases whose owners live. It may watch their heartbeats for `WATCH_SECONDS`."""
     watched = {}
     for path in paths:
         alive = alive_by_lock(path)
@@ -194,6 +150,7 @@ def describe_owner(path: Path) -> str:
 
 
 def last_beat(path: Path) -> float | None:
+    """Return when the lease was last touched, or None if it is gone."""
     try:
         return files.modified(path)
     except OSError:

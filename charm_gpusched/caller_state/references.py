@@ -1,13 +1,14 @@
 """Which globals a function or class of the user's names, and which other code it holds."""
 
-import dis
 import enum
 import functools
 import sys
 from collections.abc import Iterator
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
+from ..base.program.bytecode import imports_of as imports_of
+from ..base.program.bytecode import names_in as names_in
 from ..base.program.callables import cell_contents, innermost, wrapped_by
 from ..values import origins, reducers
 from ..values.origins import Namespace
@@ -16,46 +17,10 @@ from .snapshot import GlobalName, plain_checksum
 _EVERY_MODULE_HAS = {"__name__", "__builtins__", "__spec__", "__loader__", "__path__"}
 
 
-class Names(NamedTuple):
-    """Of some code and all that is nested in it."""
-
-    globals: tuple[str, ...]
-    assigned: frozenset[str]
-    assigned_first: frozenset[str]
-    """Those that it assigns before it reads them."""
-    imports: tuple[tuple[str, int], ...]
-    """Each with its number of leading dots."""
-    words: tuple[str, ...]
-    """Globals, attributes and imports alike."""
-
-
 class Reference(NamedTuple):
     name: GlobalName
     namespace: Namespace
     value: Any
-
-
-@functools.lru_cache(4096)
-def names_in(code: CodeType) -> Names:
-    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
-    first_use: dict[str, str] = {}
-    for step in steps:
-        if step.opname in ("LOAD_GLOBAL", "LOAD_NAME", "STORE_GLOBAL", "DELETE_GLOBAL"):
-            first_use.setdefault(step.argval, step.opname)
-    inner = [names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType)]
-    assigned = frozenset(step.argval for step in steps if step.opname == "STORE_GLOBAL")
-    imports = [
-        (step.argval, steps[at - 2].argval)
-        for at, step in enumerate(steps)
-        if step.opname == "IMPORT_NAME"
-    ]
-    return Names(
-        tuple(dict.fromkeys([*first_use, *(name for each in inner for name in each.globals)])),
-        assigned.union(*(each.assigned for each in inner)),
-        frozenset(name for name, use in first_use.items() if use == "STORE_GLOBAL"),
-        (*imports, *(name for each in inner for name in each.imports)),
-        tuple(dict.fromkeys([*code.co_names, *(word for each in inner for word in each.words)])),
-    )
 
 
 def globals_of(function: FunctionType) -> Iterator[Reference]:
@@ -77,15 +42,6 @@ def globals_of(function: FunctionType) -> Iterator[Reference]:
             waiting += [reference.value for reference in found]
         elif vars(module).get("__file__") is None:  # A folder without __init__.py, for one.
             waiting += submodules_of(module, names.words)
-
-
-def imports_of(function: FunctionType) -> list[str]:
-    package = function.__globals__.get("__package__") or ""
-    return [absolute(name, dots, package) for name, dots in names_in(function.__code__).imports]
-
-
-def absolute(name: str, dots: int, package: str) -> str:
-    return ".".join(filter(None, [package.rsplit(".", dots - 1)[0], name])) if dots else name
 
 
 def submodules_of(module: ModuleType, words: tuple[str, ...]) -> Iterator[ModuleType]:

@@ -1,6 +1,6 @@
-"""The file in which a run announces its claims, and what other runs read from it.
+"""Writes the file in which a run announces its claims, and reads those of other runs.
 
-It has one writer, which only appends lines:
+Each file has one writer, which only appends lines:
 
     + VERSION KEY...    it wants these items, and is about to look whether another run has them
     =                   it has looked, and keeps what it has not given up
@@ -21,7 +21,7 @@ _WANT, _DECIDED, _RELEASE = "+", "=", "-"
 
 
 class ClaimWriter:
-    """After a failure it writes nothing more, as that would continue a torn line."""
+    """Appends to this run's file. It stops at a failure, as more would continue a torn line."""
 
     def __init__(self, path: Path, on_failure: Callable[[OSError], None]) -> None:
         files.create(path).close()
@@ -58,8 +58,9 @@ class Rival(NamedTuple):
     """Another run, live or dead, that claims an item which this one wants."""
 
     is_deciding: bool
-    """Whether it may yet give way."""
+    """True if it may yet give way."""
     lease: str
+    """The name of its lease file."""
 
 
 class OtherClaims:
@@ -72,6 +73,7 @@ class OtherClaims:
         self._readers: dict[Path, _ClaimReader] = {}
 
     def rivals(self, version: str, keys: Collection[str]) -> list[Rival]:
+        """Read what the other runs have announced, and return those that claim any of the keys."""
         with self._reading:
             self._readers = {
                 path: self._readers.get(path) or _ClaimReader(path)
@@ -108,14 +110,14 @@ class _ClaimReader:
                     # Over NFS the end of a line can arrive first, with zeros before it.
                     if not line.endswith(b"\n") or b"\0" in line:
                         break
-                    self._follow(line.decode(errors="replace").split())
+                    self._apply_line(line.decode(errors="replace").split())
                     self._offset += len(line)
         except OSError as error:
             if error.errno not in (errno.ENOENT, errno.ESTALE):
                 raise
             self._claims.clear()
 
-    def _follow(self, words: list[str]) -> None:
+    def _apply_line(self, words: list[str]) -> None:
         if words == [_DECIDED]:
             self.is_deciding = False
         elif len(words) > 2 and words[0] == _WANT:

@@ -1,4 +1,4 @@
-"""How runs share a checkpoint directory: each holds a lease on it, and claims its items.
+"""Lets runs share a checkpoint directory: each holds a lease on it, and claims its items.
 
 A run announces a batch of items in a file of its own, and then reads the files of the others. So
 of two that want an item, at least one sees the other. Whoever sees another gives way, except that
@@ -17,9 +17,6 @@ from ..base.errors import CheckpointError
 from .claim_log import ClaimWriter, OtherClaims
 
 _LEASES = ".live"
-_SHARED = "-shared"
-"""Ends the name of a lease whose run claims its items. Release 0.1.0 takes the whole directory."""
-_YIELD_SECONDS = 1.0
 _DECISION_SECONDS = 5.0
 """How long a younger run gets to decide. It may first have to watch a dead run's heartbeat."""
 _POLL_SECONDS = 0.02
@@ -30,12 +27,7 @@ class Claims:
     """One run's lease on a directory, and the items that it is working on there."""
 
     def __init__(
-        self,
-        directory: Path,
-        run_id: str,
-        others: OtherClaims,
-        renewer: lease.LeaseRenewer,
-        notify: Callable[[str], object],
+        self, directory: Path, run_id: str, others: OtherClaims, notify: Callable[[str], object]
     ) -> None:
         self._run_id = run_id
         self._notify = notify
@@ -43,14 +35,11 @@ class Claims:
         self._folder = files.private_folder(others.folder)
         self._taking = threading.Lock()
         self._others = others
-        self._has_warned = False
+        self._has_warned = self._has_reported_loss = False
         self._silent: dict[Path, float | None] = {}
         """The last heartbeat of each lease that was watched in vain."""
-        self._lease = lease.FileLease(
-            self._leases / f"{run_id}.{os.urandom(4).hex()}{_SHARED}", renewer
-        )
+        self._lease = lease.FileLease(self._leases / f"{run_id}.{os.urandom(4).hex()}-shared")
         try:
-            self._refuse_exclusive_runs()
             self._own = ClaimWriter(self._folder / self._lease.path.name, self._warn)
         except BaseException:
             self.close()
@@ -58,11 +47,20 @@ class Claims:
 
     @property
     def has_lease(self) -> bool:
-        """False once the directory was deleted, or another run has taken this one for dead."""
+        """Return False once the directory was deleted, or another run took this one for dead."""
         return os.access(self._lease.path, os.F_OK)
 
+    def report_lost_lease(self) -> None:
+        """Tell the user, once, if the lease is gone."""
+        if not self._has_reported_loss and not self.has_lease:
+            self._has_reported_loss = True
+            self._notify(
+                f"This run's lease on {self._folder.parent} was deleted, perhaps by a run that "
+                "took it for dead. Results are still saved, but both may work on the same items."
+            )
+
     def take(self, version: str, keys: Collection[str]) -> None:
-        """All, or none: CheckpointError if another live run has one. Calls of a run may share."""
+        """Claim all the keys, or none and raise CheckpointError if another live run has one."""
         with self._taking:
             try:
                 self._own.want(version, keys)
@@ -126,25 +124,6 @@ class Claims:
         self._silent.update(beats)
         return False
 
-    def _refuse_exclusive_runs(self) -> None:
-        """Each run announces itself before it looks, so two can never miss each other."""
-        deadline = time.monotonic() + _YIELD_SECONDS
-        while True:
-            others = [path for path in self._other_leases() if not path.name.endswith(_SHARED)]
-            holder = lease.find_alive(others)
-            if holder is None:
-                break
-            # Of two that start together the younger gives way, and the older waits for it to.
-            if holder.stem < self._run_id or time.monotonic() > deadline:
-                raise CheckpointError(
-                    f"The checkpoint in {self._folder.parent} is in use by {_describe(holder)}, "
-                    "whose older charm_gpusched cannot share it. "
-                    "Wait for it, or give another directory."
-                )
-            time.sleep(_POLL_SECONDS)
-        for path in others:
-            self._remove_dead(path)
-
     def _other_leases(self) -> list[Path]:
         return [path for path in files.published(self._leases) if path.stem != self._run_id]
 
@@ -158,8 +137,8 @@ class Claims:
         files.remove(self._folder / path.name)
 
     def _warn(self, error: OSError) -> None:
-        """A full disk must not end a run whose results can still reach the caller."""
-        if not self._has_warned and self.has_lease:  # Saving tells of a lease that has gone.
+        """Only warn: a full disk must not end a run whose results can still reach the caller."""
+        if not self._has_warned and self.has_lease:  # Saving reports a lost lease.
             self._has_warned = True
             self._notify(
                 f"Items cannot be claimed in {self._folder.parent}: {error}. This run goes on, "

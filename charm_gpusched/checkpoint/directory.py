@@ -1,97 +1,90 @@
-"""A checkpoint directory as one caller knows it, so that each call need not read it all again."""
+"""Keeps what a run knows of one checkpoint directory, so that no call reads it all again."""
 
 import threading
+import weakref
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
-from ..base import files, lease
+from ..base import files
 from ..base.errors import CheckpointError
 from .claim_log import OtherClaims
 from .claims import Claims
-from .open_files import OpenFiles
 from .segments import Segments
+from .signature import Signature
 from .syncer import Syncer
-from .versions import Signature, Version, Versions
+from .versions import Version, Versions
 
 FORMAT = 1
 _FORMAT_FILE = "checkpoint-format.json"
 
 
-class DirectoryAccess:
-    """What the open calls on a directory share. It ends with the last of them.
+class OpenVersion(NamedTuple):
+    """What one call needs of the directory."""
 
-    Nothing is held between calls: a lease would keep release 0.1.0 out, and on NFS an open file
-    keeps the program from deleting the directory.
-    """
-
-    def __init__(self, claims: Claims) -> None:
-        self.claims = claims
-        # Apart, because closing a written file can be slow, and no load may wait for that.
-        self.readers = OpenFiles(files.open_private)
-        self.writers = OpenFiles(files.open_for_writing)
-        self._lock = threading.Lock()
-        self._calls = 1
-
-    def join(self) -> bool:
-        """False if it is too late."""
-        if not self._calls or not self.claims.has_lease:
-            return False
-        with self._lock:
-            self._calls += bool(self._calls)
-            return bool(self._calls)
-
-    def leave(self) -> None:
-        with self._lock:
-            self._calls -= 1
-            if self._calls:
-                return
-        self.readers.close()
-        self.writers.close()
-        self.claims.close()
+    claims: Claims
+    version: Version
+    segments: Segments
 
 
 class CheckpointDirectory:
+    """One directory, as one run uses it. The calls that are open share one lease on it.
+
+    No lease is held between calls: on NFS, its open file would keep the program from deleting
+    the directory.
+    """
+
     def __init__(
-        self,
-        path: Path,
-        run_id: str,
-        renewer: lease.LeaseRenewer,
-        syncer: Syncer,
-        notify: Callable[[str], object],
+        self, path: Path, run_id: str, syncer: Syncer, notify: Callable[[str], object]
     ) -> None:
-        self._path = path
+        self.path = path
+        self.reported_deleted: weakref.WeakSet[Claims | Segments] = weakref.WeakSet()
+        """What the user knows to be deleted, so that further calls need not say it again."""
         self._run_id = run_id
-        self._renewer = renewer
         self._syncer = syncer
         self._notify = notify
-        self._opening = threading.Lock()
-        self._access: DirectoryAccess | None = None
+        self._lock = threading.Lock()
+        self._claims: Claims | None = None
+        self._open_calls: Counter[Claims] = Counter()
+        """Older calls keep their own claims if the directory was deleted under them."""
         self._others = OtherClaims(path, run_id)
         self._versions = Versions(path, run_id, syncer, notify)
         self._segments: dict[Path, Segments] = {}
 
-    def open(self, call: Signature) -> tuple[DirectoryAccess, Version, Segments]:
-        """The caller must `leave` the access."""
-        with self._opening:
-            access = self._join()
+    def open(self, call: Signature) -> OpenVersion:
+        """Open the call's version, with an up-to-date index. The caller must `leave` later."""
+        with self._lock:
+            claims = self._current_claims()
+            self._open_calls[claims] += 1
             try:
                 version = self._versions.open(call)
-                return access, version, self._current_segments(version.folder)
+                return OpenVersion(claims, version, self._current_segments(version.folder))
             except BaseException:
-                access.leave()
+                self._leave(claims)
                 raise
 
-    def _join(self) -> DirectoryAccess:
-        if self._access and self._access.join():
-            return self._access
-        if not has_format(files.private_folder(self._path)):
-            files.write_json(self._path / _FORMAT_FILE, {"format": FORMAT})
-            self._syncer.add(self._path / _FORMAT_FILE)
-        claims = Claims(self._path, self._run_id, self._others, self._renewer, self._notify)
-        if self._access is None:
-            claims.remove_dead_leases()
-        self._access = DirectoryAccess(claims)
-        return self._access
+    def leave(self, claims: Claims) -> None:
+        with self._lock:
+            self._leave(claims)
+
+    def _leave(self, claims: Claims) -> None:
+        self._open_calls[claims] -= 1
+        if not self._open_calls[claims]:
+            del self._open_calls[claims]
+            claims.close()
+
+    def _current_claims(self) -> Claims:
+        if self._claims and self._claims in self._open_calls and self._claims.has_lease:
+            return self._claims
+        if not has_format(files.private_folder(self.path)):
+            files.write_json(self.path / _FORMAT_FILE, {"format": FORMAT})
+            self._syncer.add(self.path / _FORMAT_FILE)
+        is_first = self._claims is None
+        self._claims = Claims(self.path, self._run_id, self._others, self._notify)
+        if is_first:
+            self._claims.remove_dead_leases()
+        return self._claims
 
     def _current_segments(self, folder: Path) -> Segments:
         segments = self._segments.get(folder)
@@ -102,7 +95,7 @@ class CheckpointDirectory:
 
 
 def has_format(directory: Path) -> bool:
-    """False for a new directory. Raises CheckpointError for a format that is not ours."""
+    """Return False for a new directory. Raise CheckpointError for a format that is not ours."""
     note = files.read_note(directory / _FORMAT_FILE)
     if note is not None and note.get("format") != FORMAT:
         raise CheckpointError(

@@ -14,13 +14,15 @@ from .store import Checkpoint
 
 
 class _Unsaved(NamedTuple):
+    """A batch of results that waits to be written."""
+
     indices: Sequence[int]
     results: Sequence[Any]
     then: Callable[[], None]
 
 
 class Saver:
-    """What has arrived during one write goes into the next together."""
+    """Saves one call's results. All that arrive during one write go into the next together."""
 
     def __init__(self, checkpoint: Checkpoint, writer: Background, job: int) -> None:
         self._checkpoint = checkpoint
@@ -30,20 +32,22 @@ class Saver:
         self._unsaved: deque[_Unsaved] = deque()
 
     def claim(self, keys: dict[int, str]) -> None:
-        """Before the items with these indices are sent. It waits for the disk."""
+        """Claim items, given by index and key, before they are sent. This waits for the disk."""
         self._checkpoint.claim(list(keys.values()))
         self._keys.update(keys)
 
     def save(
         self, indices: Sequence[int], results: Sequence[Any], then: Callable[[], None]
     ) -> None:
-        """Calls `then` once a kill cannot lose the results, or saving them has failed."""
+        """Queue the results. Call `then` once a kill cannot lose them, or saving has failed."""
         self._unsaved.append(_Unsaved(indices, results, then))
         self._writer.submit(self._write)
 
     def close(self, then: Callable[[], None]) -> None:
+        """Close the checkpoint after the writes that are queued, and call `then`."""
+
         def close() -> None:
-            with self._going_on():
+            with self._errors_as_notices():
                 self._checkpoint.close()
             then()
 
@@ -51,7 +55,7 @@ class Saver:
 
     def _write(self) -> None:
         if batches := [self._unsaved.popleft() for _ in range(len(self._unsaved))]:
-            with self._going_on():
+            with self._errors_as_notices():
                 self._checkpoint.save(self._records(batches))
             for batch in batches:
                 batch.then()
@@ -64,8 +68,8 @@ class Saver:
                     yield key, value
 
     @contextlib.contextmanager
-    def _going_on(self) -> Iterator[None]:
-        """A full disk must not cost the results that are still coming."""
+    def _errors_as_notices(self) -> Iterator[None]:
+        """Report errors and go on: a full disk must not cost the results that are still coming."""
         try:
             yield
         except CheckpointError as error:
@@ -77,6 +81,7 @@ class Saver:
 
 
 def _as_one_value(by_rank: list[Any]) -> bytes | None:
+    """Pack the results of a group's members as the one list that the caller gets."""
     try:
         return b"".join(parts_of(pack(list(map(unpack, by_rank)))))
     except Exception:

@@ -1,16 +1,15 @@
-"""Saved results on disk: files of checksummed records, each with a single writer."""
+"""Reads and writes segments: files of checksummed results, each with a single writer."""
 
-import contextlib
 import os
 import struct
 import threading
+import time
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from ..base import files
-from .open_files import OpenFiles
 from .syncer import Syncer
 
 _MAGIC = b"\xc7GR1"
@@ -18,9 +17,9 @@ _FIELDS = struct.Struct("<4s16sQQI")  # magic, content, occurrence, the value's 
 _HEADER_SIZE = _FIELDS.size + 4
 _SUFFIX = ".results"
 _CHUNK = 2**20
-_FEW_SEGMENTS = 8
-_READER_FILE = ".read-by"
-"""Names the last reader of a folder of many segments. Any other that saves there removes it."""
+_MANY_SEGMENTS = 32
+_REST_PER_SEGMENT = 0.001
+"""Seconds between looks at a folder of many segments, so that looking takes little of a run."""
 _SEGMENT_SPAN = 2**48
 """A record's address is its segment's number times this, plus its offset. With one int for each,
 an index of millions is small, and the garbage collector need not walk through it."""
@@ -28,8 +27,22 @@ an index of millions is small, and the garbage collector need not walk through i
 Results = Mapping[str, bytes | memoryview]
 
 
+class _RecordHeader(NamedTuple):
+    key: str
+    length: int
+    checksum: int
+
+
+class _Scanned(NamedTuple):
+    """How much of another writer's segment is in the index."""
+
+    size: int = 0
+    end: int = 0
+    """The end of its last whole record. The writer may be at work on the next."""
+
+
 def _seal(fields: bytes, offset: int) -> bytes:
-    """A header's checksum covers its position, so records inside a saved value never count."""
+    """Checksum a header with its position, so that records inside a saved value never count."""
     return zlib.crc32(fields + offset.to_bytes(8, "little")).to_bytes(4, "little")
 
 
@@ -63,48 +76,43 @@ class Segments:
         self._paths: list[Path] = []
         self._numbers: dict[Path, int] = {}
         self._records: dict[str, int] = {}
-        self._spares: dict[str, list[int]] = {}
+        """The address of each key's first record."""
+        self._duplicates: dict[str, list[int]] = {}
         self._damaged: set[Path] = set()
-        self._scanned: dict[str, tuple[int, int]] = {}
-        """For each segment of another writer, its size and where its last whole record ends."""
-        self._listed_at: int | None = None
-        """The folder's modification time when we last put our name into `_READER_FILE`."""
+        self._scanned: dict[str, _Scanned] = {}
+        self._next_scan = 0.0
         self._appending = threading.Lock()
         self._own: tuple[Path, ...] = ()
-        """The segments that we have written. Only the last one grows."""
+        """The segments that this object has written. Only the last one grows."""
         self._size = 0
-        self._may_be_torn = False
 
     def __contains__(self, key: str) -> bool:
         return key in self._records
 
     def __iter__(self) -> Iterator[str]:
-        """The keys, each writer's in the order in which it saved them."""
+        """Yield the keys, each writer's in the order in which it saved them."""
         return iter(self._records)
 
     def refresh(self) -> bool:
-        """Read what others have added. False if results have gone, and the index is wrong."""
-        if self._is_last_reader() and self._listed_at == self._folder.stat().st_mtime_ns:
+        """Index what others have added. Return False if results have gone, so the index is void."""
+        if time.monotonic() < self._next_scan and self._paths[-1].exists():
             return True
-        if len(self._scanned) > _FEW_SEGMENTS:
-            self._listed_at = None
-            with contextlib.suppress(OSError):  # It only saves time.
-                files.write_json(self._folder / _READER_FILE, {"reader": self._name})
-                self._listed_at = self._folder.stat().st_mtime_ns
         known = {*self._scanned, *(path.name for path in self._own)}
         names = {name for name in os.listdir(self._folder) if name.endswith(_SUFFIX)}
         others = [name for name in sorted(names) if not name.startswith((".", self._name))]
-        if known <= names and all(map(self._scan, others)):
-            return True
-        self._listed_at = None
-        return False
+        if not (known <= names and all(map(self._scan, others))):
+            return False
+        if len(self._paths) > _MANY_SEGMENTS:
+            self._next_scan = time.monotonic() + len(self._paths) * _REST_PER_SEGMENT
+        return True
 
-    def load(self, key: str, readers: OpenFiles) -> bytes | None:
+    def load(self, key: str) -> bytes | None:
+        """Return the first intact value with this key, or None if all are damaged or gone."""
         first = self._records[key]
-        for address in (first, *self._spares.get(key, ())):
+        for address in (first, *self._duplicates.get(key, ())):
             path, offset = self._locate(address)
             try:
-                with readers.borrow(path) as file:
+                with files.open_private(path) as file:
                     if (value := _read_value(file, offset, key)) is not None:
                         return value
             except FileNotFoundError:
@@ -112,53 +120,27 @@ class Segments:
         self._report_damage(*self._locate(first))
         return None
 
-    def append(self, results: Results, writers: OpenFiles) -> None:
-        """Raises FileNotFoundError if the segment has been deleted."""
+    def append(self, results: Results) -> None:
+        """Write the results. Raise FileNotFoundError if the segment has been deleted."""
         with self._appending:
-            path = self._segment_to_extend()
-            self._may_be_torn = True
-            with writers.borrow(path) as file:
-                offsets, size = _write_records(file, self._size, results)
-            self._size, self._may_be_torn = size, False
+            # After a failed write, further records would be taken for the rest of the torn one.
+            if not self._own or self._own[-1].stat().st_size != self._size:
+                self._start_segment()
+            path = self._own[-1]
+            # Opened each time, since it is closing that makes an NFS client send the records.
+            with files.open_for_writing(path) as file:
+                offsets = _write_records(file, self._size, results)
+                size = file.tell()
+            self._size = size
         self._index(path, zip(results, offsets, strict=True))
         self._syncer.add(path)
-        self._alert_readers()
 
-    def flush(self, writers: OpenFiles) -> None:
-        """Let other hosts see what was appended: an NFS client sends it when the file closes."""
-        with self._appending:
-            try:
-                writers.discard(self._own[-1])
-            except OSError:
-                self._may_be_torn = True
-                raise
-        self._alert_readers()
-
-    def _segment_to_extend(self) -> Path:
-        if self._own:
-            last = self._own[-1]
-            # Asked first, because `stat` makes an NFS client send all that it has buffered.
-            if os.access(last, os.F_OK) and not self._may_be_torn:
-                return last
-            if last.stat().st_size == self._size:
-                return last
-        # Whatever followed a torn record would be taken for the rest of its value.
+    def _start_segment(self) -> None:
         number = f"-{len(self._own)}" if self._own else ""
         path = self._folder / f"{self._name}{number}{_SUFFIX}"
         files.create(path).close()
         self._own, self._size = (*self._own, path), 0
         self._syncer.add(self._folder)
-        return path
-
-    def _is_last_reader(self) -> bool:
-        if self._listed_at is not None:
-            with contextlib.suppress(OSError, ValueError):
-                return files.read_json(self._folder / _READER_FILE).get("reader") == self._name
-        return False
-
-    def _alert_readers(self) -> None:
-        if not self._is_last_reader():
-            files.remove(self._folder / _READER_FILE)
 
     def _index(self, path: Path, offsets: Iterable[tuple[str, int]]) -> None:
         with self._indexing:
@@ -169,41 +151,41 @@ class Segments:
             for key, offset in offsets:
                 address = start + offset
                 if self._records.setdefault(key, address) != address:
-                    self._spares.setdefault(key, []).append(address)
+                    self._duplicates.setdefault(key, []).append(address)
 
     def _locate(self, address: int) -> tuple[Path, int]:
         number, offset = divmod(address, _SEGMENT_SPAN)
         return self._paths[number], offset
 
     def _scan(self, name: str) -> bool:
-        """Index the records that a segment has gained. False if it has shrunk."""
+        """Index the records that a segment has gained. Return False if it has shrunk."""
         path = self._folder / name
-        known_size, end = self._scanned.get(name, (0, 0))
+        known_size, end = self._scanned.get(name, _Scanned())
         with files.open_private(path) as file:
             size = os.fstat(file.fileno()).st_size
             if size > known_size:
                 end = self._index_records(path, file, end, size)
         if size < known_size:
             return False
-        self._scanned[name] = size, end
+        self._scanned[name] = _Scanned(size, end)
         return True
 
     def _index_records(self, path: Path, file: BinaryIO, offset: int, size: int) -> int:
-        """Returns where the last whole record ends. Its writer may be at work on the next."""
+        """Index the records from `offset` on, skipping damage. Return where the last one ends."""
         end, in_damage, found = offset, False, []
         while offset + _HEADER_SIZE <= size:
             file.seek(offset)
-            header = file.read(_HEADER_SIZE)
-            if fields := _parse_header(header, offset):
-                key, length, _ = fields
-                if offset + _HEADER_SIZE + length <= size:
-                    found.append((key, offset))
-                    end = offset + _HEADER_SIZE + length
-                offset, in_damage = offset + _HEADER_SIZE + length, False
+            raw = file.read(_HEADER_SIZE)
+            if header := _parse_header(raw, offset):
+                record_end = offset + _HEADER_SIZE + header.length
+                if record_end <= size:
+                    found.append((header.key, offset))
+                    end = record_end
+                offset, in_damage = record_end, False
                 continue
             following = _find_magic(file, offset + 1)
             # A power cut can leave a file longer than its content, ending in zeros.
-            if not in_damage and (following is not None or any(header)):
+            if not in_damage and (following is not None or any(raw)):
                 self._report_damage(path, offset)
             offset, in_damage = size if following is None else following, True
         self._index(path, found)
@@ -218,8 +200,8 @@ class Segments:
             )
 
 
-def _write_records(file: BinaryIO, offset: int, results: Results) -> tuple[list[int], int]:
-    """Returns where each record begins, and where they end. Large values are not copied."""
+def _write_records(file: BinaryIO, offset: int, results: Results) -> list[int]:
+    """Write records at `offset`, and return where each begins. Large values are not copied."""
     file.seek(offset)
     offsets, batch = [], bytearray()
     for key, value in results.items():
@@ -236,26 +218,25 @@ def _write_records(file: BinaryIO, offset: int, results: Results) -> tuple[list[
             files.write_all(file, data)
             batch = bytearray()
     files.write_all(file, batch)
-    return offsets, offset
+    return offsets
 
 
-def _parse_header(header: bytes, offset: int) -> tuple[str, int, int] | None:
-    """The key, and the value's length and checksum. None if the header is damaged."""
-    fields = header[: _FIELDS.size]
-    if header[_FIELDS.size :] != _seal(fields, offset):
+def _parse_header(raw: bytes, offset: int) -> _RecordHeader | None:
+    """Return None if the header is damaged."""
+    fields = raw[: _FIELDS.size]
+    if raw[_FIELDS.size :] != _seal(fields, offset):
         return None
     _, content, occurrence, length, checksum = _FIELDS.unpack(fields)
-    return key_of(content, occurrence), length, checksum
+    return _RecordHeader(key_of(content, occurrence), length, checksum)
 
 
 def _read_value(file: BinaryIO, offset: int, key: str) -> bytes | None:
     file.seek(offset)
-    fields = _parse_header(file.read(_HEADER_SIZE), offset)
-    if fields is None or fields[0] != key:
+    header = _parse_header(file.read(_HEADER_SIZE), offset)
+    if header is None or header.key != key:
         return None
-    _, length, checksum = fields
-    value = file.read(length)
-    return value if len(value) == length and zlib.crc32(value) == checksum else None
+    value = file.read(header.length)
+    return value if len(value) == header.length and zlib.crc32(value) == header.checksum else None
 
 
 def _find_magic(file: BinaryIO, offset: int) -> int | None:

@@ -20,7 +20,7 @@ class Syncer:
         self._has_failed = False
 
     def add(self, path: Path) -> None:
-        """A file that was written, or a folder that has gained one."""
+        """Note a file that was written, or a folder that has gained one."""
         with self._lock:
             self._dirty[path] = None
             if self._thread is None:
@@ -28,6 +28,7 @@ class Syncer:
                 self._thread.start()
 
     def close(self) -> None:
+        """End the thread, and sync what is left."""
         self._closed.set()
         with self._lock:
             thread = self._thread

@@ -1,120 +1,43 @@
-"""Which saved results belong to a call: a folder per function, and in it one per version."""
+"""Finds the folder of a call's results, and refuses a call that has changed since they were saved.
+
+Each function name has a folder, and in it is one folder for each version of the call.
+"""
 
 import errno
-import functools
 import json
 import os
 import re
 import shlex
 import sys
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from types import CellType, FunctionType, MethodType
 from typing import Any
 
 from ..base import files
 from ..base.errors import CheckpointError
-from ..base.program.callables import cell_contents, innermost
 from ..base.text import printable
-from ..values.identity.definitions import class_parts, name_of
-from ..values.identity.fingerprint import digest, digest_with_classes
+from ..values.identity.fingerprint import code_digests, digest
+from ..values.identity.own_code import stored_name
 from .segments import holds_results
+from .signature import SOURCE, Signature
 from .syncer import Syncer
 
 DESCRIPTION = "variant.json"
-SOURCE, BOUND = "source", "bound arguments"
-WAY_OF_CALLING = "way of taking items (map or starmap)"
 _DEPENDENCIES = "dependencies.json"
 _PYTHON = "Python version"
 
-
-@dataclass(frozen=True)
-class Signature:
-    """What, beside the item, decides a result."""
-
-    name: str
-    parts: dict[str, str]
-    """A digest of each thing that may change, under the words that a message uses for it."""
-    label: str | None
-
-    @classmethod
-    def of(
-        cls,
-        function: Callable[..., Any],
-        initializer: Callable[..., Any] | None,
-        initargs: Sequence[object],
-        label: object,
-        star: bool,
-    ) -> "Signature":
-        inner = innermost(function)
-        name = printable(str(getattr(inner, "__name__", type(inner).__name__)))
-        source, bound, cells = _take_apart(function)
-        values = {
-            SOURCE: source,
-            BOUND: bound,
-            "initializer": initializer,
-            "initargs": tuple(initargs),
-            WAY_OF_CALLING: bool(star),
-        }
-        parts = {}
-        for part, value in values.items():
-            try:
-                parts[part] = digest_with_classes(value, cells if part == SOURCE else ()).hex()
-            except CheckpointError as error:
-                if label is None:
-                    raise CheckpointError(
-                        f"{error} Or vouch for the {part} of {name} yourself, with a label such "
-                        'as checkpoint_version="1".'
-                    ) from error
-        return cls(name, parts, None if label is None else str(label))
-
-    @functools.cached_property
-    def fingerprint(self) -> str:
-        return digest(self.parts).hex()[:16]
-
-    @property
-    def version(self) -> str:
-        return self.fingerprint if self.label is None else self.label
-
-
-@dataclass(frozen=True)
-class Dependencies:
-    """The globals and the user's modules that a call uses. They do not choose its folder."""
-
-    digests: dict[str, str]
-    """Under the words that a message uses, such as "global RATE"."""
-    only_warn: bool
-
-
-def _take_apart(function: Any) -> tuple[list[object], list[object], list[CellType]]:
-    """A callable's code, the values bound to it, and the closure cells that hold such values."""
-    source: list[object] = []
-    bound: list[object] = []
-    while type(function) in (functools.partial, MethodType):
-        if isinstance(function, MethodType):
-            source.append(class_parts(type(function.__self__)))
-            bound.append(function.__self__)
-            function = function.__func__
-        else:
-            bound.append((function.args, function.keywords))
-            function = function.func
-    if not isinstance(innermost(function), FunctionType | type):
-        # An object that is called. Its methods count even if it comes from an installed package.
-        return [*source, class_parts(type(function))], [*bound, function], []
-    closure = getattr(function, "__closure__", None) or ()
-    cells = [cell for cell in closure if not any(map(callable, cell_contents(cell)))]
-    return [*source, function], [*bound, *map(cell_contents, cells)], cells
+Dependencies = Mapping[str, Sequence[str]]
+"""The `code_digests` of each global and module that a call uses, keyed as in "global RATE"."""
 
 
 class Version:
-    """The folder of a call's results."""
+    """The folder that holds the results of one version of a call."""
 
     def __init__(self, folder: Path, call: Signature, syncer: Syncer) -> None:
         self.folder = folder
         self.tasks = folder / "tasks"
         self.id = digest(folder.parts[-2:]).hex()[:16]
-        """Tells it from the other versions of all functions in the directory."""
+        """A short name for claims, unique among the versions of all functions."""
         self._description = folder / DESCRIPTION
         self._call = call
         self._syncer = syncer
@@ -128,27 +51,21 @@ class Version:
         if not self.exists():
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(self.folder))
 
-    def check_dependencies(self, new: Dependencies, is_at_work: Callable[[], bool]) -> str | None:
-        """Raises, or gives a warning, if one has changed. One with no record is accepted."""
+    def check_dependencies(self, current: Dependencies, is_at_work: Callable[[], bool]) -> None:
+        """Refuse a changed global or module if results exist or are coming. Record new ones."""
         path = self.folder / _DEPENDENCIES
-        old = files.read_note(path) or {}
-        changed = [name for name, now in new.digests.items() if old.get(name, now) != now]
+        recorded = files.read_note(path) or {}
+        news = {name: each[0] for name, each in current.items() if recorded.get(name) not in each}
+        changed = [name for name in news if name in recorded]
         if changed and (_holds_work(self.folder) or is_at_work()):
             what = f"The {' and the '.join(changed)}, which {self._call.name} uses,"
-            if not new.only_warn:
-                raise _changed(printable(what), self._call.version, self.folder)
-            return printable(
-                f"{what} changed since results were saved in {self.folder}, and those are used all "
-                "the same. To start afresh, pass a new label as checkpoint_version. If they are "
-                f"still right, pass {_option(self._call.version)}."
-            )
-        if old | new.digests != old:
-            files.write_json(path, old | new.digests)
+            raise _changed_error(printable(what), self._call.version, self.folder)
+        if news:
+            files.write_json(path, recorded | news)
             self._syncer.add(path)
-        return None
 
     def check_classes(self, classes: Iterable[type]) -> None:
-        """Items name their classes, whose code is as much a part of the call as the function's."""
+        """Refuse a changed class of an item. The item's key holds only the class's name."""
         if self._call.label is not None:
             return
         for cls in set(classes) - self._checked_classes:
@@ -158,19 +75,19 @@ class Version:
 
     def _check_class(self, cls: type) -> None:
         self.check_exists()
-        path = files.private_folder(self.folder / "classes") / _file_name(name_of(cls))
-        note, noted = {"digest": digest_with_classes(cls).hex()}, files.read_note(path)
-        if noted == note:
+        path = files.private_folder(self.folder / "classes") / _file_name(stored_name(cls))
+        digests, note = code_digests(cls), files.read_note(path)
+        if note is not None and note.get("digest") in digests:
             return
-        if noted is not None and _holds_work(self.folder):
+        if note is not None and _holds_work(self.folder):
             what = f"The source of {cls.__qualname__}, a class in the items,"
-            raise _changed(what, self._call.version, self.folder)
-        files.write_json(path, note)
+            raise _changed_error(what, self._call.version, self.folder)
+        files.write_json(path, {"digest": digests[0]})
         self._syncer.add(path)
 
 
 class Versions:
-    """Opens the versions of one directory for one run, one at a time."""
+    """Opens the versions in one directory for one run. One thread at a time may use it."""
 
     def __init__(
         self, directory: Path, run_id: str, syncer: Syncer, notify: Callable[[str], object]
@@ -183,8 +100,14 @@ class Versions:
         """For each function's folder, the versions that may still be unused. Listed only once."""
 
     def open(self, call: Signature) -> Version:
-        """Refuses a change that nobody has vouched for."""
+        """Open or create the call's version.
+
+        A new version is refused if the function has one with results that this run has not
+        opened, since the call has then probably changed. A label overrides that.
+        """
         family = files.private_folder(self._directory / family_name(call.name))
+        known = (each for each in (call, *call.former) if _is_version(family, each.version))
+        call = next(known, call)
         version = Version(family / _file_name(call.version), call, self._syncer)
         folder, description = version.folder, version.folder / DESCRIPTION
         if not version.exists() and self._has_unused(family):
@@ -209,7 +132,7 @@ class Versions:
         return version
 
     def _note_use(self, folder: Path, call: Signature) -> None:
-        """Not synced: the note matters only to this run, which a power cut would end."""
+        """Record that this run has opened the version. Only this run cares, so it is not synced."""
         path = files.private_folder(folder / "runs") / self._run
         note, noted = {"digest": call.fingerprint}, files.read_note(path)
         if noted is None:
@@ -229,7 +152,7 @@ class Versions:
         return bool(unchecked)
 
     def _is_unused(self, folder: Path) -> bool:
-        """Whether a version has work in it, and this run has not opened it."""
+        """Return whether a version has work in it, and this run has not opened it."""
         return (
             (folder / DESCRIPTION).exists()
             and not (folder / "runs" / self._run).exists()
@@ -237,14 +160,19 @@ class Versions:
         )
 
 
+def _is_version(family: Path, version: str) -> bool:
+    return (family / _file_name(version) / DESCRIPTION).exists()
+
+
 def _refusal(call: Signature, others: list[Path]) -> CheckpointError:
+    """Explain how the call differs from the most similar of the other versions."""
     others = sorted(others, key=lambda folder: folder.stat().st_mtime, reverse=True)
     described = {folder: files.read_note(folder / DESCRIPTION) or {} for folder in others}
     nearest = min(others, key=lambda folder: len(_differences(call, described[folder])))
     version = str(described[nearest].get("version", nearest.name))
     changes = " and the ".join(_differences(call, described[nearest])) or "checkpoint_version"
     rest = [folder for folder in others if folder != nearest]
-    return _changed(f"The {changes} of {call.name}", version, nearest, rest)
+    return _changed_error(f"The {changes} of {call.name}", version, nearest, rest)
 
 
 def _differences(call: Signature, description: dict[str, Any]) -> list[str]:
@@ -255,7 +183,9 @@ def _differences(call: Signature, description: dict[str, Any]) -> list[str]:
     return changed
 
 
-def _changed(what: str, version: str, folder: Path, rest: Sequence[Path] = ()) -> CheckpointError:
+def _changed_error(
+    what: str, version: str, folder: Path, rest: Sequence[Path] = ()
+) -> CheckpointError:
     message = (
         f"{what} changed since results were saved in {folder}.\n"
         f"  To keep using those results, pass {_option(version)}.\n"
@@ -281,16 +211,17 @@ def _python() -> str:
 
 
 def _holds_work(folder: Path) -> bool:
+    """Return whether a version has results, or a task has made its own directory there."""
     return holds_results(folder) or any(folder.glob("tasks/*"))
 
 
 def family_name(function: str) -> str:
-    """Of the folder that holds all versions of a function."""
+    """Return the name of the folder that holds all versions of a function."""
     return _file_name(function.strip("<>"))
 
 
 def _file_name(text: str) -> str:
-    """The text itself if it is a harmless name, and otherwise a name that no other text gets."""
+    """Return the text if it is a harmless file name, or else a name that no other text gets."""
     if re.fullmatch(r"\w[\w.-]{0,79}", text, re.ASCII):
         return text
     return f"{re.sub(r'[^A-Za-z0-9]+', '_', text)[:40]}+{digest(text).hex()[:16]}"

@@ -144,6 +144,14 @@ def unpack(data: Buffer, shared: Callable[[BlobId], Any] | None = None) -> Any:
             _shared_values.reset(token)
     if data[0] != _HAS_ARRAYS:
         return pickle.loads(data)
+    stream, buffers = split(data)
+    return pickle.loads(stream, buffers=buffers)
+
+
+def split(data: Buffer) -> tuple[Buffer, list[memoryview]]:
+    """Take a packed value apart into its pickle and the memory of its arrays."""
+    if data[0] != _HAS_ARRAYS:
+        return data, []
     view = memoryview(bytearray(data) if isinstance(data, bytes) else data)
     (count,) = struct.unpack_from("<Q", view, 1)
     parts, at = [], 9 + 8 * count
@@ -151,7 +159,7 @@ def unpack(data: Buffer, shared: Callable[[BlobId], Any] | None = None) -> Any:
         at += -at % _ALIGNMENT
         parts.append(view[at : at + length])
         at += length
-    return pickle.loads(parts[0], buffers=parts[1:])
+    return parts[0], parts[1:]
 
 
 def unpack_each(values: Sequence[bytes]) -> list[Any]:

@@ -1,4 +1,4 @@
-"""For a checkpoint: digests of the globals and of the user's own modules that a call uses."""
+"""Digests the globals and the user's modules that a call uses, for its checkpoint to check."""
 
 import ast
 import contextlib
@@ -9,29 +9,36 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...base.errors import CheckpointError
+from ...base.program.bytecode import absolute_import, imports_of, names_in
 from ...base.program.callables import innermost
 from ...base.program.user_code import is_users_file
 from ...caller_state.carrying import Carried
-from ...caller_state.references import absolute, imports_of, names_in
 from ...checkpoint.versions import Dependencies
 from ...values import origins
-from ...values.identity.fingerprint import digest_with_classes
+from ...values.identity.fingerprint import code_digests
+from ...values.identity.own_code import STORED_MODULES, is_own
+from ...values.serialize import Shared
 
 _HAVE_DOCSTRINGS = ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef
 
 
-def dependencies_of(function: object, carried: Carried, only_warn: bool) -> Dependencies:
+class _ModuleSummary(NamedTuple):
+    digest: str
+    """A digest of the source without its comments, docstrings and layout."""
+    imports: list[str]
+    """The modules that it may import."""
+
+
+def dependencies_of(function: object, carried: Carried, _unused: bool = False) -> Dependencies:
     digests = {}
     for name, _, value in carried.inputs:
-        # Code counts with the function's source or with its module.
-        is_code = isinstance(value, FunctionType | type | ModuleType)
-        if not is_code and not name.path.startswith("__"):
+        if _is_data(value) and not name.path.startswith("__"):
             with contextlib.suppress(CheckpointError):  # Such as a lock, which has no content.
-                digests[f"global {name}"] = digest_with_classes(value).hex()
-    # Of the function's own module, only what it names counts, as of the script.
+                digests[f"global {name}"] = code_digests(value)
+    # In the script and in the function's own module, only what the function names counts.
     seen = {"__main__", getattr(innermost(function), "__module__", None)}
     waiting = list(_modules_named(carried))
     while waiting:
@@ -39,9 +46,17 @@ def dependencies_of(function: object, carried: Carried, only_warn: bool) -> Depe
         if module not in seen:
             seen.add(module)
             if summary := _summary(module):
-                digests[f"module {module}"], imports = summary
-                waiting += imports
-    return Dependencies(dict(sorted(digests.items())), only_warn)
+                digests[f"module {module}"] = [summary.digest]
+                waiting += summary.imports
+    return dict(sorted(digests.items()))
+
+
+def _is_data(value: object) -> bool:
+    """Return False for code, which counts with the function or its module, and for the pool."""
+    kind = type(value)
+    if is_own(kind.__module__):
+        return kind is Shared or kind.__qualname__ in STORED_MODULES
+    return not isinstance(value, FunctionType | type | ModuleType)
 
 
 def _modules_named(carried: Carried) -> Iterator[Any]:
@@ -59,12 +74,12 @@ def _modules_named(carried: Carried) -> Iterator[Any]:
 
 
 def _users_file(module: str) -> str | None:
-    """Also of a module that only tasks import."""
+    """Return the module's file if it is the user's, even if only tasks import it."""
     file = getattr(sys.modules.get(module), "__file__", None) or origins.find_file(module)
     return file if isinstance(file, str) and is_users_file(file) else None
 
 
-def _summary(module: str) -> tuple[str, list[str]] | None:
+def _summary(module: str) -> _ModuleSummary | None:
     if file := _users_file(module):
         with contextlib.suppress(OSError, SyntaxError, ValueError):
             is_package = os.path.basename(file) == "__init__.py"
@@ -74,8 +89,7 @@ def _summary(module: str) -> tuple[str, list[str]] | None:
 
 
 @functools.lru_cache(256)
-def _summarise(source: bytes, package: str) -> tuple[str, list[str]]:
-    """A digest without comments, docstrings and layout, and the modules that it may import."""
+def _summarise(source: bytes, package: str) -> _ModuleSummary:
     tree, imports = ast.parse(source), []
     for node in ast.walk(tree):
         if isinstance(node, _HAVE_DOCSTRINGS) and ast.get_docstring(node) is not None:
@@ -83,6 +97,6 @@ def _summarise(source: bytes, package: str) -> tuple[str, list[str]]:
         elif isinstance(node, ast.Import):
             imports += [alias.name for alias in node.names]
         elif isinstance(node, ast.ImportFrom):
-            base = absolute(node.module or "", node.level, package)
+            base = absolute_import(node.module or "", node.level, package)
             imports += [base, *(f"{base}.{alias.name}" for alias in node.names)]
-    return hashlib.sha256(ast.dump(tree).encode()).hexdigest(), imports
+    return _ModuleSummary(hashlib.sha256(ast.dump(tree).encode()).hexdigest(), imports)

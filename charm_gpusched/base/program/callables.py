@@ -32,3 +32,16 @@ def cell_contents(cell: CellType) -> tuple[object, ...]:
         return (cell.cell_contents,)
     except ValueError:
         return ()
+
+
+def methods_in(member: object) -> list[Any]:
+    """Return the callables inside a class's property, static method or the like, or else itself."""
+    if isinstance(member, staticmethod | classmethod):
+        return [member.__func__]
+    if isinstance(member, property):
+        return [member.fget, member.fset, member.fdel]
+    if isinstance(member, functools.cached_property):
+        return [member.func]
+    if isinstance(member, functools.partialmethod):
+        return [functools.partial(member.func, *member.args, **member.keywords)]
+    return [member]

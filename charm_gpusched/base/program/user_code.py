@@ -1,10 +1,13 @@
-"""Tells the user's own files from Python's, installed packages' and this package's."""
+"""Tells the user's own code from Python's, installed packages' and this package's."""
 
 import functools
 import os
+import sys
 
 PACKAGE_FOLDER = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+_IMMUTABLE_TYPE = 1 << 8
+"""A flag that only classes written in C have."""
 
 
 def is_installed(file: str) -> bool:
@@ -18,7 +21,19 @@ def is_standard(file: str) -> bool:
 
 
 @functools.cache
+def _is_library_file(file: str) -> bool:
+    return is_installed(file) or is_standard(file) or file.startswith(PACKAGE_FOLDER)
+
+
 def is_users_file(file: str) -> bool:
     """Return whether the file is Python source that the user wrote, and so may edit."""
-    is_library = is_installed(file) or is_standard(file) or file.startswith(PACKAGE_FOLDER)
-    return file.endswith(".py") and not is_library
+    return file.endswith(".py") and not _is_library_file(file)
+
+
+def is_library_class(cls: type) -> bool:
+    """Return whether the class comes with Python, an installed package or this package."""
+    if cls.__module__ == "__main__":
+        return False
+    if file := getattr(sys.modules.get(cls.__module__), "__file__", None):
+        return _is_library_file(file)
+    return cls.__module__ in sys.stdlib_module_names or bool(cls.__flags__ & _IMMUTABLE_TYPE)

@@ -1,4 +1,4 @@
-"""Identity by content, the same in every process.
+"""Digests a value by its content, so that equal values have equal digests in every process.
 
 A pickle will not do: its bytes depend on the hash seed, on which equal objects are the same
 object, and on an array's layout. The encoding here is part of the checkpoint format: changing it
@@ -11,40 +11,62 @@ import functools
 import hashlib
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import PurePath
 from types import CellType, CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...base.errors import CheckpointError
+from ...base.program.bytecode import code_parts
 from ...base.program.callables import cell_contents, wrapped_by
-from ...base.program.user_code import is_standard
+from ...base.program.user_code import is_library_class, is_standard
 from . import definitions
-from .definitions import is_library, name_of
+from .own_code import PACKAGE, FormerCode, former_releases, is_own, stored_name
 
 _MAX_REVISITS = 200_000
+"""How often objects on cycles may be encoded again, which can take exponential time."""
+
+
+class Fingerprint(NamedTuple):
+    """A value's digest, and what was learned while making it."""
+
+    digests: Sequence[bytes]
+    """The digest, then any others that earlier releases gave the value: see own_code.py."""
+    classes: Collection[type] = ()
+    """The user's classes whose objects are in the value."""
 
 
 def digest(value: object) -> bytes:
-    """32 bytes that equal values share. An object's class counts by its name."""
-    return Hasher().digest(value)
+    """Return 32 bytes that equal values share. An object's class counts only by its name."""
+    return fingerprint(value).digests[0]
 
 
-def digest_and_classes(value: object) -> tuple[bytes, Collection[type]]:
-    """Its `digest`, and the user's classes whose objects are in it."""
-    if primitive := _PRIMITIVES.get(type(value)):  # Making a Hasher would take most of the time.
-        return hashlib.sha256(primitive(value)).digest(), ()
-    hasher = Hasher()
-    return hasher.digest(value), hasher.classes
+def code_digests(value: object, ignored_cells: Collection[CellType] = ()) -> list[str]:
+    """Return `Fingerprint.digests` in hex, counting the code of the classes of objects too."""
+    return [each.hex() for each in fingerprint(value, True, ignored_cells).digests]
 
 
-def digest_with_classes(value: object, ignored_cells: Collection[CellType] = ()) -> bytes:
-    """Like `digest`, but the code of the user's classes counts wherever their objects appear."""
-    return Hasher(follow_classes=True, ignored_cells=ignored_cells).digest(value)
+def fingerprint(
+    value: object,
+    follow_classes: bool = False,
+    ignored_cells: Collection[CellType] = (),
+    script: str = "__main__",
+) -> Fingerprint:
+    """Digest a value. The module `script` counts as if it were the main program."""
+    if primitive := _PRIMITIVES.get(type(value)):  # Making a hasher would take most of the time.
+        return Fingerprint([hashlib.sha256(primitive(value)).digest()])
+    hasher = _Hasher(follow_classes, ignored_cells, script, {})
+    digests = [hasher.digest(value)]
+    if hasher.has_met_own_code:
+        digests += [
+            _Hasher(follow_classes, ignored_cells, script, release).digest(value)
+            for release in former_releases()
+        ]
+    return Fingerprint(digests, hasher.classes)
 
 
 def _leaf(tag: bytes, content: bytes | bytearray | memoryview) -> bytes:
-    """Short content as it is, long content hashed. Neither is the beginning of another."""
+    """Encode short content as it is, and long content hashed. No encoding begins another."""
     if len(content) <= 32:
         return b"%b%c" % (tag, len(content)) + content
     return b"%b\xff%b" % (tag, hashlib.sha256(content).digest())
@@ -66,25 +88,27 @@ _PRIMITIVES: dict[type, Callable[[Any], bytes]] = {
 }
 
 
-class Hasher:
-    """Digests one value."""
+class _Hasher:
+    """Digests one value: as this release does, or as the one whose `former_code` is given."""
 
     def __init__(
         self,
-        follow_classes: bool = False,
-        ignored_cells: Collection[CellType] = (),
-        script: str = "__main__",
+        follow_classes: bool,
+        ignored_cells: Collection[CellType],
+        script: str,
+        former_code: Mapping[str, FormerCode],
     ) -> None:
-        """The classes of the module `script` count as they do when it is the main program."""
-        self._script = script
         self.classes: set[type] = set()
-        """The user's classes whose objects were met."""
+        self.has_met_own_code = False
+        self._script = script
+        self._former_code = former_code
         self._follow_classes = follow_classes
         self._ignored_cells = {id(cell) for cell in ignored_cells}
         # Definitions are referred to by name and digested side by side afterwards. Descending
         # into them would walk every path through functions that call each other.
         self._named: set[tuple[str, int]] = set()
         self._undigested: list[tuple[str, Any]] = []
+        self._encoded_definitions: set[bytes] = set()
         # Objects are kept beside their ids, so that no id is used twice.
         self._finished: dict[int, tuple[object, bytes]] = {}
         self._on_cycles: dict[int, object] = {}
@@ -95,14 +119,14 @@ class Hasher:
     def digest(self, value: object) -> bytes:
         try:
             root = self._encode(value)
-            named = set()
             while self._undigested:
                 name, definition = self._undigested.pop()
                 encode = self._class_body if isinstance(definition, type) else self._encode
-                named.add(self._encode(name) + encode(definition))
+                encoded = self._encode(name) + encode(definition)
+                self._encoded_definitions.add(encoded)
         except RecursionError:
             raise _unidentifiable(value, "it is nested too deeply") from None
-        return hashlib.sha256(root + b"".join(sorted(named))).digest()
+        return hashlib.sha256(root + b"".join(sorted(self._encoded_definitions))).digest()
 
     def _encode(self, value: Any) -> bytes:
         if primitive := _PRIMITIVES.get(type(value)):
@@ -145,7 +169,7 @@ class Hasher:
         if cls is FunctionType:
             return self._function(value)
         if isinstance(value, type):
-            return self._class(value, follow=not is_library(value))
+            return self._class(value, follow=_has_code_that_counts(value))
         if parts := _builtin_parts(value) or _numpy_parts(value) or _torch_parts(value):
             return self._record(*parts)
         if cls is memoryview:
@@ -155,14 +179,17 @@ class Hasher:
     def _function(self, function: FunctionType) -> bytes:
         code, wrapped = function.__code__, wrapped_by(function)
         if is_standard(code.co_filename) and (wrapped or not function.__closure__):
-            overloads = vars(function).get("registry")  # Of functools.singledispatch.
-            return self._record("standard", name_of(function), wrapped, overloads)
-        for name, neighbour in definitions.neighbours(function):
-            self._follow(name, neighbour)
+            overloads = vars(function).get("registry")  # functools.singledispatch has these.
+            return self._record("standard", stored_name(function), wrapped, overloads)
         closure = [
             () if id(cell) in self._ignored_cells else cell_contents(cell)
             for cell in function.__closure__ or ()
         ]
+        if is_own(function.__globals__.get("__name__")):
+            former = self._meet_own_code(function)
+            return former or self._record("own function", function.__qualname__, closure, wrapped)
+        for name, neighbour in definitions.neighbours(function):
+            self._follow(name, neighbour)
         defaults = function.__defaults__, function.__kwdefaults__
         return self._record("function", function.__qualname__, code, defaults, closure, wrapped)
 
@@ -171,29 +198,39 @@ class Hasher:
             self._named.add((name, id(definition)))
             self._undigested.append((name, definition))
 
+    def _meet_own_code(self, definition: Any) -> bytes | None:
+        """Count it as the earlier release did, if one is imitated. Return its encoding there."""
+        self.has_met_own_code = True
+        if former := self._former_code.get(definition.__qualname__):
+            self._encoded_definitions.update(former.neighbours)
+            return former.encoding
+        return None
+
     def _class(self, cls: type, follow: bool) -> bytes:
-        if "<locals>" in cls.__qualname__ and not is_library(cls):
+        """Encode a class by its name. With `follow`, its code is digested too."""
+        if "<locals>" in cls.__qualname__ and not is_library_class(cls):
             return self._class_body(cls)  # One factory makes many classes of one name.
-        if follow:
-            self._follow(name_of(cls), cls)
+        if follow and is_own(cls.__module__):
+            self._meet_own_code(cls)
+        elif follow:
+            self._follow(stored_name(cls), cls)
         return self._record("class", self._name(cls))
 
     def _name(self, definition: Any) -> str:
         is_in_script = definition.__module__ == self._script
-        return f"__main__.{definition.__qualname__}" if is_in_script else name_of(definition)
+        return f"__main__.{definition.__qualname__}" if is_in_script else stored_name(definition)
 
     def _class_of_object(self, cls: type) -> bytes:
-        if is_library(cls):
-            return self._class(cls, follow=False)
-        self.classes.add(cls)
-        return self._class(cls, self._follow_classes)
+        if not is_library_class(cls):
+            self.classes.add(cls)
+        return self._class(cls, follow=self._follow_classes and _has_code_that_counts(cls))
 
     def _class_body(self, cls: type) -> bytes:
         bases = [
-            self._class(base, follow=not is_library(base) or base.__module__ == cls.__module__)
+            self._class(base, _has_code_that_counts(base) or base.__module__ == cls.__module__)
             for base in cls.__bases__
         ]
-        return self._record("class body", name_of(cls), bases, definitions.class_parts(cls))
+        return self._record("class body", stored_name(cls), bases, definitions.class_parts(cls))
 
     def _object(self, value: Any) -> bytes:
         cls = type(value)
@@ -202,7 +239,11 @@ class Hasher:
         if isinstance(value, set | frozenset):
             return self._record("set", set(value), getattr(value, "__dict__", None))
         wrapped = wrapped_by(value)
-        if wrapped is not None and is_library(cls) and not isinstance(value, functools.partial):
+        if (
+            wrapped is not None
+            and is_library_class(cls)
+            and not isinstance(value, functools.partial)
+        ):
             return self._record("wrapper", wrapped)  # The rest is caches and compiled code.
         try:
             reducer = copyreg.dispatch_table.get(cls)
@@ -212,7 +253,8 @@ class Hasher:
         except Exception as error:
             raise _unidentifiable(value, str(error)) from error
         if isinstance(reduced, str):
-            return self._record("global", getattr(value, "__module__", None), reduced, wrapped)
+            module = getattr(value, "__module__", None)
+            return self._record("global", PACKAGE if is_own(module) else module, reduced, wrapped)
 
         padded: list[Any] = [*reduced, None, None, None]
         build, arguments, state, elements, pairs = padded[:5]
@@ -227,8 +269,13 @@ class Hasher:
         return self._record("reduced", build, arguments, state, list(elements or ()), pairs)
 
 
+def _has_code_that_counts(cls: type) -> bool:
+    """Return True for the user's classes, and for ours, whose code earlier releases counted."""
+    return not is_library_class(cls) or is_own(cls.__module__)
+
+
 def _without_cached(cls: type, state: object) -> object:
-    """An object is the same before and after one of its cached properties has been read."""
+    """Drop cached properties from an object's state, so that reading one changes nothing."""
     if type(state) is not dict:
         return state
     return {
@@ -240,7 +287,7 @@ def _without_cached(cls: type, state: object) -> object:
 
 def _builtin_parts(value: Any) -> tuple[Any, ...] | None:
     if isinstance(value, CodeType):
-        return "code", *definitions.code_parts(value)
+        return "code", *code_parts(value)
     if isinstance(value, MethodType):
         return "method", value.__func__, value.__self__
     if type(value) is functools.partial:
@@ -253,6 +300,7 @@ def _builtin_parts(value: Any) -> tuple[Any, ...] | None:
 
 
 def _numpy_parts(value: Any) -> tuple[Any, ...] | None:
+    """Return what identifies a NumPy array or scalar, or None for anything else."""
     numpy = sys.modules.get("numpy")  # If nothing has imported it, this is no array.
     if numpy is None:
         return None
@@ -275,6 +323,7 @@ def _numpy_parts(value: Any) -> tuple[Any, ...] | None:
 
 
 def _torch_parts(value: Any) -> tuple[Any, ...] | None:
+    """Return what identifies a PyTorch tensor, or None for anything else."""
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(value, torch.Tensor):
         return None
@@ -295,6 +344,6 @@ def _torch_parts(value: Any) -> tuple[Any, ...] | None:
 
 def _unidentifiable(value: object, reason: str) -> CheckpointError:
     return CheckpointError(
-        f"A checkpoint cannot identify a {name_of(type(value))} by its content: {reason}. "
+        f"A checkpoint cannot identify a {stored_name(type(value))} by its content: {reason}. "
         "Pass plain data instead, such as a name or a path, and build the object in the task."
     )

@@ -75,7 +75,7 @@ def test_calls_and_their_rerun_cost_in_proportion(
                 checkpoint.save([(key, b"%d" % number)])
             still_open.append(checkpoint) if together else checkpoint.close()
         assert threading.active_count() <= threads + 2
-        assert psutil.Process().num_fds() <= descriptors + (20 if together else 0)
+        assert psutil.Process().num_fds() <= descriptors + together
         assert len(os.listdir(folder / ".live")) == together
         store.close()
         assert threading.active_count() <= threads
@@ -86,8 +86,11 @@ def test_calls_and_their_rerun_cost_in_proportion(
         assert cost(300, is_rerun) < 11 * cost(30, is_rerun)
 
 
-def test_a_rerun_over_a_segment_for_each_call_costs_in_proportion(tmp_path, new_store, operations):
+def test_a_rerun_over_a_segment_for_each_call_costs_in_proportion(
+    tmp_path, new_store, operations, monkeypatch
+):
     """Release 0.1.0 wrote those."""
+    monkeypatch.setattr(segments, "_REST_PER_SEGMENT", 600)
 
     def cost(calls):
         folder, store = tmp_path / str(calls), new_store()
@@ -100,7 +103,23 @@ def test_a_rerun_over_a_segment_for_each_call_costs_in_proportion(tmp_path, new_
         assert found == [b"old", *[None] * (calls - 1)]
         return sum(operations)
 
-    assert cost(300) < 11 * cost(30)
+    assert cost(400) < 11 * cost(40)
+
+
+def test_among_many_segments_news_is_seen_after_a_rest_and_a_deletion_at_once(
+    folder, new_store, monkeypatch
+):
+    for number in range(40):
+        fill(folder, {number: b"old"})
+    store = new_store()
+    assert call(store, folder, "new") is None
+    fill(folder, {"new": b"theirs"})
+    wait_until(lambda: call(store, folder, "new") == b"theirs")
+    monkeypatch.setattr(segments, "_REST_PER_SEGMENT", 600)
+    store = new_store()
+    call(store, folder, "own", b"own")
+    shutil.rmtree(folder)
+    assert [call(store, folder, 0, b"afresh") for _ in range(2)] == [None, b"afresh"]
 
 
 @pytest.mark.parametrize("earlier_runs", [0, 12])

@@ -2,8 +2,6 @@
 
 import contextlib
 import errno
-import fcntl
-import json
 import os
 import shutil
 import signal
@@ -103,9 +101,9 @@ def test_a_batch_costs_the_disk_no_more_than_one_item(folder, new_store, monkeyp
 
 def test_calls_in_turn_read_another_runs_claims_once(folder, new_store, monkeypatch):
     claim(new_store().open(folder, abs), -1)
-    store, lines, follow = new_store(), [], claim_log._ClaimReader._follow
+    store, lines, follow = new_store(), [], claim_log._ClaimReader._apply_line
     monkeypatch.setattr(
-        claim_log._ClaimReader, "_follow", lambda *args: lines.append(follow(*args))
+        claim_log._ClaimReader, "_apply_line", lambda *args: lines.append(follow(*args))
     )
     for item in range(5):
         with contextlib.closing(store.open(folder, abs)) as checkpoint:
@@ -188,7 +186,7 @@ def test_without_flock_the_heartbeat_decides(folder, background, without_flock, 
 
 
 def test_one_watch_serves_for_all_dead_runs(folder, new_store, without_flock, monkeypatch):
-    monkeypatch.setattr(lease.FileLease, "touch", lambda _: None)
+    monkeypatch.setattr(lease.FileLease, "_beat", lambda _: None)
     monkeypatch.setattr(lease, "WATCH_SECONDS", 0.2)
     for item in range(4):
         claim(new_store().open(folder, abs), item)
@@ -253,17 +251,3 @@ def test_a_disk_too_full_for_claims_ends_no_call_and_takes_no_item(folder, new_s
         claim(checkpoint, "another run's")
     assert "in use by run" in refusal(folder, items=["before"])
     assert len(store.notes) == 1 and "cannot be claimed" in store.notes[0]
-
-
-def test_a_run_of_release_0_1_0_has_the_directory_to_itself(folder):
-    """It holds a lease such as this one, and gives way to any other that is locked."""
-    with opened(folder):
-        (ours,) = (folder / ".live").iterdir()
-        assert not ours.name.startswith(".") and lease.is_locked(ours)
-    path = folder / ".live/0-released.864d56b7"
-    path.write_text(json.dumps({"host": "hosta", "pid": 7, "locked_on": lease._kernel()}))
-    path.chmod(0o600)
-    with path.open() as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
-        assert "in use by run 0-released (process 7 on hosta)" in refusal(folder)
-    assert read(folder, [1]) == [None] and not path.exists()

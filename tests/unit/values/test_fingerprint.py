@@ -20,7 +20,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from charm_gpusched.base.errors import CheckpointError
-from charm_gpusched.values.identity.fingerprint import digest, digest_with_classes
+from charm_gpusched.values.identity.fingerprint import code_digests, digest
 
 
 @dataclasses.dataclass
@@ -138,16 +138,16 @@ def test_tensors_and_models_count_by_their_values():
     different += [tensor.to_sparse(), (tensor + 1).to_sparse(), tensor[:0], tensor > 1]
     assert len(set(map(digest, different))) == len(different)
     model = torch.nn.Sequential(torch.nn.Linear(2, 2))
-    assert digest_with_classes(model) == digest_with_classes(copy.deepcopy(model))
+    assert code_digests(model) == code_digests(copy.deepcopy(model))
     assert digest(model) != digest(torch.nn.Sequential(torch.nn.Linear(2, 2)))
 
 
 def test_lazily_cached_attributes_do_not_count():
     config, path = Config(1.5), Path("a/b")
-    before = digest_with_classes([config, path, Slotted(1)])
+    before = code_digests([config, path, Slotted(1)])
     assert (config.doubled, path.parts, hash(path)) == (3, ("a", "b"), hash(Path("a/b")))
     copy.copy(Slotted(1))  # This leaves __slotnames__ on the class.
-    assert digest_with_classes([config, path, Slotted(1)]) == before
+    assert code_digests([config, path, Slotted(1)]) == before
 
 
 def test_cycles_end_and_their_shape_counts():
@@ -244,7 +244,7 @@ def test_names_of_files_lines_comments_and_docstrings_do_not_count():
 )
 def test_a_change_in_what_a_function_runs_counts(source):
     one, same, other = (defined(re.sub(r"@(?![a-z])", value, source)) for value in "112")
-    assert digest_with_classes(one) == digest_with_classes(same) != digest_with_classes(other)
+    assert code_digests(one) == code_digests(same) != code_digests(other)
 
 
 def test_data_globals_are_not_seen():
@@ -258,7 +258,7 @@ def test_digests_do_not_depend_on_the_hash_seed(tmp_path):
         textwrap.dedent("""
         import dataclasses, enum, functools, sys
         from charm_gpusched.checkpoint.store import Checkpoint
-        from charm_gpusched.checkpoint.identity.fingerprint import digest, digest_with_classes
+        from charm_gpusched.values.identity.fingerprint import code_digests, digest
 
         @dataclasses.dataclass(frozen=True)
         class Config:
@@ -271,7 +271,7 @@ def test_digests_do_not_depend_on_the_hash_seed(tmp_path):
 
         words = set("the quick brown fox".split())
         item = [words, dict.fromkeys(words), {Config(frozenset(word)) for word in words}, set(Mode)]
-        print(digest(item).hex(), digest_with_classes(functools.partial(f, item)).hex())
+        print(digest(item).hex(), code_digests(functools.partial(f, item)))
         assert not {"numpy", "torch", "rich", "charm4py"} & set(sys.modules)
         """)
     )
