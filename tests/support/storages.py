@@ -2,27 +2,18 @@
 
 import contextlib
 import os
+import threading
 from collections import deque
 
 from charm_gpusched.base.loop import Loop
 from charm_gpusched.base.model.cluster import Host
 from charm_gpusched.charm.router import Router
-from charm_gpusched.values.transfer.downloads import Unreachable
 from charm_gpusched.values.transfer.storage import Free, Storage
-
-
-class _LoopWithoutClock(Loop):
-    def __init__(self):
-        super().__init__()
-        self.periodic = []
-
-    def every(self, seconds, callback):
-        self.periodic.append(callback)
 
 
 class Storages:
     def __init__(self, pes_of_hosts, address="127.0.0.1"):
-        self.wire, self.complaints = deque(), []
+        self.wire, self.notices = deque(), []
         self.stopped = set()
         """PEs whose loops stand still."""
         self.loops, self.routers, self.pes = [], [], []
@@ -32,23 +23,28 @@ class Storages:
                 f"host{number}", first, tuple(range(first + 1, first + count)), (), (), 1, 1
             )
             for pe in host.pes:
-                self.loops.append(loop := _LoopWithoutClock())
+                self.loops.append(loop := Loop())
                 self.routers.append(Router(pe, loop, lambda b: self.wire.extend(b.items())))
-                self.pes.append(Storage(loop, self.routers[pe], lambda: address))
+                self.pes.append(
+                    Storage(loop, self.routers[pe], lambda: address, self.notices.append)
+                )
                 self.pes[pe].bind(host)
-        self.routers[0].on({Unreachable: self.complaints.append})
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
-        self.tick(300)  # Which closes every connection.
-        for loop, storage in zip(self.loops, self.pes, strict=True):
-            for name in list(storage._kept):
+        for pe, storage in enumerate(self.pes):
+            for name in list(storage._copies):
                 storage._drop(name)
-            if storage._server:
-                storage._server._listener.close()
+            if server := self.server(pe):
+                threading.Thread(target=_stop, args=[server]).start()  # It takes half a second.
+        for loop in self.loops:
             loop.close()
+
+    def server(self, pe):
+        """Return the PE's TCP server, or None if it has opened no port."""
+        return self.pes[pe]._transports[0]._server
 
     def ask(self, pe, blob, **options):
         answers = []
@@ -69,13 +65,6 @@ class Storages:
             self.turn()
             batches -= 1
 
-    def tick(self, count=1):
-        """Let half a second pass, that many times."""
-        for _ in range(count):
-            for pe, loop in enumerate(self.loops):
-                for callback in loop.periodic if pe not in self.stopped else ():
-                    callback()
-
     def lose(self, pe):
         self.stopped.add(pe)
         for router, storage in zip(self.routers, self.pes, strict=True):
@@ -87,7 +76,12 @@ class Storages:
         self.routers[0].send(0, Free(blob.id))
 
     def holders(self):
-        return [pe for pe, storage in enumerate(self.pes) if storage._kept or storage._downloading]
+        return [pe for pe, storage in enumerate(self.pes) if storage._copies]
+
+
+def _stop(server):
+    server.shutdown()
+    server.server_close()
 
 
 def content(answers):

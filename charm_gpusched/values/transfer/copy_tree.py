@@ -4,11 +4,11 @@ from collections import deque
 from collections.abc import Container
 
 FAN_OUT = 2
-"""How many others each copy is passed on to."""
+"""The number of PEs to which each copy is passed on."""
 
 
 class CopyTree:
-    """For one value. The first to ask copies from the owner, and the others form a tree below.
+    """Arranges the PEs that want one value in a tree. The first to ask copies from the owner.
 
     A source has always asked earlier than those that it serves, so none waits for itself.
     """
@@ -19,9 +19,9 @@ class CopyTree:
         """Each PE once for every further copy that it may pass on, nearest to the owner first."""
 
     def source_for(self, pe: int, can_pass_on: bool, lost: Container[int]) -> int | None:
-        """The PE from which this one is to copy. None stands for the owner."""
+        """Return the PE from which `pe` is to copy, or None for the owner."""
         if pe in self._asked:
-            return None  # Any other source could be below it.
+            return None  # Its source has failed, and any other could be below it.
         self._asked.add(pe)
         while self._vacancies and self._vacancies[0] in lost:
             self._vacancies.popleft()

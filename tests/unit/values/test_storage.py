@@ -1,14 +1,16 @@
 """Blobs between PEs that are objects in this process, whose messages a test delivers."""
 
 import os
+import resource
+from types import SimpleNamespace
 
 import pytest
 
 from charm_gpusched.values import blobs
-from charm_gpusched.values.transfer.downloads import Fetch
+from charm_gpusched.values.transfer.through_charm import AskPiece
 from support.storages import Storages, content
 
-DATA = os.urandom(6 * 2**20 + 5)  # More pieces than may be in flight.
+DATA = os.urandom(6 * 2**20 + 5)  # Several pieces.
 
 
 @pytest.fixture
@@ -106,9 +108,9 @@ def test_two_jobs_never_give_a_blob_the_same_id(network):
 
 def test_messages_are_handled_in_the_order_of_their_sending(network):
     seen = []
-    network.routers[1].on({Fetch: lambda fetch: seen.append(fetch.offset)})
+    network.routers[1].on({AskPiece: lambda ask: seen.append(ask.offset)})
     for number in range(5):
-        network.routers[0].send(1, Fetch(None, number))
+        network.routers[0].send(1, AskPiece(None, number))
         network.loops[0].turn(0)
     network.deliver(newest_first=True)
     assert seen == [0, 1, 2, 3, 4]
@@ -127,14 +129,33 @@ def test_beyond_the_budget_of_mappings_a_blob_is_copied(network, monkeypatch):
     assert [type(view.obj) is bytearray for view in views] == [False, True] and views == [DATA] * 2
 
 
-@pytest.mark.parametrize("extra", [-1, 0, 1])
-def test_huge_pages_change_neither_the_size_nor_the_bytes(network, extra):
-    data = DATA[: 2 * blobs.HUGE_PAGE + extra]
-    blob = network.pes[0].keep([data[:100], data[100:]])
+def test_a_write_to_a_view_reaches_no_other_reader(network):
+    blob = network.pes[0].keep([DATA])
     blob.view(writable=True)[:3] = b"own"
+    network.pes[0].read(blob)[3:6] = b"own"
     asked = [network.ask(pe, blob) for pe in (1, 3)]
     network.deliver()
-    assert list(map(content, asked)) == [data] * 2
+    assert list(map(content, asked)) == [DATA] * 2
+
+
+def test_a_pe_without_a_free_descriptor_reads_its_own_blob(network):
+    blob, limits = network.pes[0].keep([DATA]), resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (0, limits[1]))
+    try:
+        view = network.pes[0].read(blob)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert view == DATA
+
+
+def test_memory_files_need_no_function_that_glibc_2_17_lacks(network, monkeypatch):
+    names = "mmap", "munmap", "syscall"
+    old_libc = SimpleNamespace(**{name: getattr(blobs._libc, name) for name in names})
+    monkeypatch.setattr(blobs, "_libc", old_libc)
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    assert network.pes[0].keep([DATA]).view(writable=False) == DATA
+    with open(blobs.new_file()) as file:
+        assert not os.get_inheritable(file.fileno())
 
 
 @pytest.mark.parametrize(("pe", "holders"), [(1, [0, 1]), (3, [0, 3])])
