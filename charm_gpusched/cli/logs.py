@@ -64,13 +64,13 @@ def _logs(args: argparse.Namespace) -> int:
 
 def _find(run: "StoredRun", text: str) -> str:
     from ..runs.records.trials import read_trials
-    from ..scheduler.state.trials import matching, only_match, parse_id
+    from ..scheduler.task_names import matching, only_match, parse_id
 
     if numbers := parse_id(text):
         return "{}.{}".format(*numbers)
     labels = (event for event in run.events() if event["event"] == "labels")
     pairs = [(task, trial.label) for task, trial in read_trials(run.status(), labels).items()]
-    return only_match(text, matching(text, pairs, loosely=True), "task that has started")
+    return str(only_match(text, matching(text, pairs, loosely=True), "task that has started"))
 
 
 def _check_before_waiting(task: "_Task", status: "Status") -> None:

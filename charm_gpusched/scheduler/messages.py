@@ -1,6 +1,6 @@
-"""The core's vocabulary: the events that it takes and the commands that it gives.
+"""The events that the scheduler takes, and the commands that it gives.
 
-Functions, items and results are `object` here. The core passes them on without looking inside.
+Functions, items and results are typed as `object`: the scheduler never looks inside them.
 """
 
 from collections.abc import Mapping, Sequence
@@ -12,40 +12,47 @@ from ..base.model.readings import GpuReading, MemoryReading
 from ..base.settings.call_options import JobOptions
 from .resources import Request
 
+Label = str | float | None
+"""A task's name for people. An item that is a number or None is its own label."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class JobSpec(JobOptions):
+    """What the scheduler knows of a call: the user's options, and these fields."""
+
     function: str
-    """A name for messages."""
+    """The function's name, for messages."""
     program: object = None
+    """The pickled function and initializer, which runners get in `LoadJob`."""
     setup: str = ""
-    """Equal for jobs whose initializer and initargs are, so that they can share runners."""
+    """A key for the initializer and its arguments. Jobs with equal keys share runners."""
     retry_timeouts: bool = False
     stop_early: bool = False
-    """Whether to give up if the first several tasks all fail."""
+    """True to cancel the job if its first several tasks all fail."""
     prefetch: bool = False
-    """Whether workers hold a spare long task, for when the caller keeps the GIL on PE 0."""
+    """True if each runner holds its next task in advance, as the caller may stall the scheduler."""
     nesting: int = 0
+    """0 for a call from the main program, 1 for a call from one of its tasks, and so on."""
     total: int | None = None
     checkpoint: str | None = None
-    """The directory, for telling people how to resume."""
+    """The checkpoint's directory, for telling the user how to resume."""
     warning: str | None = None
-    """What the closing lines are to repeat."""
+    """A warning to repeat in the run's closing lines."""
 
 
 # Events from callers.
 
 
 class JobOpened(NamedTuple):
+    """A caller has begun a call."""
+
     job: int
     spec: JobSpec
 
 
-Label = str | float | None
-"""An item that is a number or None stands for itself, and becomes text only if it is shown."""
-
-
 class TasksSubmitted(NamedTuple):
+    """A caller adds tasks that all make one request. Each sequence has an entry for each task."""
+
     job: int
     request: Request
     indices: Sequence[int]
@@ -55,7 +62,7 @@ class TasksSubmitted(NamedTuple):
 
 
 class TaskRejected(NamedTuple):
-    """A task that failed before it could be submitted."""
+    """A caller could not submit a task, for example because its item cannot be pickled."""
 
     job: int
     task: int
@@ -63,79 +70,87 @@ class TaskRejected(NamedTuple):
 
 
 class TasksRestored(NamedTuple):
-    """Tasks that a checkpoint answered."""
+    """A caller has taken this many results from a checkpoint."""
 
     job: int
     tasks: int
 
 
 class JobClosed(NamedTuple):
-    """No more tasks will come."""
+    """A caller will add no more tasks to this job."""
 
     job: int
 
 
 class JobCancelled(NamedTuple):
+    """A caller gives up all unfinished tasks of this job."""
+
     job: int
 
 
 class JobThrottled(NamedTuple):
-    """The caller holds too many results: only tasks below this index may start. None lifts that."""
+    """A caller with too many unread results lets only lower indices start. None lifts the limit."""
 
     job: int
     below: int | None
 
 
 class ResultsReceived(NamedTuple):
-    """The caller has fetched the results of a `DeliverResults` that asked for a receipt."""
+    """A caller has fetched the results of a `DeliverResults` that wanted a receipt."""
 
     job: int
     indices: Sequence[int]
 
 
 class ResultsLost(NamedTuple):
-    """It could not, as a worker that held them is lost."""
+    """A caller could not fetch these results, because the worker that kept them is lost."""
 
     job: int
     indices: Sequence[int]
 
 
 class LogRecordsHandled(NamedTuple):
-    """The caller has caught up with what this runner has logged."""
+    """A caller has caught up with the `logging` records of a runner that waits for it."""
 
     runner: int
 
 
 class ReportAnswered(NamedTuple):
-    """`on_report` has dealt with the report for which this runner waits."""
+    """A caller's `on_report` has answered the report for which this runner waits."""
 
     runner: int
     answer: object
 
 
 class ControlRequest(NamedTuple):
-    """A drain, resume or cancel. Its answer carries the same `request`; None asks for none."""
+    """A caller or the command line asks to drain, resume or cancel."""
 
     request: object
+    """The id that each `ControlAnswer` repeats, or None if no answer is wanted."""
     verb: str
+    """Also "check_queued" and "withdraw" (cancel), which both refuse a task that has started."""
     target: str
     graceful: bool = False
 
 
-# Events from workers. Their times are the Unix times of their host.
+# Events from workers. Starts and ends are Unix times, by the clock of the worker's host.
 
 
 class TasksFinished(NamedTuple):
+    """A worker reports tasks that have succeeded."""
+
     runner: int
     indices: Sequence[int]
     values: Sequence[object]
     starts: Sequence[float]
     ends: Sequence[float]
     keeps_values: bool = False
-    """Whether some of the values only name what the worker keeps for the caller to fetch."""
+    """True if some values are references to large results, which the caller must fetch."""
 
 
 class TaskFailed(NamedTuple):
+    """A worker reports a task that has raised. Its runner is still alive."""
+
     runner: int
     task: int
     failure: Failure
@@ -144,86 +159,96 @@ class TaskFailed(NamedTuple):
 
 
 class MetricsReported(NamedTuple):
+    """A worker passes on what a running task has given to `context().report`."""
+
     runner: int
     job: int
     task: int
     attempt: int
     rank: int
     latest: Point
-    """All since the last such event, merged."""
+    """All reports since the previous event, merged into one for the status."""
     to_record: Sequence[Point]
 
 
 class TasksReturned(NamedTuple):
-    """Tasks that have not started, and now never will in this runner."""
+    """A worker gives back tasks that this runner has not started."""
 
     runner: int
     indices: Sequence[int]
 
 
 class RunnerExited(NamedTuple):
-    """The runner and all its descendants have gone. Without a failure, it was asked to."""
+    """A worker reports that a runner and all its descendants have gone."""
 
     runner: int
     task: int | None = None
+    """The index of the task that it was running."""
     failure: Failure | None = None
+    """The reason for its exit, or None if it was told to stop."""
     start: float = 0
     end: float = 0
 
 
 class NoRoomForRunner(NamedTuple):
-    """In place of `RunnerExited`: it never started, as its worker is out of descriptors or processes."""
+    """A worker could not start a runner, for lack of descriptors or processes. No exit follows."""
 
     runner: int
     failure: Failure
 
 
 class RunnerReady(NamedTuple):
-    """It has run the top level and loaded its first function, but not yet the initializer."""
+    """A worker reports that a runner has done its imports. The initializer has yet to run."""
 
     runner: int
     seconds: float
-    """How long that took."""
     memory: int
-    """Bytes of the host's memory that it holds for itself."""
+    """Bytes of host memory that the runner holds."""
     is_on_gpu: bool
-    """Whether it has a CUDA context already, which takes GPU memory."""
+    """True if its imports have made a CUDA context, which takes GPU memory."""
 
 
 class RankReady(NamedTuple):
+    """A worker offers the address at which the other ranks of a group can meet this runner."""
+
     runner: int
     offer: object
-    """Where the other ranks can meet it."""
 
 
 class TaskSuspended(NamedTuple):
-    """A task in a worker PE waits for the pool, and needs nothing meanwhile."""
+    """A worker's own task (`isolate=False`) waits for the pool, and lends its resources."""
 
     runner: int
 
 
 class TaskWoken(NamedTuple):
-    """It would go on, once it has its resources back."""
+    """A worker's suspended task wants its resources back. `ResumeTask` grants them."""
 
     runner: int
 
 
 class GpuObserved(NamedTuple):
+    """A worker has read the state of its GPU, which took `seconds`."""
+
     device: str
     reading: GpuReading
     seconds: float = 0
-    """How long the reading took."""
+
+
+# Events about hosts and the whole run.
 
 
 class MemoryObserved(NamedTuple):
+    """A host's agent has read how much memory is left there."""
+
     host: str
     reading: MemoryReading
 
 
 class PesGone(NamedTuple):
-    """PEs of one host, of which nothing runs any more. No later event comes from them.
+    """The watchdog has found PEs of one host lost. They run nothing, and send no more events.
 
-    A worker may send this about itself. The core then gets it once that worker has been ended.
+    A stuck worker may send this about itself. The scheduler gets it once that worker has ended.
     """
 
     pes: Sequence[int]
@@ -233,39 +258,47 @@ class PesGone(NamedTuple):
 
 
 class HostSilent(NamedTuple):
+    """The watchdog reports that a host has stopped answering, or answers again."""
+
     host: str
     is_silent: bool
 
 
 class Tick(NamedTuple):
-    """Time has passed."""
+    """The scheduler's driver sends this a few times a second, for rules that depend on time."""
 
 
 class Shutdown(NamedTuple):
-    """The program is ending."""
+    """The scheduler's driver reports that the program is ending."""
 
 
-# Commands for a worker, each about one runner.
+# Commands from the scheduler to a worker, each about one of its runners.
 
 
 class StartRunner(NamedTuple):
+    """Start a runner. A spare must leave its GPUs alone until `ActivateSpare`."""
+
     runner: int
     spec: RunnerSpec
     is_spare: bool = False
 
 
 class ActivateSpare(NamedTuple):
-    """A spare has its GPUs now."""
+    """Let a spare use its GPUs: the runner before it has gone."""
 
     runner: int
 
 
 class JoinGroup(NamedTuple):
+    """Have a rank meet the others, whose offers are listed by rank."""
+
     runner: int
     offers: Sequence[object]
 
 
 class LoadJob(NamedTuple):
+    """Have a runner load the function of the tasks that follow, and pin it to these cores."""
+
     runner: int
     job: int
     program: object
@@ -273,46 +306,51 @@ class LoadJob(NamedTuple):
 
 
 class RunTasks(NamedTuple):
+    """Have a runner run these tasks in order, after those that it holds."""
+
     runner: int
     tasks: Sequence[tuple[int, int, object]]
-    """The index, attempt and payload of each."""
+    """The index, attempt and payload of each task. Plain tuples are much cheaper to pickle."""
     expected: float
-    """Seconds that a task should take."""
+    """Seconds that a task is expected to take."""
     return_after: float
-    """Seconds that one may take before those behind it are returned."""
+    """Seconds that a task may run before the worker returns those that wait behind it."""
 
 
 class RecallTasks(NamedTuple):
-    """Return the tasks behind the first. Always answered with `TasksReturned`."""
+    """Give back all of a runner's tasks but the first. `TasksReturned` always answers this."""
 
     runner: int
 
 
 class EvictTasks(NamedTuple):
-    """Get rid of these tasks, killing the runner if it is inside one."""
+    """Remove cancelled tasks from a runner, and kill it if it is running one of them."""
 
     runner: int
     indices: frozenset[int]
 
 
 class StopRunner(NamedTuple):
+    """End a runner. Without `kill`, it gets a moment to close its files."""
+
     runner: int
     kill: bool
-    """False gives an idle runner a moment to close its files."""
 
 
 class ResumeTask(NamedTuple):
+    """Let a suspended task go on: it has its resources again."""
+
     runner: int
 
 
 class ResumeLogging(NamedTuple):
-    """Passes `LogRecordsHandled` on."""
+    """Read a runner's `logging` records again, after `LogRecordsHandled`."""
 
     runner: int
 
 
 class AnswerReport(NamedTuple):
-    """Passes `ReportAnswered` on."""
+    """Give a waiting task the answer from `ReportAnswered`."""
 
     runner: int
     answer: object
@@ -333,34 +371,40 @@ RunnerCommand = (
 )
 
 
-# Commands for the caller of a job.
+# Commands from the scheduler to a caller.
 
 
 class DeliverResults(NamedTuple):
+    """Hand over the results of these tasks. A group's result is a list by rank."""
+
     job: int
     indices: Sequence[int]
     values: Sequence[object]
-    """A group's value is a list by rank."""
     place: Place | None
     read_ahead: int
-    """How many unfinished tasks keep this job's runners busy."""
+    """The number of unfinished tasks that keeps this job's runners busy."""
     wants_receipt: bool = False
+    """True if the caller must answer with `ResultsReceived` or `ResultsLost`."""
 
 
 class FailTask(NamedTuple):
+    """End one task with this failure. It will not be tried again."""
+
     job: int
     task: int
     failure: Failure
 
 
 class AbortJob(NamedTuple):
-    """Every task of the job that has not ended yet ends with this."""
+    """End every unfinished task of the job with this failure."""
 
     job: int
     failure: Failure
 
 
 class ControlAnswer(NamedTuple):
+    """Answer a `ControlRequest`. After a `pending` answer, the final one is still to come."""
+
     request: object
     ok: bool
     message: str
@@ -369,22 +413,15 @@ class ControlAnswer(NamedTuple):
 
 @dataclass(slots=True)
 class Commands:
-    """All that follows from some events, each list in order."""
+    """Everything that follows from a batch of events. Each list is in order."""
 
     for_workers: list[tuple[int, RunnerCommand]] = field(default_factory=list)
-    """Each with the worker's address."""
+    """Pairs of a worker's PE and a command for it."""
     for_callers: list[DeliverResults | FailTask | AbortJob] = field(default_factory=list)
     answers: list[ControlAnswer] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
+    """Lines to print for the user."""
     log: list[Mapping[str, Any]] = field(default_factory=list)
+    """Events for the run's record, as docs/run-records.md describes them."""
     unwanted: list[object] = field(default_factory=list)
-    """Results that nobody will get, whose memory can go."""
-
-    def take(self) -> "Commands":
-        """All that has gathered. This object is left empty, for those that write to it."""
-        taken = Commands(
-            self.for_workers, self.for_callers, self.answers, self.notices, self.log, self.unwanted
-        )
-        self.for_workers, self.for_callers, self.answers = [], [], []
-        self.notices, self.log, self.unwanted = [], [], []
-        return taken
+    """Results that no caller will get, whose memory can be freed."""

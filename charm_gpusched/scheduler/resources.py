@@ -1,4 +1,4 @@
-"""What a task asks for."""
+"""The resources that a task asks for: `Resources`, `PlacementGroup` and `@requires`."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -11,7 +11,7 @@ from ..base.text import format_size, parse_size, suggest
 
 STRATEGIES = ("PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD")
 WHOLE = 720_720
-"""One GPU, or one CPU. Amounts are integers, and every count up to 16 divides this one."""
+"""One GPU or one CPU, in the integer units of the ledger. Every count up to 16 divides it."""
 
 _DECLARED = "_charm_gpusched_resources"
 F = TypeVar("F", bound=Callable[..., Any])
@@ -24,7 +24,7 @@ class Resources:
     gpus: float | None = None
     """0 for none, a fraction for a share of a card, or a number of cards on one host."""
     gpu_memory: int | str | None = None
-    """Alone: a share of a card by size. With `gpus`: what each card must have free."""
+    """The size of a share of a card, or with `gpus`, the memory that each card must have free."""
     cpus: float | None = None
     memory: int | str | None = None
     device: int | str | None = None
@@ -73,13 +73,13 @@ class Resources:
 
     @property
     def cpu_units(self) -> int:
-        """A GPU task that names no CPUs is charged none, so few cores still run every GPU."""
+        # A GPU task that names no CPUs is charged none, so that few cores still run every GPU.
         if self.cpus is None:
             return 0 if self.cards else WHOLE
         return units(self.cpus)
 
     def share_of(self, card_bytes: int) -> int:
-        """The part of a card of this size that the task takes."""
+        """Return the part of a card of this size that the task takes, out of `WHOLE`."""
         by_size = max(1, WHOLE * self.gpu_bytes // card_bytes) if self.gpu_bytes else 0
         if self.gpus is None:
             return min(WHOLE, by_size or WHOLE)
@@ -151,7 +151,7 @@ def check_source(source: object, name: str) -> RequestSource:
 
 
 def units(amount: float) -> int:
-    """Rounded down, so that n parts of 1/n always fit into a whole."""
+    """Convert to the ledger's units, rounding down so that n parts of 1/n fit into a whole."""
     return max(1, math.floor(amount * WHOLE + 1e-6))
 
 

@@ -10,7 +10,7 @@ from rich.text import Text
 from ...base.errors import ControlError
 from ...base.model.metrics import describe_metrics
 from ...base.text import counted, format_duration, format_size, printable
-from ...scheduler.state.trials import matching, only_match, parse_id
+from ...scheduler.task_names import matching, only_match, parse_id
 from ..records.record import Status
 from .progress import describe_program
 

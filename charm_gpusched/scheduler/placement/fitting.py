@@ -10,14 +10,15 @@ from ..state.health import GpuHealth
 from ..state.ledger import NO_HINTS, Grant, HostAccount, Lack, Ledger, RetryHints
 from ..state.states import GpuState
 
-_BACKTRACKS = 500
-"""Packing is hard in general, so the search gives up after backtracking this often."""
+_MOST_BACKTRACKS = 500
+"""Packing is hard in general, so the search for a group gives up after backtracking this often."""
+_MOST_GPUS_NAMED = 8
 
 
 def place(
     ledger: Ledger, request: Request, hints: RetryHints = NO_HINTS, like: Ledger | None = None
 ) -> list[Grant] | None:
-    """One grant for each bundle, all or none. Nothing is booked.
+    """Return a grant for each bundle of the request, or None. Nothing is booked.
 
     With `like`, the hosts and cards that are freest in that other ledger are tried first.
     """
@@ -30,26 +31,24 @@ def place(
             if isinstance(grant := ledger.fit(account, request, hints), Grant):
                 return [grant]
         return None
-    search = _Search(ledger, request, hints, like or ledger)
-    if request.strategy.endswith("PACK"):
-        for account in search.hosts:
-            if grants := search.run([account]):
-                return grants
-    return None if request.strategy == "STRICT_PACK" else search.run(search.hosts)
+    like = like or ledger
+    hosts = [account.host.name for account in sorted(like.hosts.values(), key=_fullness)]
+    single_hosts = [[host] for host in hosts] if request.strategy.endswith("PACK") else []
+    for allowed in single_hosts if request.strategy == "STRICT_PACK" else [*single_hosts, hosts]:
+        if grants := _place_group(ledger, request, hints, like, allowed):
+            return grants
+    return None
 
 
 def place_as_before(
     ledger: Ledger, request: Request, hints: RetryHints, earlier: Sequence[Grant]
 ) -> list[Grant] | None:
-    """As `place`, but with each bundle on the host and GPUs of an earlier grant."""
+    """Place each bundle on the host and GPUs of an earlier grant, or return None."""
     grants: list[Grant] = []
     for bundle, old in zip(request.bundles, earlier, strict=True):
-        devices = old.device_ids
-        grant = ledger.fit(ledger.hosts[old.host], bundle, hints, devices)
-        if not isinstance(grant, Grant) or grant.device_ids != devices:
+        grant = ledger.fit(ledger.hosts[old.host], bundle, hints, old.device_ids)
+        if not isinstance(grant, Grant) or grant.device_ids != old.device_ids:
             break
-        if len(earlier) == 1:
-            return [grant]
         ledger.take(grant)
         grants.append(grant)
     for grant in grants:
@@ -57,52 +56,38 @@ def place_as_before(
     return grants if len(grants) == len(earlier) else None
 
 
-class _Search:
-    """Depth first, the hardest bundle first, booking as it goes and unbooking at the end."""
+def _place_group(
+    ledger: Ledger, group: PlacementGroup, hints: RetryHints, like: Ledger, hosts: list[str]
+) -> list[Grant] | None:
+    """Search depth first, the hardest bundle first. What it takes from the ledger it gives back."""
+    ranks = sorted(range(len(group.bundles)), key=lambda rank: _ease(group.bundles[rank]))
+    taken: list[Grant] = []
 
-    def __init__(
-        self, ledger: Ledger, group: PlacementGroup, hints: RetryHints, like: Ledger
-    ) -> None:
-        self._ledger = ledger
-        self._group = group
-        self._hints = hints
-        self._like = like
-        self._ranks = sorted(range(len(group.bundles)), key=lambda r: _ease(group.bundles[r]))
-        self._booked: list[Grant] = []
-        by_room = sorted(like.hosts.values(), key=_fullness)
-        self.hosts = [ledger.hosts[account.host.name] for account in by_room]
-
-    def run(self, hosts: Sequence[HostAccount]) -> list[Grant] | None:
-        choices = [self._choices(hosts)]
-        backtracks = 0
-        while choices and len(self._booked) < len(self._ranks) and backtracks < _BACKTRACKS:
-            if grant := next(choices[-1], None):
-                self._ledger.take(grant)
-                self._booked.append(grant)
-                choices.append(self._choices(hosts))
-            else:
-                choices.pop()
-                backtracks += 1
-                if self._booked:
-                    self._ledger.release(self._booked.pop())
-        by_rank = dict(zip(self._ranks, self._booked, strict=False))
-        while self._booked:
-            self._ledger.release(self._booked.pop())
-        complete = len(by_rank) == len(self._ranks)
-        return [by_rank[rank] for rank in range(len(by_rank))] if complete else None
-
-    def _choices(self, hosts: Sequence[HostAccount]) -> Iterator[Grant]:
-        """The places for the next bundle, in the strategy's order."""
-        bundle = self._group.bundles[self._ranks[len(self._booked)]]
-        used = Counter(grant.host for grant in self._booked)
-        direction = 1 if self._group.strategy.endswith("SPREAD") else -1
-        for account in sorted(hosts, key=lambda account: direction * used[account.host.name]):
-            name = account.host.name
-            if self._group.strategy == "STRICT_SPREAD" and used[name]:
+    def places_for_next_bundle() -> Iterator[Grant]:
+        bundle, used = group.bundles[ranks[len(taken)]], Counter(grant.host for grant in taken)
+        direction = 1 if group.strategy.endswith("SPREAD") else -1
+        for host in sorted(hosts, key=lambda host: direction * used[host]):
+            if group.strategy == "STRICT_SPREAD" and used[host]:
                 return
-            free = _free_cards(self._like.hosts[name])
-            if isinstance(grant := self._ledger.fit(account, bundle, self._hints, free), Grant):
+            grant = ledger.fit(ledger.hosts[host], bundle, hints, _free_cards(like.hosts[host]))
+            if isinstance(grant, Grant):
                 yield grant
+
+    choices, backtracks = [places_for_next_bundle()], 0
+    while choices and len(taken) < len(ranks) and backtracks < _MOST_BACKTRACKS:
+        if grant := next(choices[-1], None):
+            ledger.take(grant)
+            taken.append(grant)
+            choices.append(places_for_next_bundle())
+        else:
+            choices.pop()
+            backtracks += 1
+            if taken:
+                ledger.release(taken.pop())
+    for grant in reversed(taken):
+        ledger.release(grant)
+    by_rank = dict(zip(ranks, taken, strict=False))
+    return [by_rank[rank] for rank in sorted(ranks)] if len(taken) == len(ranks) else None
 
 
 def _fullness(account: HostAccount) -> tuple[int, int]:
@@ -119,7 +104,7 @@ def _ease(bundle: Resources) -> tuple[float, ...]:
 
 
 def why_never(at_best: Ledger, request: Request) -> str | None:
-    """Why a request can never run, with the most that any host has; None if it can."""
+    """Explain why a request can never run, or return None if it can."""
     if place(at_best, request):
         return None
     hosts = [account for account in at_best.hosts.values() if account.workers]
@@ -152,7 +137,7 @@ def why_never(at_best: Ledger, request: Request) -> str | None:
 
 
 def why_not_now(ledger: Ledger, request: Request, hints: RetryHints) -> str:
-    """What a request is waiting for."""
+    """Explain what a request is waiting for."""
     fits = [ledger.fit(h, b, hints) for b in set(request.bundles) for h in ledger.hosts.values()]
     lacks = [lack.value for lack in Lack if lack in fits and lack is not Lack.WORKERS]
     if hints.free_bytes:
@@ -164,13 +149,18 @@ def why_not_now(ledger: Ledger, request: Request, hints: RetryHints) -> str:
     else:
         reason = f"waits for {' or '.join(lacks)}"
     bundles = [bundle for bundle in request.bundles if bundle.cards]
-    held = [_held_by(card.health, bundles) for card in ledger.cards.values()] if bundles else []
+    held = (
+        [_why_unavailable(card.health, bundles) for card in ledger.cards.values()]
+        if bundles
+        else []
+    )
     details = [detail for detail in held if detail]
-    more = f"; and {len(details) - 8} more" if len(details) > 8 else ""
-    return f"{request!r} {reason}" + (f": {'; '.join(details[:8])}{more}" if details else "")
+    if (more := len(details) - _MOST_GPUS_NAMED) > 0:
+        details[_MOST_GPUS_NAMED:] = [f"and {more} more"]
+    return f"{request!r} {reason}" + (f": {'; '.join(details)}" if details else "")
 
 
-def _held_by(health: GpuHealth, bundles: list[Resources]) -> str | None:
+def _why_unavailable(health: GpuHealth, bundles: list[Resources]) -> str | None:
     name = health.device.id
     if health.is_lost:
         return None

@@ -1,143 +1,152 @@
-"""Drain, resume and cancel. Each is answered when it has been done, not when it is accepted."""
-
-from collections.abc import Callable
-from typing import NamedTuple
+"""Carries out drain, resume and cancel. Each is answered once it is done, not when it arrives."""
 
 from ...base.errors import ControlError
+from ...base.model.attempts import Cause, Failure
 from ...base.model.cluster import names_device, names_host
 from ...base.text import printable
-from ..messages import Commands, ControlAnswer, ControlRequest
-from ..state import trials
-from ..state.health import GpuHealth, Health
-from ..state.jobs import Jobs
+from ..messages import ControlAnswer, ControlRequest
+from ..state.health import GpuHealth
 from ..state.runner_records import Runner
-from ..state.runners import Runners
-from ..state.states import RunnerState
-from .outcomes import Outcomes
+from ..state.scheduler_state import PendingControl, SchedulerState
+from ..state.states import GpuState, RunnerState, TaskState
+from ..state.tasks import Job, Task
+from ..task_names import matching, only_match, parse_id
+from . import bad_gpus, giving_up
 
 
-class _Unanswered(NamedTuple):
-    request: object
-    is_done: Callable[[], bool]
-    message: str
-    drained: list[GpuHealth]
+def on_request(state: SchedulerState, event: ControlRequest) -> None:
+    try:
+        _VERBS[event.verb](state, event)
+    except ControlError as error:
+        _answer(state, ControlAnswer(event.request, False, str(error)))
 
 
-class Controls:
-    def __init__(
-        self, jobs: Jobs, runners: Runners, health: Health, outcomes: Outcomes, out: Commands
-    ) -> None:
-        self._jobs = jobs
-        self._runners = runners
-        self._health = health
-        self._outcomes = outcomes
-        self._out = out
-        self._unanswered: list[_Unanswered] = []
+def answer_finished(state: SchedulerState) -> None:
+    pending, state.pending_controls = state.pending_controls, []
+    for control in pending:
+        if not all(gpu.is_out_of_service for gpu in control.drained):
+            message = "It was resumed before it had drained."
+            _answer(state, ControlAnswer(control.request, False, message))
+        elif control.is_done():
+            _answer(state, ControlAnswer(control.request, True, control.answer))
+        else:
+            state.pending_controls.append(control)
 
-    def on_control(self, event: ControlRequest, now: float) -> None:
-        try:
-            if event.verb == "drain":
-                self._drain(event)
-            elif event.verb == "resume":
-                self._resume(event)
-            else:
-                self._cancel(event, now)
-        except ControlError as error:
-            self._answer(event.request, str(error), ok=False)
 
-    def answer_what_is_done(self) -> None:
-        if not self._unanswered:
-            return
-        waiting, self._unanswered = self._unanswered, []
-        for control in waiting:
-            if not all(gpu.is_out_of_service for gpu in control.drained):
-                self._answer(control.request, "It was resumed before it had drained.", ok=False)
-            elif control.is_done():
-                self._answer(control.request, control.message)
-            else:
-                self._unanswered.append(control)
+def _drain(state: SchedulerState, event: ControlRequest) -> None:
+    gpus = _named_gpus(state, event.target, "be drained")
+    for gpu in gpus:
+        if not gpu.is_broken:
+            state.health.move(gpu, GpuState.DRAINED)
+        bad_gpus.vacate(state, gpu, event.graceful)
 
-    def _drain(self, event: ControlRequest) -> None:
-        gpus = self._unless_lost(self._named_gpus(event.target), "be drained")
-        names = [gpu.device.id for gpu in gpus]
-        for gpu in gpus:
-            self._health.drain(gpu)
-            self._outcomes.clear_gpu(gpu, event.graceful)
+    def occupants() -> list[Runner]:
+        return [runner for gpu in gpus for runner in state.runners.on_device(gpu.device.id)]
 
-        def on_gpu() -> list[Runner]:
-            return [runner for name in names for runner in self._runners.on_device(name)]
+    for runner in dict.fromkeys(occupants()):
+        if runner.first_task and runner.state is not RunnerState.STOPPING:
+            _say_waiting_for(state, event, runner, runner.first_task)
+    names = ", ".join(gpu.device.id for gpu in gpus)
+    state.step.out.notices.append(f"Draining {names}.")
+    control = PendingControl(event.request, lambda: not occupants(), f"Drained {names}.", gpus)
+    state.pending_controls.append(control)
 
-        for runner in dict.fromkeys(on_gpu()):
-            if runner.first_task and runner.state is not RunnerState.STOPPING:
-                self._say_pending(event, runner, runner.first_task.index)
-        listing = ", ".join(names)
-        self._out.notices.append(f"Draining {listing}.")
-        message = f"Drained {listing}."
-        self._unanswered.append(_Unanswered(event.request, lambda: not on_gpu(), message, gpus))
 
-    def _resume(self, event: ControlRequest) -> None:
-        gpus = self._unless_lost(self._named_gpus(event.target), "resume")
-        for gpu in gpus:
-            if fault := gpu.latest.fault:
-                raise ControlError(f"{gpu.device.id} cannot resume. {fault}.")
-        for gpu in gpus:
-            self._health.resume(gpu)
-        message = f"Resumed {', '.join(gpu.device.id for gpu in gpus)}."
-        self._out.notices.append(message)
-        self._answer(event.request, message)
+def _resume(state: SchedulerState, event: ControlRequest) -> None:
+    gpus = _named_gpus(state, event.target, "resume")
+    for gpu in gpus:
+        if fault := gpu.latest.fault:
+            raise ControlError(f"{gpu.device.id} cannot resume. {fault}.")
+    for gpu in gpus:
+        state.health.resume(gpu)
+    message = f"Resumed {', '.join(gpu.device.id for gpu in gpus)}."
+    state.step.out.notices.append(message)
+    _answer(state, ControlAnswer(event.request, True, message))
 
-    def _cancel(self, event: ControlRequest, now: float) -> None:
-        is_id = trials.parse_id(event.target)
-        numbers = is_id or self._labelled(event.target)
-        name, job = "{}.{}".format(*numbers), self._jobs.get(numbers[0])
-        task = job.tasks.get(numbers[1]) if job else None
-        if job is None or task is None:
-            raise ControlError(f"Task {name} is neither queued nor running.")
-        holders = self._outcomes.cancel(job, task, now)
-        if holders and not holders[0].isolated and holders[0].has_begun:
-            self._say_pending(event, holders[0], task.index)
 
-        def has_left() -> bool:
-            return not any(runner.tasks.get(task.index) is task for runner in holders)
+def _cancel(state: SchedulerState, event: ControlRequest) -> None:
+    job, task = _find_task(state, event.target)
+    holders = [
+        runner
+        for runner in (state.runners.of_job(job) if task.state is TaskState.ASSIGNED else ())
+        if task.index in runner.tasks
+        or (runner.group and runner.group.task is task and not runner.group.is_complete)
+    ]
+    if holders:
+        state.runners.evict(holders[0], [task.index])
+        if not holders[0].spec.isolate and holders[0].has_begun:
+            _say_waiting_for(state, event, holders[0], task)
+    giving_up.fail_task(state, job, task, Failure(Cause.CANCELLED, "the task was cancelled"))
 
-        message = f"Cancelled task {name}" + ("." if is_id else f" ({task.label}).")
-        self._unanswered.append(_Unanswered(event.request, has_left, message, []))
+    def has_left() -> bool:
+        return not any(runner.tasks.get(task.index) is task for runner in holders)
 
-    def _labelled(self, text: str) -> tuple[int, int]:
-        labels = (
-            (f"{job.id}.{index}", str(task.label))
-            for job in self._jobs
-            for index, task in job.tasks.items()
-        )
-        name = trials.only_match(text, trials.matching(text, labels), "queued or running task")
-        job, index = map(int, name.split("."))
-        return job, index
+    message = f"Cancelled task {job.id}.{task.index}"
+    message += "." if parse_id(event.target) else f" ({task.label})."
+    state.pending_controls.append(PendingControl(event.request, has_left, message))
 
-    def _named_gpus(self, name: str) -> list[GpuHealth]:
-        everything = self._health.gpus
-        gpus = [gpu for gpu in everything.values() if names_device(name, gpu.device)]
-        if not gpus:
-            raise ControlError(
-                f"'{printable(name)}' is none of this run's GPUs: {', '.join(everything)}."
-            )
-        cards = {(gpu.device.host, gpu.device.gpu and gpu.device.gpu.index) for gpu in gpus}
-        if len(cards) > 1 and not all(names_host(name.strip(), host) for host, _ in cards):
-            choices = ", ".join(gpu.device.id for gpu in gpus)
-            raise ControlError(f"'{printable(name)}' could be any of {choices}: name one of them.")
-        return gpus
 
-    def _unless_lost(self, gpus: list[GpuHealth], verb: str) -> list[GpuHealth]:
-        if left := [gpu for gpu in gpus if not gpu.is_lost]:
-            return left
+def _check_queued(state: SchedulerState, event: ControlRequest) -> None:
+    _require_unstarted(state, event.target)
+    _answer(state, ControlAnswer(event.request, True, f"Task {event.target} has not started."))
+
+
+def _withdraw(state: SchedulerState, event: ControlRequest) -> None:
+    _require_unstarted(state, event.target)
+    _cancel(state, event)
+
+
+def _require_unstarted(state: SchedulerState, name: str) -> None:
+    _, task = _find_task(state, name)
+    if task.state is not TaskState.QUEUED or task.attempt:
+        raise ControlError(f"Task {name} has started.")
+
+
+def _find_task(state: SchedulerState, name: str) -> tuple[Job, Task]:
+    labels = (
+        (f"{job.id}.{index}", str(task.label))
+        for job in state.jobs
+        for index, task in job.tasks.items()
+    )
+    task_id = parse_id(name) or only_match(name, matching(name, labels), "queued or running task")
+    job = state.jobs.get(task_id.job)
+    if job is None or task_id.item not in job.tasks:
+        raise ControlError(f"Task {task_id} is neither queued nor running.")
+    return job, job.tasks[task_id.item]
+
+
+def _named_gpus(state: SchedulerState, name: str, verb: str) -> list[GpuHealth]:
+    """Return the GPUs that a user's word means, without the lost ones."""
+    gpus = [gpu for gpu in state.health.gpus.values() if names_device(name, gpu.device)]
+    if not gpus:
+        known = ", ".join(state.health.gpus)
+        raise ControlError(f"'{printable(name)}' is none of this run's GPUs: {known}.")
+    cards = {(gpu.device.host, gpu.device.gpu and gpu.device.gpu.index) for gpu in gpus}
+    if len(cards) > 1 and not all(names_host(name.strip(), host) for host, _ in cards):
+        choices = ", ".join(gpu.device.id for gpu in gpus)
+        raise ControlError(f"'{printable(name)}' could be any of {choices}: name one of them.")
+    if all(gpu.is_lost for gpu in gpus):
         raise ControlError(f"{gpus[0].device.id} cannot {verb}. {gpus[0].fault}.")
+    return [gpu for gpu in gpus if not gpu.is_lost]
 
-    def _say_pending(self, event: ControlRequest, runner: Runner, index: int) -> None:
-        why = "" if runner.isolated else ": it runs with isolate=False, so it cannot be stopped"
-        message = f"Waiting for task {runner.loaded_job}.{index} to finish{why}."
-        self._answer(event.request, message, pending=True)
 
-    def _answer(
-        self, request: object, message: str, ok: bool = True, pending: bool = False
-    ) -> None:
-        if request is not None:
-            self._out.answers.append(ControlAnswer(request, ok, message, pending))
+def _say_waiting_for(
+    state: SchedulerState, event: ControlRequest, runner: Runner, task: Task
+) -> None:
+    why = "" if runner.spec.isolate else ": it runs with isolate=False, so it cannot be stopped"
+    message = f"Waiting for task {runner.loaded_job}.{task.index} to finish{why}."
+    _answer(state, ControlAnswer(event.request, True, message, pending=True))
+
+
+def _answer(state: SchedulerState, answer: ControlAnswer) -> None:
+    if answer.request is not None:
+        state.step.out.answers.append(answer)
+
+
+_VERBS = {
+    "drain": _drain,
+    "resume": _resume,
+    "cancel": _cancel,
+    "check_queued": _check_queued,
+    "withdraw": _withdraw,
+}

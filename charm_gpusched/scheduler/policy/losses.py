@@ -1,104 +1,44 @@
-"""What follows when PEs are lost: their GPUs leave the pool, and their tasks run again."""
-
-from collections.abc import Sequence
+"""Handles lost PEs: their GPUs leave the pool, and their tasks run again."""
 
 from ...base.model.attempts import Cause, Failure, Place
-from ...base.model.cluster import Cluster, Host
+from ...base.model.cluster import Host
 from ...base.text import counted
-from ..messages import Commands, PesGone, ResultsLost, RunnerExited
-from ..state.health import Health
-from ..state.jobs import Jobs
-from ..state.ledger import Ledgers
+from ..messages import PesGone, ResultsLost
 from ..state.runner_records import Runner
-from ..state.runners import Runners
+from ..state.scheduler_state import SchedulerState
 from ..state.states import RunnerState
 from ..state.tasks import Job, Task
-from .outcomes import Outcomes
+from . import bad_gpus, giving_up, history, outcomes
 
 MOST_LOSSES = 3
 """A task that has been on so many lost workers may well be what kills them."""
 
 
-class Losses:
-    """It keeps no state: it asks the owners to change theirs."""
+def on_pes_gone(state: SchedulerState, event: PesGone) -> None:
+    host, pes = state.cluster.host_of(event.pes[0]), set(event.pes)
+    message = describe_loss(host, event)
+    gpus = state.health.lose(host, event.pes, message)
+    for ledger in state.ledger, state.idle_ledger, state.best_ledger:
+        account = ledger.hosts[host.name]
+        account.workers = [pe for pe in account.workers if pe not in pes]
+    runners = [runner for runner in state.runners.on_host(host.name) if runner.worker in pes]
+    tasks = {task for runner in runners for task in runner.tasks.values()}
+    again = f", and runs {counted(len(tasks), 'task')} again" if tasks else ""
+    left = sum(not gpu.is_lost for gpu in state.health.gpus.values())
+    rest = f"The run goes on with {counted(left, 'worker')}{again}"
+    state.step.out.notices.append(f"{message}. {rest if left else 'No worker is left'}.")
+    # Another worker's runner may use a lost GPU beside its own. If it is still pending, it must be
+    # stopped before the runners in its way are removed, which would launch it.
+    for gpu in gpus:
+        bad_gpus.vacate(state, gpu, graceful=True)
+    for runner in runners:
+        _remove_runner(state, runner, message, event.time)
 
-    def __init__(
-        self,
-        cluster: Cluster,
-        jobs: Jobs,
-        runners: Runners,
-        health: Health,
-        ledgers: Ledgers,
-        outcomes: Outcomes,
-        out: Commands,
-    ) -> None:
-        self._cluster = cluster
-        self._jobs = jobs
-        self._runners = runners
-        self._health = health
-        self._ledgers = ledgers
-        self._outcomes = outcomes
-        self._out = out
 
-    def on_lost(self, event: PesGone, now: float) -> None:
-        host, pes = self._cluster.host_of(event.pes[0]), set(event.pes)
-        what = describe_loss(host, event)
-        gpus = self._health.lose(host, event.pes, what)
-        self._ledgers.remove_workers(host.name, pes)
-        runners = [runner for runner in self._runners.on_host(host.name) if runner.worker in pes]
-        tasks = {id(task) for runner in runners for task in runner.tasks.values()}
-        again = f", and runs {counted(len(tasks), 'task')} again" if tasks else ""
-        left = sum(not gpu.is_lost for gpu in self._health.gpus.values())
-        rest = f"The run goes on with {counted(left, 'worker')}{again}"
-        self._out.notices.append(f"{what}. {rest if left else 'No worker is left'}.")
-        for runner in runners:
-            self._remove(runner, what, event.time, now)
-        for gpu in gpus:  # Another worker may be using this one's GPU, beside its own.
-            self._outcomes.clear_gpu(gpu, graceful=True)
-
-    def on_not_received(self, job: Job, event: ResultsLost, now: float) -> None:
-        for task in self._jobs.take_back_results(job, event.indices):
-            if not self._fail_if_lost_too_often(job, task, None, "Its result was lost too", now):
-                self._jobs.restart(job, task, now)
-
-    def _remove(self, runner: Runner, what: str, time: float, now: float) -> None:
-        queue, gang = runner.queue, runner.gang
-        if queue is None or not runner.has_process:
-            self._runners.interrupt(runner, what)
-            if runner.has_process:  # The engine sees to those that were never started.
-                self._runners.remove(runner, now)
-            return
-        job, first = queue.job, runner.first_task
-        if first and runner.has_begun:
-            ended = RunnerExited(runner.id, start=time - (now - runner.since), end=time)
-            self._outcomes.log_attempt(runner, first, ended, "lost", Failure(Cause.CRASH, what))
-        if gang:
-            is_news = self._runners.note_rank_loss(runner, what)
-            self._runners.remove(runner, now)
-            if is_news:
-                self._fail_if_lost_too_often(job, gang.task, runner.place, what, now)
-            self._outcomes.rank_exited(job, runner, gang, now)
-            return
-        was_running = runner.state is not RunnerState.STOPPING
-        tasks: Sequence[Task] = self._runners.remove(runner, now)
-        for task in reversed(tasks):  # Any of them may have begun.
-            if not (
-                was_running and self._fail_if_lost_too_often(job, task, runner.place, what, now)
-            ):
-                self._jobs.restart(job, task, now)
-
-    def _fail_if_lost_too_often(
-        self, job: Job, task: Task, place: Place | None, what: str, now: float
-    ) -> bool:
-        if task.has_ended:
-            return True
-        # One at a time from now on, so that a task which kills workers takes no others with it.
-        self._jobs.count_loss(task, task.demand.hints._replace(unbatched=True))
-        if task.losses < MOST_LOSSES:
-            return False
-        message = f"it has been on {MOST_LOSSES} workers that were lost, and may be why. {what}"
-        self._outcomes.fail(job, task, Failure(Cause.CRASH, message, place=place), now)
-        return True
+def on_results_lost(state: SchedulerState, job: Job, event: ResultsLost) -> None:
+    for task in state.jobs.undo_delivery(job, event.indices):
+        _count_loss(state, job, task, None, "Its result was lost too")
+        state.jobs.restart(job, task)
 
 
 def describe_loss(host: Host, event: PesGone) -> str:
@@ -108,3 +48,44 @@ def describe_loss(host: Host, event: PesGone) -> str:
     names = ", ".join(f"{pe} ({roles.get(pe, 'spare')})" for pe in event.pes)
     many = len(event.pes) > 1
     return f"PE{'s' * many} {names} on {host.name} {'are' if many else 'is'} lost: {event.reason}"
+
+
+def _remove_runner(state: SchedulerState, runner: Runner, message: str, time: float) -> None:
+    if runner.queue is None or not runner.has_process:
+        state.runners.interrupt(runner, message)
+        if runner.has_process:  # The engine removes those that were never started.
+            state.runners.remove(runner)
+        return
+    job, first = runner.job, runner.first_task
+    if first and runner.has_begun:
+        start, failure = time - (state.now - runner.since), Failure(Cause.CRASH, message)
+        history.log_attempt(state, runner, first, "lost", start, time, failure)
+    if group := runner.group:
+        # Failures of other ranks may well have come from this loss, so they cost no retry.
+        is_first_loss = not group.has_lost_rank and not group.is_complete
+        group.has_lost_rank = group.was_interrupted = True
+        state.runners.interrupt(runner, message)
+        state.runners.remove(runner)
+        if is_first_loss:
+            _count_loss(state, job, group.task, runner.place, message)
+        outcomes.on_rank_exited(state, runner, group)
+        return
+    was_running = runner.state is not RunnerState.STOPPING
+    for task in reversed(state.runners.remove(runner)):  # Any of them may have begun.
+        if was_running:
+            _count_loss(state, job, task, runner.place, message)
+        state.jobs.restart(job, task)
+
+
+def _count_loss(
+    state: SchedulerState, job: Job, task: Task, place: Place | None, message: str
+) -> None:
+    """Count a lost worker against a task, and fail the task if that was one too many."""
+    if task.has_ended:
+        return
+    task.losses += 1
+    # It runs alone from now on, so that a task which kills workers takes no others with it.
+    task.demand = task.demand._replace(hints=task.demand.hints._replace(unbatched=True))
+    if task.losses >= MOST_LOSSES:
+        why = f"it has been on {MOST_LOSSES} workers that were lost, and may be why. {message}"
+        giving_up.fail_task(state, job, task, Failure(Cause.CRASH, why, place=place))

@@ -1,77 +1,118 @@
-"""Whether a failed attempt is tried again, and what should be different then."""
+"""Decides whether a failed attempt is tried again, and what is different the next time.
 
-from collections.abc import Mapping
+A new retry rule goes into `plan`. If it needs a new kind of place, add a field to `RetryHints`
+and check it in `Ledger.fit`.
+"""
+
+from dataclasses import replace
 from typing import NamedTuple
 
 from ...base.model.attempts import Cause, Failure
-from ..messages import JobSpec
+from ...base.text import counted, printable
 from ..placement.fitting import place
 from ..resources import WHOLE
-from ..state.health import FAULTS_TO_ACT_ON, GpuHealth
-from ..state.ledger import Ledger, RetryHints
+from ..state.health import GpuHealth
+from ..state.ledger import RetryHints
 from ..state.runner_records import Runner
+from ..state.scheduler_state import SchedulerState
 from ..state.tasks import Job, Task
+from . import bad_gpus, giving_up, setups
 
 _RETRIED = (Cause.CRASH, Cause.OUT_OF_MEMORY, Cause.BROKEN_CONTEXT, Cause.RETRY_ON)
 _NOTICEABLE = 0.05
 """The part of a card that others must hold to be blamed for a lack of memory."""
-_AT_ONCE_SECONDS = 10
 
 
 class Retry(NamedTuple):
     hints: RetryHints
     costs: bool
-    """Whether it counts against `retries`."""
+    """True if it counts against the option `retries`."""
     suspect_gpu: str | None = None
-    """Set if the attempt is to show whether this GPU or the item is at fault."""
+    """The GPU that the attempt is to clear or convict, if it is a cross-check."""
 
 
-def plan_retry(
-    spec: JobSpec, task: Task, failure: Failure, runner: Runner, gpus: Mapping[str, GpuHealth]
+def plan(
+    state: SchedulerState, job: Job, task: Task, runner: Runner, failure: Failure
 ) -> Retry | None:
-    """How to go on after this failure, or None if it is the task's last."""
-    hints = task.demand.hints
+    """Return how to try the task again, or None if this failure is its last."""
+    gpus, hints, cause = state.health.gpus, task.demand.hints, failure.cause
     cards = [gpus[device.id] for device in runner.grant.devices if device.gpu]
     if any(card.is_quarantined for card in cards):
         return Retry(hints, costs=False)
-    if failure.cause not in _RETRIED and not (
-        failure.cause is Cause.TIMEOUT and spec.retry_timeouts
-    ):
-        return None
     spent = sum(not any(gpus[name].is_quarantined for name in names) for names in task.failed_on)
-    left = spec.retries - spent
-    if left <= 0:
+    left = job.spec.retries - spent
+    if left <= 0 or not (cause in _RETRIED or (cause is Cause.TIMEOUT and job.spec.retry_timeouts)):
         return None
-    if failure.cause is not Cause.OUT_OF_MEMORY or not cards:
-        avoid = hints.avoid | {card.device.id for card in cards}
-        return Retry(hints._replace(avoid=avoid, free_bytes=0), costs=True)
+    if cause is Cause.OUT_OF_MEMORY and cards:
+        return _plan_more_memory(state, runner, min(cards, key=lambda c: c.room), hints, left)
+    avoid = hints.avoid | {card.device.id for card in cards}
+    return Retry(hints._replace(avoid=avoid, free_bytes=0), costs=True)
 
-    card = min(cards, key=lambda card: card.room)
+
+def _plan_more_memory(
+    state: SchedulerState, runner: Runner, card: GpuHealth, hints: RetryHints, retries_left: int
+) -> Retry:
+    """Give the task a fresh runner and a whole card, and then an emptier or a larger one."""
     roomier = hints._replace(fresh_runner=True, whole_card=True)
     if card.room < card.size * (1 - _NOTICEABLE):
-        # Free of charge as long as each wait gained something, which can happen only so often.
-        more = min(card.room + card.size * _NOTICEABLE, card.size * (1 - _NOTICEABLE))
-        waiting = roomier._replace(free_bytes=max(int(more), hints.free_bytes))
-        return Retry(waiting, costs=int(more) <= hints.free_bytes)
+        # The retry is free as long as each wait gains memory, which can happen only so often.
+        more = int(min(card.room + card.size * _NOTICEABLE, card.size * (1 - _NOTICEABLE)))
+        waiting = roomier._replace(free_bytes=max(more, hints.free_bytes))
+        return Retry(waiting, costs=more <= hints.free_bytes)
     had_all_of_it = runner.grant.share == WHOLE and runner.tasks_run <= 1
-    larger = [other.size for other in gpus.values() if other.size > card.size * (1 + _NOTICEABLE)]
-    if larger and (had_all_of_it or left == 1):
-        roomier = roomier._replace(card_size=max(larger) if left == 1 else min(larger))
+    sizes = [gpu.size for gpu in state.health.gpus.values()]
+    larger = [size for size in sizes if size > card.size * (1 + _NOTICEABLE)]
+    if larger and (had_all_of_it or retries_left == 1):
+        roomier = roomier._replace(card_size=max(larger) if retries_left == 1 else min(larger))
     return Retry(roomier, costs=True)
 
 
-def failed_at_once(job: Job, seconds: float) -> bool:
-    return seconds < max(_AT_ONCE_SECONDS, (job.task_seconds or 0) / 10)
-
-
-def plan_cross_check(job: Job, task: Task, gpu: GpuHealth, when_idle: Ledger) -> Retry | None:
-    """One more attempt, on another GPU, for a task that raised where several in a row have.
+def plan_cross_check(
+    state: SchedulerState, job: Job, task: Task, runner: Runner, failure: Failure
+) -> Retry | None:
+    """Give one free attempt on another GPU to a task that raised where several in a row have.
 
     A broken GPU and a stretch of bad items look alike: whichever GPU is free fails one task after
     another while the rest work. Only the same item on another GPU tells them apart.
     """
-    if task.suspect_gpu or gpu.errors_in_a_row < FAULTS_TO_ACT_ON or job.active < 2:
+    if task.suspect_gpu or job.active < 2 or failure.cause not in bad_gpus.MAY_BE_THE_GPUS_FAULT:
         return None
-    request, hints = task.demand
-    elsewhere = hints._replace(avoid=hints.avoid | {gpu.device.id})
-    return Retry(elsewhere, False, gpu.device.id) if place(when_idle, request, elsewhere) else None
+    (gpu,), (request, hints) = runner.place.devices, task.demand
+    elsewhere = hints._replace(avoid=hints.avoid | {gpu})
+    return Retry(elsewhere, False, gpu) if place(state.idle_ledger, request, elsewhere) else None
+
+
+def retry_or_fail(
+    state: SchedulerState,
+    job: Job,
+    task: Task,
+    runner: Runner,
+    failure: Failure,
+    retry: Retry | None,
+) -> None:
+    """Carry out a plan: queue the task again, or end it with its failure."""
+    if task.has_ended:
+        return
+    if retry is None and failure.cause is Cause.SETUP:
+        setups.on_failure(state, job, task, runner, failure)
+        return
+    if retry is None:
+        tries = f" ({counted(task.attempt + 1, 'attempt')})" if task.attempt else ""
+        giving_up.fail_task(state, job, task, replace(failure, message=failure.message + tries))
+        return
+    if retry.suspect_gpu or (retry.costs and failure.cause is not Cause.OUT_OF_MEMORY):
+        bad_gpus.suspect(state, job, task, runner, failure)
+    if retry.costs:
+        task.failed_on += (runner.place.devices,)
+    if retry.suspect_gpu:
+        task.suspect_gpu = retry.suspect_gpu
+        job.cross_checks[retry.suspect_gpu] += 1
+    task.demand = task.demand._replace(hints=retry.hints)
+    state.jobs.count(job, "retries", 1)
+    state.jobs.restart(job, task)
+    if retry.suspect_gpu in job.avoided_gpus:
+        notice = (
+            f"task after task fails at once on GPU {retry.suspect_gpu}, which gets no more "
+            f"until another GPU has tried them: {printable(failure.message)}"
+        )
+        state.jobs.say_once(job, "suspect", notice)

@@ -1,95 +1,81 @@
-"""When a runner is started ahead, so that no GPU waits for the imports of the next one.
+"""Decides when a *spare* runner is started ahead, so that no GPU waits for a new one's imports.
 
-That is for runners which will be replaced: the ranks of a group, and those near `maxtasksperchild`.
+Only runners that will be replaced get one: the ranks of a group, and those near `maxtasksperchild`.
 """
 
 from dataclasses import replace
-from itertools import islice
 
-from ...base.settings.fields import Settings
 from ..messages import RunnerReady
-from ..state.health import Health
-from ..state.jobs import Jobs
-from ..state.ledger import Ledger
+from ..placement import starting
+from ..placement.dispatch import gpus_admit
 from ..state.runner_records import Runner, Spare
-from ..state.runners import Runners
+from ..state.scheduler_state import SchedulerState
 from ..state.states import RunnerState
-from ..state.tasks import Job
 
 
-class Spares:
-    """It keeps no state: it asks the owners to change theirs."""
-
-    def __init__(
-        self, jobs: Jobs, runners: Runners, health: Health, ledger: Ledger, settings: Settings
-    ) -> None:
-        self._jobs = jobs
-        self._runners = runners
-        self._health = health
-        self._ledger = ledger
-        self._settings = settings
-
-    def on_ready(self, event: RunnerReady, now: float) -> None:
-        runner = self._runners[event.runner]
-        self._runners.note_ready(runner, event)
-        self.start_if_due(runner, now)
-
-    def start_if_due(self, runner: Runner, now: float) -> None:
-        if not runner.queue or runner.has_successor or not _ends_soon(runner, runner.queue.job):
-            return
-        job, group = runner.queue.job, runner.group
-        tasks_for_each = 1 if runner.gang else job.spec.maxtasksperchild or 1
-        provided_for = len(self._runners.spares[job]) * tasks_for_each
-        if (
-            (not job.closed or len(runner.queue.tasks) > provided_for)
-            and self._settings.spare_runners
-            and not (job.setups.needs_cold_start or job.setups.failed_tries)
-            and all(
-                r.state is RunnerState.BUSY and r.ready and not r.ready.is_on_gpu for r in group
-            )
-            # A call without any runner would get these GPUs next.
-            and all(other.active for other in islice(self._jobs.waiting, 1))
-            and self._has_room(group, are_new=True)
-        ):
-            self._runners.start_spare(runner, now)
-
-    def stop_unwanted(self, now: float) -> None:
-        spares = self._runners.spares
-        for spare in [spare for job in spares for spare in spares[job]]:
-            if not self._may_be_used(spare, now) or not self._has_room(spare.runners):
-                self._runners.interrupt(spare.runners[0], "it was not needed")
-
-    def _may_be_used(self, spare: Spare, now: float) -> bool:
-        job, follows = spare.job, spare.follows
-        has_work = self._jobs.get(job.id) and (job.waiting or not job.closed)
-        is_late = not follows.queue and now - follows.since >= self._settings.idle_timeout
-        return bool(has_work) and not is_late
-
-    def _has_room(self, runners: list[Runner], are_new: bool = False) -> bool:
-        """Whether their GPUs take tasks, and their hosts have memory for them beside all else."""
-        for runner in runners:
-            host, account = runner.grant.host, self._ledger.hosts[runner.grant.host]
-            spares = [r for r in self._runners.on_host(host) if r.state is RunnerState.SPARE]
-            spares += [r for r in runners if are_new and r.grant.host == host]
-            needed = sum(spare.ready.memory for spare in spares if spare.ready)
-            # All spares are taken off the reading, as it may be older than their imports.
-            real = account.health.memory
-            real = real and replace(real, available=real.available - needed * are_new)
-            if (
-                needed > account.free_bytes
-                or (real and real.short)
-                or account.health.runner_limit is not None
-                or not self._health.admits(runner.place.devices, runner.grant.gpu_bytes > 0)
-            ):
-                return False
-        return True
+def on_runner_ready(state: SchedulerState, event: RunnerReady) -> None:
+    state.runners[event.runner].start_up = event
+    start_if_due(state, state.runners[event.runner])
 
 
-def _ends_soon(runner: Runner, job: Job) -> bool:
-    """Whether it may be replaced before another runner could start."""
-    if runner.gang or job.spec.maxtasksperchild is None:
-        return runner.gang is not None
-    before_last = job.spec.maxtasksperchild - runner.tasks_run - 1
-    if runner.ready is None or before_last <= 0:
+def start_if_due(state: SchedulerState, runner: Runner) -> None:
+    if not runner.queue or runner.has_successor or not _ends_soon(runner):
+        return
+    job, next_job = runner.job, next(iter(state.jobs.waiting), None)
+    tasks_for_each = 1 if runner.group else job.spec.maxtasksperchild or 1
+    provided_for = len(state.runners.spares[job]) * tasks_for_each
+    if (
+        state.settings.spare_runners
+        and (not job.closed or len(runner.queue.tasks) > provided_for)
+        and not (job.setups.has_failed_in_spare or job.setups.failed_tries)
+        and all(rank.state is RunnerState.BUSY for rank in runner.ranks)
+        and all(rank.start_up and not rank.start_up.is_on_gpu for rank in runner.ranks)
+        and (next_job is None or next_job.active)  # A job without any runner gets these GPUs next.
+        and _has_room(state, runner.ranks, are_new=True)
+    ):
+        starting.start_spare(state, runner)
+
+
+def stop_unwanted(state: SchedulerState) -> None:
+    spares = state.runners.spares
+    for spare in [spare for job in spares for spare in spares[job]]:
+        if not _may_be_used(state, spare) or not _has_room(state, spare.runners):
+            state.runners.interrupt(spare.runners[0], "it was not needed")
+
+
+def _ends_soon(runner: Runner) -> bool:
+    """Return True if the runner may be replaced sooner than a new one could start."""
+    limit, task_seconds = runner.job.spec.maxtasksperchild, runner.job.pace.task_seconds
+    if runner.group or limit is None:
+        return runner.group is not None
+    before_last = limit - runner.tasks_run - 1
+    if before_last <= 0 or runner.start_up is None or task_seconds is None:
         return before_last <= 0
-    return job.task_seconds is not None and before_last * job.task_seconds <= runner.ready.seconds
+    return before_last * task_seconds <= runner.start_up.seconds
+
+
+def _may_be_used(state: SchedulerState, spare: Spare) -> bool:
+    job, follows = spare.job, spare.follows
+    has_work = state.jobs.get(job.id) and (job.waiting or not job.closed)
+    is_late = not follows.queue and state.now - follows.since >= state.settings.idle_timeout
+    return bool(has_work) and not is_late
+
+
+def _has_room(state: SchedulerState, runners: list[Runner], are_new: bool = False) -> bool:
+    """Return True if spares like these runners have usable GPUs, and memory beside all else."""
+    for runner in runners:
+        host, account = runner.grant.host, state.ledger.hosts[runner.grant.host]
+        spares = [r for r in state.runners.on_host(host) if r.state is RunnerState.SPARE]
+        spares += [r for r in runners if are_new and r.grant.host == host]
+        needed = sum(spare.start_up.memory for spare in spares if spare.start_up)
+        memory = account.health.memory
+        if memory and are_new:  # The reading may be older than the imports of all the spares.
+            memory = replace(memory, available=memory.available - needed)
+        if (
+            needed > account.free_bytes
+            or (memory and memory.short)
+            or account.health.runner_limit is not None
+            or not gpus_admit(state, runner)
+        ):
+            return False
+    return True

@@ -1,64 +1,56 @@
-"""How many tasks a runner holds, so that it never waits for one and none waits long in it."""
+"""Decides how many tasks a runner holds, so that it never waits and no task waits long in it."""
 
 import math
 
 from .tasks import Job, TaskQueue
 
 HORIZON = 0.04
-"""Seconds from which a task is long against a round trip, and is not batched."""
-WORK_HELD = 0.1
-"""Seconds of short tasks that a runner holds: few refills, and too short for people to see."""
-GRAIN = 0.001
-"""Seconds of work that are not worth dividing, as each part costs a round trip."""
-MAX_DEPTH = 1000
+"""Seconds from which a task is long compared with a round trip, and is not batched."""
 MAX_BYTES = 1 << 20
-_LEAST_BY_SIZE = 3
-"""Short tasks with large items: one runs, the next is there, and a third is being fetched."""
+"""Bytes of items that a runner holds."""
+_SECONDS_HELD = 0.1
+"""Seconds of short tasks that a runner holds: few refills, and too short for people to notice."""
+_MAX_DEPTH = 1000
+_LEAST_LARGE_ITEMS = 3
+"""With large items and short tasks, one runs, the next is there, and a third is being fetched."""
 _BYTES_PER_SECOND = 1e9
-"""Roughly, between hosts."""
+"""A rough speed of the link between hosts."""
 _NEGLIGIBLE_WAIT = 0.01
-"""As a share of a task's time."""
+"""The share of a task's time that a runner may spend waiting for the item."""
 
 
-def depth(job: Job, queue: TaskQueue | None = None, is_remote: bool = False) -> int:
-    """The tasks that one runner should hold, the running one included.
+def depth(job: Job, item_bytes: int = 1, is_remote: bool = False) -> int:
+    """Return how many tasks a runner should hold, with the running one.
 
-    `is_remote`: its items come from another host.
+    `is_remote` says that its items come from another host.
     """
-    spec = job.spec
+    spec, seconds = job.spec, job.pace.task_seconds
     if not spec.isolate:
         return 1  # A task in the PE may wait for the very task behind it.
     if spec.chunksize:
-        return min(spec.chunksize, MAX_DEPTH)
-    if job.task_seconds is None:
+        return min(spec.chunksize, _MAX_DEPTH)
+    if seconds is None:
         return 1
-    if job.task_seconds > HORIZON:
+    if seconds > HORIZON:
         # Without prefetching the input order is exact, at the cost of a round trip for each task.
-        fetch_seconds = _next_size(queue) / _BYTES_PER_SECOND if is_remote else 0
-        return 2 if spec.prefetch or fetch_seconds > _NEGLIGIBLE_WAIT * job.task_seconds else 1
-    by_time = math.ceil(WORK_HELD / max(job.task_seconds, 1e-9)) + 1
-    by_size = max(MAX_BYTES // max(_next_size(queue), 1), _LEAST_BY_SIZE)
-    return max(2, min(by_time, by_size, MAX_DEPTH, 4 * job.done))
-
-
-def _next_size(queue: TaskQueue | None) -> int:
-    return queue.tasks[queue.first_index].size if queue and queue.tasks else 1
+        fetch_seconds = item_bytes / _BYTES_PER_SECOND if is_remote else 0
+        return 2 if spec.prefetch or fetch_seconds > _NEGLIGIBLE_WAIT * seconds else 1
+    by_time = math.ceil(_SECONDS_HELD / max(seconds, 1e-9)) + 1
+    by_size = max(MAX_BYTES // max(item_bytes, 1), _LEAST_LARGE_ITEMS)
+    return max(2, min(by_time, by_size, _MAX_DEPTH, 4 * job.counts.succeeded))
 
 
 def fair_part(queue: TaskQueue) -> int:
-    """The most that one runner may take. Parts shrink, so that a job's runners end together."""
-    job, part = queue.job, -(-len(queue.tasks) // queue.runners)
-    if job.closed or job.task_seconds is None:
-        return part
-    return max(part, int(GRAIN / max(job.task_seconds, 1e-9)))
+    """Return the most tasks that one runner may take, so that a job's runners end together."""
+    return math.ceil(len(queue.tasks) / queue.runners)
 
 
 def return_after(job: Job) -> float:
-    """Seconds that a task may run before those prefetched behind it go back to the queue."""
-    return 2 * (job.task_seconds or 0) + HORIZON / 2
+    """Return the seconds that a task may run before those behind it go back to the queue."""
+    return 2 * (job.pace.task_seconds or 0) + HORIZON / 2
 
 
 def read_ahead(job: Job, workers: int) -> int:
-    """How many unfinished tasks keep a job's runners busy. It starts small, like TCP's window."""
+    """Return how many unfinished tasks keep a job's runners busy. It grows like TCP's window."""
     width = max(job.active, workers) + 1
-    return min(2 * width * (depth(job) + 1), 4 * width + job.done)
+    return min(2 * width * (depth(job) + 1), 4 * width + job.counts.succeeded)

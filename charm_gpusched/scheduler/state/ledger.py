@@ -1,7 +1,7 @@
-"""What is free on each host, and whether a bundle fits there."""
+"""Books what is free on each host, and checks whether a bundle (one process's needs) fits."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import Enum
 from itertools import combinations, islice
 from math import ceil
@@ -9,16 +9,18 @@ from typing import NamedTuple
 
 from ...base.model.cluster import Cluster, Device, Host, names_device, names_host
 from ..resources import WHOLE, Resources, units
-from .health import GpuHealth, Health, HostHealth
+from .health import GpuHealth, HostHealth
 
 
 class RetryHints(NamedTuple):
     """What a retry wants on top of the task's request."""
 
     avoid: frozenset[str] = frozenset()
+    """The GPUs on which the task has failed."""
     whole_card: bool = False
     card_size: int = 0
     free_bytes: int = 0
+    """Bytes of the card that other users must have left free."""
     fresh_runner: bool = False
     unbatched: bool = False
     left_out: frozenset[str] = frozenset()
@@ -29,12 +31,12 @@ NO_HINTS = RetryHints()
 
 
 class Grant(NamedTuple):
-    """What one runner holds. Hand it back to the ledger that it was taken from."""
+    """The resources that one runner holds."""
 
     host: str
     devices: tuple[Device, ...]
     share: int
-    """Of each of the devices."""
+    """Its part of each of the devices, out of `WHOLE`."""
     gpu_bytes: int
     cpu_units: int
     host_bytes: int
@@ -47,7 +49,7 @@ class Grant(NamedTuple):
 
 
 class Lack(Enum):
-    """Why a bundle does not fit on a host."""
+    """The reason why a bundle does not fit on a host. Each value completes "waits for"."""
 
     GPUS = "a free GPU"
     CPUS = "free CPUs"
@@ -73,12 +75,13 @@ class HostAccount:
     health: HostHealth
     cards: list[CardAccount]
     workers: list[int]
-    """Those that are not lost."""
+    """The worker PEs that are not lost."""
     free_cpu_units: int
     free_bytes: int
-    core_load: dict[int, int] = field(default_factory=dict)
+    core_load: dict[int, int]
+    """The number of runners on each core."""
     runners: int = 0
-    """Those that hold resources here."""
+    """The number of runners that hold resources here."""
 
     @property
     def free_share(self) -> int:
@@ -86,7 +89,10 @@ class HostAccount:
 
 
 class Ledger:
-    """What is booked on each host. Without `gpus` and `hosts`, all are taken to be healthy."""
+    """The accounts of all hosts and cards.
+
+    Without `gpus` and `hosts`, all count as healthy. `at_best` ignores drains and other users.
+    """
 
     def __init__(
         self,
@@ -117,7 +123,7 @@ class Ledger:
         self._hosts_with_free_cards = {n: host for n, host in self.hosts.items() if host.cards}
 
     def candidates(self, bundle: Resources) -> Iterable[HostAccount]:
-        """The hosts worth asking. Leaving out the full ones keeps a large cluster cheap."""
+        """Return the hosts worth asking. Leaving out full ones keeps a large cluster cheap."""
         return (self._hosts_with_free_cards if bundle.cards else self._all_hosts).values()
 
     def fit(
@@ -127,7 +133,7 @@ class Ledger:
         hints: RetryHints = NO_HINTS,
         preferred: Sequence[str] = (),
     ) -> Grant | Lack:
-        """The grant that this host could give now, or what it lacks. Nothing is booked."""
+        """Return the grant that this host could give now, or what it lacks. Nothing is booked."""
         host = account.host
         if not account.workers:
             return Lack.WORKERS
@@ -153,11 +159,11 @@ class Ledger:
             bundle.gpu_bytes,
             bundle.cpu_units,
             bundle.host_bytes,
-            *_cores(account, bundle, devices, share),
+            *_choose_cores(account, bundle, devices, share),
         )
 
     def has_free(self, grant: Grant) -> bool:
-        """Whether these very amounts are unbooked."""
+        """Return True if these very amounts are unbooked."""
         account = self.hosts[grant.host]
         return (
             grant.cpu_units <= account.free_cpu_units
@@ -165,23 +171,13 @@ class Ledger:
             and all(self.cards[d.id].free_share >= grant.share for d in grant.devices)
         )
 
-    def book(self, grant: Grant) -> None:
-        """For a runner."""
-        self.take(grant)
-        self.hosts[grant.host].runners += 1
-
-    def unbook(self, grant: Grant) -> None:
-        self.release(grant)
-        self.hosts[grant.host].runners -= 1
-
     def take(self, grant: Grant) -> None:
-        """Set the amounts aside, to see what else would fit."""
-        self._change(grant, 1)
+        self.change(grant, 1)
 
     def release(self, grant: Grant) -> None:
-        self._change(grant, -1)
+        self.change(grant, -1)
 
-    def _change(self, grant: Grant, sign: int) -> None:
+    def change(self, grant: Grant, sign: int) -> None:
         account = self.hosts[grant.host]
         account.free_cpu_units -= sign * grant.cpu_units
         account.free_bytes -= sign * grant.host_bytes
@@ -201,23 +197,19 @@ class Ledger:
         self, account: HostAccount, bundle: Resources, hints: RetryHints, preferred: Sequence[str]
     ) -> list[CardAccount] | None:
         pin = None if bundle.device is None else str(bundle.device)
-        if pin is None and len(preferred) == 1 == bundle.cards:  # As for every warm runner.
-            card = self.cards[preferred[0]]
-            if card.device.host == account.host.name and self._takes(card, bundle, hints):
-                return [card]
         pinned = [c for c in account.cards if pin is None or names_device(pin, c.device)]
         if not bundle.cards:
             return [] if pin is None or pinned or names_host(pin, account.host.name) else None
         pool = pinned if bundle.cards == 1 else account.cards
         best = sorted(pool, key=lambda card: (card.device.id not in preferred, -card.free_share))
-        fitting = (card for card in best if self._takes(card, bundle, hints))
+        fitting = (card for card in best if self._card_takes(card, bundle, hints))
         if bundle.cards == 1:
             return list(islice(fitting, 1)) or None
         free = list(fitting)
-        sets = [_closest(lead, free, bundle.cards) for lead in free if lead in pinned]
+        sets = [_best_connected(lead, free, bundle.cards) for lead in free if lead in pinned]
         return max((s for s in sets if len(s) == bundle.cards), key=_connectedness, default=None)
 
-    def _takes(self, card: CardAccount, bundle: Resources, hints: RetryHints) -> bool:
+    def _card_takes(self, card: CardAccount, bundle: Resources, hints: RetryHints) -> bool:
         health = card.health
         if card.free_share <= 0 or health.is_broken or card.device.id in hints.avoid:
             return False
@@ -234,27 +226,6 @@ class Ledger:
         )
 
 
-class Ledgers(NamedTuple):
-    """Three views of one cluster, so that one fit check answers three questions."""
-
-    now: Ledger
-    """Does it fit?"""
-    when_idle: Ledger
-    """Will it, once the pool's own tasks have ended?"""
-    at_best: Ledger
-    """Can it ever, if drains are lifted and other people's processes end?"""
-
-    @classmethod
-    def of(cls, cluster: Cluster, health: Health) -> "Ledgers":
-        gpus = health.gpus
-        now = Ledger(cluster, gpus, health.hosts)
-        return cls(now, Ledger(cluster, gpus), Ledger(cluster, gpus, at_best=True))
-
-    def remove_workers(self, host: str, pes: set[int]) -> None:
-        for account in (ledger.hosts[host] for ledger in self):
-            account.workers = [pe for pe in account.workers if pe not in pes]
-
-
 def _share(card: CardAccount, bundle: Resources, hints: RetryHints) -> int:
     gpu = card.device.gpu
     if gpu is None or gpu.exclusive_process or hints.whole_card:
@@ -262,12 +233,12 @@ def _share(card: CardAccount, bundle: Resources, hints: RetryHints) -> int:
     return bundle.share_of(gpu.memory)
 
 
-def _link(one: CardAccount, other: CardAccount) -> int:
+def _link_quality(one: CardAccount, other: CardAccount) -> int:
     assert one.device.gpu and other.device.gpu
     return one.device.gpu.links.get(other.device.gpu.uuid, 0)
 
 
-def _closest(lead: CardAccount, free: list[CardAccount], count: int) -> list[CardAccount]:
+def _best_connected(lead: CardAccount, free: list[CardAccount], count: int) -> list[CardAccount]:
     """Grow a set from one card, always by the best-connected one that the lead's PE can see."""
     # CUDA gives a process a single MIG slice, so slices cannot be combined.
     others = [
@@ -281,20 +252,22 @@ def _closest(lead: CardAccount, free: list[CardAccount], count: int) -> list[Car
         return []
     chosen = [others.pop(others.index(lead))]
     while others and len(chosen) < count:
-        chosen.append(max(others, key=lambda card: sum(_link(card, have) for have in chosen)))
+        chosen.append(
+            max(others, key=lambda card: sum(_link_quality(card, have) for have in chosen))
+        )
         others.remove(chosen[-1])
     return chosen
 
 
 def _connectedness(cards: list[CardAccount]) -> tuple[int, int]:
-    links = [_link(one, other) for one, other in combinations(cards, 2)]
+    links = [_link_quality(one, other) for one, other in combinations(cards, 2)]
     return min(links), sum(links)
 
 
-def _cores(
+def _choose_cores(
     account: HostAccount, bundle: Resources, devices: tuple[Device, ...], share: int
 ) -> tuple[tuple[int, ...], int]:
-    """The cores that a runner may use, and how many threads it should start."""
+    """Return the cores that a runner may use, and how many threads it should start."""
     own = {core for device in devices for core in device.cores}
     if not bundle.cpu_units:
         fair = account.host.cpus * len(devices) / len(account.cards)

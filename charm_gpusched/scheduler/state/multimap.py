@@ -1,7 +1,7 @@
-"""Values grouped by a key."""
+"""An index that groups values by a key, with every operation in constant time."""
 
 from collections import OrderedDict
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator
 from typing import Generic, TypeVar
 
 K = TypeVar("K", bound=Hashable)
@@ -11,14 +11,14 @@ V = TypeVar("V", bound=Hashable)
 class MultiMap(Generic[K, V]):
     """Keys and values stay in the order of their arrival, which keeps decisions reproducible.
 
-    A key goes with its last value. OrderedDict finds its first entry at once, where a dict walks
-    past all that were deleted.
+    A key is removed with its last value. OrderedDict finds its first entry at once, where a dict
+    walks past all that were deleted.
     """
 
     def __init__(self) -> None:
         self._groups: OrderedDict[K, OrderedDict[V, None]] = OrderedDict()
 
-    def __getitem__(self, key: K) -> Mapping[V, None]:
+    def __getitem__(self, key: K) -> dict[V, None]:
         return self._groups.get(key) or {}
 
     def __iter__(self) -> Iterator[K]:
@@ -41,9 +41,6 @@ class MultiMap(Generic[K, V]):
 
     def first(self, key: K) -> V:
         return next(iter(self._groups[key]))
-
-    def newest_first(self, key: K) -> Iterator[V]:
-        return reversed(self._groups.get(key, {}))
 
     def move_to_end(self, key: K) -> None:
         if key in self._groups:

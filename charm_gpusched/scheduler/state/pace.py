@@ -1,28 +1,33 @@
-"""How fast a job's tasks end, without the time that its first model took to load."""
+"""How fast a job's tasks go: the time that one takes, and how many end in a second."""
 
 from dataclasses import dataclass
 
 
-@dataclass
+@dataclass(slots=True)
 class Pace:
-    """The clock starts with the first task that succeeds, which is after the initializer.
+    """The rate leaves out loading the model, in the initializer or in a runner's first task.
 
-    A runner's first task of the job may load a model itself, so it starts again with a second.
+    So its clock starts with the first success, and again with a runner's second task.
     """
 
-    since: float | None = None
-    uncounted: int = 0
-    """Tasks that have ended, and had begun before then."""
-    is_warm: bool = False
+    task_seconds: float | None = None
+    """The scheduler's one estimate of a task's duration, or None before the first success."""
+    _since: float | None = None
+    _uncounted: int = 0
+    """The number of ended tasks that began before `_since`."""
+    _is_warm: bool = False
 
-    def note(self, ended: int, count: int, began: float, was_first: bool) -> None:
-        """`count` tasks have succeeded in one runner, after `ended` others of the job had ended."""
-        if self.since is None or not (was_first or self.is_warm):
-            self.since, self.uncounted, self.is_warm = began, ended, not was_first
-        elif was_first and self.is_warm and began < self.since:
-            self.uncounted += count
+    def add_duration(self, seconds: float) -> None:
+        """Believe a slower time at once and a faster one by halves: large batches are the risk."""
+        self.task_seconds = max(seconds, ((self.task_seconds or 0) + seconds) / 2)
+
+    def add_successes(self, count: int, began: float, were_first: bool, ended_before: int) -> None:
+        """Note tasks that have succeeded in one runner, and whether they were its first."""
+        if self._since is None or not (were_first or self._is_warm):
+            self._since, self._uncounted, self._is_warm = began, ended_before, not were_first
+        elif were_first and self._is_warm and began < self._since:
+            self._uncounted += count
 
     def rate(self, ended: int, opened: float, now: float) -> float:
-        """Tasks a second."""
-        since = opened if self.since is None else self.since
-        return max(ended - self.uncounted, 0) / max(now - since, 1e-9)
+        since = opened if self._since is None else self._since
+        return max(ended - self._uncounted, 0) / max(now - since, 1e-9)

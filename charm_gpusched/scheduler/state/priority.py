@@ -1,15 +1,21 @@
-"""The order in which jobs get free resources."""
+"""Keeps the jobs that want runners in the order in which they get free resources."""
 
 from collections.abc import Hashable, Iterator
+from typing import NamedTuple
 
 from .multimap import MultiMap
 from .tasks import Job
 
-Level = tuple[int, int]
+
+class _Position(NamedTuple):
+    level: tuple[int, int]
+    """The job's priority. The lowest goes first."""
+    line: Hashable
+    """All that decides whether the job can start a task."""
 
 
 class WaitingJobs:
-    """The jobs that want runners: the most deeply nested first, then those with the fewest.
+    """The most deeply nested jobs go first, and among them those with the fewest runners.
 
     Nested jobs go first so that their parents can end, and recursion stays depth first. Jobs that
     ask for the same things form one line, and only its first is offered: if that cannot start,
@@ -17,41 +23,38 @@ class WaitingJobs:
     """
 
     def __init__(self) -> None:
-        self._levels: dict[Level, MultiMap[Hashable, Job]] = {}
-        self._places: dict[Job, tuple[Level, Hashable]] = {}
+        self._levels: dict[tuple[int, int], MultiMap[Hashable, Job]] = {}
+        self._positions: dict[Job, _Position] = {}
 
     def __iter__(self) -> Iterator[Job]:
-        """The first job of each line, by priority."""
+        """Yield the first job of each line, by priority."""
         for level in sorted(self._levels):
             lines = self._levels[level]
             yield from map(lines.first, lines)
 
     def __len__(self) -> int:
-        return len(self._places)
+        return len(self._positions)
 
     def has_others_than(self, job: Job) -> bool:
-        return len(self._places) > (job in self._places)
+        return len(self._positions) > (job in self._positions)
 
     def update(self, job: Job) -> None:
-        """Call when its runners or the kinds of its waiting tasks have changed."""
-        old, new = self._places.get(job), _place(job)
+        old, new = self._positions.get(job), _position_of(job)
         if old == new:
             return
         if old:
-            del self._places[job]
-            lines = self._levels[old[0]]
-            lines.discard(old[1], job)
-            lines.move_to_end(old[1])  # The lines of a level take turns.
+            del self._positions[job]
+            lines = self._levels[old.level]
+            lines.discard(old.line, job)
+            lines.move_to_end(old.line)  # The lines of a level take turns.
             if not lines:
-                del self._levels[old[0]]
+                del self._levels[old.level]
         if new:
-            self._places[job] = new
-            if new[0] not in self._levels:
-                self._levels[new[0]] = MultiMap()
-            self._levels[new[0]].add(new[1], job)
+            self._positions[job] = new
+            self._levels.setdefault(new.level, MultiMap()).add(new.line, job)
 
 
-def _place(job: Job) -> tuple[Level, Hashable] | None:
+def _position_of(job: Job) -> _Position | None:
     if not job.wants_runners:
         return None
     needs = (
@@ -60,4 +63,4 @@ def _place(job: Job) -> tuple[Level, Hashable] | None:
         job.avoided_gpus if job.cross_checks else None,
         job.setups.left_out if job.setups.failed_tries else None,
     )
-    return (-job.spec.nesting, job.active), needs
+    return _Position((-job.spec.nesting, job.active), needs)

@@ -1,16 +1,12 @@
-"""A runner, a group of them, those started ahead, and which fits where.
-
-`Runners` changes them.
-"""
+"""The records of a runner, of a group's attempt, and of runners that were started ahead."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
 
-from ...base.model.attempts import Failure, Place, Rank, RunnerSpec
+from ...base.model.attempts import Failure, Place, RunnerSpec
 from ..messages import RunnerCommand, RunnerReady
-from ..resources import WHOLE, Request
-from .health import LOCKING_POLICIES
+from ..resources import Request
 from .ledger import Grant
 from .states import RunnerState
 from .tasks import Job, Task, TaskQueue
@@ -18,58 +14,64 @@ from .tasks import Job, Task, TaskQueue
 
 @dataclass(eq=False, repr=False, slots=True)
 class Runner:
+    """A process that runs tasks. With `isolate=False` it stands for the worker PE itself."""
+
     id: int
     worker: int
-    """The address of the worker that supervises it, which means nothing to the core."""
+    """The PE of the worker that supervises it."""
     grant: Grant
     spec: RunnerSpec
     setup: str
+    """The `JobSpec.setup` of the jobs that it can serve."""
     started: float
-    place: Place = field(init=False)
     state: RunnerState = RunnerState.PENDING
     queue: TaskQueue | None = None
-    """The one that it serves, for as long as it has resources."""
+    """The queue that it serves. Its grant is booked only while it has one."""
     loaded_job: int | None = None
     tasks: dict[int, Task] = field(default_factory=dict)
-    """By index, in the order in which they run."""
-    gang: Gang | None = None
+    """Its tasks by index, in the order in which they run."""
+    group: GroupAttempt | None = None
     since: float = 0
-    """When its first task began, or it fell idle."""
+    """The time at which its running task began, or it fell idle."""
     turn_began: float = 0
+    """The time at which it took on its queue."""
     tasks_run: int = 0
     tasks_run_before_job: int = 0
     warm_up_seconds: float = 0
     setup_try: int = 1
-    """Which try at its job's setup on this host it belongs to."""
+    """The number of the try at its job's setup on this host that it belongs to."""
     may_prefetch: bool = False
-    """False from its start, or from returning tasks, until it next ends one."""
+    """False from its start, and after it has returned tasks, until it next ends one."""
     stop_reason: str = ""
     blockers: set[Runner] = field(default_factory=set)
-    """While it is pending: the runners that must exit first."""
+    """The runners that must exit before this pending one may go ahead."""
     held_commands: list[RunnerCommand] = field(default_factory=list)
-    """What its worker will be sent then."""
+    """The commands that are kept back while it is pending."""
     has_process: bool = False
-    """Whether its worker has been told to start it."""
-    ready: RunnerReady | None = None
-    """What it has reported of its start. A spare is expected to be like the one that it follows."""
+    """True once its worker has been sent `StartRunner`."""
+    start_up: RunnerReady | None = None
+    """What its imports cost. A spare borrows the figures of the runner that it follows."""
     spare: Spare | None = None
-    """While it is one."""
+    """The spare that it is part of, until it is activated."""
     started_ahead_for: Job | None = None
     has_successor: bool = False
-
-    def __post_init__(self) -> None:
-        self.place = self.spec.place
 
     def __repr__(self) -> str:
         return f"runner {self.id} on {self.place}"
 
     @property
-    def isolated(self) -> bool:
-        return self.spec.isolate
+    def place(self) -> Place:
+        return self.spec.place
 
     @property
-    def group(self) -> list[Runner]:
-        return self.gang.runners if self.gang else [self]
+    def job(self) -> Job:
+        assert self.queue is not None
+        return self.queue.job
+
+    @property
+    def ranks(self) -> list[Runner]:
+        """The runners of its group, or itself alone."""
+        return self.group.runners if self.group else [self]
 
     @property
     def first_task(self) -> Task | None:
@@ -77,85 +79,41 @@ class Runner:
 
     @property
     def has_begun(self) -> bool:
-        """Whether its worker has been sent a task for it."""
-        return not self.held_commands and (self.gang is None or self.gang.has_begun)
+        """True once its worker has been sent a task for it."""
+        return not self.held_commands and (self.group is None or self.group.has_begun)
 
     @property
-    def is_alone(self) -> bool:
-        """Whether no other rank of its group holds resources. A group counts as one task."""
-        return self.gang is None or not any(r.queue for r in self.gang.runners if r is not self)
+    def is_only_booked_rank(self) -> bool:
+        """True if no other rank of its group holds resources."""
+        return not self.group or not any(r.queue for r in self.group.runners if r is not self)
 
 
 @dataclass(eq=False)
-class Gang:
-    """One attempt of a placement group."""
+class GroupAttempt:
+    """One attempt at the task of a placement group, with a runner for each rank."""
 
     job: Job
+    runners: list[Runner]
     task: Task = field(init=False)
-    """Set when it gets its resources."""
-    runners: list[Runner] = field(default_factory=list)
+    """Its task, which is set when the group gets its resources."""
     offers: dict[Runner, object] = field(default_factory=dict)
     has_met: bool = False
     has_begun: bool = False
     results: dict[Runner, object] = field(default_factory=dict)
     failures: dict[Runner, Failure] = field(default_factory=dict)
-    interrupted: bool = False
+    was_interrupted: bool = False
+    """True if it was stopped through no fault of its task, which then spends no retry."""
     has_lost_rank: bool = False
     keeps_values: bool = False
     is_complete: bool = False
-    """Whether every rank has given its result. The task's fate no longer depends on them."""
+    """True once every rank has given its result."""
 
 
 @dataclass(eq=False)
 class Spare:
-    """What is started ahead to follow a runner: one runner, or all ranks of a group."""
+    """A runner, or all ranks of a group, started ahead to take over from the runner `follows`."""
 
     job: Job
     request: Request
     follows: Runner
-    runners: list[Runner] = field(default_factory=list)
-
-
-def spec_for(
-    grant: Grant, isolate: bool = True, rank: Rank | None = None, delay: float = 0
-) -> RunnerSpec:
-    gpus = [device.gpu for device in grant.devices if device.gpu]
-    return RunnerSpec(
-        Place(grant.host, grant.device_ids, tuple(gpu.index for gpu in gpus)),
-        tuple(gpu.uuid for gpu in gpus),
-        tuple(grant.devices[0].cuda_names[gpu.uuid] for gpu in gpus),
-        grant.share / WHOLE,
-        grant.cores,
-        grant.threads,
-        isolate,
-        any(device.policy in LOCKING_POLICIES for device in grant.devices),
-        rank,
-        delay,
-    )
-
-
-def suits(runner: Runner, queue: TaskQueue, grant: Grant) -> bool:
-    """Whether a warm runner can serve this queue, with these resources."""
-    spec = queue.job.spec
-    return (
-        runner.state is RunnerState.IDLE
-        and not queue.demand.hints.fresh_runner
-        and (runner.setup, runner.isolated) == (spec.setup, spec.isolate)
-        and is_same_place(runner.grant, grant)
-        and runner.tasks_run < (spec.maxtasksperchild or runner.tasks_run + 1)
-    )
-
-
-def is_same_place(old: Grant, new: Grant) -> bool:
-    """In all that is fixed when a process starts."""
-    return (
-        (old.host, old.share, old.threads) == (new.host, new.share, new.threads)
-    ) and old.device_ids == new.device_ids
-
-
-def is_in_the_way(idle: Grant, new: Grant, host_lacks_memory: bool) -> bool:
-    if host_lacks_memory and idle.host_bytes:
-        return True
-    if not idle.devices and not new.devices:
-        return True  # Or runners without a GPU would pile up, one for each shape ever asked for.
-    return not set(idle.device_ids).isdisjoint(new.device_ids)
+    runners: list[Runner]

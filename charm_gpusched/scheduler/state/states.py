@@ -13,7 +13,7 @@ class State(Enum):
 class TaskState(State):
     QUEUED = "queued"
     ASSIGNED = "assigned"
-    """A runner has it: running, or prefetched behind the running one."""
+    """A runner is running it, or holds it behind the running task."""
     DELIVERING = "delivering"
     """Its result is too large for a message, and the caller has yet to fetch it from the worker."""
     DONE = "done"
@@ -23,18 +23,18 @@ class TaskState(State):
 
 class RunnerState(State):
     PENDING = "pending"
-    """Has its resources, but does not go ahead until the idle runners in its way have exited."""
+    """It has its resources, but waits until the idle runners in its way have exited."""
     SPARE = "spare"
-    """Started ahead, to follow a runner. It holds no resources, and nothing on a GPU."""
+    """It was started ahead to follow another runner, and holds no resources and no GPU memory."""
     BUSY = "busy"
     IDLE = "idle"
-    """Holds no resources in the ledger, though its process may still hold memory."""
+    """It holds no resources in the ledger, though its process may still hold memory."""
     SUSPENDED = "suspended"
     """Its task, which runs in the worker PE, waits for the pool and has lent its resources."""
     RESUMING = "resuming"
-    """That task would go on, and waits to get its resources back."""
+    """Its suspended task is ready to go on, and waits to get its resources back."""
     STOPPING = "stopping"
-    """Told to exit. Until it has, it keeps whatever resources and tasks it had."""
+    """It was told to exit. Until it has, it keeps whatever resources and tasks it had."""
     EXITED = "exited"
 
 
@@ -45,7 +45,7 @@ class GpuState(State):
     DRAINED = "drained"
     QUARANTINED = "quarantined"
     LOST = "lost"
-    """With its worker or its host."""
+    """Its worker or its host is lost."""
 
 
 _T, _R, _G = TaskState, RunnerState, GpuState
@@ -72,13 +72,9 @@ TRANSITIONS: dict[State, set[State]] = {
 }
 
 
-def transition_all(subjects: Iterable[Any], state: State) -> None:
-    """The only way in which a `state` changes. A change that the table lacks is our bug."""
+def transition(subjects: Iterable[Any], state: State) -> None:
+    """Move tasks, runners or GPUs to a state. A change that the table lacks is a bug of ours."""
     for each in subjects:
         if state not in TRANSITIONS[each.state]:
             raise AssertionError(f"{each!r} cannot go from {each.state.value} to {state.value}")
         each.state = state
-
-
-def transition(subject: Any, state: State) -> None:
-    transition_all((subject,), state)

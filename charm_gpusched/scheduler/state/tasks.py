@@ -1,4 +1,4 @@
-"""Tasks, the queues in which they wait, and the job that they belong to. `Jobs` changes them."""
+"""The records of tasks, of the queues in which they wait, and of the jobs they belong to."""
 
 from __future__ import annotations
 
@@ -6,29 +6,24 @@ from collections import Counter, OrderedDict
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from ...base.model.attempts import Failure
 from ..messages import JobSpec, Label
 from ..resources import Request
 from .ledger import NO_HINTS, RetryHints
 from .pace import Pace
-from .setups import SetupRecord
 from .states import TaskState
 
 MAX_CROSS_CHECKS = 16
 """A job stops feeding a GPU when this many tasks that failed there wait to be tried elsewhere."""
+SETUP_DELAYS = (0, 1, 3, 9)
+"""Seconds before each try at a job's setup on a host, to outlast a short outage of storage."""
 
 
 class Demand(NamedTuple):
+    """What a task needs in order to start: the user's request, and what a retry adds to it."""
+
     request: Request
     hints: RetryHints = NO_HINTS
-
-
-@dataclass(slots=True)
-class Latest:
-    """What an attempt has reported: its last step, and the last value of each metric."""
-
-    attempt: int
-    step: float | None = None
-    metrics: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(eq=False, slots=True)
@@ -45,8 +40,10 @@ class Task:
     suspect_gpu: str | None = None
     """The GPU on which it raised, if it now runs elsewhere to show whose fault that was."""
     losses: int = 0
-    """How many lost workers it has been on."""
-    latest: Latest | None = None
+    """The number of lost workers that it has been on."""
+    step: float | None = None
+    metrics: dict[str, Any] | None = None
+    """The last value of each metric in this attempt, or None if the attempt has not reported."""
 
     @property
     def has_ended(self) -> bool:
@@ -62,7 +59,7 @@ class TaskQueue:
     opened: float
     unserved_since: float
     tasks: OrderedDict[int, Task] = field(default_factory=OrderedDict, repr=False)
-    """By index, in input order. Any of them can be taken out at once, for cancelling."""
+    """The waiting tasks by index, in input order."""
     runners: int = 0
 
     @property
@@ -71,48 +68,81 @@ class TaskQueue:
 
     @property
     def startable(self) -> int:
-        """How many of its tasks may start, at most."""
+        """The number of its tasks that the caller's throttle lets start."""
         if self.job.starts_below is None or not self.tasks:
             return len(self.tasks)
         return max(0, min(len(self.tasks), self.job.starts_below - self.first_index))
 
 
+class TaskCounts(Counter[str]):
+    """Counts of "expected", "done", "restored", "failed" and "cancelled" tasks, and "retries"."""
+
+    @property
+    def succeeded(self) -> int:
+        return self["done"] + self["restored"]
+
+    @property
+    def run(self) -> int:
+        return self["done"] + self["failed"]
+
+    @property
+    def left(self) -> int:
+        return self["expected"] - self.succeeded - self["failed"] - self["cancelled"]
+
+
+@dataclass(eq=False, slots=True)
+class SetupRecord:
+    """How a job's setup has fared: loading the script, the function and the initializer."""
+
+    has_worked: bool = False
+    failed_tries: dict[str, int] = field(default_factory=dict)
+    """Tries by host, since it last worked there. Runners that start side by side are one try."""
+    last_failure: Failure | None = None
+    has_failed_in_spare: bool = False
+
+    @property
+    def left_out(self) -> frozenset[str]:
+        """The hosts on which the job starts no more runners."""
+        return frozenset(host for host, n in self.failed_tries.items() if n >= len(SETUP_DELAYS))
+
+    def delay_on(self, host: str) -> float:
+        return SETUP_DELAYS[min(self.failed_tries.get(host, 0), len(SETUP_DELAYS) - 1)]
+
+
 @dataclass(eq=False, slots=True)
 class Job:
+    """One call to the pool."""
+
     id: int
     spec: JobSpec
     opened: float
+    unsubmitted: int
+    """The number of tasks that `spec.total` has announced and the caller has yet to submit."""
     closed: bool = False
-    """Whether all its tasks have been submitted."""
     tasks: dict[int, Task] = field(default_factory=dict)
-    """Those that have not ended."""
+    """The tasks that have not ended, by index."""
     delivering: dict[int, Task] = field(default_factory=dict)
-    """Those that count as done, but run again if their results do not reach the caller."""
+    """The tasks that count as done, but run again if their results do not reach the caller."""
     queues: dict[Demand, TaskQueue] = field(default_factory=dict)
-    """Those with tasks or runners."""
+    """The queues that have tasks or runners."""
     waiting: dict[Demand, TaskQueue] = field(default_factory=dict)
-    """Those with tasks."""
+    """The queues that have tasks."""
     overflow: OrderedDict[int, Task] = field(default_factory=OrderedDict)
-    """Queued tasks for which there is no queue yet, as too many are waiting."""
+    """Queued tasks that have no queue yet, because the job has too many waiting queues."""
     active: int = 0
-    """Tasks that run at once: runners at work for it, a group counting as one."""
-    task_seconds: float | None = None
+    """The number of runners at work for the job. A group counts as one."""
     pace: Pace = field(default_factory=Pace)
     read_ahead: int = 0
-    """What its caller was last told."""
+    """The `DeliverResults.read_ahead` that the caller was last sent."""
     starts_below: int | None = None
-    """While its caller has no room for more results: the index from which tasks wait."""
+    """The index from which tasks wait, while the caller has no room for more results."""
     setups: SetupRecord = field(default_factory=SetupRecord)
-    submitted: int = 0
-    done: int = 0
-    restored: int = 0
-    failed: int = 0
-    cancelled: int = 0
+    counts: TaskCounts = field(default_factory=TaskCounts)
     early_failures: int = 0
     cross_checks: Counter[str] = field(default_factory=Counter)
-    """For each GPU, how many tasks that raised there are being tried on another."""
+    """For each GPU, the number of tasks that raised there and are being tried on another."""
     said: set[str] = field(default_factory=set)
-    """The topics of the notices that were printed about it."""
+    """The topics of the notices that were printed about the job."""
 
     @property
     def is_below_ncores(self) -> bool:
@@ -120,19 +150,7 @@ class Job:
 
     @property
     def wants_runners(self) -> bool:
-        if self.starts_below is not None and not any(q.startable for q in self.waiting.values()):
-            return False
-        return bool(self.waiting) and self.is_below_ncores
-
-    @property
-    def left(self) -> int:
-        """Tasks that have not ended, with those that its caller has yet to submit."""
-        return max(self.spec.total or 0, self.submitted) - self.done - self.failed - self.cancelled
-
-    @property
-    def tasks_run(self) -> int:
-        """Those that have ended by running."""
-        return self.done + self.failed - self.restored
+        return self.is_below_ncores and any(queue.startable for queue in self.waiting.values())
 
     @property
     def avoided_gpus(self) -> frozenset[str]:

@@ -299,6 +299,20 @@ def test_a_bad_command_is_refused_and_harms_nothing(verb, target, words):
     assert states(sim) == ["busy", "busy"]
 
 
+@pytest.mark.parametrize(("verb", "cancelled"), [("check_queued", []), ("withdraw", [(1, 2)])])
+def test_only_a_task_that_has_never_started_counts_as_queued(verb, cancelled):
+    sim = Simulation({"a": 2})
+    sim.submit(3)
+    sim.settle()
+    sim.control("drain", "a:1")
+    sim.settle()
+    for task in "1.0", "1.1", "1.2", "1.3":  # Running, queued again, queued, and unknown.
+        sim.control(verb, task)
+    sim.settle()
+    assert [answer.ok for answer in sim.answers[1:]] == [False, False, True, False]
+    assert list(sim.outcomes) == cancelled and list(sim.running()) == [(1, 0)]
+
+
 def test_a_cancelled_task_is_no_failure():
     sim = Simulation({"a": 1})
     sim.submit(4, max_failures=1)

@@ -54,15 +54,14 @@ def test_two_jobs_take_turns_on_one_gpu():
     assert [start[0] for start in sim.starts] == [1, 2] * 4
 
 
-@pytest.mark.parametrize(("seconds", "parts"), [(1e-6, [1, 19]), (1e-3, [6, 10])])
-def test_an_open_job_does_not_divide_what_takes_less_than_a_round_trip(seconds, parts):
+def test_the_runners_of_an_open_job_share_what_arrives():
     sim = Simulation({"a": 2})
     job = sim.open()
     sim.add(job, 40)
-    sim.run(seconds=seconds)
+    sim.run(seconds=1e-3)
     sim.add(job, 20)
     sim.settle()
-    assert sorted(len(process.tasks) for process in sim.processes.values()) == parts
+    assert sorted(len(process.tasks) for process in sim.processes.values()) == [6, 10]
 
 
 def test_ncores_caps_the_tasks_that_run():

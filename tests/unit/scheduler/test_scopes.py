@@ -136,3 +136,14 @@ def test_a_throttled_job_starts_only_what_its_caller_waits_for():
     sim.tell(m.JobThrottled(job, None))
     sim.run()
     assert not sim.unfinished()
+
+
+def test_a_runner_that_waits_for_a_gpu_does_not_start_on_it_once_it_is_lost():
+    sim = Simulation({"a": 2, "b": 2})
+    sim.submit(1, Resources(device="b:1"))
+    sim.run()
+    sim.submit(2, Resources(gpus=2))
+    sim.settle(exits=False)
+    sim.lose(5)
+    sim.run()
+    assert [start[3] for start in sim.starts[1:]] == [("a:0", "a:1")] * 2

@@ -7,7 +7,6 @@ Here each outcome is compared with what was done to its task. STATE_MACHINE_RUNS
 import os
 import sys
 from collections import defaultdict
-from dataclasses import replace
 
 import pytest
 from hypothesis import HealthCheck, Phase, settings
@@ -23,10 +22,10 @@ from hypothesis.stateful import (
 
 from charm_gpusched.base.model.attempts import Cause, Failure
 from charm_gpusched.base.model.readings import GpuReading, MemoryReading
+from charm_gpusched.scheduler import engine, resources
 from charm_gpusched.scheduler import messages as m
-from charm_gpusched.scheduler import resources
 from charm_gpusched.scheduler.placement.fitting import why_never
-from charm_gpusched.scheduler.policy import losses, outcomes
+from charm_gpusched.scheduler.policy import losses, retries
 from charm_gpusched.scheduler.resources import STRATEGIES, WHOLE, PlacementGroup, Resources
 from charm_gpusched.scheduler.state import health, jobs, ledger, tasks
 from support.simulation import GIB, Simulation
@@ -335,12 +334,12 @@ class Pool(RuleBasedStateMachine):
         self.assert_nothing_is_left()
 
     def assert_nothing_is_left(self):
-        sim, engine = self.sim, self.sim.engine
-        counted = engine.status(sim.now)["tasks"]
-        assert not sim.processes and not len(engine._jobs) and not counted["queued"]
+        sim, state = self.sim, self.sim.engine._state
+        counted = sim.engine.status(sim.now)["tasks"]
+        assert not sim.processes and not len(state.jobs) and not counted["queued"]
         assert counted["done"] + counted["failed"] + counted["cancelled"] == len(sim.outcomes)
-        assert not list(engine._dispatcher._needs_tasks) and not engine._controls._unanswered
-        for account in engine._ledgers.now.hosts.values():
+        assert not list(state.underfilled) and not state.pending_controls
+        for account in state.ledger.hosts.values():
             assert account.free_bytes == account.host.memory and not account.runners
             assert account.free_cpu_units == account.host.cpus * WHOLE
             assert all(c.free_share == WHOLE and not c.booked_bytes for c in account.cards)
@@ -393,22 +392,26 @@ def start_on_drained_gpus(patch):
 
 
 def retry_for_ever(patch):
-    stock = outcomes.plan_retry
-    patch(outcomes, "plan_retry", lambda spec, *rest: stock(replace(spec, retries=99), *rest))
+    def plan(state, job, task, *rest):
+        task.failed_on = ()
+        return stock(state, job, task, *rest)
+
+    stock = retries.plan
+    patch(retries, "plan", plan)
 
 
 def fail_interrupted_tasks(patch):
-    def restart(self, job, task, now):
+    def restart(self, job, task):
         if not task.has_ended:
-            self.fail(job, task, Failure(Cause.CRASH, "interrupted"), now)
+            self.fail(job, task, Failure(Cause.CRASH, "interrupted"))
 
     patch(jobs.Jobs, "restart", restart)
 
 
 def forget_gpu_bytes(patch):
-    stock = ledger.Ledger._change
+    stock = ledger.Ledger.change
     patch(resources.Resources, "share_of", lambda self, _: resources.units(self.gpus or 1))
-    patch(ledger.Ledger, "_change", lambda s, grant, n: stock(s, grant._replace(gpu_bytes=0), n))
+    patch(ledger.Ledger, "change", lambda s, grant, n: stock(s, grant._replace(gpu_bytes=0), n))
 
 
 def blame_tasks_for_one_loss(patch):
@@ -416,7 +419,7 @@ def blame_tasks_for_one_loss(patch):
 
 
 def forget_lost_results(patch):
-    patch(losses.Losses, "on_not_received", lambda *_: None)
+    patch(engine, "_HANDLERS", {**engine._HANDLERS, m.ResultsLost: lambda *_: None})
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from charm_gpusched.base.model.attempts import Cause, Point
 from charm_gpusched.base.model.metrics import MOST_METRICS
 from charm_gpusched.runs.views.progress import progress_line
 from charm_gpusched.scheduler import messages as m
-from charm_gpusched.scheduler.state.trials import matching, parse_id
+from charm_gpusched.scheduler.task_names import matching, parse_id
 from support.simulation import Simulation
 
 

@@ -1,0 +1,13 @@
+"""What every part of the state shares while the engine handles one batch of events."""
+
+from dataclasses import dataclass, field
+
+from ..messages import Commands
+
+
+@dataclass(slots=True)
+class EngineStep:
+    now: float
+    out: Commands = field(default_factory=Commands)
+    needs_pass: bool = False
+    """True after any change that may let a waiting task start."""

@@ -1,0 +1,60 @@
+"""Finds the task that a user means, by its id or by words of its label."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from ..base.errors import ControlError
+from ..base.text import printable
+
+_MOST_LISTED = 5
+
+
+class TaskId(NamedTuple):
+    """A task's place in the run, which users write as `1.3`."""
+
+    job: int
+    item: int
+
+    def __str__(self) -> str:
+        return f"{self.job}.{self.item}"
+
+    @classmethod
+    def of(cls, name: str) -> "TaskId":
+        return cls(*map(int, name.split(".")))
+
+
+def parse_id(text: str) -> TaskId | None:
+    """Return the id that a user has typed, or None if the text can only be a label."""
+    is_id = re.fullmatch(r"0*[1-9][0-9]{0,29}\.[0-9]{1,30}", text.strip())
+    return TaskId.of(text) if is_id else None
+
+
+def matching(text: str, labels: Iterable[tuple[str, str]], loosely: bool = False) -> dict[str, str]:
+    """Select the (id, label) pairs whose label equals the text, or else holds it as whole words.
+
+    So `trial 1` does not find `trial 12`. With `loosely` it does, if nothing matches better.
+    """
+    text = printable(text.strip())
+    holding = {task: label for task, label in labels if text in label} if text else {}
+    before = r"(?<!\w)(?<!\d\.)" * bool(re.match(r"\w", text))
+    after = r"(?!\w|\.\d|(?<=\de)-)" * bool(re.search(r"\w$", text))
+    words = re.compile(before + re.escape(text) + after)
+    equal = {task: label for task, label in holding.items() if label.strip() == text}
+    whole = {task: label for task, label in holding.items() if words.search(label)}
+    return equal or whole or (holding if loosely else {})
+
+
+def only_match(text: str, matches: Mapping[str, str], among: str) -> TaskId:
+    """Return the id of the one match, or raise a ControlError that lists the candidates."""
+    if not matches:
+        raise ControlError(
+            f"'{printable(text)}' is no task id, such as 1.3, and no {among} has it in its label."
+        )
+    if len(matches) > 1:
+        listed = [f"{task} ({label})" for task, label in list(matches.items())[:_MOST_LISTED]]
+        more = f" and {len(matches) - len(listed):,} more" * (len(matches) > len(listed))
+        raise ControlError(
+            printable(f"'{text}' could be any of {', '.join(listed)}{more}: give one's id.")
+        )
+    return TaskId.of(next(iter(matches)))
