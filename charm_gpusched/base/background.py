@@ -9,10 +9,10 @@ _Queue = queue.SimpleQueue[Callable[[], object] | None]
 
 
 class Background:
-    """Runs functions in order. They must not raise.
+    """Runs functions on one thread, in order. They must not raise.
 
-    The thread starts with the first, and ends when this object is garbage. ThreadPoolExecutor
-    would do, but that it refuses work once the interpreter begins to exit.
+    The thread starts with the first function, and ends when this object is garbage. Unlike
+    ThreadPoolExecutor, it still takes work once the interpreter begins to exit.
     """
 
     def __init__(self, name: str) -> None:
@@ -34,9 +34,9 @@ class Background:
         self.start()
 
     def wait(self) -> None:
-        """Until all that was submitted has run."""
+        """Wait until every function that was submitted has run."""
         if self._started.locked() and not self.is_current_thread:
-            # Ctrl-C can leave an Event locked, and importing ThreadWaiter would slow every runner.
+            # Not an Event, which Ctrl-C can leave locked.
             done: queue.SimpleQueue[None] = queue.SimpleQueue()
             self._queue.put(lambda: done.put(None))
             done.get()

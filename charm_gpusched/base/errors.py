@@ -7,7 +7,7 @@ class GpuSchedError(Exception):
     """The base of every error that charm_gpusched raises itself."""
 
     partial_results: dict[int, Any]
-    """When a map call raises: the results that it did get, by the item's index."""
+    """The results that a map call had got when it raised this, by the item's index."""
 
 
 class ConfigError(GpuSchedError, ValueError):

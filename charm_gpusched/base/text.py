@@ -1,4 +1,4 @@
-"""Reading amounts as people type them, and wording shared by messages."""
+"""Reads sizes as people type them, and formats amounts and names for messages."""
 
 import contextlib
 import math
@@ -13,7 +13,7 @@ _SIZE = re.compile(rf"(\d+(?:\.\d*)?|\.\d+)\s*(?:([{_UNITS}])I?)?(?:B|BYTES?)?")
 
 
 def parse_size(value: object, name: str) -> int:
-    """Bytes from a number or a text. G, GB and GiB all mean 2**30, as they do to SLURM."""
+    """Convert a number or a text to bytes. G, GB and GiB all mean 2**30, as they do to SLURM."""
     amount = math.nan
     if isinstance(value, str):
         if match := _SIZE.fullmatch(value.strip().upper()):
@@ -27,7 +27,7 @@ def parse_size(value: object, name: str) -> int:
 
 
 def format_size(size: float) -> str:
-    """A size in a form that `parse_size` reads back."""
+    """Write a number of bytes in a form that `parse_size` reads back."""
     power = max(0, min(len(_UNITS), (int(size).bit_length() - 1) // 10))
     unit = f"{_UNITS[power - 1]}iB" if power else "B"
     return f"{round(size / 1024**power, 1):g}{unit}"
@@ -41,7 +41,7 @@ def format_duration(seconds: float) -> str:
 
 
 def describe_exit(code: int) -> str:
-    """How a process ended. A negative code is a signal's number."""
+    """Say how a process ended. A negative code is a signal's number."""
     if code < 0:
         names = {number.value: number.name for number in signal.Signals}
         return f"was killed by {names.get(-code, f'signal {-code}')}"
@@ -49,12 +49,13 @@ def describe_exit(code: int) -> str:
 
 
 def counted(count: int, noun: str) -> str:
+    """Write a number with its noun, as in "1 GPU" and "2 GPUs"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """A sentence that names the known word nearest to a misspelt one."""
-    import difflib  # Every runner imports this file.
+    """Return a sentence that names the known word nearest to a misspelt one."""
+    import difflib  # Only now, since every runner imports this file.
 
     choices = sorted(known)
     by_lower_case = {choice.lower(): choice for choice in choices}
@@ -64,12 +65,12 @@ def suggest(word: str, known: Iterable[str]) -> str:
 
 
 def shortened(text: str, most: int = 80) -> str:
-    """Without its middle, if it is long."""
+    """Cut the middle out of a text that has more than `most` characters."""
     return text if len(text) <= most else f"{text[: most // 4]}...{text[-(most // 2) :]}"
 
 
 def printable(text: str) -> str:
-    """One line of text with its control characters spelt out, so a terminal only shows it."""
+    """Escape control characters and line ends, so that a terminal only shows the text."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

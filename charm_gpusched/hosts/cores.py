@@ -1,4 +1,4 @@
-"""The CPUs that this process may run on, and how they are laid out."""
+"""Finds the CPUs that this process may run on, and their sockets and cores."""
 
 import contextlib
 import ctypes
@@ -7,21 +7,25 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
+import psutil
+
 from ..base.model.cluster import CpuPlace
 from ..base.processes.openmp import OPENMP_BINDING
 
-_OPENMP_LIBRARY = re.compile(r" (/.*/lib[gi]?omp[^/\n]*\.so[.\d]*)$", re.MULTILINE)
+_OPENMP_LIBRARY = re.compile(r"/lib[gi]?omp[^/]*\.so[.\d]*$")
 
 
 def allowed_cores() -> frozenset[int]:
-    """Under OMP_PROC_BIND, importing a library that uses OpenMP ties the process to one CPU.
+    """Return the CPUs that this process had when it started.
 
-    The OpenMP runtime still knows which ones it had, as its "places".
+    Under OMP_PROC_BIND, importing a library that uses OpenMP ties the process to one CPU. The
+    OpenMP runtime still knows the others, as its "places".
     """
     cpus = os.sched_getaffinity(0)
     if not any(name in os.environ for name in OPENMP_BINDING):
         return frozenset(cpus)
-    for path in set(_OPENMP_LIBRARY.findall(os.fsdecode(Path("/proc/self/maps").read_bytes()))):
+    loaded_files = [region.path for region in psutil.Process().memory_maps()]
+    for path in filter(_OPENMP_LIBRARY.search, loaded_files):
         with contextlib.suppress(OSError, AttributeError):
             openmp = ctypes.CDLL(path, mode=os.RTLD_NOLOAD)
             for place in range(openmp.omp_get_num_places()):
@@ -36,15 +40,15 @@ def undo_openmp_binding() -> None:
     if not any(name in os.environ for name in OPENMP_BINDING):
         return
     cpus = allowed_cores()
-    for thread in os.listdir("/proc/self/task"):
+    for thread in psutil.Process().threads():
         with contextlib.suppress(OSError):  # It may have ended.
-            os.sched_setaffinity(int(thread), cpus)
+            os.sched_setaffinity(thread.id, cpus)
 
 
 def cpu_places(
     cpus: Iterable[int], root: Path = Path("/sys/devices/system/cpu")
 ) -> dict[int, CpuPlace]:
-    """Without the CPUs of which the kernel does not say."""
+    """Return the socket and core of each of these CPUs for which the kernel tells them."""
     places = {}
     for cpu in cpus:
         folder = root / f"cpu{cpu}" / "topology"

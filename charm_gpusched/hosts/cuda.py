@@ -5,16 +5,16 @@ import os
 
 
 def cuda_is_initialised() -> bool:
-    """True once CUDA has read CUDA_VISIBLE_DEVICES for good.
+    """Return True once CUDA has read CUDA_VISIBLE_DEVICES, which it does only once.
 
     A child forked after that point answers False, so ask before forking too.
     """
-    return _driver() is not None
+    return _initialised_driver() is not None
 
 
 def has_cuda_context() -> bool:
-    """Whether it holds GPU memory. Counting GPUs, as `torch.cuda.is_available` does, takes none."""
-    if (driver := _driver()) is None:
+    """Return True if this process holds GPU memory. `torch.cuda.is_available` takes none."""
+    if (driver := _initialised_driver()) is None:
         return False
     count, device, flags, is_active = (ctypes.c_int() for _ in range(4))
     current, to = ctypes.c_void_p(), ctypes.byref
@@ -22,12 +22,12 @@ def has_cuda_context() -> bool:
     for number in range(count.value):
         driver.cuDeviceGet(to(device), number)
         if driver.cuDevicePrimaryCtxGetState(device, to(flags), to(is_active)) or is_active:
-            return True  # An error leaves it open, so take the worse case.
+            return True  # After an error there may be one, so assume so.
     return bool(driver.cuCtxGetCurrent(to(current)) or current)  # PyCUDA makes its own.
 
 
-def _driver() -> ctypes.CDLL | None:
-    """The library, if this process has initialised it."""
+def _initialised_driver() -> ctypes.CDLL | None:
+    """Return CUDA's driver library, or None unless this process has initialised it."""
     try:
         driver = ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
     except OSError:

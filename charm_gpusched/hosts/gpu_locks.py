@@ -4,12 +4,14 @@ They are open-file-description locks: the kernel drops them with their process, 
 for one does not take it.
 """
 
+import errno
 import fcntl
 import os
 import stat
 import struct
 
 _FLOCK = struct.Struct("hhqqi4x")  # Linux's struct flock: type, whence, start, length, pid.
+_F_OFD_GETLK, _F_OFD_SETLK = 36, 37  # A Python that was built for an old glibc lacks these names.
 
 
 class GpuTakenError(Exception):
@@ -17,17 +19,18 @@ class GpuTakenError(Exception):
 
 
 def lock(uuid: str, alone: bool) -> int | None:
-    """A descriptor that holds the GPU's lock until it is closed, or None if there can be none."""
+    """Lock a GPU until the returned descriptor is closed. Return None if no lock is to be had.
+
+    With `alone`, raise GpuTakenError if another run holds the lock.
+    """
     descriptor = _open(uuid)
     if descriptor is None:
         return None
     try:
-        fcntl.fcntl(
-            descriptor, fcntl.F_OFD_SETLK, _request(fcntl.F_WRLCK if alone else fcntl.F_RDLCK)
-        )
-    except OSError:
+        fcntl.fcntl(descriptor, _F_OFD_SETLK, _request(fcntl.F_WRLCK if alone else fcntl.F_RDLCK))
+    except OSError as error:
         os.close(descriptor)
-        if alone:
+        if alone and error.errno in (errno.EAGAIN, errno.EACCES):
             raise GpuTakenError(uuid) from None
         return None
     return descriptor
@@ -38,8 +41,10 @@ def is_locked(uuid: str) -> bool:
     if descriptor is None:
         return False
     try:
-        answer = fcntl.fcntl(descriptor, fcntl.F_OFD_GETLK, _request(fcntl.F_WRLCK))
-        return bool(_FLOCK.unpack(answer)[0] != fcntl.F_UNLCK)
+        kind, *_ = _FLOCK.unpack(fcntl.fcntl(descriptor, _F_OFD_GETLK, _request(fcntl.F_WRLCK)))
+        return bool(kind != fcntl.F_UNLCK)
+    except OSError:  # Linux before 3.15 has no such locks.
+        return False
     finally:
         os.close(descriptor)
 

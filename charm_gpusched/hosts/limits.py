@@ -1,4 +1,4 @@
-"""The CPUs and memory that this process really has, under cgroups v1 and v2 and SLURM."""
+"""Finds the CPUs and memory that this process really has, under cgroups v1 and v2 and SLURM."""
 
 import os
 import re
@@ -11,13 +11,14 @@ from ..base.model.readings import MemoryReading
 
 
 class Cgroups:
-    """This process's cgroups. A limit may sit on any ancestor: SLURM puts it on the job."""
+    """Reads the limits of this process's cgroups and their ancestors, where SLURM puts them."""
 
     def __init__(self, proc: Path = Path("/proc/self")) -> None:
         self._memory = self._limited = list(_folders(proc, "memory"))
         self._cpu = list(_folders(proc, "cpu"))
 
     def cpus(self) -> float | None:
+        """Return the smallest CPU quota, or None if there is none."""
         quotas = []
         for folder in self._cpu:
             words = _text(folder / "cpu.max").split() or [
@@ -29,7 +30,10 @@ class Cgroups:
         return min(quotas, default=None)
 
     def memory(self, seek_new_limits: bool = True) -> list[MemoryReading]:
-        """The machine's memory, and that of every cgroup that allows less."""
+        """Read the machine's memory, and that of every cgroup that allows less.
+
+        Without `seek_new_limits`, only the cgroups that had a limit last time are read.
+        """
         machine = psutil.virtual_memory()
         readings = {}
         for folder in self._memory if seek_new_limits else self._limited:
@@ -58,7 +62,7 @@ def memory_limit(cgroups: Cgroups, environment: Mapping[str, str]) -> int:
 
 
 def _memory_in_use(folder: Path) -> int:
-    """Without the caches of pages and file names, which the kernel takes back before it kills."""
+    """Return a cgroup's bytes, less the caches that the kernel takes back before it kills."""
     used = _text(folder / "memory.current") or _text(folder / "memory.usage_in_bytes") or "0"
     stat = dict(re.findall(r"(\w+) (\d+)", _text(folder / "memory.stat")))
     kinds = "inactive_file", "active_file", "slab_reclaimable"
@@ -66,7 +70,7 @@ def _memory_in_use(folder: Path) -> int:
 
 
 def _folders(proc: Path, controller: str) -> Iterator[Path]:
-    """The folders of this process's cgroup and its ancestors, in either version."""
+    """Yield the folders of this process's cgroup and its ancestors, in either version."""
     paths = {}
     for line in _text(proc / "cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
@@ -84,7 +88,7 @@ def _folders(proc: Path, controller: str) -> Iterator[Path]:
 
 def _text(path: Path) -> str:
     try:
-        return path.read_text(errors="replace").strip()
+        return os.fsdecode(path.read_bytes()).strip()
     except OSError:
         return ""
 

@@ -1,4 +1,4 @@
-"""The host's GPUs, through NVML. Nothing here initialises CUDA."""
+"""Asks NVML about the host's GPUs. Nothing here initialises CUDA."""
 
 import functools
 import threading
@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from dataclasses import replace
 from itertools import combinations
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 import pynvml
@@ -19,18 +19,24 @@ _FATAL = (pynvml.NVML_ERROR_GPU_IS_LOST, pynvml.NVML_ERROR_RESET_REQUIRED)
 _NVLINK_SCORE = 100
 _AFFINITY_WORDS = 32
 _LISTING_SECONDS = 150
-"""Without persistence mode, the driver can take several seconds for each card."""
+"""The time limit for a listing. Without persistence mode, each card can take several seconds."""
 
 _handles: dict[str, Any] = {}
 
 
-@functools.cache
-def list_gpus(with_links: bool = False) -> tuple[tuple[Gpu, ...], str | None]:
-    """Every card, or its MIG slices; and what is wrong with the driver, if there is one.
+class GpuListing(NamedTuple):
+    gpus: tuple[Gpu, ...] = ()
+    driver_fault: str | None = None
+    """The driver's error, if a driver is installed and does not work."""
 
-    Their links take two queries for each pair, so only one process of a host asks for them.
+
+@functools.cache
+def list_gpus(with_links: bool = False) -> GpuListing:
+    """List every card, or its MIG slices. Call this before the functions that take a UUID.
+
+    The links between cards take two queries for each pair, so one PE of a host asks for them.
     """
-    listing: Future[tuple[tuple[Gpu, ...], str | None]] = Future()
+    listing: Future[GpuListing] = Future()
 
     def ask() -> None:
         try:
@@ -42,23 +48,23 @@ def list_gpus(with_links: bool = False) -> tuple[tuple[Gpu, ...], str | None]:
     threading.Thread(target=ask, daemon=True).start()
     if wait([listing], _LISTING_SECONDS).done:
         return listing.result()
-    return (), f"NVML has not answered in {_LISTING_SECONDS} s"
+    return GpuListing(driver_fault=f"NVML has not answered in {_LISTING_SECONDS} s")
 
 
-def _list_gpus(with_links: bool) -> tuple[tuple[Gpu, ...], str | None]:
+def _list_gpus(with_links: bool) -> GpuListing:
     try:
         pynvml.nvmlInit()
         count = pynvml.nvmlDeviceGetCount()
     except pynvml.NVMLError_LibraryNotFound:
-        return (), None
+        return GpuListing()
     except _ERRORS as error:
-        return (), str(error)
+        return GpuListing(driver_fault=str(error))
     gpus = [gpu for index in range(count) for gpu in _describe(index)]
-    return tuple(_with_links(gpus) if with_links else gpus), None
+    return GpuListing(tuple(_with_links(gpus) if with_links else gpus))
 
 
 def fault(uuid: str) -> str | None:
-    """Why a GPU that worked no longer does."""
+    """Return NVML's error if the GPU is lost or needs a reset, and else None."""
     try:
         pynvml.nvmlDeviceGetMemoryInfo(_handles[uuid])
     except pynvml.NVMLError as error:
@@ -78,13 +84,13 @@ def utilization(uuid: str) -> int | None:
 
 
 def processes(uuid: str) -> dict[int, int | None] | None:
-    """The bytes that each process holds, by pid. Containers can hide either, or all of it."""
+    """Return the bytes that each process holds, by pid. A container can hide them, or the list."""
     listed = _ask(pynvml.nvmlDeviceGetComputeRunningProcesses, _handles[uuid])
     return None if listed is None else {p.pid: p.usedGpuMemory or None for p in listed}
 
 
 def draws_graphics(uuid: str) -> bool:
-    """Whether a desktop or another graphical program uses it. WSL lists no processes."""
+    """Return True if a graphical program uses the GPU, or a display does: WSL lists no programs."""
     return bool(
         _ask(pynvml.nvmlDeviceGetGraphicsRunningProcesses, _handles[uuid])
         or _ask(pynvml.nvmlDeviceGetDisplayActive, _handles[uuid])
@@ -92,7 +98,7 @@ def draws_graphics(uuid: str) -> bool:
 
 
 def _ask(query: Callable[..., Any], *arguments: object) -> Any:
-    """The answer to a query that not every GPU and driver supports, or None."""
+    """Run a query. Return None if it fails, as not every GPU and driver supports each."""
     try:
         return query(*arguments)
     except _ERRORS:
@@ -100,6 +106,7 @@ def _ask(query: Callable[..., Any], *arguments: object) -> Any:
 
 
 def _describe(index: int) -> list[Gpu]:
+    """Describe one card, or each of its MIG slices."""
     try:
         handle = pynvml.nvmlDeviceGetHandleByIndex(index)
         card = _identify(handle, index)
@@ -153,11 +160,11 @@ def _with_links(gpus: list[Gpu]) -> list[Gpu]:
     links: dict[str, dict[str, int]] = {gpu.uuid: {} for gpu in gpus}
     cards = [gpu.uuid for gpu in gpus if not gpu.fault and gpu.slice is None]
     for one, other in combinations(cards, 2):
-        links[one][other] = links[other][one] = _link(_handles[one], _handles[other])
+        links[one][other] = links[other][one] = _link_score(_handles[one], _handles[other])
     return [replace(gpu, links=links[gpu.uuid]) for gpu in gpus]
 
 
-def _link(one: Any, other: Any) -> int:
+def _link_score(one: Any, other: Any) -> int:
     status = _ask(pynvml.nvmlDeviceGetP2PStatus, one, other, pynvml.NVML_P2P_CAPS_INDEX_NVLINK)
     if status == pynvml.NVML_P2P_STATUS_OK:
         return _NVLINK_SCORE

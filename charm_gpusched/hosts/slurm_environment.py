@@ -13,12 +13,12 @@ import psutil
 
 from .binding.visible_devices import in_slurm_job, in_srun_step
 
-_OF_A_STEP = re.compile(r"SLURM_(STEP_\w+|STEPID|PTY_\w+|SRUN_COMM_\w+|CPU_BIND\w*)")
-_OF_A_NODE = re.compile(r"SLURMD_NODENAME|SLURM_(JOB_GPUS|GPUS_ON_NODE|CPUS_ON_NODE)")
+_STEP_VARIABLES = re.compile(r"SLURM_(STEP_\w+|STEPID|PTY_\w+|SRUN_COMM_\w+|CPU_BIND\w*)")
+_NODE_VARIABLES = re.compile(r"SLURMD_NODENAME|SLURM_(JOB_GPUS|GPUS_ON_NODE|CPUS_ON_NODE)")
 
 
 def own_environment() -> dict[str, str]:
-    """This process's environment, without what an outer job has left in it."""
+    """Return this process's environment, without what an outer job has left in it."""
     return without_outer_job(os.environ, in_slurm_job(os.environ) and _started_by_salloc())
 
 
@@ -27,9 +27,9 @@ def without_outer_job(environment: Mapping[str, str], started_by_salloc: bool) -
     is_batch = environment.get("ENVIRONMENT") == "BATCH" and "SLURM_UMASK" not in environment
     stale = []
     if started_by_salloc:  # Then this is outside the job, wherever salloc itself runs.
-        stale = [_OF_A_STEP, _OF_A_NODE]
+        stale = [_STEP_VARIABLES, _NODE_VARIABLES]
     elif is_batch or ("SLURM_STEP_ID" in environment and not in_srun_step(environment)):
-        stale = [_OF_A_STEP]
+        stale = [_STEP_VARIABLES]
     return {
         name: value
         for name, value in environment.items()

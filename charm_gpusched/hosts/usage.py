@@ -1,6 +1,12 @@
-"""Who is using a GPU, and how much memory runners hold."""
+"""Finds out who is using a GPU, and how much memory runners hold.
 
+psutil's `parents` and `children` are avoided: under `hidepid=1` they raise as soon as they meet
+another user's process.
+"""
+
+import contextlib
 import os
+from collections import defaultdict
 from collections.abc import Collection, Mapping
 
 import psutil
@@ -14,7 +20,7 @@ _FIRST_PID_NAMESPACE = "pid:[4026531836]"  # The kernel's fixed number for it.
 
 
 def read_gpu(gpu: Gpu, pe_pids: Collection[int]) -> GpuReading:
-    """The state of a GPU. A process is the run's own if it is or descends from one of its PEs."""
+    """Read a GPU's state. A process is the run's own if it is one of its PEs, or below one."""
     if fault := nvml.fault(gpu.uuid):
         return GpuReading(fault=fault)
     utilization = nvml.utilization(gpu.uuid)
@@ -25,15 +31,10 @@ def read_gpu(gpu: Gpu, pe_pids: Collection[int]) -> GpuReading:
     own: list[int | None] = []
     foreign = []
     for pid, memory in (listed or {}).items():
-        try:
-            process = psutil.Process(pid)
-            if any(relative.pid in pe_pids for relative in (process, *process.parents())):
-                own.append(memory)
-            else:
-                same_user = process.uids().real == os.getuid()
-                foreign.append(ForeignProcess(pid, process.username(), memory, same_user))
-        except psutil.Error:
-            foreign.append(ForeignProcess(pid, None, memory))
+        if _descends_from(pid, pe_pids):
+            own.append(memory)
+        else:
+            foreign.append(_describe_foreign(pid, memory))
     if own:
         attributed = None not in own
     else:
@@ -51,8 +52,23 @@ def read_gpu(gpu: Gpu, pe_pids: Collection[int]) -> GpuReading:
     )
 
 
+def _descends_from(pid: int, ancestors: Collection[int]) -> bool:
+    with contextlib.suppress(psutil.Error):
+        while pid and pid not in ancestors:
+            pid = psutil.Process(pid).ppid()
+    return pid in ancestors
+
+
+def _describe_foreign(pid: int, memory: int | None) -> ForeignProcess:
+    try:
+        process = psutil.Process(pid)
+        return ForeignProcess(pid, process.username(), memory, process.uids().real == os.getuid())
+    except psutil.Error:
+        return ForeignProcess(pid, None, memory)
+
+
 def _graphics_memory(gpu: Gpu, free: int | None, computing: Mapping[int, int | None]) -> int:
-    """What is in use on a card that draws, less what the processes that compute hold."""
+    """Estimate a desktop's bytes: all that is in use, less what computing processes hold."""
     if free is None or None in computing.values():
         return 0
     rest = gpu.memory - free - sum(filter(None, computing.values()))
@@ -60,15 +76,22 @@ def _graphics_memory(gpu: Gpu, free: int | None, computing: Mapping[int, int | N
 
 
 def largest_child(parents: Collection[int]) -> int:
-    """The resident bytes of the largest child of these processes, with its descendants."""
-    sizes = [0]
-    for pid in parents:
-        try:
-            for child in psutil.Process(pid).children():
-                sizes.append(sum(p.memory_info().rss for p in child.children(recursive=True)))
-        except psutil.Error:
-            continue
-    return max(sizes)
+    """Return the resident bytes below the largest reaper of these workers: one runner's tree."""
+    children: defaultdict[int, list[psutil.Process]] = defaultdict(list)
+    for pid in psutil.pids():
+        with contextlib.suppress(psutil.Error):
+            process = psutil.Process(pid)
+            children[process.ppid()].append(process)
+
+    def bytes_below(pid: int) -> int:
+        total = 0
+        for child in children.pop(pid, []):
+            with contextlib.suppress(psutil.Error):
+                total += bytes_below(child.pid) + child.memory_info().rss
+        return total
+
+    reapers = [reaper for worker in parents for reaper in children[worker]]
+    return max((bytes_below(reaper.pid) for reaper in reapers), default=0)
 
 
 def _in_container() -> bool:

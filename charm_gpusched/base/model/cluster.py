@@ -1,4 +1,4 @@
-"""What the hosts have: first as each PE reports it, then as the pool will use it."""
+"""Describes the hosts: first as each PE reports them, then as the pool will use them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -16,13 +16,15 @@ class Gpu:
     bus_id: str = ""
     exclusive_process: bool = False
     near_cores: frozenset[int] = frozenset()
+    """The CPUs of the card's NUMA node."""
     links: Mapping[str, int] = field(default_factory=dict)
-    """How well it is connected to each other card, by UUID. Higher is better."""
+    """A score for the link to each other card, by UUID. Higher is better."""
     slice: int | None = None
+    """A MIG slice's number on its card."""
     aliases: tuple[str, ...] = ()
     """Other names of a slice in CUDA_VISIBLE_DEVICES: its card's UUID, and the pre-R470 form."""
     fault: str | None = None
-    """Why it cannot be used, if it cannot."""
+    """The reason why it cannot be used, or None if it works."""
 
     @property
     def label(self) -> str:
@@ -31,6 +33,8 @@ class Gpu:
 
 @dataclass(frozen=True)
 class CpuPlace:
+    """The socket and the core to which a CPU belongs."""
+
     socket: int
     core: int
     """The lowest number among the CPUs that are hyperthreads of the same core."""
@@ -38,24 +42,26 @@ class CpuPlace:
 
 @dataclass(frozen=True)
 class Survey:
-    """What one process sees of its host."""
+    """A host, as one of its processes sees it."""
 
     pe: int
     host: str
     gpus: tuple[Gpu, ...] = ()
-    """All that NVML lists, visible or not."""
+    """Every GPU that NVML lists, visible or not."""
     driver_fault: str | None = None
     environment: Mapping[str, str] = field(default_factory=dict)
-    """The CUDA_* and SLURM* variables, and the launcher's count of the job's GPUs."""
+    """The CUDA_* and SLURM* variables."""
     cores: frozenset[int] = frozenset()
     cpus: float = 1
-    """What the cgroup and SLURM allow, which may be fewer than `cores`."""
+    """The number of CPUs that the cgroup and SLURM allow, which may be fewer than `cores`."""
     memory: int = 0
     cuda_initialised: bool = False
     slurm_job_left_behind: str | None = None
     """The SLURM job that charmrun runs in, where ssh has dropped that job's variables."""
     cpu_places: Mapping[int, CpuPlace] = field(default_factory=dict)
-    """Where each of `cores` is, as far as that is known."""
+    """The place of each of `cores`, as far as that is known."""
+    granted_gpus: int | None = None
+    """The number of GPUs that SLURM granted the job on all its nodes, if the launcher has asked."""
 
 
 @dataclass(frozen=True)
@@ -69,13 +75,15 @@ class Device:
     cores: tuple[int, ...] = ()
     """Its share of the host's cores."""
     cuda_names: Mapping[str, str] = field(default_factory=dict)
-    """What CUDA_VISIBLE_DEVICES calls each GPU that this PE may use, by UUID."""
+    """The name in CUDA_VISIBLE_DEVICES of each GPU that this PE may use, by UUID."""
     policy: str = "any"
     cuda_initialised: bool = False
 
 
 @dataclass(frozen=True)
 class Host:
+    """A machine's PEs, and what the pool may use there."""
+
     name: str
     agent_pe: int
     worker_pes: tuple[int, ...]
@@ -103,7 +111,7 @@ class Cluster:
 
 
 def names_gpu(name: str, host: str, gpu: Gpu) -> bool:
-    """Whether a user's word means this GPU: `host:index`, an index, a UUID, or the host."""
+    """Return True if a user's word means this GPU: `host:index`, an index, a UUID, or the host."""
     name = name.strip().lower()
     if name.startswith(("gpu-", "mig-")) and any(
         uuid.lower().startswith(name) for uuid in (gpu.uuid, *gpu.aliases)
@@ -116,7 +124,7 @@ def names_gpu(name: str, host: str, gpu: Gpu) -> bool:
 
 
 def names_host(name: str, host: str) -> bool:
-    """A host answers to its name with or without the domain."""
+    """Return True if a user's word is this host's name, with or without the domain."""
     name, host = name.lower(), host.lower()
     return name == host or name == host.partition(".")[0] or name.partition(".")[0] == host
 

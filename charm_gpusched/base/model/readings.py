@@ -1,4 +1,4 @@
-"""What the hosts report while a run lasts."""
+"""The measurements of GPUs and memory that the hosts report while a run lasts."""
 
 from dataclasses import dataclass
 
@@ -15,15 +15,17 @@ class ForeignProcess:
 
 @dataclass(frozen=True)
 class GpuReading:
+    """The state of one GPU at one moment."""
+
     free: int | None = None
-    """Bytes, or None where NVML cannot tell."""
+    """Free bytes, or None where NVML cannot tell."""
     own: int = 0
     """Bytes that this run's processes hold."""
     foreign: tuple[ForeignProcess, ...] = ()
     attributed: bool = True
     """False if the foreign processes, or the memory in use, might really be this run's."""
     other_run: bool = False
-    """Whether another run of this user has taken the GPU, even without touching it yet."""
+    """True if another run of this user has locked the GPU, even without touching it yet."""
     utilization: int | None = None
     fault: str | None = None
     graphics: int = 0
@@ -41,8 +43,10 @@ class MemoryReading:
 
     @property
     def short(self) -> bool:
+        """True if so little is left that nothing new should start."""
         return self.available < min(self.limit // 7, 8 << 30)
 
     @property
     def critical(self) -> bool:
+        """True if so little is left that a task should be stopped."""
         return self.available < min(self.limit // 10, 4 << 30)

@@ -10,7 +10,7 @@ _LIMIT = checks.optional(checks.positive_count)
 
 @dataclass(frozen=True, kw_only=True)
 class CallDefaults:
-    """The options that are settings too."""
+    """The options of a call whose defaults a setting can change."""
 
     retries: int = declare(2, checks.count, number_from_text)
     timeout: float | None = declare(None, checks.optional(checks.positive), seconds_from_text)
@@ -21,6 +21,8 @@ class CallDefaults:
 
 @dataclass(frozen=True, kw_only=True)
 class JobOptions(CallDefaults):
+    """All the options that the scheduler gets with a job. docs/api.md explains each."""
+
     chunksize: int | None = declare(None, _LIMIT)
     ncores: int | None = declare(None, _LIMIT)
     isolate: bool = declare(True, checks.flag)

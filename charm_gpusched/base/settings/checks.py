@@ -1,4 +1,7 @@
-"""Checks for the values of options and settings. Each takes a value and its name."""
+"""Checks the values of options and settings.
+
+A check takes a value and its name. It returns the value in its proper type, or raises ConfigError.
+"""
 
 import dataclasses
 import math
@@ -19,9 +22,10 @@ _FLAGS |= dict.fromkeys(("false", "no", "off", "0"), False)
 
 
 def declare(default: T, check: Check[Any], from_text: Callable[[str], object] = str) -> T:
-    """A dataclass field for an option or a setting. `from_text` reads it from a file or variable.
+    """Make the dataclass field of an option or a setting.
 
-    Text that `from_text` cannot read is passed on, for the check to refuse.
+    `from_text` converts the text of a file or a variable. It returns text that it cannot read
+    as it is, for the check to refuse.
     """
     return dataclasses.field(default=default, metadata={"check": check, "from_text": from_text})
 
@@ -44,7 +48,7 @@ def flag_from_text(text: str) -> object:
 
 
 def number(value: object, name: str) -> float:
-    """A finite number, zero or more."""
+    """Accept a finite number, zero or more."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise ConfigError(f"{name}={value!r} is not a number.")
     is_huge = isinstance(value, int) and value.bit_length() > 1000  # float() would raise.

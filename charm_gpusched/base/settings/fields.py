@@ -1,4 +1,4 @@
-"""The settings of a run, and how their values are read."""
+"""Declares the settings of a run, each with its default and its check."""
 
 import re
 import shlex
@@ -48,7 +48,7 @@ def _folders(value: object, name: str) -> tuple[str, ...]:
 
 
 def _command_words(value: object, name: str) -> str | None:
-    """Words as a shell would quote them. No shell ever reads them."""
+    """Accept a command line or a list of words, and return the words in shell quoting."""
     words = [] if value is None else value
     if isinstance(value, str):
         try:
@@ -86,7 +86,7 @@ def _datagram_size(value: object, name: str) -> int:
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(CallDefaults):
-    """docs/api.md explains each. None means: no limit, or decided by what the hosts report."""
+    """The settings, which docs/api.md explains. None means no limit, or that the hosts decide."""
 
     require_gpus: bool | None = declare(None, optional(checks.flag), flag_from_text)
     devices: tuple[str, ...] = declare((), _devices)
@@ -111,7 +111,7 @@ class Settings(CallDefaults):
 
 
 def read_setting(key: str, value: object) -> tuple[str, Any]:
-    """A setting's proper name and value, from the forms that files and variables hold."""
+    """Check a setting as a user has typed it, and return its proper name and its value."""
     name = key.strip().lower().replace("-", "_")
     declared = {setting.name: setting.metadata for setting in fields(Settings)}
     if name not in declared:

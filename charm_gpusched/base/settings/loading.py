@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import fields
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import platformdirs
 
@@ -19,11 +19,17 @@ _PREFIX = "CHARM_GPUSCHED_"
 _APP = "charm-gpusched"
 _MOST_BYTES = 64 << 10
 _LONGEST_LINE = 4000
-"""TOML's parser takes quadratic time and memory for a long dotted key."""
-_FLAT = "A setting is one value or one list, and stands under no [heading]."
+"""A limit, since TOML's parser takes quadratic time and memory for a long dotted key."""
+_HINT_TO_KEEP_FLAT = "A setting is one value or one list, and stands under no [heading]."
 
 _configured: dict[str, Any] = {}
 _in_use = False
+
+
+class LoadedSettings(NamedTuple):
+    settings: Settings
+    origins: dict[str, str]
+    """The file, variable or call from which each setting's value came."""
 
 
 def configure(**settings: object) -> None:
@@ -39,28 +45,28 @@ def configure(**settings: object) -> None:
     _configured.update(_checked(settings, "configure()"))
 
 
-def load_settings(**of_pool: object) -> tuple[Settings, dict[str, str]]:
-    """The settings, and for each one where its value came from. A `Pool`'s own come first."""
+def load_settings(**pool_settings: object) -> LoadedSettings:
+    """Read the settings from all their sources. Those given to a `Pool` beat the others."""
     chosen: dict[str, Any] = {"state_dir": platformdirs.user_state_path(_APP)}
     origins = {setting.name: "default" for setting in fields(Settings)}
-    for origin, given in (*_layers(), ("Pool()", of_pool)):
+    for origin, given in (*_layers(), ("Pool()", pool_settings)):
         layer = _checked(given, origin)
         chosen.update(layer)
         origins.update(dict.fromkeys(layer, origin))
     state_dir = os.path.expanduser(os.path.expandvars(chosen.pop("state_dir")))
     trusted = files.with_trust(state_dir, chosen.get("trusted_folders", ()))
-    return Settings(**chosen, state_dir=trusted), origins
+    return LoadedSettings(Settings(**chosen, state_dir=trusted), origins)
 
 
 def settle_settings() -> Settings:
-    """The settings that a run starts with. From here on `configure()` refuses."""
+    """Return the settings that a run starts with, and make `configure()` refuse from now on."""
     global _in_use
     _in_use = True
-    return load_settings()[0]
+    return load_settings().settings
 
 
 def _layers() -> Iterator[tuple[str, Mapping[str, object]]]:
-    """Each source of settings, the weakest first."""
+    """Yield the name and the content of each source of settings, the weakest first."""
     for path in platformdirs.user_config_path(_APP) / "config.toml", Path(f"{_APP}.toml"):
         if os.path.exists(path):
             yield str(path.absolute()), _read_file(path.absolute())
@@ -80,7 +86,7 @@ def _read_file(path: Path) -> dict[str, object]:
         lines = read_text(path, "settings file", _MOST_BYTES, _LONGEST_LINE).splitlines()
         given = tomllib.loads("\n".join(map(_lower_boolean, lines)))
     except RecursionError:
-        raise ConfigError(f"{path} is nested too deeply. {_FLAT}") from None
+        raise ConfigError(f"{path} is nested too deeply. {_HINT_TO_KEEP_FLAT}") from None
     except tomllib.TOMLDecodeError as error:
         raise ConfigError(
             f"{path} is not valid TOML: {error}. Each line is a name, '=' and a value, "
@@ -89,14 +95,16 @@ def _read_file(path: Path) -> dict[str, object]:
     for key, value in given.items():
         entries = value if isinstance(value, list) else [value]
         if any(isinstance(entry, list | dict) for entry in entries):
-            raise ConfigError(f"{path}: {shortened(key)!r} is a table or a nested list. {_FLAT}")
+            raise ConfigError(
+                f"{path}: {shortened(key)!r} is a table or a nested list. {_HINT_TO_KEEP_FLAT}"
+            )
         if any(isinstance(entry, int) and entry.bit_length() > 64 for entry in entries):
             raise ConfigError(f"{path}: {shortened(key)!r} is a number of more than 64 bits.")
     return given
 
 
 def _lower_boolean(line: str) -> str:
-    """Python programmers write `True`, which TOML refuses."""
+    """Turn `True` and `False`, as Python programmers write them, into TOML's lower case."""
     value = line.partition("=")[2].partition("#")[0].strip()
     return line.lower() if value.lower() in ("true", "false") else line
 

@@ -20,16 +20,17 @@ def bind(
     *,
     expect_spares: bool = False,
 ) -> tuple[Cluster, list[str]]:
-    """The cluster that these PEs make, and what the user should be told about it.
+    """Return the cluster that these PEs make, and notices for the user.
 
     Each host's surveys start with that of its reserved PE. Raises ConfigError if nothing can run.
+    With `expect_spares`, PEs that get no GPU are intended, and cause no notice.
     """
     hosts = [_HostView(surveys, settings) for surveys in surveys_by_host]
     right_pes = (max(len(host.gpus) for host in hosts) + 1) * len(hosts)
     notices = launch_checks.check(surveys_by_host, right_pes, script)
     notices += check_choice(surveys_by_host, settings)
     any_gpu = any(host.gpus for host in hosts)
-    cluster = Cluster(tuple(host.bound(any_gpu) for host in hosts))
+    cluster = Cluster(tuple(host.bind(any_gpu) for host in hosts))
     command = f"charmrun +p{max(right_pes, 2 * len(hosts))}"
     if not cluster.devices:
         raise ConfigError(
@@ -49,7 +50,7 @@ def bind(
 
 
 class _HostView:
-    """One host, put together from its PEs, each of which may see other GPUs."""
+    """Combines the surveys of a host's PEs, each of which may see other GPUs."""
 
     def __init__(self, surveys: Sequence[Survey], settings: Settings) -> None:
         self.surveys = surveys
@@ -66,12 +67,13 @@ class _HostView:
         self.gpus = {gpu.uuid: gpu for gpu in gpus}
         self.gpu_ids = {gpu.uuid: f"{self.name}:{gpu.label}" for gpu in gpus}
 
-    def bound(self, any_gpu: bool) -> Host:
+    def bind(self, any_gpu: bool) -> Host:
+        """Give each worker a GPU, or make it a CPU worker if no host has any GPU."""
         agent, *workers = self.surveys
         cores = sorted(frozenset().union(*(survey.cores for survey in self.surveys)))
         if any_gpu:
-            owners = _match({survey.pe: self.seen[survey.pe] for survey in workers})
-            devices = [self._device(s, self.gpus[owners[s.pe]]) for s in workers if s.pe in owners]
+            uuids = _match_pes_to_gpus({survey.pe: self.seen[survey.pe] for survey in workers})
+            devices = [self._device(s, self.gpus[uuids[s.pe]]) for s in workers if s.pe in uuids]
         else:
             devices = [
                 Device(f"{self.name}:cpu{number}", self.name, survey.pe, None)
@@ -106,8 +108,8 @@ class _HostView:
         )
 
 
-def _match(choices: dict[int, list[Gpu]]) -> dict[int, str]:
-    """Give as many PEs as possible a GPU of their own, each from those it sees."""
+def _match_pes_to_gpus(choices: dict[int, list[Gpu]]) -> dict[int, str]:
+    """Give as many PEs as possible a GPU that they see, by bipartite matching. Return UUIDs."""
     holders: dict[str, int] = {}
 
     def seat(pe: int, tried: set[str]) -> bool:

@@ -12,7 +12,7 @@ _Core = tuple[int, ...]
 def share_cores(
     cpus: Sequence[int], places: Mapping[int, CpuPlace], near_cpus: Sequence[Collection[int]]
 ) -> list[tuple[int, ...]]:
-    """The CPUs of each worker, given those that are near each worker's GPU.
+    """Return the CPUs of each worker, given those that are near each worker's GPU.
 
     All get equally many whole cores: near ones first, then others of the same socket. With fewer
     cores than workers they get single hyperthreads, and with too few of those all share all.
@@ -32,7 +32,8 @@ def share_cores(
         return {cpu for cpu, place in places.items() if place.socket in sockets}
 
     shares: list[list[_Core]] = [[] for _ in near_cpus]
-    for liked in near_cpus, [*map(on_sockets_of, near_cpus)], [set(cpus)] * len(near_cpus):
+    same_socket, anywhere = [*map(on_sockets_of, near_cpus)], [set(cpus)] * len(near_cpus)
+    for liked in near_cpus, same_socket, anywhere:
         while _deal(cores, shares, liked, each):
             pass
     return [tuple(sorted(cpu for core in share for cpu in core)) for share in shares]
@@ -41,7 +42,7 @@ def share_cores(
 def _deal(
     left: list[_Core], shares: list[list[_Core]], liked: Sequence[Collection[int]], each: int
 ) -> bool:
-    """Move cores to the shares that like them, evenly where several do. False if none moved."""
+    """Deal cores out evenly to the shares that like them. Return False if none was dealt."""
     before = len(left)
     short = [(share, cpus) for share, cpus in zip(shares, liked, strict=True) if len(share) < each]
     for turn, (share, cpus) in enumerate(short):

@@ -1,4 +1,4 @@
-"""Which of the hosts' GPUs a run may use, and what the user must be told about the rest."""
+"""Decides which of the hosts' GPUs a run may use, and what to tell the user about the rest."""
 
 from collections.abc import Sequence
 
@@ -10,11 +10,9 @@ from .visible_devices import (
     VISIBLE,
     allowed_gpus,
     gpus_granted_on_node,
-    gpus_granted_to_job,
     hides_all,
     in_slurm_job,
     slurm_gave_gpus,
-    slurm_job_wants_gpus,
     visible_gpus,
 )
 
@@ -22,12 +20,12 @@ SurveysByHost = Sequence[Sequence[Survey]]
 
 
 def usable_gpus(survey: Survey, settings: Settings) -> list[Gpu]:
-    """The GPUs that this process may use. Raises ConfigError if its driver is broken."""
+    """Return the GPUs that a process may use. Raises ConfigError if its driver is broken."""
     return [gpu for gpu in _permitted_gpus(survey, settings) if not gpu.fault]
 
 
 def check_choice(hosts: SurveysByHost, settings: Settings) -> list[str]:
-    """Notices about GPUs that are left out. Raises ConfigError if the run must not start."""
+    """Return notices about GPUs that are left out. Raise ConfigError if the run must not start."""
     _check_host_names(hosts)
     surveys = [survey for host in hosts for survey in host]
     permitted = [(s.host, gpu) for s in surveys for gpu in _permitted_gpus(s, settings)]
@@ -42,7 +40,7 @@ def check_choice(hosts: SurveysByHost, settings: Settings) -> list[str]:
     if not usable:
         workers = counted(len(surveys) - len(hosts), "CPU worker")
         notices.append(f"{_why_on_cpus(surveys, settings)}: tasks run on {workers}.")
-    elif usable < (granted := _granted(hosts)):
+    elif usable < (granted := _count_granted_gpus(hosts)):
         notices.append(
             f"SLURM granted this job {counted(granted, 'GPU')}, but the run can use only {usable}. "
             f"The others are faulty, or left out by {VISIBLE}, the devices and exclude_devices "
@@ -52,12 +50,11 @@ def check_choice(hosts: SurveysByHost, settings: Settings) -> list[str]:
 
 
 def _permitted_gpus(survey: Survey, settings: Settings) -> list[Gpu]:
+    """Return the GPUs that the variables and the settings allow, faulty ones included."""
     environment = survey.environment
     unallocated = in_slurm_job(environment) and not slurm_gave_gpus(environment)
     # Where the job has GPUs on other nodes SLURM does hand them out, and these are not ours.
-    vouched_for = (settings.use_all_gpus or settings.devices) and not gpus_granted_to_job(
-        environment
-    )
+    vouched_for = (settings.use_all_gpus or settings.devices) and not survey.granted_gpus
     if hides_all(environment.get(VISIBLE)) or (unallocated and not vouched_for):
         return []
     if survey.driver_fault:
@@ -81,20 +78,30 @@ def _permitted_gpus(survey: Survey, settings: Settings) -> list[Gpu]:
     ]
 
 
-def _granted(hosts: SurveysByHost) -> int:
-    """The job's GPUs. Without the launcher's count, those that the PEs' variables tell of."""
-    first = hosts[0][0].environment
-    if not in_slurm_job(first):
+def _count_granted_gpus(hosts: SurveysByHost) -> int:
+    """Count the job's GPUs: as the launcher has, or else from the PEs' SLURM variables."""
+    first = hosts[0][0]
+    if not in_slurm_job(first.environment):
         return 0
     counts = [max(gpus_granted_on_node(survey.environment) for survey in host) for host in hosts]
     # Every node has the batch node's list, which also counts what a step was not given.
-    if of_batch_node := first.get("SLURM_JOB_GPUS"):
+    if of_batch_node := first.environment.get("SLURM_JOB_GPUS"):
         counts[0] = max(counts[0], len(of_batch_node.split(",")))
-    return gpus_granted_to_job(first) or sum(counts)
+    return first.granted_gpus or sum(counts)
+
+
+def _slurm_job_has_gpus(survey: Survey) -> bool:
+    """Return True if the job has GPUs on any node. salloc's shell may be on none of them."""
+    if slurm_gave_gpus(survey.environment):
+        return True
+    if survey.granted_gpus is not None:
+        return survey.granted_gpus > 0
+    requests = "SLURM_GPUS", "SLURM_GPUS_PER_NODE", "SLURM_GPUS_PER_TASK"
+    return any(survey.environment.get(name, "0") != "0" for name in requests)
 
 
 def _check_host_names(hosts: SurveysByHost) -> None:
-    """Charm++ tells hosts apart by address, so one machine can appear as two."""
+    """Refuse two hosts of one name. Charm++ goes by address, so one machine can appear as two."""
     names = [surveys[0].host for surveys in hosts]
     if len(set(names)) < len(names):
         twice = next(name for name in names if names.count(name) > 1)
@@ -105,7 +112,7 @@ def _check_host_names(hosts: SurveysByHost) -> None:
 
 
 def _check_device_names(surveys: Sequence[Survey], settings: Settings) -> list[str]:
-    """A misspelt name must not quietly use, or fail to spare, a GPU."""
+    """Check that the `devices` and `exclude_devices` settings name GPUs that exist."""
     known = [(survey.host, gpu) for survey in surveys for gpu in survey.gpus]
     listing = ", ".join(dict.fromkeys(f"{host}:{gpu.label}" for host, gpu in known)) or "none"
 
@@ -121,14 +128,14 @@ def _check_device_names(surveys: Sequence[Survey], settings: Settings) -> list[s
 
 
 def _why_on_cpus(surveys: Sequence[Survey], settings: Settings) -> str:
-    """Why there is no GPU to use. Raises ConfigError if tasks must not run without one."""
+    """Say why there is no GPU to use. Raise ConfigError if tasks must not run without one."""
     environment = surveys[0].environment
     unallocated = in_slurm_job(environment) and not any(
         slurm_gave_gpus(survey.environment) for survey in surveys
     )
     if not any(survey.gpus for survey in surveys):
         cause = "No NVIDIA GPU was found"
-    elif unallocated and (granted := gpus_granted_to_job(environment)):
+    elif unallocated and (granted := surveys[0].granted_gpus):
         cause = f"SLURM granted {counted(granted, 'GPU')}, but this job step has no GPU"
     elif unallocated and not (settings.use_all_gpus or settings.devices):
         cause = (
@@ -141,9 +148,7 @@ def _why_on_cpus(surveys: Sequence[Survey], settings: Settings) -> str:
         cause = f"{VISIBLE}={environment.get(VISIBLE, '')!r} shows no GPU to use"
     required = settings.require_gpus
     if required is None:
-        required = bool(settings.devices) or any(
-            slurm_job_wants_gpus(survey.environment) for survey in surveys
-        )
+        required = bool(settings.devices) or any(map(_slurm_job_has_gpus, surveys))
     if required:
         raise ConfigError(f"{cause}. Set require_gpus to false to run on the CPU instead.")
     return cause

@@ -8,7 +8,10 @@ from .visible_devices import VISIBLE, in_slurm_job
 
 
 def check(surveys_by_host: Sequence[Sequence[Survey]], right_pes: int, script: str) -> list[str]:
-    """Warnings about how these PEs were started. Raises ConfigError where it is unsafe to go on."""
+    """Return warnings about how these PEs were started, or raise ConfigError if it is unsafe.
+
+    `right_pes` is the number of PEs that the messages recommend.
+    """
     surveys = [survey for host in surveys_by_host for survey in host]
     environment = surveys[0].environment
     launcher = f"`charm-gpusched run {script}`"
@@ -56,7 +59,7 @@ def check(surveys_by_host: Sequence[Sequence[Survey]], right_pes: int, script: s
 
 
 def _order_is_unsure(survey: Survey) -> bool:
-    """By default CUDA numbers the fastest card first, where NVML goes by the PCI bus."""
+    """Return True if CUDA, which puts the fastest card first, may number GPUs unlike NVML."""
     environment = survey.environment
     return (
         environment.get(VISIBLE, "").strip()[:1].isdigit()

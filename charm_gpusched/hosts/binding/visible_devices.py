@@ -1,4 +1,4 @@
-"""Which GPUs a process may use, given what it inherited from the shell and from SLURM."""
+"""Works out which GPUs a process may use, from the variables of the shell and of SLURM."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -6,14 +6,12 @@ from collections.abc import Mapping, Sequence
 from ...base.model.cluster import Gpu
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
-GRANTED = "_CHARM_GPUSCHED_GRANTED_GPUS"
-"""`job:count`, from the launcher: how many GPUs SLURM granted that job on all its nodes."""
 
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0  # Batch scripts and salloc's shells have step ids from here on.
 
 
 def visible_gpus(value: str | None, gpus: Sequence[Gpu]) -> list[Gpu]:
-    """The GPUs that this CUDA_VISIBLE_DEVICES shows, read as the driver reads it.
+    """Return the GPUs that this CUDA_VISIBLE_DEVICES shows, read as the driver reads it.
 
     The first entry decides between indices and UUIDs, the list ends at the first bad entry,
     and an entry that stands twice hides everything.
@@ -34,7 +32,7 @@ def visible_gpus(value: str | None, gpus: Sequence[Gpu]) -> list[Gpu]:
 
 
 def hides_all(value: str | None) -> bool:
-    """Whether this is one of the usual ways to ask for no GPU."""
+    """Return True if this CUDA_VISIBLE_DEVICES is one of the usual ways to ask for no GPU."""
     return value is not None and value.strip() in ("", "-1", "NoDevFiles")
 
 
@@ -68,14 +66,8 @@ def in_srun_step(environment: Mapping[str, str]) -> bool:
     return step.isdecimal() and int(step) < _FIRST_SPECIAL_STEP
 
 
-def gpus_granted_to_job(environment: Mapping[str, str]) -> int | None:
-    """None unless the launcher has asked SLURM about this very job."""
-    job, _, count = environment.get(GRANTED, "").partition(":")
-    return int(count) if job == environment.get("SLURM_JOB_ID") and count.isdecimal() else None
-
-
 def gpus_granted_on_node(environment: Mapping[str, str]) -> int:
-    """How many SLURM gave this batch script or this task of a step."""
+    """Count the GPUs that SLURM gave this batch script, or this task of a step."""
     count = environment.get("SLURM_GPUS_ON_NODE", "")
     return len(_granted_ids(environment)) or (int(count) if count.isdecimal() else 0)
 
@@ -88,22 +80,12 @@ def _granted_ids(environment: Mapping[str, str]) -> list[str]:
 
 
 def slurm_gave_gpus(environment: Mapping[str, str]) -> bool:
-    """Whether SLURM allocated GPUs on this node."""
+    """Return True if SLURM allocated GPUs on this node."""
     return gpus_granted_on_node(environment) > 0
 
 
-def slurm_job_wants_gpus(environment: Mapping[str, str]) -> bool:
-    """True also in salloc's shell, which runs outside the allocation and so has no GPU itself."""
-    if slurm_gave_gpus(environment):
-        return True
-    if (granted := gpus_granted_to_job(environment)) is not None:
-        return granted > 0
-    asked = "SLURM_GPUS", "SLURM_GPUS_PER_NODE", "SLURM_GPUS_PER_TASK"
-    return any(environment.get(name, "0") != "0" for name in asked)
-
-
 def allowed_gpus(gpus: Sequence[Gpu], environment: Mapping[str, str]) -> list[Gpu]:
-    """The visible GPUs, less any that the SLURM job was not allocated."""
+    """Return the visible GPUs, less any that the SLURM job was not allocated."""
     value = environment.get(VISIBLE)
     shown = visible_gpus(value, gpus)
     if not in_slurm_job(environment):
@@ -123,10 +105,10 @@ def allowed_gpus(gpus: Sequence[Gpu], environment: Mapping[str, str]) -> list[Gp
 
 
 def cuda_name(gpu: Gpu, gpus: Sequence[Gpu], environment: Mapping[str, str]) -> str:
-    """What to write into CUDA_VISIBLE_DEVICES, beside CUDA_DEVICE_ORDER=PCI_BUS_ID.
+    """Return a GPU's name for CUDA_VISIBLE_DEVICES, under CUDA_DEVICE_ORDER=PCI_BUS_ID.
 
-    An index where that is safe, because some frameworks (vLLM) cannot read UUIDs. CUDA may
-    leave a faulty or sliced card out of its count, so behind one an index could mean another GPU.
+    That is its index where possible, as some frameworks (vLLM) cannot read UUIDs. CUDA may leave
+    a faulty or sliced card out of its count, so behind one an index could mean another GPU.
     """
     uncertain = any(
         other.index <= gpu.index and (other.fault or other.slice is not None) for other in gpus

@@ -59,7 +59,7 @@ def as_granted(environment: Mapping[str, str], allocation: Allocation) -> dict[s
     return {
         **{k: v for k, v in environment.items() if k not in allocation.stale_variables},
         "SLURM_JOB_NUM_NODES": str(len(allocation.gpus)),
-        visible_devices.GRANTED: f"{environment['SLURM_JOB_ID']}:{gpus}",
+        "_CHARM_GPUSCHED_GRANTED_GPUS": f"{environment['SLURM_JOB_ID']}:{gpus}",
     }
 
 
