@@ -1,36 +1,40 @@
-"""The setting `debug`: a connection whose tasks run one at a time in the calling process.
+"""Implements the setting `debug`: a connection whose tasks run one at a time in the caller.
 
-The real core decides, on a thread of its own. A task runs on a thread that waits for the pool, as
-the terminal, the debugger and Ctrl-C belong to that one.
+The real scheduler decides, on a thread of its own. A task runs on a thread that waits for the pool,
+because the terminal, the debugger and Ctrl-C belong to that thread.
 """
 
 import bdb
 import contextlib
 import os
-import queue
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import count
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any
 
 from ..base.errors import ConfigError, GpuSchedError
+from ..base.loop import Loop
 from ..base.model.attempts import Cause, Failure
-from ..base.model.cluster import Cluster, Device
+from ..base.model.cluster import Cluster
 from ..base.notices import say
 from ..base.processes import environment
+from ..base.processes.forks import refuse_forked_child
 from ..base.settings.fields import Settings
+from ..hosts.binding.bind import bind
+from ..hosts.survey import survey
 from ..runs.records.record import new_run_id
 from ..runs.trials import context
-from ..runs.trials.reports import Answers, CallbackAnswer, Reporter
 from ..scheduler import messages as m
+from ..scheduler.engine import Engine
 from ..scheduler.resources import PlacementGroup, Request, Resources
 from ..values import blobs
 from ..values.blobs import Blob, BlobId, Buffer
-from ..values.serialize import Packed, Payload, parts_of
-from ..worker.execution import Executor, Program
-from ..worker.report_batcher import ReportBatcher
+from ..values.serialize import Payload, blobs_in
+from ..worker.execution import Executor
+from ..worker.in_process import InProcessRunner, ReadyTask
 from .calls.client import Client
 from .calls.work import Work
 from .connection import (
@@ -46,13 +50,9 @@ from .connection import (
     Welcome,
 )
 
-# Every program and runner imports this file, so what only `debug` needs is imported on use.
-if TYPE_CHECKING:
-    from ..scheduler.engine import Engine
-
 _NEXT_TO_NOTHING = Resources(gpus=0, cpus=1e-6)
-"""What a task's own tasks are charged, as that task holds the one worker."""
-_STOPS = {kind.__name__: kind for kind in (KeyboardInterrupt, bdb.BdbQuit)}
+"""What the tasks of a task are charged, as that task holds the only worker."""
+_INTERRUPTS = KeyboardInterrupt, bdb.BdbQuit
 """Ctrl-C and the debugger's `quit` are meant for the caller, and are no failure of the task."""
 
 
@@ -82,50 +82,36 @@ class _DebugWork(Work):
         return request
 
 
-@dataclass
-class _Runner:
-    id: int
-    executor: Executor
-    relay: ReportBatcher
-    answers: Answers
-    to_load: m.LoadJob | None = None
-    job: int = 0
-    nesting: int = 0
-    task: tuple[int, int, Payload] | None = None
-    """The one that it has been given and has not started."""
-    is_running: bool = False
-    must_exit: bool = False
-
-
-class _Depth(threading.local):
+class _TaskDepth(threading.local):
     tasks = 0
     """How many tasks the thread is inside of."""
 
 
 class DebugConnection(Connection):
+    """Is the scheduler and the only worker in one. To its runners it is their `RunnerOwner`."""
+
     runs_script = False
-    is_in_process = True
+    is_in_process = is_debug = True
 
     def __init__(self, settings: Settings, receive: Receiver) -> None:
+        self.loop = Loop()
         self._settings = settings
         self._receive = receive
-        self._inbox: queue.SimpleQueue[object] = queue.SimpleQueue()
+        self._pid = os.getpid()
+        self._events: deque[object] = deque()
         self._files: dict[BlobId, int] = {}
         self._serial = count()
-        self._devices: list[Device] = []
         self._nested_jobs: set[int] = set()
-        self._runners: dict[int, _Runner] = {}
-        self._lock = threading.Lock()
-        """Guards the runners."""
+        self._runners: dict[int, _DebugRunner] = {}
         self._turn = threading.RLock()
         """Held by the thread that runs a task."""
-        self._depth = _Depth()
+        self._depth = _TaskDepth()
         self._waiters: set[Waiter] = set()
         self._has_ended = False
         threading.Thread(target=self._serve, name="gpusched-debug", daemon=True).start()
 
     def send(self, message: object) -> None:
-        self._inbox.put(message)
+        self.loop.call_soon(lambda: self.report(message))
 
     def keep(self, parts: Sequence[Buffer]) -> Blob:
         file, name = blobs.new_file(), BlobId(0, next(self._serial))
@@ -151,185 +137,35 @@ class DebugConnection(Connection):
         self.send(Disconnected(Failure(Cause.CANCELLED, "The pool has ended.")))
 
     def waiter(self) -> Waiter:
-        return _WorkingWaiter(self._run_next, self._waiters)
+        refuse_forked_child(self._pid)
+        return _WorkingWaiter(self._run_next_task, self._waiters)
 
     def nesting(self) -> int:
         return self._depth.tasks
 
-    # On the scheduler's thread.
+    # What the runners need.
 
-    def _serve(self) -> None:
-        ending = Disconnected(Failure(Cause.SETUP, "The pool could not start."))
-        try:
-            ending = self._schedule(self._bind())
-        except GpuSchedError as error:
-            self._receive(Refusal(error))
-        except BaseException as error:
-            ending = Disconnected(Failure(Cause.CRASH, f"The pool has failed: {error!r}"))
-            raise
-        finally:
-            with self._lock:
-                self._has_ended = True
-                for runner in self._runners.values():
-                    runner.answers.close()
-                self._runners.clear()
-            while not self._inbox.empty():
-                if isinstance(message := self._inbox.get(), ThreadWaiter):
-                    message.wake()
-            self._receive(ending)
+    def report(self, event: object) -> None:
+        if isinstance(event, m.RunnerExited):
+            del self._runners[event.runner]
+        self._events.append(event)
 
-    def _bind(self) -> Cluster:
-        """This host with one worker. It notes all the GPUs that the settings allow."""
-        from ..hosts.binding.bind import bind
-        from ..hosts.survey import survey
+    def tell_caller(self, job: int, content: object) -> None:
+        self._receive(FromTask(job, content))
 
-        found = survey()
-        pes = [replace(found, pe=pe) for pe in range(max(len(found.gpus), 1) + 1)]
-        (host,) = bind([pes], replace(self._settings, gpu_policy="any"))[0].hosts
-        self._devices = [device for device in host.devices if device.gpu]
-        first = host.devices[0]
-        return Cluster((replace(host, devices=(first,), worker_pes=(first.pe,)),))
+    def localize(
+        self, payloads: list[Payload], then: Callable[[list[Payload]], None], is_own: bool = False
+    ) -> None:
+        then(payloads)
 
-    def _schedule(self, cluster: Cluster) -> Disconnected:
-        from ..scheduler.engine import Engine
-
-        engine = Engine(cluster, self._settings, time.monotonic())
-        run_id, started = new_run_id(), time.time()
-        say("debug is set: tasks run one at a time, in this process.")
-        self._receive(Welcome(cluster, self._settings, run_id, 1))
-        while not isinstance(message := self._inbox.get(), Disconnected):
-            if isinstance(message, ThreadWaiter):
-                message.wake()
-            elif isinstance(message, AskStatus):
-                about = {"run": run_id, "started": started, "time": time.time(), "state": "running"}
-                self._receive(Status(message.request, about | engine.status(time.monotonic())))
-            else:
-                self._handle(engine, [self._one_at_a_time(message)])
-        return message
-
-    def _one_at_a_time(self, event: object) -> object:
-        if isinstance(event, m.JobOpened):
-            if event.spec.nesting:
-                self._nested_jobs.add(event.job)
-            spec = replace(event.spec, chunksize=1, ncores=1, prefetch=False, isolate=True)
-            return event._replace(spec=spec)
-        if isinstance(event, m.TasksSubmitted):
-            is_nested = event.job in self._nested_jobs
-            return event._replace(request=_NEXT_TO_NOTHING if is_nested else Resources())
-        return event
-
-    def _handle(self, engine: "Engine", events: list[object]) -> None:
-        while events:
-            out = engine.handle(events, time.monotonic())
-            for message in (*out.for_callers, *out.answers):
-                self._receive(message)
-            with self._lock:
-                events = [event for _, order in out.for_workers for event in self._execute(order)]
-        self._wake_all()
-
-    def _execute(self, command: m.RunnerCommand) -> Iterator[object]:
-        if isinstance(command, m.StartRunner):
-            gpus = [device.gpu for device in self._devices if device.gpu]
-            ids, uuids = [gpu.index for gpu in gpus], [gpu.uuid for gpu in gpus]
-            base = context.Context(command.spec.place.host, 0, ids, uuids)
-            self._runners[command.runner] = self._new_runner(command.runner, base)
-        elif (runner := self._runners.get(command.runner)) is None:
-            return
-        elif isinstance(command, m.LoadJob):
-            runner.to_load, runner.job = command, command.job
-            runner.nesting = cast(Program, command.program).nesting
-        elif isinstance(command, m.RunTasks):
-            (runner.task,) = cast(list[tuple[int, int, Payload]], command.tasks)
-        elif isinstance(command, m.AnswerReport):
-            runner.answers.put(cast(CallbackAnswer, command.answer))
-        elif isinstance(command, m.RecallTasks):
-            yield m.TasksReturned(runner.id, [])
-        elif isinstance(command, m.EvictTasks):
-            if runner.task and runner.task[0] in command.indices:
-                index, runner.task = runner.task[0], None
-                yield m.TasksReturned(runner.id, [index])
-        elif isinstance(command, m.StopRunner):
-            runner.must_exit, runner.task = True, None
-            if not runner.is_running:
-                yield m.RunnerExited(self._runners.pop(runner.id).id)
-
-    def _new_runner(self, runner: int, base: context.Context) -> _Runner:
-        def call_later(seconds: float, function: Callable[[], None]) -> None:
-            threading.Timer(seconds, function).start()
-
-        relay = ReportBatcher(
-            runner, 0, self.send, lambda *sent: self._receive(FromTask(*sent)), call_later
-        )
-        executor, answers = Executor(base), Answers()
-        executor.reporter = Reporter(lambda report: answers.ask(report, relay.report))
-        return _Runner(runner, executor, relay, answers)
-
-    def _wake_all(self) -> None:
+    def wake_waiters(self) -> None:
         for waiter in tuple(self._waiters):
             waiter.wake()
 
-    # On a thread that waits.
-
-    def _run_next(self) -> bool:
-        """False if there is no task that this thread could run now."""
-        if not self._turn.acquire(blocking=False):
-            return False
-        try:
-            self._catch_up()
-            with self._lock:
-                depth = self._depth.tasks
-                due = [r for r in self._runners.values() if r.task and r.nesting >= depth]
-                if not due:
-                    return False
-                runner = min(due, key=lambda runner: (-runner.nesting, runner.job))
-                task, runner.task, runner.is_running = runner.task, None, True
-            assert task is not None
-            self._run(runner, task)
-        finally:
-            self._turn.release()
-        self._wake_all()  # Another thread may be waiting for its turn.
-        return True
-
-    def _catch_up(self) -> None:
-        """Until the core has seen all that was sent, so that no cancelled task starts."""
-        seen = ThreadWaiter()
-        with self._lock:
-            if self._has_ended:
-                return
-            self._inbox.put(seen)
-        seen.sleep(None)
-
-    def _run(self, runner: _Runner, task: tuple[int, int, Payload]) -> None:
-        outcome: bytes | Packed | Failure
-        outcome = stopped = Failure(Cause.CANCELLED, "the task was interrupted")
-        load, runner.to_load, start = runner.to_load, None, time.time()
-        try:
-            with self._as_task():
-                trouble = load and runner.executor.load(load.job, cast(Program, load.program))
-                outcome = trouble or runner.executor.run(*task)
-            if isinstance(outcome, Failure) and (stop := _stop_behind(outcome)):
-                outcome = stopped
-                raise stop
-        finally:
-            runner.relay.flush()
-            with self._lock:
-                runner.is_running, end = False, time.time()
-                if isinstance(outcome, Failure):
-                    self.send(m.TaskFailed(runner.id, task[0], outcome, start, end))
-                else:
-                    value = b"".join(parts_of(outcome))
-                    self.send(m.TasksFinished(runner.id, [task[0]], [value], [start], [end]))
-                # An interrupt may have left the initializer half done.
-                runner.to_load = runner.to_load or (load if outcome is stopped else None)
-                if runner.must_exit:
-                    self._runners.pop(runner.id, None)
-                    self.send(m.RunnerExited(runner.id))
-            self._catch_up()  # The wait may be over, and should then start no further task.
-
     @contextlib.contextmanager
-    def _as_task(self) -> Iterator[None]:
-        names = tuple(device.cuda_names[device.gpu.uuid] for device in self._devices if device.gpu)
-        variables = environment.binding(names)
+    def inside_task(self) -> Iterator[None]:
+        """Meanwhile the thread is one task deeper, and CUDA sees the GPUs that the pool may use."""
+        variables = environment.binding(self._cuda_names)
         outer, before = context.current, {k: v for k, v in os.environ.items() if k in variables}
         self._depth.tasks += 1
         os.environ.update(variables)
@@ -342,13 +178,131 @@ class DebugConnection(Connection):
                 os.environ.pop(name, None)
             os.environ.update(before)
 
+    # On the scheduler's thread.
+
+    def _serve(self) -> None:
+        ending = Disconnected(Failure(Cause.SETUP, "The pool could not start."))
+        try:
+            ending = self._schedule(self._bind_to_host())
+        except GpuSchedError as error:
+            self._receive(Refusal(error))
+        except BaseException as error:
+            ending = Disconnected(Failure(Cause.CRASH, f"The pool has failed: {error!r}"))
+            raise
+        finally:
+            self._has_ended = True
+            while self._runners:
+                self._runners.popitem()[1].abandon()
+            self.loop.close()
+            self._receive(ending)
+
+    def _bind_to_host(self) -> Cluster:
+        """Return a cluster of this host and one worker, whose tasks get all the allowed GPUs."""
+        found = survey()
+        pes = [replace(found, pe=pe) for pe in range(max(len(found.gpus), 1) + 1)]
+        cluster, _ = bind([pes], replace(self._settings, gpu_policy="any"))
+        (host,) = cluster.hosts
+        gpus = [device.gpu for device in host.devices if device.gpu]
+        self._cuda_names = tuple(d.cuda_names[d.gpu.uuid] for d in host.devices if d.gpu)
+        ids, uuids = [gpu.index for gpu in gpus], [gpu.uuid for gpu in gpus]
+        self._base_context = context.Context(host.name, 0, ids, uuids)
+        first = host.devices[0]
+        return Cluster((replace(host, devices=(first,), worker_pes=(first.pe,)),))
+
+    def _schedule(self, cluster: Cluster) -> Disconnected:
+        """Run the scheduler until the connection is closed, and return the message of that."""
+        engine = Engine(cluster, self._settings, time.monotonic())
+        run_id, started = new_run_id(), time.time()
+        say("debug is set: tasks run one at a time, in this process.")
+        self._receive(Welcome(cluster, self._settings, run_id, 1))
+        while True:
+            while not self._events:
+                self.loop.turn(1)  # Not for ever, as Ctrl-C may have cut a wake-up short.
+            match event := self._events.popleft():
+                case Disconnected():
+                    return event
+                case _ if callable(event):
+                    event()
+                case AskStatus():
+                    about = {"run": run_id, "started": started, "time": time.time()}
+                    status = about | {"state": "running"} | engine.status(time.monotonic())
+                    self._receive(Status(event.request, status))
+                case _:
+                    self._carry_out(engine.handle([self._one_at_a_time(event)], time.monotonic()))
+
+    def _one_at_a_time(self, event: object) -> object:
+        """Return the event with such options and resources that no two tasks run together."""
+        if isinstance(event, m.JobOpened):
+            if event.spec.nesting:
+                self._nested_jobs.add(event.job)
+            spec = replace(event.spec, chunksize=1, ncores=1, prefetch=False, isolate=True)
+            return event._replace(spec=spec)
+        if isinstance(event, m.TasksSubmitted):
+            is_nested = event.job in self._nested_jobs
+            return event._replace(request=_NEXT_TO_NOTHING if is_nested else Resources())
+        return event
+
+    def _carry_out(self, commands: m.Commands) -> None:
+        for message in (*commands.for_callers, *commands.answers):
+            self._receive(message)
+        for blob in blobs_in(commands.unwanted):
+            self.free(blob)
+        for _, command in commands.for_workers:
+            if isinstance(command, m.StartRunner):
+                executor = Executor(self._base_context, interrupts=_INTERRUPTS)
+                self._runners[command.runner] = _DebugRunner(self, command.runner, executor)
+            elif runner := self._runners.get(command.runner):
+                runner.execute(command)
+
+    # On a thread that waits for the pool.
+
+    def _run_next_task(self) -> bool:
+        """Run one task, and return False if there is none that this thread could run now."""
+        if not self._turn.acquire(blocking=False):
+            return False
+        try:
+            self._catch_up()  # So that no cancelled task starts.
+            if ready := self._ready_runners():
+                min(ready, key=lambda runner: (-runner.nesting, runner.job)).run_task()
+                self._catch_up()  # The wait may be over, and should then start no further task.
+        finally:
+            self._turn.release()
+            if not self._depth.tasks and self._ready_runners():
+                self.wake_waiters()  # Another thread may be waiting for its turn.
+        return bool(ready)
+
+    def _ready_runners(self) -> "list[_DebugRunner]":
+        """Return the runners whose tasks this thread may run. Inside a task, only deeper ones."""
+        depth, runners = self._depth.tasks, list(self._runners.values())
+        return [runner for runner in runners if runner.has_ready_task and runner.nesting >= depth]
+
+    def _catch_up(self) -> None:
+        """Wait until the scheduler has dealt with all that has been sent to it."""
+        pending = threading.Lock()  # Ctrl-C could leave the inner lock of an Event locked.
+        pending.acquire()
+        self.send(pending.release)
+        while not self._has_ended and not pending.acquire(timeout=0.05):
+            pass
+
+
+class _DebugRunner(InProcessRunner):
+    """Leaves its task for a thread that waits for the pool."""
+
+    _owner: DebugConnection
+
+    def _on_task_ready(self) -> None:
+        self._owner.wake_waiters()
+
+    def _task_scope(self, task: ReadyTask) -> contextlib.AbstractContextManager[None]:
+        return self._owner.inside_task()
+
 
 class _WorkingWaiter(ThreadWaiter):
-    """It runs a task instead of sleeping."""
+    """Runs a task instead of sleeping, if one is ready."""
 
-    def __init__(self, run_next: Callable[[], bool], waiters: set[Waiter]) -> None:
+    def __init__(self, run_next_task: Callable[[], bool], waiters: set[Waiter]) -> None:
         super().__init__()
-        self._run_next = run_next
+        self._run_next_task = run_next_task
         self._waiters = waiters
 
     def __enter__(self) -> Waiter:
@@ -359,11 +313,5 @@ class _WorkingWaiter(ThreadWaiter):
         self._waiters.discard(self)
 
     def sleep(self, seconds: float | None) -> None:
-        if not self._run_next():
+        if not self._run_next_task():
             super().sleep(seconds)
-
-
-def _stop_behind(failure: Failure) -> type[BaseException] | None:
-    """A failure's message is the exception's type and text, after what was being done."""
-    names = failure.message.split(": ")
-    return _STOPS.get(names[failure.cause is Cause.SETUP and len(names) > 1])

@@ -3,118 +3,77 @@
 What an import changes stays: a module is imported only once, and may rely on it from then on.
 """
 
+import contextlib
 import importlib
 import os
 import resource
 import signal
 import sys
-import time
 import weakref
 from collections.abc import Callable
-from functools import partial, wraps
+from functools import partial
 from typing import Any, NamedTuple
 
 from ..base.processes import environment
 from . import switches
 
-_TASKS_BEFORE_TRUST = 20
-_RESTORE_SECONDS = 0.1
+# Two private parts of Python, each the same in all versions that the package supports.
+# Going through `os.environ` would decode every variable, and take longer than a short task.
 _VARIABLES: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
-_IMPORTS: Any = importlib._bootstrap
-_find_and_load = _IMPORTS._find_and_load
+# No public hook tells when an import has ended.
+_IMPORT_SYSTEM: Any = importlib._bootstrap
+_find_and_load = _IMPORT_SYSTEM._find_and_load
+
 _states: "weakref.WeakSet[ProcessState]" = weakref.WeakSet()
-_outputs: dict[int, int] = {}
-"""Copies of standard output and error, by inode."""
-_calls_since_restore: set[str] = set()
-
-
-def watch_calls() -> None:
-    """For a quick look: reading the directory and variables would cost 1% of a 1 ms task."""
-
-    def watch(name: str) -> None:
-        @wraps(plain := getattr(os, name))
-        def watched(*args: Any, **keywords: Any) -> Any:
-            _calls_since_restore.add(name)
-            return plain(*args, **keywords)
-
-        watched.__module__ = "os"  # Where pickle will find it.
-        setattr(os, name, watched)
-
-    for name in "chdir", "fchdir", "putenv", "unsetenv":  # os.environ calls the last two.
-        watch(name)
+_output_copies: dict[int, int] = {}
+"""Duplicates of standard output and error, by inode, from which those can be put back."""
 
 
 class ProcessState:
-    """The process as it is now."""
+    """Remembers how the process is at this moment, and can put that back."""
 
     def __init__(self) -> None:
-        self._values = _read()
+        self._values, self._umask = _read_aspects(), _read_umask()
         for descriptor in 1, 2:
-            if (inode := _inode(descriptor)) and inode not in _outputs:
-                _outputs[inode] = os.dup(descriptor)
-        self._tasks = self._tasks_restored = 0
-        self._due, self._was_ever_changed = 0.0, False
+            if (inode := _inode(descriptor)) and inode not in _output_copies:
+                _output_copies[inode] = os.dup(descriptor)
         _states.add(self)
-        _IMPORTS._find_and_load = _import
-
-    @property
-    def is_restored(self) -> bool:
-        return self._tasks == self._tasks_restored
-
-    def needs_restoring(self) -> bool:
-        """Call after each task. `restore` takes up to 0.1 ms, which short and tidy tasks share.
-
-        Meanwhile this looks for the commonest changes.
-        """
-        self._tasks += 1
-        values = self._values
-        return bool(
-            time.monotonic() >= self._due
-            or _calls_since_restore
-            or values[2] != sys.path
-            or values[3][1] is not sys.stdout
-            or (
-                ("torch" in sys.modules or "jax" in sys.modules)
-                and (values[4] != switches.read() or values[5] != _records_gradients())
-            )
-        )
+        _IMPORT_SYSTEM._find_and_load = _import_and_keep_changes
 
     def restore(self) -> str | None:
-        """Gives the name of something that cannot be put back, if there is any."""
-        lasting = None
-        for part, wanted in zip(_PARTS, self._values, strict=True):
-            if part.read() != wanted:
-                self._was_ever_changed = True
+        """Undo all changes. Return the name of something that cannot be put back, if any."""
+        if self._umask is not None:
+            os.umask(self._umask)  # Setting it is much quicker than looking at it.
+        values, lasting = _read_aspects(), None
+        if values != self._values:
+            for aspect, value, wanted in zip(_ASPECTS, values, self._values, strict=True):
                 try:
-                    part.write(wanted)
+                    if value != wanted:
+                        aspect.write(wanted)
                 except (OSError, ValueError, KeyError):
-                    lasting = part.name
-        _calls_since_restore.clear()
-        is_trusted = self._tasks >= _TASKS_BEFORE_TRUST and not self._was_ever_changed
-        self._due = time.monotonic() + _RESTORE_SECONDS if is_trusted else 0
-        self._tasks_restored = self._tasks
+                    lasting = aspect.name
         return lasting
 
-    def _adopt(self, before: list[Any], after: list[Any]) -> None:
-        self._values = list(map(_with_change, self._values, before, after))
 
-
-def _import(name: str, *arguments: Any) -> Any:
-    """Stands in for what Python calls to import a module. No public hook tells of the end."""
+def _import_and_keep_changes(name: str, *arguments: Any) -> Any:
+    """Import a module, and make what that changes a part of every remembered state."""
     if name in sys.modules:
         return _find_and_load(name, *arguments)
-    before = _read()
-    _IMPORTS._find_and_load = _find_and_load  # For the imports inside this one.
+    before, umask_before = _read_aspects(), _read_umask()
+    _IMPORT_SYSTEM._find_and_load = _find_and_load  # The imports inside this one are part of it.
     try:
         return _find_and_load(name, *arguments)
     finally:
-        _IMPORTS._find_and_load = _import
-        if (after := _read()) != before:
-            for state in list(_states):
-                state._adopt(before, after)
+        _IMPORT_SYSTEM._find_and_load = _import_and_keep_changes
+        after, umask_after = _read_aspects(), _read_umask()
+        for state in list(_states):
+            state._values = list(map(_with_change, state._values, before, after))
+            if None not in (umask_before, umask_after):
+                state._umask = _with_change(state._umask, umask_before, umask_after)
 
 
 def _with_change(value: Any, before: Any, after: Any) -> Any:
+    """Return `value` with the change that led from `before` to `after`."""
     if before == after:
         return value
     if isinstance(value, dict):
@@ -126,17 +85,20 @@ def _with_change(value: Any, before: Any, after: Any) -> Any:
     return after
 
 
-class _Part(NamedTuple):
-    name: str
-    read: Callable[[], Any]
-    write: Callable[[Any], object]
+def _read_umask() -> int | None:
+    """Return the umask, if the kernel shows it. `os.umask` would change it under other threads."""
+    with contextlib.suppress(OSError), open("/proc/self/status", "rb") as status:
+        for line in status:
+            if line.startswith(b"Umask:"):
+                return int(line.removeprefix(b"Umask:"), 8)
+    return None
 
 
-def _read() -> list[Any]:
-    return [part.read() for part in _PARTS]
+def _read_aspects() -> list[Any]:
+    return [read() for read in _READERS]
 
 
-def _enter(directory: str | None) -> None:
+def _set_directory(directory: str | None) -> None:
     try:
         os.chdir(directory or "")
     except OSError:
@@ -153,14 +115,14 @@ def _set_variables(wanted: dict[bytes, bytes]) -> None:
 
 
 def _streams() -> tuple[Any, ...]:
-    streams = sys.stdin, sys.stdout, sys.stderr
-    return *streams, [getattr(stream, "closed", False) for stream in streams[1:]]
+    out, err = sys.stdout, sys.stderr
+    return sys.stdin, out, err, getattr(out, "closed", False), getattr(err, "closed", False)
 
 
 def _set_streams(wanted: tuple[Any, ...]) -> None:
-    sys.stdin, sys.stdout, sys.stderr, _ = wanted
+    sys.stdin, sys.stdout, sys.stderr, *_ = wanted
     if _streams() != wanted:
-        raise ValueError("one has been closed")
+        raise ValueError("a stream has been closed")
 
 
 def _inode(descriptor: int) -> int | None:
@@ -170,13 +132,9 @@ def _inode(descriptor: int) -> int | None:
         return None
 
 
-def _umask() -> int:
-    os.umask(mask := os.umask(0o022))
-    return mask
-
-
 def _has_alarm() -> bool:
-    return signal.getitimer(signal.ITIMER_REAL)[0] > 0
+    seconds_left, _ = signal.getitimer(signal.ITIMER_REAL)
+    return seconds_left > 0
 
 
 def _records_gradients() -> bool | None:
@@ -189,44 +147,51 @@ def _set_gradients(is_on: bool | None) -> None:
         sys.modules["torch"].set_grad_enabled(is_on)
 
 
-def _list_in_sys(name: str) -> _Part:
-    return _Part(
+class _Aspect(NamedTuple):
+    """Something about the process that a task may change. It is read after every task."""
+
+    name: str
+    read: Callable[[], Any]
+    write: Callable[[Any], object]
+
+
+def _list_in_sys(name: str) -> _Aspect:
+    return _Aspect(
         f"sys.{name}",
         lambda: list(getattr(sys, name)),
         lambda entries: setattr(sys, name, list(entries)),
     )
 
 
-def _output(descriptor: int) -> _Part:
-    return _Part(
+def _output(descriptor: int) -> _Aspect:
+    return _Aspect(
         f"file descriptor {descriptor}",
         partial(_inode, descriptor),
-        lambda inode: os.dup2(_outputs[inode], descriptor),
+        lambda inode: os.dup2(_output_copies[inode], descriptor),
     )
 
 
-def _of_system(name: str, get: Callable[..., Any], put: Callable[..., None], *which: int) -> _Part:
-    return _Part(name, partial(get, *which), partial(put, *which))
+def _in_kernel(name: str, get: Callable[..., Any], put: Callable[..., None], *key: int) -> _Aspect:
+    return _Aspect(name, partial(get, *key), partial(put, *key))
 
 
-_PARTS = (
-    _Part("the working directory", environment.directory, _enter),
-    _Part("os.environ", _VARIABLES.copy, _set_variables),
+_ASPECTS = (
+    _Aspect("the working directory", environment.directory, _set_directory),
+    _Aspect("os.environ", _VARIABLES.copy, _set_variables),
     _list_in_sys("path"),
-    _Part("sys.stdout or sys.stderr", _streams, _set_streams),
-    _Part("a library's precision", switches.read, switches.write),
-    _Part("PyTorch's gradient mode", _records_gradients, _set_gradients),
-    # `needs_restoring` takes those above by their places.
     _list_in_sys("argv"),
+    _Aspect("sys.stdout or sys.stderr", _streams, _set_streams),
     _output(1),
     _output(2),
-    _Part("the recursion limit", sys.getrecursionlimit, sys.setrecursionlimit),
-    _Part("the umask", _umask, os.umask),
-    _Part("the alarm", _has_alarm, lambda _: signal.alarm(0)),
-    _of_system("the CPU affinity", os.sched_getaffinity, os.sched_setaffinity, 0),
-    _of_system("the nice value", os.getpriority, os.setpriority, os.PRIO_PROCESS, 0),
+    _Aspect("a library's precision", switches.read, switches.write),
+    _Aspect("PyTorch's gradient mode", _records_gradients, _set_gradients),
+    _Aspect("the recursion limit", sys.getrecursionlimit, sys.setrecursionlimit),
+    _Aspect("the alarm", _has_alarm, lambda _: signal.alarm(0)),
+    _in_kernel("the CPU affinity", os.sched_getaffinity, os.sched_setaffinity, 0),
+    _in_kernel("the nice value", os.getpriority, os.setpriority, os.PRIO_PROCESS, 0),
     *(
-        _of_system(name, resource.getrlimit, resource.setrlimit, getattr(resource, name))
+        _in_kernel(name, resource.getrlimit, resource.setrlimit, getattr(resource, name))
         for name in ("RLIMIT_AS", "RLIMIT_CPU", "RLIMIT_FSIZE")
     ),
 )
+_READERS = [aspect.read for aspect in _ASPECTS]

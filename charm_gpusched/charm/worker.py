@@ -1,11 +1,11 @@
-"""A worker PE: supervises the runners that the scheduler puts here, and watches its GPU."""
+"""The worker in a PE, which supervises the runners that it is given and watches its GPU."""
 
 import errno
 import math
 import os
+import pickle
 import socket
 import time
-from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import get_args
@@ -18,27 +18,32 @@ from ..base.errors import ConfigError, GpuSchedError
 from ..base.loop import Loop
 from ..base.model.attempts import Cause, RunnerSpec
 from ..base.model.readings import GpuReading
-from ..base.notices import say, write
+from ..base.notices import say
 from ..base.processes import environment
 from ..base.program.script import Script
+from ..caller_state.mirror import FromRunner
 from ..hosts import gpu_locks, usage
 from ..scheduler import messages as m
 from ..values.blobs import Blob, BlobId, Buffer
 from ..values.serialize import Parcel, Payload, pack, parts_of
 from ..values.transfer.storage import Local, Storage
 from ..worker import failures, protocol
-from ..worker.execution import Executor
+from ..worker.gpu_holds import GpuHolds
 from ..worker.gpu_monitor import GpuMonitor
 from ..worker.handle import RunnerHandle
-from .inline import InlineRunner, PeMirror
+from .inline import InlineRunner, InlineShare
 from .internals.runtime import Runtime
 from .messages import JOBS_PER_PE, Bind, Bound
 from .router import SCHEDULER_PE, Router
 
 _NO_ROOM = errno.EMFILE, errno.ENFILE, errno.EAGAIN, errno.ENOMEM
+_MESSAGE_WINDOW = 256 << 10
+"""Bytes of output and log records after which a runner waits until its caller has caught up."""
 
 
 class Worker:
+    """Passes the scheduler's commands to its runners, and provides their `WorkerServices`."""
+
     def __init__(
         self,
         loop: Loop,
@@ -48,7 +53,7 @@ class Worker:
         bind: Bind,
         script: Script | None,
         address: str | None,
-        write: Callable[[str, bool], None] = write,
+        write: object = None,
     ) -> None:
         self.loop, self.pe, self.pes, self.script = loop, router.pe, charm.numPes(), script
         self.clock = RunningClock(longest_gap=0.5)
@@ -56,17 +61,16 @@ class Worker:
         self.label_output = bind.settings.label_output
         self.host_timeout = timeout = bind.settings.host_timeout
         self.address = address or socket.gethostname()
-        self.write = write
         self._router = router
         self._runtime = runtime
         self._storage = storage
         self._device = device = next((d for d in bind.host.devices if d.pe == self.pe), None)
         self._runners: dict[int, RunnerHandle | InlineRunner] = {}
-        self._initialised: dict[str, Executor] = {}
-        """By setup, for the tasks that run in this PE itself."""
-        self._globals: dict[tuple[str, str], protocol.UpdateGlobal] = {}
-        self._mirror = PeMirror(self)
-        self._locks = _Locks()
+        self._inline = InlineShare()
+        self._updated_globals: dict[tuple[str, str], protocol.UpdateGlobal] = {}
+        self._gpu_holds = GpuHolds()
+        self._message_bytes = 0
+        """What has been sent to callers since a runner last had to wait, over all runners."""
         self._shared_in_runners: set[BlobId] = set()
         self._monitor: GpuMonitor | None = None
         storage.observe_frees(self._on_freed)
@@ -81,22 +85,30 @@ class Worker:
             os.environ.update(environment.binding(()))  # A spare PE keeps off the others' GPUs.
 
     def report(self, event: object) -> None:
+        """Send an event to the scheduler, in order, and for a failure after a new GPU reading."""
         if isinstance(event, m.RunnerExited | m.NoRoomForRunner):
             self._runners.pop(event.runner, None)
-            self._locks.release(event.runner)
+            self._gpu_holds.release(event.runner)
             if not any(isinstance(runner, InlineRunner) for runner in self._runners.values()):
-                self._initialised.clear()
+                self._inline.initialized.clear()
         if self._monitor:
             self._monitor.after_reading(partial(self._send, event), *_wait_for_reading(event))
         else:
             self._send(event)
 
     def give_up(self, reason: str) -> None:
-        """Have this PE ended, and its tasks run elsewhere."""
         self._send(m.PesGone([self.pe], reason))
 
     def tell_caller(self, job: int, content: object) -> None:
         self._router.send(job // JOBS_PER_PE, FromTask(job, content))
+
+    def send_messages(self, job: int, runner: int, messages: Sequence[object]) -> bool:
+        pickles = [pickle.dumps(message) for message in messages]
+        self._message_bytes += sum(map(len, pickles))
+        if must_wait := self._message_bytes >= _MESSAGE_WINDOW:
+            self._message_bytes = 0
+        self.tell_caller(job, FromRunner(pickles, runner if must_wait else None))
+        return must_wait
 
     def keep(self, content: int | Sequence[Buffer]) -> Blob:
         return self._storage.keep(content)
@@ -104,7 +116,6 @@ class Worker:
     def localize(
         self, payloads: list[Payload], then: Callable[[list[Payload]], None], is_own: bool = False
     ) -> None:
-        """`is_own`: they are items that no other runner gets."""
         parcels = [payload for payload in payloads if isinstance(payload, Parcel)]
         shared = [data for parcel in parcels for _, data in parcel.shared if isinstance(data, Blob)]
         self._shared_in_runners.update(blob.id for blob in shared)
@@ -122,8 +133,8 @@ class Worker:
         self._storage.localize_all(private, shared, substitute)
 
     def update_global(self, module: str, name: str, value: object) -> None:
-        """From any thread: pass what `updateGlobals` gave this PE to its runners, now and later."""
-        self._mirror.globals.note_update(module, name)
+        """Pass a value from `updateGlobals` to present and later runners. Any thread may call."""
+        self._inline.mirror.globals.note_update(module, name)
         try:
             packed = pack(value)
             if not isinstance(packed, bytes) and packed.shared:
@@ -134,7 +145,7 @@ class Worker:
         order = protocol.UpdateGlobal(module, name, b"".join(parts_of(packed)))
 
         def pass_on() -> None:
-            self._globals[module, name] = order
+            self._updated_globals[module, name] = order
             self._send_to_all(order)
 
         self.loop.call_soon(pass_on)
@@ -145,7 +156,7 @@ class Worker:
         elif runner := self._runners.get(command.runner):  # It may have exited meanwhile.
             if isinstance(command, m.ActivateSpare) and isinstance(runner, RunnerHandle):
                 try:
-                    self._locks.acquire(command.runner, runner.spec)
+                    self._gpu_holds.acquire(command.runner, runner.spec)
                 except gpu_locks.GpuTakenError:
                     command = m.StopRunner(command.runner, kill=True)  # Another run was quicker.
             runner.execute(command)
@@ -154,7 +165,7 @@ class Worker:
         now = time.time()
         try:
             if not is_spare:
-                self._locks.acquire(runner, spec)
+                self._gpu_holds.acquire(runner, spec)
             if not spec.isolate:
                 self._runners[runner] = self._inline_runner(runner, spec)
                 return
@@ -171,7 +182,7 @@ class Worker:
             else:
                 self.report(m.RunnerExited(runner, None, failure, now, now))
         else:
-            for order in self._globals.values():
+            for order in self._updated_globals.values():
                 handle.send_order(order)
 
     def _inline_runner(self, runner: int, spec: RunnerSpec) -> InlineRunner:
@@ -181,13 +192,13 @@ class Worker:
                 "with isolate=False or @coro would get the wrong one. Touch CUDA only inside "
                 "tasks, or drop isolate=False and @coro."
             )
-        return InlineRunner(self, self._runtime, self._mirror, self._initialised, runner, spec)
+        return InlineRunner(self, self._runtime, self._inline, runner, spec)
 
     def _on_freed(self, blob: BlobId) -> None:
         if blob in self._shared_in_runners:
             self._shared_in_runners.remove(blob)
-            self._send_to_all(protocol.Forget(blob))
-            self._runtime.call_on_main(lambda: self._mirror.globals.forget(blob))
+            self._send_to_all(protocol.ForgetShared(blob))
+            self._runtime.call_on_main(lambda: self._inline.mirror.globals.forget(blob))
 
     def _send_to_all(self, order: protocol.Order) -> None:
         for runner in self._runners.values():
@@ -198,7 +209,7 @@ class Worker:
 
 
 def _wait_for_reading(event: object) -> tuple[float, float]:
-    """How long an event may wait for a reading of the GPU, and how old that may be."""
+    """Return how long an event may wait for a reading of the GPU, and how old that may be."""
     if isinstance(event, Bound):
         return math.inf, 0  # Or the first task could start on a GPU that is somebody else's.
     if not isinstance(event, m.TaskFailed | m.RunnerExited) or event.failure is None:
@@ -206,26 +217,3 @@ def _wait_for_reading(event: object) -> tuple[float, float]:
     # The scheduler judges a failure by the state of the GPU at that moment.
     is_routine = isinstance(event, m.TaskFailed) and not event.failure.cause.spoils_runner
     return (0.2, 0.01) if is_routine else (2, 0)
-
-
-class _Locks:
-    """A GPU's lock is held while any runner of this worker is on it."""
-
-    def __init__(self) -> None:
-        self._descriptors: dict[str, int | None] = {}
-        self._users: Counter[str] = Counter()
-        self._held_by: dict[int, list[str]] = {}
-
-    def acquire(self, runner: int, spec: RunnerSpec) -> None:
-        held = self._held_by[runner] = []
-        for uuid in spec.gpu_uuids:
-            if not self._users[uuid]:
-                self._descriptors[uuid] = gpu_locks.lock(uuid, spec.lock_alone)
-            self._users[uuid] += 1
-            held.append(uuid)
-
-    def release(self, runner: int) -> None:
-        for uuid in self._held_by.pop(runner, ()):
-            self._users[uuid] -= 1
-            if not self._users[uuid] and (descriptor := self._descriptors.pop(uuid)) is not None:
-                os.close(descriptor)

@@ -1,1 +1,6 @@
-"""Runs tasks on one GPU: starts and supervises runner processes, or runs a task in place."""
+"""Runs the tasks that the scheduler gives to one worker.
+
+A task normally runs in a *runner*, a child process (runner/) that a `RunnerHandle` supervises
+(handle.py). Otherwise an `InProcessRunner` runs it (in_process.py). Either way an `Executor`
+loads the function and calls it (execution.py).
+"""

@@ -1,5 +1,6 @@
 """Turns an exception into a `Failure`, recognising GPU errors without importing any framework."""
 
+import contextlib
 import os
 import re
 import signal
@@ -7,14 +8,14 @@ import sys
 import traceback
 from collections.abc import Iterator
 
-from ..base.errors import ConfigError
+from ..base.errors import ConfigError, SerializationError
 from ..base.model.attempts import Cause, Failure
 from ..base.program import rerun
 from ..base.program.user_code import PACKAGE_FOLDER
 from ..base.text import describe_exit
 from ..values.serialize import INLINE_BYTES, pack, parts_of, unpack
 
-# Patterns are compiled at the first failure, which most runners never have.
+# These patterns are compiled at the first failure, which most runners never have.
 
 # What PyTorch, Triton, NCCL and PyCUDA put before CUDA's own description of an error.
 _CUDA_SAYS = (
@@ -33,6 +34,8 @@ _OUT_OF_MEMORY_TEXTS = (
     # On a MIG slice, PyTorch fails while it asks NVML for the figures of its usual message.
     r"|NVML_SUCCESS == r INTERNAL ASSERT FAILED.*CUDACachingAllocator"
 )
+_LONGEST_PICKLE = 1 << 30
+"""The size of the largest exception that travels. Charm++ fails on messages of 2 GiB."""
 _TYPE_IN_TRACEBACK = r"([\w.]{1,100}Error): "
 # After these the CUDA context is dead, or the GPU is: only a new process can go on.
 _BROKEN_CODES = {46, 214, 220, 226, 700, 702, 710, *range(714, 720), 721, 810, 911}
@@ -63,29 +66,33 @@ _CANNOT_START_TEXTS = (
 def from_exception(
     error: BaseException, otherwise: Cause = Cause.ERROR, doing: str = ""
 ) -> Failure:
+    """Describe an exception. Its cause is `otherwise`, unless it is a GPU error.
+
+    The message begins with `doing`.
+    """
     frames = error.__traceback__
     while frames and frames.tb_frame.f_code.co_filename.startswith(PACKAGE_FOLDER):
         frames = frames.tb_next
     text = "".join(traceback.format_exception(type(error), error, frames))
     message = doing + f"{type(error).__name__}: {_text(error)}"[:2000]
-    return Failure(gpu_cause(error) or otherwise, message, text[-INLINE_BYTES:], _portable(error))
+    return Failure(gpu_cause(error) or otherwise, message, _shortened(text), _pickled(error))
 
 
 def gpu_cause(error: BaseException) -> Cause | None:
-    """Looks at the whole chain, as training code often wraps the error that it met."""
-    chain = list(_chain(error))
-    if any(re.search(_BROKEN_TEXTS, _said(e)) or _cuda_code(e) in _BROKEN_CODES for e in chain):
+    """Return the kind of GPU error that this is, or that it wraps, or None if it is none."""
+    chain = [(link, _full_text(link)) for link in _chain(error)]
+    if any(re.search(_BROKEN_TEXTS, text) or _cuda_code(e) in _BROKEN_CODES for e, text in chain):
         return Cause.BROKEN_CONTEXT
     # A task that was given no GPU gets the same texts, through its own fault and on any worker.
     has_gpu = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if has_gpu and any(re.search(_CANNOT_START_TEXTS, _said(link)) for link in chain):
+    if has_gpu and any(re.search(_CANNOT_START_TEXTS, text) for _, text in chain):
         return Cause.BROKEN_CONTEXT
-    for link in chain:
+    for link, text in chain:
         names = [f"{kind.__module__}.{kind.__name__}" for kind in type(link).__mro__]
-        names += re.findall(_TYPE_IN_TRACEBACK, _said(link))
+        names += re.findall(_TYPE_IN_TRACEBACK, text)
         if (
             any(re.fullmatch(_OUT_OF_MEMORY_TYPES, name) for name in names)
-            or re.search(_OUT_OF_MEMORY_TEXTS, _said(link))
+            or re.search(_OUT_OF_MEMORY_TEXTS, text)
             or _cuda_code(link) == 2
         ):
             return Cause.OUT_OF_MEMORY
@@ -93,9 +100,9 @@ def gpu_cause(error: BaseException) -> Cause | None:
 
 
 def from_exit(code: int, evidence: str) -> Failure:
-    """For a runner that ended by itself."""
+    """Describe a runner that has ended by itself. `evidence` is its stack or its last output."""
     if rerun.RECIPE in evidence:
-        return Failure(Cause.ERROR, rerun.RECIPE, "", _portable(ConfigError(rerun.RECIPE)))
+        return Failure(Cause.ERROR, rerun.RECIPE, "", _pickled(ConfigError(rerun.RECIPE)))
     how = describe_exit(code)
     if code == -signal.SIGKILL:
         how += ", which often means that the host ran out of memory"
@@ -103,6 +110,7 @@ def from_exit(code: int, evidence: str) -> Failure:
 
 
 def _chain(error: BaseException) -> Iterator[BaseException]:
+    """Yield an exception, its causes and contexts, and the members of exception groups."""
     seen, waiting = set(), [error]
     while waiting:
         link = waiting.pop()
@@ -120,9 +128,9 @@ def _cuda_code(error: BaseException) -> int | None:
     return code if isinstance(code, int) else None
 
 
-def _said(error: BaseException) -> str:
-    """With the end of what a failed subprocess printed, where that was captured."""
-    texts = [_text(error)]
+def _full_text(error: BaseException) -> str:
+    """Return an exception's text, with the end of what a failed subprocess has printed."""
+    texts = [_shortened(_text(error))]
     subprocess = sys.modules.get("subprocess")
     if subprocess and isinstance(error, subprocess.CalledProcessError):
         outputs = (out for out in (error.stdout, error.stderr) if isinstance(out, str | bytes))
@@ -137,21 +145,29 @@ def _text(error: BaseException) -> str:
         return "<unprintable>"
 
 
-def _portable(error: BaseException) -> bytes | None:
-    """The exception, serialised; without its attributes if only they are in the way."""
+def _shortened(text: str) -> str:
+    """Return the text without its middle, if it is long."""
+    half = INLINE_BYTES // 2
+    return text if len(text) <= INLINE_BYTES else f"{text[:half]}\n...\n{text[-half:]}"
+
+
+def _pickled(error: BaseException) -> bytes | None:
+    """Return the exception's pickle, without such attributes as prevent one, or else None."""
     if not isinstance(error, Exception):
         return None  # Raised in the caller, SystemExit or KeyboardInterrupt would end the program.
-    for strip in False, True:
-        try:
-            if strip:
-                kept = {k: v for k, v in vars(error).items() if type(v) in (str, int, float, bool)}
-                error.__dict__ = kept
-                error.args = tuple(
-                    a if type(a) in (str, int, float) else repr(a) for a in error.args
-                )
-            data = b"".join(parts_of(pack(error, to_cpu=True)))
-            if len(data) <= 16 * INLINE_BYTES and type(unpack(data)) is type(error):
-                return data
-        except Exception:
-            continue
+    with contextlib.suppress(Exception):
+        return _checked_pickle(error)
+    with contextlib.suppress(Exception):
+        error.__dict__ = {
+            k: v for k, v in vars(error).items() if type(v) in (str, int, float, bool)
+        }
+        error.args = tuple(a if type(a) in (str, int, float) else repr(a) for a in error.args)
+        return _checked_pickle(error)
     return None
+
+
+def _checked_pickle(error: Exception) -> bytes:
+    data = b"".join(parts_of(pack(error, to_cpu=True)))
+    if len(data) > _LONGEST_PICKLE or type(unpack(data)) is not type(error):
+        raise SerializationError("the exception would not arrive as it is")
+    return data

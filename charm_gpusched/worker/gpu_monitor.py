@@ -15,16 +15,22 @@ from ..base.model.readings import GpuReading
 from ..scheduler.messages import GpuObserved
 
 PERIOD = 0.4
+"""Seconds between readings."""
 
 
-class _Waiting(NamedTuple):
+class _ReadingWait(NamedTuple):
+    """A callback that waits for a reading which began at or after `since`."""
+
     since: float
     deadline: float
     callback: Callback
 
 
 class GpuMonitor:
-    """Its methods and callbacks run in the loop. Only `read` runs on the thread."""
+    """Sends the scheduler a reading of the GPU at regular times, and on request.
+
+    Its methods and callbacks run in the loop. Only `read` runs on the thread.
+    """
 
     def __init__(
         self,
@@ -37,18 +43,20 @@ class GpuMonitor:
     ) -> None:
         self._loop, self._device, self._send, self._on_stuck = loop, device, send, on_stuck
         self._requests: queue.SimpleQueue[None] = queue.SimpleQueue()
-        self._waiting: deque[_Waiting] = deque()
+        self._waiting: deque[_ReadingWait] = deque()
         self._reading_since: float | None = None
         self._last_began, self._last_took = -math.inf, 0.0
-        # Counted in ticks, of which none come while the PE is stopped or a task keeps the GIL.
+        # A reading's age is counted in ticks, which stop with the PE and while a task has the GIL.
         self._ticks, self._most_ticks = 0, math.ceil(stuck_after / PERIOD) + 1
-        threading.Thread(target=self._serve, args=[read], name="gpusched-nvml", daemon=True).start()
+        threading.Thread(
+            target=self._read_on_request, args=[read], name="gpusched-nvml", daemon=True
+        ).start()
         loop.every(PERIOD, self._on_tick)
 
     def after_reading(self, callback: Callback, patience: float, max_age: float = 0) -> None:
-        """Call this once a new reading has been sent, unless that takes over `patience` seconds.
+        """Call `callback` once a new reading has been sent, or else after `patience` seconds.
 
-        Callbacks run in the order in which they were given.
+        A reading of up to `max_age` seconds ago counts as new. Callbacks run in their order.
         """
         if not patience and not self._waiting:
             callback()
@@ -56,13 +64,13 @@ class GpuMonitor:
         now = time.monotonic()
         is_too_slow = max(self._last_took, now - (self._reading_since or now)) >= patience
         self._waiting.append(
-            _Waiting(now - max_age, now if is_too_slow else now + patience, callback)
+            _ReadingWait(now - max_age, now if is_too_slow else now + patience, callback)
         )
         if not is_too_slow and patience < math.inf:
-            self._loop.call_later(patience, self._release)
-        self._release()
+            self._loop.call_later(patience, self._run_due_callbacks)
+        self._run_due_callbacks()
 
-    def _release(self) -> None:
+    def _run_due_callbacks(self) -> None:
         waiting, now = self._waiting, time.monotonic()
         while waiting and (waiting[0].since <= self._last_began or waiting[0].deadline <= now):
             waiting.popleft().callback()
@@ -82,11 +90,11 @@ class GpuMonitor:
             self._reading_since, self._ticks = time.monotonic(), 0
             self._requests.put(None)
 
-    def _serve(self, read: Callable[[], GpuReading]) -> None:
+    def _read_on_request(self, read: Callable[[], GpuReading]) -> None:
         while True:
             self._requests.get()
             reading = None
-            with contextlib.suppress(OSError):  # Out of descriptors, say. The last reading stands.
+            with contextlib.suppress(OSError):  # Out of descriptors, say: the last reading stands.
                 reading = read()
             self._loop.call_soon(functools.partial(self._on_reading, reading))
 
@@ -96,4 +104,4 @@ class GpuMonitor:
         self._last_took = time.monotonic() - self._last_began
         if reading:
             self._send(GpuObserved(self._device, reading, self._last_took))
-        self._release()
+        self._run_due_callbacks()

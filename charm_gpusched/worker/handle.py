@@ -1,135 +1,88 @@
-"""Supervises one runner for its worker: carries out the core's commands and reports events."""
+"""Supervises one runner process: carries out the scheduler's commands, and reports what happens."""
 
 import math
-import pickle
 import signal
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
-from operator import itemgetter
-from typing import Any, Protocol, cast
+from typing import Any, NamedTuple, cast
 
-from ..base.clock import RunningClock
-from ..base.loop import Loop
 from ..base.model.attempts import Cause, Failure, RunnerSpec
-from ..base.program.script import Script
 from ..base.text import format_duration
-from ..caller_state.mirror import FromRunner
-from ..runs.trials.reports import CallbackAnswer
+from ..caller_state.log_forwarding import LogEntry
+from ..caller_state.mirror import TaskNotice
+from ..runs.trials.reports import CallbackAnswer, TaskReport
 from ..scheduler import messages as m
-from ..scheduler.state.batching import HORIZON, MAX_BYTES
-from ..values.blobs import Buffer
-from ..values.serialize import INLINE_BYTES, Parcel, Payload
+from ..scheduler.state.batching import HORIZON
+from ..values.serialize import INLINE_BYTES, Payload
 from . import failures, protocol
-from .execution import Program
-from .output import Output
+from .execution import Program, TaskEntry
+from .forwarding import TaskForwarder
+from .output import OutputSource
 from .process import RunnerProcess
-from .report_batcher import ReportBatcher
+from .protocol import RunnerStep
+from .services import WorkerServices
 
-GRACE = 2.0
-"""Seconds that an idle runner gets to exit by itself."""
-LEAST_SETUP_TIME = 600.0
+_EXIT_SECONDS = 2.0
+"""How long an idle runner gets to exit by itself."""
+_LEAST_SETUP_SECONDS = 600.0
 """With a `timeout`, start-up and the initializer get ten times that, and at least this."""
-_TIMEOUTS_TO_DIE = 5
-"""In units of `host_timeout`. A process with hundreds of GiB can take minutes to go."""
+_HOST_TIMEOUTS_TO_DIE = 5
+"""How long a killed runner may take to go. With hundreds of GiB, that can be minutes."""
 _LONGEST_PAUSE = 0.03
-_OVERHEAD = 1e-5
-"""Seconds that a runner spends on each task, beside running it."""
-_PARTIAL_LINE_DELAY = 0.2
-MESSAGE_WINDOW = 256 << 10
-"""Bytes of log records after which a runner waits until the caller has dealt with them."""
-
-Entry = tuple[int, int, Payload]
-_INDEX, _ATTEMPT, _PAYLOAD = map(itemgetter, range(3))
-_KIND = itemgetter(0)
-
-
-class WorkerServices(Protocol):
-    """What a handle needs from the PE that it lives in."""
-
-    loop: Loop
-    clock: RunningClock
-    pe: int
-    pes: int
-    address: str
-    script: Script | None
-    label_output: bool
-    host_timeout: float
-    write: Callable[[str, bool], None]
-    """Shows a task's output. True is for standard error."""
-
-    def report(self, event: object) -> None: ...
-    def give_up(self, reason: str) -> None: ...
-    def tell_caller(self, job: int, content: object) -> None: ...
-    def keep(self, content: int | Sequence[Buffer]) -> object: ...
-    def localize(
-        self, payloads: list[Payload], then: Callable[[list[Payload]], None], is_own: bool = False
-    ) -> None: ...
+"""The longest time for which the replies of a busy runner are left to gather."""
+_SECONDS_BETWEEN_TASKS = 1e-5
 
 
 @dataclass(eq=False)
-class _Step:
-    """A program or a batch, which waits its turn until its blobs have reached this host."""
+class _Shipment:
+    """A job's program or a batch of tasks, which waits until its data has reached this host."""
 
-    send: Callable[[Sequence[Entry], list[Payload]], None]
-    tasks: Sequence[Entry] = ()
-    payloads: list[Payload] | None = None
-    is_bulky: bool = False
-    """Its tasks then go to the runner one by one, or each recall would waste all their bytes."""
+    load: m.LoadJob | None = None
+    tasks: Sequence[TaskEntry] = ()
+    local_payloads: list[Payload] | None = None
 
 
-def _is_bulky(payloads: list[Payload]) -> bool:
-    """Shared values come as bytes once descriptors have run out. A batch carries each once."""
-    shared = [pair for each in payloads if isinstance(each, Parcel) for pair in each.shared]
-    sizes = {name: len(data) for name, data in shared if isinstance(data, bytes)}
-    return sum(sizes.values()) - max(sizes.values(), default=0) > MAX_BYTES
+class _Blame(NamedTuple):
+    """Why the worker has killed a runner, and in which task."""
+
+    task: int | None
+    failure: Failure
 
 
 class RunnerHandle:
+    """The worker's side of one runner process. All of it runs in the worker's loop."""
+
     def __init__(
-        self,
-        worker: WorkerServices,
-        runner: int,
-        spec: RunnerSpec,
-        is_spare: bool = False,
+        self, worker: WorkerServices, runner: int, spec: RunnerSpec, is_spare: bool = False
     ) -> None:
         self._worker = worker
         self._now = worker.clock.now
         self._id = runner
         self.spec = spec
-        self._is_spare = is_spare
-        self._may_give_up = is_spare
-        """Until it has taken a task, the exit of one that was started ahead is no failure."""
         self._is_mpi = bool(spec.rank and spec.rank.mpi)
+        self._awaits_gpus = is_spare
+        self._is_unused_spare = is_spare
+        """True until a spare has begun a task. If it exits before, no task is to blame."""
         boot = protocol.Boot(worker.script, spec, worker.pe, worker.pes, worker.address, is_spare)
-        self._process = RunnerProcess.start(worker.loop, boot)
-        place = ",".join(spec.place.devices) or spec.place.host
-        label = place if worker.label_output else None
-        rank = spec.rank.rank if spec.rank else 0
-        self._relay = ReportBatcher(
-            runner, rank, worker.report, worker.tell_caller, worker.loop.call_later
-        )
-        log = self._relay.log
-        self._outputs = {
-            self._process.stdout: Output(lambda text: worker.write(text, False), label, log),
-            self._process.stderr: Output(lambda text: worker.write(text, True), label, log),
-        }
-        self._steps: deque[_Step] = deque()
-        self._sent: deque[Entry] = deque()
-        """Tasks that the runner has, in order. The first is running, or about to."""
+        self._process = RunnerProcess(worker.loop, boot)
+        self._forwarder = TaskForwarder(worker, runner, spec)
+        self._shipments: deque[_Shipment] = deque()
+        self._sent: deque[TaskEntry] = deque()
+        """The tasks that the runner has, in order. The first is running, or about to."""
         self._began = self._now()
-        self._is_loading = True
+        """When the first of those began."""
+        self._idle_source: OutputSource | None = None
+        """Whose output it is when the runner prints without a task: the last one's, if any."""
+        self._is_booting = self._is_loading = True
         self._timeout: float | None = None
-        self._expected = self._return_after = 0.0
+        self._expected_seconds = self._return_after = 0.0
         self._alarm = math.inf
-        self._killed_for: tuple[int | None, Failure] | None = None
-        """Why we killed it, and in which task."""
-        self._is_ending = self._has_ended = self._is_muted = self._flush_is_due = False
-        self._message_bytes = 0
-        self._awaits_caller = False
-        self._process.listen(self._on_readable)
+        self._blame: _Blame | None = None
+        self._is_ending = self._has_ended = self._is_muted = False
+        self._listen()
         worker.loop.watch(self._process.exit_report, self._on_exit)
 
     def send_order(self, order: protocol.Order) -> None:
@@ -137,76 +90,70 @@ class RunnerHandle:
             self._process.send(order)
 
     def execute(self, command: m.RunnerCommand) -> None:
-        if isinstance(command, m.StopRunner):
-            self._stop(command.kill)
-        elif isinstance(command, m.ResumeLogging):
-            self._awaits_caller = False
-            self._listen_again()
-        elif self._is_ending:
-            return  # Its exit will answer for all that it holds.
-        elif isinstance(command, m.RunTasks):
-            self._expected, self._return_after = command.expected, command.return_after
-            self._feed(cast(Sequence[Entry], command.tasks))
-        elif isinstance(command, m.LoadJob):
-            self._assign(command)
-        elif isinstance(command, m.ActivateSpare):
-            self._is_spare = False
-        elif isinstance(command, m.RecallTasks):
-            self._return_all_but_first()
-        elif isinstance(command, m.EvictTasks):
-            self._evict(command.indices)
-        elif isinstance(command, m.AnswerReport):
-            self.send_order(cast(CallbackAnswer, command.answer))
-        elif isinstance(command, m.JoinGroup):
-            self.send_order(protocol.Meet(cast(list[protocol.Offer], command.offers)))
+        """Carry out a command of the scheduler's."""
+        match command:
+            case m.StopRunner():
+                self._stop(command.kill)
+            case m.ResumeLogging():
+                self._stop_awaiting_caller()
+            case _ if self._is_ending:
+                pass  # Its exit will answer for all the tasks that it holds.
+            case m.RunTasks():
+                self._expected_seconds, self._return_after = command.expected, command.return_after
+                self._ship_tasks(cast(Sequence[TaskEntry], command.tasks))
+            case m.LoadJob():
+                program = cast(Program, command.program)
+                self._timeout, self._is_loading = program.timeout, True
+                self._idle_source = OutputSource(command.job, is_setup=True)
+                self._forwarder.begin_job(command.job)
+                self._ship(_Shipment(load=command), program.payloads())
+            case m.ActivateSpare():
+                self._awaits_gpus = False
+            case m.RecallTasks():
+                self._return_all_but_first()
+            case m.EvictTasks():
+                self._evict(command.indices)
+            case m.AnswerReport():
+                self.send_order(cast(CallbackAnswer, command.answer))
+            case m.JoinGroup():
+                offers = cast(list[protocol.RankAddress], command.offers)
+                self.send_order(protocol.MeetRanks(offers))
 
-    def _assign(self, command: m.LoadJob) -> None:
-        program = cast(Program, command.program)
-        self._timeout, self._is_loading = program.timeout, True
+    # Giving the runner work, and taking it back.
 
-        def send(_: object, payloads: list[Payload]) -> None:
-            local = replace(program, function=payloads[0], setup=program.setup and payloads[1])
-            self.send_order(protocol.Load(command.job, local, command.cores, self._is_spare))
+    def _ship_tasks(self, tasks: Sequence[TaskEntry]) -> None:
+        self._ship(_Shipment(tasks=tasks), [payload for _, _, payload in tasks])
 
-        self._enqueue(_Step(send), [program.function, program.setup or b""])
+    def _ship(self, shipment: _Shipment, payloads: list[Payload]) -> None:
+        """Fetch a shipment's data, and send it to the runner after all earlier shipments."""
 
-    def _feed(self, tasks: Sequence[Entry]) -> None:
-        self._enqueue(_Step(self._send_batch, tasks), list(map(_PAYLOAD, tasks)))
+        def on_local(local_payloads: list[Payload]) -> None:
+            shipment.local_payloads = local_payloads
+            shipments = self._shipments
+            while shipments and (ready := shipments[0].local_payloads) and not self._is_ending:
+                self._send(shipments.popleft(), ready)
+            self._set_alarm()
 
-    def _send_batch(self, tasks: Sequence[Entry], payloads: list[Payload]) -> None:
+        self._shipments.append(shipment)
+        self._worker.localize(payloads, on_local, bool(shipment.tasks) and not self.spec.rank)
+
+    def _send(self, shipment: _Shipment, payloads: list[Payload]) -> None:
+        if load := shipment.load:
+            program = cast(Program, load.program).with_payloads(payloads)
+            self.send_order(protocol.LoadProgram(load.job, program, load.cores, self._awaits_gpus))
+            return
         if not self._sent:
             self._began = self._now()
-        self._sent += tasks
-        columns = list(map(_INDEX, tasks)), list(map(_ATTEMPT, tasks)), payloads
-        self.send_order(protocol.TaskBatch(self._process.issue_tickets(len(tasks)), *columns))
+        self._sent += shipment.tasks
+        indices, attempts, _ = zip(*shipment.tasks, strict=True)
+        ticket = self._process.issue_tickets(len(indices))
+        self.send_order(protocol.TaskBatch(ticket, list(indices), list(attempts), payloads))
 
-    def _enqueue(self, step: _Step, payloads: list[Payload]) -> None:
-        def on_local(local: list[Payload]) -> None:
-            step.payloads = local
-            step.is_bulky = bool(step.tasks) and local is not payloads and _is_bulky(local)
-            self._send_ready_steps()
-
-        self._steps.append(step)
-        self._worker.localize(payloads, on_local, bool(step.tasks) and not self.spec.rank)
-
-    def _send_ready_steps(self) -> None:
-        while self._steps and self._steps[0].payloads is not None and not self._is_ending:
-            step = self._steps[0]
-            if step.is_bulky and len(self._sent) > 1:
-                break
-            tasks, payloads = step.tasks, step.payloads or []
-            if step.is_bulky and len(tasks) > 1:
-                step.tasks, step.payloads = tasks[1:], payloads[1:]
-                step.send(tasks[:1], payloads[:1])
-            else:
-                self._steps.popleft().send(tasks, payloads)
-        self._set_alarm()
-
-    def _take_back(self) -> list[Entry]:
-        """Every task that has not started. Afterwards `_sent` holds at most the running one."""
+    def _take_back(self) -> list[TaskEntry]:
+        """Withdraw every task that has not started. Then `_sent` holds at most the running one."""
         unstarted = [self._sent.pop() for _ in range(self._process.revoke_tickets())][::-1]
-        unstarted += [task for step in self._steps for task in step.tasks]
-        self._steps = deque(step for step in self._steps if not step.tasks)
+        unstarted += [task for shipment in self._shipments for task in shipment.tasks]
+        self._shipments = deque(shipment for shipment in self._shipments if shipment.load)
         self._collect()
         return unstarted
 
@@ -214,60 +161,41 @@ class RunnerHandle:
         unstarted = self._take_back()
         if unstarted and not self._sent:
             began = self._began
-            self._feed([unstarted.pop(0)])
+            self._ship_tasks([unstarted.pop(0)])
             self._began = began  # Or a runner that never takes its task would never time out.
-        self._worker.report(m.TasksReturned(self._id, [task[0] for task in unstarted]))
+        self._report_returned(unstarted)
 
     def _evict(self, indices: frozenset[int]) -> None:
         unstarted = self._take_back()
-        if self._sent and self._sent[0][0] in indices:
+        if self._first_task() in indices:
             self._stop(kill=True)
         else:
-            self._worker.report(m.TasksReturned(self._id, [task[0] for task in unstarted]))
+            self._report_returned(unstarted)
+            self._stop_awaiting_caller()  # The tasks may be cancelled because the caller is lost.
 
-    def _stop(self, kill: bool) -> None:
-        if self._has_ended:
-            return
-        self._take_back()
-        self._is_ending = True
-        self._is_muted = self._is_mpi  # mpiexec would complain of how its process ended.
-        if kill:
-            self._kill()
-        else:
-            self._process.ask_to_exit()
-            self._worker.loop.call_later(GRACE, lambda: self._stop(kill=True))
+    def _report_returned(self, tasks: list[TaskEntry]) -> None:
+        self._worker.report(m.TasksReturned(self._id, [index for index, _, _ in tasks]))
 
-    def _kill(self, dump_stack: bool = False) -> None:
-        self._is_ending = True
-        self._process.kill(dump_stack)
-        limit = _TIMEOUTS_TO_DIE * self._worker.host_timeout
-        deadline = self._now() + limit
+    def _first_task(self) -> int | None:
+        return next((index for index, _, _ in self._sent), None)
 
-        def check() -> None:
-            if self._has_ended:
-                return
-            if self._now() < deadline:
-                self._worker.loop.call_later(1, check)
-            else:
-                self._worker.give_up(
-                    f"its runner has outlived SIGKILL by {format_duration(limit)}, so it is stuck "
-                    "in the GPU driver or a file system"
-                )
+    # Time limits.
 
-        check()
+    def _return_deadline(self) -> float:
+        """Return when the tasks that wait behind the running one go back to the scheduler."""
+        holds_up = len(self._sent) > 1 or any(shipment.tasks for shipment in self._shipments)
+        return self._began + self._return_after if self._sent and holds_up else math.inf
 
-    def _deadlines(self) -> tuple[float, float]:
-        """When the tasks behind the running one go back, and when that one times out."""
-        if not self._sent or self._is_ending:
-            return math.inf, math.inf
-        limit = self._timeout or math.inf
+    def _kill_deadline(self) -> float:
+        """Return when the running task times out."""
+        if not self._sent or not self._timeout or self._is_ending:
+            return math.inf
         if self._is_loading:
-            limit = max(10 * limit, LEAST_SETUP_TIME)
-        holds_up = len(self._sent) > 1 or any(step.tasks for step in self._steps)
-        return self._began + self._return_after if holds_up else math.inf, self._began + limit
+            return self._began + max(10 * self._timeout, _LEAST_SETUP_SECONDS)
+        return self._began + self._timeout
 
     def _set_alarm(self) -> None:
-        due = min(self._deadlines())
+        due = min(self._return_deadline(), self._kill_deadline())
         if due < self._alarm:
             self._alarm = due
             self._worker.loop.call_later(due - self._now(), lambda: self._on_alarm(due))
@@ -277,113 +205,150 @@ class RunnerHandle:
             return
         self._alarm = math.inf
         self._collect()
-        if self._now() >= min(self._deadlines()):
+        if self._now() >= min(self._return_deadline(), self._kill_deadline()):
             self._return_all_but_first()
-        if self._now() >= self._deadlines()[1]:
+        if self._now() >= self._kill_deadline():
             spent = format_duration(self._now() - self._began)
             what = "its start-up and initializer" if self._is_loading else "it"
             message = f"{what} was killed after {spent} (timeout={self._timeout:g})"
-            self._killed_for = self._sent[0][0], Failure(Cause.TIMEOUT, message)
+            self._blame = _Blame(self._first_task(), Failure(Cause.TIMEOUT, message))
             self._kill(dump_stack=True)
-        self._send_ready_steps()
+        self._set_alarm()
+
+    # Reading replies and output.
 
     def _on_readable(self) -> None:
-        """Collect, then stop listening while the runner has plenty to do, to wake once for many."""
-        self._collect()
-        self._send_ready_steps()
-        pause = min(len(self._sent) * (self._expected + _OVERHEAD) / 3, _LONGEST_PAUSE)
-        if len(self._sent) > 1 and pause > 1e-4 and self._expected < HORIZON:
-            self._process.listen(None)
-            self._worker.loop.call_later(pause, self._listen_again)
+        has_printed = self._collect()
+        self._set_alarm()
+        # While the runner has many short tasks to go, let replies gather, to wake once for many.
+        seconds_of_work = len(self._sent) * (self._expected_seconds + _SECONDS_BETWEEN_TASKS)
+        pause = min(seconds_of_work / 3, _LONGEST_PAUSE)
+        is_busy = len(self._sent) > 1 and self._expected_seconds < HORIZON and pause > 1e-4
+        if is_busy and not has_printed:  # A task that has printed may be waiting for us.
+            self._listen(to_replies=False)
+            self._worker.loop.call_later(pause, self._listen)
+        else:
+            self._listen()
 
-    def _listen_again(self) -> None:
-        if not self._has_ended and not self._awaits_caller:
-            self._process.listen(self._on_readable)
-            self._on_readable()
+    def _listen(self, to_replies: bool = True) -> None:
+        """Watch the runner's pipes, unless it must wait. Left unread, they soon block it."""
+        if not self._has_ended:
+            may_read = not self._forwarder.awaits_caller
+            self._process.listen(self._on_readable, may_read and to_replies, may_read)
 
-    def _collect(self) -> None:
-        """Report what the runner has replied and printed."""
+    def _stop_awaiting_caller(self) -> None:
+        self._forwarder.awaits_caller = False
+        self._listen()
+
+    def _collect(self) -> bool:
+        """Pass on what the runner has replied and printed. Return True if it has printed."""
+        # The order of these three steps matters. A runner with unread output cannot begin another
+        # task, so once its replies are read, we know whose that output is.
+        pipes = self._process.pipes_with_output()
         # The signal that dumps a timed-out stack can cut a system call short, and the task may
         # then return something that only looks like its result.
-        replies = [] if self._killed_for else self._process.replies()
-        if replies and max(map(_KIND, replies)) >= protocol.MESSAGE:
-            self._forward_messages([data for kind, data, *_ in replies if kind == protocol.MESSAGE])
-            for kind, data, *_ in replies:
-                if kind == protocol.REPORT:
-                    self._relay.report(pickle.loads(data))
-            replies = [reply for reply in replies if reply[0] < protocol.MESSAGE]
-        self._forward_output()  # Second, so that it covers every task that has replied.
-        for kind, alike in groupby(replies, _KIND):
-            self._relay.end_reports()
-            if kind in (protocol.VALUE, protocol.VALUE_IN_FILE):
-                self._report_finished(*list(zip(*alike, strict=True))[1:])
-            else:
-                for reply in alike:
-                    self._on_other_reply(*reply)
-        if replies:
-            self._began = self._now()
-            if not self._sent:
-                for output in self._outputs.values():
-                    output.end_line()
+        replies = [] if self._blame else self._process.read_replies()
+        for kind, alike in groupby(replies, type):
+            self._on_replies(kind, list(alike))
+        if RunnerStep.OUTPUT_UNREAD in replies:
+            self._forward_output(self._process.pipes_with_output())
+            self.send_order(protocol.OutputRead())
+        else:
+            self._forward_output(pipes)
+        return bool(pipes)
 
-    def _forward_messages(self, messages: list[bytes]) -> None:
-        """While nobody reads its replies, a runner that logs on soon blocks."""
-        size = protocol.LENGTH.size
-        for job, of_job in groupby(messages, lambda data: protocol.LENGTH.unpack_from(data)[0]):
-            pickles = [data[size:] for data in of_job]
-            self._relay.log_records(pickles)
-            self._message_bytes += sum(map(len, pickles))
-            must_wait = self._message_bytes >= MESSAGE_WINDOW and not self._awaits_caller
-            if must_wait:
-                self._message_bytes, self._awaits_caller = 0, True
-                self._process.listen(None)
-            self._worker.tell_caller(job, FromRunner(pickles, self._id if must_wait else None))
+    def _on_replies(self, kind: type, replies: list[Any]) -> None:
+        if kind is tuple:
+            self._on_results(replies)
+        elif kind in (LogEntry, TaskNotice):
+            self._forwarder.take_messages(replies)
+        else:
+            for reply in replies:
+                self._on_reply(reply)
 
-    def _report_finished(
-        self, values: Sequence[Any], starts: Sequence[float], ends: Sequence[float]
-    ) -> None:
-        if are_kept := not values[0] or max(map(len, values)) > INLINE_BYTES:
-            keep, receive = self._worker.keep, self._process.receive_file
-            values = [
-                data if 0 < len(data) <= INLINE_BYTES else keep([data] if data else receive())
-                for data in values
-            ]
-        indices = [self._sent.popleft()[0] for _ in values]
+    def _on_results(self, results: list[protocol.ResultReply]) -> None:
+        values, starts, ends = zip(*results, strict=True)
+        if are_kept := None in values or max(map(len, values)) > INLINE_BYTES:
+            values = tuple(map(self._keep_if_large, values))
+        indices = self._end_tasks(len(values))
         self._worker.report(m.TasksFinished(self._id, indices, values, starts, ends, are_kept))
 
-    def _on_other_reply(self, kind: int, data: bytes, start: float, end: float) -> None:
-        if kind == protocol.LOADED:
-            self._is_loading = self._may_give_up = False
-        elif kind == protocol.READY:
-            self._worker.report(m.RunnerReady(self._id, *pickle.loads(data)))
-        elif kind == protocol.OFFER:
-            self._worker.report(m.RankReady(self._id, pickle.loads(data)))
-        elif self._sent:
-            failure = pickle.loads(data)
-            self._relay.flush()
-            self._worker.report(
-                m.TaskFailed(self._id, self._sent.popleft()[0], failure, start, end)
-            )
-        else:
-            self._killed_for = None, pickle.loads(data)  # A rank could not even make its offer.
+    def _keep_if_large(self, value: bytes | None) -> object:
+        if value is None:
+            return self._worker.keep(self._process.receive_file())
+        return self._worker.keep([value]) if len(value) > INLINE_BYTES else value
+
+    def _on_reply(self, reply: protocol.Reply) -> None:
+        match reply:
+            case RunnerStep.TOP_LEVEL_RAN:
+                self._is_booting = False
+            case RunnerStep.JOB_LOADED:
+                self._is_loading = self._is_unused_spare = False
+                self._began = self._now()
+            case TaskReport():
+                self._forwarder.batcher.report(reply)
+            case protocol.StartupCost():
+                self._worker.report(m.RunnerReady(self._id, *reply))
+            case protocol.RankAddress():
+                self._worker.report(m.RankReady(self._id, reply))
+            case protocol.FailureReply() if self._sent:
+                (index,) = self._end_tasks(1)
+                self._forwarder.batcher.flush()  # The error will point to the task's log.
+                self._worker.report(m.TaskFailed(self._id, index, *reply))
+            case protocol.FailureReply():  # It is a rank that cannot join its group.
+                self._blame = _Blame(None, reply.failure)
+                self._kill()
+
+    def _end_tasks(self, count: int) -> list[int]:
+        """Note that the runner is done with its first `count` tasks, and return their indices."""
+        ended = [self._sent.popleft() for _ in range(count)]
+        self._idle_source = self._source_of(ended[-1])
+        self._forwarder.end_attempt()
+        self._began = self._now()
+        return [index for index, _, _ in ended]
+
+    def _forward_output(self, pipes: list[int]) -> None:
+        for pipe in pipes:
+            if (data := self._process.read(pipe)) and not self._is_muted:
+                source = self._source_of(self._sent[0]) if self._sent else self._idle_source
+                is_error = pipe == self._process.stderr
+                self._forwarder.take_output(data, is_error, None if self._is_booting else source)
+
+    def _source_of(self, task: TaskEntry) -> OutputSource:
+        assert self._idle_source  # A job is loaded before its tasks come.
+        index, attempt, _ = task
+        return OutputSource(self._idle_source.job, self._is_loading, index, attempt)
+
+    # Ending.
+
+    def _stop(self, kill: bool) -> None:
+        if self._has_ended:
+            return
+        self._take_back()
+        self._is_ending = True
+        self._is_muted = self._is_mpi  # mpiexec would complain of how its process has ended.
+        if kill:
             self._kill()
+        else:
+            self._process.ask_to_exit()
+            self._worker.loop.call_later(_EXIT_SECONDS, lambda: self._stop(kill=True))
 
-    def _forward_output(self) -> None:
-        for descriptor, output in self._outputs.items():
-            if (data := self._process.read(descriptor)) and not self._is_muted:
-                output.feed(data)
-                self._flush_soon(output)
+    def _kill(self, dump_stack: bool = False) -> None:
+        self._is_ending = True
+        self._process.kill(dump_stack)
+        self._give_up_if_unkillable(killed_at=self._now())
 
-    def _flush_soon(self, output: Output) -> None:
-        if output.holds_text and not self._flush_is_due:
-            self._flush_is_due = True
-            self._worker.loop.call_later(_PARTIAL_LINE_DELAY, self._flush_output)
-
-    def _flush_output(self) -> None:
-        self._flush_is_due = False
-        for output in self._outputs.values():
-            output.flush()
-            self._flush_soon(output)
+    def _give_up_if_unkillable(self, killed_at: float) -> None:
+        limit = _HOST_TIMEOUTS_TO_DIE * self._worker.host_timeout
+        if self._has_ended:
+            return
+        if self._now() < killed_at + limit:
+            self._worker.loop.call_later(1, lambda: self._give_up_if_unkillable(killed_at))
+        else:
+            self._worker.give_up(
+                f"its runner has outlived SIGKILL by {format_duration(limit)}, so it is stuck "
+                "in the GPU driver or a file system"
+            )
 
     def _on_exit(self) -> None:
         if not self._process.has_exited():
@@ -391,23 +356,24 @@ class RunnerHandle:
         code = self._process.exit_code()
         was_asked, self._is_ending, self._has_ended = self._is_ending, True, True
         self._take_back()
-        for output in self._outputs.values():
-            output.end_line()
-        self._relay.flush()
-        running = self._sent[0][0] if self._sent else None
-        evidence = self._process.stack()
-        failure = None
-        if self._killed_for:
-            running, failure = self._killed_for  # Also a task that the runner never got to take.
-            failure = replace(failure, traceback=failure.traceback or evidence)
-        elif self._may_give_up and running is None:
-            pass
-        elif not was_asked or (code and running is not None and not self._is_mpi):
-            boot_text = self._outputs[self._process.stderr].boot_text if self._is_loading else ""
+        self._forwarder.end_attempt()
+        self._forwarder.batcher.flush()
+        task, failure, stack = self._first_task(), None, self._process.read_stack()
+        if self._blame:
+            task, failure = self._blame
+            failure = replace(failure, traceback=failure.traceback or stack)
+        elif self._has_crashed(code, was_asked):
+            errors = self._forwarder.startup_errors if self._is_loading else b""
             failure = failures.from_exit(
-                -signal.SIGTERM if code is None else code, evidence or boot_text
+                -signal.SIGTERM if code is None else code, stack or errors.decode(errors="replace")
             )
         self._process.close()
         end = time.time()
         start = end - (self._now() - self._began)
-        self._worker.report(m.RunnerExited(self._id, running, failure, start, end))
+        self._worker.report(m.RunnerExited(self._id, task, failure, start, end))
+
+    def _has_crashed(self, exit_code: int | None, was_asked: bool) -> bool:
+        if not self._sent:
+            return not was_asked and not self._is_unused_spare
+        # It may have died just before we killed it. Under mpiexec, the code does not tell.
+        return not was_asked or (bool(exit_code) and not self._is_mpi)

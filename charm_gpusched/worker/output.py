@@ -1,28 +1,42 @@
-"""Passes a runner's stdout or stderr on in whole lines, each marked with its task and GPU."""
+"""Turns what tasks print into whole lines, each marked with its task and GPU."""
 
 import codecs
 import math
-import re
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
-from .protocol import LABEL_END, LABEL_START
-
-_LABEL = re.escape(LABEL_START.decode()) + "([0-9a-z.]+)" + re.escape(LABEL_END.decode())
-_LABELS = re.compile(f"(?:{_LABEL})+")
 _LONGEST_HELD = 16 << 10
+"""The length from which an unfinished line is shown at once."""
 _REDRAWS_HELD = 4
-"""Enough to see a bar behind the blanks that have wiped it."""
-_UP = "\x1b[A"
+"""Enough redraws of a line to see a progress bar behind the blanks that have wiped it."""
+_CURSOR_UP = "\x1b[A"
 BAR_SECONDS = 5
 """How often a progress bar is shown."""
 
 
-class Lines:
-    """Gathers text into lines."""
+class TaskOutput(NamedTuple):
+    """Text for the standard output or error of a task's caller."""
+
+    text: str
+    is_error: bool
+
+
+class OutputSource(NamedTuple):
+    """Whose output something is."""
+
+    job: int
+    is_setup: bool
+    """True while the runner loads the job's function and runs its initializer."""
+    task: int | None = None
+    attempt: int = 0
+
+
+class LineBuffer:
+    """Holds text back until its line is complete."""
 
     def __init__(self, show: Callable[[str, bool], None]) -> None:
-        """`show` takes text, and whether that starts a line."""
+        """`show` takes text, and whether that text starts a line."""
         self._show = show
         self._held = ""
         self._mid_line = False
@@ -35,14 +49,15 @@ class Lines:
         lines, newline, self._held = (self._held + text).rpartition("\n")
         self._pass_on(lines + newline)
         if len(self._held) > _LONGEST_HELD:
-            Lines.flush(self)
+            LineBuffer.flush(self)
 
     def flush(self) -> None:
-        """Show an unfinished line."""
+        """Show an unfinished line as far as it has come."""
         text, self._held = self._held, ""
         self._pass_on(text)
 
-    def end(self) -> None:
+    def end_line(self) -> None:
+        """Finish an unfinished line with a line break."""
         if self._held or self._mid_line:
             self.take("\n")
 
@@ -52,8 +67,8 @@ class Lines:
             self._show(text, starts_line)
 
 
-class PlainLines(Lines):
-    """A progress bar, which redraws its line, becomes a line of its own now and then.
+class BarFlattener(LineBuffer):
+    """Also turns a progress bar, which redraws its line, into an ordinary line now and then.
 
     Bars of several tasks would otherwise draw over each other and their marks, and fill the logs.
     """
@@ -66,15 +81,15 @@ class PlainLines(Lines):
 
     def take(self, text: str) -> None:
         text, self._held = self._held + text, ""
-        if "\r" in text or _UP in text:
-            while _UP + "\n" in text:  # So tqdm comes back to an inner bar.
-                text = text.replace(_UP + "\n", "")
+        if "\r" in text or _CURSOR_UP in text:
+            while _CURSOR_UP + "\n" in text:  # This is how tqdm comes back to an inner bar.
+                text = text.replace(_CURSOR_UP + "\n", "")
             *lines, rest = text.split("\n")
             if self._mid_line and "\r" in (lines or [rest])[0].rstrip("\r"):
                 self._pass_on("\n")
             if "\r" in rest:
                 rest = "\r" + "\r".join(rest.split("\r")[-_REDRAWS_HELD:])
-            shown = [_as_it_looks(line) for line in lines if not self._was_shown(line)]
+            shown = [_last_drawn(line) for line in lines if not self._was_shown(line)]
             text = "\n".join([*shown, rest])
         super().take(text)
 
@@ -82,71 +97,71 @@ class PlainLines(Lines):
         if "\r" not in self._held:
             super().flush()
         elif self.holds_text and time.monotonic() - self._last_bar_time >= BAR_SECONDS:
-            self._last_bar, self._last_bar_time = _as_it_looks(self._held), time.monotonic()
+            self._last_bar, self._last_bar_time = _last_drawn(self._held), time.monotonic()
             self._pass_on(self._last_bar + "\n")
 
-    def end(self) -> None:
-        super().end()
+    def end_line(self) -> None:
+        super().end_line()
         self._last_bar, self._last_bar_time = "", -math.inf
 
     def _was_shown(self, line: str) -> bool:
-        return "\r" in line.rstrip("\r") and _as_it_looks(line) in (self._last_bar, "")
+        return "\r" in line.rstrip("\r") and _last_drawn(line) in (self._last_bar, "")
 
 
-def _as_it_looks(line: str) -> str:
-    """What was last drawn there, even if it has been wiped since."""
-    drawn = line.replace(_UP, "").split("\r")
+def _last_drawn(line: str) -> str:
+    """Return the last text that was drawn on a line, even if it has been wiped since."""
+    drawn = line.replace(_CURSOR_UP, "").split("\r")
     return next((text for text in reversed(drawn) if text.strip()), "")
 
 
-class Output:
+class OutputStream:
+    """Passes a runner's standard output, or its standard error, to the caller and to task logs."""
+
     def __init__(
         self, write: Callable[[str], None], place: str | None, log: Callable[[str, int, str], None]
     ) -> None:
-        """Without a place, lines pass as they are. `log` takes a task, its attempt and text."""
-        self.boot_text = ""
-        """The end of what the script's top level printed, which the user has seen from the PEs."""
-        self._lines: list[Lines] = [PlainLines(self._show)]
+        """Without a `place`, lines are not marked. `log` takes a task id, an attempt and text."""
+        self._buffers: list[LineBuffer] = [BarFlattener(self._log_and_mark)]
         if place is None:
-            self._lines.append(Lines(lambda text, _: write(text)))
+            self._buffers.append(LineBuffer(lambda text, _: write(text)))
         self._write = write
         self._place = place
         self._log = log
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._label: list[str] = []
+        self._source: OutputSource | None = None
 
     @property
     def holds_text(self) -> bool:
-        return any(lines.holds_text for lines in self._lines)
+        return any(buffer.holds_text for buffer in self._buffers)
 
-    def feed(self, data: bytes) -> None:
-        """Takes all that the pipe held, so no label is cut in two."""
-        first, *rest = _LABELS.split(self._decoder.decode(data))
-        self._take(first)
-        for label, text in zip(rest[::2], rest[1::2], strict=True):
+    def feed(self, data: bytes, source: OutputSource) -> None:
+        if source != self._source:
             self.end_line()
-            self._label = label.split(".")
-            self._take(text)
+            self._source = source
+        self._take(self._decoder.decode(data))
 
     def flush(self) -> None:
-        for lines in self._lines:
-            lines.flush()
+        """Show an unfinished line as far as it has come."""
+        for buffer in self._buffers:
+            buffer.flush()
 
     def end_line(self) -> None:
-        for lines in self._lines:
-            lines.end()
+        """Finish an unfinished line, as whoever was printing it has ended."""
+        if self._source:
+            self._take(self._decoder.decode(b"", final=True))
+            for buffer in self._buffers:
+                buffer.end_line()
+            self._source = None
 
     def _take(self, text: str) -> None:
-        if not self._label:
-            self.boot_text = (self.boot_text + text)[-4096:]
-        elif text:
-            for lines in self._lines:
-                lines.take(text)
+        for buffer in self._buffers:
+            buffer.take(text)
 
-    def _show(self, text: str, starts_line: bool) -> None:
-        job, index, *more = self._label
-        if more:
-            self._log(f"{job}.{index}", int(more[0]), text)
+    def _log_and_mark(self, text: str, starts_line: bool) -> None:
+        assert self._source
+        job, is_setup, task, attempt = self._source
+        if task is not None:
+            self._log(f"{job}.{task}", attempt, text)
         if self._place is not None:
-            mark = f"[{job}.{'setup' if 'setup' in more else index} {self._place}] "
+            mark = f"[{job}.{'setup' if is_setup else task} {self._place}] "
             self._write(mark * starts_line + text[:-1].replace("\n", "\n" + mark) + text[-1])

@@ -1,88 +1,169 @@
-"""What a worker and its runner say to each other.
+"""Defines what a worker and its runner say to each other. Every message is a pickle in a frame.
 
-Orders go down a socket as length-prefixed pickles. Replies come up a pipe, one for each task the
-moment it ends, so a crash takes no finished result with it. To start a task, the runner must read
-a ticket of its batch from a second pipe. The worker takes tasks back by reading the tickets itself,
-which works even while the runner is stuck in native code, and leaves no doubt about what started.
+Orders go down a socket. Replies come up a pipe, one for each task the moment that it ends, so a
+crash takes no finished result with it.
+
+To start a task, the runner must read a *ticket* of its batch from a second pipe. The worker takes
+tasks back by reading the tickets itself. That works even while the runner is stuck in native code,
+and leaves no doubt about which tasks have started.
+
+The runner's standard output and error are two more pipes, which carry nothing but output. The
+runner does not reply that a step has ended until the worker has read what that step printed. So
+the replies alone tell the worker whose output it is reading.
 """
 
 import struct
 from collections.abc import Mapping
+from enum import Enum, auto
 from typing import NamedTuple
 
-from ..base.model.attempts import RunnerSpec
+from ..base.model.attempts import Failure, RunnerSpec
 from ..base.program.script import Script
-from ..runs.trials.reports import CallbackAnswer
+from ..caller_state.log_forwarding import LogEntry
+from ..caller_state.mirror import TaskNotice
+from ..runs.trials.reports import CallbackAnswer, TaskReport
 from ..values.blobs import BlobId
 from ..values.serialize import Payload
 from .execution import Program
 
-LENGTH = struct.Struct("<Q")
 TICKET = struct.Struct("<I")
-REPLY = struct.Struct("<BQdd")
-"""The kind, the length of what follows, and when the task started and ended."""
-VALUE, VALUE_IN_FILE, FAILURE, LOADED, OFFER, READY, MESSAGE, REPORT = range(8)
-"""A MESSAGE is for a caller. It holds the job's id, packed as a LENGTH, and then a pickle."""
-
-LABEL_START, LABEL_END = b"\0\x1e", b"\x1e"
-"""Around JOB.INDEX.ATTEMPT in stdout and stderr, where that attempt's output begins. With `.setup`
-after it, or after JOB alone, it is that of loading the job."""
 
 
-class Descriptors(NamedTuple):
+class RunnerDescriptors(NamedTuple):
+    """The file descriptors that a runner inherits."""
+
     orders: int
     tickets: int
     replies: int
+    stdout: int
+    stderr: int
     stack: int
-    """Where the runner dumps its Python stack when it crashes or times out."""
+    """The file into which the runner dumps its Python stack when it crashes or times out."""
+
+
+# Orders, from the worker.
 
 
 class Boot(NamedTuple):
+    """Tells a new runner what it is. This is always the first order."""
+
     script: Script | None
     spec: RunnerSpec
     pe: int
     pes: int
     address: str
     is_spare: bool
-    """It then exits if its top level fails or takes GPU memory."""
+    """True if it starts before its GPUs are free. It exits if it fails or takes GPU memory."""
     hidden_variables: Mapping[str, str] = {}
-    """Those that mpiexec must not see, but the task should."""
+    """Environment variables that mpiexec must not see, but tasks should."""
+    mpi_folder: str = ""
+    """A path at which a rank may make a folder, which the worker removes if the rank dies."""
 
 
-class Offer(NamedTuple):
-    address: str
-    port: int
-    mpi_port: str
+class MeetRanks(NamedTuple):
+    """Tells a rank to connect to the other ranks of its group."""
+
+    offers: "list[RankAddress]"
 
 
-class Meet(NamedTuple):
-    offers: list[Offer]
+class LoadProgram(NamedTuple):
+    """Gives the runner the job of the tasks that follow. It loads that before the first of them."""
 
-
-class Load(NamedTuple):
     job: int
     program: Program
     cores: tuple[int, ...]
-    is_ahead: bool = False
-    """A spare loads the function at once, and exits if that fails or takes GPU memory."""
+    at_once: bool = False
+    """True for a spare, which loads the function without waiting for a task."""
 
 
 class TaskBatch(NamedTuple):
+    """Gives the runner tasks to run in order, for as long as it gets a ticket for the next."""
+
     ticket: bytes
-    """Each of its tasks has one like this."""
     indices: list[int]
     attempts: list[int]
     payloads: list[Payload]
 
 
 class UpdateGlobal(NamedTuple):
+    """Passes on a value that Charm4py's `updateGlobals` has given the worker."""
+
     module: str
     name: str
     value: bytes
 
 
-class Forget(NamedTuple):
+class ForgetShared(NamedTuple):
+    """Tells the runner to drop a shared value, which the caller has freed."""
+
     blob: BlobId
 
 
-Order = Boot | Meet | Load | TaskBatch | UpdateGlobal | Forget | CallbackAnswer
+class OutputRead(NamedTuple):
+    """Answers `RunnerStep.OUTPUT_UNREAD`."""
+
+
+Order = (
+    Boot
+    | MeetRanks
+    | LoadProgram
+    | TaskBatch
+    | UpdateGlobal
+    | ForgetShared
+    | OutputRead
+    | CallbackAnswer
+)
+
+
+# Replies, from the runner.
+
+ResultReply = tuple[bytes | None, float, float]
+"""A task's packed result, its start and its end. None stands for a file sent over the socket.
+
+This is a plain tuple because pickling a class would take longer than a short task does.
+"""
+
+
+class FailureReply(NamedTuple):
+    """Says why the current task has failed, or why a rank cannot join its group."""
+
+    failure: Failure
+    start: float = 0
+    end: float = 0
+
+
+class RunnerStep(Enum):
+    """A point that the runner has reached."""
+
+    TOP_LEVEL_RAN = auto()
+    JOB_LOADED = auto()
+    OUTPUT_UNREAD = auto()
+    """It has ended a step whose output is still in the pipes, and waits for `OutputRead`."""
+
+
+class StartupCost(NamedTuple):
+    """What it took to get this runner ready. The fields are those of the event `RunnerReady`."""
+
+    seconds: float
+    memory: int
+    is_on_gpu: bool
+
+
+class RankAddress(NamedTuple):
+    """Where the other ranks of a group can reach this one."""
+
+    address: str
+    port: int
+    mpi_port: str
+
+
+Reply = (
+    ResultReply
+    | FailureReply
+    | RunnerStep
+    | StartupCost
+    | RankAddress
+    | TaskReport
+    | LogEntry
+    | TaskNotice
+)

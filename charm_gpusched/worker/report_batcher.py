@@ -1,6 +1,5 @@
 """Passes one runner's reports and output on to the scheduler, in batches of a bounded size."""
 
-import pickle
 import threading
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -10,31 +9,34 @@ from ..base.model.attempts import Point
 from ..base.model.metrics import merged
 from ..caller_state.log_forwarding import LogEntry, as_line
 from ..runs.records.log_text import PIECE_BYTES, LogText
-from ..runs.trials.reports import Progress, Question
+from ..runs.trials.reports import Question, TaskReport
 from ..scheduler.messages import MetricsReported
 
 BATCH_SECONDS = 0.2
 KEPT_ONE_BY_ONE = 500
-"""Of an attempt's reports. Later ones are merged, ever more of them as the attempt goes on."""
+"""How many of an attempt's reports are recorded singly. Later ones are merged, ever more so."""
 _SHARE_OF_AGE_MERGED = 0.01
 
 
 class Logged(NamedTuple):
-    """From a worker to the scheduler, for the record."""
+    """Carries tasks' output from a worker to the scheduler, which writes it to their logs."""
 
     texts: list[LogText]
 
 
 @dataclass
-class _Reports:
-    """Of one attempt."""
+class _AttemptReports:
+    """The reports of one attempt that have yet to be sent or recorded."""
 
     attempt: tuple[int, int, int]
+    """The job, the task's index and the attempt's number."""
     began: float
     count: int = 0
     last_recorded: float = 0
     unsent: Point | None = None
+    """All reports since the last batch, merged, for the live status."""
     unrecorded: Point | None = None
+    """All reports since the last point of the recorded curve, merged."""
     to_record: list[Point] = field(default_factory=list)
 
     def add(self, point: Point) -> None:
@@ -45,6 +47,7 @@ class _Reports:
             self.record()
 
     def record(self) -> None:
+        """Make a point of the curve out of the reports that are not part of one yet."""
         if point := self.unrecorded:
             self.to_record.append(point)
             self.unsent = self.unsent or point
@@ -52,7 +55,7 @@ class _Reports:
 
 
 @dataclass
-class _Text:
+class _AttemptOutput:
     """What one attempt has printed since the last batch, without the middle of a flood."""
 
     data: bytearray = field(default_factory=bytearray)
@@ -66,7 +69,7 @@ class _Text:
 
 
 class ReportBatcher:
-    """Any thread may use it."""
+    """Gathers reports and output for `BATCH_SECONDS` at a time. Any thread may use it."""
 
     def __init__(
         self,
@@ -81,42 +84,46 @@ class ReportBatcher:
         self._tell_caller = tell_caller
         self._call_later = call_later
         self._lock = threading.RLock()
-        self._reports: _Reports | None = None
-        self._texts: dict[tuple[str, int], _Text] = {}
+        self._reports: _AttemptReports | None = None
+        self._texts: dict[tuple[str, int], _AttemptOutput] = {}
         self._last_record: object = None
         self._is_due = False
 
-    def report(self, progress: Progress) -> None:
+    def report(self, report: TaskReport) -> None:
+        """Add a report to the batch. A question for `on_report` also goes to the caller at once."""
+        attempt = report.job, report.task, report.attempt
         with self._lock:
-            if self._reports is None or self._reports.attempt != progress[:3]:
+            if self._reports is None or self._reports.attempt != attempt:
                 self.end_reports()
-                self._reports = _Reports(progress[:3], progress.point.time)
-            self._reports.add(progress.point)
+                self._reports = _AttemptReports(attempt, report.point.time)
+            self._reports.add(report.point)
             self._send_soon()
-        if progress.question is not None:
-            self._tell_caller(progress.job, Question(self._runner, self._rank, progress))
+        if report.question is not None:
+            self._tell_caller(report.job, Question(self._runner, self._rank, report))
 
     def log(self, task: str, attempt: int, text: str) -> None:
+        """Add text to the log of an attempt."""
         with self._lock:
-            self._texts.setdefault((task, attempt), _Text()).add(text)
+            self._texts.setdefault((task, attempt), _AttemptOutput()).add(text)
             self._send_soon()
 
-    def log_records(self, messages: Iterable[bytes]) -> None:
-        """What a task logs is shown by the caller's handlers, and belongs in its log too."""
-        for entry in map(pickle.loads, messages):
+    def log_records(self, messages: Iterable[object]) -> None:
+        """Add the `logging` records among these messages to the logs of their attempts."""
+        for entry in messages:
             # A record comes once for each logger on its way that has handlers.
             if isinstance(entry, LogEntry) and entry.attempt and entry.record != self._last_record:
                 self._last_record = entry.record
                 self.log(*entry.attempt, as_line(entry))
 
     def end_reports(self) -> None:
-        """Before the scheduler hears that an attempt has ended, it must have its last report."""
+        """Send an attempt's last reports, which the scheduler must have before its outcome."""
         if self._reports:
             with self._lock:
                 self._reports.record()
                 self._send_reports()
 
     def flush(self) -> None:
+        """Send all reports and output now."""
         self.end_reports()
         self._send()
 

@@ -1,5 +1,6 @@
 """Ordinary extremes, in both forms. None costs more than its scope."""
 
+import re
 import sys
 
 import pytest
@@ -10,13 +11,13 @@ from support.cases import FORMS, in_both_forms
 both_forms = pytest.mark.parametrize("form", FORMS)
 
 
-def start(machines, form, body, top="", workers=2, before=":", env=None):
-    """`before` is a shell command, such as `ulimit`."""
+def start(machines, form, body, top="", workers=2, before=":", after="", env=None):
+    """`before` is a shell command, such as `ulimit`. `after` may redirect the output."""
     machines.driver.set(workers)
     machines.write("app.py", script(body, top) if form == "plain" else app(body, top))
     charmrun = f"charmrun +p{workers + 1} app.py ++local"
     command = f"{sys.executable} -u app.py" if form == "plain" else charmrun
-    return machines.spawn("sh", "-c", f"{before} && exec {command}", env=env)
+    return machines.spawn("sh", "-c", f"{before} && exec {command} {after}", env=env)
 
 
 def run(*args, **options):
@@ -44,6 +45,37 @@ def test_check(checks, form, name):
 )
 def test_what_the_pool_has_put_right_is_said_once(checks, form, words):
     assert checks[form].output.count(words) == 1
+
+
+@both_forms
+def test_lines_are_marked_with_their_own_tasks_whatever_they_hold(checks, form):
+    output = checks[form].output.replace("\0", "\\0")  # Charm++ cannot print that byte.
+    odd = re.findall(r"^\[\d+\.(\d+) \S+\] <(.*)(\d)>$", output, re.MULTILINE)
+    assert odd == [("0", "\\0\x1ea\x1e", "0"), ("1", "\\0\x1e9.9.9\x1e", "1")]
+    quick = re.findall(r"^\[\d+\.(\d+) \S+\] quick (\d+)$", output, re.MULTILINE)
+    assert sorted(quick) == sorted((str(n), str(n)) for n in range(0, 600, 3))
+
+
+@both_forms
+def test_a_task_that_prints_waits_while_nobody_reads_and_the_pool_goes_on(local, form):
+    body = """
+        def flood():
+            with open("mebibytes", "ab", buffering=0) as count:
+                while True:
+                    sys.stdout.write(("x" * 1023 + "\\n") * 1024)
+                    count.write(b".")
+
+        flooding = pool.apply_async(flood, timeout=4, retries=0)
+        until(Path("mebibytes").exists)
+        pool.map(lambda n: meet("both", n, 2), range(2))  # This needs the GPU of the flood too.
+        Path("read").touch()
+        with raises(TaskTimeoutError):
+            flooding.get()
+        show("done")
+    """
+    reader = "| (until [ -e read ]; do sleep 0.1; done; tail -n 20)"
+    assert shown(run(local, form, body, after=reader)) == ["done"]
+    assert (local.directory / "mebibytes").stat().st_size < 16
 
 
 IS_MAPPED = """

@@ -1,4 +1,4 @@
-"""Deals with what tasks send beside their results, on a thread that may wait for users' code."""
+"""Shows what tasks print and log, on a thread that may block without holding the pool up."""
 
 import pickle
 from collections import Counter
@@ -11,19 +11,27 @@ from ...base.text import printable
 from ...caller_state import log_forwarding
 from ...caller_state.mirror import FromRunner, TaskNotice
 from ...scheduler.messages import LogRecordsHandled
+from ...worker.output import TaskOutput
 
 
 class TaskMessages:
+    """Handles tasks' output, log records and notices in the caller, in their order of arrival.
+
+    A runner that has sent much waits until this has caught up, so the backlog stays small.
+    """
+
     def __init__(
         self,
         send: Callable[[object], None],
         say_once: Callable[[str], None],
         show: Callable[[str, bool], None] = write,
     ) -> None:
-        self._show = show
+        """`send` reaches the scheduler. `show` takes output, and True for standard error."""
         self._send = send
         self._say_once = say_once
+        self._show = show
         self._thread = Background("gpusched-logging")
+        self._thread.start()  # Once the program is exiting, Python starts no more threads.
         self._lock = Lock()
         self._backlog: Counter[int] = Counter()
 
@@ -31,10 +39,12 @@ class TaskMessages:
         self.queue(job, lambda: self._handle(content))
 
     def has_backlog(self, job: int | None) -> bool:
-        """Of this job, or with None of any."""
+        """Return True if something of this job's is still queued. None stands for any job."""
         return bool(self._backlog) if job is None else job in self._backlog
 
     def queue(self, job: int, action: Callable[[], None]) -> None:
+        """Run an action after all that is queued, and count it as the job's backlog meanwhile."""
+
         def act() -> None:
             action()
             with self._lock:
@@ -47,13 +57,16 @@ class TaskMessages:
         self._thread.submit(act)
 
     def wait(self) -> None:
+        """Wait until all that is queued has been handled."""
         self._thread.wait()
 
     def _handle(self, content: FromRunner) -> None:
         for data in content.messages:
             try:
                 message = pickle.loads(data)
-                if isinstance(message, TaskNotice):
+                if isinstance(message, TaskOutput):
+                    self._show(message.text, message.is_error)
+                elif isinstance(message, TaskNotice):
                     self._say_once(printable(message.text))
                 else:
                     log_forwarding.handle(message)

@@ -1,4 +1,4 @@
-"""How a PE divides its descriptors between blobs, connections, runners and the user's code."""
+"""Divides a PE's file descriptors among blobs, connections, runners and the user's code."""
 
 import contextlib
 import errno
@@ -7,9 +7,9 @@ import os
 import resource
 
 _WANTED = 1 << 16
-"""Not the hard limit, which can be a billion: some programs close every number up to theirs."""
+"""The soft limit to ask for. Some programs close every number up to it, so it is kept small."""
 _SELECTABLE = 1024
-"""select() refuses descriptors from here on, which is why that is the usual soft limit."""
+"""The first descriptor that select() refuses."""
 _FOR_ONE_RUNNER = 16
 
 
@@ -27,12 +27,12 @@ def most_for_blobs() -> int:
 
 
 def most_connections() -> int:
-    """To other PEs, and as many from them."""
+    """Return how many connections a PE may make to others. It may accept as many again."""
     return _limit() // 16
 
 
 def moved_up(descriptor: int) -> int:
-    """The same file, where possible under a number that leaves the low ones to the user's code."""
+    """Move a descriptor to a high number if possible, as the user's select() needs the low ones."""
     with contextlib.suppress(OSError):
         low, descriptor = descriptor, fcntl.fcntl(descriptor, fcntl.F_DUPFD_CLOEXEC, _SELECTABLE)
         os.close(low)
@@ -40,7 +40,7 @@ def moved_up(descriptor: int) -> int:
 
 
 def require_room_for_runner() -> None:
-    """Raises before the last ones are gone, which the runners that exist need for their results."""
+    """Raise EMFILE if a new runner would take descriptors that others need for their results."""
     most = _limit()
     if len(os.listdir("/proc/self/fd")) + _FOR_ONE_RUNNER > most - min(most // 8, 128):
         raise OSError(errno.EMFILE, f"Too many open files for `ulimit -n {most}`")

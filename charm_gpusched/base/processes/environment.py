@@ -1,9 +1,10 @@
-"""The environment variables and the working directory of a runner."""
+"""Works out the environment variables and interpreter options with which a runner starts."""
 
 from __future__ import annotations
 
 import os
 import re
+import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
@@ -26,11 +27,34 @@ _GPU_LISTS = re.compile(
 _THREADS = ("OMP", "MKL", "OPENBLAS", "NUMEXPR", "NUMBA", "RAYON")
 _JAX_FRACTIONS = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
 _CONTEXT_ALLOWANCE = 0.9
-"""Each process's CUDA context needs memory too, outside any framework's cap."""
+"""The part of a task's share that JAX may take, as the CUDA context needs memory too."""
+_OPTIONS_BY_FLAG = {
+    "optimize": "-O",
+    "dont_write_bytecode": "-B",
+    "no_user_site": "-s",
+    "no_site": "-S",
+    "ignore_environment": "-E",
+    "isolated": "-I",
+    "safe_path": "-P",
+    "bytes_warning": "-b",
+    "verbose": "-v",
+}
+
+
+def interpreter_flags() -> list[str]:
+    """Return the options that make another Python behave like this one."""
+    options = []
+    for flag, option in _OPTIONS_BY_FLAG.items():
+        options += [option] * getattr(sys.flags, flag, 0)
+    options += [f"-W{action}" for action in sys.warnoptions]
+    # Despite its underscore, this is the documented record of the -X options.
+    for name, value in sys._xoptions.items():
+        options.append(f"-X{name}" if value is True else f"-X{name}={value}")
+    return options
 
 
 def directory() -> str | None:
-    """This process's working directory, unless that has been deleted."""
+    """Return this process's working directory, or None if that has been deleted."""
     try:
         return os.getcwd()
     except OSError:
@@ -38,16 +62,17 @@ def directory() -> str | None:
 
 
 def binding(cuda_names: tuple[str, ...]) -> dict[str, str]:
+    """Return the variables that confine CUDA to these GPUs."""
     return {"CUDA_VISIBLE_DEVICES": ",".join(cuda_names), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
 
 
 def may_travel(name: str) -> bool:
-    """Whether a task is to see this variable as its caller has set it."""
+    """Return True if a task is to see this variable as its caller has set it."""
     return not (_LAUNCHER.fullmatch(name) or _GPU_LISTS.fullmatch(name) or name in OPENMP_BINDING)
 
 
 def fixed_for(spec: RunnerSpec) -> set[str]:
-    """The further variables that the pool has set for this runner, and no caller may change."""
+    """Return the further variables that the pool sets for this runner and no caller may change."""
     fixed = {"MASTER_ADDR", "MASTER_PORT", "JAX_COORDINATOR_ADDRESS"} if spec.rank else set()
     if spec.cuda_names and spec.gpu_fraction < 1:
         fixed |= {*_JAX_FRACTIONS, "CUPY_GPU_MEMORY_LIMIT"}
@@ -55,6 +80,7 @@ def fixed_for(spec: RunnerSpec) -> set[str]:
 
 
 def for_runner(inherited: Mapping[str, str], spec: RunnerSpec) -> dict[str, str]:
+    """Return the environment of a runner whose worker has the environment `inherited`."""
     environment = {
         name: value
         for name, value in inherited.items()

@@ -1,9 +1,10 @@
 """Stands between a worker and its runner, so that no descendant of a task outlives it.
 
-Run as a file, with only the standard library: reaper.py PARENT_PID REPORT_FD COMMAND...
+It is run as a file, with only the standard library: reaper.py PARENT_PID REPORT_FD COMMAND...
 It ends the whole tree when the runner exits, when it is told to, or when the worker dies. Then it
-writes the runner's exit code to REPORT_FD, or nothing if it had to kill the runner.
+writes the runner's exit code to REPORT_FD, or `KILLED` if it had to kill the runner.
 
+It signals only children that it has not reaped, whose pids cannot have passed to strangers.
 The launcher's starter does the same for a host's PEs, with the functions here.
 """
 
@@ -16,6 +17,7 @@ import time
 
 KILL = signal.SIGTERM
 DUMP_STACK_AND_KILL = signal.SIGUSR2
+KILLED = b"killed"
 WATCHDOG_NAME = "charm-watchdog"
 
 _PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
@@ -25,7 +27,9 @@ _prctl = ctypes.CDLL(None).prctl
 
 
 def supervise(parent: int, report: int, command: list[str]) -> None:
+    """Run the command as the runner, and return once it and all its descendants have gone."""
     signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # Were it ignored, the kernel would reap for us.
     die_with_parent(KILL)
     adopt_orphans()
     set_name(name_for(parent))
@@ -44,20 +48,22 @@ def supervise(parent: int, report: int, command: list[str]) -> None:
     codes: dict[int, int] = {}
     while runner not in codes and (received := signal.sigwait(_AWAITED)) == signal.SIGCHLD:
         reap(codes)
-    if received == DUMP_STACK_AND_KILL:
+    if runner not in codes and received == DUMP_STACK_AND_KILL:
         os.kill(runner, DUMP_STACK_AND_KILL)
         os.kill(runner, signal.SIGCONT)
         time.sleep(0.05)
     reap(codes)
-    died_by_itself = runner in codes
+    if must_kill := runner not in codes:
+        with contextlib.suppress(OSError):  # Its children need not wait until it has gone.
+            os.killpg(runner, signal.SIGKILL)
     end_descendants(codes)
-    if died_by_itself or codes[runner] != -signal.SIGKILL:
-        with contextlib.suppress(OSError):
-            os.write(report, str(codes[runner]).encode())
+    was_killed = must_kill and codes[runner] == -signal.SIGKILL
+    with contextlib.suppress(OSError):
+        os.write(report, KILLED if was_killed else str(codes[runner]).encode())
 
 
 def name_for(worker: int) -> str:
-    """By this the watchdog finds the reapers of a worker that has died, and waits for them."""
+    """Return the process name of a worker's reapers, by which the watchdog finds them."""
     return f"reaper-{worker}"
 
 
@@ -66,36 +72,51 @@ def set_name(name: str) -> None:
 
 
 def die_with_parent(number: int = signal.SIGKILL) -> None:
-    """Have the kernel send this signal when the parent dies. Fit for `preexec_fn`."""
+    """Have the kernel send this process a signal when its parent dies."""
     _prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(number))
 
 
 def adopt_orphans() -> None:
-    """Keep every descendant a descendant, also one whose parent died or that left the session."""
+    """Become the parent of every descendant whose own parent dies."""
     _prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
 
 
 def end_descendants(
     codes: dict[int, int], kill_after: float = 0, give_up_after: float = float("inf")
 ) -> None:
-    """Wait until no descendant is left, and kill those that take over `kill_after` seconds."""
+    """Wait until no descendant is left, and kill those that take over `kill_after` seconds.
+
+    Each round kills one generation, whose children `adopt_orphans` then makes ours.
+    """
     start = time.monotonic()
     while reap(codes) and (waited := time.monotonic() - start) < give_up_after:
         if waited >= kill_after:
-            for pid in descendants():
+            for pid in _children():
                 with contextlib.suppress(OSError):
                     os.kill(pid, signal.SIGKILL)
         signal.sigtimedwait({signal.SIGCHLD}, 0.02)
 
 
 def reap(codes: dict[int, int]) -> bool:
-    """Put the exit codes of ended children into `codes`, by pid. True while there are others."""
+    """Put the exit codes of ended children into `codes`, by pid. Return True if any are left."""
     try:
-        while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-            codes[ended[0]] = os.waitstatus_to_exitcode(ended[1])
+        while True:
+            pid, status = os.waitpid(-1, os.WNOHANG)
+            if not pid:
+                return True
+            codes.setdefault(pid, os.waitstatus_to_exitcode(status))  # A pid may come again.
     except ChildProcessError:
         return False
-    return True
+
+
+def _children() -> list[int]:
+    children = []
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError, ValueError), open(f"/proc/{pid}/stat", "rb") as stat:
+            _state, parent, *_ = stat.read().rpartition(b")")[2].split()
+            if int(parent) == os.getpid():
+                children.append(int(pid))
+    return children
 
 
 def descendants() -> list[int]:

@@ -8,7 +8,6 @@ in the runner's file for stack dumps, and kills the runner.
 import contextlib
 import json
 import os
-import signal
 import sys
 
 RECIPE = (
@@ -20,35 +19,47 @@ RECIPE = (
 )
 
 _VARIABLE = "_CHARM_GPUSCHED_PARENT"
+"""The variable that tells a subprocess which script its runner or PE is running."""
 
 
 def mark_runner(script: str, stack_file: int) -> None:
+    """Let this runner's subprocesses know that they must not run `script` again."""
     _mark(script, runner=os.getpid(), stack_file=stack_file)
 
 
 def mark_pe() -> None:
-    """A subprocess with the same NETSTART would pass for this PE. Another run's PE has its own."""
+    """Let this PE's subprocesses know that they must not run its script again."""
+    # A subprocess with the same NETSTART would pass for this PE. Another run's PE has its own.
     if netstart := os.environ.get("NETSTART"):
         _mark(_main_file(), netstart=netstart)
 
 
 def exit_if_rerun() -> None:
-    """Call before the program starts."""
+    """Exit with an explanation if this script was started by one of its own tasks or PEs."""
     parent = json.loads(os.environ.get(_VARIABLE, "{}"))
     if parent.get("script") != _main_file():
         return
     if "runner" in parent:
-        with contextlib.suppress(OSError):  # The name also shows that the pid is the runner's.
-            stack_file = f"/proc/{parent['runner']}/fd/{parent['stack_file']}"
-            if os.readlink(stack_file).startswith("/memfd:charm-gpusched"):
-                with open(stack_file, "a") as file:
-                    file.write(RECIPE)
-                os.kill(parent["runner"], signal.SIGKILL)
-                os._exit(1)
+        _fail_task(parent["runner"], parent["stack_file"])
     elif parent["netstart"] != os.environ.get("NETSTART"):
         return
     print(f"charm_gpusched: {RECIPE}", file=sys.stderr, flush=True)
     os._exit(1)
+
+
+def _fail_task(runner: int, stack_file: int) -> None:
+    """If the runner is among this process's ancestors, leave it the note, kill it, and exit."""
+    import psutil  # Every runner imports this file, and would start later.
+
+    with contextlib.suppress(OSError, psutil.Error):
+        ancestor = psutil.Process().parent()
+        while ancestor and ancestor.pid != runner:
+            ancestor = ancestor.parent()
+        if ancestor:
+            with open(f"/proc/{runner}/fd/{stack_file}", "a") as file:
+                file.write(RECIPE)
+            ancestor.kill()
+            os._exit(1)
 
 
 def _mark(script: str, **details: object) -> None:

@@ -1,14 +1,13 @@
-"""The task behind `charm-gpusched exec`: one shell command."""
+"""Runs one shell command. This is the task behind `charm-gpusched exec`."""
 
-import contextlib
 import os
 import selectors
 import shutil
-import signal
 import subprocess
 import sys
 import time
 
+from ...base.processes.sessions import has_exited, kill_session, session_members
 from ...base.text import describe_exit
 from ...values.blobs import write_all
 
@@ -16,11 +15,11 @@ _OUTPUT_KEPT = 64 << 10
 """Enough to hold an out-of-memory error and all that a launcher such as torchrun adds to it."""
 _POLL_SECONDS = 0.1
 _GRACE_SECONDS = 3
-"""For what ends just after the shell, as a `>(tee log)` does."""
+"""How long background processes may outlast the shell, as a `>(tee log)` does."""
 
 
 class CommandError(subprocess.CalledProcessError):
-    """It has the end of both streams, in which the pool looks for GPU errors."""
+    """A command has failed. The pool looks for GPU errors in its `stdout` and `stderr`."""
 
     def __str__(self) -> str:
         return f"the command {describe_exit(self.returncode)}"
@@ -31,12 +30,12 @@ def find_shell() -> str:
 
 
 def as_bytes(line: str) -> bytes:
-    """Those that its file had, whatever this host's locale is."""
+    """Return the bytes that the line had in its file, whatever this host's locale is."""
     return line.encode("utf-8", "surrogateescape")
 
 
 def command(line: str) -> None:
-    """Checkpoints and `status` know it by this name."""
+    """Run a command line, and raise if it fails. Stored checkpoints know this function's name."""
     with subprocess.Popen(
         [find_shell(), "-c", "--", as_bytes(line)],
         # Or Python would hold its output back from the log, and lose it when it is killed.
@@ -50,8 +49,7 @@ def command(line: str) -> None:
             outputs = _pass_output_on(shell)
         finally:
             # What it has left in the background would share the GPU with the next command.
-            with contextlib.suppress(OSError):
-                os.killpg(shell.pid, signal.SIGKILL)
+            kill_session(shell)
     if shell.returncode:
         raise CommandError(
             shell.returncode, line, *(end.decode(errors="replace") for end in outputs)
@@ -59,14 +57,14 @@ def command(line: str) -> None:
 
 
 def _pass_output_on(shell: "subprocess.Popen[bytes]") -> list[bytes]:
-    """Until the shell has ended. Gives the end of standard output, and that of standard error."""
+    """Copy the command's output until it ends, and return the last part of each stream."""
     assert shell.stdout and shell.stderr
     kept, last_seen = {1: b"", 2: b""}, time.monotonic()
     with selectors.DefaultSelector() as pipes:
         pipes.register(shell.stdout, selectors.EVENT_READ, 1)
         pipes.register(shell.stderr, selectors.EVENT_READ, 2)
         while pipes.get_map() or _has_processes(shell):
-            if shell.poll() is None:
+            if not has_exited(shell):
                 last_seen = time.monotonic()
             is_last_round = time.monotonic() > last_seen + _GRACE_SECONDS
             for pipe, _ in pipes.select(_POLL_SECONDS if pipes.get_map() else _POLL_SECONDS / 20):
@@ -78,15 +76,8 @@ def _pass_output_on(shell: "subprocess.Popen[bytes]") -> list[bytes]:
             if is_last_round and (pipes.get_map() or _has_processes(shell)):
                 print("charm-gpusched: killing what it left in the background", file=sys.stderr)
                 break
-    shell.wait()
     return list(kept.values())
 
 
 def _has_processes(shell: "subprocess.Popen[bytes]") -> bool:
-    """In its process group, which it leads."""
-    shell.poll()
-    try:
-        os.killpg(shell.pid, 0)
-    except OSError:
-        return False
-    return True
+    return not has_exited(shell) or bool(session_members(shell))

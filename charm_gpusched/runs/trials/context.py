@@ -1,11 +1,11 @@
-"""What a task can know about itself."""
+"""Provides `context()`, through which a task learns where it runs and reports its progress."""
 
 from __future__ import annotations
 
 import os
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...base.errors import GpuSchedError
 from .reports import Reporter
@@ -13,10 +13,12 @@ from .reports import Reporter
 
 @dataclass(frozen=True)
 class Context:
+    """Describes a running task and the resources that it has."""
+
     host: str
     pe: int
     gpu_ids: list[int]
-    """As nvidia-smi shows them on this host. To CUDA, the task's GPUs are 0, 1 and so on."""
+    """The task's GPUs as nvidia-smi numbers them on this host. To CUDA they are 0, 1, ..."""
     gpu_uuids: list[str]
     state: Any = None
     """What the initializer returned."""
@@ -25,7 +27,7 @@ class Context:
     comm: Any = None
     """The group's mpi4py communicator, with `mpi=True`."""
     task_id: str = ""
-    """Empty inside an initializer."""
+    """The id JOB.INDEX. It is empty inside an initializer."""
     index: int = -1
     attempt: int = 0
     _directory: str | None = field(default=None, repr=False)
@@ -41,37 +43,50 @@ class Context:
         return path
 
     def report(self, /, step: Any = None, **metrics: Any) -> Any:
-        """Publish the task's progress. With the option `on_report`, wait for that one's answer."""
+        """Publish the task's progress. With the option `on_report`, return that one's answer."""
         if self.index < 0:
             raise GpuSchedError(
                 "report() is for tasks: call context() inside one, and report to that."
             )
-        if (now := current) is None or (f"{now[1]}.{now[2]}", now[3]) != (
-            self.task_id,
-            self.attempt,
-        ):
+        task = current
+        if task is None or (task.id, task.attempt) != (self.task_id, self.attempt):
             return None  # A thread has outlived its task.
-        return now[5].report(now[1:4], step, metrics)
+        return task.reporter.report((task.job, task.task, task.attempt), step, metrics)
 
 
-Current = tuple[Context, int, int, int, str | None, Reporter]
-current: Current | None = None
-"""The runner's context, job, index, attempt, directory and reporter: cheap to set for each task."""
+class RunningTask(NamedTuple):
+    """The makings of a `Context`, which would take too long to build for every short task."""
+
+    base: Context
+    job: int
+    task: int
+    """The task's index, or -1 while the function is loaded and the initializer runs."""
+    attempt: int
+    directory: str | None
+    reporter: Reporter
+
+    @property
+    def id(self) -> str:
+        return f"{self.job}.{self.task}"
+
+
+current: RunningTask | None = None
+"""The task that this process is running, or has run last."""
 
 
 def running_attempt() -> tuple[str, int] | None:
     """Return the id and the attempt of the task that is running, if one is."""
-    now = current
-    return (f"{now[1]}.{now[2]}", now[3]) if now and now[2] >= 0 else None
+    task = current
+    return (task.id, task.attempt) if task and task.task >= 0 else None
 
 
 def context() -> Context:
-    """Where and as what the calling task runs."""
-    if current is None:
+    """Return the context of the calling task or initializer."""
+    task = current
+    if task is None:
         raise GpuSchedError("context() is for tasks and initializers, and this is neither.")
-    base, job, index, attempt, directory, _ = current
-    if index < 0:
-        return base
+    if task.task < 0:
+        return task.base
     return replace(
-        base, task_id=f"{job}.{index}", index=index, attempt=attempt, _directory=directory
+        task.base, task_id=task.id, index=task.task, attempt=task.attempt, _directory=task.directory
     )

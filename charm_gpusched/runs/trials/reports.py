@@ -1,4 +1,4 @@
-"""A task's end of `context().report`."""
+"""Checks and sends what a task gives to `context().report`, and gets `on_report`'s answer."""
 
 import contextlib
 import math
@@ -22,19 +22,19 @@ _LONGEST_TEXT = 200
 
 @dataclass(frozen=True)
 class Report:
-    """What `on_report` is called with."""
+    """One report of a task, as `on_report` receives it."""
 
     task_id: str
     index: int
     item: Any
-    """As it was given to the pool. For `apply` and an executor, the positional arguments."""
+    """The item as it was given to the pool; for `apply` and an executor, the arguments."""
     attempt: int
     step: float | None
     metrics: dict[str, Any]
     rank: int = 0
 
 
-class Progress(NamedTuple):
+class TaskReport(NamedTuple):
     """A report, as it leaves the task."""
 
     job: int
@@ -42,36 +42,39 @@ class Progress(NamedTuple):
     attempt: int
     point: Point
     question: int | None
-    """Set if the task waits for an `CallbackAnswer` with this number."""
+    """The number of the `CallbackAnswer` that the task waits for, if it waits."""
 
 
 class Question(NamedTuple):
-    """The content of a `FromTask` that is for `on_report`."""
+    """Asks the caller to pass a report to `on_report`. It is the content of a `FromTask`."""
 
     runner: int
     rank: int
-    progress: Progress
+    progress: TaskReport
 
 
 class CallbackAnswer(NamedTuple):
+    """Tells a waiting task what `on_report` has made of its report."""
+
     question: int
     outcome: bytes | Failure
     """What `on_report` has returned, packed, or why the task is to fail."""
 
 
 class Reporter:
-    """A runner has one. Any thread of a task may use it."""
+    """Sends the reports of one runner's tasks. Any thread of a task may use it."""
 
-    def __init__(self, send: Callable[[Progress], CallbackAnswer | None]) -> None:
-        """`send` waits for the answer to a question, and gives None if there will be none."""
+    def __init__(self, send: Callable[[TaskReport], CallbackAnswer | None]) -> None:
+        """`send` sends a report. If that is a question, it waits for the answer and returns it."""
         self.asks_caller = False
         self.failures: dict[tuple[int, int, int], Failure] = {}
-        """By job, index and attempt. The task fails even if it catches what `report` raises."""
+        """What `on_report` has raised, by job, index and attempt. No task can catch these."""
         self._send = send
         self._questions = count()
         self._pid = os.getpid()
 
     def report(self, attempt: tuple[int, int, int], step: object, metrics: dict[str, Any]) -> Any:
+        """Send a report for this job, index and attempt, and return the answer, if any."""
         if os.getpid() != self._pid:
             raise GpuSchedError("report() is for the task's own process, and this is a fork of it.")
         if len(metrics) > MOST_METRICS:
@@ -80,7 +83,7 @@ class Reporter:
         point = Point(time.time(), _as_step(step), plain)
         if attempt not in self.failures:
             question = next(self._questions) if self.asks_caller else None
-            if (answer := self._send(Progress(*attempt, point, question))) is None:
+            if (answer := self._send(TaskReport(*attempt, point, question))) is None:
                 return None
             if isinstance(answer.outcome, bytes):
                 return unpack(bytearray(answer.outcome))
@@ -88,46 +91,47 @@ class Reporter:
         raise GpuSchedError(f"The task is to end: {self.failures[attempt].message}")
 
 
-class Answers:
-    """For a task that runs in the same process as whatever receives its answers."""
+class AnswerQueue:
+    """Hands `on_report`'s answers to a task that runs in the process which receives them."""
 
     def __init__(self) -> None:
         self._asking = threading.RLock()
-        self._last_asked: Progress | None = None
+        self._last_asked: TaskReport | None = None
         self._arrived: queue.SimpleQueue[CallbackAnswer | None] = queue.SimpleQueue()
 
     def put(self, answer: CallbackAnswer) -> None:
         self._arrived.put(answer)
 
     def cancel(self, indices: Collection[int]) -> None:
-        """Such a task cannot be killed, and its caller may never answer."""
+        """End the wait of a cancelled task. It cannot be killed, and may never get an answer."""
         if (asked := self._last_asked) and asked.task in indices:
             self.put(_cancellation(asked))
 
     def close(self) -> None:
-        """No more will come."""
+        """End the present wait and all later ones, as no more answers will come."""
         self._arrived.put(None)
 
-    def ask(self, progress: Progress, send: Callable[[Progress], None]) -> CallbackAnswer | None:
-        if progress.question is None:
-            send(progress)
+    def ask(self, report: TaskReport, send: Callable[[TaskReport], None]) -> CallbackAnswer | None:
+        """Send a report, and if it is a question, wait for the answer."""
+        if report.question is None:
+            send(report)
             return None
         with self._asking:
-            self._last_asked = progress
-            send(progress)
+            self._last_asked = report
+            send(report)
             while answer := self._arrived.get():
-                if answer.question == progress.question:  # An earlier wait may have been cut off.
+                if answer.question == report.question:  # An earlier wait may have been cut off.
                     return answer
         self.close()
-        return _cancellation(progress)
+        return _cancellation(report)
 
 
-def _cancellation(asked: Progress) -> CallbackAnswer:
+def _cancellation(asked: TaskReport) -> CallbackAnswer:
     return CallbackAnswer(asked.question or 0, Failure(Cause.CANCELLED, "the task was cancelled"))
 
 
 def _as_scalar(value: Any, name: str) -> Any:
-    """As one of Python's own types, so that neither the scheduler nor the caller needs a GPU."""
+    """Return a metric as a built-in type, so that neither scheduler nor caller needs a GPU."""
     if len(name) > _LONGEST_TEXT:
         raise ConfigError(f"The name of the metric {name[:40]!r}... is too long: shorten it.")
     plain = value
@@ -150,7 +154,7 @@ def _as_scalar(value: Any, name: str) -> Any:
 
 
 def _as_step(value: object) -> float | None:
-    if isinstance(value, Mapping):  # As other trackers take their metrics.
+    if isinstance(value, Mapping):  # Other trackers take their metrics in this way.
         raise ConfigError("report() takes metrics as keywords: write report(**metrics).")
     step = _as_scalar(value, "step")
     if step is None or (type(step) in (int, float) and math.isfinite(step)):

@@ -21,13 +21,14 @@ _INSTALL = (
 _VERSION_SECONDS = 20
 
 
-class PortRank:
-    """For MPICH, and the libraries that derive from it."""
+class MpichRank:
+    """Connects one rank through MPI's ports, for MPICH and the libraries that derive from it."""
 
     def __init__(self, rank: int) -> None:
         self._rank = rank
 
     def open_port(self) -> str:
+        """Initialise MPI, and return the name of a port at which this rank accepts the others."""
         mpi = import_mpi()
         if not mpi.Is_initialized():
             mpi.Init_thread()
@@ -46,9 +47,9 @@ class PortRank:
             ) from None
 
     def connect(self, ports: Sequence[str]) -> Any:
-        """The growing group calls on one rank after another.
+        """Return the communicator of all ranks, which grows by one rank at a time.
 
-        MPICH hangs if several processes connect to one port at the same time.
+        That is because MPICH hangs if several processes connect to one port at the same time.
         """
         comm = import_mpi().COMM_SELF
         if self._rank:
@@ -83,7 +84,7 @@ def is_open_mpi(mpiexec: str) -> bool:
 
 
 def import_mpi() -> Any:
-    """mpi4py's MPI module, without initialising MPI."""
+    """Return mpi4py's MPI module, without initialising MPI."""
     try:
         importlib.import_module("mpi4py").rc.initialize = False
         mpi = importlib.import_module("mpi4py.MPI")

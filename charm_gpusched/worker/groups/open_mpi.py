@@ -25,9 +25,6 @@ from ...base.text import describe_exit
 from . import open_mpi_relay
 from .mpi import import_mpi
 
-FOLDER_VARIABLE = "_CHARM_GPUSCHED_MPI_FOLDER"
-"""Where a rank may make a folder. Its worker removes that, should the rank die while it joins."""
-
 _RELAY = [sys.executable, "-I", "-S", open_mpi_relay.__file__]
 _MPI_PREFIXES = "OMPI_", "OPAL_", "ORTE_", "PMIX_", "PRTE_"
 # With these, mpiexec would ask the batch system for hosts, and start its daemons through it.
@@ -37,12 +34,16 @@ _REQUEST_SECONDS = 10
 
 
 def new_folder_name() -> str:
+    """Return an unused path for the folder in which Open MPI keeps a rank's files."""
     parent = "/dev/shm" if os.access("/dev/shm", os.W_OK) else tempfile.gettempdir()
     return f"{parent}/charm-gpusched-{secrets.token_hex(8)}"
 
 
 class OpenMpiRank:
-    def __init__(self, mpiexec: str, rank: int, address: str) -> None:
+    """Connects one rank to the others, by taking the place of a process of rank 0's mpiexec."""
+
+    def __init__(self, mpiexec: str, rank: int, address: str, folder: str) -> None:
+        self._folder = folder
         self._mpiexec = mpiexec
         self._rank = rank
         self._address = address
@@ -52,7 +53,7 @@ class OpenMpiRank:
         self._started: list[subprocess.Popen[bytes]] = []
 
     def open_port(self) -> str:
-        """Where this rank listens to the relay."""
+        """Listen for open_mpi_relay.py, and return the address, port and password as JSON."""
         self._mpi = import_mpi()
         self._listener.bind((self._address, 0))
         self._listener.listen()
@@ -60,10 +61,11 @@ class OpenMpiRank:
         return json.dumps([*self._listener.getsockname(), self._password])
 
     def connect(self, ports: Sequence[str]) -> Any:
+        """Initialise MPI together with the ranks at these ports, and return their communicator."""
         ranks = list(map(json.loads, ports))
         # Open MPI tidies up only in MPI_Finalize, which a killed runner never reaches. So its
         # files go into a folder that is removed as soon as all ranks have mapped them.
-        folder = os.environ[FOLDER_VARIABLE]
+        folder = self._folder
         os.mkdir(folder, 0o700)
         os.environ.setdefault("OMPI_MCA_sharedfp", "^sm")  # MPI-IO would need the folder later.
         variables = {
@@ -73,19 +75,21 @@ class OpenMpiRank:
         variables[open_mpi_relay.RANKS_VARIABLE] = json.dumps(ranks)
         if self._rank == 0:
             Path(folder, "shell").write_text(f'exec {shlex.join(_RELAY)} shell "$@"\n')
-            self._start(self._command([rank[0] for rank in ranks]), variables, folder)
+            self._start(
+                self._mpiexec_command([address for address, _, _ in ranks]), variables, folder
+            )
         with self._listener:
             while "command" in (request := self._next_request()):
                 self._start(["sh", "-c", request["command"]], variables, folder)
         own = {k: v for k, v in request["environment"].items() if k.startswith(_MPI_PREFIXES)}
         own |= {f"OMPI_MCA_btl_{name}_backing_directory": folder for name in ("sm", "vader")}
-        with _set_for_a_while(own):  # Or a task's subprocess would claim to be this rank too.
+        with _temporary_variables(own):  # Or a task's subprocess would claim to be this rank too.
             self._mpi.Init_thread()
         self._mpi.COMM_WORLD.Barrier()
         shutil.rmtree(folder, ignore_errors=True)
         return self._mpi.COMM_WORLD.Dup()
 
-    def _command(self, addresses: Sequence[str]) -> list[str]:
+    def _mpiexec_command(self, addresses: Sequence[str]) -> list[str]:
         command = [
             *(self._mpiexec, "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"),
             *("--leave-session-attached", "--mca", "plm_rsh_no_tree_spawn", "1"),
@@ -98,10 +102,11 @@ class OpenMpiRank:
         return command[:-1]
 
     def _start(self, command: list[str], variables: dict[str, str], folder: str) -> None:
-        """It ends with the runner, as all descendants do."""
+        """Start a process, which the reaper will end together with the runner."""
         self._started.append(subprocess.Popen(command, env=variables, cwd=folder))
 
     def _next_request(self) -> Any:
+        """Wait for a relay to bring a command to start, or this rank's environment."""
         while True:
             for process in self._started:
                 if (code := process.poll()) is not None:
@@ -117,7 +122,7 @@ class OpenMpiRank:
 
 
 @contextlib.contextmanager
-def _set_for_a_while(variables: dict[str, str]) -> Iterator[None]:
+def _temporary_variables(variables: dict[str, str]) -> Iterator[None]:
     before = {name: os.environ[name] for name in variables if name in os.environ}
     os.environ.update(variables)
     try:

@@ -1,6 +1,6 @@
-"""What Open MPI's mpiexec runs in place of ssh, and in place of each rank. See open_mpi.py.
+"""Stands in for ssh, and for each rank, under Open MPI's mpiexec. See open_mpi.py.
 
-Run as a file, with only the standard library:
+It is run as a file, with only the standard library:
 
     open_mpi_relay.py shell ADDRESS COMMAND...   asks the first rank on that host to run the command
     open_mpi_relay.py rank NUMBER                gives that rank this process's environment
@@ -13,7 +13,7 @@ import socket
 import sys
 
 RANKS_VARIABLE = "_CHARM_GPUSCHED_MPI_RANKS"
-"""As JSON, each rank's address, port and password."""
+"""The variable that holds each rank's address, port and password, as JSON."""
 
 
 def main(role: str, target: str, *command: str) -> None:
@@ -21,7 +21,7 @@ def main(role: str, target: str, *command: str) -> None:
     request: dict[str, object]
     if role == "shell":
         address, port, password = next(rank for rank in ranks if rank[0] == target)
-        request = {"command": " ".join(command)}  # As ssh joins them.
+        request = {"command": " ".join(command)}  # ssh joins the words in this way too.
     else:
         address, port, password = ranks[int(target)]
         request = {"environment": dict(os.environ)}

@@ -1,4 +1,7 @@
-"""The runner process: runs the script up to `charm.start`, then tasks until it is told to stop."""
+"""The runner process. It runs the script up to `charm.start`, and then tasks until it is stopped.
+
+In the plain form there is no script to run, and the runner goes straight to its tasks.
+"""
 
 from __future__ import annotations
 
@@ -11,116 +14,87 @@ import gc
 import importlib
 import io
 import os
-import pickle
-import select
-import socket
 import sys
 import threading
 import time
-from collections import deque
 from collections.abc import Iterator
 from dataclasses import replace
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from ...base.model.attempts import Cause, Failure
 from ...base.processes import environment, reaper
 from ...base.program import rerun, script
 from ...caller_state.log_forwarding import LogEntry
 from ...caller_state.mirror import Mirror, TaskNotice
-from ...caller_state.process_state import ProcessState, watch_calls
+from ...caller_state.process_state import ProcessState
 from ...hosts.cuda import has_cuda_context
 from ...runs.trials.context import Context, running_attempt
-from ...runs.trials.reports import CallbackAnswer, Progress, Reporter
-from ...values.blobs import file_holding, write_all
-from ...values.serialize import Packed, unpack
+from ...runs.trials.reports import Reporter
+from ...values.serialize import unpack
 from .. import failures, protocol
 from ..execution import Executor
-from ..protocol import (
-    REPLY,
-    TICKET,
-    Boot,
-    Descriptors,
-    Forget,
-    Load,
-    Order,
-    TaskBatch,
-    UpdateGlobal,
-)
+from ..protocol import RunnerStep
 from . import gpu_binding, spawning
+from .worker_link import WorkerLink
 
 if TYPE_CHECKING:
-    from ..groups.group import Member
+    from ..groups.group import GroupMember
 
 _JOIN_SECONDS = 120
 _LINE_BUFFERED = 1
-_SHORT_REPLY = select.PIPE_BUF - REPLY.size
-"""No signal can cut such a write in two."""
 
 
 def main(*descriptors: int) -> NoReturn:
-    Child(Descriptors(*descriptors)).boot()
+    ChildRunner(protocol.RunnerDescriptors(*descriptors)).boot()
 
 
-class Child:
-    def __init__(self, descriptors: Descriptors) -> None:
-        for descriptor in descriptors:
-            os.set_inheritable(descriptor, False)
-        self._descriptors = descriptors
-        self._socket = socket.socket(fileno=descriptors.orders)
-        self._orders = self._socket.makefile("rb")
-        self._outputs = os.dup(1), os.dup(2)  # A task may redirect the originals.
-        self._reading = threading.RLock()
-        self._held_orders: deque[Order] = deque()
-        """Those that came while a task waited for the answer to its report."""
-        self._boot: Boot = self._next_order()
+class ChildRunner:
+    """Carries out the worker's orders in the runner's main thread."""
+
+    def __init__(self, descriptors: protocol.RunnerDescriptors) -> None:
+        self._stack_file = descriptors.stack
+        self._link = WorkerLink(descriptors, on_end=_exit_gently)
+        self._boot: protocol.Boot = self._link.next_order()
         spec = self._boot.spec
-        place = spec.place
-        base = Context(place.host, self._boot.pe, list(place.gpu_ids), list(spec.gpu_uuids))
+        base = Context(spec.place.host, self._boot.pe, [*spec.place.gpu_ids], [*spec.gpu_uuids])
         self._executor = Executor(base, spec.gpu_fraction)
-        self._executor.reporter = Reporter(self._report)
-        self._member: Member | None = None
+        self._executor.reporter = Reporter(self._link.send_report)
+        self._member: GroupMember | None = None
         if spec.rank:
-            from ..groups import group
+            from ..groups import group  # Most runners start sooner without it.
 
-            self._member = group.Member(spec.rank, self._boot.address)
-        self._job = 0
-        self._to_load: Load | None = None
-        self._ticket = b""
-        """One that has been read, and not yet used."""
-        self._trouble: Failure | None = None
-        """A failure outside any task, which the next one reports."""
+            self._member = group.GroupMember(spec.rank, self._boot.address, self._boot.mpi_folder)
+        self._to_load: protocol.LoadProgram | None = None
+        self._setup_failure: Failure | None = None
+        """A failure outside any task, with which the next task fails."""
         self._cores: tuple[int, ...] = ()
-        self._is_forked = False
-        self._guard = contextlib.ExitStack()
-        self._state: ProcessState | None = None
-        """The process as the job's setup left it."""
-        self._early_orders: list[Order] = []
-        self._is_ready = False
-        self._start_seconds = 0.0
-        self._replying = threading.RLock()
-        """Any thread of a task may log."""
+        self._is_forked = self._has_sent_startup_cost = False
+        self._gpu_guard = contextlib.ExitStack()
+        self._clean_state: ProcessState | None = None
+        """The process as the job's setup has left it, and as each task should find it."""
+        self._startup_seconds = 0.0
 
     def boot(self) -> NoReturn:
+        """Set the process up and run the script, whose `charm.start` leads to `_serve`."""
         self._began = time.monotonic()
-        faulthandler.enable(self._descriptors.stack)
-        faulthandler.register(reaper.DUMP_STACK_AND_KILL, self._descriptors.stack)
+        faulthandler.enable(self._stack_file)
+        faulthandler.register(reaper.DUMP_STACK_AND_KILL, self._stack_file)
         os.register_at_fork(after_in_child=lambda: setattr(self, "_is_forked", True))
-        libc = ctypes.CDLL(None)
+        libc = ctypes.CDLL(None)  # What native code prints must not wait in C's buffer.
         libc.setvbuf(ctypes.c_void_p.in_dll(libc, "stdout"), None, _LINE_BUFFERED, 0)
-        self._pin(self._boot.spec.cores)
-        watch_calls()
+        self._pin_to_cores(self._boot.spec.cores)
         os.environ.update(self._boot.hidden_variables)
         # A top level that sets CUDA_VISIBLE_DEVICES has thereby chosen the pool's GPUs: no warning.
-        self._guard.enter_context(gpu_binding.kept(lambda _: None))
+        self._gpu_guard.enter_context(gpu_binding.protected(warn=lambda _: None))
         time.sleep(self._boot.spec.delay)
-        if self._member and self._member.joins_first:
-            self._join_first(self._member)
+        if self._member and self._member.joins_before_script:
+            self._join_group(self._member)
         script.instead_of_start = self._serve
         script.position = self._boot.pe, self._boot.pes
         if self._boot.script:
-            rerun.mark_runner(self._boot.script.path, self._descriptors.stack)
-            with self._noting_trouble("the script's top level failed in a runner: "):
+            self._forbid_rerun(self._boot.script.path)
+            with self._noting_failure("the script's top level failed in a runner: "):
                 self._boot.script.run()
         else:
             sys.modules["__main__"] = ModuleType("__main__")  # Without the names that started us.
@@ -129,202 +103,123 @@ class Child:
         self._serve()
 
     def _serve(self) -> NoReturn:
-        """Called from inside `charm.start`, so whatever the script holds open there stays open."""
-        self._start_seconds = time.monotonic() - self._began
-        self._exit_if_unfit_to_wait()
-        self._guard.close()
-        self._guard.enter_context(gpu_binding.kept(self._warn))
+        """Carry out orders. This runs inside `charm.start`, so the script's files stay open."""
+        self._startup_seconds = time.monotonic() - self._began
+        self._exit_if_unfit_as_spare()
+        self._gpu_guard.close()
+        self._gpu_guard.enter_context(gpu_binding.protected(self._warn))
         if self._boot.script:
             script.mark_top_level()
-        # As in a PE. The script's handlers may tidy up what other runners still use.
+        # The script's exit handlers may tidy up what other runners still use, and a PE does not
+        # run them either. Python has no public way to drop handlers that others have registered.
         atexit._clear()
-        self._executor.mirror = self._mirror = Mirror(
-            self._tell_caller,
-            running_attempt,
-            lambda path: rerun.mark_runner(path, self._descriptors.stack),
-        )
+        self._mirror = Mirror(self._tell_caller, running_attempt, self._forbid_rerun)
         self._mirror.own_variables |= environment.fixed_for(self._boot.spec)
-        if self._member and not self._member.joins_first:
-            self._offer(self._member)
-        for order in self._early_orders:
-            self._execute(order)
+        self._executor.mirror = self._mirror
+        self._link.end_step(RunnerStep.TOP_LEVEL_RAN)
+        if self._member and not self._member.joins_before_script:
+            self._join_group(self._member)
         while True:
-            self._execute(self._next_order())
+            match order := self._link.next_order():
+                case protocol.TaskBatch():
+                    self._run_batch(order)
+                case protocol.LoadProgram():
+                    self._to_load = order
+                    self._pin_to_cores(order.cores)
+                    if order.at_once:
+                        self._load_function(order)
+                        self._exit_if_unfit_as_spare()
+                case protocol.ForgetShared():
+                    self._executor.forget(order.blob)
+                case protocol.UpdateGlobal():
+                    self._update_global(order)
 
-    def _offer(self, member: Member) -> None:
-        offer = None
-        with self._noting_trouble(""):
-            offer = member.offer()
-        self._exit_if_unfit_to_wait()
-        # The other ranks would wait in MPI for one that is in trouble, so it says so at once.
-        kind = protocol.FAILURE if self._trouble else protocol.OFFER
-        self._reply(kind, pickle.dumps(self._trouble or offer))
+    def _run_batch(self, batch: protocol.TaskBatch) -> None:
+        ticket, indices, attempts, payloads = batch
+        for index, attempt, payload in zip(indices, attempts, payloads, strict=True):
+            if not self._link.take_ticket(ticket):
+                break
+            if self._to_load:
+                self._load(self._to_load)
+            start = time.time()
+            outcome = self._setup_failure or self._executor.run(index, attempt, payload)
+            if self._is_forked:
+                os._exit(0)  # A child that the task has forked has wandered back here.
+            self._link.end_task(outcome, start)
+            if isinstance(outcome, Failure) and outcome.cause.spoils_runner:
+                threading.Event().wait()  # Start nothing more: the kill is on its way.
+            if self._clean_state and (lasting := self._clean_state.restore()):
+                self._warn(f"A task has changed {lasting} for good, so its runner is replaced.")
+                _exit_gently()
 
-    def _join_first(self, member: Member) -> None:
-        self._offer(member)
-        while not isinstance(order := self._next_order(), protocol.Meet):
-            self._early_orders.append(order)
-        self._execute(order)
+    def _load(self, order: protocol.LoadProgram) -> None:
+        """Load the job's function and run its initializer, just before its first task."""
+        self._to_load = None
+        if self._member:
+            self._member.release_port()
+        if self._setup_failure:
+            return
+        self._load_function(order)
+        if not self._has_sent_startup_cost and not self._setup_failure:
+            self._has_sent_startup_cost = True
+            cost = protocol.StartupCost(self._startup_seconds, _own_memory(), has_cuda_context())
+            self._link.send(cost)
+        if not self._setup_failure:
+            self._setup_failure = self._executor.initialize(order.program)
+        self._link.end_step(RunnerStep.JOB_LOADED)
+        self._clean_state = None if self._member else ProcessState()  # A rank has only one task.
 
-    def _execute(self, order: Order) -> None:
-        if isinstance(order, TaskBatch):
-            self._run(order)
-        elif isinstance(order, Load):
-            if self._state and not self._state.is_restored:
-                self._undo_changes()
-            self._job, self._to_load = order.job, order
-            self._pin(order.cores)
-            if order.is_ahead:
-                self._label(b"%d.setup" % self._job)
-                self._load_function(order)
-                self._exit_if_unfit_to_wait()
-        elif isinstance(order, Forget):
-            self._executor.forget(order.blob)
-        elif isinstance(order, UpdateGlobal):
-            self._update_global(order)
-        elif isinstance(order, protocol.Meet) and self._member and (rank := self._boot.spec.rank):
-            with self._noting_trouble("the group could not be joined: "):
-                # MPI waits for ever for a rank that it cannot reach. This makes that a crash.
-                faulthandler.dump_traceback_later(
-                    _JOIN_SECONDS, file=self._descriptors.stack, exit=True
-                )
-                comm, base = self._member.join(order.offers), self._executor.base
-                faulthandler.cancel_dump_traceback_later()
-                self._executor.base = replace(
-                    base, rank=rank.rank, world_size=rank.world_size, comm=comm
-                )
+    def _load_function(self, order: protocol.LoadProgram) -> None:
+        began = time.monotonic()
+        if not self._setup_failure:
+            self._setup_failure = self._executor.load_function(order.job, order.program)
+        self._startup_seconds += time.monotonic() - began
 
-    def _update_global(self, order: UpdateGlobal) -> None:
-        """What cannot be loaded here, such as a proxy, goes: a stale value would mislead."""
+    def _join_group(self, member: GroupMember) -> None:
+        """Tell the other ranks where this one is, wait for their addresses, and connect to them."""
+        with self._noting_failure(""):
+            address = member.listen()
+        self._exit_if_unfit_as_spare()
+        # The other ranks would wait in MPI for one that has failed, so it says so at once.
+        reply = protocol.FailureReply(self._setup_failure) if self._setup_failure else address
+        meeting: protocol.MeetRanks = self._link.ask(reply, protocol.MeetRanks)
+        with self._noting_failure("the group could not be joined: "):
+            # MPI waits for ever for a rank that it cannot reach. This makes that a crash.
+            faulthandler.dump_traceback_later(_JOIN_SECONDS, file=self._stack_file, exit=True)
+            comm = member.join(meeting.offers)
+            faulthandler.cancel_dump_traceback_later()
+            self._executor.base = replace(
+                self._executor.base, rank=member.rank, world_size=member.world_size, comm=comm
+            )
+
+    def _update_global(self, order: protocol.UpdateGlobal) -> None:
         module = sys.modules.get(order.module)
         try:
             setattr(importlib.import_module(order.module), order.name, unpack(order.value))
             self._mirror.globals.note_update(order.module, order.name)
-        except Exception as error:
+        except Exception as error:  # A proxy, for one, cannot be loaded here.
             if module:
-                vars(module).pop(order.name, None)
-            self._label(b"%d.setup" % self._job)
-            print(f"updateGlobals: {order.name} does not reach runners: {error}", file=sys.stderr)
+                vars(module).pop(order.name, None)  # Its stale value would mislead.
+            self._warn(f"updateGlobals: {order.name} does not reach runners: {error}")
 
-    def _run(self, batch: TaskBatch) -> None:
-        """Spelled out, as each call of a method here would cost a short task 2% of its time."""
-        (out, err), replies, lock = self._outputs, self._descriptors.replies, self._replying
-        ticket, run, now, write = batch.ticket, self._executor.run, time.time, os.write
-        label = b"%s%d.%%d.%%d%s" % (protocol.LABEL_START, self._job, protocol.LABEL_END)
-        for index, attempt, payload in zip(*batch[1:], strict=True):
-            try:
-                self._ticket = self._ticket or os.read(self._descriptors.tickets, TICKET.size)
-            except BlockingIOError:
-                break  # The worker has taken the task back.
-            if self._ticket != ticket:
-                break  # Likewise, and this ticket belongs to a later batch.
-            self._ticket = b""
-            if self._to_load:
-                self._load(self._to_load, index, attempt)
-            write(out, marker := label % (index, attempt))
-            write(err, marker)
-            start = now()
-            outcome = self._trouble or run(index, attempt, payload)
-            if self._is_forked:
-                os._exit(0)  # A child that the task forked has wandered back here.
-            if type(outcome) is bytes and len(outcome) < _SHORT_REPLY:
-                with lock:
-                    write(replies, REPLY.pack(protocol.VALUE, len(outcome), start, now()) + outcome)
-            else:
-                self._reply_with(outcome, start)
-            if self._state and self._state.needs_restoring():
-                self._undo_changes()
-
-    def _reply_with(self, outcome: bytes | Packed | Failure, start: float) -> None:
-        if isinstance(outcome, bytes):
-            self._reply(protocol.VALUE, outcome, start)
-        elif isinstance(outcome, Packed):
-            self._reply_large(outcome, start)
-        else:
-            self._reply(protocol.FAILURE, pickle.dumps(outcome), start)
-            if outcome.cause.spoils_runner:
-                threading.Event().wait()  # Start nothing more: the kill is on its way.
-
-    def _load(self, order: Load, index: int, attempt: int) -> None:
-        if self._member:
-            self._member.release_port()
-        if not self._trouble:
-            self._label(b"%d.%d.%d.setup" % (self._job, index, attempt))
-            self._load_function(order)
-            if not self._is_ready and not self._trouble:
-                self._is_ready = True
-                start = self._start_seconds, _own_memory(), has_cuda_context()
-                self._reply(protocol.READY, pickle.dumps(start))
-            self._trouble = self._trouble or self._executor.initialize(order.job, order.program)
-            self._reply(protocol.LOADED)
-        self._to_load, self._state = None, None if self._member else ProcessState()
-
-    def _load_function(self, order: Load) -> None:
-        began = time.monotonic()
-        self._trouble = self._trouble or self._executor.load_function(order.job, order.program)
-        self._start_seconds += time.monotonic() - began
-
-    def _exit_if_unfit_to_wait(self) -> None:
-        """A spare's trouble may come from its early start. Its replacement will show."""
-        if self._boot.is_spare and (self._trouble or has_cuda_context()):
+    def _exit_if_unfit_as_spare(self) -> None:
+        """End a spare that holds GPU memory, or has failed, perhaps only by starting too early."""
+        if self._boot.is_spare and (self._setup_failure or has_cuda_context()):
             os._exit(0)
 
-    def _undo_changes(self) -> None:
-        if self._state and (lasting := self._state.restore()):
-            self._warn(f"A task has changed {lasting} for good, so its runner is replaced.")
-            _exit_gently()
+    def _forbid_rerun(self, script_path: str) -> None:
+        rerun.mark_runner(script_path, self._stack_file)
 
     def _warn(self, text: str) -> None:
         self._tell_caller(TaskNotice(text))
 
-    def _label(self, label: bytes) -> None:
-        marker = protocol.LABEL_START + label + protocol.LABEL_END
-        for output in self._outputs:
-            os.write(output, marker)
-
-    def _reply(self, kind: int, data: bytes = b"", start: float = 0) -> None:
-        header = REPLY.pack(kind, len(data), start, time.time())
-        with self._replying:
-            write_all(self._descriptors.replies, header + data)
-
     def _tell_caller(self, message: LogEntry | TaskNotice) -> None:
         if not self._is_forked:
-            self._reply(protocol.MESSAGE, protocol.LENGTH.pack(self._job) + pickle.dumps(message))
-        elif isinstance(message, LogEntry):  # Its writes could land inside the runner's.
+            self._link.send(message)
+        elif isinstance(message, LogEntry):  # A fork's writes could land inside the runner's.
             print(message.record["msg"], file=sys.stderr)
 
-    def _report(self, progress: Progress) -> CallbackAnswer | None:
-        if progress.question is None:
-            self._reply(protocol.REPORT, pickle.dumps(progress))
-            return None
-        with self._reading:
-            self._reply(protocol.REPORT, pickle.dumps(progress))
-            while True:
-                if not isinstance(order := self._read_order(), CallbackAnswer):
-                    self._held_orders.append(order)
-                elif order.question == progress.question:  # An earlier wait may have been cut off.
-                    return order
-
-    def _reply_large(self, packed: Packed, start: float) -> None:
-        file = file_holding(packed.parts)
-        if file is None:
-            self._reply(protocol.VALUE, b"".join(packed.parts), start)
-            return
-        socket.send_fds(self._socket, [b"."], [file])
-        os.close(file)
-        self._reply(protocol.VALUE_IN_FILE, start=start)
-
-    def _next_order(self) -> Any:
-        with self._reading:
-            return self._held_orders.popleft() if self._held_orders else self._read_order()
-
-    def _read_order(self) -> Any:
-        header = self._orders.read(protocol.LENGTH.size)
-        if not header:
-            _exit_gently()
-        return pickle.loads(self._orders.read(*protocol.LENGTH.unpack(header)))
-
-    def _pin(self, cores: tuple[int, ...]) -> None:
+    def _pin_to_cores(self, cores: tuple[int, ...]) -> None:
         if cores != self._cores:
             self._cores = cores
             for thread in os.listdir("/proc/self/task"):
@@ -332,22 +227,25 @@ class Child:
                     os.sched_setaffinity(int(thread), cores)
 
     @contextlib.contextmanager
-    def _noting_trouble(self, doing: str) -> Iterator[None]:
+    def _noting_failure(self, doing: str) -> Iterator[None]:
+        """Keep an exception as the failure of the next task, with `doing` before its message."""
         try:
             yield
         except BaseException as error:
-            self._trouble = self._trouble or failures.from_exception(error, Cause.SETUP, doing)
+            if not self._setup_failure:
+                self._setup_failure = failures.from_exception(error, Cause.SETUP, doing)
 
 
 def _own_memory() -> int:
-    """Resident bytes, without the files that other processes map too."""
-    with open("/proc/self/statm") as file:
+    """Return this process's resident bytes, without the files that other processes map too."""
+    with open("/proc/self/statm") as file:  # Importing psutil would slow the start of each runner.
         _, resident, shared, *_ = map(int, file.read().split())
     return (resident - shared) * os.sysconf("SC_PAGE_SIZE")
 
 
 def _exit_gently() -> NoReturn:
-    """Run the exit handlers that tasks registered, and flush the files that they left open."""
+    """Run the exit handlers that tasks have registered, flush their open files, and exit."""
+    # The public way, SystemExit, would unwind the script and wait for tasks' threads.
     atexit._run_exitfuncs()
     for candidate in (sys.stdout, sys.stderr, *gc.get_objects()):
         if type(candidate) in (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom):

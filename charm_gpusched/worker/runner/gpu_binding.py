@@ -8,8 +8,8 @@ from ...base.processes.environment import binding
 
 
 @contextlib.contextmanager
-def kept(warn: Callable[[str], None]) -> Iterator[None]:
-    """Meanwhile, changes to the variables that bind this process are ignored."""
+def protected(warn: Callable[[str], None]) -> Iterator[None]:
+    """Meanwhile, ignore changes to the variables that choose this process's GPUs, and warn."""
     fixed = {name: os.environ.get(name) for name in binding(())}
     environ, plain, putenv = os.environ, type(os.environ), os.putenv
 
@@ -23,7 +23,7 @@ def kept(warn: Callable[[str], None]) -> Iterator[None]:
         )
         return True
 
-    class Guarded(plain):  # type: ignore[valid-type, misc]
+    class GuardedEnviron(plain):  # type: ignore[valid-type, misc]
         def __setitem__(self, name: str, value: str) -> None:
             if not is_ignored(name, value):
                 super().__setitem__(name, value)
@@ -33,7 +33,7 @@ def kept(warn: Callable[[str], None]) -> Iterator[None]:
                 super().__delitem__(name)
 
         def clear(self: Mapping[str, str]) -> None:
-            """The inherited one would go on for as long as any is left."""
+            """Delete the other variables. The inherited method would loop until none is left."""
             for name in self.keys() - fixed.keys():
                 del environ[name]
 
@@ -41,7 +41,7 @@ def kept(warn: Callable[[str], None]) -> Iterator[None]:
         if not is_ignored(os.fsdecode(name), os.fsdecode(value)):
             putenv(name, value)
 
-    environ.__class__, os.putenv = Guarded, guarded_putenv  # type: ignore[assignment]
+    environ.__class__, os.putenv = GuardedEnviron, guarded_putenv  # type: ignore[assignment]
     try:
         yield
     finally:

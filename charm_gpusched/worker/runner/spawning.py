@@ -17,7 +17,7 @@ from ..execution import Executor
 
 
 class _Inheritance(NamedTuple):
-    """It takes effect by being unpickled, which is the first thing that the child does."""
+    """Sets the child's path and globals when it is unpickled, which the child does first of all."""
 
     path: list[str]
     parcels: list[Parcel]
@@ -27,6 +27,8 @@ class _Inheritance(NamedTuple):
 
 
 def pass_globals_on(parcels: Callable[[], list[Parcel]]) -> None:
+    """Have `multiprocessing` send each new child the globals that `parcels` returns then."""
+
     def hook(spawn: Any) -> None:
         stock = spawn.get_preparation_data
         spawn.get_preparation_data = lambda name: {

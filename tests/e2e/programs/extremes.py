@@ -1,5 +1,6 @@
 """Tasks that spoil their process, and setups that fail, on one host with two GPUs."""
 
+import json
 import os
 import resource
 import shutil
@@ -65,6 +66,35 @@ def check_nor_do_tasks_that_take_no_time():
         return found
 
     assert set(pool.map(descend, range(3000))) == {os.getcwd()}
+
+
+def check_nor_do_the_tasks_after_one_of_many_quick_ones():
+    def deepen(number):
+        found = sys.getrecursionlimit()
+        if number == 500:
+            sys.setrecursionlimit(found + 1)
+        return found
+
+    assert len(set(pool.map(deepen, range(1000), **ONE_RUNNER))) == 1
+
+
+def check_output_is_never_taken_for_a_message():
+    def write(data):
+        os.write(1, b"<" + data + b"%d>\n" % context().index)
+        return context().attempt
+
+    assert pool.map(write, [b"\0\x1ea\x1e", b"\0\x1e9.9.9\x1e"], **ONE_RUNNER) == [0, 0]
+
+
+def check_each_line_is_marked_with_the_quick_task_that_printed_it():
+    pool.map(lambda n: n % 3 or print(f"quick {n}", end="\n" * (n % 2)), range(600))
+
+
+def check_a_large_exception_keeps_its_type_and_attributes():
+    document = "[" + "1," * 600_000
+    with raises(json.JSONDecodeError) as caught:
+        pool.apply(json.loads, [document])
+    assert (caught.error.doc, caught.error.pos) == (document, len(document))
 
 
 def check_a_change_that_cannot_be_undone_replaces_the_runner():

@@ -1,7 +1,6 @@
 """The races between a worker and its runner, with a runner whose every step a test takes."""
 
 import os
-import pickle
 import signal
 import time
 from collections import deque
@@ -12,7 +11,6 @@ from charm_gpusched.base.clock import TICK_SECONDS, RunningClock
 from charm_gpusched.base.loop import Loop
 from charm_gpusched.base.model.attempts import Cause, Failure, Place, RunnerSpec
 from charm_gpusched.scheduler import messages as m
-from charm_gpusched.values.serialize import Parcel
 from charm_gpusched.worker import handle, protocol
 from charm_gpusched.worker.execution import Program
 
@@ -26,8 +24,7 @@ class Process:
         self.exit_report, self._report = os.pipe()
         self.orders, self.tickets, self._replies = [], 0, []
         self.was_killed = self._has_exited = False
-
-    start = classmethod(lambda cls, *_: cls())
+        self._output = b""
 
     # The runner's steps.
 
@@ -35,8 +32,11 @@ class Process:
         assert self.tickets
         self.tickets -= 1
 
-    def reply(self, kind=protocol.VALUE, data=b"result"):
-        self._replies.append((kind, data, 0, 1))
+    def reply(self, reply=(b"result", 0, 1)):
+        self._replies.append(reply)
+
+    def print(self, text):
+        self._output += text.encode()
 
     def exit(self, code=None):
         self._has_exited, self._code = True, code
@@ -44,8 +44,8 @@ class Process:
 
     # What the handle uses.
 
-    def listen(self, callback):
-        self.on_readable = callback
+    def listen(self, callback, to_replies, to_output):
+        self.on_readable, self.is_read = callback, to_replies or to_output
 
     def send(self, order):
         self.orders.append(order)
@@ -57,15 +57,19 @@ class Process:
         count, self.tickets = self.tickets, 0
         return count
 
-    def replies(self):
+    def read_replies(self):
         replies, self._replies = self._replies, []
         return replies
 
     def kill(self, dump_stack=False):
         self.was_killed = True
 
+    def pipes_with_output(self):
+        return [self.stdout] if self._output else []
+
     def read(self, _):
-        return b""
+        output, self._output = self._output, b""
+        return output
 
     def has_exited(self):
         return self._has_exited
@@ -73,7 +77,7 @@ class Process:
     def exit_code(self):
         return self._code
 
-    def stack(self):
+    def read_stack(self):
         return ""
 
     def close(self):
@@ -87,7 +91,7 @@ class Worker:
     def __init__(self, monkeypatch):
         self.now, self.cpu_time, self.loop = 0.0, 0.0, Loop()
         self.events, self.downloads = [], deque()
-        self.reasons_to_give_up = []
+        self.reasons_to_give_up, self.shown, self.is_window_full = [], [], False
         self.give_up = self.reasons_to_give_up.append
         self.report, self.tell_caller = self.events.append, None
         monkeypatch.setattr(time, "monotonic", lambda: self.now)
@@ -98,11 +102,16 @@ class Worker:
         self.handle = handle.RunnerHandle(self, 1, SPEC)
         self.process = self.handle._process
         self.handle.execute(m.LoadJob(1, 1, Program(b"function", timeout=10), (0,)))
-        self.process.reply(protocol.LOADED)
+        self.process.reply(protocol.RunnerStep.TOP_LEVEL_RAN)
+        self.process.reply(protocol.RunnerStep.JOB_LOADED)
         self.process.on_readable()
 
     def localize(self, payloads, then, is_own):
         self.downloads.append(lambda: then(payloads)) if b"far" in payloads else then(payloads[:])
+
+    def send_messages(self, job, runner, messages):
+        self.shown += [message.text for message in messages]
+        return self.is_window_full
 
     def feed(self, *indices, payload=b"near"):
         self.handle.execute(m.RunTasks(1, [(index, 0, payload) for index in indices], 1, 5))
@@ -134,13 +143,13 @@ def test_a_recall_returns_exactly_what_has_not_begun(worker):
     worker.process.reply()
     worker.process.begin()  # Before the worker has heard that the first one ended.
     worker.handle.execute(m.RecallTasks(1))
-    assert worker.said() == [("Finished", [0]), ("Returned", [2, 3])]
+    assert worker.said() == [("TasksFinished", [0]), ("TasksReturned", [2, 3])]
 
 
 def test_a_recall_between_two_tasks_leaves_the_runner_one(worker):
     worker.feed(0, 1, 2)
     worker.handle.execute(m.RecallTasks(1))
-    assert worker.said() == [("Returned", [1, 2])] and worker.process.tickets == 1
+    assert worker.said() == [("TasksReturned", [1, 2])] and worker.process.tickets == 1
 
 
 def test_a_cancelled_task_that_has_just_ended_costs_the_next_one_nothing(worker):
@@ -149,7 +158,10 @@ def test_a_cancelled_task_that_has_just_ended_costs_the_next_one_nothing(worker)
     worker.process.reply()
     worker.process.begin()
     worker.handle.execute(m.EvictTasks(1, frozenset([0])))
-    assert worker.said() == [("Finished", [0]), ("Returned", [])] and not worker.process.was_killed
+    assert (
+        worker.said() == [("TasksFinished", [0]), ("TasksReturned", [])]
+        and not worker.process.was_killed
+    )
 
 
 def test_a_cancelled_task_that_runs_is_killed_without_blame(worker):
@@ -160,19 +172,18 @@ def test_a_cancelled_task_that_runs_is_killed_without_blame(worker):
     assert worker.process.was_killed and not worker.process.tickets
     worker.process.exit()
     worker.wait()
-    assert worker.said() == [("Exited", 0)] and worker.events[0].failure is None
+    assert worker.said() == [("RunnerExited", 0)] and worker.events[0].failure is None
 
 
 def test_a_crash_keeps_earlier_results_and_blames_only_the_running_task(worker):
     worker.feed(0, 1, 2, 3)
-    failure = pickle.dumps(Failure(Cause.ERROR, "no"))
-    for reply in (protocol.VALUE, b"result"), (protocol.FAILURE, failure):
+    for reply in (b"result", 0, 1), protocol.FailureReply(Failure(Cause.ERROR, "no")):
         worker.process.begin()
-        worker.process.reply(*reply)
+        worker.process.reply(reply)
     worker.process.begin()
     worker.process.exit(-signal.SIGSEGV)
     worker.wait()
-    assert worker.said() == [("Finished", [0]), ("Failed", 1), ("Exited", 2)]
+    assert worker.said() == [("TasksFinished", [0]), ("TaskFailed", 1), ("RunnerExited", 2)]
     assert "SIGSEGV" in worker.events[-1].failure.message
 
 
@@ -181,7 +192,7 @@ def test_a_result_that_is_there_at_the_deadline_counts(worker):
     worker.process.begin()
     worker.process.reply()
     worker.wait(11)
-    assert worker.said() == [("Finished", [0])] and not worker.process.was_killed
+    assert worker.said() == [("TasksFinished", [0])] and not worker.process.was_killed
 
 
 def test_time_for_which_the_worker_was_stopped_does_not_count(worker):
@@ -196,22 +207,30 @@ def test_time_for_which_the_worker_was_stopped_does_not_count(worker):
     assert worker.process.was_killed
 
 
-def test_copies_of_many_shared_values_go_to_the_runner_as_it_gets_to_them(worker):
-    tasks = [(n, 0, Parcel(b"item", ((n, bytes(2**20)),))) for n in range(4)]
-    worker.handle.execute(m.RunTasks(1, tasks, 1, 5))
-    assert worker.batches() == [[0], [1]]
-    worker.process.begin()
+def test_output_belongs_to_the_task_after_the_last_that_has_replied(worker):
+    worker.feed(0, 1, 2)
     worker.process.reply()
+    worker.process.print("no end")
+    worker.process.reply(protocol.RunnerStep.OUTPUT_UNREAD)
     worker.process.on_readable()
-    assert worker.batches() == [[0], [1], [2]]
+    assert isinstance(worker.process.orders[-1], protocol.OutputRead)
+    worker.process.reply()
+    worker.process.print("last\n")
+    worker.process.on_readable()
+    assert worker.shown == ["[1.1 a] no end\n", "[1.2 a] last\n"]
+
+
+@pytest.mark.parametrize("command", [m.ResumeLogging(1), m.EvictTasks(1, frozenset([1]))])
+def test_a_runner_is_not_read_until_its_caller_has_caught_up_or_cancels(worker, command):
+    worker.feed(0, 1)
     worker.process.begin()
-    worker.handle.execute(m.RecallTasks(1))
-    assert worker.said() == [("Finished", [0]), ("Returned", [2, 3])]
-
-
-def test_one_shared_value_goes_once_for_a_whole_batch(worker):
-    worker.feed(0, 1, 2, payload=Parcel(b"item", (("table", bytes(2**22)),)))
-    assert worker.batches() == [[0, 1, 2]]
+    worker.is_window_full = True
+    worker.process.print("much\n")
+    worker.process.on_readable()
+    worker.wait(1)
+    assert not worker.process.is_read
+    worker.handle.execute(command)
+    assert worker.process.is_read
 
 
 def test_a_runner_that_cannot_be_killed_costs_its_worker_after_some_minutes(worker):
@@ -229,12 +248,12 @@ def test_what_a_task_returns_once_it_is_being_killed_does_not(worker):
     worker.feed(0, 1)
     worker.process.begin()
     worker.wait(6)
-    assert worker.said() == [("Returned", [1])]
+    assert worker.said() == [("TasksReturned", [1])]
     worker.wait(5)
     worker.process.reply()
     worker.process.exit()
     worker.wait()
-    assert worker.said()[-1] == ("Exited", 0) and ("Finished", [0]) not in worker.said()
+    assert worker.said()[-1] == ("RunnerExited", 0) and ("TasksFinished", [0]) not in worker.said()
     assert worker.events[-1].failure.cause is Cause.TIMEOUT
 
 
@@ -252,4 +271,4 @@ def test_a_task_that_was_returned_does_not_start_when_its_data_comes(worker):
     worker.feed(1, payload=b"far")
     worker.handle.execute(m.RecallTasks(1))
     worker.downloads.pop()()
-    assert worker.said() == [("Returned", [1])] and worker.batches() == [[0]]
+    assert worker.said() == [("TasksReturned", [1])] and worker.batches() == [[0]]

@@ -2,21 +2,18 @@
 
 import pytest
 
-from charm_gpusched.worker.output import BAR_SECONDS, Output
-from charm_gpusched.worker.protocol import LABEL_END, LABEL_START
+from charm_gpusched.worker.output import BAR_SECONDS, OutputSource, OutputStream
 
 
 class Pipe:
     def __init__(self, place="a:0"):
         self.shown, self.logged = [], []
-        self.output = Output(self.shown.append, place, lambda *text: self.logged.append(text))
-
-    def begin(self, label):
-        self.output.feed(LABEL_START + label.encode() + LABEL_END)
+        self.output = OutputStream(self.shown.append, place, lambda *text: self.logged.append(text))
+        self.source = OutputSource(job=1, is_setup=False, task=0)
 
     def write(self, *texts):
         for text in texts:
-            self.output.feed(text.encode())
+            self.output.feed(text.encode(), self.source)
             self.output.flush()
 
 
@@ -29,9 +26,11 @@ def clock(monkeypatch):
 
 def test_each_attempt_gets_its_own_text():
     pipe = Pipe()
-    pipe.write("the top level\n")
-    for label, text in ("1.0.0.setup", "loading\n"), ("1.0.0", "no end"), ("1.1.2", "a\r\nb\n"):
-        pipe.begin(label)
+    for pipe.source, text in (
+        (OutputSource(1, True, 0), "loading\n"),
+        (OutputSource(1, False, 0), "no end"),
+        (OutputSource(1, False, 1, attempt=2), "a\r\nb\n"),
+    ):
         pipe.write(text)
     assert "".join(pipe.shown).splitlines() == [
         "[1.setup a:0] loading",
@@ -49,7 +48,6 @@ def test_each_attempt_gets_its_own_text():
 
 def test_a_bar_becomes_a_marked_line_now_and_then_and_at_its_end(clock):
     pipe = Pipe()
-    pipe.begin("1.0.0")
     for percent in range(101):
         clock[0] = percent * BAR_SECONDS / 40
         pipe.write(f"\r{percent}%")
@@ -59,14 +57,12 @@ def test_a_bar_becomes_a_marked_line_now_and_then_and_at_its_end(clock):
 
 def test_a_line_that_is_printed_over_a_bar_is_kept(clock):
     pipe = Pipe()
-    pipe.begin("1.0.0")
     pipe.write("\r1%", "\r  \r", "a note\n", "\r2%", "\n")
     assert [text for *_, text in pipe.logged] == ["1%\n", "a note\n", "2%\n"]
 
 
 def test_without_marks_a_bar_passes_as_it_is_but_does_not_fill_the_log(clock):
     pipe, texts = Pipe(place=None), [*(f"\r{percent}%" for percent in range(101)), "\n"]
-    pipe.begin("1.0.0")
     pipe.write(*texts)
     assert pipe.shown == texts
     assert [text for *_, text in pipe.logged] == ["0%\n", "100%\n"]

@@ -7,7 +7,7 @@ from charm_gpusched import ConfigError, GpuSchedError
 from charm_gpusched.base.model.attempts import Point
 from charm_gpusched.runs.records.log_text import PIECE_BYTES
 from charm_gpusched.runs.trials.context import Context
-from charm_gpusched.runs.trials.reports import Progress, Reporter
+from charm_gpusched.runs.trials.reports import Reporter, TaskReport
 from charm_gpusched.worker.report_batcher import BATCH_SECONDS, KEPT_ONE_BY_ONE, ReportBatcher
 
 
@@ -65,7 +65,7 @@ def test_a_tight_loop_costs_one_message_a_batch_and_ever_fewer_records():
     worker, batches = Worker(), round(3600 / BATCH_SECONDS)
     for step in range(5 * batches):
         point = Point(step * BATCH_SECONDS / 5, step, {"rare": 1} if step == 9999 else {"loss": 0})
-        worker.relay.report(Progress(1, 0, 0, point, None))
+        worker.relay.report(TaskReport(1, 0, 0, point, None))
         if step % 5 == 4:
             worker.end_batch()
     assert len(worker.sent) == batches
