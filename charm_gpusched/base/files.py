@@ -1,4 +1,4 @@
-"""Files that only their owner may touch, and that readers see whole or not at all."""
+"""Reads and writes files that only their owner may touch, and that appear whole or not at all."""
 
 import contextlib
 import json
@@ -19,7 +19,7 @@ class UntrustedFileError(OSError):
 
 
 class NotPrivateError(UntrustedFileError):
-    """Its owner or mode is the reason, so trusting its folder would let it pass."""
+    """A file is refused for its owner or mode, so trusting its folder would let it pass."""
 
 
 class TrustedPath(PosixPath):
@@ -41,7 +41,7 @@ def resolved(folders: Iterable[str]) -> list[str]:
 
 
 def with_trust(path: str | os.PathLike[str], trusted_folders: Iterable[str]) -> Path:
-    """The absolute path, as a `TrustedPath` if it leads to or into one of those folders."""
+    """Return the absolute path, as a `TrustedPath` if it leads to or into a trusted folder."""
     absolute = Path(os.path.expanduser(path)).absolute()
     for folder in resolved(trusted_folders):
         if Path(os.path.realpath(absolute)).is_relative_to(folder):
@@ -50,6 +50,7 @@ def with_trust(path: str | os.PathLike[str], trusted_folders: Iterable[str]) -> 
 
 
 def require_private(path: Path, info: os.stat_result) -> None:
+    """Raise NotPrivateError if another user owns or can write the file, unless it is trusted."""
     if isinstance(path, TrustedPath):
         return
     if info.st_uid != os.geteuid():
@@ -69,7 +70,7 @@ def private_folder(path: Path) -> Path:
 
 
 def create(path: Path) -> BinaryIO:
-    """A new private file. It is unbuffered, so the system has whatever was written."""
+    """Create a private file. It is unbuffered, so the system has whatever was written."""
     return open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb", buffering=0)
 
 
@@ -94,23 +95,24 @@ def open_private(path: Path) -> BinaryIO:
 
 
 def write_all(file: BinaryIO, data: bytes | bytearray | memoryview) -> None:
-    """One system call writes at most 2 GiB, and less on a disk that is filling up."""
+    """Write all the data: one system call writes at most 2 GiB, and less on a disk near full."""
     rest = memoryview(data)
     while rest:
         rest = rest[file.write(rest) :]
 
 
 def draft_of(path: Path) -> Path:
-    """A name beside `path` that `published` leaves out."""
+    """Return a temporary name beside `path` that `published` leaves out."""
     return path.with_name(f".{path.name}.{os.urandom(4).hex()}")
 
 
 def published(folder: Path) -> list[Path]:
+    """Return the folder's entries in order, without drafts and other hidden files."""
     return [folder / name for name in sorted(os.listdir(folder)) if not name.startswith(".")]
 
 
 def remove(path: Path) -> None:
-    """Tidy up, where failing to does no harm."""
+    """Delete a file if possible, and ignore a failure."""
     with contextlib.suppress(OSError):
         path.unlink()
 
@@ -120,6 +122,7 @@ def encode_json(value: object) -> bytes:
 
 
 def write_json(path: Path, value: object) -> None:
+    """Replace a file in one step, so that no reader sees half of it."""
     draft = draft_of(path)
     try:
         with create(draft) as file:
@@ -131,7 +134,7 @@ def write_json(path: Path, value: object) -> None:
 
 
 def read_json(path: Path, limit: int | None = None) -> dict[str, Any]:
-    """A JSON object from a private file, or ValueError."""
+    """Read a JSON object from a private file. Raise ValueError if it is damaged or too large."""
     with open_private(path) as file:
         if limit is not None and os.fstat(file.fileno()).st_size > limit:
             raise ValueError(f"{path} is larger than {limit} bytes")
@@ -145,7 +148,7 @@ def read_json(path: Path, limit: int | None = None) -> dict[str, Any]:
 
 
 def read_note(path: Path) -> dict[str, Any] | None:
-    """As `read_json`, but None if the file is missing or a power cut has left it blank."""
+    """Like `read_json`, but return None if the file is missing or a power cut has left it blank."""
     try:
         return read_json(path)
     except FileNotFoundError:
@@ -158,13 +161,13 @@ def read_note(path: Path) -> dict[str, Any] | None:
 
 
 def modified(path: Path) -> float:
-    """When a file last changed. Opening it makes an NFS client ask the server."""
+    """Return when a file last changed. Opening it makes an NFS client ask the server."""
     with open_private(path) as file:
         return os.fstat(file.fileno()).st_mtime
 
 
 def age(path: Path) -> float:
-    """Seconds since a file changed, by the file system's clock, which may not be this host's."""
+    """Return the seconds since a file changed, by the file system's clock and not this host's."""
     try:
         with tempfile.TemporaryFile(dir=path.parent, prefix=".") as probe:
             now = os.fstat(probe.fileno()).st_mtime

@@ -1,4 +1,4 @@
-"""A file that tells other processes, on any host, whether its owner is still alive.
+"""Keeps a lease: a file that tells processes on any host whether its owner is still alive.
 
 The owner holds a flock on it, which the kernel drops however the owner dies. Some network file
 systems have no flock, or one that other hosts do not see, so a thread also keeps touching it.

@@ -1,7 +1,11 @@
-"""In the Charm4py form: tells whether a global is still what each runner has made for itself."""
+"""Tells whether a global is still what the script's top level has made.
+
+In the Charm4py form each runner runs the top level too, so such a global need not be sent.
+"""
 
 import argparse
 import contextlib
+import functools
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,50 +13,57 @@ from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 from ..base.program import script
+from ..base.program.bytecode import names_in
 from ..values import origins
+from ..values.checksum import checksum
 from ..values.serialize import Trace, pack, parts_of
-from .references import Reference, attributes_of, names_in
-from .snapshot import GlobalName, checksum, is_mapped_read_only, plain_checksum
+from .plain_data import is_constant, plain_digest
+from .references import Reference, attributes_of
+from .snapshot import GlobalName
 
 _DEEPEST = 3
+"""How many levels of containers are searched for changes in a value that cannot be pickled."""
 
 
 @dataclass
-class _First:
+class _Original:
+    """A global as the top level has left it."""
+
     value: Any
     state: object
-    plain: tuple[bytes | None] | None = None
+
+    @functools.cached_property
+    def digest(self) -> bytes | None:
+        return plain_digest(self.value)
 
 
-_first: dict[GlobalName, _First] = {}
+_originals: dict[GlobalName, _Original] = {}
 
 
 def is_unchanged(reference: Reference, trace: Trace) -> bool:
-    """A module that was imported after `charm.start` counts from its first use in a call."""
+    """Compare a global with its state at `charm.start`, or at its first use if imported later."""
     name, _, value = reference
-    if name not in _first:
+    if name not in _originals:
         if name.origin.module in script.modules_at_start:
             return False
-        _first[name] = _First(value, _state(value, trace))
+        _originals[name] = _Original(value, _state(value, trace))
         return True
-    first = _first[name]
-    return first.value is value and first.state == _state(value, trace)
+    original = _originals[name]
+    return original.value is value and original.state == _state(value, trace)
 
 
-def first_plain_checksum(name: GlobalName) -> bytes | None:
-    """Of a global that is unchanged."""
-    first = _first[name]
-    first.plain = first.plain or (plain_checksum(first.value),)
-    return first.plain[0]
+def original_digest(name: GlobalName) -> bytes | None:
+    """Return the `plain_digest` of a global that `is_unchanged`."""
+    return _originals[name].digest
 
 
 def _state(value: Any, trace: Trace, depth: int = 0) -> object:
-    """Equal for as long as the value is, as far as that can be told."""
+    """Return a checksum of the value's pickle or, failing that, the states or ids of its parts."""
     if isinstance(value, FunctionType | type):
         trace.definitions.append(value)
         return id(value)
     is_charms = str(type(value).__module__).startswith("charm4py")
-    if is_charms or isinstance(value, ModuleType | str | bytes) or is_read_only(value):
+    if is_charms or is_constant(value):
         return id(value)
     with contextlib.suppress(Exception):
         return checksum(parts_of(pack(value, trace=trace)))
@@ -67,22 +78,14 @@ def _state(value: Any, trace: Trace, depth: int = 0) -> object:
     return id(value)
 
 
-def is_read_only(value: Any) -> bool:
-    """Whether it is an array that nothing can write to, which need not be read at each call."""
-    array = getattr(sys.modules.get("numpy"), "ndarray", ())
-    if not isinstance(value, array) or value.flags.writeable or value.dtype.hasobject:
-        return False
-    return value.base is None or is_mapped_read_only(value)
-
-
 def _note_start(program: script.Script) -> None:
     for name, _, value in _all_globals(program):
         with contextlib.suppress(Exception):  # A lazy proxy may refuse even `isinstance`.
-            _first[name] = _First(value, _state(value, Trace(is_global=True)))
+            _originals[name] = _Original(value, _state(value, Trace(is_global=True)))
 
 
 def _all_globals(program: script.Script) -> Iterator[Reference]:
-    """Of the script, only those that one of its functions names: the rest need not be read."""
+    """Yield the globals of the user's modules, and those of the script that its functions name."""
     code = compile(program.source, program.path, "exec", dont_inherit=True)
     functions = [constant for constant in code.co_consts if isinstance(constant, CodeType)]
     named = {word for function in functions for word in names_in(function).words}

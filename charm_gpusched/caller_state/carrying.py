@@ -10,90 +10,129 @@ import functools
 import pickle
 import sys
 import time
-import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import repeat
 from operator import is_not
 from types import FunctionType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
-from ..api.connection import Connection
 from ..base.errors import SerializationError
 from ..base.program import script
+from ..base.program.bytecode import names_in
 from ..base.program.callables import innermost
 from ..values import origins
+from ..values.blobs import Buffer
+from ..values.checksum import checksum
 from ..values.serialize import Packed, Shared, Trace, pack, parts_of
 from . import baseline, references
+from .plain_data import is_constant
 from .references import Reference
-from .snapshot import GlobalName, GlobalValues, Snapshot, Surroundings, checksum
+from .snapshot import GlobalName, GlobalValues, Snapshot, Surroundings
 from .surroundings import SurroundingsReader
 
 _UNCHANGED = Surroundings()
 _LARGE = 16 << 10
+"""The size from which a global is shared as a blob, instead of going in every snapshot."""
 _SLOW_SECONDS = 5
 """When checking one global has taken this long in all, the user is told how to avoid that."""
-_CONSTANTS = (type(None), bool, int, float, complex, str, bytes)
 _HOLD_NO_STATE = ("dataclasses", "logging", "pathlib", "typing", "builtins", "functools")
 
 
+class CarrierConnection(Protocol):
+    """The part of the caller's connection that a `Carrier` uses."""
+
+    @property
+    def runs_script(self) -> bool: ...
+    @property
+    def is_in_process(self) -> bool: ...
+    def share(self, parts: Sequence[Buffer]) -> Shared: ...
+
+
 class Carried(NamedTuple):
+    """A pickled `Snapshot`, and what the caller has learned while taking it."""
+
     snapshot: bytes | None = None
     handles: Sequence[Shared] = ()
-    """To what the snapshot refers to."""
+    """The shared values that the snapshot refers to, which live as long as these handles."""
     setup_key: str = ""
-    """Differs when new runners are needed: after a reload, or for the initializer's globals."""
+    """A key that changes when new runners are needed: on a reload, or a new initializer input."""
     names: Collection[GlobalName] = ()
     inputs: Sequence[Reference] = ()
     """The globals that the code only reads."""
     definitions: Sequence[Any] = ()
-    """All of the user's code that it can reach."""
+    """All of the user's functions and classes that the code can reach."""
 
 
 @dataclass
-class _Pickled:
+class _PickledGlobals:
+    """One global, or several that share objects, packed."""
+
     references: list[Reference]
     packed: bytes | Packed
     trace: Trace
     checksum: bytes
     own_checksums: tuple[bytes, ...] = ()
-    """Of each, if there are several."""
+    """The checksum of each global pickled alone, if there are several."""
+
+
+class _Constant(NamedTuple):
+    """The pickle of a global that `is_constant`, kept for later calls."""
+
+    pickled: _PickledGlobals
+    layout: object
+    """An array's shape and dtype, which can be assigned even if it is read-only."""
+
+
+class _SharedGlobal(NamedTuple):
+    """A large global that has been sent, and is not sent again while its checksum stays."""
+
+    checksum: bytes
+    handle: Shared
+    namespace: origins.Namespace
+    name: GlobalName
+    identity: int
+
+    def is_still_there(self) -> bool:
+        return "." in self.name.path or id(self.namespace.get(self.name.path)) == self.identity
 
 
 @dataclass
-class _Search:
-    """From some definitions to all that they name, however indirectly."""
+class _GlobalSearch:
+    """What a search from some definitions to all that they name has found so far."""
 
     known: set[GlobalName]
     definitions: dict[int, Any] = field(default_factory=dict)
+    """The definitions that have been searched, by their ids."""
     found: list[Reference] = field(default_factory=list)
     assigned: set[GlobalName] = field(default_factory=set)
-    pickled: list[_Pickled] = field(default_factory=list)
-    left: list[tuple[GlobalName, bytes | None]] = field(default_factory=list)
+    pickled: list[_PickledGlobals] = field(default_factory=list)
+    runner_keeps_own: list[tuple[GlobalName, bytes | None]] = field(default_factory=list)
     failed: list[tuple[Reference, Exception]] = field(default_factory=list)
 
 
 class Carrier:
-    """Any thread may use it. Two at once may at worst send a value twice."""
+    """Takes one caller's snapshots. Two threads that use it at once may send a value twice."""
 
-    def __init__(self, connection: Connection, say_once: Callable[[str], None]) -> None:
+    def __init__(self, connection: CarrierConnection, say_once: Callable[[str], None]) -> None:
         self._connection = connection
         self._say_once = say_once
         self._surroundings = SurroundingsReader()
         self._reloads = _Reloads()
-        self._constants: dict[GlobalName, tuple[object, _Pickled]] = {}
-        self._large: dict[tuple[GlobalName, ...], _Sent] = {}
+        self._constants: dict[GlobalName, _Constant] = {}
+        self._large: dict[tuple[GlobalName, ...], _SharedGlobal] = {}
         self._seconds: dict[GlobalName, float] = {}
 
     def for_call(self, function: Trace, setup: Trace, initializer: object) -> Carried:
+        """Take the snapshot for a call, from the traces of packing its function and its setup."""
         if self._connection.is_in_process:
             return Carried()
-        search = _Search(set(_assigned_first(initializer)))
+        search = _GlobalSearch(set(_assigned_first(initializer)))
         self._search(search, setup.definitions)
         read_by_setup = search.known - search.assigned
         self._search(search, function.definitions)
         carried = self._finish(search, self._surroundings.read())
-        # With their aliases, since a runner replaces such a group as a whole.
+        # This includes their aliases, since a runner replaces such a group as a whole.
         for_setup = _checksums_of(search, read_by_setup) if read_by_setup else []
         if reloads := self._reloads.count():
             for_setup.append(b"%d" % reloads)
@@ -108,13 +147,14 @@ class Carrier:
         return self._surroundings.read(), self._reloads.count()
 
     def for_item(self, definitions: Iterable[Any], call: Carried) -> Carried:
+        """Take a snapshot of the globals that an item's code names and its call's does not."""
         if self._connection.is_in_process:
             return Carried()
-        search = _Search(set(call.names), {id(known): known for known in call.definitions})
+        search = _GlobalSearch(set(call.names), {id(known): known for known in call.definitions})
         self._search(search, definitions)
         return self._finish(search, _UNCHANGED)
 
-    def _search(self, search: _Search, definitions: Iterable[Any]) -> None:
+    def _search(self, search: _GlobalSearch, definitions: Iterable[Any]) -> None:
         waiting = list(definitions)
         while waiting:
             definition = waiting.pop()
@@ -128,7 +168,7 @@ class Carrier:
                 named = references.attributes_of(definition)
             elif type(definition) is FunctionType and origins.is_users(definition.__globals__):
                 named = references.globals_of(definition)
-                names = references.names_in(definition.__code__)
+                names = names_in(definition.__code__)
                 search.assigned.update(_qualified(definition, names.assigned))
                 words = names.words
             for reference in named:
@@ -139,8 +179,8 @@ class Carrier:
                 if isinstance(reference.value, ModuleType) and script.top_level is None:
                     _add_submodules(search, reference.value, words)
 
-    def _add_own_names(self, search: _Search) -> None:
-        """`pickle` and `torch.save` in a task look a class up by its name, whoever has named it."""
+    def _add_own_names(self, search: _GlobalSearch) -> None:
+        """Add the globals that hold classes: `pickle` in a task looks a class up by its name."""
         for definition in search.definitions.values():
             own = references.own_name_of(definition) if isinstance(definition, type) else None
             if own and own.name not in search.known:
@@ -148,19 +188,20 @@ class Carrier:
                 with contextlib.suppress(Exception):  # Then nothing can bring it along.
                     search.pickled.append(self._pickle(own, Trace(is_global=True)))
 
-    def _inputs_of_caches(self, search: _Search) -> Iterator[tuple[GlobalName, bytes]]:
+    def _inputs_of_caches(self, search: _GlobalSearch) -> Iterator[tuple[GlobalName, bytes]]:
+        """Yield each cached function, with a checksum of the globals that it reads."""
         for definition in search.definitions.values():
             if name := references.name_of_cached(definition):
-                self._search(own := _Search(set()), [definition])
+                self._search(own := _GlobalSearch(set()), [definition])
                 yield name, checksum(_checksums_of(own, own.known - own.assigned))
 
-    def _examine(self, search: _Search, reference: Reference) -> list[Any]:
-        """Notes what becomes of a global, and gives the definitions in it."""
+    def _examine(self, search: _GlobalSearch, reference: Reference) -> list[Any]:
+        """Pickle a global, or leave it to the runner. Return the definitions in it."""
         name, namespace, value = reference
         began, trace = time.monotonic(), Trace(is_global=True)
         has_own = not origins.travels(namespace)
         if has_own and script.top_level is not None and baseline.is_unchanged(reference, trace):
-            search.left.append((name, baseline.first_plain_checksum(name)))
+            search.runner_keeps_own.append((name, baseline.original_digest(name)))
         elif has_own and type(value) is object:
             pass  # A marker, which must stay the one that the module's functions hold.
         else:
@@ -173,17 +214,17 @@ class Carrier:
             self._note_time(name, seconds)
         return trace.definitions
 
-    def _pickle(self, reference: Reference, trace: Trace) -> _Pickled:
+    def _pickle(self, reference: Reference, trace: Trace) -> _PickledGlobals:
         name, _, value = reference
-        state = _constant_state(value)
-        earlier_state, earlier = self._constants.get(name, (None, None))
-        if earlier and earlier.references[0].value is value and earlier_state == state:
-            return earlier
+        layout = _layout_if_constant(value)
+        earlier = self._constants.get(name)
+        if earlier and earlier.pickled.references[0].value is value and earlier.layout == layout:
+            return earlier.pickled
         packed = pack(value, trace=trace)
-        pickled = _Pickled([reference], packed, trace, checksum(parts_of(packed)))
-        if state is not None:
+        pickled = _PickledGlobals([reference], packed, trace, checksum(parts_of(packed)))
+        if layout is not None:
             trace.memo = None
-            self._constants[name] = state, pickled
+            self._constants[name] = _Constant(pickled, layout)
         return pickled
 
     def _note_time(self, name: GlobalName, seconds: float) -> None:
@@ -196,20 +237,20 @@ class Carrier:
                 "give tasks a handle from pool.put instead, or make an array read-only."
             )
 
-    def _finish(self, search: _Search, surroundings: Surroundings) -> Carried:
+    def _finish(self, search: _GlobalSearch, surroundings: Surroundings) -> Carried:
         for reference, error in search.failed:
             if reference.name not in search.assigned:
                 self._refuse(reference, error)
-            search.left.append((reference.name, None))
+            search.runner_keeps_own.append((reference.name, None))
         self._drop_replaced()
         handles: list[Shared] = []
         self._add_own_names(search)
         search.pickled = _join_aliases(search.pickled)
         values = tuple(self._send(each, handles) for each in search.pickled)
         is_strict, caches = not self._connection.runs_script, tuple(self._inputs_of_caches(search))
-        assigned = frozenset(search.assigned & search.known)
-        snapshot = Snapshot(values, tuple(search.left), surroundings, is_strict, caches, assigned)
-        is_empty = not (values or search.left or caches) and surroundings == _UNCHANGED
+        assigned, kept = frozenset(search.assigned & search.known), tuple(search.runner_keeps_own)
+        snapshot = Snapshot(values, kept, surroundings, is_strict, caches, assigned)
+        is_empty = not (values or kept or caches) and surroundings == _UNCHANGED
         return Carried(
             None if is_empty else _pickled_snapshot(snapshot),
             handles,
@@ -220,13 +261,14 @@ class Carrier:
         )
 
     def _drop_replaced(self) -> None:
+        """Free the copies of large globals that have been deleted or replaced."""
         for names, sent in list(self._large.items()):
             if not sent.is_still_there():
                 self._large.pop(names, None)
-                if _is_stale(self._constants.get(sent.name)):
-                    self._constants.pop(sent.name, None)
+                self._constants.pop(sent.name, None)
 
     def _refuse(self, reference: Reference, error: Exception) -> None:
+        """Raise for a global that cannot be pickled, or warn if runners have one of their own."""
         what = f"The global {reference.name}, which the task's code names, cannot be pickled"
         cure = "Create it in the initializer, under `global`, or in the task."
         if not self._connection.runs_script and origins.travels(reference.namespace):
@@ -236,7 +278,8 @@ class Carrier:
             f"under that name. {cure}"
         )
 
-    def _send(self, pickled: _Pickled, handles: list[Shared]) -> GlobalValues:
+    def _send(self, pickled: _PickledGlobals, handles: list[Shared]) -> GlobalValues:
+        """Return the group's entry for a snapshot, and add the shared values that it needs."""
         names = tuple(reference.name for reference in pickled.references)
         is_imported = script.top_level is None and not any(
             origins.travels(reference.namespace) for reference in pickled.references
@@ -247,11 +290,8 @@ class Carrier:
             return GlobalValues(names, pickled.checksum, own, b"".join(parts), is_imported)
         sent = self._large.get(names)
         if sent is None or sent.checksum != pickled.checksum:
-            handle = Shared(self._connection.keep(parts))
-            free = self._connection.free
-            weakref.finalize(handle, free, handle.blob, is_shared=True).atexit = False
-            first = pickled.references[0]
-            sent = _Sent(pickled.checksum, handle, first.namespace, first.name, id(first.value))
+            handle, (name, namespace, value) = self._connection.share(parts), pickled.references[0]
+            sent = _SharedGlobal(pickled.checksum, handle, namespace, name, id(value))
             self._large[names] = sent
         handles.append(sent.handle)
         return GlobalValues(names, pickled.checksum, own, sent.handle.blob.id, is_imported)
@@ -279,31 +319,12 @@ class _Reloads:
         return self._count
 
 
-class _Sent(NamedTuple):
-    checksum: bytes
-    handle: Shared
-    namespace: origins.Namespace
-    name: GlobalName
-    identity: int
-
-    def is_still_there(self) -> bool:
-        """A global that was deleted or replaced must not keep its copy alive."""
-        return "." in self.name.path or id(self.namespace.get(self.name.path)) == self.identity
-
-
-def _is_stale(constant: tuple[object, _Pickled] | None) -> bool:
-    if constant is None:
-        return False
-    name, namespace, value = constant[1].references[0]
-    return namespace.get(name.path) is not value
-
-
 @functools.lru_cache(16)
 def _pickled_snapshot(snapshot: Snapshot) -> bytes:
     return pickle.dumps(snapshot, 5)
 
 
-def _checksums_of(search: _Search, names: Collection[GlobalName]) -> list[bytes]:
+def _checksums_of(search: _GlobalSearch, names: Collection[GlobalName]) -> list[bytes]:
     return sorted(
         each.checksum
         for each in search.pickled
@@ -316,14 +337,15 @@ def _qualified(function: FunctionType, names: Collection[str]) -> list[GlobalNam
 
 
 def _assigned_first(initializer: object) -> list[GlobalName]:
+    """Return the globals that the initializer assigns before reading, which need not be sent."""
     function = innermost(initializer)
     if type(function) is not FunctionType or not origins.is_users(function.__globals__):
         return []
-    return _qualified(function, references.names_in(function.__code__).assigned_first)
+    return _qualified(function, names_in(function.__code__).assigned_first)
 
 
-def _add_submodules(search: _Search, module: ModuleType, words: tuple[str, ...]) -> None:
-    """`import a.b` gives the global `a` alone. So `a.b` goes as a global that nothing reads."""
+def _add_submodules(search: _GlobalSearch, module: ModuleType, words: tuple[str, ...]) -> None:
+    """Send `a.b` as a made-up global so that runners import it: the code names only `a`."""
     for submodule in references.submodules_of(module, words):
         path = f"<{submodule.__name__.replace('.', '/')}>"
         name = GlobalName(origins.Origin("__main__"), path)
@@ -331,7 +353,7 @@ def _add_submodules(search: _Search, module: ModuleType, words: tuple[str, ...])
             search.known.add(name)
             reference = Reference(name, vars(sys.modules["__main__"]), submodule)
             packed = _packed_module(submodule)
-            search.pickled.append(_Pickled([reference], packed, Trace(), checksum([packed])))
+            search.pickled.append(_PickledGlobals([reference], packed, Trace(), checksum([packed])))
 
 
 @functools.cache
@@ -339,28 +361,22 @@ def _packed_module(module: ModuleType) -> bytes:
     return b"".join(parts_of(pack(module)))
 
 
-def _constant_state(value: Any) -> object:
-    """For a value that is too simple to change unseen: what to compare. Else None."""
-    if type(value) in _CONSTANTS or isinstance(value, ModuleType):
-        return ()
-    if baseline.is_read_only(value):
-        return value.shape, value.dtype
-    if type(value) is FunctionType and not (value.__closure__ or vars(value)):
-        defaults = *(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()
-        if all(type(default) in _CONSTANTS for default in defaults):
-            return value.__code__, defaults
-    return None
+def _layout_if_constant(value: Any) -> object:
+    """Return None unless the value `is_constant`. For an array, return its shape and dtype."""
+    if not is_constant(value):
+        return None
+    return (value.shape, value.dtype) if hasattr(type(value), "dtype") else ()
 
 
-def _join_aliases(pickled: list[_Pickled]) -> list[_Pickled]:
-    """Apart, an optimizer would arrive with copies of its model's parameters."""
+def _join_aliases(pickled: list[_PickledGlobals]) -> list[_PickledGlobals]:
+    """Pickle together the globals that share objects, as an optimizer does with its model."""
     with_objects = [each for each in pickled if each.trace.memo is not None]
     if len(with_objects) < 2:
         return pickled
     # Two instances of a class that travels by value both hold its parts, and are no aliases.
     classes = [each for each in with_objects if isinstance(each.references[0].value, type)]
     of_classes = {key for each in classes for key in each.trace.memo.copy()}
-    groups: list[tuple[list[_Pickled], set[int]]] = []
+    groups: list[tuple[list[_PickledGlobals], set[int]]] = []
     for each in with_objects:
         members = [each]
         objects = {key for key, (_, part) in each.trace.memo.copy().items() if _has_state(part)}
@@ -378,11 +394,12 @@ def _join_aliases(pickled: list[_Pickled]) -> list[_Pickled]:
         together = [each.references[0] for each in members]
         own = tuple(each.checksum for each in members)
         packed = pack(tuple(each.value for each in together), trace=Trace(is_global=True))
-        joined.append(_Pickled(together, packed, Trace(), checksum(parts_of(packed)), own))
+        joined.append(_PickledGlobals(together, packed, Trace(), checksum(parts_of(packed)), own))
     return joined
 
 
 def _has_state(value: object) -> bool:
+    """Return whether sharing this object makes two globals aliases."""
     return _is_mutable(type(value))  # type: ignore[arg-type]
 
 

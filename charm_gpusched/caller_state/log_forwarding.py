@@ -15,17 +15,19 @@ _LONGEST_MESSAGE = 1 << 20
 
 
 class LogEntry(NamedTuple):
+    """A log record on its way from a task to the caller."""
+
     logger: str
-    """The one whose handlers are to have it."""
+    """The name of the logger whose handlers are to get the record."""
     done: tuple[str, ...]
-    """The classes of those handlers that the runner has too, as when a library adds one."""
+    """The class names of the handlers that the runner has too, and has already called."""
     record: dict[str, Any]
     attempt: tuple[str, int] | None = None
     """The task and the attempt that were running."""
 
 
 def read_loggers() -> tuple[LoggerState, ...]:
-    """In the caller. A logger of a library's own class is left to that library to make."""
+    """Return the caller's configured loggers, except those of a library's own class."""
     named = list(logging.root.manager.loggerDict.values())
     loggers = [
         logger
@@ -37,13 +39,15 @@ def read_loggers() -> tuple[LoggerState, ...]:
     if root.handlers or root.level != logging.WARNING:
         loggers.append(root)
     return tuple(
-        LoggerState("" if each is root else each.name, each.level, each.propagate, _kinds(each))
+        LoggerState(
+            "" if each is root else each.name, each.level, each.propagate, _handler_classes(each)
+        )
         for each in loggers
     )
 
 
 def handle(entry: LogEntry) -> None:
-    """In the caller."""
+    """Pass a task's record to the caller's handlers."""
     record = logging.makeLogRecord(entry.record)
     source = logging.getLogger(record.name)
     if not source.disabled and source.filter(record):
@@ -53,21 +57,22 @@ def handle(entry: LogEntry) -> None:
 
 
 def as_line(entry: LogEntry) -> str:
-    """For the task's own log, which cannot have the format of the caller's handlers."""
+    """Format a record for the task's own log, where the caller's formatters are not at hand."""
     level, name, text, trace = map(entry.record.get, ("levelname", "name", "msg", "exc_text"))
     return f"{level}:{name}:{text}\n" + (f"{trace}\n" if trace else "")
 
 
-def _kinds(logger: logging.Logger) -> tuple[str, ...]:
+def _handler_classes(logger: logging.Logger) -> tuple[str, ...]:
     kinds = map(type, logger.handlers)
     return tuple(k.__name__ for k in kinds if k is not logging.NullHandler and k is not _Forwarder)
 
 
 class RunnerLogging:
+    """Configures a runner's loggers like the caller's, unless the top level has set logging up."""
+
     def __init__(self, send: Callable[[LogEntry], None]) -> None:
-        """Call when the script's top level has run. If that has set logging up, it stays so."""
         self._send = send
-        self._is_own = bool(_kinds(logging.root))
+        self._is_own = bool(_handler_classes(logging.root))
         self._followed: object = (), 0
         self._undo: list[tuple[logging.Logger, int, bool, logging.Handler]] = []
         self._own_disabled_level = logging.root.manager.disable
@@ -92,6 +97,8 @@ class RunnerLogging:
 
 
 class _Forwarder(logging.Handler):
+    """Stands in for the handlers of one of the caller's loggers."""
+
     def __init__(self, state: LoggerState, send: Callable[[LogEntry], None]) -> None:
         super().__init__()
         self._state = state
@@ -99,7 +106,7 @@ class _Forwarder(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         name = self._state.name
-        done = _kinds(logging.getLogger(name)) if name else ()
+        done = _handler_classes(logging.getLogger(name)) if name else ()
         if not set(done).issuperset(self._state.handlers):
             try:
                 self._send(LogEntry(name, done, _as_simple_values(record)))
@@ -108,7 +115,7 @@ class _Forwarder(logging.Handler):
 
 
 def _as_simple_values(record: logging.LogRecord) -> dict[str, Any]:
-    """So that no class of the user's need be loaded on the way."""
+    """Turn a record into text and numbers, so that no class of the user's is loaded on the way."""
     fields = vars(record) | {"msg": record.getMessage()[:_LONGEST_MESSAGE], "args": None}
     if record.exc_info and not record.exc_text:
         fields["exc_text"] = logging.Formatter().formatException(record.exc_info)

@@ -17,22 +17,22 @@ from .switches import RunnerSwitches
 
 
 class TaskNotice(NamedTuple):
-    """For the user to read, once however many runners send it."""
+    """A line for the user, shown once however many runners send it."""
 
     text: str
 
 
 class FromRunner(NamedTuple):
-    """The content of a `FromTask`."""
+    """Log records and notices on their way to the caller, as the content of a `FromTask`."""
 
     messages: list[bytes]
-    """Each a pickled `LogEntry` or `TaskNotice`."""
+    """Pickles, each of a `LogEntry` or a `TaskNotice`."""
     waiting_runner: int | None
-    """One that can send no more until the caller has dealt with these."""
+    """The runner, if it can send no more until the caller has handled these."""
 
 
 class Mirror:
-    """A process has one, made when the script's top level has run."""
+    """Applies snapshots to this process. Make one, after the script's top level has run."""
 
     def __init__(
         self,
@@ -42,31 +42,31 @@ class Mirror:
     ) -> None:
         self.globals = RunnerGlobals(lambda text: send(TaskNotice(text)))
         self.own_variables: set[str] = set()
-        """Those that no caller may change."""
+        """The environment variables that no caller may change."""
         self._on_script = on_script
         self._logging = RunnerLogging(lambda entry: send(entry._replace(attempt=running_attempt())))
         self._switches = RunnerSwitches()
         self._followed = Surroundings()
         self._has_own_directory = False
         self._own_path: list[str] = []
-        """What the initializer has added."""
+        """The entries that the initializer has added to `sys.path`."""
         self._path_before = list(sys.path)
         self._directory_before: str | None = None
         self._variables_before: dict[str, str | None] = {}
 
     def follow(self, snapshot: bytes | None, load: Loader) -> None:
-        """Of a job. None undoes all that earlier ones have changed."""
+        """Apply the caller's globals and environment. None restores this process's own."""
         caller = _unpickled(snapshot)
         self._follow_surroundings(caller.surroundings)
         self.globals.replace(caller, load)
 
     def add(self, snapshot: bytes, load: Loader) -> None:
-        """Of an item, which may bring further code."""
+        """Apply the further globals that an item's code names."""
         self.globals.add(_unpickled(snapshot), load)
 
     @contextlib.contextmanager
     def initializing(self) -> Iterator[None]:
-        """What is set meanwhile is the runner's own."""
+        """Protect whatever is set within the block from later snapshots."""
         directory, path, variables = os.getcwd(), set(sys.path), dict(os.environ)
         with self.globals.initializing():
             yield
@@ -92,6 +92,7 @@ class Mirror:
         self._followed = caller
 
     def _enter(self, directory: str | None) -> None:
+        """Change to the caller's directory, or with None back to this process's own."""
         if directory is None:
             directory, self._directory_before = self._directory_before, None
         elif self._directory_before is None:

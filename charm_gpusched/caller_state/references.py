@@ -1,4 +1,4 @@
-"""Which globals a function or class of the user's names, and which other code it holds."""
+"""Finds the globals that the user's functions and classes name, and the other code they hold."""
 
 import enum
 import functools
@@ -9,22 +9,25 @@ from typing import Any, NamedTuple
 
 from ..base.program.bytecode import imports_of as imports_of
 from ..base.program.bytecode import names_in as names_in
-from ..base.program.callables import cell_contents, innermost, wrapped_by
+from ..base.program.callables import cell_contents, innermost, methods_in, wrapped_by
 from ..values import origins, reducers
 from ..values.origins import Namespace
-from .snapshot import GlobalName, plain_checksum
+from .plain_data import is_plain
+from .snapshot import GlobalName
 
 _EVERY_MODULE_HAS = {"__name__", "__builtins__", "__spec__", "__loader__", "__path__"}
 
 
 class Reference(NamedTuple):
+    """A global that some code names, with the namespace that holds it and its present value."""
+
     name: GlobalName
     namespace: Namespace
     value: Any
 
 
 def globals_of(function: FunctionType) -> Iterator[Reference]:
-    """With those that it reads from the user's modules, as in `config.RATE`."""
+    """Yield the globals that a function names, also in the user's modules, as `config.RATE`."""
     namespace, names = function.__globals__, names_in(function.__code__)
     found = list(_in_namespace(namespace, names.globals))
     yield from found
@@ -45,7 +48,7 @@ def globals_of(function: FunctionType) -> Iterator[Reference]:
 
 
 def submodules_of(module: ModuleType, words: tuple[str, ...]) -> Iterator[ModuleType]:
-    """Those that code with these words may reach, and that a runner must so import as well."""
+    """Yield the submodules that code with these words may reach, which runners must import too."""
     if "__path__" in vars(module):
         for word in words:
             if submodule := sys.modules.get(f"{module.__name__}.{word}"):
@@ -54,20 +57,20 @@ def submodules_of(module: ModuleType, words: tuple[str, ...]) -> Iterator[Module
 
 
 def attributes_of(cls: type) -> Iterator[Reference]:
-    """The public plain data of a class that runners have by its name, and so in its first state."""
+    """Yield a class's public plain data, if runners find the class by name and so miss changes."""
     namespace = origins.namespace_of_class(cls)
     if not origins.is_users(namespace) or origins.travels(namespace) or issubclass(cls, enum.Enum):
         return
     is_main = cls.__module__ == "__main__"
     if reducers.is_in_script(cls) if is_main else reducers.has_own_name(cls):
         for name, value in list(vars(cls).items()):
-            if name[0] != "_" and not callable(value) and plain_checksum(value):
+            if name[0] != "_" and not callable(value) and is_plain(value):
                 path = f"{cls.__qualname__}.{name}"
                 yield Reference(GlobalName(origins.Origin(cls.__module__), path), namespace, value)
 
 
 def own_name_of(cls: type) -> Reference | None:
-    """The global that holds a class which travels by value, if there is one."""
+    """Return the global that holds a class which travels by value, if there is one."""
     namespace, path = origins.namespace_of_class(cls), cls.__qualname__
     if namespace.get(path) is cls and origins.is_users(namespace) and origins.travels(namespace):
         return Reference(GlobalName(origins.origin_of(namespace), path), namespace, cls)
@@ -75,7 +78,7 @@ def own_name_of(cls: type) -> Reference | None:
 
 
 def name_of_cached(definition: Any) -> GlobalName | None:
-    """If it is a function of the user's under `functools.cache`."""
+    """Return the name of a user's function under `functools.cache`, or None for anything else."""
     if type(definition) is reducers.CACHED_FUNCTION:
         namespace = getattr(innermost(definition), "__globals__", {})
         if origins.is_users(namespace):
@@ -84,12 +87,11 @@ def name_of_cached(definition: Any) -> GlobalName | None:
 
 
 def code_in(definition: Any) -> Iterator[Any]:
-    """The functions and classes that a pickle by name would not come across."""
+    """Yield the functions and classes in a definition, which a pickle by name would not visit."""
     if isinstance(definition, type):
-        if origins.is_users(origins.namespace_of_class(definition)):
-            held = [*definition.__bases__, *vars(definition).values()]
-        else:
+        if not origins.is_users(origins.namespace_of_class(definition)):
             return
+        held = [*definition.__bases__, *vars(definition).values()]
     elif isinstance(definition, FunctionType):
         held = [value for cell in definition.__closure__ or () for value in cell_contents(cell)]
         held += [*(definition.__defaults__ or ()), *(definition.__kwdefaults__ or {}).values()]
@@ -100,17 +102,12 @@ def code_in(definition: Any) -> Iterator[Any]:
         value = held.pop()
         if isinstance(value, FunctionType | type) or wrapped_by(value) is not None:
             yield value
-        elif isinstance(value, classmethod | MethodType):
-            held.append(value.__func__)
-        elif isinstance(value, property):
-            held += value.fget, value.fset, value.fdel
-        elif isinstance(value, _HAVE_FUNC):
-            held.append(value.func)
+        elif isinstance(value, MethodType | functools.partial):
+            held.append(value.__func__ if isinstance(value, MethodType) else value.func)
+        elif methods := [method for method in methods_in(value) if method is not value]:
+            held += methods
         elif origins.is_users(origins.namespace_of_class(type(value))):
             yield type(value)
-
-
-_HAVE_FUNC = functools.partial, functools.partialmethod, functools.cached_property
 
 
 def _in_namespace(namespace: Namespace, names: tuple[str, ...]) -> Iterator[Reference]:

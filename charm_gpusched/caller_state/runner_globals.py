@@ -11,8 +11,10 @@ from ..base.errors import SerializationError
 from ..base.program import script
 from ..values import origins, reducers
 from ..values.blobs import BlobId
+from ..values.checksum import checksum
 from ..values.serialize import Trace, pack, parts_of
-from .snapshot import GlobalName, GlobalValues, Snapshot, checksum, plain_checksum
+from .plain_data import plain_digest
+from .snapshot import GlobalName, GlobalValues, Snapshot
 
 _MISSING: Any = object()
 
@@ -21,58 +23,63 @@ Loader = Callable[[bytes | BlobId, set[BlobId]], Any]
 
 
 class _Loaded(NamedTuple):
+    """A group of the caller's globals, unpickled."""
+
     checksum: bytes
     values: Sequence[Any]
-    """Empty if the runner's own are as good."""
+    """The values, or nothing if the runner's own are equal to them."""
     blobs: set[BlobId]
     class_states: Sequence[tuple[type, Any]] = ()
-    """Of the classes that came by value in it, which another job's pickles may set otherwise."""
+    """The state of each class that came by value, which another job's pickles may overwrite."""
 
 
 class RunnerGlobals:
-    """A global that is not what this has left there was assigned in this process.
+    """Places the caller's globals in this process, and puts back the originals when they go.
 
-    It stays, unless a task has assigned it, the caller has changed it since, and the code that now
-    runs only reads it.
+    A global that the initializer or a task has assigned here stays. The exception is one that a
+    task has assigned, the caller has changed since, and the code that now runs only reads.
     """
 
     def __init__(self, warn: Callable[[str], None]) -> None:
         self._warn = warn
         self._original: dict[GlobalName, Any] = {}
-        """What the script's top level or an import has made."""
+        """The values that the script's top level or an import has made."""
         self._placed: dict[GlobalName, Any] = {}
         self._loaded: dict[tuple[GlobalName, ...], _Loaded] = {}
-        """Kept from call to call, with whatever tasks have put into them."""
+        """The unpickled groups, kept from call to call with whatever tasks have put into them."""
         self._compared: set[GlobalName] = set()
-        self._initializers: set[GlobalName] = set()
+        self._set_by_initializer: set[GlobalName] = set()
         self._checksums: dict[GlobalName, bytes] = {}
-        """Of the caller's values, as they last came."""
+        """The checksums of the caller's values, as they last came."""
         self._cache_inputs: dict[GlobalName, bytes] = {}
 
     @contextlib.contextmanager
     def initializing(self) -> Iterator[None]:
+        """Note the globals that are assigned within the block, which no caller may replace."""
         main = vars(sys.modules["__main__"])
         before = dict(main)
         yield
         new = [key for key, value in main.items() if value is not before.get(key, _MISSING)]
-        self._initializers.update(GlobalName(origins.Origin("__main__"), key) for key in new)
+        self._set_by_initializer.update(GlobalName(origins.Origin("__main__"), key) for key in new)
         for name in list(self._original):
             with contextlib.suppress(Exception):  # Its class may be missing in this call.
                 if self._is_assigned(name):
-                    self._initializers.add(name)
+                    self._set_by_initializer.add(name)
 
     def replace(self, snapshot: Snapshot, load: Loader) -> None:
+        """Place a job's globals, and remove those of earlier jobs."""
         wanted = {name for group in snapshot.values for name in group.names}
         for name in self._placed.keys() - wanted:
             self._restore(name)
         self.add(snapshot, load)
 
     def add(self, snapshot: Snapshot, load: Loader) -> None:
-        for name, callers in snapshot.left:
+        """Place further globals, and clear the caches whose inputs have changed."""
+        for name, callers in snapshot.runner_keeps_own:
             self._restore(name)
             if name not in self._compared:
                 with contextlib.suppress(Exception):  # Its module may be missing on this host.
-                    self._compare(name, callers)
+                    self._warn_if_different(name, callers)
         # Unpickling can run the user's code, which may need another of the globals.
         waiting = list(reversed(snapshot.values))
         while waiting:
@@ -89,20 +96,21 @@ class RunnerGlobals:
                 _clear_cache(name)
 
     def note_update(self, module: str, path: str) -> None:
-        """`updateGlobals` has set it, which counts as if the top level had."""
+        """Note that `updateGlobals` has set a global, which counts as if the top level had."""
         name = GlobalName(origins.Origin(module), path)
         self._placed.pop(name, None)
         self._original[name] = _get(name)
 
     def forget(self, blob: BlobId) -> None:
+        """Drop the globals that were loaded from a blob which the caller has freed."""
         for names in [names for names, kept in self._loaded.items() if blob in kept.blobs]:
             del self._loaded[names]
             for name in self._placed.keys() & names:
                 self._restore(name)
 
-    def _compare(self, name: GlobalName, callers: bytes | None) -> None:
+    def _warn_if_different(self, name: GlobalName, callers: bytes | None) -> None:
         self._compared.add(name)
-        if not self._is_assigned(name) and callers and callers != plain_checksum(_get(name)):
+        if not self._is_assigned(name) and callers and callers != plain_digest(_get(name)):
             self._warn(
                 f"The global {name} has another value in the tasks than in their caller, as each "
                 "process works it out anew when it runs the top level. If they should agree, "
@@ -112,10 +120,11 @@ class RunnerGlobals:
     def _place(
         self, group: GlobalValues, assigned: frozenset[GlobalName], load: Loader
     ) -> Exception | None:
+        """Load and set a group's globals. Return the error if that fails, for a later try."""
         try:
             checksums = dict(zip(group.names, group.own_checksums, strict=True))
             names = [
-                name for name, own in checksums.items() if not self._stays(name, own, assigned)
+                name for name, own in checksums.items() if not self._keeps_own(name, own, assigned)
             ]
             if names:
                 loaded = self._loaded.get(group.names)
@@ -152,15 +161,18 @@ class RunnerGlobals:
             self._restore(name)
         self._warn(f"The {what} ({error!r}), so they see what the top level has made of it.")
 
-    def _stays(self, name: GlobalName, callers: bytes, assigned: frozenset[GlobalName]) -> bool:
+    def _keeps_own(self, name: GlobalName, callers: bytes, assigned: frozenset[GlobalName]) -> bool:
         return self._is_assigned(name) and (
-            name in assigned or name in self._initializers or self._checksums.get(name) == callers
+            name in assigned
+            or name in self._set_by_initializer
+            or self._checksums.get(name) == callers
         )
 
     def _is_assigned(self, name: GlobalName) -> bool:
+        """Return whether code in this process has assigned the global. Note its original value."""
         current = _get(name)
         if name not in self._original:
-            # Tasks may have been at the script's globals already. A module's are seen before that.
+            # Tasks may already have assigned the script's globals, but not yet a module's.
             is_scripts = name.origin.module == "__main__" or name.origin.file
             is_known = is_scripts and "." not in name.path and not name.path.startswith("__")
             top_level = {} if name.origin.file else script.top_level or {}
@@ -175,13 +187,13 @@ class RunnerGlobals:
 
 
 def _clear_cache(name: GlobalName) -> None:
-    with contextlib.suppress(KeyError, AttributeError):  # Only one that has a name lasts.
+    with contextlib.suppress(KeyError, AttributeError):  # A local function has no lasting cache.
         cached = inspect.unwrap(_get(name), stop=lambda each: hasattr(each, "cache_clear"))
         cached.cache_clear()
 
 
 def _holder(name: GlobalName) -> tuple[Any, str]:
-    """The namespace or class that has it, and its name there."""
+    """Return the namespace or class that holds a global, and its name there."""
     first, *rest = name.path.split(".")
     if name.origin.module == "__main__":
         namespace = vars(sys.modules["__main__"])

@@ -1,27 +1,14 @@
-"""What a call brings along of its caller's state, as it was at the submission."""
+"""Defines what a call brings along of its caller's state, as that was at the submission."""
 
-import dataclasses
-import datetime
-import enum
-import hashlib
-import sys
-import zlib
-from collections.abc import Iterable
-from pathlib import PurePath
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from ..values.blobs import BlobId, Buffer
+from ..values.blobs import BlobId
 from ..values.origins import Origin
-
-_CHUNK = 1 << 20
-_PLAIN_SCALARS = (
-    *(type(None), bool, int, float, complex, str, bytes, range),
-    *(PurePath, datetime.date, datetime.time, datetime.timedelta),
-)
 
 
 class GlobalName(NamedTuple):
+    """Names a global, or an attribute of a global class, in any process."""
+
     origin: Origin
     path: str
     """A global's name, or that of a class and its attribute, with a dot between."""
@@ -37,98 +24,48 @@ class GlobalValues(NamedTuple):
     names: tuple[GlobalName, ...]
     checksum: bytes
     own_checksums: tuple[bytes, ...]
-    """Of each by itself, which stay the same whatever it is pickled with."""
+    """The checksum of each global pickled alone, which does not depend on its group."""
     data: bytes | BlobId
-    """The one value, or a tuple of the several."""
+    """The packed value, or tuple of values if there are several."""
     unless_equal: bool = False
-    """The runner has imported values of its own, which stay if they have the same checksum."""
+    """True if the runner imports values of its own, which stay if their checksum is the same."""
 
 
 class LoggerState(NamedTuple):
+    """The configuration of one of the caller's loggers."""
+
     name: str
     level: int
     propagate: bool
     handlers: tuple[str, ...]
-    """The names of their classes."""
+    """The class name of each handler."""
 
 
 class Surroundings(NamedTuple):
-    """What is None or empty stays as the runner has it."""
+    """The caller's state apart from globals. What is None or empty stays as the runner has it."""
 
     directory: str | None = None
     path: tuple[str, ...] | None = None
     argv: tuple[str, ...] | None = None
     script: str = ""
     variables: tuple[tuple[str, str | None], ...] = ()
-    """None is for one that was removed."""
+    """The environment variables that the caller has changed, with None for a removed one."""
     switches: tuple[tuple[str, Any], ...] = ()
-    """By library: see switches.py."""
+    """Each library's name and setting: see switches.py."""
     loggers: tuple[LoggerState, ...] = ()
     disabled_level: int = 0
 
 
 class Snapshot(NamedTuple):
+    """All that a runner needs to look like the caller, for one job or one item."""
+
     values: tuple[GlobalValues, ...] = ()
-    left: tuple[tuple[GlobalName, bytes | None], ...] = ()
-    """The globals for which runners use their own, each with the caller's `plain_checksum`."""
+    runner_keeps_own: tuple[tuple[GlobalName, bytes | None], ...] = ()
+    """The globals for which runners use their own, each with the caller's `plain_digest`."""
     surroundings: Surroundings = Surroundings()
     is_strict: bool = False
-    """Whether a value that cannot be loaded is an error, as the runner has none of its own."""
+    """True if a value that cannot be loaded is an error, as the runner has none of its own."""
     caches: tuple[tuple[GlobalName, bytes], ...] = ()
     """The functions under `functools.cache`, each with a checksum of the globals that it reads."""
     assigned: frozenset[GlobalName] = frozenset()
     """The globals that the code assigns."""
-
-
-def checksum(parts: Iterable[Buffer]) -> bytes:
-    """To notice changes, at every call. CRC-32 is the fastest that the standard library has."""
-    digest = hashlib.sha256()
-    for part in parts:
-        if len(part) < 4096:
-            digest.update(part)
-            continue
-        view = memoryview(part)
-        for at in range(0, len(view), _CHUNK):
-            digest.update(b"%d," % zlib.crc32(view[at : at + _CHUNK]))
-    return digest.digest()[:16]
-
-
-def plain_checksum(value: object) -> bytes | None:
-    """The same in every process for equal plain data, and None for anything else."""
-    try:
-        return checksum([_as_text(value).encode(errors="surrogatepass")])
-    except (TypeError, ValueError, AttributeError, RuntimeError):
-        return None
-
-
-def _as_text(value: Any) -> str:
-    if isinstance(value, _PLAIN_SCALARS):
-        return repr(value)
-    if isinstance(value, enum.Enum):
-        return str(value.name)
-    if isinstance(value, list | tuple):
-        return f"[{','.join(map(_as_text, value))}]"
-    if isinstance(value, set | frozenset):
-        return f"{{{','.join(sorted(map(_as_text, value)))}}}"
-    if isinstance(value, dict):
-        return f"{{{','.join(sorted(map(_as_text, value.items())))}}}"
-    argparse = sys.modules.get("argparse")
-    if isinstance(value, SimpleNamespace) or (argparse and isinstance(value, argparse.Namespace)):
-        return _as_text(vars(value))
-    if dataclasses.is_dataclass(type(value)):
-        return _as_text([getattr(value, field.name) for field in dataclasses.fields(value)])
-    numpy = sys.modules.get("numpy")
-    is_array = numpy and (type(value) is numpy.ndarray or isinstance(value, numpy.generic))
-    if is_array and value.dtype.kind in "biufcSUmM" and not is_mapped_read_only(value):
-        return f"{value.dtype}{value.shape}{checksum([memoryview(value.ravel().view('u1'))])!r}"
-    raise TypeError("it is not plain data")
-
-
-def is_mapped_read_only(value: Any) -> bool:
-    """Whether it is an array over a file, which may be far too large to read through."""
-    numpy = sys.modules.get("numpy")
-    while numpy and isinstance(value, numpy.ndarray):
-        if isinstance(value, numpy.memmap):
-            return bool(value.mode == "r")
-        value = value.base
-    return False

@@ -17,7 +17,7 @@ Variables = tuple[tuple[str, str | None], ...]
 
 
 class _AtStart(NamedTuple):
-    """What runners get by running the script's top level."""
+    """The state at `charm.start`, which runners get by running the script's top level."""
 
     directory: str | None
     path: list[str]
@@ -37,14 +37,16 @@ script.at_start.append(_note_start)
 
 
 class SurroundingsReader:
+    """Reads the caller's `Surroundings` for each call. Make it as the pool starts."""
+
     def __init__(self) -> None:
-        """Call as the pool starts. A runner has the variables of then, or of a fresh login."""
+        # A runner starts with the variables that the pool started with, or those of a fresh login.
         self._earlier = [_at_start.variables] if _at_start else [_inherited(), dict(os.environ)]
         self._last: tuple[object, Surroundings] = None, Surroundings()
         self._variables: tuple[object, Variables] = None, ()
 
     def read(self) -> Surroundings:
-        """Quick while nothing changes, as a loop may make a great many calls."""
+        """Return the present state. This is quick while nothing changes."""
         state = (
             working_directory(),
             list(sys.path),
@@ -82,7 +84,7 @@ def _to_send(
     loggers: tuple[LoggerState, ...],
     disabled_level: int,
 ) -> Surroundings:
-    """Without what runners have anyway."""
+    """Leave out what runners have anyway."""
     start = _at_start
     usual = switches.DEFAULTS | start.switches if start else switches.DEFAULTS
     return Surroundings(
@@ -98,7 +100,7 @@ def _to_send(
 
 
 def _inherited() -> dict[str, str]:
-    """The variables with which this process began."""
+    """Return the variables with which this process began."""
     with contextlib.suppress(OSError):
         entries = os.fsdecode(Path("/proc/self/environ").read_bytes()).split("\0")
         parts = [entry.partition("=") for entry in entries]

@@ -1,4 +1,4 @@
-"""The settings of libraries that travel with a call, mostly as they silently change numbers."""
+"""Carries the global settings of libraries to tasks, above all those that change numbers."""
 
 import contextlib
 import sys
@@ -9,6 +9,8 @@ from ..base.program.interpreter import after_import
 
 
 class _Switch(NamedTuple):
+    """Reads and writes one setting, given the library's module."""
+
     read: Callable[[Any], Any]
     write: Callable[[Any, Any], object]
 
@@ -32,7 +34,7 @@ DEFAULTS = {"torch": "float32", "jax": False}
 
 
 def read() -> dict[str, Any]:
-    """Those of the libraries that are imported."""
+    """Return the setting of each library that is imported."""
     found = {}
     for library, switch in _SWITCHES.items():
         if library in sys.modules:
@@ -47,12 +49,12 @@ def write(values: dict[str, Any]) -> None:
 
 
 class RunnerSwitches:
-    """It imports no library: one that a task imports later is set then."""
+    """Applies the caller's settings in a runner: at once, or when a task imports the library."""
 
     def __init__(self) -> None:
         self._wanted: dict[str, Any] = {}
         self._own: dict[str, Any] = {}
-        """What a switch was before it was set."""
+        """The runner's own settings, from before the caller's were applied."""
         self._awaited: set[str] = set()
 
     def follow(self, wanted: dict[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""Copies of frameworks' arrays that can be unpickled without touching a GPU.
+"""Copies frameworks' arrays to host memory, so that unpickling them touches no GPU.
 
 No framework is imported here: one that the task has not imported has made no array.
 """
@@ -24,7 +24,7 @@ _DLPACK_HOST_MEMORY = 1, 3, 11
 
 
 def on_host(value: Any) -> Any:
-    """The copy, or the value itself if that is harmless."""
+    """Return a copy in host memory, or the value itself if it needs no GPU."""
     copy = _copier(type(value))  # type: ignore[arg-type]
     return copy(value) if copy else value
 
@@ -63,7 +63,7 @@ def _from_torch(value: Any) -> Any:
 
 
 def _from_jax(value: Any) -> Any:
-    """JAX has no array that stays off the GPU: the first one starts every backend."""
+    """Convert to NumPy, even on a CPU: the first JAX array in a process starts every backend."""
     import numpy
 
     jax = sys.modules["jax"]
@@ -93,7 +93,7 @@ def _from_any(value: Any) -> Any:
 
 
 def _is_on_gpu(value: Any) -> bool:
-    """Classes that serve both CPU and GPU raise from the protocol that does not apply."""
+    # A class that serves both CPU and GPU raises from the protocol that does not apply.
     with contextlib.suppress(Exception):
         return value.__dlpack_device__()[0] not in _DLPACK_HOST_MEMORY
     with contextlib.suppress(Exception):

@@ -1,4 +1,4 @@
-"""Where a function or class was defined, and so whether a runner can find it by its name.
+"""Tells where a function or class was defined, and so whether a runner can find it by name.
 
 A namespace is the dictionary of a module's globals. One that runners cannot import, such as a
 notebook's, *travels*: each runner makes an empty one, and the definitions come by value.
@@ -22,13 +22,15 @@ _made_here: dict["Origin", ModuleType] = {}
 
 
 class Origin(NamedTuple):
+    """Names a namespace in any process."""
+
     module: str
     file: str = ""
-    """Only of a module that travels, as two of those may have one name."""
+    """The file, only for a module that travels, as two of those may have one name."""
 
 
 def is_users(namespace: Namespace) -> bool:
-    """Whether it is of the user's own code, not Python's or an installed package's."""
+    """Return whether the namespace is the script's, or that of one of the user's files."""
     if namespace.get("__name__") == "__main__":
         return script.top_level is None or namespace is vars(sys.modules["__main__"])
     file = namespace.get("__file__")
@@ -40,7 +42,7 @@ def namespace_of_class(cls: type) -> Namespace:
 
 
 def travels(namespace: Namespace) -> bool:
-    """For one of the user's."""
+    """Return True if runners cannot import this namespace, which must be one of the user's."""
     name = namespace["__name__"]
     if name == "__main__":
         return script.top_level is None
@@ -55,14 +57,14 @@ def travels(namespace: Namespace) -> bool:
 
 @functools.lru_cache(1024)
 def _is_importable(name: str, file: str, *_: object) -> bool:
-    """The other arguments are what else the answer depends on."""
+    """Return whether importing the name gives this file. Further arguments only key the cache."""
     return (found := find_file(name)) is not None and (
         os.path.realpath(found) == os.path.realpath(file)
     )
 
 
 def find_file(name: str) -> str | None:
-    """The file that a new process would import under this name. Nothing is imported."""
+    """Return the file that a new process would import under this name. Nothing is imported."""
     parts, folders, spec = name.split("."), None, None
     for depth in range(1, len(parts) + 1):
         if depth > 1 and not folders:
@@ -90,6 +92,7 @@ def namespace_at(origin: Origin) -> Namespace:
 
 
 def module_at(origin: Origin) -> ModuleType:
+    """Import the module or, for one that travels, return this process's stand-in."""
     if not origin.file:
         __import__(origin.module)
         return sys.modules[origin.module]

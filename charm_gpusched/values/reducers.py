@@ -1,6 +1,9 @@
-"""How values are pickled where the standard way loses something.
+"""Pickles the values for which the standard way loses something.
 
-Checkpoints hold the names of the `rebuild_*` functions: never rename, move or change them.
+Each `reduce_*` function returns what `__reduce__` would, and names a `rebuild_*` function that
+undoes it. Checkpoints store those names and their arguments: see checkpoint/stored_names.py.
+
+cloudpickle has no public way to send a class by value, so pyproject.toml pins its version.
 """
 
 import contextlib
@@ -20,6 +23,7 @@ from cloudpickle import cloudpickle as _cloudpickle
 
 from ..base.errors import SerializationError
 from ..base.program import script
+from ..base.program.callables import cell_contents
 from ..base.text import format_size
 from . import origins
 from .host_copies import on_host
@@ -35,7 +39,7 @@ _FUNCTION_ATTRIBUTES = (
 _sent: weakref.WeakSet[type] = weakref.WeakSet()
 """The classes that have left this process by value."""
 _received: weakref.WeakKeyDictionary[type, Any] = weakref.WeakKeyDictionary()
-"""Those that have come to it so, each with the state that it was last given."""
+"""The classes that have come to this process by value, each with its latest state."""
 _markers: dict[bytes, object] = {}
 _marker_names: dict[int, bytes] = {}
 
@@ -49,7 +53,7 @@ def check_size(size: int) -> None:
 
 
 def reduce_array(array: Any) -> Any:
-    """NumPy's own pickling turns some big-endian arrays native, and copies datetimes."""
+    """Pickle the bytes as they are. NumPy would copy datetimes, and swap some big-endian arrays."""
     check_size(array.nbytes)
     order = "F" if array.flags.f_contiguous and not array.flags.c_contiguous else "C"
     raw = array.ravel(order).view("u1")
@@ -63,7 +67,7 @@ def rebuild_array(buffer: Any, dtype: Any, shape: tuple[int, ...], order: Any) -
 
 
 def reduce_in_global(value: Any) -> Any:
-    """For what is common in a global, and of which a copy would be wrong or cannot be made."""
+    """Handle what globals often hold and must not be copied. Return None for anything else."""
     kind = type(value)
     if kind is io.TextIOWrapper and value not in (sys.stdout, sys.stderr):
         raise TypeError("it holds an open file")  # cloudpickle would send its text instead.
@@ -75,7 +79,7 @@ def reduce_in_global(value: Any) -> Any:
 
 
 def _reduce_writable_memmap(array: Any) -> Any:
-    """By its file's name, or what tasks write would be lost."""
+    """Pickle the file's name instead of its content, or what tasks write would be lost."""
     whole = array
     while hasattr(whole.base, "ctypes"):
         whole = whole.base
@@ -96,10 +100,12 @@ def rebuild_memmap(path: str, offset: int, size: int, shape: Any, dtype: Any, *p
 
 
 def reduce_exception(error: BaseException) -> Any:
-    """Pickle calls the constructor with `args`, which is wrong for most that define their own."""
+    """Bypass an exception's own constructor, which pickle would wrongly call with `args`."""
     kind = type(error)
     own = [
-        name for name in ("__init__", "__new__", "__reduce__", "__reduce_ex__") if _own(kind, name)
+        name
+        for name in ("__init__", "__new__", "__reduce__", "__reduce_ex__")
+        if _is_in_python(kind, name)
     ]
     if not own or own[-1].startswith("__reduce"):
         return NotImplemented
@@ -117,12 +123,12 @@ def rebuild_exception(kind: Any, arguments: tuple[Any, ...]) -> Any:
     return error
 
 
-def _own(kind: type, name: str) -> bool:
+def _is_in_python(kind: type, name: str) -> bool:
     return isinstance(getattr(kind, name), FunctionType)
 
 
 def is_in_script(definition: Any) -> bool:
-    """Whether every process finds this function or class in the script, under its own name."""
+    """Return whether every process finds this function or class in the script, by its name."""
     if script.top_level is None or getattr(definition, "__module__", None) != "__main__":
         return False
     first, *rest = definition.__qualname__.split(".")
@@ -135,22 +141,17 @@ def is_in_script(definition: Any) -> bool:
 
 
 def reduce_users_function(function: FunctionType) -> Any:
-    """By value, but with the receiver's globals.
+    """Pickle a function by value, to run with the receiver's globals.
 
     cloudpickle would add copies of the sender's to every call, hiding what an initializer assigns.
     """
-    cells = function.__closure__ or ()
-    contents = {}
-    for position, cell in enumerate(cells):
-        try:
-            contents[position] = cell.cell_contents
-        except ValueError:
-            continue  # Not assigned yet.
+    cells = enumerate(function.__closure__ or ())
+    contents = {position: value for position, cell in cells for value in cell_contents(cell)}
     attributes = {name: getattr(function, name) for name in _FUNCTION_ATTRIBUTES}
     if script.top_level is None:
         with contextlib.suppress(NameError):  # From Python 3.14 they are evaluated only now.
             attributes["__annotations__"] = function.__annotations__
-    # Or two globals that hold this function would seem to share a dictionary.
+    # Copy the dicts; otherwise alias detection would group unrelated globals.
     attributes |= {name: dict(each) for name, each in attributes.items() if type(each) is dict}
     code = function.__code__
     arguments = _marshalled(code, code.co_filename), *origins.origin_of(function.__globals__)
@@ -159,7 +160,7 @@ def reduce_users_function(function: FunctionType) -> Any:
 
 @functools.lru_cache(4096)
 def _marshalled(code: CodeType, _file: str) -> bytes:
-    """cloudpickle would drop the file name from tracebacks. Kept, as marshal's bytes can vary."""
+    """Marshal code, with its file name. The cache keeps the bytes, and so checksums, stable."""
     return marshal.dumps(code)
 
 
@@ -178,7 +179,7 @@ def rebuild_function_state(function: Any, state: tuple[dict[int, Any], dict[str,
 
 
 def has_own_name(definition: Any) -> bool:
-    """Whether its module holds it under the name that it was defined with."""
+    """Return whether its module holds a definition under the name that it was defined with."""
     return _look_up(definition.__module__, definition.__qualname__) is definition
 
 
@@ -190,7 +191,7 @@ def _look_up(module: str, qualified_name: str) -> Any:
 
 
 def reduce_class(cls: type) -> Any:
-    """By value. cloudpickle gives it an id, by which its home process knows it again."""
+    """Pickle a class by value, with an id by which its home process knows it again."""
     if cls in _received and "<locals>" not in cls.__qualname__ and script.in_task_process():
         known_as = _cloudpickle._DYNAMIC_CLASS_TRACKER_BY_CLASS[cls]
         return rebuild_callers_class, (known_as, cls.__module__, cls.__qualname__)
@@ -200,7 +201,7 @@ def reduce_class(cls: type) -> Any:
 
 
 def rebuild_class_state(cls: type, state: tuple[dict[str, Any], Any]) -> None:
-    """cloudpickle would also overwrite the original's attributes, and those that tasks assign."""
+    """Set a class's attributes, except on the original class and where a task has assigned them."""
     if cls in _sent:
         return
     given, now = _received.get(cls, ({},))[0], vars(cls)
@@ -214,6 +215,7 @@ def rebuild_class_state(cls: type, state: tuple[dict[str, Any], Any]) -> None:
 
 
 def class_states() -> list[tuple[type, Any]]:
+    """Return the classes that have come by value, each with a state for `restore_class_states`."""
     return list(_received.items())
 
 
@@ -224,7 +226,7 @@ def restore_class_states(states: Iterable[tuple[type, Any]]) -> None:
 
 
 def rebuild_callers_class(known_as: str, module: str, qualified_name: str) -> Any:
-    """The name serves a later run, which finds the result in a checkpoint."""
+    """Find the caller's class by its id, or by its name in a later run that loads a checkpoint."""
     cls = _cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID.get(known_as)
     if cls is None and (cls := _look_up(module, qualified_name)) is None:
         raise AttributeError(f"{module} has no class {qualified_name}")
@@ -232,7 +234,7 @@ def rebuild_callers_class(known_as: str, module: str, qualified_name: str) -> An
 
 
 def reduce_cached_function(cached: Any) -> Any:
-    """`functools.cache` would be pickled by its name alone."""
+    """Pickle a function under `functools.cache` by value, with an empty cache."""
     arguments = cached.__wrapped__, cached.cache_parameters()
     return rebuild_cached_function, arguments
 
@@ -242,7 +244,7 @@ def rebuild_cached_function(function: Any, parameters: dict[str, Any]) -> Any:
 
 
 def reduce_single_dispatch(function: Any) -> Any:
-    """Its own cache cannot be pickled."""
+    """Pickle a `functools.singledispatch` function without its cache, which cannot be pickled."""
     registry = dict(function.registry)
     return functools.singledispatch, (function.__wrapped__,), registry, None, None, rebuild_registry
 
@@ -253,7 +255,7 @@ def rebuild_registry(function: Any, registry: dict[type, Any]) -> None:
 
 
 def reduce_marker(marker: object) -> Any:
-    """A bare `object()` is only good for `is`, so all its copies in a process must be one."""
+    """Give a bare `object()` a name, so that all its copies in a process are one object."""
     if id(marker) not in _marker_names:
         name = os.urandom(12)
         _markers[name], _marker_names[id(marker)] = marker, name
@@ -267,7 +269,7 @@ def rebuild_marker(name: bytes) -> object:
 
 
 def reduce_to_cpu(value: Any) -> Any:
-    """A GPU array as a copy in host memory: the caller may have no GPU, and should not take one."""
+    """Pickle a GPU array as a copy in host memory: the caller should not need or take a GPU."""
     copy = on_host(value)
     return NotImplemented if copy is value else (rebuild_as_is, (copy,))
 

@@ -1,4 +1,4 @@
-"""Values to bytes and back.
+"""Packs values into bytes, and unpacks them.
 
 A packed value is a plain pickle, or, when it holds arrays: b"B", the number of parts and the
 length of each (64 bits, little-endian), then the pickle and each array's bytes, every one at a
@@ -22,7 +22,7 @@ from . import origins, reducers
 from .blobs import Blob, BlobId, Buffer
 
 INLINE_BYTES = 64 << 10
-"""Up to here a value travels inside messages; beyond, as a blob."""
+"""The largest value that travels inside a message. Larger ones travel as blobs."""
 
 _ALIGNMENT = 64
 _HAS_ARRAYS = ord("B")
@@ -33,14 +33,14 @@ _shared_values: ContextVar[Callable[[BlobId], Any]] = ContextVar("shared_values"
 
 
 class Shared:
-    """What `pool.put` returns. Wherever it sits in a task's input, it arrives as the value."""
+    """The handle that `pool.put` returns. Anywhere in a task's input, it arrives as the value."""
 
     def __init__(
         self, blob: Blob, digest: Callable[[], bytes] | None = None, definitions: Sequence[Any] = ()
     ) -> None:
         self.blob = blob
         self.definitions = definitions
-        """As in `Trace`."""
+        """The user's functions and classes in the value, as in `Trace`."""
         self._digest = digest
 
     def __repr__(self) -> str:
@@ -50,17 +50,18 @@ class Shared:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """For messages between chares. The copy is good while the original lives."""
+        """Let messages between chares carry a copy, which is valid while the original lives."""
         return Shared, (self.blob,)
 
     def __content_digest__(self) -> bytes:
+        """Return the digest of the value, which stands for the handle in a fingerprint."""
         if self._digest is None:
             raise SerializationError("a checkpoint needs the handle that pool.put itself returned")
         return self._digest()
 
 
 class Packed(NamedTuple):
-    """A value that is large or refers to shared ones. The parts may alias the value's memory."""
+    """A packed value that is large or holds shared ones. Its parts may alias the value's memory."""
 
     parts: list[Buffer]
     size: int
@@ -68,7 +69,7 @@ class Packed(NamedTuple):
 
 
 class Parcel(NamedTuple):
-    """A packed value on its way, unless it is small and plain enough to be just bytes."""
+    """A packed value in a message, with all that goes along. A small, plain one is just bytes."""
 
     body: bytes | Blob
     shared: tuple[tuple[BlobId, bytes | Blob], ...] = ()
@@ -77,7 +78,7 @@ class Parcel(NamedTuple):
     function: bytes | None = None
     """The item's own function, where that is not the job's."""
     snapshot: bytes | None = None
-    """What the value's code needs of its caller's state: see snapshot.py."""
+    """The caller's state that the value's code needs: see caller_state/snapshot.py."""
 
 
 Payload = bytes | Parcel
@@ -88,20 +89,19 @@ then the packed value. A `Parcel` for each would cost more than a short task doe
 
 @dataclass
 class Trace:
-    """What `pack` has come across."""
+    """Collects what `pack` comes across in a value."""
 
     definitions: list[Any] = field(default_factory=list)
     """The user's functions and classes, and whatever wraps one."""
     is_global: bool = False
+    """True to pack the value as a global: see `reducers.reduce_in_global`."""
     memo: Any = None
-    """Of a global: the pickler's record of the objects in it."""
+    """The pickler's record of the objects in a global, which shows aliases."""
 
 
 def pack(value: object, to_cpu: bool = False, trace: Trace | None = None) -> bytes | Packed:
-    kind = type(value)
-    if kind in _SCALARS or (kind is str and len(value) < 1024):  # type: ignore[arg-type]
-        return pickle.dumps(value, 5)
-    if type(value) is tuple and len(value) < 64 and _SCALARS.issuperset(map(type, value)):
+    """Pickle a value. With `to_cpu`, GPU arrays in it are replaced by copies in host memory."""
+    if type(value) in _SCALARS:  # Making a pickler would cost more than a short task does.
         return pickle.dumps(value, 5)
     stream = _Parts()
     buffers: list[pickle.PickleBuffer] = []
@@ -124,7 +124,7 @@ def parts_of(packed: bytes | Packed) -> list[Buffer]:
 
 
 def blobs_in(value: object) -> Iterator[Blob]:
-    """Those that a payload or a result owns, or a list of such."""
+    """Yield the blobs that a payload or a result owns, or a list of those."""
     if isinstance(value, Parcel):
         value = value.body
     if isinstance(value, Blob):
@@ -135,7 +135,10 @@ def blobs_in(value: object) -> Iterator[Blob]:
 
 
 def unpack(data: Buffer, shared: Callable[[BlobId], Any] | None = None) -> Any:
-    """Arrays from `bytes` are writable copies; from a view they are as writable as the view."""
+    """Unpickle a packed value, calling `shared` for the value behind each handle in it.
+
+    Arrays from `bytes` are writable copies; from a view they are as writable as the view.
+    """
     if shared:
         token = _shared_values.set(shared)
         try:
@@ -168,6 +171,7 @@ def unpack_each(values: Sequence[bytes]) -> list[Any]:
 
 
 def _with_buffers(stream: list[Buffer], buffers: list[pickle.PickleBuffer]) -> list[Buffer]:
+    """Lay out a pickle and its arrays as the module's docstring describes, without copying."""
     groups: list[list[Buffer]] = [stream]
     groups += [[buffer.raw()] for buffer in buffers]
     lengths = [sum(map(len, group)) for group in groups]
@@ -195,6 +199,8 @@ class _Parts:
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Chooses among the reducers, and notes the user's code and the shared values that it meets."""
+
     shared: list[Shared]
     to_cpu: bool
     trace: Trace
@@ -256,7 +262,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def _is_found_by_name(definition: Any) -> bool:
-    """Whether every other process has this function or class too."""
+    """Return whether every other process has this function or class too."""
     if definition.__module__ == "__main__":
         return reducers.is_in_script(definition)
     if not reducers.has_own_name(definition):
