@@ -42,10 +42,9 @@ def assert_call_is_kept(released, current, path):
     assert all(default is not None or kind.startswith("VAR") for _, kind, default in added), path
 
 
-@pytest.mark.parametrize(
-    "pinned", sorted(TESTS.glob("data/interface-*.json")), ids=lambda p: p.stem
-)
-def test_names_signatures_options_settings_and_flags(local, pinned):
+@pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
+def test_names_signatures_options_settings_and_flags(local, release):
+    pinned = TESTS / "data" / f"interface-{release}.json"
     current = local.spawn(sys.executable, TESTS / "support" / "interface.py").wait(check=True)
     assert_kept(json.loads(pinned.read_text()), json.loads(current.output), ("interface",))
 

@@ -39,7 +39,7 @@ def describe():
 def _describe(name, value):
     if not isinstance(value, type):
         return {"call": _parameters(value)}
-    bases = [base for base in value.__mro__[1:] if not base.__module__.startswith("typing")]
+    bases = filter(_is_public, value.__mro__[1:])
     described = {"bases": sorted(base.__name__ for base in bases), "members": {}}
     if issubclass(value, Exception) or "Chare" in described["bases"]:
         return described
@@ -52,8 +52,15 @@ def _describe(name, value):
     return described
 
 
+def _is_public(base):
+    """Tell whether users can name a base class, as in `except` or `isinstance`."""
+    if base.__module__.startswith("charm_gpusched"):
+        return base.__name__ in dir(charm_gpusched)
+    return not base.__module__.startswith("typing")
+
+
 def _parameters(function):
-    """Each as its name, its kind and its default, which is None if it has none."""
+    """List each parameter as its name, its kind and its default, which is None if it has none."""
     return [
         [p.name, p.kind.name, None if p.default is p.empty else repr(p.default)]
         for p in inspect.signature(function).parameters.values()
