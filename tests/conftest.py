@@ -12,6 +12,20 @@ from support.driver import build_libraries
 from support.machines import Machines, TwoHosts
 from support.network import FIVE_HOSTS, Network
 
+# The fixtures by which a test shows that it needs root, or a browser.
+NEEDS = {"root": {"as_root", "network", "two_hosts", "five_hosts"}, "browser": {"browser"}}
+
+
+@pytest.hookimpl(tryfirst=True)  # Before `-m` selects by the marks.
+def pytest_collection_modifyitems(items):
+    for item in items:
+        # A parameter may name the fixture, which the test then asks for as it runs.
+        parameters = item.callspec.params.values() if hasattr(item, "callspec") else ()
+        used = {*item.fixturenames, *(value for value in parameters if isinstance(value, str))}
+        for mark, fixtures in NEEDS.items():
+            if used & fixtures:
+                item.add_marker(mark)
+
 
 @pytest.fixture(scope="session")
 def driver_libraries(tmp_path_factory):
