@@ -63,6 +63,7 @@ def test_a_host_sees_only_its_own_processes_and_a_crash_ends_only_those(two_host
     wait_until(lambda: "sleep" in names_seen_from("hostb") and "tail" in names_seen_from("hosta"))
     assert not {"cat", "tail"} & set(names_seen_from("hostb"))
     (orphan,) = two_hosts.network.processes("hostb")
+    assert set(two_hosts.leftovers()) == {orphan, neighbour.process}
 
     two_hosts.network.crash("hostb")
     wait_until(lambda: not orphan.is_running())

@@ -43,16 +43,22 @@ def test_the_samples_in_docs(local):
     body = "\n".join(f"{sample}\nprint('sample ran')" for sample in parts)
     top = "import numpy\nconfigs = [0.1, 0.2]\ndef train(rate): return rate"
     assert local.run(app(body, top), 3).output.count("sample ran") == len(parts) > 5
+    assert scripts
     for sample in scripts:
         run_plain(local, f"from charm_gpusched import Pool, Resources, context\n{top}\n{sample}")
 
 
 def test_links():
-    for page in ROOT / "README.md", *PAGES:
-        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-            linked = page.parent / target if target else page
-            assert linked.exists(), f"{page.name} links to {target}"
-            if anchor:
-                headings = re.findall(r"^#+ (.*)", linked.read_text().lower(), re.MULTILINE)
-                anchors = [re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings]
-                assert anchor in anchors, anchor
+    links = [
+        (page, *link)
+        for page in [*ROOT.glob("*.md"), *PAGES]
+        for link in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text())
+    ]
+    assert any(anchor for _, _, anchor in links)
+    for page, target, anchor in links:
+        linked = page.parent / target if target else page
+        assert linked.exists(), f"{page.name} links to {target}"
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", linked.read_text().lower(), re.MULTILINE)
+            anchors = [re.sub(r"[^\w -]", "", text).replace(" ", "-") for text in headings]
+            assert anchor in anchors, f"{page.name} links to {target}#{anchor}"

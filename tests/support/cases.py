@@ -20,7 +20,10 @@ class Caught:
 
 @contextlib.contextmanager
 def raises(kind, *words):
-    """The words may stand in the exception or in its cause. (pytest is slow to import.)"""
+    """Expect an exception with these words in its text or its cause's.
+
+    Programs use this in place of `pytest.raises`, as pytest is slow to import.
+    """
     caught = Caught()
     try:
         yield caught
@@ -33,7 +36,7 @@ def raises(kind, *words):
 
 
 def until(condition, sleep=time.sleep, timeout=60):
-    """In main(), pass `charm.sleep`."""
+    """Wait for a condition inside a program. In a Charm4py main(), pass `charm.sleep`."""
     deadline = time.monotonic() + timeout
     while not (value := condition()):
         assert time.monotonic() < deadline, "waited in vain"
@@ -42,7 +45,7 @@ def until(condition, sleep=time.sleep, timeout=60):
 
 
 def meet(place, name, count):
-    """Returns only when `count` tasks are here at the same time."""
+    """Return only when `count` tasks are here at the same time."""
     Path(place).mkdir(exist_ok=True)
     Path(place, str(name)).touch()
     until(lambda: len(list(Path(place).iterdir())) >= count)

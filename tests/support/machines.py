@@ -42,6 +42,8 @@ from .roles import agents, pid_on_its_host
 BIN = Path(sys.executable).parent
 TESTS = Path(__file__).parents[1]
 
+_DAEMONS = "sshd", "slurmd", "slurmctld", "slurmscriptd", "slurmstepd", "munged"
+
 Environment = Mapping[str, object] | None
 
 
@@ -99,7 +101,7 @@ class Program:
 
 
 class Machines:
-    """This machine. Programs run in `directory`, with a state and a configuration of their own."""
+    """The local machine. Programs run in `directory`, with their own state and configuration."""
 
     def __init__(self, root: Path, libraries: Path, hosts: Sequence[str] = ()):
         self.hosts = hosts or (socket.gethostname(),)
@@ -195,11 +197,11 @@ class Machines:
 
     def wait_until_no_process_is_left(self, timeout: float = 15) -> None:
         __tracebackhide__ = True
-        wait_until(
-            lambda: not self.processes(),
-            timeout,
-            lambda: [process.as_dict(["pid", "cmdline"]) for process in self.processes()],
-        )
+        wait_until(lambda: not self.leftovers(), timeout, self.leftovers)
+
+    def leftovers(self) -> list[psutil.Process]:
+        """The processes that must have gone once the test's runs have ended."""
+        return self.processes()
 
     def close(self) -> None:
         def kill_the_rest() -> bool:
@@ -224,7 +226,7 @@ class Machines:
 
 
 class TwoHosts(Machines):
-    """Those of a `Network`. charmrun runs on hosta and reaches all through `remote_shell`.
+    """The hosts of a `Network`. charmrun runs on hosta and reaches all through `remote_shell`.
 
     Like ssh, that shell loses the caller's variables, so `env=` reaches no PE. Use
     `set_login_environment`.
@@ -233,6 +235,7 @@ class TwoHosts(Machines):
     def __init__(self, root: Path, libraries: Path, network: Network):
         super().__init__(root, libraries, network.hosts)
         self.network = network
+        self._were_there_before = self._on_the_hosts()
         self.nodelist = self.write(
             "nodes", "group main\n" + "".join(f"host {h}\n" for h in self.hosts)
         )
@@ -259,8 +262,20 @@ class TwoHosts(Machines):
         everywhere = super().processes()
         return [p for p in self.network.processes(host) if p in everywhere] if host else everywhere
 
+    def leftovers(self) -> list[psutil.Process]:
+        # What the real sshd starts has no mark, so anything new on a host counts too.
+        found = set(self.processes())
+        for process in self._on_the_hosts() - self._were_there_before:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if not process.name().startswith(_DAEMONS):
+                    found.add(process)
+        return list(found)
+
     def popen(self, host: str, command: Sequence[object], **options) -> subprocess.Popen:
         return self.network.popen(host, command, **options)
+
+    def _on_the_hosts(self) -> set[psutil.Process]:
+        return {process for host in self.hosts for process in self.network.processes(host)}
 
     def _placement(self) -> list[object]:
         return ["++nodelist", self.nodelist]

@@ -83,14 +83,14 @@ class Network:
         self._shell("switch", f"ip link set dev {host} master switch")
 
     def throttle(self, host: str, rate: str) -> None:
-        """Of what the host sends, as in "1mbit"."""
+        """Limit what the host sends to a rate such as "1mbit"."""
         self._shell(host, f"tc qdisc add dev eth0 root tbf rate {rate} burst 32kb latency 400ms")
 
     def unthrottle(self, host: str) -> None:
         self._shell(host, "tc qdisc del dev eth0 root")
 
     def block_new_tcp_ports(self, host: str) -> None:
-        """Connections to the host get no answer, and its own are refused. Existing ones go on."""
+        """Leave new connections to the host unanswered, and refuse its own. Old ones go on."""
         self._shell(host, "echo 20000 20999 >/proc/sys/net/ipv4/ip_local_port_range")
         self._shell(host, "ip rule add ipproto tcp sport 20000-20999 blackhole")
 
@@ -99,7 +99,7 @@ class Network:
         return int(counters.partition("eth0:")[2].split()[8])
 
     def crash(self, host: str) -> None:
-        """As a power cut does. The others then ask for it by ARP, and get no answer.
+        """End all of a host's processes, as a power cut does. The others' ARP gets no answer.
 
         The host starts again at once, empty, but stays cut off until it is restored.
         """
@@ -112,7 +112,7 @@ class Network:
         self._boot([host])
 
     def processes(self, host: str) -> list[psutil.Process]:
-        """All that live on that host, but for its init."""
+        """List the living processes of a host, but for its init."""
         init, found = self._inits[host][1], []
         namespace = os.readlink(f"/proc/{init.pid}/ns/pid")
         for pid in set(psutil.pids()) - {init.pid}:
@@ -122,7 +122,7 @@ class Network:
         return list(filter(_is_alive, found))
 
     def drop_fragments(self) -> None:
-        """As some firewalls and cloud networks do. The hosts get no memory to reassemble any."""
+        """Drop IP fragments, as some firewalls do, by leaving no memory to reassemble them."""
         for host in self.hosts:
             self._shell(host, "echo 0 >/proc/sys/net/ipv4/ipfrag_low_thresh")
             self._shell(host, "echo 0 >/proc/sys/net/ipv4/ipfrag_high_thresh")
@@ -192,13 +192,16 @@ class Network:
 
 
 def _enter(pid: int, **namespaces: str) -> list[str]:
-    """`namespaces` has nsenter's name for each, and the kernel's."""
+    """Build the words that enter namespaces, each given by nsenter's name and the kernel's."""
     return ["nsenter", *(f"--{kind}=/proc/{pid}/ns/{name}" for kind, name in namespaces.items())]
 
 
 @contextlib.contextmanager
 def _children_in_the_pid_namespace_of(pid: int) -> Iterator[None]:
-    """`nsenter --pid` would stand between the test and its program, and get the signals."""
+    """Make this thread's new children start in the PID namespace of another process.
+
+    `nsenter --pid` would instead stand between the test and its program, and get its signals.
+    """
 
     def join(path: str) -> None:
         with open(path) as namespace:
