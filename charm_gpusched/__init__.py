@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any
 from .charm import start_hook
 
 if TYPE_CHECKING:
-    from .api.adapters.registration import register_joblib
     from .api.calls.futures import Future, TaskFuture, as_completed
+    from .api.default import pool
     from .api.plain.pool import Pool
-    from .api.pool import pool
+    from .api.registration import register_joblib
     from .base.errors import (
         CheckpointError,
         ConfigError,
@@ -63,10 +63,10 @@ __all__ = [
 ]
 
 _HOMES = {
-    ".api.adapters.registration": ("register_joblib",),
+    ".api.registration": ("register_joblib",),
     ".api.calls.futures": ("Future", "TaskFuture", "as_completed"),
     ".api.plain.pool": ("Pool",),
-    ".api.pool": ("pool",),
+    ".api.default": ("pool",),
     ".base.errors": tuple(name for name in __all__ if name.endswith("Error")),
     ".base.settings.loading": ("configure",),
     ".charm.scheduler_pe.chare": ("ConstantWorkersPerHostPoolScheduler",),

@@ -1,4 +1,4 @@
-"""Takes a call's arguments as `multiprocessing.Pool` names and orders them, too."""
+"""Lets the pool's methods take arguments as `multiprocessing.Pool` names and orders them."""
 
 import functools
 from collections.abc import Callable, Iterable, Mapping
@@ -12,6 +12,8 @@ _OUR_NAMES = {"func": "fn", "iterable": "items"}
 
 
 def with_multiprocessing_names(method: F) -> F:
+    """Let a method take `func=` for `fn=`, and `iterable=` for `items=`."""
+
     @functools.wraps(method)
     def call(*args: Any, **keywords: Any) -> Any:
         for theirs in _OUR_NAMES.keys() & keywords.keys():
@@ -24,7 +26,7 @@ def with_multiprocessing_names(method: F) -> F:
 
 
 def ncores_and_callback(fourth: Any, callback: Any) -> tuple[Any, Any]:
-    """`multiprocessing` has `callback` where `map_async` has `ncores`."""
+    """Sort out the fourth argument of `map_async`, which in `multiprocessing` is the callback."""
     if not callable(fourth):
         return fourth, callback
     if callback is not None:
@@ -43,7 +45,7 @@ def check_callbacks(callback: object, error_callback: object) -> None:
 def call_item(
     args: Iterable[Any], kwds: Mapping[str, Any] | None
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    is_usual = isinstance(args, tuple | list)  # Quicker to tell than the abstract classes.
-    if not is_usual and (isinstance(args, str | bytes | Mapping) or not isinstance(args, Iterable)):
+    """Return the item of an "apply" call."""
+    if isinstance(args, str | bytes | Mapping) or not isinstance(args, Iterable):
         raise ConfigError("args must be a tuple. For one argument write args=(value,).")
     return tuple(args), dict(kwds or {})

@@ -12,6 +12,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from ..base import notices
 from ..base.errors import GpuSchedError
 from ..base.model.attempts import Failure
 from ..base.model.cluster import Cluster
@@ -160,6 +161,10 @@ class Connection(ABC):
                 free()  # The traceback holds the handle, and a notebook keeps the traceback.
             raise
         return handle
+
+    def show(self, text: str, is_error: bool) -> None:
+        """Write what a task has printed to the caller's stdout or stderr. This may block."""
+        notices.write(text, is_error)
 
     def close(self) -> None:
         """Begin to end the pool, if it belongs to this caller."""

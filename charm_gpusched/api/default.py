@@ -1,4 +1,8 @@
-"""The client behind `pool`, of which a process has one."""
+"""Defines `pool`, the one pool of a process that needs no constructing.
+
+In a PE of a Charm4py program, the plugin provides its client. In a plain program it stands for a
+`Pool()` that starts at its first use. Runners import this file too, so heavy imports are lazy.
+"""
 
 from __future__ import annotations
 
@@ -11,34 +15,37 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from ..base.errors import ConfigError
+from ..base.processes.forks import refuse_forked_child
 from ..base.program import script
+from .pool import BasePool
 
 if TYPE_CHECKING:
     from .calls.client import Client
+    from .plain.pool import Pool
 
 _provider: Callable[[], Client] | None = None
-_provided_in = 0
-_choosing = threading.Lock()
-
-latest: Client | None = None
-"""None until `pool` has been used."""
+_provider_pid = 0
+_plain_pools: dict[int, Pool] = {}
+"""The `Pool` behind `pool` by process id, since a forked child gets its own."""
+_starting = threading.Lock()
+_latest: Client | None = None
 
 
 def provide(provider: Callable[[], Client]) -> None:
-    """The plugin calls this in each PE."""
-    global _provider, _provided_in
-    _provider, _provided_in = provider, os.getpid()
+    """Set the function that connects this PE to the scheduler."""
+    global _provider, _provider_pid
+    _provider, _provider_pid = provider, os.getpid()
 
 
 def client() -> Client:
-    global latest
+    """Return the client behind `pool`, and start it if need be."""
+    global _latest
     if _provider is not None:
-        if os.getpid() != _provided_in:
-            raise ConfigError("A forked child cannot use the pool. Call it from the parent.")
-        if latest is None:
-            with _choosing:
-                latest = latest or _debugging_client() or _provider()
-        return latest
+        refuse_forked_child(_provider_pid)
+        if _latest is None:
+            with _starting:
+                _latest = _latest or _debugging_client() or _provider()
+        return _latest
     if script.in_task_process():
         script.OnlyInPes("The pool").refuse()
     if "charm4py" in sys.modules:
@@ -46,21 +53,24 @@ def client() -> Client:
             "In a Charm4py program the pool works inside the main(args) that you give to "
             "charm.start. If this program does not call charm.start, make a Pool() of its own."
         )
-    latest = _plain_provider()()
-    return latest
+    _latest = _plain_client()
+    return _latest
 
 
-@functools.cache
-def _plain_provider() -> Callable[[], Client]:
-    from .plain.pool import default_client
+def _plain_client() -> Client:
+    """Return the client of this process's `Pool()`, and replace a pool that has died."""
+    with _starting:
+        current = _plain_pools.get(os.getpid())
+        if current is None or current._client().ending:
+            from .plain.pool import Pool
 
-    return default_client
+            current = _plain_pools[os.getpid()] = Pool()
+        return current._client()
 
 
 def _debugging_client() -> Client | None:
-    """In a PE, if the setting `debug` is on. Runners import this file, and need none of these."""
+    """Return a client that runs tasks in this PE, if the setting `debug` is on."""
     from ..base.settings.loading import load_settings, settle_settings
-    from . import debugging
     from .calls.client import Client
 
     try:
@@ -68,6 +78,21 @@ def _debugging_client() -> Client | None:
             return None
     except ConfigError:
         return None  # The settings that count are PE 0's, and the scheduler reports their faults.
+    from .debugging import DebugConnection
+
     if threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGINT, signal.default_int_handler)  # Charm++ has taken Ctrl-C.
-    return Client(functools.partial(debugging.connect, settle_settings()))
+    return Client(functools.partial(DebugConnection, settle_settings()))
+
+
+class DefaultPool(BasePool):
+    """The class of `pool`. It is pickled by name, so that a task in a PE gets that PE's."""
+
+    def __reduce__(self) -> str:
+        return "pool"
+
+    def _running_client(self) -> Client | None:
+        return super()._running_client() if _latest and not _latest.ending else None
+
+
+pool = DefaultPool(client)

@@ -1,26 +1,21 @@
-"""The pool's calls."""
+"""The methods that every pool has. `Pool` (plain/pool.py) and `pool` (default.py) build on them."""
 
 from __future__ import annotations
 
-import threading
-import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from ..base.background import Background
 from ..base.errors import GpuSchedError
 from ..base.program import script
-from . import arguments, default
+from . import arguments
 
-# Every runner imports this file too, and starts sooner without what it may not use.
+# A runner imports this file with the user's script, and starts sooner without what it cannot use.
 if TYPE_CHECKING or not script.in_task_process():
-    from . import sharing
-    from .adapters.executor import PoolExecutor
-    from .calls import mapping, notebook
-    from .calls.applying import Applier
-    from .calls.futures import TaskFuture
+    from . import notebook, sharing
+    from .calls import submitting
     from .calls.iterator import ResultIterator
-    from .calls.repeats import Repeats
+    from .calls.work import Work
+    from .executor import PoolExecutor
 
 if TYPE_CHECKING:
     import concurrent.futures
@@ -28,14 +23,10 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
     from ..base.model.call_style import CallStyle
-    from ..scheduler.resources import Request
     from ..values.serialize import Shared
-    from .calls.applying import R, Recipients
-    from .calls.call import Call
     from .calls.client import Client
-    from .calls.futures import Callback, Future
+    from .calls.futures import Callback, Future, TaskFuture
     from .calls.options import Keywords
-    from .calls.work import Work
 
 T = TypeVar("T")
 
@@ -48,14 +39,11 @@ class BasePool:
     """
 
     def __init__(self, client: Callable[[], Client], **defaults: Any) -> None:
-        """`client` gives the same one each time; `defaults` stand in for options not given."""
+        """`client` returns the pool's client, and `defaults` stand in for options not given."""
         self._defaults = defaults
         self._client = client
-        self._applier: Applier | None = None
-        self._applying = threading.RLock()
-        self._repeats: Repeats | None = None
-        self._callbacks = Background("gpusched-callbacks")
-        self._executors: weakref.WeakSet[PoolExecutor] = weakref.WeakSet()
+        if not script.in_task_process():
+            self._submitter = submitting.TaskSubmitter()
 
     @arguments.with_multiprocessing_names
     def map(
@@ -66,9 +54,9 @@ class BasePool:
         ncores: int = -1,
         **options: Unpack[Keywords],
     ) -> list[T]:
-        """`[fn(item) for item in items]`."""
+        """Return `[fn(item) for item in items]`."""
         work = self._work(fn, "item", options, chunksize=chunksize, ncores=ncores)
-        return mapping.run_map(work, items)
+        return submitting.run_map(work, items)
 
     @arguments.with_multiprocessing_names
     def starmap(
@@ -79,9 +67,9 @@ class BasePool:
         ncores: int = -1,
         **options: Unpack[Keywords],
     ) -> list[T]:
-        """`[fn(*item) for item in items]`."""
+        """Return `[fn(*item) for item in items]`."""
         work = self._work(fn, "star", options, chunksize=chunksize, ncores=ncores)
-        return mapping.run_map(work, map(tuple, items))
+        return submitting.run_map(work, map(tuple, items))
 
     @arguments.with_multiprocessing_names
     def map_async(
@@ -95,12 +83,12 @@ class BasePool:
         callback: Callback = None,
         **options: Unpack[Keywords],
     ) -> Future[list[T]]:
-        """`map` as a future. The items are copied now."""
+        """Start a `map` and return its future. The items are copied now."""
         ncores, callback = arguments.ncores_and_callback(ncores, callback)
         arguments.check_callbacks(callback, error_callback)
         work = self._work(fn, "item", options, chunksize=chunksize, ncores=ncores)
-        future = mapping.start_map(work, items)
-        future._call_back(self._callbacks, callback, error_callback)
+        future = submitting.start_map(work, items)
+        future._set_callbacks(callback, error_callback)
         return future
 
     @arguments.with_multiprocessing_names
@@ -115,12 +103,12 @@ class BasePool:
         callback: Callback = None,
         **options: Unpack[Keywords],
     ) -> Future[list[T]]:
-        """`starmap` as a future. The items are copied now."""
+        """Start a `starmap` and return its future. The items are copied now."""
         ncores, callback = arguments.ncores_and_callback(ncores, callback)
         arguments.check_callbacks(callback, error_callback)
         work = self._work(fn, "star", options, chunksize=chunksize, ncores=ncores)
-        future = mapping.start_map(work, map(tuple, items))
-        future._call_back(self._callbacks, callback, error_callback)
+        future = submitting.start_map(work, map(tuple, items))
+        future._set_callbacks(callback, error_callback)
         return future
 
     @arguments.with_multiprocessing_names
@@ -132,7 +120,7 @@ class BasePool:
         ncores: int = -1,
         **options: Unpack[Keywords],
     ) -> ResultIterator[T]:
-        """The results in input order, reading `items` only a bounded way ahead."""
+        """Yield the results in input order, reading `items` only a bounded way ahead."""
         work = self._work(fn, "item", options, chunksize=chunksize, ncores=ncores)
         return ResultIterator(work, items, ordered=True)
 
@@ -145,7 +133,7 @@ class BasePool:
         ncores: int = -1,
         **options: Unpack[Keywords],
     ) -> ResultIterator[T]:
-        """The results as they come, reading `items` only a bounded way ahead."""
+        """Yield the results as they come, reading `items` only a bounded way ahead."""
         work = self._work(fn, "item", options, chunksize=chunksize, ncores=ncores)
         return ResultIterator(work, items, ordered=False)
 
@@ -157,19 +145,10 @@ class BasePool:
         kwds: Mapping[str, Any] | None = None,
         **options: Unpack[Keywords],
     ) -> T:
-        """`fn(*args, **kwds)`."""
-        item = arguments.call_item(args, kwds)
-        work = self._work(fn, "apply", options)
+        """Return `fn(*args, **kwds)`."""
+        item, work = arguments.call_item(args, kwds), self._work(fn, "apply", options)
         work.client.connection.waiter()  # Code that may not wait is refused before anything starts.
-        request = work.request_for(item[0])
-        future: TaskFuture[T] | None = None
-        try:
-            with work.client.connection.uninterrupted:
-                future = self._start_task(work, request, item)
-        except KeyboardInterrupt:
-            if future:
-                future._send_cancel()
-            raise
+        future: TaskFuture[T] = self._submitter.submit(work, work.request_for(item[0]), item)
         return future._get_or_cancel()
 
     @arguments.with_multiprocessing_names
@@ -182,12 +161,12 @@ class BasePool:
         error_callback: Callback = None,
         **options: Unpack[Keywords],
     ) -> TaskFuture[T]:
-        """`fn(*args, **kwds)` as a future."""
+        """Start `fn(*args, **kwds)` and return its future."""
         item = arguments.call_item(args, kwds)
         arguments.check_callbacks(callback, error_callback)
         work = self._work(fn, "apply", options)
-        future = self._start_task(work, work.request_for(item[0]), item)
-        future._call_back(self._callbacks, callback, error_callback)
+        future = self._submitter.submit(work, work.request_for(item[0]), item)
+        future._set_callbacks(callback, error_callback)
         future._run_if_debugging()
         work.client.connection.yield_to_loop()
         return future
@@ -195,10 +174,8 @@ class BasePool:
     def executor(
         self, max_workers: int | None = None, **options: Unpack[Keywords]
     ) -> concurrent.futures.Executor:
-        """This pool as a `concurrent.futures.Executor`. Each of its tasks gets these options."""
-        executor = PoolExecutor(self, max_workers, options)
-        self._executors.add(executor)
-        return executor
+        """Return this pool as a `concurrent.futures.Executor`, whose tasks get these options."""
+        return PoolExecutor(self, max_workers, options)
 
     @property
     def size(self) -> int:
@@ -207,7 +184,7 @@ class BasePool:
         return sum(device.pe not in client.lost_pes for device in client.welcome.cluster.devices)
 
     def put(self, value: object) -> Shared:
-        """A handle that arrives in tasks as the value, which each host then holds once.
+        """Return a handle that arrives in tasks as the value, which each host then holds once.
 
         Arrays arrive read-only. The memory is freed when the handle is dropped.
         """
@@ -215,7 +192,7 @@ class BasePool:
         return sharing.put(client, value)
 
     def status(self) -> dict[str, Any]:
-        """What `charm-gpusched status --json` shows."""
+        """Return what `charm-gpusched status --json` shows."""
         return self._client().status()
 
     def drain(self, gpu: str | int, graceful: bool = False) -> str:
@@ -233,53 +210,35 @@ class BasePool:
     def __repr__(self) -> str:
         if script.in_task_process():
             return "<charm_gpusched pool>"
-        return f"<charm_gpusched pool: {notebook.summary(self._running_client())}>"
+        return f"<charm_gpusched pool: {self._summary()}>"
 
     def _repr_html_(self) -> str:
-        return notebook.pool_html(self._running_client())
+        try:
+            gpus = client.status()["gpus"] if (client := self._running_client()) else []
+        except GpuSchedError:
+            gpus = []
+        return notebook.pool_html(self._summary(), gpus)
 
     def __reduce__(self) -> str:
-        return "pool"
+        raise TypeError("a Pool stays in the process that made it, and tasks cannot use it")
 
     def _work(self, fn: Any, style: CallStyle, options: Mapping[str, Any], **more: Any) -> Work:
+        """Check a call's options and pickle its function. Every call begins here."""
         client, keywords = self._client(), {**self._defaults, **options, **more}
         if "initializer" in options and "initargs" not in options:
             keywords.pop("initargs", None)  # Those are for the pool's own initializer.
-        self._repeats = self._repeats or Repeats()
-        return self._repeats.work(client, fn, style, keywords)
+        return Work.of(client, fn, style, keywords)
 
-    def _start_task(self, work: Work, request: Request, item: object) -> TaskFuture[Any]:
-        def new_future(call: Call) -> list[TaskFuture[Any]]:
-            is_returned = work.options.return_exceptions
-            return [TaskFuture(work.client, call.results, call.submitted, is_returned)]
-
-        (future,) = self._apply(work, request, [item], new_future)
-        future._show_in(notebook.bar_for(work, 1))
-        return future
-
-    def _apply(
-        self, work: Work, request: Request, items: list[Any], recipients: Recipients[R]
-    ) -> list[R]:
-        with self._applying, work.client.connection.uninterrupted:
-            self._applier = self._applier or Applier()
-            return self._applier.apply(work, request, items, recipients)
+    def _summary(self) -> str:
+        if (client := self._running_client()) is None:
+            return "not running"
+        mode = ", under debug" if client.connection.is_debug else ""
+        return notebook.describe_workers(client.welcome.cluster) + mode
 
     def _running_client(self) -> Client | None:
-        """None unless the pool is up. It neither starts the pool nor waits."""
+        """Return the client if the pool is up, without starting the pool or waiting."""
         try:
-            client = default.latest if self._client is default.client else self._client()
-            return client if client and client.is_connected and client.welcome else None
+            client = self._client()
+            return client if client.is_connected and client.welcome else None
         except GpuSchedError:
             return None
-
-    def _wait_for_callbacks(self) -> None:
-        """Those of the calls that have ended."""
-        self._callbacks.wait()
-
-    def _empty_executors(self) -> None:
-        """Before the pool closes: submit what they hold back. Not under `_applying`."""
-        for executor in list(self._executors):
-            executor._hand_over_all()
-
-
-pool = BasePool(default.client)

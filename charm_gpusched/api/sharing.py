@@ -1,9 +1,9 @@
-"""`pool.put`: a value that each host holds once."""
+"""Implements `pool.put`, which sends a value to each host only once."""
 
 import functools
-import weakref
 
 from ..base.errors import SerializationError
+from ..values.blobs import Blob
 from ..values.identity.fingerprint import digest
 from ..values.serialize import Packed, Shared, Trace, pack, parts_of, unpack
 from .calls.client import Client
@@ -20,13 +20,13 @@ def put(client: Client, value: object) -> Shared:
         raise SerializationError(
             "The value for pool.put holds a handle from pool.put. Pass the two side by side."
         )
-    blob = connection.keep(parts_of(packed))
 
     @functools.cache
-    def content_digest() -> bytes:
-        """Of the value as it was put, which the caller may have changed since."""
+    def content_digest(blob: Blob) -> bytes:
+        # Of the copy, because the caller may have changed the value since.
         return digest(unpack(connection.read(blob)))
 
-    handle = Shared(blob, content_digest, trace.definitions)
-    weakref.finalize(handle, connection.free, blob, is_shared=True).atexit = False
-    return handle
+    def make_handle(blob: Blob) -> Shared:
+        return Shared(blob, functools.partial(content_digest, blob), trace.definitions)
+
+    return connection.share(parts_of(packed), make_handle)

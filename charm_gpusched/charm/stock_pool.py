@@ -10,11 +10,11 @@ from charm4py import charm
 from charm4py.pool import Pool as StockPool
 from charm4py.threads import LocalFuture
 
-from ..api import debugging, default
-from ..api.calls import mapping, options
+from ..api import default
+from ..api.calls import options, submitting
 from ..api.calls.futures import Future, as_completed
 from ..api.calls.work import Work
-from ..api.pool import pool
+from ..api.default import pool
 from .internals import coroutines
 from .pe import Pe
 
@@ -45,7 +45,7 @@ def _map(
     func: Any, iterable: Iterable[Any], chunksize: int | None = None, ncores: int = -1, **given: Any
 ) -> list[Any]:
     work, items = _prepare(func, iterable, given | {"chunksize": chunksize, "ncores": ncores})
-    return mapping.run_map(work, items)
+    return submitting.run_map(work, items)
 
 
 def _map_async(
@@ -57,7 +57,7 @@ def _map_async(
     **given: Any,
 ) -> Any:
     work, items = _prepare(func, iterable, given | {"chunksize": chunksize, "ncores": ncores})
-    return mapping.start_tasks(work, items) if multi_future else mapping.start_map(work, items)
+    return (submitting.start_tasks if multi_future else submitting.start_map)(work, items)
 
 
 def _submit(iterable: Iterable[Any], *args: Any, **given: Any) -> list[Any]:
@@ -74,10 +74,9 @@ def submit() -> None:
 
 def _prepare(func: Any, iterable: Iterable[Any], given: dict[str, Any]) -> tuple[Work, list[Any]]:
     client, items = default.client(), list(iterable)
-    kind = debugging.kind_of_work(client)
     if func is None:
-        return kind.of(client, submit, "pair", given, [function for function, _ in items]), items
-    return kind.of(client, func, "item", given), items
+        return Work.of(client, submit, "pair", given, [function for function, _ in items]), items
+    return Work.of(client, func, "item", given), items
 
 
 def _task(

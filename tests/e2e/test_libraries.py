@@ -145,6 +145,32 @@ def test_the_pool_behind_an_executor_ends_with_it_or_finishes_its_work(local):
     run_script(local, source)
 
 
+def test_dropped_pools_leave_neither_memory_nor_threads(local):
+    local.driver.set(1)
+    source = """
+        import gc, threading, psutil
+        from charm_gpusched import Pool
+        from support.cases import until
+
+        DATA = bytes(range(256)) * (100 << 12)
+
+        def size():
+            return len(DATA)
+
+        def mebibytes():
+            return psutil.Process().memory_info().rss >> 20
+
+        gc.disable()
+        before, futures = mebibytes(), []
+        for _ in range(3):
+            with Pool().executor() as executor:
+                futures.append(executor.submit(size))
+        assert [future.result() for future in futures] == [100 << 20] * 3
+        until(lambda: threading.active_count() == 1 and mebibytes() < before + 90, timeout=30)
+    """
+    run_script(local, source)
+
+
 @pytest.mark.parametrize("form", ["plain", "Charm4py"])
 def test_an_executor_fills_every_gpu_and_every_share(local, form):
     run_in_form(local, form, "fill(pool)", FILLING)

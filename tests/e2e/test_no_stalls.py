@@ -136,12 +136,15 @@ def test_a_slow_state_dir_delays_no_task(local):
         from charm_gpusched.base import files
 
         def write_when_released(*args, write=files.write_json):
+            Path("writing").touch()
             until(Path("release").exists)
             write(*args)
 
         files.write_json = write_when_released
     """
     body = """
+        pool.size
+        until(Path("writing").exists)
         show(pool.map(touch, range(24)))
         Path("release").touch()
     """

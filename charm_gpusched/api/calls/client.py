@@ -1,13 +1,13 @@
-"""A caller's end of its connection: the one owner of all that it has asked for and not yet got.
+"""A caller's end of its connection, which routes each message to the job or question it is for.
 
-`lock` guards that state, in every call too. It is held only for bookkeeping, never while the user's
-code runs (pickling, a generator) or a file is touched, because messages are received under it.
+`Client.lock` guards the state of the client and of all its calls. Messages are received under it,
+so it is never held while the user's code runs (pickling, a generator) or a file is touched.
 """
 
 import contextlib
 import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import count
 from typing import Any
 
@@ -15,16 +15,15 @@ from ...base.background import Background
 from ...base.errors import ConfigError, ControlError, GpuSchedError, UnschedulableError
 from ...base.model.attempts import Failure
 from ...base.notices import say
-from ...caller_state.carrying import Carried, Carrier
+from ...caller_state.carrying import Carrier
 from ...caller_state.mirror import FromRunner
 from ...checkpoint.store import CheckpointStore
 from ...runs.trials.reports import Question
 from ...scheduler import messages as m
-from ...scheduler.placement.fitting import why_never
-from ...scheduler.resources import Request
+from ...scheduler.placement.fitting import place, why_never
+from ...scheduler.resources import Request, Resources
 from ...scheduler.state.ledger import Ledger
-from ...values.blobs import Blob
-from ...values.serialize import INLINE_BYTES, Packed, Parcel, Payload, blobs_in
+from ...values.serialize import blobs_in
 from ..connection import (
     AskStatus,
     Connection,
@@ -37,13 +36,16 @@ from ..connection import (
     WorkersLost,
 )
 from .from_tasks import TaskMessages
-from .on_report import ReportCallbacks, is_in_callback
+from .on_report import ReportCallbacks, is_in_on_report
 from .waiting import Condition
 
-Outcome = m.DeliverResults | m.FailTask | m.AbortJob
+JobMessage = m.DeliverResults | m.FailTask | m.AbortJob
+_MOST_AT_ONCE = 10_000
 
 
 class Client:
+    """Holds what all calls of one pool share: the connection, the lock and the helper threads."""
+
     def __init__(
         self,
         connect: Callable[[Receiver], Connection],
@@ -51,20 +53,24 @@ class Client:
     ) -> None:
         self.lock = lock or threading.RLock()
         self.writer = Background("gpusched-checkpoint")
-        self._jobs: dict[int, Callable[[Outcome], None]] = {}
+        self.callbacks = Background("gpusched-callbacks")
+        self._jobs: dict[int, Callable[[JobMessage], None]] = {}
         self._greeting: Welcome | Refusal | None = None
         self._replies: dict[object, Any] = {}
         self._busy = 0
         self._is_closing = False
         self.ending: Failure | None = None
-        """Why the connection has ended, once it has."""
-        self.unread: dict[int, Callable[[], None]] = {}
-        """For each job whose items are read as it goes: what submits all the rest."""
+        """The reason why the connection has ended, once it has."""
+        self.has_ended = threading.Event()
+        self.lazy_jobs: dict[int, Callable[[], None]] = {}
+        """For each `imap` with unread items, the function that submits all of them."""
         self.lost_pes: set[int] = set()
         self._why_never = functools.lru_cache(1024)(self._check_request)
         self._said: set[str] = set()
-        self._from_tasks = TaskMessages(lambda event: self.connection.send(event), self.say_once)
-        self.reports = ReportCallbacks(lambda event: self.connection.send(event))
+        self._from_tasks = TaskMessages(
+            self._send, self.say_once, lambda text, is_error: self.connection.show(text, is_error)
+        )
+        self.reports = ReportCallbacks(self._send)
         with self.lock:  # The greeting may come at once.
             self.connection = connect(self._receive)
             self.carrier = Carrier(self.connection, self.say_once)
@@ -85,7 +91,7 @@ class Client:
 
     @property
     def welcome(self) -> Welcome:
-        """Waits for the pool to start, and raises if it could not."""
+        """The description of the pool. This waits for the start, and raises if that failed."""
         if self._greeting is None:
             self._changed.wait_for(lambda: self._greeting or self.ending)
         if isinstance(self._greeting, Refusal):
@@ -94,8 +100,8 @@ class Client:
         assert self._greeting is not None
         return self._greeting
 
-    def open_job(self, spec: m.JobSpec, receive: Callable[[Outcome], None]) -> int:
-        """`receive` is called under the lock, until `forget_job`."""
+    def open_job(self, spec: m.JobSpec, receive: Callable[[JobMessage], None]) -> int:
+        """Open a job and return its id. `receive` gets its messages until `forget_job`."""
         self._require_connection()
         job = next(self._job_ids)
         self._jobs[job] = receive
@@ -104,7 +110,7 @@ class Client:
 
     def forget_job(self, job: int) -> None:
         del self._jobs[job]
-        self.unread.pop(job, None)
+        self.lazy_jobs.pop(job, None)
         self.reports.forget(job)
         if self._is_closing and not self._jobs:
             self.connection.close()
@@ -118,23 +124,6 @@ class Client:
 
     def wait_until_disconnected(self) -> None:
         self._changed.wait_for(lambda: self.ending)
-
-    def parcel(
-        self, packed: bytes | Packed, directory: str | None = None, carried: Carried | None = None
-    ) -> Payload:
-        """The travelling form of a packed value, which is to be given to `free`."""
-        snapshot, handles = (carried.snapshot, carried.handles) if carried else (None, ())
-        body: bytes | Blob
-        if isinstance(packed, bytes):
-            if not directory and not snapshot:
-                return packed
-            body = packed
-        else:
-            is_large = packed.size > INLINE_BYTES
-            body = self.connection.keep(packed.parts) if is_large else b"".join(packed.parts)
-            handles = [*handles, *packed.shared]
-        shared = {handle.blob.id: handle.blob for handle in handles}
-        return Parcel(body, tuple(shared.items()), directory, snapshot=snapshot)
 
     def say_once(self, text: str) -> None:
         if text not in self._said:
@@ -150,8 +139,18 @@ class Client:
         if reason := self._why_never(request):
             raise UnschedulableError(reason)
 
+    def tasks_at_once(self, resources: object) -> int:
+        """Return how many tasks with this value of the option `resources` an idle pool can run."""
+        request = resources if isinstance(resources, Request) else Resources()
+        ledger, tasks = Ledger(self.welcome.cluster, at_best=True), 0
+        while tasks < _MOST_AT_ONCE and (grants := place(ledger, request)):
+            for grant in grants:
+                ledger.take(grant)
+            tasks += 1
+        return max(tasks, 1)
+
     def count_busy(self, change: int) -> None:
-        """One more, or one fewer, of the things for which the scheduler owes an answer."""
+        """Count the jobs, questions and callbacks that are under way, up or down."""
         with self.lock:
             was_busy = self._busy > 0
             self._busy += change
@@ -160,7 +159,7 @@ class Client:
                 self._changed.notify()
 
     def flush_unless_backlogged(self, tasks: int = 0) -> None:
-        """After a call. With many calls or tasks out, the next ones can wait to travel together."""
+        """Flush after a call, unless so much is out that its messages can wait for the next."""
         if max(tasks, self._busy) <= 2 * self.workers:
             self.connection.flush()
 
@@ -168,34 +167,53 @@ class Client:
         self._changed.wait_for(lambda: not self._busy)
 
     def status(self) -> dict[str, Any]:
-        return dict(self._ask(AskStatus).status)
+        (answer,) = self._ask([AskStatus])
+        return dict(answer.status)
 
     def control(self, verb: str, target: object, graceful: bool = False) -> str:
-        if is_in_callback():  # It may take a task that waits for this very callback to finish.
-            self.connection.send(m.ControlRequest(None, verb, str(target), graceful))
+        """Drain, resume or cancel, and return the scheduler's message."""
+        question = _control_request(verb, str(target), graceful)
+        if is_in_on_report():  # The answer may depend on a task that waits for this very callback.
+            self.connection.send(question(None))
             return f"Sent: {verb} {target}."
-        answer = self._ask(lambda request: m.ControlRequest(request, verb, str(target), graceful))
+        (answer,) = self._ask([question])
         if not answer.ok:
             raise ControlError(answer.message)
         return str(answer.message)
 
+    def ask_about_tasks(self, verb: str, task_ids: Sequence[str]) -> list[bool]:
+        """Send one request for each task, and return which of them the scheduler has granted."""
+        questions = [_control_request(verb, task_id) for task_id in task_ids]
+        try:
+            return [answer.ok for answer in self._ask(questions)]
+        except GpuSchedError:
+            if not self.ending:
+                raise
+            return [False] * len(task_ids)
+
     def finish_saving(self) -> None:
-        """Before the program ends: get the results that have arrived onto the disk."""
+        """Wait until the results that have arrived are on disk. Call this before the exit."""
         self._from_tasks.wait()
         self.writer.wait()
         if isinstance(self._greeting, Welcome):
             self.checkpoints.close()
 
-    def _ask(self, question: Callable[[int], object]) -> Any:
-        _ = self.welcome, self.connection.waiter()  # What cannot wait for the answer may not ask.
-        request = next(self._request_ids)
+    def _send(self, message: object) -> None:
+        self.connection.send(message)
+
+    def _ask(self, questions: Sequence[Callable[[int], object]]) -> list[Any]:
+        """Send messages, each made from a new request id, and wait for their answers."""
+        _ = self.welcome, self.connection.waiter()  # Code that cannot wait may not ask.
+        requests = [next(self._request_ids) for _ in questions]
         with self.lock:
-            self.count_busy(1)
-            self.connection.send(question(request))
-        self._changed.wait_for(lambda: request in self._replies or self.ending)
-        if request not in self._replies:
+            self.count_busy(len(requests))
+            for question, request in zip(questions, requests, strict=True):
+                self.connection.send(question(request))
+        # Several are sent only if they are answered at once, and so in order.
+        self._changed.wait_for(lambda: requests[-1] in self._replies or self.ending)
+        if requests[-1] not in self._replies:
             self._require_connection()
-        return self._replies.pop(request)
+        return [self._replies.pop(request) for request in requests]
 
     def _require_connection(self) -> None:
         if self.ending:
@@ -207,13 +225,13 @@ class Client:
             return why_never(self._ledger, request)
 
     def _receive(self, message: Any) -> None:
-        """Results wait behind what their job has logged, so that a call returns after that."""
+        """Take a message. Results wait behind their job's output, which must be shown first."""
         if isinstance(message, FromTask):
             if isinstance(message.content, FromRunner):
                 self._from_tasks.take(message.job, message.content)
             elif isinstance(message.content, Question):
                 self.reports.take(message.content)
-        elif isinstance(message, Outcome) and self._from_tasks.has_backlog(message.job):
+        elif isinstance(message, JobMessage) and self._from_tasks.has_backlog(message.job):
             self._from_tasks.queue(message.job, lambda: self._accept(message))
         elif isinstance(message, Disconnected) and self._from_tasks.has_backlog(None):
             self._from_tasks.queue(0, lambda: self._accept(message))
@@ -225,11 +243,8 @@ class Client:
             if self.ending:
                 return
             if isinstance(message, Disconnected):
-                self.ending = message.failure
-                for job, receive in list(self._jobs.items()):
-                    receive(m.AbortJob(job, message.failure))
-                self._changed.notify()
-            elif isinstance(message, Outcome):
+                self._on_disconnected(message.failure)
+            elif isinstance(message, JobMessage):
                 if message.job in self._jobs:
                     self._jobs[message.job](message)
                 elif isinstance(message, m.DeliverResults):
@@ -246,6 +261,15 @@ class Client:
                 self._changed.notify()
                 self.count_busy(-1)
 
+    def _on_disconnected(self, failure: Failure) -> None:
+        self.ending = failure
+        for job, receive in list(self._jobs.items()):
+            receive(m.AbortJob(job, failure))
+        # A future may keep this client for long, and the carrier holds pickles of large globals.
+        self.carrier = Carrier(self.connection, self.say_once)
+        self._changed.notify()
+        self.has_ended.set()
+
     def _on_greeting(self, greeting: Welcome | Refusal) -> None:
         if isinstance(greeting, Welcome):
             self._job_ids: Iterator[int] = count(greeting.first_job)
@@ -255,3 +279,7 @@ class Client:
             trusted = greeting.settings.trusted_folders
             self.checkpoints = CheckpointStore(greeting.run_id, say, trusted)
         self._greeting = greeting
+
+
+def _control_request(verb: str, target: str, graceful: bool = False) -> Callable[[Any], object]:
+    return lambda request: m.ControlRequest(request, verb, target, graceful)

@@ -1,4 +1,7 @@
-"""Results that are still to come."""
+"""The futures that `map_async` and `apply_async` return, and `as_completed`.
+
+Their methods that begin with an underscore are for the rest of this package, and not for users.
+"""
 
 from __future__ import annotations
 
@@ -10,16 +13,13 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from typing import Any, Generic, TypeVar
 
-from ...base.background import Background
 from ...base.errors import ConfigError
 from ...base.model.attempts import Place
 from ...base.notices import say
 from ...scheduler.messages import ControlRequest
-from .. import debugging
-from .client import Client
-from .notebook import ProgressBar
-from .on_report import refuse_to_wait
-from .results import Arrived, FailedResult, Results
+from .call import Call
+from .on_report import refuse_to_wait_in_on_report
+from .results import Arrived, FailedResult, outcome_of
 from .waiting import Condition, TimeoutError
 
 T = TypeVar("T")
@@ -30,46 +30,47 @@ Callback = Callable[[Any], object] | None
 class Future(Generic[T]):
     """The result of `map_async` or `apply_async`. Any thread may wait for it."""
 
-    def __init__(self, client: Client) -> None:
-        self._client = client
-        self._changed = Condition(client.connection)
+    def __init__(self, call: Call) -> None:
+        self._call = call
+        self._client = call.client
+        self._changed = Condition(call.client.connection)
         self._has_ended = self._was_cancelled = False
+        self._has_callback_due = False
         self._listeners: list[Callable[[], None]] = []
-        self._owed: tuple[Background, Callback, Callback] | None = None
-        """The user's callbacks with their thread, until one of them has run."""
         self._unpacking = threading.RLock()
-        self._outcome: tuple[T | FailedResult] | None = None
+        self._unpacked: tuple[T | FailedResult] | None = None
 
     def get(self, timeout: float | None = None) -> T:
-        """The result, or the task's exception. After `timeout` seconds, TimeoutError."""
+        """Return the result or raise the task's exception. After `timeout`, raise TimeoutError."""
         self.wait(timeout)
         if not self._is_ready():
             raise TimeoutError(f"No result after {timeout:g} s. The work goes on.")
-        outcome = self._result()
-        if isinstance(outcome, FailedResult):
-            raise outcome.error
-        return outcome
+        result = self._result()
+        if isinstance(result, FailedResult):
+            raise result.error
+        return result
 
     def wait(self, timeout: float | None = None) -> None:
-        """Until it is ready, or for `timeout` seconds."""
+        """Wait until the future is ready, or for `timeout` seconds."""
         if not self._has_ended:
-            refuse_to_wait()
-        self._changed.wait_for(lambda: self._poll() and self._is_ready(), timeout)
+            refuse_to_wait_in_on_report()
+            self._client.connection.waiter()  # A forked child is refused before it takes a lock.
+        self._changed.wait_for(self._poll, timeout)
 
     def ready(self) -> bool:
-        """Whether the work has ended, and its callback has run."""
+        """Return True if the work has ended and its callback has run."""
         if not self._is_ready():
             self._client.connection.yield_to_loop()
         return self._is_ready()
 
     def successful(self) -> bool:
-        """Whether `get` returns rather than raises. ValueError until it is ready."""
+        """Return True if `get` returns rather than raises. Raise ValueError until it is ready."""
         if not self.ready():
             raise ValueError("The future is not ready. Call wait() before successful().")
         return not isinstance(self._result(), FailedResult)
 
     def cancel(self) -> bool:
-        """End the work, killing it if it runs. False if it had ended by itself."""
+        """End the work, killing it if it runs. Return False if it had ended by itself."""
         if not self._has_ended:
             self._send_cancel()
             self._client.connection.flush()
@@ -79,28 +80,16 @@ class Future(Generic[T]):
         return self._was_cancelled
 
     def _get_or_cancel(self) -> T:
-        """For a call that hands out no future: after an interrupt, nobody could get its result."""
+        """Wait for the result on behalf of a blocking call. An interrupt cancels the work."""
         try:
             return self.get()
         finally:
             if not self._has_ended:
                 self._send_cancel()
 
-    def _is_ready(self) -> bool:
-        """A callback does not wait for callbacks: they would never have their turn."""
-        owed = self._owed
-        return self._has_ended and (owed is None or owed[0].is_current_thread)
-
-    def _result(self) -> T | FailedResult:
-        """Once the work has ended."""
-        with self._unpacking:
-            self._poll()
-            self._outcome = self._outcome or (self._unpack(),)
-        return self._outcome[0]
-
     def _run_if_debugging(self) -> bool:
-        """Under `debug` only a wait runs tasks, and the caller may never wait through the pool."""
-        if not debugging.is_on(self._client):
+        """Under `debug`, run the work now and return True. There only a wait runs tasks."""
+        if not self._client.connection.is_debug:
             return False
         try:
             return self._changed.wait_for(lambda: self._has_ended)
@@ -108,61 +97,72 @@ class Future(Generic[T]):
             if not self._has_ended:
                 self._send_cancel()
 
-    def _call_back(self, thread: Background, callback: Callback, error_callback: Callback) -> None:
-        """Before the future is handed out."""
+    def _result(self) -> T | FailedResult:
+        """Unpickle the result, only the first time. The work must have ended."""
+        with self._unpacking:
+            self._unpacked = self._unpacked or (self._unpack(),)
+        return self._unpacked[0]
+
+    def _is_ready(self) -> bool:
+        # A callback does not wait for other callbacks, which would never have their turn.
+        is_held = self._has_callback_due and not self._client.callbacks.is_current_thread
+        return self._has_ended and not is_held
+
+    def _when_ended(self, listener: Callable[[], None]) -> None:
+        """Call `listener` when the future is ready, under the client's lock and on any thread."""
+        with self._client.lock:
+            if self._is_ready():
+                listener()
+            else:
+                self._listeners.append(listener)
+
+    def _set_callbacks(self, callback: Callback, error_callback: Callback) -> None:
+        """Register the user's callbacks. Call this before returning the future to the user."""
         if callback or error_callback:
+            thread = self._client.callbacks
             thread.start()  # Once the program is exiting, Python starts no more threads.
             with self._client.lock:
-                self._owed = thread, callback, error_callback
+                self._callbacks, self._has_callback_due = (callback, error_callback), True
                 self._client.count_busy(1)
                 if self._has_ended:
-                    self._end(self._was_cancelled)
+                    thread.submit(self._run_callback)
 
     def _run_callback(self) -> None:
-        assert self._owed is not None
-        _, callback, error_callback = self._owed
+        callback, error_callback = self._callbacks
         try:
-            outcome = self._result()
-            if isinstance(outcome, FailedResult):
+            result = self._result()
+            if isinstance(result, FailedResult):
                 if error_callback:
-                    error_callback(outcome.error)
+                    error_callback(result.error)
             elif callback:
-                callback(outcome)
+                callback(result)
         except BaseException:
             say(f"A callback has failed, and the pool goes on.\n{traceback.format_exc().rstrip()}")
         finally:
             with self._client.lock:
-                self._owed = None
+                self._callbacks, self._has_callback_due = (None, None), False
                 self._end(self._was_cancelled)
                 self._client.count_busy(-1)
 
+    def _end(self, was_cancelled: bool) -> None:
+        """Note that the work has ended. Call this under the client's lock."""
+        self._was_cancelled, self._has_ended = was_cancelled, True
+        self._changed.notify()
+        if self._has_callback_due:
+            self._client.callbacks.submit(self._run_callback)
+            return
+        while self._listeners:
+            self._listeners.pop(0)()
+
     def _poll(self) -> bool:
-        """What `get` does each time that it wakes. True once the work has ended."""
-        return self._has_ended
+        """Return True if the future is ready. A waiting thread calls this whenever it wakes."""
+        return self._is_ready()
 
     def _unpack(self) -> T | FailedResult:
         raise NotImplementedError
 
     def _send_cancel(self) -> None:
         raise NotImplementedError
-
-    def _end(self, was_cancelled: bool) -> None:
-        """Under the client's lock."""
-        self._was_cancelled, self._has_ended = was_cancelled, True
-        self._changed.notify()
-        if self._owed:
-            self._owed[0].submit(self._run_callback)
-            return
-        while self._listeners:
-            self._listeners.pop(0)()
-
-    def _when_ended(self, callback: Callable[[], None]) -> None:
-        """It is called under the client's lock, on any thread."""
-        with self._client.lock:
-            if self._is_ready():
-                callback()
-            else:
-                self._listeners.append(callback)
 
     def __reduce__(self) -> Any:
         raise TypeError("a future stays on the PE that made it: pass on the result of its get()")
@@ -171,50 +171,90 @@ class Future(Generic[T]):
 class TaskFuture(Future[T]):
     """The result of one task. `host` and `gpu_ids` are None until it has ended."""
 
-    def __init__(
-        self, client: Client, results: Results, index: int, return_exceptions: bool
-    ) -> None:
-        super().__init__(client)
-        self.task_id = f"{results.job}.{index}"
+    def __init__(self, call: Call, index: int, return_exceptions: bool) -> None:
+        super().__init__(call)
+        self.task_id = f"{call.id}.{index}"
         self.host: str | None = None
         self.gpu_ids: list[int] | None = None
-        self._results = results
         self._index = index
         self._return_exceptions = return_exceptions
-        self._bar: ProgressBar | None = None
+        with call.client.lock:
+            if call.abort_failure:
+                self._on_result(call.abort_failure, None)
+            else:
+                call.results.subscribe(index, self._on_result)
 
-    def _show_in(self, bar: ProgressBar | None) -> None:
-        """Before the future is handed out."""
-        if bar:
-            with self._client.lock:
-                self._bar = bar
-                if self._has_ended:
-                    self._count()
-
-    def _count(self) -> None:
-        if self._bar:
-            self._bar.count([self._arrived])
-            self._bar.end_call()
-
-    def _settle(self, result: Arrived, place: Place | None) -> None:
+    def _on_result(self, result: Arrived, place: Place | None) -> None:
         if place:
             self.host, self.gpu_ids = place.host, list(place.gpu_ids)
-        self._arrived: Arrived = result
-        self._count()
-        self._end(isinstance(result, FailedResult) and result.is_cancellation)
+        self._arrived, self._outcome_name = result, outcome_of(result)
+        self._end(self._outcome_name == "cancelled")
 
     def _unpack(self) -> Any:
-        outcome = self._results.unpack(self._index, self._arrived)
+        result = self._call.decoder.unpack(self._index, self._arrived)
         del self._arrived
-        is_returned = self._return_exceptions and isinstance(outcome, FailedResult)
-        return outcome.error if is_returned else outcome
+        is_returned = self._return_exceptions and isinstance(result, FailedResult)
+        return result.error if is_returned else result
 
     def _send_cancel(self) -> None:
-        self._client.connection.send(ControlRequest(None, "cancel", self.task_id))
+        if not self._call.drop_if_unsent(self._index):
+            self._client.connection.send(ControlRequest(None, "cancel", self.task_id))
+
+
+class MapFuture(Future[list[Any]]):
+    """The results of all the tasks of one call, as a list in input order."""
+
+    def __init__(self, call: Call, total: int, return_exceptions: bool) -> None:
+        super().__init__(call)
+        self._total = total
+        self._return_exceptions = return_exceptions
+        self._values: dict[int, Any] = {}
+        with call.client.lock:
+            call.results.watch(self._on_progress)
+
+    def _on_progress(self) -> None:
+        if self._call.results.is_over:
+            failure = self._call.abort_failure
+            self._end(failure is not None and failure.is_cancellation)
+        else:
+            self._changed.notify()
+
+    def _wait_for_room(self) -> None:
+        self._changed.wait_for(lambda: self._poll() or self._call.has_room or self._call.is_closed)
+
+    def _poll(self) -> bool:
+        """Also unpickle what has arrived, while the GPUs work on the rest."""
+        arrived, unpack = self._call.results.arrived, self._call.decoder.unpack
+        with self._unpacking:
+            with self._client.lock:
+                news = list(arrived.items())
+            for index, result in news:
+                self._values[index] = unpack(index, result)
+                del arrived[index]  # Only now, so that an interrupt loses nothing.
+        return self._is_ready()
+
+    def _unpack(self) -> list[Any] | FailedResult:
+        self._poll()
+        aborted = self._call.abort_failure
+        values = [self._values.get(index, aborted) for index in range(self._total)]
+        self._values = {}
+        failures = [value for value in values if type(value) is FailedResult]
+        if not failures:
+            return values
+        # A function or initializer that cannot be loaded raises, even under return_exceptions.
+        fatal = aborted if aborted and not aborted.is_cancellation else None
+        if self._return_exceptions and not fatal:
+            return [value.error if type(value) is FailedResult else value for value in values]
+        first = fatal or min(failures, key=lambda failed: failed.is_cancellation)
+        first.error_with(dict(enumerate(values)))
+        return first
+
+    def _send_cancel(self) -> None:
+        self._call.cancel()
 
 
 class as_completed(Generic[F]):
-    """Yields each future as it ends. `add` gives it more, also while iterating."""
+    """Yields each future as it ends. `add` gives it more futures, also while it is iterated."""
 
     def __init__(self, futures: Iterable[F] = (), timeout: float | None = None) -> None:
         self._deadline = None if timeout is None else time.monotonic() + timeout
@@ -233,7 +273,7 @@ class as_completed(Generic[F]):
             future._when_ended(functools.partial(self._on_ended, future))
 
     def __len__(self) -> int:
-        """The futures that it has yet to yield."""
+        """Return the number of futures that have yet to be yielded."""
         return len(self._pending)
 
     def __iter__(self) -> as_completed[F]:
@@ -241,7 +281,7 @@ class as_completed(Generic[F]):
 
     def __next__(self) -> F:
         while self._pending and self._changed:
-            refuse_to_wait()
+            refuse_to_wait_in_on_report()
             left = None if self._deadline is None else self._deadline - time.monotonic()
             if not self._changed.wait_for(lambda: self._ended or not self._pending, left):
                 raise TimeoutError(f"{len(self)} futures have not ended. The work goes on.")

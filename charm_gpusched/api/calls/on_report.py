@@ -16,19 +16,19 @@ from ...worker import failures
 _THREAD = "gpusched-reports"
 
 
-class Watcher(NamedTuple):
-    """Kept for each task that is out."""
+class ReportHandler(NamedTuple):
+    """The `on_report` of one task, with the item to show it."""
 
     on_report: Callable[[Report], object]
     item: Any
 
 
-def is_in_callback() -> bool:
+def is_in_on_report() -> bool:
     return threading.current_thread().name == _THREAD
 
 
-def refuse_to_wait() -> None:
-    if is_in_callback():
+def refuse_to_wait_in_on_report() -> None:
+    if is_in_on_report():
         raise ConfigError(
             "on_report cannot wait for tasks, as those that report wait for it on their GPUs. "
             "Return first, and wait in the code that made the call."
@@ -36,14 +36,17 @@ def refuse_to_wait() -> None:
 
 
 class ReportCallbacks:
+    """Runs the `on_report` callbacks of one client's jobs, on a thread of their own."""
+
     def __init__(self, send: Callable[[object], None]) -> None:
         self._send = send
         self._thread = Background(_THREAD)
-        self._jobs: dict[int, Callable[[int], Watcher | None]] = {}
+        self._jobs: dict[int, Callable[[int], ReportHandler | None]] = {}
+        """For each job, a function from a task's index to its handler."""
 
-    def watch(self, job: int, watcher_of: Callable[[int], Watcher | None]) -> None:
+    def watch(self, job: int, handler_of: Callable[[int], ReportHandler | None]) -> None:
         self._thread.start()  # Once the program is exiting, Python starts no more threads.
-        self._jobs[job] = watcher_of
+        self._jobs[job] = handler_of
 
     def forget(self, job: int) -> None:
         self._jobs.pop(job, None)
@@ -59,14 +62,14 @@ class ReportCallbacks:
 
     def _call(self, question: Question) -> bytes | Failure:
         job, index, attempt, point, _ = question.progress
-        watcher_of = self._jobs.get(job)
-        if (watcher := watcher_of(index) if watcher_of else None) is None:
+        handler_of = self._jobs.get(job)
+        if (handler := handler_of(index) if handler_of else None) is None:
             return Failure(Cause.CANCELLED, "the task has ended for its caller")
         # The record's copy of the metrics may be the same object, and the callback may change this.
         what = point.step, dict(point.metrics), question.rank
-        report = Report(f"{job}.{index}", index, watcher.item, attempt, *what)
+        report = Report(f"{job}.{index}", index, handler.item, attempt, *what)
         try:
-            return _packed(watcher.on_report(report))
+            return _packed(handler.on_report(report))
         except BaseException as error:
             failure = failures.from_exception(error, doing="on_report has raised ")
             return replace(failure, cause=Cause.ON_REPORT)  # Whatever it says, no GPU is at fault.

@@ -1,4 +1,4 @@
-"""The options of a call, checked before anything runs."""
+"""Declares the options of a call, and checks them before anything runs."""
 
 import functools
 import os
@@ -78,7 +78,7 @@ def _path(value: object, name: str) -> str:
 
 @dataclass(frozen=True, kw_only=True)
 class Options(JobOptions):
-    """With those that the scheduler does not act on."""
+    """All options of a call: the scheduler's `JobOptions`, and those that the caller acts on."""
 
     resources: RequestSource | None = declare(None, checks.optional(check_source))
     initializer: Callable[..., Any] | None = declare(None, checks.optional(_function))
@@ -91,7 +91,7 @@ class Options(JobOptions):
     on_report: Callable[[Report], object] | None = declare(None, checks.optional(_function))
 
     def request_for(self, function: object, item: object) -> Request:
-        """The call's `resources`, else the function's own declaration, else the default."""
+        """Return the call's `resources`, or else what `@requires` declared, or else the default."""
         source = self.resources or declaration(function) or _DEFAULT_REQUEST
         request = source(item) if callable(source) else source
         if not isinstance(request, Request):
@@ -111,7 +111,7 @@ _CHECKS = {option.name: option.metadata["check"] for option in fields(Options)}
 
 
 def check_keywords(keywords: Mapping[str, Any]) -> dict[str, Any]:
-    """Each given option in its proper form."""
+    """Check the given options, and return them in their proper form."""
     given = dict(keywords)
     scheduler = given.pop("scheduler", SCHEDULER)
     if scheduler != SCHEDULER:
@@ -134,7 +134,7 @@ def check_keywords(keywords: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def resolve(checked: Mapping[str, Any], functions: Iterable[object], settings: Settings) -> Options:
-    """The options of a call, with the settings standing in for those not given."""
+    """Return the options of a call, with the settings standing in for those not given."""
     is_coroutine = False
     for function in functions:
         if not callable(function):
@@ -155,6 +155,7 @@ def resolve(checked: Mapping[str, Any], functions: Iterable[object], settings: S
 
 
 def declaration(function: object) -> RequestSource | None:
+    """Return what `@requires` has declared for a function, also through partials."""
     return next(filter(None, map(declared_resources, _layers(function))), None)
 
 
@@ -164,7 +165,7 @@ def name_of(function: object) -> str:
 
 
 def code_of(function: object) -> object:
-    """What its partials and closures have in common."""
+    """Return what all partials and closures of a function have in common."""
     *_, inner = _layers(function)
     return name_of(inner), getattr(inner, "__code__", None)
 

@@ -1,4 +1,4 @@
-"""Waiting for something to become true, alike for threads and coroutines."""
+"""Lets threads and coroutines alike wait for something to become true."""
 
 import builtins
 import multiprocessing
@@ -13,7 +13,7 @@ class TimeoutError(builtins.TimeoutError, multiprocessing.TimeoutError):
 
 
 class Condition:
-    """It has no lock. A waiter signs up before it looks, so it cannot miss a change."""
+    """A condition without a lock. A waiter signs up before it looks, so it misses no change."""
 
     __slots__ = "_connection", "_waiters"
 
@@ -26,7 +26,7 @@ class Condition:
             waiter.wake()
 
     def wait_for(self, predicate: Callable[[], object], timeout: float | None = None) -> bool:
-        """False if the time ran out first."""
+        """Wait until `predicate` is true. Return False if the time ran out first."""
         if predicate():
             return True
         deadline = None if timeout is None else time.monotonic() + timeout

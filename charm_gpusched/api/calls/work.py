@@ -1,7 +1,5 @@
-"""A call's function and options, checked and packed before anything is sent."""
+"""A call's function and options, checked and pickled before anything is sent."""
 
-import functools
-import hashlib
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, fields
 from itertools import repeat
@@ -15,29 +13,37 @@ from ...base.text import printable
 from ...caller_state.carrying import Carried
 from ...checkpoint.store import Checkpoint
 from ...scheduler.messages import JobSpec
-from ...scheduler.resources import Request
-from ...values.serialize import INLINE_BYTES, Packed, Trace, pack, parts_of
+from ...scheduler.resources import PlacementGroup, Request
+from ...values.checksum import checksum
+from ...values.serialize import INLINE_BYTES, Packed, Payload, Shared, Trace, pack, parts_of
 from ...worker.execution import Program
+from .. import notebook
 from .client import Client
 from .dependencies import dependencies_of
 from .options import Options, check_keywords, code_of, declaration, name_of, resolve
 
 _JOB_OPTIONS = [option.name for option in fields(JobOptions)]
+# Each task has its own of the first three, and `setup_key` stands for the other two.
 _NOT_SHARED = "resources", "label", "on_report", "initializer", "initargs"
-"""Each task has its own of the first three, and `setup_key` stands for the others."""
 _shared_options = attrgetter(*(f.name for f in fields(Options) if f.name not in _NOT_SHARED))
 
 
 @dataclass(frozen=True, eq=False)
 class Work:
+    """What to do with each item: the function, its globals and the options, as of the call."""
+
     client: Client
     function: Any
     style: CallStyle
     options: Options
     packed: bytes | Packed
+    """The pickle of the function and `retry_on`."""
     packed_setup: bytes | Packed | None
+    """The pickle of the initializer and its arguments."""
     setup_key: str
+    """A text that is equal for calls that can share runners."""
     carried: Carried
+    """The globals and the environment that tasks are to see."""
 
     @classmethod
     def of(
@@ -48,7 +54,7 @@ class Work:
         keywords: Mapping[str, Any],
         others: Iterable[Any] = (),
     ) -> "Work":
-        """`others` are further functions that the items will bring along."""
+        """Check and pickle a call. `others` are further functions that its items will bring."""
         checked = check_keywords(keywords)
         options = resolve(checked, [function, *others], client.welcome.settings)
         connection = client.connection
@@ -63,18 +69,18 @@ class Work:
             pair = options.initializer, options.initargs
             setup = _pack_or_explain(pair, "The initializer", setup_trace)
         carried = client.carrier.for_call(trace, setup_trace, options.initializer)
-        setup_key = (fingerprint(setup) if setup else "") + carried.setup_key
+        setup_key = (_checksum(setup) if setup else "") + carried.setup_key
         return cls(client, function, style, options, packed, setup, setup_key, carried)
 
     @property
     def is_small(self) -> bool:
-        """Whether it holds neither large nor shared data."""
+        """True if the function, the initializer and the globals hold no large or shared data."""
         is_small = isinstance(self.packed, bytes) and not isinstance(self.packed_setup, Packed)
         return is_small and not self.carried.handles
 
-    @functools.cached_property
+    @property
     def may_share_job(self) -> bool:
-        """Whether its tasks may join those of another partial or closure of the same code.
+        """True if its tasks may join those of another partial or closure of the same code.
 
         A checkpoint and `ncores` belong to one function with its bound arguments.
         """
@@ -85,37 +91,39 @@ class Work:
             and not (options.checkpoint or options.ncores)
         )
 
-    @functools.cached_property
-    def code(self) -> object:
-        return code_of(self.function)
-
-    @functools.cached_property
-    def identity(self) -> tuple[object, str, str]:
-        """Equal for calls that differ only in what each task can have for itself."""
-        function = self.code if self.may_share_job else fingerprint(self.packed)
-        return function, self.setup_key, repr(_shared_options(self.options))
-
-    @functools.cached_property
-    def only_request(self) -> Request | None:
-        """That of every item, unless it depends on the item."""
-        if self.style == "pair" or callable(self.options.resources or declaration(self.function)):
-            return None
-        return self._checked_request(None)
+    @property
+    def identity(self) -> object:
+        """A key that is equal for calls that differ only in what each task can bring itself."""
+        function = code_of(self.function) if self.may_share_job else _checksum(self.packed)
+        options = repr(_shared_options(self.options))
+        return self.client.welcome.run_id, function, self.setup_key, options
 
     def request_for(self, item: Any) -> Request:
-        """Raises where that can never be had."""
-        return self.only_request or self._checked_request(item)
-
-    def _checked_request(self, item: Any) -> Request:
+        """Return the resources that an item needs. Raise if the pool can never give them."""
         function, item = item if self.style == "pair" else (self.function, item)
-        request = self.options.request_for(function, item)
-        self.client.refuse_if_impossible(request)
+        return self.checked(self.options.request_for(function, item))
+
+    def checked(self, request: Request) -> Request:
+        # Under `debug` a task runs whatever it asks for, so it can be tested without a GPU.
+        if not self.client.connection.is_debug:
+            self.client.refuse_if_impossible(request)
+        elif isinstance(request, PlacementGroup):
+            raise ConfigError(
+                "A PlacementGroup's ranks run together, and under the setting debug tasks run one "
+                "at a time. Turn debug off, or debug one rank with resources=Resources()."
+            )
         return request
 
     def with_requests(self, items: Iterable[Any]) -> Iterator[tuple[Any, Request]]:
-        if request := self.only_request:
-            return zip(items, repeat(request))
-        return ((item, self._checked_request(item)) for item in items)
+        if self.style == "pair" or callable(self.options.resources or declaration(self.function)):
+            return ((item, self.request_for(item)) for item in items)
+        return zip(items, repeat(self.request_for(None)))
+
+    def progress_bar(self, tasks: int | None) -> notebook.ProgressBar | None:
+        """In a notebook, add a call to the function's bar. The caller owes it `end_call`."""
+        if not self.options.progress or not notebook.is_active():
+            return None
+        return notebook.begin_call(name_of(self.function), tasks, self.client.workers)
 
     def open_checkpoint(self, occurrences: dict[bytes, int] | None) -> Checkpoint | None:
         options = self.options
@@ -124,25 +132,24 @@ class Work:
         setup, version = (options.initializer, options.initargs), options.checkpoint_version
         is_star, uses = self.style != "item", None
         if version is None and not self.client.connection.is_in_process:
-            uses = dependencies_of(self.function, self.carried, self.client.connection.runs_script)
+            uses = dependencies_of(self.function, self.carried)
         return self.client.checkpoints.open(
             options.checkpoint, self.function, *setup, version, is_star, occurrences, uses
         )
 
-    def job_spec(self, total: int | None, prefetch: bool, checkpoint: Checkpoint | None) -> JobSpec:
-        """Its program's payloads are to be freed."""
-        client, options = self.client, self.options
-        nesting = client.connection.nesting()
+    def job_spec(
+        self, function: Payload, setup: Payload | None, total: int | None, prefetch: bool
+    ) -> JobSpec:
+        options, nesting = self.options, self.client.connection.nesting()
         program = Program(
-            client.parcel(self.packed, carried=self.carried),
+            function,
             self.style,
-            client.parcel(self.packed_setup) if self.packed_setup else None,
+            setup,
             self.setup_key,
             nesting,
             options.timeout,
             self.may_share_job,
             options.on_report is not None,
-            checkpoint.tasks_folder if checkpoint else None,
         )
         chosen = {name: getattr(options, name) for name in _JOB_OPTIONS}
         chosen["progress"] &= not nesting
@@ -160,15 +167,20 @@ class Work:
             nesting=nesting,
             total=total,
             checkpoint=options.checkpoint,
-            warning=checkpoint.warning if checkpoint else None,
         )
 
 
-def fingerprint(packed: bytes | Packed) -> str:
-    digest = hashlib.sha256()
-    for part in parts_of(packed):
-        digest.update(part)
-    return digest.hexdigest()
+def handles_in(*parts: bytes | Packed | Carried | None) -> list[Shared]:
+    """Return the handles to the shared values that these pickles and globals refer to."""
+    handles: list[Shared] = []
+    for part in parts:
+        if isinstance(part, Packed | Carried):
+            handles += part.shared if isinstance(part, Packed) else part.handles
+    return handles
+
+
+def _checksum(packed: bytes | Packed) -> str:
+    return checksum(parts_of(packed)).hex()
 
 
 def _pack_or_explain(value: object, what: str, trace: Trace) -> bytes | Packed:

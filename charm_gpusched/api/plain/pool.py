@@ -1,30 +1,27 @@
-"""`Pool`, for scripts, notebooks and tests."""
+"""Defines `Pool`, with which a plain script, a notebook or a test starts and ends its workers."""
 
 from __future__ import annotations
 
 import atexit
 import functools
 import os
-import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from ...base.errors import ConfigError
+from ...base.processes.forks import refuse_forked_child
 from ...base.program import rerun, script
 from ...base.settings import checks
 from ..pool import BasePool
 
 # A runner imports this file with any module of the user's that names `Pool`.
 if TYPE_CHECKING or not script.in_task_process():
+    from ...base.processes.ulimits import naming_limits
     from ...base.settings.fields import Settings
     from ...base.settings.loading import load_settings
-    from ...hosts.cores import allowed_cores
-    from ...launch.request import LaunchRequest
-    from .. import debugging
-    from ..calls import notebook
-    from ..calls.applying import Applier
+    from .. import notebook
     from ..calls.client import Client
     from ..calls.options import check_keywords
     from . import hosts as hosts_module
@@ -33,6 +30,7 @@ if TYPE_CHECKING or not script.in_task_process():
 
 if TYPE_CHECKING:
     from ...base.model.call_style import CallStyle
+    from ..calls.submitting import TaskSubmitter
     from ..calls.work import Work
 
 P = TypeVar("P", bound="Pool")
@@ -64,42 +62,33 @@ class Pool(BasePool):
         if maxtasksperchild is not None:
             settings["maxtasksperchild"] = maxtasksperchild
         where = hosts_module.choose(hosts, nodelist, slurm)
-        self._connected = client = _start(most, where, load_settings(**settings)[0])
-        super().__init__(functools.partial(_in_own_process, os.getpid(), client), **options)
-        self._applier = applier = Applier()
-        self._is_closed = False
-        # Not at once: a finalizer may run on any thread, in the middle of anything.
-        close = functools.partial(_close, client, applier)
-        self._finalizer = weakref.finalize(self, client.writer.submit, close)
-        self._finalizer.atexit = False
+        with naming_limits():
+            client = _start(most, where, load_settings(**settings)[0])
+        self._pid, self._is_closed = os.getpid(), False
+        super().__init__(functools.partial(_in_own_process, self._pid, client), **options)
+        weakref.finalize(self, _on_dropped, client, self._submitter).atexit = False
 
     def close(self) -> None:
         """Take no more calls, and end the workers once those that were made are over."""
-        client = self._client()
-        with client.connection.uninterrupted:
-            self._empty_executors()
-        with self._applying, client.connection.uninterrupted:
+        if os.getpid() == self._pid:  # A forked child must leave its parent's pool alone.
             self._is_closed = True
-            self._finalizer.detach()
-            assert self._applier is not None
-            _close(client, self._applier)
+            _close(self._client(), self._submitter)
 
     def join(self) -> None:
-        """After `close` or `terminate`: wait until the workers have gone."""
+        """Wait until the workers have gone. Call `close` or `terminate` first."""
         client = self._client()
         if not self._is_closed:
             raise ConfigError("The pool is still running. Call close() or terminate() first.")
-        for submit_the_rest in list(client.unread.values()):
+        for submit_the_rest in list(client.lazy_jobs.values()):
             submit_the_rest()
         _wait_until_gone(client)
-        self._wait_for_callbacks()
+        client.callbacks.wait()
 
     def terminate(self) -> None:
         """Cancel what is unfinished, and end the workers now."""
-        client = self._client()
-        self._is_closed = True
-        self._finalizer.detach()
-        _terminate(client)
+        if os.getpid() == self._pid:
+            self._is_closed = True
+            _terminate(self._client())
 
     def __enter__(self: P) -> P:
         self._require_open()
@@ -107,9 +96,6 @@ class Pool(BasePool):
 
     def __exit__(self, *_: object) -> None:
         self.terminate()
-
-    def __reduce__(self) -> str:
-        raise TypeError("a Pool stays in the process that made it, and tasks cannot use it")
 
     def _work(self, fn: Any, style: CallStyle, options: Mapping[str, Any], **more: Any) -> Work:
         self._require_open()
@@ -121,18 +107,7 @@ class Pool(BasePool):
 
 
 _clients: dict[Client, int] = {}
-"""Those whose jobs may still run, each with the process that made it."""
-_defaults: dict[int, Pool] = {}
-_making_default = threading.Lock()
-
-
-def default_client() -> Client:
-    """Of the `Pool()` behind `pool`. One that has died is replaced at the next call."""
-    with _making_default:
-        default = _defaults.get(os.getpid())
-        if default is None or default._connected.ending:
-            default = _defaults[os.getpid()] = Pool()
-        return default._connected
+"""The clients of the pools that may still run, each with the id of the process that made it."""
 
 
 def _require_plain_program() -> None:
@@ -151,23 +126,13 @@ def _require_plain_program() -> None:
 
 
 def _start(most: int | None, where: hosts_module.Hosts, settings: Settings) -> Client:
-    def request(socket_path: str) -> LaunchRequest:
-        return LaunchRequest(
-            os.getpid(),
-            socket_path,
-            list(sys.argv) if any(sys.argv) else ["python"],
-            settings,
-            allowed_cores(),
-            where.nodes,
-            where.salloc_options,
-            most,
-            where.cpu_workers,
-            notebook.is_active(),
-        )
-
     if settings.debug:
-        client = Client(functools.partial(debugging.connect, settings))
+        from ..debugging import DebugConnection
+
+        client = Client(functools.partial(DebugConnection, settings))
     else:
+        in_notebook = notebook.is_active()
+        request = functools.partial(hosts_module.launch_request, where, settings, most, in_notebook)
         client = Client(functools.partial(SocketConnection, request), DeferringLock())
     _clients[client] = os.getpid()
     try:
@@ -179,14 +144,27 @@ def _start(most: int | None, where: hosts_module.Hosts, settings: Settings) -> C
 
 
 def _in_own_process(pid: int, client: Client) -> Client:
-    if os.getpid() != pid:
-        raise ConfigError("A forked child cannot use its parent's Pool. Make a new one there.")
+    refuse_forked_child(pid)
     return client
 
 
-def _close(client: Client, applier: Applier) -> None:
-    applier.close()
-    client.close_when_done()
+def _close(client: Client, submitter: TaskSubmitter) -> None:
+    with client.connection.uninterrupted:
+        submitter.close()
+        client.close_when_done()
+
+
+def _on_dropped(client: Client, submitter: TaskSubmitter) -> None:
+    """Close a pool that nothing refers to, and forget it once it has ended."""
+
+    def close_and_forget() -> None:
+        _close(client, submitter)
+        client.has_ended.wait()  # Not through the connection, which under `debug` would run tasks.
+        _wait_until_gone(client)
+
+    if _clients.get(client) == os.getpid():
+        # A finalizer may run on any thread and in the middle of anything, so it takes no locks.
+        threading.Thread(target=close_and_forget, name="gpusched-close", daemon=True).start()
 
 
 def _terminate(client: Client) -> None:

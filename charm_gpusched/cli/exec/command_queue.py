@@ -10,7 +10,7 @@ from queue import Empty, Queue
 from typing import Any, NamedTuple
 
 from ...api import arguments
-from ...api.calls import mapping
+from ...api.calls import submitting
 from ...api.calls.futures import TaskFuture
 from ...api.calls.options import check_keywords
 from ...api.plain.pool import Pool
@@ -92,7 +92,7 @@ class _Queue(Pool):
         self.is_cut_short = False
         self.failures: list[_Failure] = []
         self._room = threading.Semaphore(_MOST_QUEUED)
-        welcome = self._connected.welcome
+        welcome = self._client().welcome
         self.record = StoredRun(welcome.settings.state_dir, welcome.run_id)
         self._options = dict(options)
         self._options.update(return_exceptions=True, label=lambda args: args[0])
@@ -133,7 +133,7 @@ class _Queue(Pool):
                 arrived.put(error)
 
         threading.Thread(target=read, daemon=True).start()
-        while not (ending := self._connected.ending):
+        while not (ending := self._client().ending):
             with contextlib.suppress(Empty):
                 if (command := arrived.get(timeout=0.2)) is None:
                     return
@@ -146,7 +146,7 @@ class _Queue(Pool):
         """As one call, which knows its total and so the time left. A checkpoint sees no change."""
         work = self._work(shell.command, "apply", self._options)
         items = [arguments.call_item([command.text], None) for command in commands]
-        for command, future in zip(commands, mapping.start_tasks(work, items), strict=True):
+        for command, future in zip(commands, submitting.start_tasks(work, items), strict=True):
             self._watch(command, future)
 
     def _watch(self, command: ShellCommand, future: TaskFuture[Any]) -> None:
@@ -160,7 +160,7 @@ class _Queue(Pool):
                 say(failure.headline)
 
         self.count += 1
-        future._call_back(self._callbacks, on_ended, None)
+        future._set_callbacks(on_ended, None)
 
 
 def _account(queue: _Queue, checkpoint: str | None) -> Iterator[str]:

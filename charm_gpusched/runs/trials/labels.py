@@ -1,4 +1,4 @@
-"""An item's label: one short line, made when the item is packed, as it may change afterwards."""
+"""Makes a task's label: one short line about its item, as that was when it was submitted."""
 
 import dataclasses
 import itertools
@@ -9,27 +9,26 @@ from ...base.model.call_style import CallStyle
 from ...base.text import printable
 
 LONGEST_LABEL = 200
-NUMBERS = frozenset({int, float, bool, type(None)})
 _BRACKETS: dict[type, str] = {list: "[]", tuple: "()", set: "{}", dict: "{}"}
 _MOST_ELEMENTS = 20
 _DEEPEST = 3
 _LARGEST_FOR_REPR = 64 << 10
-"""Bytes of a packed item, beyond which the `repr` of an unknown class may take long."""
+"""The size of a pickled item beyond which the `repr` of an unknown class may take long."""
 
 
 def users_item(value: Any, style: CallStyle) -> Any:
-    """What the options `label` and `on_report` see of a task's input."""
+    """Return the part of a task's input that the options `label` and `on_report` see."""
     return value[0] if style == "apply" else value[1] if style == "pair" else value
 
 
 def label_for(
     value: Any,
     style: CallStyle,
-    size: int,
+    size: int | None,
     option: str | Callable[[Any], object] | None,
     warn: Callable[[str], None],
 ) -> str:
-    """A label that cannot be made costs no task."""
+    """Return an item's label, and never raise. `size` is that of its pickle, if it has one."""
     if option is not None:
         try:
             return _one_line(str(option(users_item(value, style)) if callable(option) else option))
@@ -37,19 +36,19 @@ def label_for(
             kind = type(error).__name__
             warn(f"The label function has raised {kind}, so such items get their repr as a label.")
     try:
-        return _one_line(_default(value, style, size <= _LARGEST_FOR_REPR))
+        return _one_line(_default(value, style, size is not None and size <= _LARGEST_FOR_REPR))
     except Exception:
         return f"<{type(users_item(value, style)).__name__}>"
 
 
 def _one_line(text: str) -> str:
-    """Commands and paths often differ only at the end, so the middle goes."""
     if not text.isprintable():
         text = printable(_shortened(text))
     return _shortened(text)
 
 
 def _shortened(text: str) -> str:
+    """Cut out the middle of a long text, as commands and paths often differ only at the end."""
     half = (LONGEST_LABEL - 3) // 2
     return text if len(text) <= LONGEST_LABEL else f"{text[:half]}...{text[-half:]}"
 
@@ -63,9 +62,9 @@ def _default(value: Any, style: CallStyle, is_small: bool) -> str:
 
 
 def _brief(value: Any, is_small: bool, depth: int = 0) -> str:
-    """Like `repr`, at a cost that does not grow with the value. (reprlib would sort a dict.)"""
+    """Return a `repr` whose cost does not grow with the value. (reprlib would sort a dict.)"""
     kind = type(value)
-    if kind in NUMBERS:
+    if kind in (int, float, bool, type(None)):
         return repr(value)
     if kind is str or kind is bytes:
         return repr(value if is_small else value[:LONGEST_LABEL])

@@ -197,6 +197,48 @@ def test_large_and_shared_values_are_freed(pool, connection):
     wait_until(lambda: not connection.kept)
 
 
+class CtrlC:
+    """Stands in for a plain pool's `uninterrupted`, with a Ctrl-C that comes during `keep`."""
+
+    def __init__(self, connection):
+        self._depth, self._is_pending, self._keep = 0, False, connection.keep
+        connection.uninterrupted, connection.keep = self, self.keep
+
+    def keep(self, parts):
+        with self:
+            self._is_pending = True
+            return self._keep(parts)
+
+    def __enter__(self):
+        self._depth += 1
+
+    def __exit__(self, *_):
+        self._depth -= 1
+        if self._is_pending and not self._depth:
+            self._is_pending = False
+            raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize(
+    "send",
+    [
+        lambda pool, value: pool.put(value),
+        lambda pool, value: pool.map(len, [b"", value]),
+        lambda pool, value: pool.map_async(len, [value]),
+        lambda pool, value: pool.map(partial(max, value), [b""]),
+        lambda pool, value: list(pool.imap(len, iter([b""] * 99 + [value]))),
+        lambda pool, value: pool.apply_async(len, [value]),
+        lambda pool, value: pool.apply(abs, [1], initializer=len, initargs=[value]),
+    ],
+    ids=["put", "map", "map_async", "function", "imap", "apply_async", "initargs"],
+)
+def test_a_value_is_freed_after_ctrl_c_while_it_was_sent(pool, connection, send):
+    CtrlC(connection)
+    with pytest.raises(KeyboardInterrupt) as caught:  # It keeps the traceback, as a notebook does.
+        send(pool, bytes(100_000))
+    wait_until(lambda: not connection.kept, timeout=10, explain=lambda: caught)
+
+
 def test_a_timeout_lets_the_work_go_on(pool, connection):
     hold_all(connection)
     future = pool.apply_async(abs, [-1])

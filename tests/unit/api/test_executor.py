@@ -2,10 +2,6 @@
 
 import asyncio
 import concurrent.futures as cf
-import contextlib
-import functools
-import itertools
-import sys
 import threading
 import weakref
 
@@ -13,7 +9,6 @@ import pytest
 
 from charm_gpusched import ConfigError, Resources, SerializationError, UnschedulableError, requires
 from charm_gpusched.api.pool import BasePool
-from charm_gpusched.scheduler.messages import TasksSubmitted
 from support.conditions import wait_until
 
 
@@ -32,7 +27,7 @@ def test_results_exceptions_and_callbacks(pool):
         good, bad = executor.submit(dict, fn=1, self=2), executor.submit(divmod, 1, 0)
         good.add_done_callback(seen.append)
         unpicklable = executor.submit(threading.Lock().acquire), executor.submit(id, executor)
-    assert isinstance(executor, cf.Executor) and type(good) is cf.Future
+    assert isinstance(executor, cf.Executor) and isinstance(good, cf.Future)
     assert good.result(0) == {"fn": 1, "self": 2} and seen == [good]
     assert isinstance(bad.exception(0), ZeroDivisionError)
     assert [type(future.exception(0)) for future in unpicklable] == [SerializationError] * 2
@@ -58,26 +53,43 @@ def test_map_wait_as_completed_and_asyncio(pool):
             executor.map(abs, [], chunksize=0)
 
 
-def test_cancel_is_truthful_and_kills_nothing(pool, connection, release):
-    executor = pool.executor()
+def wait_for_running(pool, count):
+    wait_until(lambda: pool.status()["tasks"]["running"] == count, explain=pool.status)
+
+
+@pytest.mark.parametrize(("max_workers", "running"), [(None, 2), (1, 1)])
+def test_cancel_is_truthful_and_kills_nothing(pool, connection, release, max_workers, running):
+    executor = pool.executor(max_workers)
     futures = [executor.submit(abs, -n) for n in range(10)]
-    assert [future.running() for future in futures] == [True] * 3 + [False] * 7
-    assert not futures[0].cancel() and futures[3].cancel()
-    assert cf.wait(futures, 0).done == {futures[3]}
+    wait_for_running(pool, running)
+    assert [future.running() for future in futures] == [n < running for n in range(10)]
+    assert not futures[0].cancel() and futures[3].cancel() and futures[3].cancelled()
+    assert cf.wait(futures, 30, cf.FIRST_COMPLETED).done == {futures[3]}
     executor.shutdown(wait=False, cancel_futures=True)
-    assert cf.wait(futures, 0).done == set(futures[3:])
+    assert [future.cancelled() for future in futures] == [n >= running for n in range(10)]
     release()
     executor.shutdown()
-    assert [future.result(0) for future in futures[:3]] == [0, 1, 2]
-    assert len(connection.ran) == 3
+    assert [future.result(0) for future in futures[:running]] == list(range(running))
+    assert len(connection.ran) == running and not cf.wait(futures, 0).not_done
+
+
+def test_a_future_is_cancelled_exactly_if_its_task_never_runs(pool, connection):
+    with pool.executor() as executor:
+        futures = [executor.submit(abs, n) for n in range(300)]
+        kept = [n for n in reversed(range(300)) if not futures[n].cancel()]
+    assert sorted(index for _, index in connection.ran) == sorted(kept)
+    assert [futures[n].result(0) for n in kept] == kept
 
 
 def test_the_timeout_of_map_is_the_callers(pool, connection, release):
     with pool.executor() as executor:
+        results = executor.map(abs, range(10), timeout=0.01)
+        wait_for_running(pool, 2)
         with pytest.raises(cf.TimeoutError):
-            next(executor.map(abs, range(10), timeout=0.01))
+            next(results)
+        wait_until(lambda: pool.status()["tasks"]["cancelled"] == 8)
         release()
-    assert len(connection.ran) == 3
+    assert len(connection.ran) == 2
 
 
 def test_shares_and_cpu_tasks_fill_the_pool_beside_each_other(pool, release):
@@ -90,21 +102,64 @@ def test_shares_and_cpu_tasks_fill_the_pool_beside_each_other(pool, release):
     executor.shutdown(wait=False, cancel_futures=True)
 
 
-def test_max_workers_and_bad_options(pool, release):
-    executor = pool.executor(max_workers=1)
-    assert [executor.submit(abs, n).running() for n in range(2)] == [True, False]
+def test_max_workers_counts_the_tasks_of_all_functions_together(pool, connection, release):
+    with pool.executor(max_workers=1) as executor:
+        futures = [executor.submit(function, -1) for function in (abs, str, float, abs)]
+        wait_for_running(pool, 1)
+        assert [future.running() for future in futures] == [True, False, False, False]
+        assert futures[1].cancel()
+        release()
+    assert [futures[n].result(0) for n in (0, 2, 3)] == [1, -1.0, 1]
+    assert connection.ran == [(1, 0), (3, 0), (1, 1)]
+
+
+def test_dask_is_told_how_many_tasks_run_at_once(new_pool):
+    pool = new_pool(gpus=4)
+    assert pool.executor()._max_workers == pool.executor(9)._max_workers == 4
+    assert pool.executor(3)._max_workers == 3
+    assert pool.executor(resources=Resources(gpus=0.5))._max_workers == 8
+
+
+def test_bad_options(pool):
     with pytest.raises(ConfigError, match="retries"):
         pool.executor(retrys=1)
     with pytest.raises(UnschedulableError):
         pool.executor(resources=Resources(gpus=9)).submit(abs, 1)
 
 
-def test_arguments_are_copied_at_submit(pool, release):
-    executor, config, futures = pool.executor(), {}, []
-    for config["rate"] in range(10):
-        futures.append(executor.submit(dict, config))
+@pytest.mark.parametrize("max_workers", [None, 1])
+@pytest.mark.parametrize("size", [1, 2 << 20])
+def test_arguments_are_read_at_submit(pool, release, max_workers, size):
+    executor, data, futures = pool.executor(max_workers), bytearray(size), []
+    for data[0] in range(10):
+        futures.append(executor.submit(lambda data: data[0], data))
     release()
-    assert [future.result()["rate"] for future in futures] == list(range(10))
+    assert [future.result() for future in futures] == list(range(10))
+
+
+class Model:
+    def __init__(self, size):
+        self.weights = bytearray(size)
+
+    def predict(self, *_):
+        return len(self.weights)
+
+
+@pytest.mark.parametrize("size", [1, 200_000])
+@pytest.mark.parametrize("saved", [False, True])
+def test_what_was_submitted_is_not_kept(pool, connection, tmp_path, size, saved):
+    models = [Model(size) for _ in range(4)]
+    references = list(map(weakref.ref, models))
+    options = {"checkpoint": tmp_path / "saved"} if saved else {}
+    executor = pool.executor(**options)
+    futures = [executor.submit(models[0].predict, models[1]) for _ in range(3)]
+    assert [future.result() for future in futures] == [size] * 3
+    futures.append(
+        pool.apply_async(abs, [1], initializer=models[2].predict, label=models[3].predict)
+    )
+    futures[-1].get()
+    models.clear()
+    wait_until(lambda: not connection.kept and not any(reference() for reference in references))
 
 
 def test_an_interrupt_ends_the_work_instead_of_waiting_for_it(pool, release):
@@ -112,13 +167,6 @@ def test_an_interrupt_ends_the_work_instead_of_waiting_for_it(pool, release):
         futures = [executor.submit(abs, n) for n in range(10)]
         raise KeyboardInterrupt
     assert all(future.done() for future in futures)
-
-
-def test_a_pool_that_closes_gets_what_was_held_back(pool, release):
-    executor = pool.executor(max_workers=1)
-    futures = [executor.submit(abs, n) for n in range(10)]
-    pool._empty_executors()
-    assert all(future.running() for future in futures)
 
 
 def test_it_keeps_its_pool_exactly_as_long_as_it_needs_it(pool, release):
@@ -131,22 +179,18 @@ def test_it_keeps_its_pool_exactly_as_long_as_it_needs_it(pool, release):
     assert futures[9].result(0) == 9 and reference() is None
 
 
-def test_held_tasks_go_together_and_one_that_cannot_fails_alone(pool, connection, release):
+def test_a_task_that_cannot_be_submitted_harms_no_other(pool, connection, release):
     def refuse(parts):
         raise OSError("no room")
 
     connection.keep = refuse
-    executor = pool.executor()
-    items = [bytes(100_000 if number in (5, 9) else number) for number in range(10)]
-    futures = [executor.submit(len, item) for item in items]
-    assert futures[4].cancel()
-    pool._empty_executors()
-    release()
-    executor.shutdown()
-    assert [str(futures[number].exception(0)) for number in (5, 9)] == ["no room"] * 2
-    assert [futures[number].result(0) for number in (3, 6, 7, 8)] == [3, 6, 7, 8]
-    sent = [message.indices for message in connection.sent if isinstance(message, TasksSubmitted)]
-    assert list(map(len, sent)) == [1, 1, 1, 1, 3]
+    with pool.executor(max_workers=1) as executor:
+        futures = [executor.submit(len, bytes(size)) for size in (1, 2)]
+        with pytest.raises(OSError, match="no room"):
+            executor.submit(len, bytes(100_000))
+        futures.append(executor.submit(len, bytes(3)))
+        release()
+    assert [future.result(0) for future in futures] == [1, 2, 3]
 
 
 def test_many_threads_submit_at_once(pool):
@@ -163,35 +207,3 @@ def test_many_threads_submit_at_once(pool):
 def test_exceptions_are_results_under_return_exceptions(pool):
     with pool.executor(return_exceptions=True) as executor:
         assert isinstance(executor.submit(divmod, 1, 0).result(), ZeroDivisionError)
-
-
-def interrupt_at(step, action):
-    """Python handles signals as a function begins and after a native call. False if too late."""
-    steps = itertools.count()
-
-    def interrupt(frame, event, _):
-        if event in ("call", "c_return") and next(steps) == step:
-            raise KeyboardInterrupt
-
-    try:
-        sys.setprofile(interrupt)
-        with contextlib.suppress(cf.TimeoutError):
-            action()
-    except KeyboardInterrupt:
-        return True
-    finally:
-        sys.setprofile(None)
-    return False
-
-
-@pytest.mark.parametrize("method", ["result", "exception", "done"])
-def test_ctrl_c_at_each_step_of_a_futures_method_only_ends_that(pool, release, method):
-    executor, futures = pool.executor(), []
-    for step in itertools.count():
-        futures.append(future := executor.submit(abs, -step))
-        arguments = () if method == "done" else (0.001,)
-        if not interrupt_at(step, functools.partial(getattr(future, method), *arguments)):
-            break
-    release()
-    assert step > 0
-    assert [future.result(30) for future in futures] == list(range(step + 1))

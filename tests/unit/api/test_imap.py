@@ -40,8 +40,8 @@ def test_it_runs_ahead_only_within_its_bounds(pool, connection, monkeypatch, bou
     monkeypatch.setattr(iterator, bound, value)
     results = pool.imap(lambda _: bytes(1000), range(1000))
     wait_until(lambda: len(connection.ran) > 90)
-    come_to_rest(connection)
-    assert submitted(connection) <= 105
+    wait_until(lambda: not pool.status()["tasks"]["running"])
+    assert len(connection.ran) <= 105
     assert sum(1 for _ in results) == 1000
 
 
@@ -110,10 +110,10 @@ def test_only_the_reader_touches_the_items(pool, connection):
 def test_items_that_share_a_modest_object_are_packed_within_the_bound(
     pool, connection, monkeypatch
 ):
-    monkeypatch.setattr(call, "_MOST_BYTES_OUT", 10**6)
+    monkeypatch.setattr(call, "_MOST_BYTES_PACKED", 10**6)
     connection.holds = lambda *_: True
     results = pool.imap(len, [bytes(50_000)] * 200)
-    assert results._stream.call.packed <= 21
+    assert results._call.added <= 21
     connection.holds = lambda *_: False
     assert list(results) == [50_000] * 200
 

@@ -51,6 +51,21 @@ def test_options_and_declarations_reach_the_scheduler(pool, connection):
     assert submitted.request == Resources(gpus=0)
 
 
+def state():
+    return context().state
+
+
+def test_parallel_takes_the_pool_and_options_too(pool):
+    calls = [delayed(state)()]
+    own = {"backend": "charm_gpusched", "pool": pool}
+    assert Parallel(**own, initializer=str.upper, initargs=["a"])(calls) == ["A"]
+    with parallel_config(**own, initializer=str.upper, initargs=["b"]):
+        assert Parallel(initializer=list)(calls) == [[]]
+        assert Parallel(max_nbytes=None)(calls) == ["B"]
+        with pytest.raises(ConfigError, match="'retries'"):
+            Parallel(retrys=1)(calls)
+
+
 def test_a_refusal_after_the_first_tasks_reaches_the_caller(pool):
     calls = [*map(delayed(abs), range(30)), delayed(requires(gpus=9)(lambda: 1))()]
     with parallel_config(backend="charm_gpusched", pool=pool), pytest.raises(UnschedulableError):

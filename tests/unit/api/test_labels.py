@@ -32,7 +32,7 @@ def nothing(*_, **__):
 
 def labels(connection):
     submitted = (sent for sent in connection.sent if isinstance(sent, m.TasksSubmitted))
-    return [str(label) for sent in submitted for label in sent.labels]
+    return [label for sent in submitted for label in sent.labels]
 
 
 @pytest.mark.parametrize(

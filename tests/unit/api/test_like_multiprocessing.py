@@ -72,7 +72,7 @@ def test_a_callback_may_use_the_pool_and_may_fail(pool, capsys):
         raise SystemExit("from the callback")
 
     assert pool.apply_async(abs, [-1], callback=callback).get() == 1
-    pool._wait_for_callbacks()
+    pool._client().callbacks.wait()
     assert seen == [2, 2] and "from the callback" in capsys.readouterr().err
 
 

@@ -1,4 +1,4 @@
-from charm_gpusched.api.calls.notebook import ProgressBar
+from charm_gpusched.api.notebook import ProgressBar
 
 
 def test_the_time_left_does_not_count_the_first_model_load(monkeypatch):
@@ -7,8 +7,8 @@ def test_the_time_left_does_not_count_the_first_model_load(monkeypatch):
     bar = ProgressBar("train", workers=2)
     bar.begin_call(24)
     now = 601
-    bar.count([b"", b""])
-    assert "left" not in bar.show()[0]
+    bar.count(["done", "done"])
+    assert "left" not in bar.render()[0]
     now = 602
-    bar.count([b"", b""])
-    assert bar.show()[0] == "train: 4/24 done, 10m02s, 10.0s left"
+    bar.count(["done", "done"])
+    assert bar.render()[0] == "train: 4/24 done, 10m02s, 10.0s left"

@@ -1,4 +1,4 @@
-"""What a pool shows in a Jupyter notebook: progress bars, and its GPUs. Plain HTML, no widgets."""
+"""Draws progress bars and a pool's GPUs in a Jupyter notebook, as plain HTML without widgets."""
 
 import functools
 import html
@@ -6,22 +6,18 @@ import sys
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ...base.errors import GpuSchedError
-from ...base.text import counted, format_duration, format_size, printable
-from .. import debugging
-from .client import Client
-from .options import name_of
-from .results import FailedResult
-from .work import Work
+from ..base.model.cluster import Cluster
+from ..base.text import counted, format_duration, format_size, printable
+from ..scheduler.state.pace import Pace
 
 _REFRESH_SECONDS = 0.25
 
 
 def is_active() -> bool:
-    """Whether this process is a notebook's kernel."""
+    """Return True if this process is a notebook's kernel."""
     return hasattr(_shell(), "kernel")
 
 
@@ -31,7 +27,7 @@ def _shell() -> Any:
 
 
 class ProgressBar:
-    """The progress of all of a cell's calls of one function. Any thread may report to it."""
+    """Shows the progress of all of a cell's calls of one function. Any thread may use it."""
 
     def __init__(self, name: str, workers: int) -> None:
         self.open_calls = 0
@@ -40,28 +36,33 @@ class ProgressBar:
         self._total: int | None = 0
         self._ended: Counter[str] = Counter()
         self._started = self._changed = time.monotonic()
-        self._first_wave: tuple[float, int] | None = None
-        """When each worker had ended a task, and so loaded its model, and how many had ended."""
+        self._pace = Pace()
 
     def begin_call(self, tasks: int | None) -> None:
         with self._lock:
             self.open_calls += 1
             self._total = None if tasks is None or self._total is None else self._total + tasks
 
-    def count(self, results: Sequence[object]) -> None:
+    def count(self, outcomes: Iterable[str]) -> None:
+        """Count ended tasks, each as "done", "failed" or "cancelled"."""
         with self._lock:
-            self._ended.update(map(_ending, results))
+            self._ended.update(outcomes)
             self._changed = time.monotonic()
-            if self._first_wave is None and self._ended.total() >= self._workers:
-                self._first_wave = self._changed, self._ended.total()
+            if (ended := self._ended.total()) >= self._workers:  # Each has loaded its model.
+                self._pace.add_successes(0, self._changed, were_first=False, ended_before=ended)
+
+    def end_task(self, outcome: str) -> None:
+        """End a call of one task."""
+        self.count([outcome])
+        self.end_call()
 
     def end_call(self, never_sent: int = 0) -> None:
         with self._lock:
             self._ended["cancelled"] += never_sent
             self.open_calls -= 1
 
-    def show(self) -> tuple[str, str]:
-        """As text and as HTML."""
+    def render(self) -> tuple[str, str]:
+        """Return the bar as text and as HTML."""
         with self._lock:
             counts, total, is_open = self._ended.copy(), self._total, self.open_calls > 0
         ended, seconds = counts.total(), time.monotonic() if is_open else self._changed
@@ -69,10 +70,9 @@ class ProgressBar:
         parts = [f"{counts['done']:,}" + ("" if total is None else f"/{total:,}") + " done"]
         parts += [f"{counts[how]:,} {how}" for how in ("failed", "cancelled") if counts[how]]
         parts.append(format_duration(seconds))
-        since, uncounted = self._first_wave or (0, ended)
-        if is_open and total and ended > uncounted:
-            each = (time.monotonic() - since) / (ended - uncounted)
-            parts.append(f"{format_duration(each * (total - ended))} left")
+        rate = self._pace.rate(ended, self._started, time.monotonic())
+        if is_open and total and rate and ended >= self._workers:
+            parts.append(f"{format_duration((total - ended) / rate)} left")
         text = f"{printable(self._name)}: {', '.join(parts)}"
         # Without a value, a browser shows a bar of unknown length.
         value = f' value="{ended - counts["cancelled"]}" max="{total or ended or 1}"'
@@ -80,14 +80,8 @@ class ProgressBar:
         return text, f"<div>{bar} {html.escape(text)}</div>"
 
 
-def _ending(result: object) -> str:
-    if not isinstance(result, FailedResult):
-        return "done"
-    return "cancelled" if result.is_cancellation else "failed"
-
-
 class _CellOutput:
-    """One output of a cell, which holds its bars. A loop of calls so does not fill the page."""
+    """Holds all of a cell's bars in one output, so that a loop of calls does not fill the page."""
 
     def __init__(self) -> None:
         self.bars: dict[str, ProgressBar] = {}
@@ -95,7 +89,7 @@ class _CellOutput:
         self._shown: dict[str, str] = {}
 
     def refresh(self) -> None:
-        texts, markup = zip(*(bar.show() for bar in self.bars.values()), strict=True)
+        texts, markup = zip(*(bar.render() for bar in self.bars.values()), strict=True)
         bundle = {"text/plain": "\n".join(texts), "text/html": "".join(markup)}
         if self._handle is None:
             display = sys.modules["IPython.display"].display
@@ -105,7 +99,7 @@ class _CellOutput:
         self._shown = bundle
 
 
-class _Progress:
+class _BarUpdater:
     """Keeps the bars of a kernel up to date, on a thread that lives while any of them moves."""
 
     def __init__(self) -> None:
@@ -130,7 +124,7 @@ class _Progress:
         return bar
 
     def _end_cell(self) -> None:
-        """The last update is sent while the cell runs, as a front end may not listen later."""
+        """Send the last update while the cell still runs, as a front end may not listen later."""
         with self._lock:
             self._refresh()
             self._of_this_cell = None
@@ -152,33 +146,24 @@ class _Progress:
                 self._moving.remove(output)
 
 
-_progress = functools.cache(_Progress)
+_updater = functools.cache(_BarUpdater)
 
 
-def bar_for(work: Work, tasks: int | None) -> ProgressBar | None:
-    """The bar of a call that begins now, if it is to have one. The call owes it `end_call`."""
-    if not work.options.progress or not is_active():
-        return None
-    return _progress().begin_call(name_of(work.function), tasks, work.client.workers)
+def begin_call(name: str, tasks: int | None, workers: int) -> ProgressBar:
+    """Add a call to the current cell's bar for a function, and return that bar."""
+    return _updater().begin_call(name, tasks, workers)
 
 
-def summary(client: Client | None) -> str:
-    if client is None:
-        return "not running"
-    cluster = client.welcome.cluster
+def describe_workers(cluster: Cluster) -> str:
     kind = "GPU" if any(device.gpu for device in cluster.devices) else "CPU worker"
     hosts = [host.name for host in cluster.hosts if host.devices]
     where = ", ".join(hosts) if len(hosts) <= 4 else counted(len(hosts), "host")
-    mode = ", under debug" if debugging.is_on(client) else ""
-    return printable(f"{counted(len(cluster.devices), kind)} on {where}{mode}")
+    return printable(f"{counted(len(cluster.devices), kind)} on {where}")
 
 
-def pool_html(client: Client | None) -> str:
-    try:
-        gpus = client.status()["gpus"] if client else []
-    except GpuSchedError:
-        client, gpus = None, []
-    title = f"<b>charm_gpusched pool:</b> {html.escape(summary(client))}"
+def pool_html(summary: str, gpus: list[Mapping[str, Any]]) -> str:
+    """Return a title and a table of the `gpus` of a pool's status."""
+    title = f"<b>charm_gpusched pool:</b> {html.escape(summary)}"
     if not gpus:
         return f"<div>{title}</div>"
     rows = [_row("th", ["Worker", "Model", "State", "Memory used", "Utilization", "Tasks"])]

@@ -1,10 +1,10 @@
-"""Makes the pool known to libraries that are optional."""
+"""Registers the pool with libraries that are optional, and so are imported only on demand."""
 
-from ...base.errors import ConfigError
+from ..base.errors import ConfigError
 
 
 def register_joblib() -> None:
-    """Add the joblib backend "charm_gpusched", for `joblib.parallel_config`."""
+    """Add the joblib backend "charm_gpusched", for `joblib.parallel_config` and `Parallel`."""
     try:
         from joblib import parallel_config, register_parallel_backend  # noqa: F401
     except ImportError as error:

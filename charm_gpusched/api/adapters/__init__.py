@@ -1,1 +1,0 @@
-"""Offers the pool through other libraries' interfaces: concurrent.futures and joblib."""

@@ -1,0 +1,208 @@
+"""Submits the items of a map, or the single tasks of `apply_async` and the executor."""
+
+import contextlib
+import threading
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+from ...scheduler.resources import Request
+from ...values.serialize import parts_of
+from .call import Call
+from .futures import MapFuture, TaskFuture
+from .stream import ResultStream
+from .work import Work
+
+_SLICE = 2000
+_JOBS_KEPT_OPEN = 8
+
+
+@contextlib.contextmanager
+def open_call(
+    work: Work, results: ResultStream, total: int | None, prefetch: bool = True
+) -> Iterator[Call]:
+    """Open a call, and cancel it if the block raises or is interrupted."""
+    call = None
+    try:
+        with work.client.connection.uninterrupted:
+            call = Call(work, results, total, prefetch)
+        yield call
+    except BaseException:
+        if call:
+            call.cancel()
+        raise
+
+
+def run_map(work: Work, items: Iterable[Any]) -> list[Any]:
+    """Run a map and return its results. Large items are pickled as the workers get to them."""
+    work.client.connection.waiter()  # Code that may not wait is refused before anything starts.
+    return start_map(work, items, is_blocking=True)._get_or_cancel()
+
+
+def start_map(work: Work, items: Iterable[Any], is_blocking: bool = False) -> MapFuture:
+    """Start a map. Unless `is_blocking`, all items are pickled now, as they may change later."""
+    tasks = list(work.with_requests(items))  # Every refusal comes before anything runs.
+    results = ResultStream(work.progress_bar(len(tasks)), len(tasks))
+    with open_call(work, results, len(tasks), prefetch=not is_blocking) as call:
+        future = MapFuture(call, len(tasks), work.options.return_exceptions)
+        _send_all(call, work, tasks, future._wait_for_room if is_blocking else None)
+        future._run_if_debugging()
+    return future
+
+
+def start_tasks(work: Work, items: Iterable[Any]) -> list[TaskFuture[Any]]:
+    """Start one call, and return a future for each of its items."""
+    tasks = list(work.with_requests(items))
+    with open_call(work, ResultStream(None, len(tasks)), len(tasks)) as call:
+        futures = [_future_of(call, index, work) for index in range(len(tasks))]
+        _send_all(call, work, tasks)
+        for future in futures:
+            future._run_if_debugging()
+    return futures
+
+
+def _future_of(call: Call, index: int, work: Work) -> TaskFuture[Any]:
+    return TaskFuture(call, index, work.options.return_exceptions)
+
+
+def _send_all(
+    call: Call,
+    work: Work,
+    tasks: list[tuple[Any, Request]],
+    wait_for_room: Callable[[], None] | None = None,
+) -> None:
+    connection, source = work.client.connection, call.pack_each(work, tasks)
+    most = call.read_ahead  # A small first slice gets the GPUs going.
+    while call.add(source, most):
+        call.send(most)
+        connection.flush()
+        connection.yield_to_loop()
+        if wait_for_room:
+            wait_for_room()
+        most = _SLICE
+    call.send(most)
+    call.close()
+    work.client.flush_unless_backlogged()
+    connection.yield_to_loop()
+
+
+class TaskLimit:
+    """Caps how many tasks run at once, across jobs, by sending the others only as those end."""
+
+    def __init__(self, most: int) -> None:
+        self._most = most
+        self._sent: set[TaskFuture[Any]] = set()
+        self._unsent: OrderedDict[TaskFuture[Any], Call] = OrderedDict()
+
+    def send_in_turn(self, future: TaskFuture[Any], call: Call) -> None:
+        with call.client.lock:
+            self._unsent[future] = call
+            future._when_ended(partial(self._on_ended, future))
+            self._send_more()
+
+    def _on_ended(self, future: TaskFuture[Any]) -> None:
+        self._sent.discard(future)
+        self._unsent.pop(future, None)
+        self._send_more()
+
+    def _send_more(self) -> None:
+        while self._unsent and len(self._sent) < self._most:
+            future, call = self._unsent.popitem(last=False)
+            self._sent.add(future)
+            call.send(1)
+
+
+class _SharedJob(NamedTuple):
+    call: Call
+    function: bytes | None
+    """The job's pickled function, if tasks with other partials or closures of it may join."""
+
+
+class TaskSubmitter:
+    """Submits single tasks. Those with the same code, options and globals join one open job.
+
+    So short tasks are batched, and a thousand of them get the same share of the GPUs as one map.
+    The job's function is sent once, and a partial or closure that differs goes with its item.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._jobs: dict[object, _SharedJob] = {}
+        """The open jobs, with the one that was used last at the end."""
+        self._most_jobs = _JOBS_KEPT_OPEN
+        self._occurrences: defaultdict[object, dict[bytes, int]] = defaultdict(dict)
+        """How often each item was submitted, which a checkpoint counts across jobs."""
+
+    def submit(
+        self, work: Work, request: Request, item: object, limit: TaskLimit | None = None
+    ) -> TaskFuture[Any]:
+        """Pickle the item now, and return the future of its task."""
+        future = None
+        try:
+            with self._lock, work.client.connection.uninterrupted:
+                future = self._submit(work, request, item, limit)
+        except KeyboardInterrupt:
+            if future:
+                future._send_cancel()  # Nobody could get its result.
+            raise
+        return future
+
+    def close(self) -> None:
+        """Let every job end with its last task, also one that another thread is opening now."""
+        with self._lock:
+            self._most_jobs = 0
+            self._close_oldest()
+
+    def _submit(
+        self, work: Work, request: Request, item: object, limit: TaskLimit | None
+    ) -> TaskFuture[Any]:
+        function = b"".join(parts_of(work.packed)) if work.may_share_job else None
+        reports, nesting = work.options.on_report is not None, work.client.connection.nesting()
+        key = work.identity, work.carried.snapshot, reports, nesting, limit
+        job, future = self._join(self._jobs.pop(key, None), work, function)
+        self._jobs[key], call = job, job.call
+        try:
+            call.add(call.pack_each(work, [(item, request)], function != job.function), 1)
+        except BaseException:
+            call.close()
+            raise
+        if limit:
+            limit.send_in_turn(future, call)
+        else:
+            call.send(1)
+        self._close_oldest()
+        work.client.flush_unless_backlogged(call.unfinished)
+        if bar := work.progress_bar(1):
+            future._when_ended(lambda: bar.end_task(future._outcome_name))
+        return future
+
+    def _join(
+        self, job: _SharedJob | None, work: Work, function: bytes | None
+    ) -> tuple[_SharedJob, TaskFuture[Any]]:
+        """Return `job` or a new one in its place, with the future of its next task."""
+        if job:
+            call = job.call
+            with work.client.lock:  # Or the job could end between the check and the joining.
+                # An idle job of another function is replaced, so that items need not carry theirs.
+                is_suitable = call.results.has_subscribers or function == job.function
+                if is_suitable and not call.is_closed:
+                    return job, _future_of(call, call.added, work)
+            call.close()
+        occurrences = self._occurrences[work.identity] if work.options.checkpoint else None
+        call = Call(work, ResultStream(None, None), occurrences=occurrences)
+        future = _future_of(call, 0, work)
+        if not work.is_small:
+            with work.client.lock:
+                call.results.watch(partial(_close_if_idle, call))
+        return _SharedJob(call, function), future
+
+    def _close_oldest(self) -> None:
+        while len(self._jobs) > self._most_jobs:
+            self._jobs.pop(next(iter(self._jobs))).call.close()
+
+
+def _close_if_idle(call: Call) -> None:
+    """Close a job that has no tasks, which frees the copy of its function's large data."""
+    if not call.is_closed and not call.results.has_subscribers:
+        call.close()
