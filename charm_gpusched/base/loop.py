@@ -25,7 +25,7 @@ class Timer:
 
 
 class Loop:
-    """`call_soon`, `call_later` and `wake` are safe from any thread, and from finalizers."""
+    """Any thread, and any finalizer, may call `call_soon`, `call_later` and `wake`."""
 
     def __init__(self) -> None:
         self._poll = select.poll()
@@ -40,7 +40,7 @@ class Loop:
         self.watch(self._wake_ups, lambda: os.read(self._wake_ups, 4096))
 
     def watch(self, descriptor: int, callback: Callback, events: int = select.POLLIN) -> None:
-        """A callback that watches several must serve them all, as it may be called only once."""
+        """Call back when a descriptor is ready. One call may stand for several descriptors."""
         self._callbacks[descriptor] = callback
         self._poll.register(descriptor, events)
 
@@ -76,7 +76,7 @@ class Loop:
                 os.write(self._waker, b".")
 
     def run_soon_callbacks(self) -> bool:
-        """Whether there were any."""
+        """Run the callbacks that `call_soon` has queued. Return True if there were any."""
         due = len(self._soon)
         for _ in range(due):
             self._soon.popleft()()

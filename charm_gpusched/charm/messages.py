@@ -1,65 +1,71 @@
-"""Messages between PEs, other than the core's, the callers' and those about blobs."""
+"""The messages by which PEs start the pool, learn of losses and end the program."""
 
 from typing import NamedTuple
 
 from ..base.model.cluster import Host, Survey
 from ..base.settings.fields import Settings
-from .liveness.watchdog import Plan
+from .liveness.local_pes import ProcessId
+from .liveness.watchdog import WatchdogPlan
 
 JOBS_PER_PE = 10**9
 """A job's id tells the PE that called it: PE 0 counts from 1, the next from this, and so on."""
 
 
 class Connect(NamedTuple):
-    """A PE wants to use the pool. The first one starts it."""
+    """A PE wants to use the pool. The first such message starts it."""
 
 
 class AskSurvey(NamedTuple):
-    """The scheduler asks a PE what it sees."""
+    """The scheduler asks a PE for its GPUs, cores and memory."""
 
     with_links: bool
+    """True for the one PE of each host that also reports the NVLinks between its GPUs."""
 
 
 class Surveyed(NamedTuple):
     survey: Survey
-    pid: int
-    start_time: int
+    process: ProcessId
     address: str | None
+    """The address at which other PEs reach this one. None in a build that does not use IP."""
 
 
 class Bind(NamedTuple):
+    """The scheduler gives a PE its role: `host` names the agent, and each GPU's worker."""
+
     host: Host
     settings: Settings
     pids: frozenset[int]
-    """Of the host's PEs."""
-    watchdog: Plan | None
-    """For the agent. A build without charmrun has no watchdogs."""
+    """The process ids of the host's PEs."""
+    watchdog: WatchdogPlan | None
+    """The watchdog to start. Only agents get one, and none in a build without charmrun."""
 
 
 class Bound(NamedTuple):
-    pass
+    """A PE has taken up its role."""
 
 
 class PesLost(NamedTuple):
-    """From the scheduler to the PEs that are left."""
+    """The scheduler tells the remaining PEs of a loss."""
 
     pes: tuple[int, ...]
-    what: str
+    description: str
     seconds: float
-    """For how long they may already have been out of action."""
+    """How long the lost PEs may already have been out of action."""
 
 
-class GiveUp(NamedTuple):
-    """To the scheduler: the program cannot do without a lost PE."""
+class CannotGoOn(NamedTuple):
+    """A PE tells the scheduler that the program cannot do without a lost PE."""
 
     why: str
 
 
-class Exit(NamedTuple):
+class ExitRequest(NamedTuple):
+    """A PE asks the scheduler to end the program."""
+
     code: int
 
 
 class Exiting(NamedTuple):
-    """From the scheduler to every PE: the program is about to end."""
+    """The scheduler tells every PE that the program is about to end."""
 
     code: int

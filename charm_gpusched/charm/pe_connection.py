@@ -1,5 +1,6 @@
-"""The connection of a caller that runs inside a PE: `main()`, a chare, a task or any thread."""
+"""Connects a caller that runs inside a PE, be it `main()`, a chare, a task or any thread."""
 
+import os
 import time
 from collections.abc import Callable, Sequence
 
@@ -15,6 +16,7 @@ from ..api.connection import (
 )
 from ..base.errors import ConfigError
 from ..base.loop import Loop
+from ..base.processes.forks import refuse_forked_child
 from ..scheduler.messages import AbortJob, ControlAnswer, DeliverResults, FailTask
 from ..values.blobs import Blob, BlobId, Buffer
 from ..values.transfer.storage import Free, Local, Storage
@@ -29,6 +31,8 @@ _YIELD_AFTER = 0.005
 
 
 class PeConnection(Connection):
+    """Sends by the PE's router, and lets a coroutine wait without stopping its PE."""
+
     runs_script = True
 
     def __init__(
@@ -39,6 +43,7 @@ class PeConnection(Connection):
         self._runtime = runtime
         self._storage = storage
         self._receive = receive
+        self._pid = os.getpid()
         self._workers: list[int] = []
         self._threads = _WaitingThreads()
         router.on(
@@ -57,7 +62,7 @@ class PeConnection(Connection):
         return self._storage.keep(parts)
 
     def read(self, blob: Blob) -> Buffer:
-        return _content(self._storage.kept(blob))
+        return self._storage.read(self._storage.kept(blob))
 
     def fetch(self, blobs: Sequence[Blob], then: Callable[[dict[BlobId, Buffer]], None]) -> None:
         self._loop.call_soon(lambda: self._fetch(blobs, {}, then))
@@ -68,27 +73,31 @@ class PeConnection(Connection):
         contents: dict[BlobId, Buffer],
         then: Callable[[dict[BlobId, Buffer]], None],
     ) -> None:
-        """A method, as closures that call each other would keep the contents until the next GC."""
+        """Add the wanted blobs to `contents`, and ask again for any that vanish meanwhile."""
 
         def on_local(found: dict[BlobId, Local]) -> None:
             vanished = []
             for blob in wanted:
                 try:
-                    if content := _content(found[blob.id]):
+                    if content := self._storage.read(found[blob.id]):
                         contents[blob.id] = content
                 except (FileNotFoundError, ProcessLookupError, PermissionError):
                     vanished.append(blob._replace(path=None))  # Its owner has died just now.
-            self._fetch(vanished, contents, then) if vanished else then(contents)
+            if vanished:
+                self._fetch(vanished, contents, then)
+            else:
+                then(contents)
 
         self._storage.localize_all(wanted, (), on_local)
 
     def free(self, blob: Blob, is_shared: bool = False) -> None:
-        # Workers map a blob without asking its owner, which so cannot know who has it. Nor can a
-        # lost owner tell this PE to drop its copy.
+        # The owner cannot pass this on to all: workers map a blob without asking it, and an owner
+        # that is lost cannot tell this PE to drop its copy.
         for pe in {blob.id.owner, self._router.pe, *(self._workers if is_shared else ())}:
             self._router.send(pe, Free(blob.id))
 
     def waiter(self) -> Waiter:
+        refuse_forked_child(self._pid)
         if coroutines.in_coroutine():
             return _CoroutineWaiter(self._loop, self._runtime)
         if coroutines.on_main_thread():
@@ -104,17 +113,19 @@ class PeConnection(Connection):
         return _UsersThreadWaiter(self._threads)
 
     def flush(self) -> None:
-        self._runtime.flush()
+        if os.getpid() == self._pid:  # A forked child must never enter Charm++.
+            self._runtime.flush()
 
     def yield_to_loop(self) -> None:
         runtime = self._runtime
-        if time.monotonic() - runtime.last_main_turn > _YIELD_AFTER and coroutines.in_coroutine():
+        is_due = time.monotonic() - runtime.last_main_turn > _YIELD_AFTER
+        if is_due and coroutines.in_coroutine() and os.getpid() == self._pid:
             coroutine = coroutines.current()
             runtime.call_on_main(lambda: coroutines.resume(coroutine))
             coroutines.pause()
 
     def note_busy(self, is_busy: bool) -> None:
-        """Quiescence detection cannot see the pool's work, so it hears of a message in flight."""
+        """Count the pool's work, which quiescence detection cannot see, as a message in flight."""
         if is_busy:
             libcharm.hold_quiescence(True)
         else:  # Only after the coroutines that were waiting have gone on.
@@ -130,7 +141,7 @@ class PeConnection(Connection):
 
 
 class _WaitingThreads:
-    """Charm++ cannot exit while main() is joining a thread that waits for the pool."""
+    """Ends the user's waiting threads at the exit, which would hang if main() is joining one."""
 
     def __init__(self) -> None:
         self.waiters: set[Waiter] = set()
@@ -161,6 +172,8 @@ class _UsersThreadWaiter(ThreadWaiter):
 
 
 class _CoroutineWaiter(Waiter):
+    """Pauses a coroutine. If that is a task, it lends its GPU to others while it waits."""
+
     def __init__(self, loop: Loop, runtime: Runtime) -> None:
         self._loop = loop
         self._runtime = runtime
@@ -196,7 +209,3 @@ class _CoroutineWaiter(Waiter):
         if self._is_paused:  # Otherwise the coroutine has gone on, and waits for something else.
             self._is_paused = False
             coroutines.resume(self._coroutine)
-
-
-def _content(local: Local) -> Buffer:
-    return local if isinstance(local, bytes) else local.view(writable=True)

@@ -9,23 +9,23 @@ from ..base.loop import Callback, Loop
 
 SCHEDULER_PE = 0
 _MOST_ROUNDS = 8
-"""Threads that keep sending must not keep a flush, and so the loop, from ending."""
+"""Handlers may send in turn. A flush takes that many rounds, and then lets the loop go on."""
 
 Handler = Callable[[Any], None]
 Transmit = Callable[[dict[int, bytes]], None]
 
 
 class Router:
-    """`send` is safe from any thread. All else, and every handler, runs in the loop."""
+    """Any thread may call `send`. All else, and every handler, runs in the loop."""
 
     def __init__(self, pe: int, loop: Loop, transmit: Transmit) -> None:
         self.pe = pe
         self.sender = pe
-        """Of the message that is being handled."""
+        """The PE that sent the message being handled."""
         self.received: Counter[int] = Counter()
         """How many batches have come from each PE."""
         self.lost: set[int] = set()
-        """Nothing goes to these PEs, and whatever still comes from them is ignored."""
+        """The lost PEs. Nothing goes to them, and whatever still comes from them is ignored."""
         self._loop = loop
         self._transmit = transmit
         self._handlers: dict[type, Handler] = {}
@@ -37,20 +37,20 @@ class Router:
         self._early: dict[tuple[int, int], list[object]] = {}
 
     def on(self, handlers: dict[type, Handler]) -> None:
+        """Set the handler for each of these types of message."""
         self._handlers.update(handlers)
 
     def send(self, pe: int, message: object) -> None:
         self._outgoing.append((pe, message))
-        if not self._flush_is_due:
-            self._flush_soon()
+        self._flush_soon()
 
     def defer(self, callback: Callback) -> None:
         """Call this at the next flush, when all the messages at hand have been handled."""
         self._deferred.append(callback)
-        if not self._flush_is_due:
-            self._flush_soon()
+        self._flush_soon()
 
     def receive(self, data: bytes) -> None:
+        """Take a batch from another PE, and handle it once all its earlier ones have come."""
         sender, number, messages = pickle.loads(data)
         if sender in self.lost:
             return
@@ -60,8 +60,9 @@ class Router:
             self._dispatch(sender, messages)
 
     def _flush_soon(self) -> None:
-        self._flush_is_due = True
-        self._loop.call_soon(self._flush)
+        if not self._flush_is_due:
+            self._flush_is_due = True
+            self._loop.call_soon(self._flush)
 
     def _flush(self) -> None:
         for _ in range(_MOST_ROUNDS):
@@ -77,13 +78,13 @@ class Router:
             for pe in self.lost:
                 by_pe.pop(pe, None)
             if by_pe:  # These first: GPUs may be waiting for them.
-                self._transmit({pe: self._numbered(pe, batch) for pe, batch in by_pe.items()})
+                self._transmit({pe: self._pack(pe, batch) for pe, batch in by_pe.items()})
             self._dispatch(self.pe, own)
         self._flush_is_due = False
         if self._outgoing or self._deferred:
             self._flush_soon()
 
-    def _numbered(self, pe: int, messages: list[object]) -> bytes:
+    def _pack(self, pe: int, messages: list[object]) -> bytes:
         self._sent[pe] += 1
         return pickle.dumps((self.pe, self._sent[pe] - 1, messages), 5)
 

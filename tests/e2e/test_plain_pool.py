@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 
+import psutil
 import pytest
 
 from support import roles
@@ -270,6 +271,24 @@ def test_large_values_with_few_descriptors_to_spare(local):
                 show([int(r.sum()) for r in results] == [20_000 * (n + 1) for n in range(300)])
     """
     assert shown(run(local, body)) == [True, True]
+
+
+def test_large_values_arrive_whole_when_pe_0_has_no_descriptor_to_spare(local):
+    body = """
+        with Pool(1) as pool:
+            early = pool.put(bytes(2**20))
+            show(pool.apply(len, [early]))
+            until(Path("limited").exists)
+            late = pool.put(b"x" * 2**20)
+            joined = pool.map(lambda item: early + late + item, [b"y" * 2**20])
+            show(joined == [bytes(2**20) + b"x" * 2**20 + b"y" * 2**20])
+    """
+    program = local.start_plain(script(body))
+    wait_until(lambda: shown(program))
+    (pe_0,) = wait_until(lambda: roles.agents(local.processes()))
+    pe_0.rlimit(psutil.RLIMIT_NOFILE, (10, 10))
+    local.write("limited", "")
+    assert shown(program.wait(check=True)) == [2**20, True]
 
 
 def test_over_ssh_the_callers_host_has_workers_only_if_it_is_named(two_hosts):

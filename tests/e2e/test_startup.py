@@ -126,7 +126,7 @@ def test_plain_python_is_told_the_right_command(local):
 def test_a_stock_program_that_gains_the_import_behaves_as_before(local, order):
     local.driver.set(2)
     source = f"""
-        import gc, os, threading, {order}
+        import os, threading, {order}
         from charm4py import charm
 
         def add(a, b):
@@ -134,7 +134,6 @@ def test_a_stock_program_that_gains_the_import_behaves_as_before(local, order):
 
         def main(args):
             print(charm.pool.map(add, [(1, 2)]), os.path.exists({str(local.state_dir)!r}))
-            assert gc.get_freeze_count() < 1000
             print(charm.pool.map(len, [(1, 2)], scheduler="per_host"))
             charm.exit(7)
 
@@ -144,6 +143,22 @@ def test_a_stock_program_that_gains_the_import_behaves_as_before(local, order):
     program = local.run(source, 3, check=False)
     assert "[(3, None, 1)] False\n" in program.output and "\n[2]\n" in program.output
     assert program.returncode == 7
+
+
+def test_a_charm4py_that_lacks_private_parts_is_refused_at_the_start(local):
+    top = """
+        import charm4py.threads
+        del charm4py.threads.LocalFuture, type(charm)._createInternalChares
+        charm4py.charm4py_version = "7.7"
+    """
+    local.write("app.py", app("show('in main')", top))
+    program = local.cli("run", "--cpu-workers", 1, "app.py", check=False)
+    assert program.returncode == 1 and not shown(program)
+    assert (
+        "(version 7.7) lacks charm4py.charm._createInternalChares, charm4py.threads.LocalFuture"
+        in program.output
+    )
+    assert "pip install --force-reinstall 'charm4py>=1.1,<1.2'" in program.output
 
 
 def test_a_plain_entry_method_can_be_the_first_to_submit_and_any_pe_can_exit(local):

@@ -1,45 +1,46 @@
-"""Messages between a plain caller and PE 0, over a Unix socket, with memory files beside them."""
+"""The Unix socket between a plain caller and PE 0, and the messages that only these two exchange.
 
-import contextlib
-import os
+Large values do not cross the socket. Each side opens the other's memory file, and asks for the
+bytes only if it cannot: a container may hide the file, or the process may be out of descriptors.
+"""
+
 import pickle
 import select
 import socket
-import struct
-import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from ...base.framing import FrameReader, frame
 from ...base.loop import Loop
 from ...values.blobs import Blob, BlobId
 
-_HEADER = struct.Struct("<Q?")
-"""The length of a pickled list of messages, and whether a file came with it."""
 _READ_BYTES = 1 << 18
-_NO_ROOM_FOR_FILE = int(socket.MSG_CTRUNC)
 
 
-class Keep(NamedTuple):
-    """The caller gives PE 0 a blob. Here and below, `data` is None if a file holds it."""
+class KeepFile(NamedTuple):
+    """The caller asks PE 0 to own a memory file. If the reply is False, `KeepBytes` follows."""
 
+    request: int
+    blob: Blob
+
+
+class KeepBytes(NamedTuple):
     blob: BlobId
-    data: bytes | None
+    data: bytes
 
 
-class Kept(NamedTuple):
-    pass
+class FetchBlobs(NamedTuple):
+    """The caller asks for blobs. The reply maps each id to a blob of this host, or to bytes."""
+
+    request: int
+    blobs: Sequence[Blob]
+    as_bytes: bool
 
 
-class FetchBlob(NamedTuple):
-    blob: Blob
-    as_file: bool = True
-
-
-class FetchedBlob(NamedTuple):
-    blob: Blob
-    data: bytes | None
-    """Empty if its worker is lost."""
+class BlobReply(NamedTuple):
+    request: int
+    value: object
 
 
 class FreeBlob(NamedTuple):
@@ -47,85 +48,61 @@ class FreeBlob(NamedTuple):
     is_shared: bool
 
 
-class Printed(NamedTuple):
-    """A task's output or a notice, for the caller's own streams."""
-
+class ShowNotice(NamedTuple):
     text: str
-    is_error: bool
 
 
-class Close(NamedTuple):
-    """The caller ends the pool."""
-
-
-OpenFile = Callable[[], int]
-"""Gives a descriptor when its turn has come, so that a long queue holds none. It is then closed."""
+class ClosePool(NamedTuple):
+    pass
 
 
 class Channel:
-    """`send` and `send_now` are safe from any thread. All else runs in the loop."""
+    """One end of the socket. Any thread may call `send`. All else runs in the loop."""
 
     def __init__(
         self,
         loop: Loop,
         connected: socket.socket,
-        on_message: Callable[[Any, int | None], None],
+        on_message: Callable[[Any], None],
         on_closed: Callable[[], None],
     ) -> None:
-        """`on_message` also gets the message's file, if it had one and there was room for that."""
-        self.is_open = True
         self._loop = loop
         self._socket = connected
         self._on_message = on_message
         self._on_closed = on_closed
-        self._queued: deque[tuple[object, OpenFile | None]] = deque()
-        self._unsent = memoryview(b"")
-        self._unsent_file: list[int] = []
-        self._writing = threading.Lock()
+        self._is_open = True
         self._flush_is_due = False
+        self._queued: deque[object] = deque()
+        self._unsent = bytearray()
+        self._frames = FrameReader()
         self._buffer = memoryview(bytearray(_READ_BYTES))
-        self._received = bytearray()
-        self._received_files: deque[int | None] = deque()
         connected.setblocking(False)
         loop.watch(connected.fileno(), self._on_ready)
 
-    @property
-    def has_unsent(self) -> bool:
-        return self.is_open and bool(self._queued or self._unsent)
-
-    def send(self, message: object, file: OpenFile | None = None) -> None:
-        self._queued.append((message, file))
+    def send(self, message: object) -> None:
+        """Queue a message. All that are queued by the loop's next turn travel in one frame."""
+        self._queued.append(message)
         if not self._flush_is_due:
             self._flush_is_due = True
             self._loop.call_soon(self._flush)
 
-    def send_now(self, message: object) -> None:
-        """Unless others are ahead of it, the calling thread writes it. Not for a finalizer."""
-        with self._writing:
-            if self.is_open and not self._queued and not self._unsent:
-                frame = _frame([message], has_file=False)
-                try:
-                    self._unsent = frame[self._socket.send(frame, socket.MSG_NOSIGNAL) :]
-                except OSError:  # The loop deals with that.
-                    self._unsent = frame
-                if self._unsent:
-                    self._loop.call_soon(self._flush)
-                return
-        self.send(message)
+    def write_all(self, patience: float) -> None:
+        """Block until all is sent, or the other end has taken nothing for `patience` seconds."""
+        if self._is_open:
+            self._socket.settimeout(patience)
+            self._flush()
 
     def read_all(self) -> None:
-        while self.is_open and self._read():
+        """Handle all the messages that have arrived."""
+        while self._is_open and self._read():
             pass
 
     def close(self) -> None:
-        if self.is_open:
-            with self._writing:
-                self.is_open = False
+        if self._is_open:
+            self._is_open = False
+            self._unsent.clear()
             self._loop.unwatch(self._socket.fileno())
             self._socket.close()
-            for file in (*self._unsent_file, *self._received_files):
-                if file is not None:
-                    os.close(file)
             self._on_closed()
 
     def _on_ready(self) -> None:
@@ -135,77 +112,34 @@ class Channel:
 
     def _flush(self) -> None:
         self._flush_is_due = False
-        events = select.POLLIN
+        messages = [self._queued.popleft() for _ in range(len(self._queued))]
+        if not self._is_open:
+            return
+        if messages:
+            self._unsent += frame(pickle.dumps(messages, 5))
         try:
-            with self._writing:
-                while self.is_open and (self._unsent or self._queued):
-                    if not self._unsent:
-                        self._take_frame()
-                    self._write()
-        except BlockingIOError:
-            events |= select.POLLOUT
+            while self._unsent:
+                del self._unsent[: self._socket.send(self._unsent, socket.MSG_NOSIGNAL)]
+        except (BlockingIOError, TimeoutError):
+            pass
         except ConnectionError:
-            self.read_all()  # The other side has gone, perhaps after some last words.
+            self.read_all()  # The other end has gone, perhaps after some last messages.
             self.close()
-        if self.is_open:
-            self._loop.watch(self._socket.fileno(), self._on_ready, events)
-
-    def _take_frame(self) -> None:
-        """All messages up to the next with a file, which goes last."""
-        messages, file = [], None
-        while self._queued and file is None:
-            message, file = self._queued.popleft()
-            messages.append(message)
-        if file:
-            with contextlib.suppress(OSError):  # The other side then asks for the bytes instead.
-                self._unsent_file = [file()]
-        self._unsent = _frame(messages, bool(self._unsent_file))
-
-    def _write(self) -> None:
-        files = [
-            (socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", f)) for f in self._unsent_file
-        ]
-        sent = self._socket.sendmsg([self._unsent], files, socket.MSG_NOSIGNAL)
-        self._unsent = self._unsent[sent:]
-        while self._unsent_file:
-            os.close(self._unsent_file.pop())
+            return
+        events = select.POLLIN | (select.POLLOUT if self._unsent else 0)
+        self._loop.watch(self._socket.fileno(), self._on_ready, events)
 
     def _read(self) -> bool:
+        """Read once from the socket. Return True if more data may be waiting."""
         try:
-            size, extras, flags, _ = self._socket.recvmsg_into(
-                [self._buffer], socket.CMSG_LEN(4), socket.MSG_CMSG_CLOEXEC
-            )
-        except BlockingIOError:
+            size = self._socket.recv_into(self._buffer)
+        except (BlockingIOError, TimeoutError):
             return False
         except ConnectionError:
             size = 0
         if not size:
             self.close()
-            return False
-        if flags & _NO_ROOM_FOR_FILE:  # This process is out of descriptors.
-            self._received_files.append(None)
-        elif extras:
-            self._received_files.extend(struct.unpack("i", extra[2])[0] for extra in extras)
-        self._received += self._buffer[:size]
-        self._handle_whole_frames()
-        return True
-
-    def _handle_whole_frames(self) -> None:
-        received = self._received
-        while len(received) >= _HEADER.size:
-            length, has_file = _HEADER.unpack_from(received)
-            end = _HEADER.size + length
-            if len(received) < end:
-                return
-            with memoryview(received) as view:
-                *messages, last = pickle.loads(view[_HEADER.size : end])
-            del received[:end]
-            file = self._received_files.popleft() if has_file else None
-            for message in messages:
-                self._on_message(message, None)
-            self._on_message(last, file)
-
-
-def _frame(messages: list[object], has_file: bool) -> memoryview:
-    data = pickle.dumps(messages, 5)
-    return memoryview(_HEADER.pack(len(data), has_file) + data)
+        for content in self._frames.feed(self._buffer[:size]):
+            for message in pickle.loads(content):
+                self._on_message(message)
+        return size > 0

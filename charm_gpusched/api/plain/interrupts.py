@@ -5,8 +5,8 @@ it is raised at the block's end instead. The program's signal handler is replace
 only, and only if it is Python's own.
 """
 
-import _signal  # type: ignore[import-not-found]  # `signal` adds microseconds to each call.
 import os
+import signal
 import threading
 import time
 
@@ -14,42 +14,47 @@ _PATIENCE_SECONDS = 1
 """A second Ctrl-C this long after the first is raised wherever it lands."""
 
 
-class _Deferred:
+class _DeferredInterrupts:
+    """A reentrant context. It does nothing on threads other than the main one."""
+
     def __init__(self) -> None:
         self._has_replaced: list[bool] = []
-        """For each block that the main thread is in."""
+        """For each block that the main thread is in, whether that block replaced the handler."""
         self._interrupted_at: float | None = None
         self._main = threading.main_thread().ident
         os.register_at_fork(after_in_child=lambda: setattr(self, "_main", threading.get_ident()))
 
     def __enter__(self) -> None:
         if threading.get_ident() == self._main:
-            is_pythons = _signal.getsignal(_signal.SIGINT) is _signal.default_int_handler
-            if is_pythons:
-                _signal.signal(_signal.SIGINT, self._note)
-            self._has_replaced.append(is_pythons)
+            must_replace = (
+                not any(self._has_replaced)
+                and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+            )
+            if must_replace:
+                signal.signal(signal.SIGINT, self._on_interrupt)
+            self._has_replaced.append(must_replace)
 
     def __exit__(self, *_: object) -> None:
         if threading.get_ident() == self._main and self._has_replaced.pop():
             try:
-                _signal.signal(_signal.SIGINT, _signal.default_int_handler)
+                signal.signal(signal.SIGINT, signal.default_int_handler)
             finally:
                 interrupted_at, self._interrupted_at = self._interrupted_at, None
             if interrupted_at is not None:
                 raise KeyboardInterrupt
 
-    def _note(self, *_: object) -> None:
+    def _on_interrupt(self, *_: object) -> None:
         if self._interrupted_at is None:
             self._interrupted_at = time.monotonic()
         elif time.monotonic() - self._interrupted_at > _PATIENCE_SECONDS:
             raise KeyboardInterrupt
 
 
-deferred = _Deferred()
+deferred = _DeferredInterrupts()
 
 
 class DeferringLock:
-    """A reentrant lock, whose holder is not interrupted."""
+    """A reentrant lock that defers Ctrl-C while it is held."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()

@@ -1,1 +1,1 @@
-"""The private parts of Charm4py and Charm++ that the pool relies on."""
+"""All use of the private parts of Charm4py and Charm++. `check.py` lists them."""

@@ -1,4 +1,4 @@
-"""Charm4py's coroutines: starting, pausing and resuming them. All of it is for the main thread."""
+"""Starts, pauses and resumes Charm4py's coroutines, which all run on the main thread."""
 
 import threading
 from collections.abc import Callable
@@ -6,6 +6,7 @@ from types import SimpleNamespace
 from typing import Any, NoReturn
 
 from charm4py import charm
+from charm4py.threads import LocalFuture
 from greenlet import getcurrent, greenlet
 
 from . import libcharm
@@ -32,7 +33,7 @@ def spawn(function: Callable[[], object]) -> None:
 
 
 def pause() -> None:
-    """Until `resume`. What `charm.iwait` is owed meanwhile is kept for it."""
+    """Pause until `resume`. Futures that become ready meanwhile are kept for `iwait`."""
     while (ready := charm.threadMgr.pauseThread()) is not None:
         _owed_to_iwait().append(ready)
 
@@ -44,8 +45,13 @@ def resume(coroutine: Any) -> None:
         chare.__flush_wait_queues__()  # The coroutine may have met a `@when` condition.
 
 
+def notify_when_ready(awaited: Any) -> None:
+    """Have `next_ready` return this future or channel of Charm4py's, once it is ready."""
+    awaited.waitReady(LocalFuture())
+
+
 def next_ready() -> Any:
-    """The next future or channel that this coroutine has asked to hear of, by `waitReady`."""
+    """Wait for the next future or channel that `notify_when_ready` was called for."""
     owed = _owed_to_iwait()
     return owed.pop(0) if owed else charm.threadMgr.pauseThread()
 

@@ -1,13 +1,10 @@
-"""The parts of the Charm++ library that Charm4py does not expose, reached through ctypes."""
+"""Calls, through ctypes, the parts of the Charm++ library that Charm4py does not expose."""
 
 import ctypes
 import functools
-import io
 import os
 import signal
-import sys
 from collections.abc import Callable
-from typing import Any
 
 import charm4py
 
@@ -19,8 +16,7 @@ PATH = os.path.join(os.path.dirname(charm4py.__file__), ".libs", "libcharm.so")
 _CALLBACK = ctypes.CFUNCTYPE(None)
 _HANDLER = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 _HEADER_BYTES = 128  # More than Converse's header takes in any build.
-_PRINT_BYTES = 8000  # CmiPrintf formats into a buffer of 16 KiB.
-_kept: list[object] = []  # What C still uses, without holding a reference.
+_kept: list[object] = []  # Callbacks that C holds, which Python must not collect.
 
 
 @functools.cache
@@ -33,10 +29,10 @@ def address_of(variable: str) -> int:
     return ctypes.addressof(ctypes.c_char.in_dll(_library(), variable))
 
 
-def crash_alone() -> None:
-    """Charm++'s handlers of these signals have charmrun end the job. `charm.abort` still does."""
+def remove_crash_handlers() -> None:
+    """Let this PE crash alone. Charm++'s handlers would have charmrun end the whole job."""
     for number in signal.SIGSEGV, signal.SIGABRT, signal.SIGBUS, signal.SIGFPE, signal.SIGILL:
-        ctypes.CDLL(None).signal(number, None)  # Python's own works on the main thread only.
+        ctypes.CDLL(None).signal(number, None)  # signal.signal needs the main thread.
 
 
 def call_on(condition: int, function: Callable[[], None]) -> None:
@@ -45,7 +41,7 @@ def call_on(condition: int, function: Callable[[], None]) -> None:
 
 
 def call_every(seconds: float, function: Callable[[], None]) -> None:
-    """Runs between messages, also on a PE that is never idle."""
+    """Call a function periodically between messages, also on a PE that is never idle."""
 
     def arm() -> None:
         _library().CcdCallFnAfter(callback, None, ctypes.c_double(1000 * seconds))
@@ -64,20 +60,29 @@ def fire_timers() -> None:
 
 
 def set_handler(number: int, function: Callable[[int], None]) -> None:
-    """It is called with the address of each message, which it must `free`."""
+    """Register a Converse handler. It gets the address of each message, which it must `free`."""
     _kept.append(handler := _HANDLER(function))
     _library().CmiNumberHandler(number, handler)
 
 
 def header_for(handler: int) -> bytes:
-    """The layout differs between builds, and CldSwitchHandler is the only setter not a macro."""
+    """Return a header that addresses a message to this handler."""
     header = ctypes.create_string_buffer(_HEADER_BYTES)
-    _library()["_Z16CldSwitchHandlerPci"](header, handler)
+    # The layout differs between builds, and this is the only setter that is not a macro.
+    _library()._Z16CldSwitchHandlerPci(header, handler)
     return header.raw
 
 
 def send(pe: int, message: bytes) -> None:
     _library().CmiSyncSendFn(pe, len(message), message)
+
+
+def take_content(message: int) -> bytes:
+    """Return what follows a message's header, and free the message."""
+    size = _library().CmiSize(ctypes.c_void_p(message))
+    content = ctypes.string_at(message + _HEADER_BYTES, size - _HEADER_BYTES)
+    free(message)
+    return content
 
 
 def free(message: int) -> None:
@@ -94,52 +99,14 @@ def schedule_for_ever() -> None:
 
 
 def exit_alone(code: int) -> None:
-    """LrtsExit: report this PE's end to charmrun, and wait for that to hang up. Never returns."""
-    _library()["_Z8LrtsExiti"](code)
+    """Report this PE's end to charmrun, wait for charmrun to hang up, and exit."""
+    _library()._Z8LrtsExiti(code)
 
 
 def hold_quiescence(hold: bool) -> None:
-    """Count one message as in flight, or as arrived: QdCreate(1) and QdProcess(1)."""
-    getattr(_library(), "_Z8QdCreatei" if hold else "_Z9QdProcessi")(1)  # Unlike [], it caches.
+    """Count one message as in flight, which holds quiescence back, or count it as arrived."""
+    (_library()._Z8QdCreatei if hold else _library()._Z9QdProcessi)(1)
 
 
-class Stream(io.RawIOBase):
-    """Writes straight to charmrun.
-
-    A PE's own stdout is a socket that only the PE drains, so a long print blocks for good and a
-    short one is not seen while the PE computes.
-    """
-
-    def __init__(self, descriptor: int) -> None:
-        self._descriptor = descriptor
-        self._pid = os.getpid()
-        self._print = _library().CmiError if descriptor == 2 else _library().CmiPrintf
-
-    def writable(self) -> bool:
-        return True
-
-    def fileno(self) -> int:
-        return self._descriptor
-
-    def write(self, data: Any) -> int:
-        if os.getpid() != self._pid:  # A forked child must keep off the PE's connection.
-            return os.write(self._descriptor, data)
-        text = bytes(data).replace(b"\0", b"\\0")
-        at = 0
-        while at < len(text):
-            # Cut at line ends, or other PEs' lines could land in the middle of one.
-            end = text.rfind(b"\n", at, at + _PRINT_BYTES) + 1 or at + _PRINT_BYTES
-            self._print(b"%s", text[at:end])
-            at = end
-        return len(data)
-
-
-def replace_streams() -> None:
-    """Put a `Stream` under sys.stdout and sys.stderr, unless the user has redirected them."""
-    for descriptor, name in (1, "stdout"), (2, "stderr"):
-        stream = getattr(sys, name)
-        if type(stream) is io.TextIOWrapper and stream.name == descriptor:
-            stream.flush()
-            _kept.append(stream)  # Collected, it would close the descriptor.
-            buffer = io.BufferedWriter(Stream(descriptor))
-            setattr(sys, name, io.TextIOWrapper(buffer, "utf-8", "replace", line_buffering=True))
+def print_at_charmrun(text: bytes, is_error: bool) -> None:
+    (_library().CmiError if is_error else _library().CmiPrintf)(b"%s", text)

@@ -1,9 +1,9 @@
-"""Where Charm++ sends each PE's datagrams: the array `nodes` in its netlrts/machine-dgram.C.
+"""Reads and changes where Charm++ sends each PE's datagrams: `nodes` in its machine-dgram.C.
 
 Charm++ resends to a dead PE for ever. Once ARP has given that host up, those datagrams wait in the
 kernel and fill the socket's send buffer, which a default `net.core.wmem_max` keeps small. Then
 every send blocks, to healthy hosts too. The library has no call to give a peer up, so its address
-is changed in this table. In a build where the table is not found or looks different, nothing is.
+is changed in this table. A build whose table is missing or looks different is left alone.
 """
 
 import ctypes
@@ -12,10 +12,12 @@ import mmap
 import socket
 import struct
 
+from charm4py import charm
+
 from . import libcharm
 
 _ENTRY = struct.Struct("=ii8xIH")
-"""How an entry begins: its first PE, their number, the UDP port, and then a sockaddr_in."""
+"""The start of an entry: its first PE, its number of PEs, its port, and a sockaddr_in's family."""
 _ADDRESS_OFFSET, _ADDRESS = _ENTRY.size, struct.Struct("!H4s")
 _LONGEST_ENTRY = 512
 
@@ -40,6 +42,7 @@ def redirect(pe: int, to: Address) -> None:
 
 
 def _entry(pe: int) -> int | None:
+    """Return the memory address of a PE's entry."""
     if table := _table():
         start, stride = table
         if _is_entry_of(pe, start + pe * stride):
@@ -54,10 +57,10 @@ def _is_entry_of(pe: int, address: int) -> bool:
 
 @functools.cache
 def _table() -> tuple[int, int] | None:
-    """Its address, and the size of an entry. There must be two PEs."""
+    """Return the table's address and the size of an entry, which takes two PEs to find."""
     known = "_Cmi_mype"
     offsets = _symbols(libcharm.PATH, [known, "_ZL5nodes"])
-    if len(offsets) < 2:
+    if len(offsets) < 2 or charm.numPes() < 2:
         return None
     pointer = libcharm.address_of(known) - offsets[known] + offsets["_ZL5nodes"]
     start = ctypes.c_void_p.from_address(pointer).value
@@ -68,7 +71,7 @@ def _table() -> tuple[int, int] | None:
 
 
 def _symbols(path: str, names: list[str]) -> dict[str, int]:
-    """From the symbol table of a 64-bit ELF file, which also has those that it does not export."""
+    """Look names up in the symbol table of a 64-bit ELF file, which also has unexported ones."""
     with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as elf:
         at, count = struct.unpack_from("<Q12xH", elf, 0x28)
         sections = list(_SECTION.iter_unpack(elf[at : at + count * _SECTION.size]))

@@ -17,10 +17,10 @@ import traceback
 from collections import deque
 from collections.abc import Callable
 
-from charm4py import charm
-
 from ...base.loop import Callback, Loop
-from . import libcharm
+from ...base.processes.ulimits import naming_limits
+from . import hooks, libcharm
+from .hooks import guarded
 from .transport import Transport
 
 _LONGEST_SLEEP = 0.02
@@ -29,11 +29,14 @@ _LONGEST_SLEEP_WITHOUT_SOCKET = 0.001
 _BUSY_PERIOD = 0.005
 """How often the loop turns on a PE that users' messages never leave idle."""
 _STANDBY_AFTER = 0.03
+"""How long the main thread may stay away before the standby thread takes the loop."""
 _SWITCH_INTERVAL = 0.0002
 """After each system call the standby thread waits this long for the GIL. Python's own is 5 ms."""
 
 
 class Runtime:
+    """Turns the loop on the main thread or the standby thread, and runs callbacks on the first."""
+
     def __init__(self, loop: Loop, transport: Transport, receive: Callable[[bytes], None]) -> None:
         self._loop = loop
         self._transport = transport
@@ -50,18 +53,19 @@ class Runtime:
         self._may_sleep = False
         self._charm_timers: list[float] = []
 
+    @naming_limits()
     def start(self) -> None:
-        """From any thread."""
+        """Begin to turn the loop. Any thread may call this."""
         if self._transport.datagrams:
             self._loop.watch(self._transport.datagrams.fileno(), libcharm.drive_network)
-        self._note_charm_timers()
+        hooks.wrap("scheduleCallableAfter", self._note_charm_timer)
         libcharm.call_on(libcharm.BEGIN_IDLE, guarded(self._on_begin_idle))
         libcharm.call_on(libcharm.STILL_IDLE, guarded(self._on_still_idle))
         libcharm.call_every(_BUSY_PERIOD, guarded(self._on_period))
         threading.Thread(target=self._stand_by, name="gpusched-standby", daemon=True).start()
 
     def call_on_main(self, callback: Callback) -> None:
-        """From any thread. It runs where an entry method could: Charm4py is not thread-safe."""
+        """Have the main thread run a callback, as Charm4py is not thread-safe. Any thread may."""
         self._for_main.append(callback)
         if threading.get_ident() != self._main_id:
             self._loop.wake()
@@ -125,12 +129,12 @@ class Runtime:
 
     def _turn(self, sleep: float) -> None:
         # Work drives the network, which may have taken more off the socket that we sleep on.
-        self._loop.turn(0 if self._work() else sleep)
-        if self._work():
+        self._loop.turn(0 if self._do_work() else sleep)
+        if self._do_work():
             self._loop.run_soon_callbacks()  # Answers leave before Charm++ has its next round.
 
-    def _work(self) -> bool:
-        """Whether there was any."""
+    def _do_work(self) -> bool:
+        """Handle arrivals and due callbacks. Return True if there were any."""
         arrivals = self._transport.take_arrivals()
         for data in arrivals:
             self._receive(data)
@@ -160,24 +164,9 @@ class Runtime:
         if sys.getswitchinterval() == ours:
             sys.setswitchinterval(users_interval)
 
-    def _note_charm_timers(self) -> None:
-        """So that sleeping does not make `charm.sleep` late."""
-        stock = charm.scheduleCallableAfter
-
-        def schedule(callable_obj: object, secs: float, args: object = ()) -> None:
-            stock(callable_obj, secs, args)
-            heapq.heappush(self._charm_timers, time.monotonic() + secs)
-
-        charm.scheduleCallableAfter = schedule
-
-
-def guarded(function: Callable[[], None]) -> Callable[[], None]:
-    """For a callback from C: ctypes would print an exception and carry on."""
-
-    def call() -> None:
-        try:
-            function()
-        except BaseException:
-            charm.handleGeneralError()
-
-    return call
+    def _note_charm_timer(
+        self, schedule: Callable[..., None], callable_obj: object, secs: float, args: object = ()
+    ) -> None:
+        """Remember when a timer of Charm++ is due, or our sleep would make `charm.sleep` late."""
+        schedule(callable_obj, secs, args)
+        heapq.heappush(self._charm_timers, time.monotonic() + secs)

@@ -9,9 +9,10 @@ import contextlib
 import ctypes
 import os
 import socket
-import struct
 from collections import deque
 from collections.abc import Callable, Iterable
+
+from charm4py import charm
 
 from ...launch import charmrun_frames as frames
 from . import libcharm, node_table
@@ -19,17 +20,19 @@ from . import libcharm, node_table
 # Numbers in Converse's table of handlers, far above those that Charm++ gives out.
 _DATA, _WAKE_UP = 2000, 2001
 _IMMEDIATE = 0x8000
-_LENGTH = struct.Struct("<Q")
 _SEND_BUFFER = 4 << 20
 """Room for what is sent to a dead host before it is muted. `net.core.wmem_max` caps it."""
 
 
 class Transport:
-    def __init__(self, sockets_before_start: set[int], on_wake_up: Callable[[], None]) -> None:
+    def __init__(
+        self, users_sockets: set[int], is_launched: bool, on_wake_up: Callable[[], None]
+    ) -> None:
         """`on_wake_up` runs on the main thread, when another PE first sends to this one."""
-        self.datagrams, self.charmrun = _find_sockets(sockets_before_start)
+        self.datagrams, self.charmrun = _find_sockets(users_sockets)
         """Charm++'s UDP socket and its connection to charmrun. MPI and OFI builds have neither."""
-        self.has_relay = bool(self.charmrun) and frames.RELAY_VARIABLE in os.environ
+        self.has_relay = is_launched and self.charmrun is not None
+        """True if our launcher stands between the PEs and charmrun, and can hide a PE's death."""
         self._sink: socket.socket | None = None
         self._muted: dict[int, node_table.Address] = {}
         if self.datagrams:
@@ -42,15 +45,20 @@ class Transport:
             libcharm.free(message)
             on_wake_up()
 
-        # This one is called from the depths of the network layer. It must run no Python code,
+        # The data handler is called from inside the network layer. It must run no Python code,
         # during which another thread could get the GIL and enter that layer too.
         libcharm.set_handler(_DATA, self._arrived.append)
         libcharm.set_handler(_WAKE_UP, wake_up)
 
     @property
     def address(self) -> str | None:
-        """This host's, as charmrun sees it."""
+        """This host's address, as charmrun sees it."""
         return self.charmrun.getsockname()[0] if self.charmrun else None
+
+    def address_for_pes(self) -> str | None:
+        """Return the address at which the other PEs reach this one."""
+        host, _ = node_table.address_of(charm.myPe()) or (self.address, 0)
+        return host
 
     @property
     def has_arrivals(self) -> bool:
@@ -61,7 +69,7 @@ class Transport:
             if pe not in self._woken:
                 self._woken.add(pe)
                 libcharm.send(pe, libcharm.header_for(_WAKE_UP))
-            libcharm.send(pe, b"".join((self._data_header, _LENGTH.pack(len(data)), data)))
+            libcharm.send(pe, self._data_header + data)
         libcharm.drive_network()
 
     def mute(self, pes: Iterable[int], is_muted: bool = True) -> None:
@@ -81,7 +89,7 @@ class Transport:
             self._tell_charmrun(frames.frame(kind, text))
 
     def end_job(self, code: int, pes: int) -> None:
-        """End it as if all PEs had exited with this code. The others go when charmrun does."""
+        """End the job as if all its PEs had exited with this code. They go when charmrun does."""
         self._tell_charmrun(frames.frame(frames.ENDING, str(code)) * (pes - 1))
         libcharm.exit_alone(code)
 
@@ -91,18 +99,12 @@ class Transport:
             ctypes.PyDLL(None).send(self.charmrun.fileno(), data, len(data), socket.MSG_NOSIGNAL)
 
     def take_arrivals(self) -> list[bytes]:
-        taken = []
-        while self._arrived:
-            message = self._arrived.popleft()
-            start = message + len(self._data_header)
-            (length,) = _LENGTH.unpack(ctypes.string_at(start, _LENGTH.size))
-            taken.append(ctypes.string_at(start + _LENGTH.size, length))
-            libcharm.free(message)
-        return taken
+        """Return the pickles that have arrived. Padding may follow each, which pickle ignores."""
+        return [libcharm.take_content(self._arrived.popleft()) for _ in range(len(self._arrived))]
 
 
 def internet_sockets() -> set[int]:
-    """The descriptors of this process's IPv4 sockets."""
+    """Return the descriptors of this process's IPv4 sockets."""
     found = set()
     for descriptor in map(int, os.listdir("/proc/self/fd")):
         with contextlib.suppress(OSError):
@@ -113,10 +115,11 @@ def internet_sockets() -> set[int]:
     return found
 
 
-def _find_sockets(not_charms: set[int]) -> tuple[socket.socket | None, socket.socket | None]:
+def _find_sockets(users_sockets: set[int]) -> tuple[socket.socket | None, socket.socket | None]:
+    """Return copies of Charm++'s UDP socket and of its connection to charmrun."""
     datagrams = charmrun = None
     charmrun_port = os.environ.get("NETSTART", "").split()[2:3]
-    for descriptor in internet_sockets() - not_charms:
+    for descriptor in internet_sockets() - users_sockets:
         found = socket.socket(fileno=os.dup(descriptor))
         with contextlib.suppress(OSError):
             if found.type != socket.SOCK_DGRAM:
@@ -130,7 +133,7 @@ def _find_sockets(not_charms: set[int]) -> tuple[socket.socket | None, socket.so
 
 
 def _is_parents(descriptor: int) -> bool:
-    """A forked PE still has the socket of the PE that it was forked from."""
+    """Return True for the socket that a forked PE has inherited from its parent PE."""
     try:
         return os.path.samestat(
             os.stat(f"/proc/{os.getppid()}/fd/{descriptor}"), os.fstat(descriptor)

@@ -1,1 +1,1 @@
-"""Finds hosts and PEs that are lost, and lets the run go on without them."""
+"""The watchdog: a process on each host that finds lost hosts and PEs, and ends what must go."""

@@ -1,7 +1,7 @@
 """Decides which hosts and PEs are lost.
 
-Each host's watchdog sends a `Heartbeat` several times a second, and PE 0's watchdog answers with a
-`Verdict`. A PE counts as lost only once nothing of it can still be running a task:
+Each host's watchdog sends a `Heartbeat` several times a second, and the `Judge` in PE 0's watchdog
+answers with a `Verdict`. A PE counts as lost only once nothing of it can still be running a task:
 
 - A host that can be reached says so itself, after it has ended that PE's runners.
 - One that cannot has a `HostLease`. It ends its own PEs when that runs out, and only
@@ -13,16 +13,17 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 PERIOD = 0.25
-"""Seconds between two reports of a host."""
+"""Seconds between two heartbeats of a host."""
 SILENT_SECONDS = 1.5
-"""After this, a host gets no new work until it is heard again."""
+"""After a silence this long, a host gets no new work until it is heard again."""
 FENCE_SECONDS = 3
+"""Time for a host to kill its PEs and runners."""
 
 
 class Heartbeat(NamedTuple):
     host: str
     sent: float
-    """By its sender's clock."""
+    """The send time, by the sender's clock."""
     stopped: Sequence[int] = ()
     ended: Sequence[int] = ()
     """PEs that will never run a task again, and whose runners have gone."""
@@ -30,7 +31,7 @@ class Heartbeat(NamedTuple):
 
 class Verdict(NamedTuple):
     sent: float
-    """Of the report that it answers."""
+    """The send time of the heartbeat being answered."""
     condemned: Sequence[int]
     """The PEs that the host is to end."""
 
@@ -39,10 +40,12 @@ class Loss(NamedTuple):
     pes: Sequence[int]
     reason: str
     seconds: float
-    """For how long they may already have been out of action."""
+    """How long the PEs may already have been out of action."""
 
 
 class Silence(NamedTuple):
+    """A host has fallen silent, or is heard again."""
+
     host: str
     is_silent: bool
 
@@ -55,21 +58,21 @@ class HostLease:
         self._renewed = 0.0
 
     def renew(self, verdict: Verdict) -> None:
-        # From when the report left, which is before the other side began to count.
+        # From when the heartbeat left, which is before the judge began to count.
         self._renewed = max(self._renewed, verdict.sent)
 
     def has_expired(self, now: float) -> bool:
         return now - self._renewed > self._timeout
 
 
-class Liveness:
-    """On PE 0's host. Its times come from a `RunningClock`."""
+class Judge:
+    """The only judge of what is lost. Its times come from a `RunningClock`."""
 
     def __init__(self, pes_by_host: Mapping[str, Sequence[int]], timeout: float) -> None:
-        """PE 0's host comes first."""
+        """`pes_by_host` must list PE 0's host first."""
         self._timeout = timeout
         self._home = next(iter(pes_by_host))
-        self._all = pes_by_host
+        self._pes_by_host = pes_by_host
         self._living = {host: set(pes) for host, pes in pes_by_host.items()}
         self._heard = dict.fromkeys(pes_by_host, 0.0)
         self._silent: set[str] = set()
@@ -80,29 +83,30 @@ class Liveness:
         self._announce_at = math.inf
 
     def condemn(self, pes: Iterable[int], reason: str) -> None:
-        """Have PEs ended that are of no more use, though their processes live."""
+        """Have these PEs ended by their hosts. They count as lost once that is done."""
         for pe in pes:
             self._condemned.setdefault(pe, reason)
 
-    def observe(self, report: Heartbeat, now: float) -> Verdict:
-        living = self._living.get(report.host, set())
-        self._heard[report.host] = now
-        if report.host == self._home:
-            self._scheduler_is_stopped = 0 in report.stopped
+    def observe(self, beat: Heartbeat, now: float) -> Verdict:
+        living = self._living.get(beat.host, set())
+        self._heard[beat.host] = now
+        if beat.host == self._home:
+            self._scheduler_is_stopped = 0 in beat.stopped
         for pe in living:
             # Whoever has stopped PE 0 as well means the whole run.
-            if pe not in report.stopped or self._scheduler_is_stopped:
+            if pe not in beat.stopped or self._scheduler_is_stopped:
                 self._stopped_since.pop(pe, None)
             elif now - self._stopped_since.setdefault(pe, now) > self._timeout:
                 self.condemn([pe], f"stopped for {self._timeout:g} s (host_timeout)")
-        if ended := living.intersection(report.ended) - self._ended:
+        if ended := living.intersection(beat.ended) - self._ended:
             self._ended |= ended
             # Others may have ended with it, and its tasks should not be sent to one of those.
             self._announce_at = min(self._announce_at, now + 2 * PERIOD)
-        pes = self._all[report.host]
-        return Verdict(report.sent, [pe for pe in pes if pe in self._condemned or pe not in living])
+        pes = self._pes_by_host[beat.host]
+        return Verdict(beat.sent, [pe for pe in pes if pe in self._condemned or pe not in living])
 
     def take_news(self, now: float) -> list[Silence | Loss]:
+        """Return what has changed since the last call."""
         news: list[Silence | Loss] = []
         is_due = now >= self._announce_at
         for host, living in list(self._living.items()):
@@ -135,16 +139,17 @@ class Liveness:
         ]
 
 
-class Unanswered:
-    """On PE 0: finds hosts whose watchdogs may well answer, while none of their PEs does."""
+class MuteHosts:
+    """Finds hosts none of whose PEs answers PE 0, which heartbeats cannot show."""
 
     def __init__(self, timeout: float) -> None:
         self._timeout = timeout
-        self._last: dict[str, tuple[int, float]] = {}
+        self._counts: dict[str, int] = {}
+        self._heard: dict[str, float] = {}
 
-    def check(self, messages: Mapping[str, int], has_work: bool, now: float) -> list[str]:
-        """`messages` counts all that have come from each host. Without work, silence is no harm."""
+    def find(self, messages: Mapping[str, int], has_work: bool, now: float) -> list[str]:
+        """Return the hosts whose count of messages has stood still too long while there is work."""
         for host, count in messages.items():
-            if host not in self._last or self._last[host][0] != count or not has_work:
-                self._last[host] = count, now
-        return [host for host in messages if now - self._last[host][1] > self._timeout]
+            if self._counts.get(host) != count or not has_work:
+                self._counts[host], self._heard[host] = count, now
+        return [host for host in messages if now - self._heard[host] > self._timeout]

@@ -1,16 +1,18 @@
-"""An agent's end of its host's watchdog."""
+"""Starts a host's watchdog from its agent, talks to it, and starts it again if it dies."""
 
 import contextlib
 import json
+import pickle
 import socket
 import subprocess
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from ...base.errors import GpuSchedError
 from ...base.loop import Loop
-from . import watchdog
+from ...base.processes.ulimits import naming_limits
 from .verdicts import Loss, Silence
+from .watchdog import MESSAGE_BYTES, Condemn, WatchdogPlan
 
 _MOST_STARTS = 10
 _ENTRY = (
@@ -23,7 +25,7 @@ class WatchdogHandle:
     def __init__(
         self,
         loop: Loop,
-        plan: watchdog.Plan,
+        plan: WatchdogPlan,
         datagrams: socket.socket,
         charmrun: socket.socket,
         on_news: Callable[[Loss | Silence], None],
@@ -31,17 +33,19 @@ class WatchdogHandle:
         self._loop = loop
         self._sockets = datagrams, charmrun
         self._on_news = on_news
-        # In a container of its own, another PE's pid means nothing here.
-        seen = [each for each in plan.processes if watchdog.start_time(each[1]) == each[2]]
-        self._orders: list[object] = [plan._replace(processes=seen)]
+        # A PE in a container of its own cannot be watched, and must not be taken for dead.
+        visible = {pe: process for pe, process in plan.processes.items() if process.find()}
+        self._orders: list[WatchdogPlan | Condemn] = [plan._replace(processes=visible)]
+        """All that was ever sent, which a watchdog that is started again gets too."""
         self._starts = 0
         self._start()
 
-    def condemn(self, pes: Sequence[int], reason: str) -> None:
-        if (order := (list(pes), reason)) not in self._orders:
+    def condemn(self, order: Condemn) -> None:
+        if order not in self._orders:
             self._orders.append(order)
             self._send(order)
 
+    @naming_limits()
     def _start(self) -> None:
         self._starts += 1
         self._socket, far_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
@@ -58,20 +62,19 @@ class WatchdogHandle:
             self._send(order)
         self._loop.watch(self._socket.fileno(), self._on_readable)
 
-    def _send(self, order: object) -> None:
-        with contextlib.suppress(OSError):  # Its successor gets them all.
-            self._socket.send(json.dumps(order).encode(), socket.MSG_NOSIGNAL)
+    def _send(self, order: WatchdogPlan | Condemn) -> None:
+        with contextlib.suppress(OSError):
+            self._socket.send(pickle.dumps(order), socket.MSG_NOSIGNAL)
 
     def _on_readable(self) -> None:
         try:
-            data = self._socket.recv(watchdog.MESSAGE_BYTES, socket.MSG_DONTWAIT)
+            data = self._socket.recv(MESSAGE_BYTES, socket.MSG_DONTWAIT)
         except BlockingIOError:
             return
         except ConnectionError:
             data = b""
         if data:
-            kind, *fields = json.loads(data)
-            self._on_news(Loss(*fields) if kind == "Loss" else Silence(*fields))
+            self._on_news(pickle.loads(data))
             return
         self._loop.unwatch(self._socket.fileno())
         self._socket.close()

@@ -1,6 +1,5 @@
-"""Feeds the core with events, and carries its commands to workers, callers and the run's record."""
+"""Feeds the scheduler's engine, and takes its commands to workers, callers and the run's record."""
 
-import os
 import time
 from collections.abc import Callable
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 from ...api.connection import AskStatus, Status
 from ...base.loop import Loop
 from ...base.model.cluster import Cluster
+from ...base.program.launch_info import launch_info
 from ...base.settings.fields import Settings
 from ...runs.records.recorder import Recorder
 from ...runs.views.progress import ProgressLines, summary_lines
@@ -24,7 +24,9 @@ _EXIT_SECONDS = 4
 _JOBS_PUBLISHED = 100
 
 
-class Scheduler:
+class SchedulerDriver:
+    """Does the I/O for the engine, which only decides."""
+
     def __init__(
         self,
         loop: Loop,
@@ -41,10 +43,9 @@ class Scheduler:
         self._about = {**about, "state": "running", "started": time.time()}
         self._engine = engine = Engine(cluster, settings, time.monotonic())
         self._events: list[object] = []
-        self._progress = None if "_CHARM_GPUSCHED_LIVE_BAR" in os.environ else ProgressLines()
+        self._progress = None if launch_info().shows_progress else ProgressLines()
         self._wants_summary = False
-        self._last_status: dict[str, Any] | None = None
-        """Once the program is ending: how things stood then."""
+        self._is_shutting_down = False
         self._recorder = Recorder(
             settings.state_dir, about["run"], lambda command: router.send(router.pe, command), say
         )
@@ -60,7 +61,7 @@ class Scheduler:
     def has_work(self) -> bool:
         return self._engine.has_work
 
-    def lose(self, event: m.PesGone) -> None:
+    def on_loss(self, event: m.PesGone) -> None:
         self._decide()
         # Tasks on those PEs may have made calls of their own, which nobody waits for now.
         for job in self._engine.open_jobs:
@@ -69,9 +70,9 @@ class Scheduler:
         self.on_event(event)
 
     def shut_down(self, then: Callable[[], None]) -> None:
-        """Call `then` once the runners have gone, so that their GPUs are free by then."""
+        """Stop the runners, and call `then` once they have gone and their GPUs are free."""
         self._decide()
-        self._last_status = status = self._status()
+        self._is_shutting_down, status = True, self._status()
         self.on_event(m.Shutdown())
         deadline = time.monotonic() + _EXIT_SECONDS
 
@@ -92,12 +93,13 @@ class Scheduler:
         self.on_event(event)
 
     def on_event(self, event: object) -> None:
+        """Queue an event. The engine gets all those of one turn of the loop together."""
         if not self._events:
             self._router.defer(self._decide)
         self._events.append(event)
 
     def _decide(self) -> None:
-        """One call to the core for all that has arrived since the last."""
+        """Give the engine all events that have gathered, and send its commands on."""
         events, self._events = self._events, []
         commands, send = self._engine.handle(events, time.monotonic()), self._router.send
         for pe, command in commands.for_workers:
@@ -125,7 +127,7 @@ class Scheduler:
         self._router.send(self._router.sender, Status(question.request, self._status(None)))
 
     def _on_tick(self) -> None:
-        if self._last_status is None:
+        if not self._is_shutting_down:
             status = self._status()
             self._recorder.publish(status)
             for line in self._progress.due(status) if self._progress else ():

@@ -1,74 +1,83 @@
-"""On PE 0 in the plain form: stands in for the caller at the other end of the local socket."""
+"""Serves the caller of the plain form, for which PE 0 stands in at this end of the Unix socket."""
 
 import socket
-import time
-from collections.abc import Callable
-from typing import Any
+from collections import deque
 
 from ...api.plain.channel import (
+    BlobReply,
     Channel,
-    Close,
-    FetchBlob,
-    FetchedBlob,
+    ClosePool,
+    FetchBlobs,
     FreeBlob,
-    Keep,
-    Kept,
-    Printed,
+    KeepBytes,
+    KeepFile,
+    ShowNotice,
 )
-from ...values.transfer.storage import Local
-from ..messages import Exit
+from ...values.blobs import BlobId, Buffer
+from ..messages import ExitRequest
 from ..pe import Pe
 from ..router import SCHEDULER_PE
 
 _LAST_WORDS_SECONDS = 1
 
 
-class Server:
+class CallerServer:
+    """Passes messages both ways, and keeps and fetches the caller's large values."""
+
     def __init__(self, pe: Pe, socket_path: str) -> None:
-        """Call before the PE is awake."""
+        """Call this before the PE is awake, while no other thread can turn its loop."""
         self._pe = pe
+        self._unhandled: deque[object] = deque()
+        self._missing: set[BlobId] = set()
+        """Blobs whose files could not be opened. Later messages, which may name them, wait."""
         caller = socket.socket(socket.AF_UNIX)
         caller.connect(socket_path)
         self._channel = Channel(pe.loop, caller, self._on_message, self._exit)
-        pe.router.on({Printed: self._channel.send})
+        pe.router.on({ShowNotice: self._channel.send})
         self._connection = pe.connect(self._channel.send)
 
-    def when_all_is_sent(self, then: Callable[[], None]) -> None:
-        deadline = time.monotonic() + _LAST_WORDS_SECONDS
+    def send_last_messages(self) -> None:
+        self._channel.write_all(patience=_LAST_WORDS_SECONDS)
 
-        def check() -> None:
-            if self._channel.has_unsent and time.monotonic() < deadline:
-                self._pe.loop.call_later(0.002, check)
-            else:
-                then()
+    def _on_message(self, message: object) -> None:
+        if isinstance(message, KeepBytes):
+            self._pe.storage.keep([message.data], message.blob)
+            self._missing.discard(message.blob)
+        else:
+            self._unhandled.append(message)
+        while self._unhandled and not self._missing:
+            self._handle(self._unhandled.popleft())
 
-        self._pe.loop.call_soon(check)
-
-    def _on_message(self, message: Any, file: int | None) -> None:
-        storage = self._pe.storage
-        if isinstance(message, Keep):
-            storage.keep([message.data or b""] if file is None else file, message.blob)
-            self._channel.send(Kept())
-        elif isinstance(message, FetchBlob):
-            storage.localize(message.blob, lambda local: self._hand_over(message, local), False)
+    def _handle(self, message: object) -> None:
+        if isinstance(message, KeepFile):
+            self._keep_file(message)
+        elif isinstance(message, FetchBlobs):
+            self._fetch(message)
         elif isinstance(message, FreeBlob):
             self._connection.free(message.blob, message.is_shared)
-        elif isinstance(message, Close):
+        elif isinstance(message, ClosePool):
             self._exit()
         else:
             self._connection.send(message)
 
-    def _hand_over(self, request: FetchBlob, local: Local) -> None:
-        blob = request.blob
-        if isinstance(local, bytes):
-            self._channel.send(FetchedBlob(blob, local))
-        elif request.as_file:
-            self._channel.send(FetchedBlob(blob, None), local.open)
+    def _keep_file(self, offer: KeepFile) -> None:
+        try:
+            self._pe.storage.keep(offer.blob.open(), offer.blob.id)
+        except OSError:
+            self._missing.add(offer.blob.id)
+        self._channel.send(BlobReply(offer.request, offer.blob.id not in self._missing))
+
+    def _fetch(self, wanted: FetchBlobs) -> None:
+        def reply(found: object) -> None:
+            self._channel.send(BlobReply(wanted.request, found))
+
+        def reply_with_bytes(contents: dict[BlobId, Buffer]) -> None:
+            reply({name: bytes(content) for name, content in contents.items()})
+
+        if wanted.as_bytes:
+            self._connection.fetch(wanted.blobs, reply_with_bytes)
         else:
-            try:
-                self._channel.send(FetchedBlob(blob, bytes(local.view(writable=False))))
-            except OSError:  # Its owner has died just now, so it can only be asked in vain.
-                self._on_message(FetchBlob(blob._replace(path=None), as_file=False), None)
+            self._pe.storage.localize_all(wanted.blobs, (), reply)
 
     def _exit(self) -> None:
-        self._pe.router.send(SCHEDULER_PE, Exit(0))
+        self._pe.router.send(SCHEDULER_PE, ExitRequest(0))

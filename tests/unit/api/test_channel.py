@@ -8,39 +8,39 @@ from charm_gpusched.base.loop import Loop
 
 @pytest.fixture
 def ends():
-    """The sender, the receiver, what that has got, and their loop."""
-    loop, received = Loop(), []
-    sender, receiver = (
-        Channel(loop, end, lambda message, _: received.append(message), lambda: None)
-        for end in socket.socketpair()
-    )
-    yield sender, receiver, received, loop
+    """The sender, the receiver, what has happened at the receiver, and their loop."""
+    loop, happened, (near, far) = Loop(), [], socket.socketpair()
+    sender = Channel(loop, near, print, lambda: None)
+    receiver = Channel(loop, far, happened.append, lambda: happened.append("closed"))
+    yield sender, receiver, happened, loop
     sender.close()
     receiver.close()
     loop.close()
 
 
-def test_send_now_needs_no_turn_of_the_loop(ends):
-    sender, receiver, received, _ = ends
-    sender.send_now("call")
-    receiver.read_all()
-    assert received == ["call"]
-
-
-@pytest.mark.parametrize("first", ["send", "send_now"])
-def test_send_now_overtakes_nothing(ends, first):
-    sender, _, received, loop = ends
-    getattr(sender, first)(bytes(5_000_000))
-    sender.send_now("second")
-    while len(received) < 2:
-        loop.turn(1)
-    assert received == [bytes(5_000_000), "second"]
-
-
-def test_send_now_leaves_a_closed_socket_to_the_loop(ends):
-    sender, receiver, _, loop = ends
-    receiver.close()
-    sender.send_now("call")
+def test_a_small_message_does_not_overtake_one_that_fills_the_socket(ends):
+    sender, _, happened, loop = ends
+    sender.send(bytes(5_000_000))
     loop.turn(0)
-    assert not sender.is_open
-    sender.send_now("another")
+    sender.send("second")
+    while len(happened) < 2:
+        loop.turn(1)
+    assert happened == [bytes(5_000_000), "second"]
+
+
+def test_last_messages_are_read_though_a_write_finds_the_other_end_gone(ends):
+    sender, receiver, happened, _ = ends
+    sender.send("last words")
+    sender.write_all(patience=1)
+    sender.close()
+    receiver.send("too late")
+    receiver.write_all(patience=1)
+    assert happened == ["last words", "closed"]
+
+
+def test_write_all_gives_up_on_an_end_that_does_not_read(ends):
+    sender, receiver, happened, _ = ends
+    sender.send(bytes(5_000_000))
+    sender.write_all(patience=0.01)
+    receiver.read_all()
+    assert happened == []

@@ -1,4 +1,4 @@
-"""Knows which PEs the program's own use of Charm4py depends on. Only the pool can do without one.
+"""Tracks which PEs the program's own use of Charm4py needs, as only the pool survives a loss.
 
 It goes by what this PE has asked for, since a lost PE cannot say what it had or was owed.
 """
@@ -17,48 +17,51 @@ _EVERY_PE = -1
 
 
 class UserChares:
+    """Hooks the creation of chares and the sending of messages on this PE."""
+
     def __init__(self, give_up: Callable[[str], object]) -> None:
-        """`give_up` is told why the program cannot go on."""
+        """`give_up` is called, with the reason, if the program turns to a PE that is lost."""
         self._give_up = give_up
         self._lost: dict[int, str] = {}
         self._needed: set[int] = set()
         self._unanswered: dict[Future, int] = {}
         self._last_sent: dict[int, float] = {}
-        """When a message that has no answer last went to each PE."""
+        """For each PE, the time of the last message to it that expects no answer."""
         self._answer: Future | None = None
+        """The future for the answer to the message that is being sent."""
         self._is_singleton = False
 
     def watch(self) -> None:
-        """Call once, when Charm4py and the pool have made their own chares."""
+        """Begin to watch. Call this once Charm4py and the pool have made their own chares."""
         self._hook_creation()
         self._hook_messages()
 
-    def needs(self, news: PesLost) -> str | None:
-        """Why the program cannot go on after this loss, if it cannot."""
-        self._lost |= dict.fromkeys((*news.pes, _EVERY_PE), news.what)
+    def note_loss(self, news: PesLost) -> str | None:
+        """Return why the program cannot go on after this loss, or None if it can."""
+        self._lost |= dict.fromkeys((*news.pes, _EVERY_PE), news.description)
         since = time.monotonic() - news.seconds
         awaited = {pe for future, pe in self._unanswered.items() if not future.ready()}
         sent = {pe for pe, when in self._last_sent.items() if when > since}
-        return self._why_not(self._needed | awaited | sent)
+        return self._why_cannot_go_on(self._needed | awaited | sent)
 
-    def _why_not(self, pes: set[int]) -> str | None:
+    def _why_cannot_go_on(self, pes: set[int]) -> str | None:
         for pe in pes & self._lost.keys():
             return f"{self._lost[pe]}. The program's own chares, broadcasts or quiescence need it"
         return None
 
-    def _allow(self, pe: int) -> None:
-        if self._lost and (why := self._why_not({pe})):
+    def _give_up_if_lost(self, pe: int) -> None:
+        if self._lost and (why := self._why_cannot_go_on({pe})):
             self._give_up(why)
 
     def _need(self, pe: int) -> None:
         self._needed.add(pe)
-        self._allow(pe)
+        self._give_up_if_lost(pe)
         if pe == _EVERY_PE:  # There is nothing more to learn, so users' messages cost nothing more.
             charm.CkGroupSend = charm.lib.CkGroupSend
             vars(charm).pop("packMsg", None)
 
     def _note_sent(self, pe: int, answer: Future | None) -> None:
-        self._allow(pe)
+        self._give_up_if_lost(pe)
         if answer is None:
             self._last_sent[pe] = time.monotonic()
             return
@@ -67,7 +70,7 @@ class UserChares:
             self._unanswered = {f: pe for f, pe in self._unanswered.items() if not f.ready()}
 
     def _hook_creation(self) -> None:
-        """A group is on every PE, and so is what manages an array and its reductions."""
+        """Note new chares. A group needs every PE, and so does the manager of an array."""
 
         def hooked(stock: Any) -> Any:
             def create(*args: Any, **keywords: Any) -> Any:
@@ -94,7 +97,7 @@ class UserChares:
         Chare.__new__, Chare.migrate = create_chare, hooked(Chare.migrate)
 
     def _hook_messages(self) -> None:
-        """Without a group of its own, a program can still use `charm.thisProxy` and futures."""
+        """Note messages, which even a program without chares sends by futures and `thisProxy`."""
         pack, send, start_qd = charm.packMsg, charm.CkGroupSend, charm.startQD
 
         def pack_message(destination: object, args: object, header: dict[bytes, Any]) -> Any:

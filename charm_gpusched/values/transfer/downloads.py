@@ -1,1 +1,0 @@
-from .tcp import Unreachable as Unreachable
