@@ -1,4 +1,4 @@
-"""The commands that look at a live run and steer it: status, drain, resume and cancel."""
+"""The commands that look at a run and steer it: status, logs, drain, resume and cancel."""
 
 import argparse
 import json
@@ -28,18 +28,23 @@ def add_commands(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser
     status.add_argument("--watch", action="store_true", help="refresh until the run is over")
     status.set_defaults(handler=_status)
 
+    logs = add("logs", "print what one task has printed, in each attempt")
+    logs.add_argument("task", metavar="TASK", help=_TASK_HELP)
+    logs.add_argument("-f", "--follow", action="store_true", help="go on until the task ends")
+    logs.set_defaults(handler=_logs)
+
     drain = add("drain", "empty a GPU and keep it empty")
     drain.add_argument("gpu", metavar="GPU", help=_GPU_HELP)
     drain.add_argument("--graceful", action="store_true", help="let its tasks finish first")
-    drain.set_defaults(handler=lambda args: _done(_connect(args).drain(args.gpu, args.graceful)))
+    drain.set_defaults(handler=lambda args: _say(_connect(args).drain(args.gpu, args.graceful)))
 
     resume = add("resume", "let a drained or quarantined GPU take tasks again")
     resume.add_argument("gpu", metavar="GPU", help=_GPU_HELP)
-    resume.set_defaults(handler=lambda args: _done(_connect(args).resume(args.gpu)))
+    resume.set_defaults(handler=lambda args: _say(_connect(args).resume(args.gpu)))
 
     cancel = add("cancel", "end one task")
     cancel.add_argument("task", metavar="TASK", help=_TASK_HELP)
-    cancel.set_defaults(handler=lambda args: _done(_connect(args).cancel(args.task)))
+    cancel.set_defaults(handler=lambda args: _say(_connect(args).cancel(args.task)))
 
 
 def _connect(args: argparse.Namespace) -> "RunConnection":
@@ -48,8 +53,16 @@ def _connect(args: argparse.Namespace) -> "RunConnection":
     return connect(args.run)
 
 
-def _done(answer: str) -> int:
+def _say(answer: str) -> int:
     print(printable(answer))
+    return 0
+
+
+def _logs(args: argparse.Namespace) -> int:
+    from ..runs.records.finding import find_run
+    from ..runs.views.log_view import print_log
+
+    print_log(find_run(args.run), args.task, args.follow)
     return 0
 
 
@@ -66,7 +79,7 @@ def _status(args: argparse.Namespace) -> int:
             shown = status_view.find_task(status, args.task) if args.task else status
             print(json.dumps(shown, indent=None if args.watch else 2), flush=True)
         else:
-            view = status_view.task(status, args.task) if args.task else status_view.run(status)
+            view = status_view.render(status, args.task)
             with console:  # One write, so that a refresh does not flicker.
                 if args.watch:
                     console.clear()

@@ -19,20 +19,14 @@ def add_commands(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser
 
 
 def _report(args: argparse.Namespace) -> int:
-    from ..base.settings.loading import load_settings
-    from ..runs.records.control import find_run
-    from ..runs.records.trials import read_trials
+    from ..runs.records.finding import find_run
     from ..runs.report import page, trace
     from ..runs.report.timeline import Timeline
 
-    run = find_run(load_settings()[0].state_dir, args.name or args.run)
+    run = find_run(args.name or args.run, prefer_live=False)
     try:
-        status, events = run.status(), list(run.events())
-        timeline, trials = Timeline(status, events), read_trials(status, events)
-        if args.trace:
-            content = trace.render(timeline, trials)
-        else:
-            content = page.render(timeline, trials, run.log_of)
+        timeline = Timeline(run.status(), list(run.events()))
+        content = trace.render(timeline) if args.trace else page.render(timeline, run.log_of)
     except OSError as error:
         raise ControlError(f"The record of run {run.id} cannot be read: {error}.") from error
     path = args.output or Path(f"gpusched-{run.id}.{'trace.json' if args.trace else 'html'}")

@@ -8,7 +8,6 @@ from selenium.webdriver import ActionChains
 from selenium.webdriver.common.by import By
 
 from charm_gpusched.runs.records.record import stored_runs
-from charm_gpusched.runs.records.trials import read_trials
 from charm_gpusched.runs.report import page
 from charm_gpusched.runs.report.timeline import Timeline
 
@@ -38,10 +37,9 @@ class Report:
         self.browser, self._folder = browser, folder
 
     def open(self, state_dir=None, width=1300):
-        """Of the only run in `state_dir`, which by default is the test's folder."""
+        """Open the report of the only run in `state_dir`, which by default is the test's folder."""
         (run,) = stored_runs(state_dir or self._folder)
-        status, events = run.status(), list(run.events())
-        html = page.render(Timeline(status, events), read_trials(status, events), run.log_of)
+        html = page.render(Timeline(run.status(), list(run.events())), run.log_of)
         path = self._folder / "report.html"
         path.write_text(html, encoding="utf-8")
         screen = {"width": width, "height": 900, "deviceScaleFactor": 1, "mobile": False}
@@ -49,13 +47,13 @@ class Report:
         self.browser.get(path.as_uri())
 
     def click(self, selector, text=None):
-        """The first element that matches, and has that text."""
+        """Click the first element that matches, and has that text."""
         found = next(one for one in self.all(selector) if text in (None, one.text))
         self.browser.execute_script("arguments[0].scrollIntoView({block: 'center'})", found)
         found.click()
 
     def tap(self, element):
-        """With a finger, in its middle."""
+        """Touch the middle of an element with a finger."""
         box = self.browser.execute_script(
             """arguments[0].scrollIntoView({block: "center"});
             return arguments[0].getBoundingClientRect()""",

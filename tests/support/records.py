@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from charm_gpusched.runs.records.commands import Mailbox
 from charm_gpusched.runs.records.log_text import LogText
 from charm_gpusched.runs.records.record import RunRecord
 from charm_gpusched.runs.records.task_logs import LogWriter
@@ -12,6 +13,7 @@ START = 1_800_000_000.0
 class MadeUpRun:
     def __init__(self, state_dir: Path, gpus=("a:0", "a:1"), function="train", run_id="made-up"):
         self.record = RunRecord(state_dir, run_id)
+        self.mailbox = Mailbox(self.record.folder, run_id)
         self.function = function
         self._logs = LogWriter()
         idle = {"state": "idle", "reason": None, "tasks": [], "busy_share": 0}
@@ -84,4 +86,4 @@ class MadeUpRun:
         self.publish(time)
 
     def _log(self, event, **fields) -> None:
-        self.record.log({"event": event, **fields})
+        self.record.events.append({"event": event, **fields})

@@ -1,6 +1,6 @@
 """Where an attempt runs, what it reports, and why it fails.
 
-A runner needs no more of the core's vocabulary than this, and starts sooner without the rest.
+These are apart from `scheduler.messages` so that a runner starts without importing the scheduler.
 """
 
 from collections.abc import Mapping
@@ -27,6 +27,7 @@ class Cause(IntEnum):
 
     @property
     def spoils_runner(self) -> bool:
+        """True if the runner must be replaced, although it is still alive."""
         return self in (Cause.SETUP, Cause.OUT_OF_MEMORY, Cause.BROKEN_CONTEXT)
 
 
@@ -43,6 +44,8 @@ class Place(NamedTuple):
 
 @dataclass(frozen=True)
 class Failure:
+    """The description of a failed attempt, from which the caller builds the exception."""
+
     cause: Cause
     message: str
     traceback: str = ""
@@ -62,6 +65,8 @@ class Point(NamedTuple):
 
 
 class Rank(NamedTuple):
+    """A runner's position in a placement group."""
+
     rank: int
     world_size: int
     mpi: bool
@@ -69,14 +74,18 @@ class Rank(NamedTuple):
 
 
 class RunnerSpec(NamedTuple):
+    """Everything about a runner that is fixed when its process starts."""
+
     place: Place
     gpu_uuids: tuple[str, ...]
     cuda_names: tuple[str, ...]
+    """The entries of its CUDA_VISIBLE_DEVICES."""
     gpu_fraction: float
     cores: tuple[int, ...]
     threads: int
     isolate: bool = True
     lock_alone: bool = False
+    """True if `gpu_policy` forbids sharing its GPUs with another run of this user."""
     rank: Rank | None = None
     delay: float = 0
     """Seconds to wait before its setup, which has just failed on this host."""

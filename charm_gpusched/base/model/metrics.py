@@ -1,4 +1,4 @@
-"""The metrics that tasks report."""
+"""Merges and formats the metrics that tasks report."""
 
 import math
 from collections.abc import Mapping
@@ -10,7 +10,7 @@ MOST_METRICS = 100
 
 
 def merged(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> dict[str, Any]:
-    """A task that keeps making names up must not make its status grow for ever."""
+    """Merge two reports. Beyond `MOST_METRICS` names, the oldest are dropped."""
     metrics = {**earlier, **later}
     if (excess := len(metrics) - MOST_METRICS) > 0:
         for name in [name for name in earlier if name not in later][:excess]:
@@ -19,7 +19,7 @@ def merged(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> dict[str, An
 
 
 def describe_metrics(row: Mapping[str, Any]) -> str:
-    """The step and the metrics of a row of the status."""
+    """Format the step and the metrics of a status row as one line."""
     parts = [] if row.get("step") is None else [f"step {row['step']}"]
     for name, value in row.get("metrics", {}).items():
         parts.append(f"{name}={value:.5g}" if isinstance(value, float) else f"{name}={value}")
@@ -27,7 +27,7 @@ def describe_metrics(row: Mapping[str, Any]) -> str:
 
 
 def as_json(metrics: Mapping[str, Any]) -> dict[str, Any]:
-    """JSON has no NaN, and a loss often is one."""
+    """Turn NaN and infinity into text, because JSON has neither."""
     return {
         name: str(value) if isinstance(value, float) and not math.isfinite(value) else value
         for name, value in metrics.items()

@@ -1,12 +1,9 @@
 """The `exec` command's options."""
 
 import argparse
-import json
-import os
 from typing import Any
 
 from ...base.settings import checks
-from ...launch.caller import RUN_OPTIONS
 from ...scheduler.resources import Resources
 from .. import hosts
 
@@ -50,5 +47,5 @@ def _exec(args: argparse.Namespace) -> int:
     }
     given = {name: value for name, value in options.items() if value is not None}
     hosts.read_settings(args)
-    os.environ[RUN_OPTIONS] = json.dumps(hosts.for_pools(args))
+    hosts.pass_on_to_pools(args)
     return command_queue.run(args.file, given, args.dry_run)

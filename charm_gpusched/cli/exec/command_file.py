@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from ...base.errors import ConfigError
 from ...base.text import printable
+from ...base.text_files import as_text
 from .shell import as_bytes, find_shell
 
 _QUOTED_OR_COMMENT = re.compile(
@@ -32,7 +33,7 @@ _SETS_UP = re.compile(
 
 class ShellCommand(NamedTuple):
     number: int
-    """Of its first line."""
+    """The number of its first line in the file."""
     text: str
 
     @property
@@ -41,18 +42,17 @@ class ShellCommand(NamedTuple):
 
 
 def read_commands(file: io.BufferedReader) -> Iterator[ShellCommand]:
-    """Each as soon as its last line has come. Bytes that are not UTF-8 reach the shell as such."""
-    is_utf16 = file.peek(2).startswith((b"\xff\xfe", b"\xfe\xff"))
-    lines = io.TextIOWrapper(file, "utf-16" if is_utf16 else "utf-8", "surrogateescape")
-    for command in _joined(lines):
+    """Yield each command as soon as its last line has come. Raise ConfigError for a bad one."""
+    for command in _joined(as_text(file)):
         if fault := _fault_of(command.text):
             raise ConfigError(f"Line {command.number} ({printable(command.label[:60])}) {fault}")
-        # It would count as a success before it had begun, and be killed.
+        # With a final &, it would count as a success before it had begun, and be killed.
         text, ampersands = _IN_BACKGROUND.subn("", _without_comment(command.text))
         yield command._replace(text=text) if ampersands else command
 
 
 def _joined(lines: Iterable[str]) -> Iterator[ShellCommand]:
+    """Join lines that end in a backslash or an operator, and skip blank lines and comments."""
     start, text, after_backslash = 0, "", False
     for number, line in enumerate(lines, 1):
         line = line.lstrip("\ufeff").rstrip()  # Files joined with `cat` have a BOM each.
@@ -72,7 +72,7 @@ def _joined(lines: Iterable[str]) -> Iterator[ShellCommand]:
 
 
 def _fault_of(text: str) -> str | None:
-    """Why running it would do something else than its author meant."""
+    """Explain why the command would not do what its author meant, or return None."""
     if "\0" in text:
         return "is not text. Save the commands as plain text in UTF-8."
     code = _without_comment(text)

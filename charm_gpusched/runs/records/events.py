@@ -1,4 +1,4 @@
-"""A run's event log: JSON lines, bounded however long the run lasts."""
+"""Writes and reads a run's event log: JSON lines, bounded however long the run lasts."""
 
 import json
 import operator
@@ -20,7 +20,7 @@ _MICRO = 1e6
 
 
 class EventLog:
-    """One thread may `append`, which touches no file, while another calls `write_to`."""
+    """Encodes events in memory. One thread may `append` while another calls `write_to`."""
 
     def __init__(self) -> None:
         self._lines: deque[bytes] = deque()
@@ -51,7 +51,7 @@ class EventLog:
         self._lines.append(line)
 
     def write_to(self, file: BinaryIO) -> None:
-        """What a full disk does not take is kept for the next try, so no line is torn."""
+        """Write the new lines. What a full disk does not take is kept, so no line is torn."""
         self._unwritten += b"".join([self._lines.popleft() for _ in range(len(self._lines))])
         while self._unwritten and not file.closed:
             del self._unwritten[: file.write(bytes(self._unwritten))]
@@ -65,12 +65,14 @@ class EventLog:
 
 
 class EventReader:
+    """Follows an event log that may still be growing."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self._offset = 0
 
     def read(self) -> Iterator[Event]:
-        """The events since the last call. A line that a kill has torn is left out."""
+        """Yield the events since the last call. A line that a kill has torn is left out."""
         with files.open_private(self._path) as file:
             file.seek(self._offset)
             for line in file:
@@ -91,7 +93,7 @@ def _place(event: Event) -> Event:
 
 
 def _packed(event: Event) -> Event:
-    """Small integers are written several times faster than Unix times, in a third of the room."""
+    """Turn a `ran` event's times into small integers, which are shorter and quicker to write."""
     starts, ends = event["starts"], event["ends"]
     origin = starts[0]
     return {
@@ -117,6 +119,7 @@ def _unpacked(event: Event) -> Event:
 
 
 def _folded(event: Event) -> Event:
+    """Turn a `ran` event into a `span`, which keeps only its first start and its last end."""
     return {
         "event": "span",
         **_place(event),
@@ -128,7 +131,7 @@ def _folded(event: Event) -> Event:
 
 
 def _shortened(value: object) -> object:
-    """Both ends of a long traceback matter: where the call began, and what went wrong."""
+    """Cut the middle out of a long text, since both ends of a traceback matter."""
     if isinstance(value, str) and len(value) > MAX_TEXT:
         return f"{value[: MAX_TEXT // 2]}\n[...]\n{value[-MAX_TEXT // 2 :]}"
     return value

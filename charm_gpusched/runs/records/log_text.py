@@ -1,4 +1,4 @@
-"""The text of tasks' logs, on its way from a worker to the record and on to a reader."""
+"""Text that a task has printed, as it travels from a worker to the record and on to a reader."""
 
 import re
 from typing import NamedTuple
@@ -17,10 +17,10 @@ class LogText(NamedTuple):
     rank: int
     data: bytes
     skipped: int = 0
-    """Bytes that were left out just before these."""
+    """The number of bytes that were left out just before `data`."""
 
 
 def as_text(log: str) -> str:
-    """Without colours, and with all control characters but newlines and tabs spelt out."""
+    """Drop colours, and spell out all control characters but newlines and tabs."""
     parts = re.split(r"([\n\t])", _COLOURS.sub("", log))
     return "".join(part if part in "\n\t" else printable(part) for part in parts)

@@ -10,21 +10,11 @@ from typing import Any
 
 from ...base import files, lease
 from ...base.errors import ControlError
-from .commands import CommandAnswer, Mailbox, RunCommand
 from .events import Event, EventLog, EventReader
 from .task_logs import TaskLog
 
-__all__ = [
-    "RunCommand",
-    "RunRecord",
-    "Status",
-    "StoredRun",
-    "new_run_id",
-    "read_status",
-    "stored_runs",
-]
-
 Status = dict[str, Any]
+"""The content of status.json, whose fields docs/run-records.md lists."""
 
 FORMAT = 2
 KEEP_RUNS = 50
@@ -33,6 +23,8 @@ STALE_SECONDS = 1.5
 """A live run whose status is older than this is held up: by native code that keeps the GIL on
 PE 0, or by the disk."""
 
+COMMANDS = "commands"
+ANSWERS = "answers"
 _PREFIX = "run-"
 _STATUS = "status.json"
 _EVENTS = "events.jsonl"
@@ -43,47 +35,39 @@ _SILENCE_BEFORE_PRUNING = 7 * 86400
 
 
 def new_run_id() -> str:
-    """The date and time in UTC, then the millisecond and chance in hexadecimal."""
+    """Make an id from the date and time in UTC, the millisecond and six random digits."""
     seconds, milliseconds = divmod(time.time_ns() // 10**6, 1000)
     stamp = time.strftime("%y%m%d-%H%M%S", time.gmtime(seconds))
     return f"{stamp}-{milliseconds:03x}{os.urandom(3).hex()}"
 
 
 class RunRecord:
-    """What a live run keeps in `state_dir`. Every method may raise OSError."""
+    """Creates and writes the folder of a live run. Every method may raise OSError."""
 
-    def __init__(self, state_dir: Path, run_id: str, log: EventLog | None = None) -> None:
-        self._log = log or EventLog()
+    def __init__(self, state_dir: Path, run_id: str, events: EventLog | None = None) -> None:
+        self.events = events or EventLog()
         state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
         _prune(state_dir)
-        self._folder = files.private_folder(state_dir.absolute() / f"{_PREFIX}{run_id}")
-        self.logs_folder = self._folder / _LOGS
+        self.folder = files.private_folder(state_dir.absolute() / f"{_PREFIX}{run_id}")
+        self.logs_folder = self.folder / _LOGS
         self._status = _blank_status(run_id, time.time())
-        self._mailbox = Mailbox(self._folder, run_id)
-        self._mailbox.create()
-        self._lease = lease.FileLease(self._folder / _LEASE)
+        for name in ANSWERS, COMMANDS:
+            files.private_folder(self.folder / name)
+        self._lease = lease.FileLease(self.folder / _LEASE)
         try:
             # Last, because the log is what makes the folder count as a run.
-            self._log_file = files.create(self._folder / _EVENTS)
+            self._log_file = files.create(self.folder / _EVENTS)
         except OSError:
             self._lease.close()
             raise
 
     def publish(self, status: Status) -> None:
+        """Write the new events, and replace the status."""
         self._status = status
         try:
-            self._log.write_to(self._log_file)
+            self.events.write_to(self._log_file)
         finally:
-            files.write_json(self._folder / _STATUS, {"format": FORMAT, **status})
-
-    def log(self, event: Event) -> None:
-        self._log.append(event)
-
-    def take_commands(self) -> list[RunCommand]:
-        return self._mailbox.take()
-
-    def answer(self, command_id: str, ok: bool, message: str, pending: bool = False) -> None:
-        self._mailbox.answer(command_id, CommandAnswer(ok, message, pending))
+            files.write_json(self.folder / _STATUS, {"format": FORMAT, **status})
 
     def close(self) -> None:
         with contextlib.closing(self._lease), contextlib.closing(self._log_file):
@@ -91,12 +75,11 @@ class RunRecord:
 
 
 class StoredRun:
-    """A run of this user's, live or not, as another process sees it."""
+    """Reads the folder of one of this user's runs, whether it is live or over."""
 
     def __init__(self, state_dir: Path, run_id: str) -> None:
         self.id = run_id
         self.folder = state_dir / f"{_PREFIX}{run_id}"
-        self.mailbox = Mailbox(self.folder, run_id)
 
     def is_alive(self) -> bool:
         path = self.folder / _LEASE
@@ -112,11 +95,11 @@ class StoredRun:
         return silence < _SILENCE_NOT_WORTH_WATCHING and lease.find_alive([path]) is not None
 
     def status(self) -> Status:
-        """The last status, with what only a reader can know: its age, and whether the run died."""
-        alive = self.is_alive()  # First: a run that ends says so before it goes.
+        """Return the last status, with its age and whether the run has died since."""
+        alive = self.is_alive()  # Before the status, or a run that just ends would seem dead.
         try:
             status, age = self._last_status()
-            commands = len(self.mailbox.queued()) if alive else 0
+            commands = len(files.published(self.folder / COMMANDS)) if alive else 0
         except (OSError, ValueError) as error:
             raise ControlError(f"Run {self.id} cannot be read: {error}.") from error
         if status.get("format", FORMAT) not in range(1, FORMAT + 1):
@@ -135,7 +118,7 @@ class StoredRun:
         return EventReader(self.folder / _EVENTS)
 
     def log_of(self, task_id: str) -> TaskLog:
-        """It is empty if the task has printed nothing, or its log has had to make room."""
+        """Return a task's log, which is empty if it printed nothing or had to make room."""
         return TaskLog(self.folder / _LOGS / task_id)
 
     def _last_status(self) -> tuple[Status, float]:
@@ -145,14 +128,14 @@ class StoredRun:
             log = self.folder / _EVENTS
             return _blank_status(self.id, files.modified(log)), files.age(log)
 
-    def _is_surely_over(self) -> bool:
+    def is_surely_over(self) -> bool:
         path = self.folder / _LEASE
         alive = lease.alive_by_lock(path)
         return files.age(path) > _SILENCE_BEFORE_PRUNING if alive is None else not alive
 
 
 def stored_runs(state_dir: Path) -> list[StoredRun]:
-    """This user's runs, oldest first."""
+    """Return this user's runs, oldest first."""
     runs = []
     for folder in sorted(state_dir.glob(f"{_PREFIX}*")):
         with contextlib.suppress(OSError):
@@ -163,7 +146,7 @@ def stored_runs(state_dir: Path) -> list[StoredRun]:
 
 
 def read_status(state_dir: Path, run_id: str) -> Status | None:
-    """The status as the run last published it, or None. Never waits."""
+    """Return the status as the run last published it, or None. Unlike `status`, it never waits."""
     try:
         return files.read_json(StoredRun(state_dir, run_id).folder / _STATUS)
     except (OSError, ValueError):
@@ -171,7 +154,7 @@ def read_status(state_dir: Path, run_id: str) -> Status | None:
 
 
 def _blank_status(run_id: str, started: float) -> Status:
-    """Stands in until a run first publishes."""
+    """Return the status of a run that has not published one yet."""
     return {
         "run": run_id,
         "script": "",
@@ -187,10 +170,11 @@ def _blank_status(run_id: str, started: float) -> Status:
 
 
 def _prune(state_dir: Path) -> None:
+    """Remove the folders of runs that are over, beyond `KEEP_RUNS` or `KEEP_SECONDS`."""
     over = []
     for run in stored_runs(state_dir):
         with contextlib.suppress(OSError):  # Another run may be pruning too.
-            if run._is_surely_over():
+            if run.is_surely_over():
                 over.append((files.modified(run.folder / _EVENTS), run.folder))
     # By last activity: a week's run that has just ended outlives the short ones started since.
     for rank, (active, folder) in enumerate(sorted(over, reverse=True)):

@@ -1,6 +1,5 @@
 """Keeps the run's folder in `state_dir`, on a thread of its own: a slow disk delays no task."""
 
-import functools
 import threading
 import time
 from collections import deque
@@ -11,6 +10,7 @@ from typing import Any, TypeVar
 from ...base.files import NotPrivateError
 from ...base.text import printable
 from ...scheduler.messages import ControlAnswer, ControlRequest
+from .commands import Mailbox
 from .events import EventLog
 from .record import RunRecord, Status
 from .task_logs import LogWriter
@@ -20,14 +20,13 @@ _COMMAND_SECONDS = 0.5
 """Commands are looked for after each status, and this often when none comes."""
 _OPEN_SECONDS = 0.2
 _CLOSE_SECONDS = 20
-_EVENTS_AT_ONCE = 32
 _LOG_SECONDS = 0.2
 _LOGS_AT_ONCE = 200
-"""Masses of quick tasks that print wait in memory, where most make room before their turn."""
+"""The most logs written in one turn. In a flood, most of the rest are dropped while they wait."""
 
 
 class Recorder:
-    """The loop only leaves things in memory here, for the thread to write."""
+    """Its methods only leave things in memory, which the recorder's thread then writes."""
 
     def __init__(
         self,
@@ -41,7 +40,6 @@ class Recorder:
         self._on_command = on_command
         self._say = say
         self._log = EventLog()
-        self._events: deque[dict[str, Any]] = deque()
         self.logs = LogWriter()
         self._logs_are_over = threading.Event()
         self._status: deque[Status] = deque(maxlen=1)
@@ -56,41 +54,31 @@ class Recorder:
         self._is_open.wait(_OPEN_SECONDS)
 
     def log(self, events: Iterable[Mapping[str, Any]]) -> None:
-        """They are encoded in batches, as a caller may be waiting for the result behind these."""
         for event in events:
-            self._events.append({"time": time.time(), **event})
+            self._log.append({"time": time.time(), **event})
             if event["event"] == "attempt":
                 self.logs.note_failure(f"{event['job']}.{event['index']}")
-        if len(self._events) >= _EVENTS_AT_ONCE:
-            self._encode_events()
 
     def publish(self, status: Status) -> None:
-        self._encode_events()
         self.logs.running = {row["task"] for row in status["running"]}
         self._status.append(status)
         self._has_news.set()
 
     def answer(self, answer: ControlAnswer, status: Status) -> None:
-        """The status is written first, so that whoever has the answer sees what it says."""
-        self._encode_events()
+        """Write the status and then the answer, so that its reader sees the command's effect."""
         self._status.append(status)
         self._answers.append(answer)
         self._has_news.set()
 
     def close(self, status: Status) -> None:
         self.log([{"event": "end"}])
-        self._encode_events()
         self._status.append(status)
         self._is_closing = True
         self._has_news.set()
         self._thread.join(_CLOSE_SECONDS)
 
-    def _encode_events(self) -> None:
-        while self._events:
-            self._log.append(self._events.popleft())
-
     def _run(self, run_id: str) -> None:
-        record = self._trying(lambda: RunRecord(self._state_dir, run_id, self._log))
+        record = self._try(RunRecord, self._state_dir, run_id, self._log)
         self._is_open.set()
         if record is None:
             return
@@ -99,36 +87,33 @@ class Recorder:
             target=self._write_logs, args=[record.logs_folder], name="gpusched-logs", daemon=True
         )
         logs.start()
+        mailbox = Mailbox(record.folder, run_id)
         while True:
             self._has_news.wait(_COMMAND_SECONDS)
             self._has_news.clear()
             is_last = self._is_closing
-            self._write(record)
+            answers = [self._answers.popleft() for _ in range(len(self._answers))]
+            if self._status:
+                self._try(record.publish, self._status.pop())
+            for answer in answers:
+                self._try(mailbox.answer, answer)
             if is_last:
                 self._logs_are_over.set()
                 logs.join()
-                self._trying(record.close)
+                self._try(record.close)
                 return
-            for command in self._trying(record.take_commands) or []:
-                self._on_command(
-                    ControlRequest(command.id, command.verb, command.target, command.graceful)
-                )
-
-    def _write(self, record: RunRecord) -> None:
-        answers = [self._answers.popleft() for _ in range(len(self._answers))]
-        if self._status:
-            self._trying(lambda: record.publish(self._status.pop()))
-        for request, ok, message, pending in answers:
-            self._trying(functools.partial(record.answer, str(request), ok, message, pending))
+            for command in self._try(mailbox.take) or []:
+                self._on_command(command)
 
     def _write_logs(self, folder: Path) -> None:
         while not self._logs_are_over.wait(_LOG_SECONDS):
-            self._trying(lambda: self.logs.write_to(folder, _LOGS_AT_ONCE))
-        self._trying(lambda: self.logs.write_to(folder))
+            self._try(self.logs.write_to, folder, _LOGS_AT_ONCE)
+        self._try(self.logs.write_to, folder)
 
-    def _trying(self, action: Callable[[], T]) -> T | None:
+    def _try(self, action: Callable[..., T], *args: object) -> T | None:
+        """Call `action`. If the disk fails, warn once and return None, as the run must go on."""
         try:
-            return action()
+            return action(*args)
         except OSError as error:
             if not self._has_warned:
                 self._has_warned = True

@@ -23,7 +23,9 @@ _PIECE_NAME = re.compile(r"(\d+)\.(\d+)\.(\d+)")
 
 
 @dataclass
-class _Piece:
+class _LogFile:
+    """One file of a log, with the bytes that have yet to be written to it."""
+
     name: str
     size: int = 0
     written: int = 0
@@ -31,40 +33,44 @@ class _Piece:
 
 
 @dataclass
-class _Stream:
-    """Of one attempt and rank: the first piece and the last two."""
+class _RankLog:
+    """What is kept of one attempt and rank: the first piece and the last two."""
 
-    pieces: list[_Piece] = field(default_factory=list)
+    pieces: list[_LogFile] = field(default_factory=list)
     offset: int = 0
 
 
 @dataclass
-class _Log:
+class _TaskEntry:
+    """The writer's account of one task's log."""
+
     is_early: bool
+    """True if it began while the run's logs were under half of their caps."""
     has_failed: bool = False
     is_on_disk: bool = False
     size: int = 0
-    streams: dict[tuple[int, int], _Stream] = field(default_factory=dict)
+    streams: dict[tuple[int, int], _RankLog] = field(default_factory=dict)
     obsolete: list[str] = field(default_factory=list)
+    """The names of dropped pieces whose files have yet to be removed."""
 
 
 class LogWriter:
-    """One thread calls `write_to`. All else touches no file, and keeps within the caps."""
+    """Gathers logs in memory, within the caps. Only `write_to` touches files, on one thread."""
 
     def __init__(self) -> None:
         self.running: Collection[str] = ()
         """The tasks whose logs must stay."""
         self._lock = threading.Lock()
-        self._logs: dict[str, _Log] = {}
+        self._logs: dict[str, _TaskEntry] = {}
         self._size = 0
-        self._changed: dict[str, _Log] = {}
+        self._changed: dict[str, _TaskEntry] = {}
         self._dropped: list[str] = []
 
     def add(self, texts: Iterable[LogText]) -> None:
         with self._lock:
             for text in texts:
                 if (log := self._logs.get(text.task)) is None:
-                    log = self._logs[text.task] = _Log(is_early=not self._is_beyond(0.5))
+                    log = self._logs[text.task] = _TaskEntry(is_early=not self._is_beyond(0.5))
                 self._changed[text.task] = log
                 self._append(log, text)
             if self._is_beyond(1):
@@ -75,7 +81,7 @@ class LogWriter:
             log.has_failed = True
 
     def write_to(self, folder: Path, most_tasks: int = MAX_RUN_TASKS) -> None:
-        """What a full disk does not take is kept for the next try."""
+        """Write the changed logs. What a full disk does not take is kept for the next try."""
         with self._lock:
             dropped, self._dropped = self._dropped, []
             due = sorted(self._changed.items(), key=lambda pair: -self._worth(*pair))
@@ -90,13 +96,13 @@ class LogWriter:
                         self._changed[task] = self._logs[task]
                 raise
 
-    def _append(self, log: _Log, text: LogText) -> None:
-        stream = log.streams.setdefault((text.attempt, text.rank), _Stream())
+    def _append(self, log: _TaskEntry, text: LogText) -> None:
+        stream = log.streams.setdefault((text.attempt, text.rank), _RankLog())
         pieces, data, has_gap, before = stream.pieces, text.data, bool(text.skipped), log.size
         stream.offset += text.skipped
         while data:
             if has_gap or not pieces or pieces[-1].size == PIECE_BYTES:
-                pieces.append(_Piece(f"{text.attempt}.{text.rank}.{stream.offset}"))
+                pieces.append(_LogFile(f"{text.attempt}.{text.rank}.{stream.offset}"))
                 has_gap = False
             if len(pieces) > 3:
                 old = pieces.pop(1)
@@ -113,11 +119,12 @@ class LogWriter:
     def _is_beyond(self, share: float) -> bool:
         return self._size > share * MAX_RUN_BYTES or len(self._logs) > share * MAX_RUN_TASKS
 
-    def _worth(self, task: str, log: _Log) -> int:
+    def _worth(self, task: str, log: _TaskEntry) -> int:
+        """Rank running tasks above failed ones, and those above the run's first."""
         return 4 * (task in self.running) + 2 * log.has_failed + log.is_early
 
     def _make_room(self) -> None:
-        """The oldest of the least worth go, so the run's beginning and end stay."""
+        """Drop the oldest logs of the least worth, so that the run's first and latest stay."""
         for task, log in sorted(self._logs.items(), key=lambda pair: self._worth(*pair)):
             if task in self.running or not self._is_beyond(0.9):
                 break
@@ -126,7 +133,7 @@ class LogWriter:
             self._size -= log.size
             self._dropped += [task] * log.is_on_disk
 
-    def _write(self, folder: Path, log: _Log) -> None:
+    def _write(self, folder: Path, log: _TaskEntry) -> None:
         with self._lock:
             if self._changed.get(folder.name) is not log:
                 return
@@ -156,14 +163,14 @@ class _PieceName(NamedTuple):
 
 
 class TaskLog:
-    """Its text is as the task wrote it: `core.logs.as_text` makes that safe for a terminal."""
+    """Reads a task's log as the task wrote it. `as_text` makes that safe for a terminal."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._read_up_to: dict[tuple[int, int], int] = {}
 
     def read(self) -> Iterator[LogText]:
-        """All that has come since the last call, by attempt and rank."""
+        """Yield all that has come since the last call, by attempt and rank."""
         for piece in self._pieces():
             stream = piece.attempt, piece.rank
             reached = self._read_up_to.get(stream, 0)
@@ -173,7 +180,7 @@ class TaskLog:
                 yield LogText(self._folder.name, *stream, data, start - reached)
 
     def end(self, lines: int = 20, attempt: int | None = None) -> str:
-        """The last lines of each rank in an attempt, by default in the last that printed."""
+        """Return each rank's last lines in an attempt, by default in the last that printed."""
         pieces = self._pieces()
         wanted = pieces[-1].attempt if attempt is None and pieces else attempt
         by_rank: dict[int, bytes] = {}

@@ -1,4 +1,4 @@
-"""Each task's label and reports, as a run's record has them."""
+"""Reads each task's label and reported metrics from a run's record."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -21,12 +21,14 @@ class StoredPoint(NamedTuple):
 
 @dataclass
 class Trial:
+    """What a record holds of one task's label and reports."""
+
     label: str = ""
     points: list[StoredPoint] = field(default_factory=list)
-    """Of all attempts and ranks, in the order in which they came."""
+    """The reports of all attempts and ranks, in the order in which they came."""
     step: float | None = None
     metrics: dict[str, Any] = field(default_factory=dict)
-    """The latest value of each, in the last attempt that reported."""
+    """The latest value of each metric, in the last attempt that reported."""
 
     def add(self, point: StoredPoint) -> None:
         if self.points and self.points[-1].attempt != point.attempt:
@@ -36,7 +38,7 @@ class Trial:
         self.metrics.update(point.metrics)
 
     def update(self, row: Event) -> None:
-        """From the status, which has reports that were not recorded, but may be the older."""
+        """Merge in a row of the status, which has unrecorded reports but may be out of date."""
         self.label = row["label"]
         if not self.points or self.points[-1].attempt < row["attempt"]:
             self.step, self.metrics = row["step"], dict(row["metrics"])
@@ -46,7 +48,7 @@ class Trial:
 
 
 def read_trials(status: Status, events: Iterable[Event]) -> dict[str, Trial]:
-    """By task id. Most tasks of a long call of quick ones have no entry, nor any in format 1."""
+    """Return the trials by task id. Masses of quick tasks have none, and nor has format 1."""
     trials: defaultdict[str, Trial] = defaultdict(Trial)
     for event in events:
         if event["event"] == "labels":

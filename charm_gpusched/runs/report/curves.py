@@ -16,7 +16,7 @@ Line = list[tuple[float, float | None]]
 
 
 def curves_of(trials: Mapping[str, Trial]) -> list[dict[str, Any]]:
-    """For each metric that is a number: its name, what x is, and the lines by task."""
+    """Return a chart for each numeric metric: its name, what x means, and the lines by task."""
     points: defaultdict[str, defaultdict[str, list[StoredPoint]]] = defaultdict(
         lambda: defaultdict(list)
     )
@@ -40,7 +40,7 @@ def _has_step(point: StoredPoint) -> bool:
 
 
 def _line(points: list[StoredPoint], metric: str, by_step: bool) -> Line:
-    """Of a group's lowest rank. Without steps, x is the time since the attempt's first report."""
+    """Return the line of a task's lowest rank. Without steps, x is the time in its attempt."""
     rank = min(point.rank for point in points)
     line: Line = []
     first, x = None, 0.0
@@ -60,7 +60,7 @@ def _line(points: list[StoredPoint], metric: str, by_step: bool) -> Line:
 
 
 def _thinned(line: Line, most: int) -> Line:
-    """With the ends, and the lowest and highest of each stretch, so that no spike is lost."""
+    """Keep the ends, and each stretch's lowest and highest point, so that no spike is lost."""
     if len(line) <= most:
         return line
     heights = [math.inf if y is None else y for _, y in line]

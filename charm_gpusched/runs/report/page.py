@@ -1,9 +1,9 @@
-"""A run as one HTML file. Users' text goes in as JSON, and is shown only as text nodes."""
+"""Writes a run as one HTML file. Users' text goes in as JSON, and is shown only as text nodes."""
 
 import base64
 import hashlib
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from importlib import resources
 from string import Template
 from typing import Any
@@ -11,7 +11,6 @@ from typing import Any
 from ...base.text import counted
 from ..records.log_text import as_text
 from ..records.task_logs import TaskLog
-from ..records.trials import Trial
 from .curves import curves_of
 from .timeline import Bar, Outage, Setback, Timeline
 
@@ -25,9 +24,9 @@ _SCRIPTS = "text", "tooltip", "tasks", "lanes", "timeline", "curves", "table", "
 LogOf = Callable[[str], TaskLog]
 
 
-def render(timeline: Timeline, trials: Mapping[str, Trial], log_of: LogOf) -> str:
+def render(timeline: Timeline, log_of: LogOf) -> str:
     script = "\n".join(_asset(f"{name}.js") for name in _SCRIPTS)
-    data = json.dumps(_data(timeline, trials, log_of), separators=(",", ":"))
+    data = json.dumps(_data(timeline, log_of), separators=(",", ":"))
     return Template(_asset("page.html")).substitute(
         style=_asset("page.css"),
         script=script,
@@ -40,7 +39,9 @@ def _asset(name: str) -> str:
     return resources.files(__package__).joinpath(f"assets/{name}").read_text(encoding="utf-8")
 
 
-def _data(timeline: Timeline, trials: Mapping[str, Trial], log_of: LogOf) -> dict[str, Any]:
+def _data(timeline: Timeline, log_of: LogOf) -> dict[str, Any]:
+    """Return what the page's scripts read as `run`. Times count from the run's start."""
+
     def since_start(moment: float) -> float:
         return round(moment - timeline.start, 6)
 
@@ -48,7 +49,7 @@ def _data(timeline: Timeline, trials: Mapping[str, Trial], log_of: LogOf) -> dic
         return {**span._asdict(), "start": since_start(span.start), "end": since_start(span.end)}
 
     def columns(row: list[Bar]) -> dict[str, Any]:
-        """A list for each field, and only the bars that are not one plain success in full."""
+        """Pack a row as a list for each field. Only bars that are no plain success get more."""
         return {
             "starts": [since_start(bar.start) for bar in row],
             "ends": [since_start(bar.end) for bar in row],
@@ -104,9 +105,9 @@ def _data(timeline: Timeline, trials: Mapping[str, Trial], log_of: LogOf) -> dic
         ],
         "trials": {
             task: {"label": trial.label, "step": trial.step, "metrics": [*trial.metrics.items()]}
-            for task, trial in trials.items()
+            for task, trial in timeline.trials.items()
         },
-        "curves": curves_of(trials),
+        "curves": curves_of(timeline.trials),
     }
 
 
@@ -117,6 +118,7 @@ def _end_of_log(setback: Setback, log_of: LogOf) -> str:
 
 
 def _notes(timeline: Timeline) -> list[str]:
+    """Return the sentences that tell the reader what the page leaves out."""
     notes = []
     failed = {one.bar.task_id for one in timeline.setbacks if one.bar.outcome == "failed"}
     if timeline.status["state"] == "dead":

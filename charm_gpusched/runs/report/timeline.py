@@ -3,12 +3,14 @@
 import heapq
 import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ...scheduler.task_names import TaskId
 from ..records.events import Event
 from ..records.record import Status
+from ..records.trials import read_trials
 
 _ROUNDING = 5e-6  # The log keeps microseconds, so neighbours may seem to overlap by that much.
 
@@ -47,15 +49,15 @@ class Outage(NamedTuple):
     reason: str
 
 
-class Loss(NamedTuple):
-    """Of a host or of some PEs. Their outages and lost attempts carry the same message."""
+class LossMark(NamedTuple):
+    """The loss of a host or of PEs. Their outages and lost attempts carry the same message."""
 
     time: float
     message: str
 
 
 @dataclass
-class Track:
+class Lane:
     """A GPU, or the tasks of one host that use none."""
 
     id: str
@@ -65,7 +67,7 @@ class Track:
     outages: list[Outage] = field(default_factory=list)
 
     def rows(self) -> list[list[Bar]]:
-        """The bars in as few rows as let none overlap, each in the order of time."""
+        """Arrange the bars in the fewest rows in which none overlap, each in the order of time."""
         rows: list[list[Bar]] = []
         occupied: list[tuple[float, int]] = []
         free: list[int] = []
@@ -88,14 +90,17 @@ class Track:
 
 
 class Timeline:
-    def __init__(self, status: Status, events: Iterable[Event]) -> None:
+    """Everything that the report shows of a run."""
+
+    def __init__(self, status: Status, events: Sequence[Event]) -> None:
         self.status = status
+        self.trials = read_trials(status, events)
         self.start: float = status["started"]
         self.end: float = status["time"]
-        self.lanes: dict[str, Track] = {}
+        self.lanes: dict[str, Lane] = {}
         self.functions: dict[int, str] = {}
         self.setbacks: list[Setback] = []
-        self.losses: list[Loss] = []
+        self.losses: list[LossMark] = []
         self.unfinished: list[Setback] = []
         """The attempts that were running when the record ends."""
         self.folded_tasks = 0
@@ -106,11 +111,8 @@ class Timeline:
         self._add_unfinished()
         self._settle_bounds()
 
-    def function_of(self, bar: Bar) -> str:
-        return self.functions.get(bar.job, "")
-
     def slowest(self, count: int) -> list[tuple[Bar, list[str]]]:
-        """The longest tasks, each with its longest attempt and that one's lanes."""
+        """Return the longest tasks: each one's longest attempt, with the lanes that it is in."""
         longest: dict[tuple[int, int], tuple[Bar, list[str]]] = {}
         for lane in self.lanes.values():
             for bar in (bar for bar in lane.bars if bar.tasks == 1):
@@ -121,12 +123,13 @@ class Timeline:
                     longest[bar.job, bar.item] = bar, [lane.id]
         return heapq.nlargest(count, longest.values(), key=lambda entry: _seconds(entry[0]))
 
-    def _lane(self, lane_id: str) -> Track:
+    def _lane(self, lane_id: str) -> Lane:
         if lane_id not in self.lanes:
-            self.lanes[lane_id] = Track(lane_id)
+            self.lanes[lane_id] = Lane(lane_id)
         return self.lanes[lane_id]
 
     def _place(self, where: Event, bars: list[Bar]) -> str:
+        """Add bars to the lanes that an event names, and return those names."""
         lane_ids = where["gpus"] or [f"{where['host']} (no GPU)"]
         for lane_id in lane_ids:
             self._lane(lane_id).bars += bars
@@ -136,7 +139,7 @@ class Timeline:
         match event["event"]:
             case "run":
                 for gpu in event["gpus"]:
-                    self.lanes[gpu["id"]] = Track(gpu["id"], gpu["name"] or "", is_worker=True)
+                    self.lanes[gpu["id"]] = Lane(gpu["id"], gpu["name"] or "", is_worker=True)
             case "job":
                 self.functions[event["job"]] = event["function"]
             case "ran":
@@ -154,7 +157,7 @@ class Timeline:
             case "gpu":
                 self._change_state(self._lane(event["gpu"]).outages, event)
             case "lost":
-                self.losses.append(Loss(event["time"], event["message"]))
+                self.losses.append(LossMark(event["time"], event["message"]))
             case "full":
                 self.log_is_full = True
             case "reports_full":
@@ -170,25 +173,25 @@ class Timeline:
             outages.append(Outage(event["time"], math.inf, event["state"], event["reason"] or ""))
 
     def _is_cut_off_by_the_end(self, attempt: Event) -> bool:
-        """An ending run cancels the tasks that its last status names. They count as unfinished."""
+        """Return True if the run's end cancelled this attempt, which then counts as unfinished."""
         is_named = (f"{attempt['job']}.{attempt['index']}", attempt["attempt"]) in self._running
         return is_named and attempt["outcome"] == "cancelled" and self.status["state"] == "ended"
 
     def _add_unfinished(self) -> None:
-        """The log may be ahead of the status, and know how such an attempt ended."""
+        """Add the status's running tasks, unless the log is newer and says how they ended."""
         seen = self.status["time"]
         bars = (bar for lane in self.lanes.values() for bar in lane.bars)
         done_since = {bar.task_id for bar in bars if bar.end > seen and bar.outcome == "done"}
         ended = {(setback.bar.task_id, setback.attempt) for setback in self.setbacks}
         for (task, attempt), row in self._running.items():
             if task not in done_since and (task, attempt) not in ended:
-                job, item = map(int, task.split("."))
+                job, item = TaskId.of(task)
                 self.functions.setdefault(job, row["function"])
                 bar = Bar(seen - row["seconds"], seen, job, item, "unfinished")
                 self.unfinished.append(Setback(bar, attempt, self._place(row, [bar])))
 
     def _settle_bounds(self) -> None:
-        """Hosts' clocks differ, and a killed run's log may be later than its status."""
+        """Widen the start and end to hold every bar: clocks differ, and a status may be old."""
         for lane in self.lanes.values():
             self.start = min([self.start, *(bar.start for bar in lane.bars)])
             self.end = max([self.end, *(bar.end for bar in lane.bars)])

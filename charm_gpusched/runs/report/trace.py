@@ -1,27 +1,24 @@
-"""A timeline in the Chrome trace format: a process for each GPU, a thread for each row."""
+"""Writes a timeline as a Chrome trace, with a process for each GPU and a thread for each row."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
-from ..records.trials import Trial
-from .timeline import Timeline, Track
+from .timeline import Lane, Timeline
 
 _STATE_THREAD = 0
 
 
-def render(timeline: Timeline, trials: Mapping[str, Trial]) -> str:
+def render(timeline: Timeline) -> str:
     events = [
         {"pid": pid, **event}
         for pid, lane in enumerate(timeline.lanes.values(), 1)
-        for event in _lane_events(timeline, trials, lane)
+        for event in _lane_events(timeline, lane)
     ]
     return json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}, separators=(",", ":"))
 
 
-def _lane_events(
-    timeline: Timeline, trials: Mapping[str, Trial], lane: Track
-) -> Iterator[dict[str, Any]]:
+def _lane_events(timeline: Timeline, lane: Lane) -> Iterator[dict[str, Any]]:
     def microseconds(moment: float) -> int:
         return round((moment - timeline.start) * 1e6)
 
@@ -46,12 +43,12 @@ def _lane_events(
             # Perfetto drops slices of one thread that overlap, even by a rounding error.
             begin = max(microseconds(bar.start), reached)
             reached = max(microseconds(bar.end), begin)
-            name = timeline.function_of(bar)
+            name = timeline.functions.get(bar.job, "")
             details: dict[str, object] = {"task": bar.task_id}
             if bar.tasks > 1:
                 details["tasks"] = bar.tasks
-            elif bar.task_id in trials:
-                details["label"] = trials[bar.task_id].label
+            elif bar.task_id in timeline.trials:
+                details["label"] = timeline.trials[bar.task_id].label
             if bar.outcome != "done":
                 name, details["message"] = f"{name} ({bar.outcome})", messages.get(bar, "")
             yield piece(thread, name, begin, reached, **details)

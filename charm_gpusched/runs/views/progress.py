@@ -1,12 +1,7 @@
-"""The words for how far a run has come, from its status."""
-
-import shlex
-from collections.abc import Mapping
-from typing import Any
+"""Puts a run's status into the lines that it prints: its progress, and its closing summary."""
 
 from ...base.text import counted, format_duration, printable
-
-Status = Mapping[str, Any]
+from ..records.record import Status
 
 _FIRST_LINE_SECONDS = 5
 _LONGEST_GAP = 300
@@ -15,7 +10,7 @@ _MOST_LINES = 4
 
 
 class ProgressLines:
-    """When to print progress into a log: after a few seconds, and then ever less often."""
+    """Decides when progress is printed into a log: after a few seconds, then ever less often."""
 
     def __init__(self) -> None:
         self._next_by_job: dict[int, float] = {}
@@ -60,38 +55,21 @@ def _busy_gpus(status: Status) -> str:
     return f"{busy}/{left} {'GPUs' if gpus[0]['uuid'] else 'workers'} busy"
 
 
-def slurm_names(status: Status) -> list[str]:
-    """What SLURM calls the run's job: its id, and in an array the element's and the array's."""
-    element = status.get("slurm_array_element") or ""
-    return list(filter(None, [status.get("slurm_job"), element, element.partition("_")[0]]))
-
-
-def describe_program(status: Status) -> str:
-    """What tells a run from others of the same script."""
-    arguments = shlex.join(status.get("arguments", ()))
-    shown = arguments if len(arguments) <= 80 else f"{arguments[:77]}..."
-    job = status.get("slurm_array_element") or status.get("slurm_job")
-    return " ".join(filter(None, [status["script"], shown, job and f"(SLURM job {job})"]))
-
-
 def progress_line(job: Status, status: Status) -> str:
-    ended, cancelled = job["done"] + job["failed"], job.get("cancelled", 0)
-    rate = job.get("rate")
-    parts = [f"{job['done']:,}" + ("" if job["total"] is None else f"/{job['total']:,}") + " done"]
-    if job["failed"]:
-        parts.append(f"{job['failed']:,} failed")
-    if cancelled:
-        parts.append(f"{cancelled:,} cancelled")
+    total, rate = job["total"], job["rate"]
+    parts = [f"{job['done']:,}" + ("" if total is None else f"/{total:,}") + " done"]
+    parts += [f"{job[name]:,} {name}" for name in ("failed", "cancelled") if job[name]]
     if rate:
         parts.append(f"{rate:,.1f}/s" if rate >= 1 else f"{format_duration(1 / rate)} each")
-        if job["total"] is not None:
-            parts.append(f"{format_duration((job['total'] - ended - cancelled) / rate)} left")
+    if rate and total is not None:
+        left = total - job["done"] - job["failed"] - job["cancelled"]
+        parts.append(f"{format_duration(left / rate)} left")
     parts.append(_busy_gpus(status))
     return f"{printable(job['function'])}: {', '.join(parts)}"
 
 
 def summary_lines(status: Status) -> list[str]:
-    """What a run says at its end."""
+    """Return the lines that a run prints at its end."""
     tasks = status["tasks"]
     unfinished = tasks["queued"] + tasks["running"]
     lines = [

@@ -1,4 +1,4 @@
-"""Where a running program's output goes: straight through, or above live progress bars."""
+"""Shows a running program's output: straight through, or above live progress bars."""
 
 import contextlib
 import os
@@ -26,7 +26,7 @@ def is_terminal() -> bool:
 
 
 class Streams:
-    """Our own standard output and error, byte for byte."""
+    """Writes to our own standard output and error, byte for byte."""
 
     def __init__(self) -> None:
         self.merged = os.path.sameopenfile(1, 2)
@@ -40,7 +40,7 @@ class Streams:
 
 
 class LiveBars(Streams):
-    """A terminal with a bar for each long job at the bottom."""
+    """Writes to a terminal, and keeps a bar for each long job at its bottom."""
 
     def __init__(self, state_dir: Path, run_id: str) -> None:
         from rich.console import Console
@@ -65,7 +65,7 @@ class LiveBars(Streams):
 
     @contextlib.contextmanager
     def hidden(self) -> Iterator[None]:
-        """Leave the terminal as it was, with its cursor, to the shell."""
+        """Remove the bars and restore the cursor meanwhile, as when the shell gets the terminal."""
         with self._lock:
             self._hide()
             yield
@@ -103,7 +103,7 @@ class LiveBars(Streams):
             if self._live is None:
                 if self._in_mid_line:
                     self._pass_through(b"\n")
-                # A new one, as a restarted one would erase as many lines as it last had.
+                # A restarted Live would erase as many lines as it last had.
                 self._live = Live(console=self._console, auto_refresh=False, transient=True)
                 self._live.start()
             self._live.update(bars, refresh=True)

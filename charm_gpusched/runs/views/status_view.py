@@ -1,4 +1,4 @@
-"""A run's status, laid out for a terminal."""
+"""Lays a run's status out for a terminal, for the command `status`."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -11,8 +11,8 @@ from ...base.errors import ControlError
 from ...base.model.metrics import describe_metrics
 from ...base.text import counted, format_duration, format_size, printable
 from ...scheduler.task_names import matching, only_match, parse_id
+from ..records.finding import describe_program
 from ..records.record import Status
-from .progress import describe_program
 
 _MAX_ROWS = 12
 _MAX_TASKS_PER_GPU = 4
@@ -29,11 +29,10 @@ _STYLES = {
 Row = dict[str, Any]
 
 
-def run(status: Status) -> RenderableType:
-    return Group(*_sections(status))
-
-
-def task(status: Status, name: str) -> RenderableType:
+def render(status: Status, name: str | None) -> RenderableType:
+    """Lay out the whole run, or only the running tasks that have this id or label."""
+    if not name:
+        return Group(*_sections(status))
     verb = "is running" if status["state"] == "running" else "was running, when the run died,"
     lines = []
     for row in _require_rows(status, name):
@@ -47,7 +46,7 @@ def task(status: Status, name: str) -> RenderableType:
 
 
 def rows_for(status: Status, name: str) -> list[Row]:
-    """Of the running tasks with this id, or this in their labels. A group may have several."""
+    """Return the rows of the running tasks with this id, or with these words in their labels."""
     rows = status["running"]
     labels = ((row["task"], row.get("label", "")) for row in rows)
     wanted = [name.strip()] if parse_id(name) else matching(name, labels, loosely=True)
@@ -55,6 +54,7 @@ def rows_for(status: Status, name: str) -> list[Row]:
 
 
 def find_task(status: Status, name: str) -> Row:
+    """Return the row of the one running task that is meant, with the GPUs of all its ranks."""
     rows = _require_rows(status, name)
     only_match(name, {row["task"]: row.get("label", "") for row in rows}, "running task")
     return {**rows[0], "gpus": list(dict.fromkeys(gpu for row in rows for gpu in row["gpus"]))}
@@ -166,5 +166,5 @@ def _limited(lines: Iterable[str], limit: int = _MAX_ROWS, unlisted: int = 0) ->
 
 
 def _text(text: str, style: str = "") -> Text:
-    """Every string passes through here, so that neither markup nor an escape code takes effect."""
+    """Wrap a string so that neither markup nor an escape code in it takes effect."""
     return Text(printable(text), style)

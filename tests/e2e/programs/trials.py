@@ -23,7 +23,7 @@ from charm_gpusched import (
     context,
     pool,
 )
-from charm_gpusched.runs.records.control import choose_run
+from charm_gpusched.runs.records.finding import find_run
 from charm_gpusched.runs.records.trials import read_trials
 from support.cases import meet, raises, until
 from support.forms import charm4py_only, run_checks, sleep
@@ -46,13 +46,13 @@ def running(label):
 
 
 def recorded(task_id):
-    run = choose_run(None)
+    run = find_run(None)
     return read_trials(run.status(), run.events()).get(task_id)
 
 
 def log_of(task_id, ending):
     """Once it holds this."""
-    wait_until(lambda: ending in choose_run(None).log_of(task_id).end(10_000))
+    wait_until(lambda: ending in find_run(None).log_of(task_id).end(10_000))
     return command("logs", task_id)
 
 

@@ -11,11 +11,12 @@ from pathlib import Path
 import pytest
 
 from charm_gpusched.base.errors import ConfigError, ControlError
-from charm_gpusched.cli import control, logs, report
+from charm_gpusched.cli import control, report
 from charm_gpusched.runs.records import record
 from charm_gpusched.runs.records.record import StoredRun
 from charm_gpusched.runs.records.trials import read_trials
 from charm_gpusched.runs.report.timeline import Timeline
+from charm_gpusched.scheduler.messages import ControlAnswer
 from support.conditions import wait_until
 from support.records import START, MadeUpRun
 
@@ -41,7 +42,6 @@ def command(state, capsys):
     parser = argparse.ArgumentParser()
     subparsers = parser.add_subparsers()
     control.add_commands(subparsers)
-    logs.add_commands(subparsers)
     report.add_commands(subparsers)
 
     def call(*words):
@@ -146,8 +146,8 @@ def test_commands_reach_the_run_and_print_its_answer(run, command, line):
     verb, target, *graceful = line.split()
     with ThreadPoolExecutor(1) as thread:
         sent = thread.submit(command, *line.split(), "--run", "made-up")
-        (taken,) = wait_until(run.record.take_commands)
-        run.record.answer(taken.id, True, "Done\a")
+        (taken,) = wait_until(run.mailbox.take)
+        run.mailbox.answer(ControlAnswer(taken.request, True, "Done\a"))
         assert sent.result(30) == "Done\\x07\n"
     assert (taken.verb, taken.target, taken.graceful) == (verb, target, bool(graceful))
 
@@ -162,7 +162,7 @@ def test_the_timeline_stacks_overlaps_and_closes_what_a_kill_left_open(state, ru
     run.running("1.4", ["a:0"], 2)
     run.die(10)
     stored = StoredRun(state, "made-up")
-    timeline = Timeline(stored.status(), stored.events())
+    timeline = Timeline(stored.status(), list(stored.events()))
 
     assert list(timeline.lanes) == ["a:0", "a:1", "a (no GPU)"]
     first, second, _ = timeline.lanes.values()
@@ -218,7 +218,7 @@ def test_the_sample_of_format_1_stays_readable(state, command):
         command("logs", "1.0")
     assert "151 done, 1 failed; retries: 1" in command("status")
     assert "the loss is NaN" in Path(command("report").strip()).read_text()
-    timeline = Timeline(stored.status(), stored.events())
+    timeline = Timeline(stored.status(), list(stored.events()))
     outcomes = Counter(bar.outcome for lane in timeline.lanes.values() for bar in lane.bars)
     assert outcomes == {"done": 151, "failed": 1, "retried": 1, "interrupted": 1}
     assert [gap.state for gap in timeline.lanes["hostb:0"].outages] == ["drained"]

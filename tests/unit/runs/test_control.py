@@ -6,8 +6,10 @@ import pytest
 
 from charm_gpusched.base.errors import ControlError
 from charm_gpusched.runs.records import control
+from charm_gpusched.runs.records.commands import Mailbox
 from charm_gpusched.runs.records.control import RunConnection, connect
 from charm_gpusched.runs.records.record import RunRecord, StoredRun
+from charm_gpusched.scheduler.messages import ControlAnswer
 from support.conditions import wait_until
 
 
@@ -33,6 +35,11 @@ def record(state, sender):
         yield record
 
 
+@pytest.fixture
+def mailbox(record):
+    return Mailbox(record.folder, "1-first")
+
+
 def test_without_any_run_the_state_dir_is_named(state):
     with pytest.raises(ControlError, match=f"No run of yours is recorded in {state}"):
         connect()
@@ -53,41 +60,41 @@ def test_the_one_live_run_is_found_and_several_are_listed(state, record):
         connect().drain(0)
 
 
-def test_a_command_waits_through_a_note_for_its_answer(state, record, sender):
+def test_a_command_waits_through_a_note_for_its_answer(state, record, mailbox, sender):
     notes = []
     sent = sender(RunConnection(StoredRun(state, "1-first"), notes.append).drain, 0, graceful=True)
-    (command,) = wait_until(record.take_commands)
+    (command,) = wait_until(mailbox.take)
     assert (command.verb, command.target, command.graceful) == ("drain", "0", True)
-    record.answer(command.id, True, "task 1.3 must finish first", pending=True)
+    mailbox.answer(ControlAnswer(command.request, True, "task 1.3 must finish first", pending=True))
     wait_until(lambda: notes)
     assert not sent.done()
-    record.answer(command.id, True, "drained")
+    mailbox.answer(ControlAnswer(command.request, True, "drained"))
     record.close()
     assert (sent.result(30), notes) == ("drained", ["task 1.3 must finish first"])
     assert not list(state.glob("*/answers/*"))
 
 
-def test_a_refusal_is_raised_as_plain_text(record, sender):
+def test_a_refusal_is_raised_as_plain_text(mailbox, sender):
     sent = sender(connect().cancel, "9.9")
-    (command,) = wait_until(record.take_commands)
-    record.answer(command.id, False, "no task \x1b[2J")
+    (command,) = wait_until(mailbox.take)
+    mailbox.answer(ControlAnswer(command.request, False, "no task \x1b[2J"))
     assert str(sent.exception(30)) == r"no task \x1b[2J"
 
 
-def test_a_command_does_not_outwait_its_run(record, sender):
+def test_a_command_does_not_outwait_its_run(record, mailbox, sender):
     sent = sender(connect().drain, 0, graceful=True)
-    (command,) = wait_until(record.take_commands)
-    record.answer(command.id, True, "wait", pending=True)
+    (command,) = wait_until(mailbox.take)
+    mailbox.answer(ControlAnswer(command.request, True, "wait", pending=True))
     record.close()
     assert "has ended" in str(sent.exception(30))
 
 
-def test_a_command_to_a_computing_run_is_pending_and_stays_queued(state, record):
+def test_a_command_to_a_computing_run_is_pending_and_stays_queued(state, mailbox):
     os.utime(state / "run-1-first/events.jsonl", (0, 0))
     with pytest.raises(ControlError, match=r"pending: main\(\) of run 1-first is computing"):
         connect().resume("hosta:1")
     assert connect().status()["pending_commands"] == 1
-    assert [command.target for command in record.take_commands()] == ["hosta:1"]
+    assert [command.target for command in mailbox.take()] == ["hosta:1"]
 
 
 def test_a_command_that_is_never_answered_gives_up(record, monkeypatch):
@@ -96,11 +103,11 @@ def test_a_command_that_is_never_answered_gives_up(record, monkeypatch):
         connect().resume(0)
 
 
-def test_an_interrupted_command_is_withdrawn(record, monkeypatch):
+def test_an_interrupted_command_is_withdrawn(mailbox, monkeypatch):
     def interrupt(_):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr("time.sleep", interrupt)
         connect().drain(0)
-    assert record.take_commands() == []
+    assert mailbox.take() == []

@@ -7,6 +7,7 @@ import pytest
 
 from charm_gpusched.base.errors import ControlError
 from charm_gpusched.runs.records import events
+from charm_gpusched.runs.records.commands import Mailbox
 from charm_gpusched.runs.records.record import (
     RunRecord,
     StoredRun,
@@ -38,6 +39,11 @@ def record(state):
 @pytest.fixture
 def run(state, record):
     return StoredRun(state, "r")
+
+
+@pytest.fixture
+def mailbox(record):
+    return Mailbox(record.folder, "r")
 
 
 def backdate(path, seconds):
@@ -122,7 +128,7 @@ def test_old_and_surplus_runs_are_pruned_but_nothing_live_or_foreign(state, reco
 def test_events_are_read_back_without_a_torn_line(record, run):
     logged = [{"event": "job", "time": 1.5, "job": 1, "function": "\ud800\n"}, ran(5, 3, 9)]
     for event in logged:
-        record.log(event)
+        record.events.append(event)
     record.publish({})
     with (run.folder / "events.jsonl").open("a") as file:
         file.write('{"event":"ran","job":1,"ho')
@@ -133,8 +139,8 @@ def test_an_endless_log_folds_tasks_and_then_stops(record, run, monkeypatch):
     monkeypatch.setattr(events, "DETAILED_TASKS", 4)
     monkeypatch.setattr(events, "MAX_BYTES", 1000)
     for first in range(0, 1000, 2):
-        record.log(ran(first, first + 1))
-    record.log({"event": "end", "time": 2e9})
+        record.events.append(ran(first, first + 1))
+    record.events.append({"event": "end", "time": 2e9})
     record.close()
     logged = list(run.events())
     kinds = [event["event"] for event in logged]
@@ -146,28 +152,28 @@ def test_an_endless_log_folds_tasks_and_then_stops(record, run, monkeypatch):
 def test_reports_have_a_cap_of_their_own_and_crowd_out_no_attempt(record, run, monkeypatch):
     monkeypatch.setattr(events, "MAX_TRIAL_BYTES", 100)
     for step in range(100):
-        record.log({"event": "report", "step": step})
-    record.log(ran(0, 1))
+        record.events.append({"event": "report", "step": step})
+    record.events.append(ran(0, 1))
     record.close()
     kinds = [event["event"] for event in run.events()]
     assert kinds == [*["report"] * 3, "reports_full", "ran"]
 
 
 def test_a_huge_traceback_keeps_both_ends(record, run):
-    record.log({"event": "attempt", "traceback": f"first{'-' * 10**6}last"})
+    record.events.append({"event": "attempt", "traceback": f"first{'-' * 10**6}last"})
     record.close()
     (event,) = run.events()
     text = event["traceback"]
     assert text.startswith("first") and text.endswith("last") and len(text) < 17_000
 
 
-def test_commands_are_taken_once_in_order_unless_withdrawn(record, run):
-    run.mailbox.send("drain", "0", True)
-    run.mailbox.withdraw(run.mailbox.send("cancel", "1.3", False))
-    run.mailbox.send("resume", "0", False)
-    taken = [(one.verb, one.target, one.graceful) for one in record.take_commands()]
+def test_commands_are_taken_once_in_order_unless_withdrawn(mailbox):
+    mailbox.send("drain", "0", True)
+    mailbox.withdraw(mailbox.send("cancel", "1.3", False))
+    mailbox.send("resume", "0", False)
+    taken = [(one.verb, one.target, one.graceful) for one in mailbox.take()]
     assert taken == [("drain", "0", True), ("resume", "0", False)]
-    assert record.take_commands() == []
+    assert mailbox.take() == []
 
 
 def written(content, then=lambda path: None):
@@ -203,11 +209,11 @@ def give_away(path):
         (lambda path: path.symlink_to(path.parent.parent / "events.jsonl"), "symbolic link"),
     ],
 )
-def test_a_bad_command_is_refused_and_harms_no_other(record, run, make, reason):
+def test_a_bad_command_is_refused_and_harms_no_other(mailbox, run, make, reason):
     make(run.folder / "commands/0-bad")
-    good = run.mailbox.send("resume", "0", False)
-    assert [command.id for command in record.take_commands()] == [good]
-    answer = run.mailbox.read_answer("0-bad")
+    good = mailbox.send("resume", "0", False)
+    assert [command.request for command in mailbox.take()] == [good]
+    answer = mailbox.read_answer("0-bad")
     assert not answer.ok and reason in answer.message
-    assert run.mailbox.queued() == []
+    assert not list((run.folder / "commands").iterdir())
     assert (run.folder / "events.jsonl").exists()

@@ -52,7 +52,7 @@ function drawAxes(x, y, width, height, xName) {
   ];
 }
 
-/** A dot marks its end, and each point that has no neighbour to be joined with. */
+/** Draws a line, with a dot at its end and at each point that has no neighbour. */
 function drawLine({ task, points }) {
   const at = ({ left, top }) => `${left.toFixed(1)} ${top.toFixed(1)}`;
   const path = points.map((point, n) => point && `${points[n - 1] ? "L" : "M"}${at(point)}`);
@@ -95,7 +95,7 @@ function drawCurves() {
   refreshTooltip();
 }
 
-/** How far a point lies from the straight piece of line between two others. */
+/** Returns the distance from a point to the straight segment between two others. */
 function distanceToPiece(left, top, from, to) {
   const [across, down] = [to.left - from.left, to.top - from.top];
   const along = ((left - from.left) * across + (top - from.top) * down) / (across ** 2 + down ** 2);

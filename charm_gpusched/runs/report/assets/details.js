@@ -1,9 +1,9 @@
-// The panel that says all about the chosen task or outage, for pointer, finger and keyboard alike.
+// The panel with the details of the chosen task or outage.
 
 const entries = new WeakMap();
 let cameFrom = null;
 
-/** Has a list's entry show whether its task or outage is the chosen one. */
+/** Highlights a list's entry whenever its task or outage is the chosen one. */
 function markedAs(subject, entry) {
   entries.set(entry, subject);
   entry.classList.add("entry");
@@ -11,7 +11,7 @@ function markedAs(subject, entry) {
   return entry;
 }
 
-/** An attempt that did not succeed: its message, its traceback and the end of its log. */
+/** Builds the message, traceback and log of an attempt that did not succeed. */
 function setbackTexts({ attempt, start, end, place, message, traceback, log }) {
   const heading = `Attempt ${attempt} on ${place}, after ${duration(end - start)}`;
   const told = traceback.includes(message) ? "" : `: ${message}`;
@@ -48,11 +48,11 @@ function showChoice() {
     byId("about").replaceChildren(...(choice.state ? aboutOutage : aboutTask)(choice).filter(Boolean));
     panel.scrollTop = 0;
   }
-  // So that nothing is scrolled to a place behind the panel.
+  // This keeps the browser from scrolling anything to a place behind the panel.
   document.documentElement.style.scrollPaddingBottom = `${panel.offsetHeight + 16}px`;
 }
 
-/** Choose, and take the keyboard into the panel until it is closed. */
+/** Chooses a task or outage, and moves the focus into the panel until it is closed. */
 function enterDetails(subject = choice) {
   cameFrom = document.activeElement;
   choose(subject);

@@ -1,8 +1,8 @@
-// Draws one lane of the timeline, and says what lies where in it. All lanes show the same `view`.
+// Draws one lane of the timeline, and finds what lies where in it. All lanes show the same `view`.
 
 const JOB_COLOURS = 6;
 const NARROWEST_VIEW = 1e-4;
-const REACH = 3; // How many pixels from a bar the pointer still means it.
+const REACH = 3; // Pixels by which the pointer may miss a bar and still pick it.
 const wholeRun = Math.max(run.seconds, 0.001);
 const view = { start: 0, seconds: wholeRun };
 const functionNames = [...new Set(Object.values(run.functions))];
@@ -11,7 +11,7 @@ const toneOfJob = Object.fromEntries(
   Object.entries(run.functions).map(([job, name]) => [job, toneOfFunction(name)]),
 );
 
-/** The position of the first bar that ends at or after `time`. */
+/** Returns the position of the first bar that ends at or after `time`. */
 function firstEndingAfter(row, time) {
   let [low, high] = [0, row.ends.length];
   while (low < high) {
@@ -52,7 +52,7 @@ class Lane {
     pen.textBaseline = "middle";
     for (const outage of this.outages) this.drawOutage(pen, outage, colour);
     this.rows.forEach((row, level) => this.drawSuccesses(pen, row, level, colour));
-    // Last and never too thin to see: one failure must show among a hundred thousand tasks.
+    // Failures are drawn last and never too thin, so that one shows among 100,000 tasks.
     this.rows.forEach((row, level) => {
       for (const [position, { outcome }] of Object.entries(row.special)) {
         if (outcome !== "done") this.drawBar(pen, row, position, level, colour(outcome));
@@ -79,7 +79,7 @@ class Lane {
     pen.restore();
   }
 
-  /** Bars too thin to draw shade each pixel by how much of its time they fill. */
+  /** Draws bars that are thinner than a pixel, as a shade for how much of its time they fill. */
   drawSuccesses(pen, row, level, colour) {
     const filled = new Float32Array(this.width);
     const jobs = new Array(this.width);
@@ -126,7 +126,7 @@ class Lane {
     }
   }
 
-  /** A frame around each attempt of the chosen task, or around the chosen outage. */
+  /** Draws a frame around each attempt of the chosen task, or around the chosen outage. */
   drawChoice(pen, colour) {
     for (const { start, end, level, lane } of choice?.bars ?? (choice ? [choice] : [])) {
       if (lane !== this.id) continue;
@@ -142,7 +142,7 @@ class Lane {
     }
   }
 
-  /** Its bars and outages, in the order of time. */
+  /** Returns the lane's bars and outages, in the order of time. */
   pieces() {
     this.inOrder ??= [...this.outages, ...barsOf(this)].sort((a, b) => a.start - b.start);
     return this.inOrder;
@@ -152,7 +152,7 @@ class Lane {
     return view.start + (x * view.seconds) / this.width;
   }
 
-  /** The bar or the outage under a point of the canvas. */
+  /** Returns the bar or the outage under a point of the canvas. */
   pieceAt(x, y) {
     const time = this.timeAt(x);
     const level = Math.floor(y / this.rowHeight);
@@ -161,7 +161,7 @@ class Lane {
     return this.outages.find(({ start, end }) => start <= time && time <= end);
   }
 
-  /** Lines of text about what lies under a point of the canvas. */
+  /** Returns lines of text about what lies under a point of the canvas. */
   describe(x, y) {
     const piece = this.pieceAt(x, y);
     if (piece?.state) return [describeOutage(piece), piece.reason];
@@ -181,7 +181,7 @@ class Lane {
   }
 }
 
-/** The position of the bar that is meant. A failure wins, since it is drawn over its neighbours. */
+/** Returns the position of the bar under the pointer. A failure wins, as it is drawn on top. */
 function nearestInRow(row, time, reach) {
   if (!row) return null;
   let [best, bestDistance] = [null, Infinity];

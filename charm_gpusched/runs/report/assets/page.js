@@ -55,10 +55,10 @@ function fillLegend() {
   add("idle", "idle");
 }
 
-/** It chooses a task or an outage, and shows one piece of that on the timeline. */
+/** Makes a button that chooses a task or an outage, and shows one piece of it on the timeline. */
 function linkTo(subject, piece, text) {
   const link = button("task", text, (event) => {
-    event.preventDefault(); // In a summary, it would also fold that.
+    event.preventDefault(); // Inside a <summary>, the click would also fold the entry.
     enterDetails(subject);
     goTo(piece);
   });
@@ -68,7 +68,7 @@ function linkTo(subject, piece, text) {
 
 const taskLink = (bar) => linkTo(taskOf(bar), bar, taskId(bar));
 
-/** `cells` are pairs of a class and a content. */
+/** Builds a row from `cells`, which are pairs of a class and a content. */
 function listRow(subject, ...cells) {
   return markedAs(subject, element("tr", "", ...cells.map((cell) => element("td", ...cell))));
 }
@@ -105,7 +105,7 @@ function fillSlowest() {
 }
 
 function fillOutages() {
-  const listed = outages.filter(({ state }) => state !== "lost"); // Those stand with their loss.
+  const listed = outages.filter(({ state }) => state !== "lost"); // Losses have their own list.
   byId("outages-section").hidden = !listed.length;
   showInPages(byId("outages"), byId("more-outages"), listed, ENTRIES_AT_ONCE, (outage) => {
     const { lane, state, start, end, reason } = outage;

@@ -10,7 +10,7 @@ const collator = new Intl.Collator("en", { numeric: true });
 const order = { key: "task", direction: 1 };
 let listedTasks = [];
 
-/** A cell shows `cell(task)` or else the value, by which the column is sorted. */
+/** Lists the columns. Each is sorted by its value, and shows `cell(task)` or else that value. */
 function tableColumns() {
   const some = (has) => allTasks.some(has);
   const shownMetrics = metricNames.filter(
@@ -42,7 +42,7 @@ function taskCell(task) {
   return cell;
 }
 
-/** Numbers come first, then texts such as `nan`, then empty cells, in either direction. */
+/** Sorts numbers first, then texts such as `nan`, then empty cells, in either direction. */
 function sortedBy(tasks, { value }, direction) {
   const kindOf = (one) => (typeof one === "number" ? 0 : (one ?? "") === "" ? 2 : 1);
   const compare = (a, b) => (kindOf(a) ? collator.compare(a, b) : a - b);
@@ -52,7 +52,7 @@ function sortedBy(tasks, { value }, direction) {
     .map(([, task]) => task);
 }
 
-/** Each word must be the task's id, or occur in its row or in one of its errors. */
+/** A task matches if each word is its id, or occurs in its row or in one of its errors. */
 function matching(tasks, query) {
   const words = query.toLowerCase().split(/\s+/).filter(Boolean);
   const textOf = (task) => {

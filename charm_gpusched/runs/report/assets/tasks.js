@@ -22,7 +22,7 @@ function barAt(lane, level, position) {
 const barsOf = (lane) =>
   lane.rows.flatMap((row, level) => row.starts.map((_, at) => barAt(lane, level, at)));
 
-/** The attempt that says how a task ended. A group's ranks may have ended in different ways. */
+/** Picks the attempt that says how a task ended. A group's ranks may have ended differently. */
 function decidingBar(bars) {
   const last = bars.reduce((one, other) => (other.start >= one.start ? other : one));
   const isOver = (bar) => bar.outcome === "done" || bar.end <= last.start;
@@ -61,7 +61,7 @@ for (const lane of run.lanes) for (const outage of lane.outages) outage.lane = l
 const tasksById = gatherTasks();
 const taskOf = (bar) => tasksById.get(taskId(bar));
 
-/** Its attempts that did not succeed. One on several GPUs has a bar on each. */
+/** Returns a task's unsuccessful attempts, each once even if it has a bar on several GPUs. */
 const setbacksOf = ({ bars }) => [...new Set(bars.flatMap((bar) => run.setbacks[bar.setback] ?? []))];
 
 function titleOf({ id, last }) {
@@ -77,7 +77,7 @@ function progressOf({ step, metrics }) {
 const describeOutage = ({ lane, state, start, end }) =>
   `${lane} ${state} for ${duration(end - start)}`;
 
-/** A task, an outage or null. Each part of the page marks it. */
+/** The chosen task or outage, or null. Each part of the page marks it. */
 let choice = null;
 const onChoice = [];
 

@@ -4,7 +4,7 @@
 const byId = (id) => document.getElementById(id);
 const run = JSON.parse(byId("data").textContent);
 
-/** A new element. Strings among the children become text, never markup. */
+/** Creates an element. Strings among the children become text, never markup. */
 function element(tag, className, ...children) {
   const made = document.createElement(tag);
   made.className = className;
@@ -21,7 +21,7 @@ const badge = (word) => element("span", `badge ${word}`, word);
 
 const spaced = (parts) => parts.flatMap((part) => [part, " "]);
 
-/** A list of GPUs that breaks between them, and not at a hyphen in a host's name. */
+/** Formats a list of GPUs so that it breaks between them, and not at a hyphen in a host's name. */
 const gpusOf = ({ place }) =>
   element("span", "", ...spaced(place.split(" ").map((id) => element("span", "gpu", id))));
 
@@ -29,7 +29,7 @@ function button(className, text, onclick) {
   return Object.assign(element("button", className, text), { onclick });
 }
 
-/** A metric's value. Whole numbers are exact, and others have five digits. */
+/** Formats a metric's value. Whole numbers are exact, and others have five digits. */
 function figure(value) {
   if (typeof value !== "number") return String(value ?? "");
   if (Number.isSafeInteger(value)) return String(value);
@@ -44,7 +44,7 @@ function showInPages(list, more, entries, pageSize, toElement) {
     const shown = list.childElementCount;
     list.append(...entries.slice(shown, shown + pageSize).map(toElement));
     const left = entries.length - list.childElementCount;
-    // Or the keyboard would go on below the new entries, or lose its place with the button.
+    // Move the focus, or Tab would skip the new entries or lose its place with the button.
     if (shown) list.children[shown].querySelector("summary, button").focus({ preventScroll: true });
     more.hidden = !left;
     more.textContent = `Show more (${number(left)} left)`;
@@ -62,7 +62,7 @@ function duration(seconds) {
   return `${Math.floor(minutes / 60)} h ${minutes % 60} min`;
 }
 
-/** A moment since the run began, exact enough to tell it from one `step` later. */
+/** Formats a time since the run began, exact enough to tell it from one `step` later. */
 function moment(seconds, step) {
   const decimals = Math.min(6, Math.max(0, Math.ceil(-Math.log10(step) - 1e-9)));
   const [whole, fraction] = seconds.toFixed(decimals).split(".");
@@ -72,13 +72,13 @@ function moment(seconds, step) {
   return `${Math.floor(whole / 3600)}:${two((whole / 60) % 60)}:${two(whole % 60)}${tail}`;
 }
 
-/** The least of 1, 2 and 5 times a power of ten that is at least `wanted`. */
+/** Returns the least of 1, 2 and 5 times a power of ten that is at least `wanted`. */
 function roundStep(wanted) {
   const decade = 10 ** Math.floor(Math.log10(wanted));
   return [1, 2, 5].map((factor) => factor * decade).find((step) => step >= wanted) ?? 10 * decade;
 }
 
-/** `actions` has a function for each key that `target` answers to. */
+/** Binds keys on `target`: `actions` has a function for each. */
 function onKeys(target, actions) {
   target.addEventListener("keydown", (event) => {
     if (event.ctrlKey || event.metaKey || event.altKey || !actions[event.key]) return;

@@ -35,7 +35,7 @@ function show(start, seconds) {
   frame = requestAnimationFrame(drawTimeline);
 }
 
-/** Zoom so that the time at `anchor`, a share of the width, stays where it is. */
+/** Zooms so that the time at `anchor`, a share of the width, stays where it is. */
 function zoom(factor, anchor = 0.5) {
   const seconds = Math.max(NARROWEST_VIEW, view.seconds / factor);
   show(view.start + anchor * (view.seconds - seconds), seconds);
@@ -45,14 +45,14 @@ function centre({ start, end }, seconds) {
   show((start + end - seconds) / 2, seconds);
 }
 
-/** Zoom and scroll to a bar or an outage. */
+/** Zooms and scrolls to a bar or an outage. */
 function goTo(piece) {
   centre(piece, Math.max(NARROWEST_VIEW, 3 * (piece.end - piece.start)));
   const place = piece.lane ?? piece.place.split(", ")[0];
   lanes.find((lane) => lane.id === place)?.canvas.scrollIntoView({ block: "nearest" });
 }
 
-let cursor = null; // The piece from which the arrow keys go on.
+let cursor = null; // The bar or outage from which the arrow keys move.
 
 function choosePiece(piece) {
   cursor = piece;

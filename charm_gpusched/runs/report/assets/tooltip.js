@@ -14,10 +14,10 @@ function showTooltip(lines, pointer) {
 const describers = new Map();
 let pointer = null;
 
-/** `describe(x, y)` gives the tooltip's lines for a point of `target`. */
+/** Gives `target` a tooltip, whose lines for a point come from `describe(x, y)`. */
 const addTooltip = (target, describe) => describers.set(target, describe);
 
-/** Call it whenever something may have moved under the pointer. */
+/** Updates the tooltip. Call this whenever something may have moved under the pointer. */
 function refreshTooltip() {
   const under = pointer && document.elementFromPoint(pointer.clientX, pointer.clientY);
   const describe = describers.get(under);
