@@ -9,7 +9,7 @@ import sys
 from collections.abc import Sequence
 
 from ..base.errors import GpuSchedError
-from . import control, jobscript, logs, report, run
+from . import control, jobscript, report, run
 from .doctor import command as doctor
 from .exec import command as execute
 
@@ -23,7 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     subparsers = parser.add_subparsers(
         title="commands", metavar="COMMAND", required=True, parser_class=exact
     )  # type: ignore[call-overload]
-    for module in run, execute, doctor, jobscript, control, logs, report:
+    for module in run, execute, doctor, jobscript, control, report:
         module.add_commands(subparsers)
     args = parser.parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):  # Labels and logs may not fit the locale.

@@ -12,9 +12,6 @@ from ..base.model.readings import GpuReading, MemoryReading
 from ..base.settings.call_options import JobOptions
 from .resources import Request
 
-Label = str | float | None
-"""A task's name for people. An item that is a number or None is its own label."""
-
 
 @dataclass(frozen=True, kw_only=True)
 class JobSpec(JobOptions):
@@ -36,8 +33,6 @@ class JobSpec(JobOptions):
     total: int | None = None
     checkpoint: str | None = None
     """The checkpoint's directory, for telling the user how to resume."""
-    warning: str | None = None
-    """A warning to repeat in the run's closing lines."""
 
 
 # Events from callers.
@@ -58,7 +53,7 @@ class TasksSubmitted(NamedTuple):
     indices: Sequence[int]
     payloads: Sequence[object]
     sizes: Sequence[int]
-    labels: Sequence[Label]
+    labels: Sequence[str]
 
 
 class TaskRejected(NamedTuple):

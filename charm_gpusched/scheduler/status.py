@@ -39,7 +39,6 @@ def describe(state: SchedulerState, most_jobs: int | None) -> Row:
         "more_jobs": len(state.jobs) - len(listed) if len(listed) == most_jobs else 0,
         "waiting": list(_waiting_rows(state, listed)),
         "lost": list(state.health.losses),
-        "warnings": list(state.jobs.warnings),
     }
 
 
@@ -57,7 +56,7 @@ def _running_tasks(state: SchedulerState) -> tuple[list[Row], Counter[int]]:
             per_job[job.id] += not task.has_ended
             rows[name] = {"task": name, "function": job.spec.function, "gpus": []}
             rows[name] |= {"host": runner.place.host, "attempt": task.attempt}
-            rows[name] |= {"seconds": state.now - runner.since, "label": str(task.label)}
+            rows[name] |= {"seconds": state.now - runner.since, "label": task.label}
             rows[name] |= {"step": task.step, "metrics": task.metrics or {}}
         rows[name]["gpus"] += runner.place.devices
     return list(rows.values()), per_job

@@ -82,4 +82,4 @@ def summary_lines(status: Status) -> list[str]:
     ]
     shares = [f"{gpu['id']} {gpu['busy_share']:.0%}" for gpu in status["gpus"]]
     lines += ["Time in tasks: " + ", ".join(shares[at : at + 8]) for at in range(0, len(shares), 8)]
-    return lines + [printable(warning) for warning in status.get("warnings", ())]
+    return lines

@@ -104,9 +104,7 @@ def _require_unstarted(state: SchedulerState, name: str) -> None:
 
 def _find_task(state: SchedulerState, name: str) -> tuple[Job, Task]:
     labels = (
-        (f"{job.id}.{index}", str(task.label))
-        for job in state.jobs
-        for index, task in job.tasks.items()
+        (f"{job.id}.{index}", task.label) for job in state.jobs for index, task in job.tasks.items()
     )
     task_id = parse_id(name) or only_match(name, matching(name, labels), "queued or running task")
     job = state.jobs.get(task_id.job)

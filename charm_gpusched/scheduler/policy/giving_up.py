@@ -25,7 +25,7 @@ def on_job_cancelled(state: SchedulerState, job: Job, _: JobCancelled) -> None:
 
 def fail_task(state: SchedulerState, job: Job, task: Task, failure: Failure) -> None:
     metrics = describe_metrics({"step": task.step, "metrics": task.metrics or {}})
-    trial = "; ".join(filter(None, [str(task.label), metrics]))
+    trial = "; ".join(filter(None, [task.label, metrics]))
     state.jobs.fail(job, task, replace(failure, trial=trial))
     _abort_if_too_many_failed(state, job)
 

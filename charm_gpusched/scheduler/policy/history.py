@@ -75,6 +75,6 @@ def on_metrics_reported(state: SchedulerState, event: MetricsReported) -> None:
 
 
 def _log_labels(state: SchedulerState, job: Job, tasks: Sequence[Task]) -> None:
-    indices, labels = [task.index for task in tasks], [str(task.label) for task in tasks]
+    indices, labels = [task.index for task in tasks], [task.label for task in tasks]
     entry = {"event": "labels", "job": job.id, "indices": indices, "labels": labels}
     state.step.out.log.append(entry)

@@ -16,7 +16,6 @@ MAX_WAITING_QUEUES = 32
 """How far the scheduler looks past a job's first waiting task, for one with other needs."""
 EARLY_FAILURES = 8
 """The number of first tasks that must all fail for a job with `stop_early` to be cancelled."""
-_MOST_WARNINGS = 20
 
 
 class Jobs:
@@ -25,7 +24,6 @@ class Jobs:
         self.ended = 0
         self.counts = TaskCounts()
         """The counts of the whole run."""
-        self.warnings: dict[str, None] = {}
         self.working_setups: set[str] = set()
         """The keys of the initializers that have worked, in any job."""
         self._workers = workers
@@ -60,8 +58,6 @@ class Jobs:
     def open(self, job_id: int, spec: JobSpec) -> None:
         job = self._jobs[job_id] = Job(job_id, spec, self._step.now, spec.total or 0)
         self.count(job, "expected", job.unsubmitted)
-        if spec.warning and len(self.warnings) < _MOST_WARNINGS:
-            self.warnings[spec.warning] = None
         self._step.out.log.append({"event": "job", "job": job_id, "function": spec.function})
 
     def add(self, job: Job, submitted: TasksSubmitted) -> None:

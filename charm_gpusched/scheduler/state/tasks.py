@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ...base.model.attempts import Failure
-from ..messages import JobSpec, Label
+from ..messages import JobSpec
 from ..resources import Request
 from .ledger import NO_HINTS, RetryHints
 from .pace import Pace
@@ -32,7 +32,7 @@ class Task:
     payload: object = field(repr=False)
     size: int
     demand: Demand
-    label: Label
+    label: str
     state: TaskState = TaskState.QUEUED
     attempt: int = 0
     failed_on: tuple[tuple[str, ...], ...] = ()
@@ -74,8 +74,11 @@ class TaskQueue:
         return max(0, min(len(self.tasks), self.job.starts_below - self.first_index))
 
 
-class TaskCounts(Counter[str]):
-    """Counts of "expected", "done", "restored", "failed" and "cancelled" tasks, and "retries"."""
+class TaskCounts(dict[str, int]):
+    """The counts of a job or of the whole run. "done" leaves out the "restored" tasks."""
+
+    def __init__(self) -> None:
+        super().__init__(expected=0, done=0, restored=0, failed=0, cancelled=0, retries=0)
 
     @property
     def succeeded(self) -> int:
