@@ -1,4 +1,4 @@
-"""Teaches `charm.pool`, `charm.iwait` and `charm.waitQD` about this pool."""
+"""Adds `scheduler="per_host"` to `charm.pool`, and lets Charm4py's waits cover this pool."""
 
 import contextlib
 import copy
@@ -7,38 +7,35 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from charm4py import charm
-from charm4py.pool import Pool as StockPool
-from charm4py.threads import LocalFuture
 
 from ..api import default
 from ..api.calls import options, submitting
 from ..api.calls.futures import Future, as_completed
 from ..api.calls.work import Work
 from ..api.default import pool
-from .internals import coroutines
+from .internals import coroutines, hooks
 from .pe import Pe
 
 
 def extend_calls() -> None:
     replacements: dict[str, Any] = {"map": _map, "map_async": _map_async, "Task": _task}
-    replacements |= {"submit": _submit, "submit_async": _submit_async}
+    # These two take pairs of a function and its argument, and so no function of their own.
+    replacements["submit"] = functools.partial(_map, None)
+    replacements["submit_async"] = functools.partial(_map_async, None)
     for name, replacement in replacements.items():
-        setattr(StockPool, name, _by_scheduler(getattr(StockPool, name), replacement))
+        hooks.wrap_stock_pool(name, functools.partial(_choose_scheduler, replacement))
 
 
 def extend_waits(pe: Pe) -> None:
     charm.iwait = functools.partial(_iwait, pe)
-    charm.waitQD = functools.partial(_wait_for_quiescence, pe)
+    hooks.wrap("waitQD", functools.partial(_wait_for_quiescence, pe))
 
 
-def _by_scheduler(stock: Callable[..., Any], per_host: Any) -> Callable[..., Any]:
-    @functools.wraps(stock)
-    def method(self: object, *args: Any, scheduler: str | None = None, **keywords: Any) -> Any:
-        if scheduler is None:
-            return stock(self, *args, **keywords)
-        return per_host(*args, scheduler=scheduler, **keywords)
-
-    return method
+def _choose_scheduler(ours: Any, stock: Any, stock_pool: object, *args: Any, **given: Any) -> Any:
+    if given.get("scheduler") is not None:
+        return ours(*args, **given)
+    given.pop("scheduler", None)
+    return stock(stock_pool, *args, **given)
 
 
 def _map(
@@ -60,16 +57,8 @@ def _map_async(
     return (submitting.start_tasks if multi_future else submitting.start_map)(work, items)
 
 
-def _submit(iterable: Iterable[Any], *args: Any, **given: Any) -> list[Any]:
-    return _map(None, iterable, *args, **given)
-
-
-def _submit_async(iterable: Iterable[Any], *args: Any, **given: Any) -> Any:
-    return _map_async(None, iterable, *args, **given)
-
-
 def submit() -> None:
-    """Names a job whose items each bring their own function."""
+    """Name a job whose items each bring their own function. Checkpoints store this name."""
 
 
 def _prepare(func: Any, iterable: Iterable[Any], given: dict[str, Any]) -> tuple[Work, list[Any]]:
@@ -96,13 +85,13 @@ def _task(
 
 
 def _iwait(pe: Pe, objs: Iterable[Any]) -> Iterator[Any]:
-    """As Charm4py's, but the loop's body may use the pool, and the pool's futures may be waited."""
+    """Replace `charm.iwait`, so that it takes the pool's futures and its loop may use the pool."""
     waited = list(objs)
     ours = [obj for obj in waited if isinstance(obj, Future)]
     if len(ours) == len(waited):
         yield from as_completed(ours)
         return
-    # Among Charm4py's futures and channels, each of ours is stood in for by one of those futures.
+    # To wait for both kinds at once, a future of Charm4py's stands in for each of ours.
     stand_ins = {charm.Future(): future for future in ours}
     for stand_in, future in stand_ins.items():
         future._when_ended(functools.partial(pe.runtime.call_on_main, stand_in.send))
@@ -111,7 +100,7 @@ def _iwait(pe: Pe, objs: Iterable[Any]) -> Iterator[Any]:
         if obj.ready():
             yield stand_ins.get(obj, obj)
         else:
-            obj.waitReady(LocalFuture())
+            coroutines.notify_when_ready(obj)
             pending += 1
     for _ in range(pending):
         # A task lends its GPU for as long as a waiter is entered.
@@ -120,8 +109,8 @@ def _iwait(pe: Pe, objs: Iterable[Any]) -> Iterator[Any]:
         yield stand_ins.get(ready, ready)
 
 
-def _wait_for_quiescence(pe: Pe) -> None:
-    """Detection alone would be right too, but it keeps every PE spinning while tasks run."""
+def _wait_for_quiescence(pe: Pe, stock_wait: Callable[[], None]) -> None:
+    """Wait for the pool first, as detection alone would keep every PE spinning while tasks run."""
     if pe.is_awake:
         default.client().wait_until_idle()
-    type(charm).waitQD(charm)
+    stock_wait()

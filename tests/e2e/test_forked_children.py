@@ -37,7 +37,8 @@ def test_every_wait_is_refused(local, form):
         Path("release").touch()
         show([future.get(), *results, *mapped.get(), submitted.result()])
     """
-    assert shown(start_in(form, local, body, IN_CHILD).wait(check=True)) == [0, [*"abcd"]]
+    program = start_in(form, local, body, IN_CHILD).wait(check=True)
+    assert shown(program) == [0, [*"abcd"]], program.output
 
 
 @pytest.mark.parametrize("form", ["plain", "charmrun"])

@@ -36,7 +36,9 @@ class Verdict(NamedTuple):
     """The PEs that the host is to end."""
 
 
-class Loss(NamedTuple):
+class LossFinding(NamedTuple):
+    """The judge has found these PEs of one host lost."""
+
     pes: Sequence[int]
     reason: str
     seconds: float
@@ -105,15 +107,15 @@ class Judge:
         pes = self._pes_by_host[beat.host]
         return Verdict(beat.sent, [pe for pe in pes if pe in self._condemned or pe not in living])
 
-    def take_news(self, now: float) -> list[Silence | Loss]:
+    def take_news(self, now: float) -> list[Silence | LossFinding]:
         """Return what has changed since the last call."""
-        news: list[Silence | Loss] = []
+        news: list[Silence | LossFinding] = []
         is_due = now >= self._announce_at
         for host, living in list(self._living.items()):
             silence = 0 if host == self._home else now - self._heard[host]
             if silence > self._timeout + FENCE_SECONDS:
                 reason = f"nothing has come from it for {self._timeout:g} s (host_timeout)"
-                news.append(Loss(sorted(living), reason, silence))
+                news.append(LossFinding(sorted(living), reason, silence))
                 living.clear()
             elif is_due:
                 news += self._take_ended(living)
@@ -126,15 +128,17 @@ class Judge:
             self._announce_at = math.inf
         return news
 
-    def _take_ended(self, living: set[int]) -> list[Loss]:
+    def _take_ended(self, living: set[int]) -> list[LossFinding]:
         by_reason: dict[str | None, list[int]] = {}
         for pe in sorted(living & self._ended):
             by_reason.setdefault(self._condemned.get(pe), []).append(pe)
         living -= self._ended
         return [
-            Loss(pes, reason, self._timeout + FENCE_SECONDS)
+            LossFinding(pes, reason, self._timeout + FENCE_SECONDS)
             if reason
-            else Loss(pes, f"the process{'es have' if pes[1:] else ' has'} died", FENCE_SECONDS)
+            else LossFinding(
+                pes, f"the process{'es have' if pes[1:] else ' has'} died", FENCE_SECONDS
+            )
             for reason, pes in by_reason.items()
         ]
 

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from ...base.errors import GpuSchedError
 from ...base.loop import Loop
 from ...base.processes.ulimits import naming_limits
-from .verdicts import Loss, Silence
+from .verdicts import LossFinding, Silence
 from .watchdog import MESSAGE_BYTES, Condemn, WatchdogPlan
 
 _MOST_STARTS = 10
@@ -28,7 +28,7 @@ class WatchdogHandle:
         plan: WatchdogPlan,
         datagrams: socket.socket,
         charmrun: socket.socket,
-        on_news: Callable[[Loss | Silence], None],
+        on_news: Callable[[LossFinding | Silence], None],
     ) -> None:
         self._loop = loop
         self._sockets = datagrams, charmrun

@@ -14,7 +14,7 @@ from ...launch import charmrun_frames as frames
 from ...scheduler import messages as m
 from ...scheduler.policy.losses import describe_loss
 from ..liveness.local_pes import ProcessId
-from ..liveness.verdicts import PERIOD, Loss, MuteHosts, Silence
+from ..liveness.verdicts import PERIOD, LossFinding, MuteHosts, Silence
 from ..liveness.watchdog import Condemn, JudgePlan, WatchdogPlan
 from ..messages import CannotGoOn, PesLost, Surveyed
 from ..pe import Pe
@@ -38,7 +38,7 @@ class Survival:
         self._exit_code: int | None = None
         self._mute_hosts = MuteHosts(settings.host_timeout)
         self._clock = RunningClock()
-        pe.router.on({Loss: self._on_loss, Silence: self._on_silence})
+        pe.router.on({LossFinding: self._on_loss, Silence: self._on_silence})
         pe.router.on({m.PesGone: lambda event: self._condemn(event.pes, event.reason)})
         pe.router.on({CannotGoOn: self._on_cannot_go_on})
         if cluster.hosts[1:]:
@@ -70,7 +70,7 @@ class Survival:
         self._driver.on_event(m.HostSilent(news.host, news.is_silent))
         self.force_exit_if_pes_missing(self._exit_code)
 
-    def _on_loss(self, loss: Loss) -> None:
+    def _on_loss(self, loss: LossFinding) -> None:
         router = self._pe.router
         if not (pes := tuple(pe for pe in loss.pes if pe not in router.lost)):
             return  # A restarted watchdog has found it again.
@@ -108,7 +108,7 @@ class Survival:
         if self._pe.watchdog:
             self._pe.watchdog.condemn(Condemn(list(pes), reason))
         else:  # A build without charmrun has no watchdog, and the loss ends its run.
-            self._on_loss(Loss(pes, reason, 0))
+            self._on_loss(LossFinding(pes, reason, 0))
 
 
 def plan_watchdogs(

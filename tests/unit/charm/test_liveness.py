@@ -9,7 +9,7 @@ from charm_gpusched.charm.liveness.verdicts import (
     Heartbeat,
     HostLease,
     Judge,
-    Loss,
+    LossFinding,
     MuteHosts,
     Silence,
 )
@@ -55,7 +55,7 @@ def test_pes_that_die_together_are_announced_together():
     judge = Judge(PES, TIMEOUT)
     assert run(judge, 0, PERIOD, Heartbeat("b", 0, ended=[3]))[0] == []
     news, _ = run(judge, PERIOD, 5, Heartbeat("b", 0, ended=[3, 4]))
-    assert news == [Loss([3, 4], "the processes have died", FENCE_SECONDS)]
+    assert news == [LossFinding([3, 4], "the processes have died", FENCE_SECONDS)]
 
 
 @given(st.lists(st.tuples(st.booleans(), st.booleans(), st.integers(1, 60)), max_size=8))
@@ -71,7 +71,7 @@ def test_a_host_has_ended_its_tasks_before_it_is_taken_for_lost(stretches):
                 verdict = judge.observe(Heartbeat("b", now), now)
                 if verdict_arrives:
                     lease.renew(verdict)
-            if any(isinstance(news, Loss) for news in judge.take_news(now)):
+            if any(isinstance(news, LossFinding) for news in judge.take_news(now)):
                 assert fenced_at is not None and now - fenced_at >= FENCE_SECONDS
                 return
     raise AssertionError("the host was never lost")
