@@ -1,7 +1,7 @@
-"""The core with pretend workers, whose every step a test (or chance) decides.
+"""The scheduler with pretend workers, whose every step a test (or chance) decides.
 
 Commands and events wait in per-PE queues, so they cross on the wire as real ones do. The
-invariants are checked against what the pretend workers see, not against the core's own books.
+invariants are checked against what the pretend workers see, not against the scheduler's own books.
 """
 
 from collections import Counter, defaultdict, deque
@@ -72,7 +72,7 @@ class Simulation:
         self.start_up = {"seconds": 3, "memory": GIB, "is_on_gpu": False}
         """What each runner reports of its start."""
         self.lost = set()
-        """PEs that have died, which the core may not know yet."""
+        """PEs that have died, which the scheduler may not know yet."""
         self.deliveries = deque()
         """Large results that the caller has heard of, and has yet to fetch."""
         self._holders = defaultdict(set)
@@ -269,7 +269,7 @@ class Simulation:
         del self.processes[runner]
 
     def lose(self, *pes):
-        """They die with what is on their wires. The core hears of it as of any other event."""
+        """They die with what is on their wires. The scheduler hears of it as of any other event."""
         self.lost.update(pes)
         self.processes = {r: p for r, p in self.processes.items() if p.pe not in pes}
         for pe in pes:

@@ -1,4 +1,4 @@
-"""The `exec` command's options."""
+"""Declares the options of the `exec` command, and hands them to `command_queue`."""
 
 import argparse
 from typing import Any

@@ -17,7 +17,7 @@ from ...api.plain.pool import Pool
 from ...base.errors import ConfigError, GpuSchedError, TaskTimeoutError
 from ...base.notices import say
 from ...base.text import counted, printable
-from ...runs.records.log_text import as_text
+from ...runs.records.log_text import cut_line, printable_log
 from ...runs.records.record import StoredRun
 from . import shell
 from .command_file import ShellCommand, read_commands
@@ -26,12 +26,12 @@ _LAST_LINES = 5
 _LONGEST_LINE = 300
 _MOST_NAMED = 20
 _MOST_QUEUED = 10_000
-"""How far standard input is read ahead of the GPUs."""
+"""The number of commands that are read from standard input ahead of the GPUs."""
 _CHECKPOINT_VERSION = "1"
 """A command is known by its text alone, whichever release has run it."""
 
 
-class _Failure(NamedTuple):
+class _FailedCommand(NamedTuple):
     command: ShellCommand
     future: TaskFuture[Any]
     error: BaseException
@@ -47,23 +47,21 @@ class _Failure(NamedTuple):
     @property
     def headline(self) -> str:
         where = f"line {self.command.number}, task {self.future.task_id}"
-        return printable(f"{where}: {_cut(self.command.label)}: {self.reason}")
+        return printable(f"{where}: {cut_line(self.command.label, _LONGEST_LINE)}: {self.reason}")
 
     def last_lines(self, run: StoredRun) -> Iterator[str]:
-        lines = as_text(run.log_of(self.future.task_id).end(_LAST_LINES)).splitlines()
+        lines = printable_log(run.log_of(self.future.task_id).end(_LAST_LINES)).splitlines()
         # In the log, a burst on standard output can land behind the error that followed it.
-        errors = as_text(getattr(self.error, "stderr", "")).rstrip().splitlines()[-_LAST_LINES:]
+        errors = (
+            printable_log(getattr(self.error, "stderr", "")).rstrip().splitlines()[-_LAST_LINES:]
+        )
         if errors and errors[-1] not in lines:
             lines += errors
-        return map(_cut, lines)
-
-
-def _cut(line: str) -> str:
-    return line if len(line) <= _LONGEST_LINE else f"{line[:_LONGEST_LINE]}..."
+        return (cut_line(line, _LONGEST_LINE) for line in lines)
 
 
 def run(file: str, options: dict[str, Any], is_dry_run: bool) -> int:
-    """The exit status."""
+    """Run the commands of a file, or of standard input for "-", and return the exit status."""
     check_keywords(options)
     commands = _read(file) if file == "-" else list(_read(file))
     if is_dry_run:
@@ -73,24 +71,27 @@ def run(file: str, options: dict[str, Any], is_dry_run: bool) -> int:
     if not commands:
         say(f"{printable(file)} holds no command.")
         return 0
-    for number in signal.SIGTERM, signal.SIGHUP:  # The failures are still listed then.
+    for number in signal.SIGTERM, signal.SIGHUP:  # So that the failures are still listed.
         if signal.getsignal(number) is signal.SIG_DFL:
             signal.signal(number, lambda number, _: sys.exit(128 + number))
-    queue = _Queue(options)
+    pool = _CommandPool(options)
     try:
-        with queue:
-            queue.run(commands)
+        with pool:
+            pool.run(commands)
     finally:
-        sys.stderr.writelines(f"{line}\n" for line in _account(queue, options.get("checkpoint")))
-    return 1 if queue.failures or queue.is_cut_short else 0
+        summary = _failure_summary(pool, options.get("checkpoint"))
+        sys.stderr.writelines(f"{line}\n" for line in summary)
+    return 1 if pool.failures or pool.is_cut_short else 0
 
 
-class _Queue(Pool):
+class _CommandPool(Pool):
+    """A pool that runs shell commands, and keeps a list of those that did not succeed."""
+
     def __init__(self, options: dict[str, Any]) -> None:
         super().__init__()
         self.count = 0
         self.is_cut_short = False
-        self.failures: list[_Failure] = []
+        self.failures: list[_FailedCommand] = []
         self._room = threading.Semaphore(_MOST_QUEUED)
         welcome = self._client().welcome
         self.record = StoredRun(welcome.settings.state_dir, welcome.run_id)
@@ -103,7 +104,7 @@ class _Queue(Pool):
 
     def __exit__(self, *_: object) -> None:
         self.terminate()
-        self.join()  # For the callbacks that note what was cut short.
+        self.join()  # This waits for the callbacks that note what was cut short.
 
     def run(self, commands: Iterable[ShellCommand]) -> None:
         try:
@@ -121,7 +122,7 @@ class _Queue(Pool):
         self.join()
 
     def _while_pool_lives(self, commands: Iterable[ShellCommand]) -> Iterator[ShellCommand]:
-        """A thread reads them, as the next line may never come."""
+        """Yield commands until the pool ends. A thread reads them, as the next may never come."""
         arrived: Queue[ShellCommand | Exception | None] = Queue(1)
 
         def read() -> None:
@@ -143,7 +144,7 @@ class _Queue(Pool):
         raise GpuSchedError(ending.message)
 
     def _start_all(self, commands: list[ShellCommand]) -> None:
-        """As one call, which knows its total and so the time left. A checkpoint sees no change."""
+        """Submit the commands as one call, which knows its total and so can show the time left."""
         work = self._work(shell.command, "apply", self._options)
         items = [arguments.call_item([command.text], None) for command in commands]
         for command, future in zip(commands, submitting.start_tasks(work, items), strict=True):
@@ -154,7 +155,7 @@ class _Queue(Pool):
             self._room.release()
             if error is None:
                 return
-            failure = _Failure(command, future, error)
+            failure = _FailedCommand(command, future, error)
             self.failures.append(failure)
             if failure.has_run:
                 say(failure.headline)
@@ -163,16 +164,16 @@ class _Queue(Pool):
         future._set_callbacks(on_ended, None)
 
 
-def _account(queue: _Queue, checkpoint: str | None) -> Iterator[str]:
-    failures = sorted(queue.failures, key=lambda failure: failure.command)
+def _failure_summary(pool: _CommandPool, checkpoint: str | None) -> Iterator[str]:
+    failures = sorted(pool.failures, key=lambda failure: failure.command)
     if not failures:
         return
-    yield f"\n{len(failures):,} of {counted(queue.count, 'command')} did not succeed:"
+    yield f"\n{len(failures):,} of {counted(pool.count, 'command')} did not succeed:"
     left_out: defaultdict[str, list[str]] = defaultdict(list)
     for failure in failures:
         if failure.has_run:
             yield f"\n{failure.headline}"
-            yield from (f"    {line}" for line in failure.last_lines(queue.record))
+            yield from (f"    {line}" for line in failure.last_lines(pool.record))
         else:
             left_out[failure.reason].append(str(failure.command.number))
     for reason, numbers in left_out.items():

@@ -163,7 +163,7 @@ class _PieceName(NamedTuple):
 
 
 class TaskLog:
-    """Reads a task's log as the task wrote it. `as_text` makes that safe for a terminal."""
+    """Reads a task's log as the task wrote it. `printable_log` makes that safe for a terminal."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder

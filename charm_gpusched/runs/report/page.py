@@ -9,7 +9,7 @@ from string import Template
 from typing import Any
 
 from ...base.text import counted
-from ..records.log_text import as_text
+from ..records.log_text import cut_line, printable_log
 from ..records.task_logs import TaskLog
 from .curves import curves_of
 from .timeline import Bar, Outage, Setback, Timeline
@@ -79,13 +79,13 @@ def _data(timeline: Timeline, log_of: LogOf) -> dict[str, Any]:
                 "busy": lane.busy_seconds(),
                 "rows": [columns(row) for row in lane.rows()],
                 "outages": [
-                    {**relative(gap), "reason": as_text(gap.reason)} for gap in lane.outages
+                    {**relative(gap), "reason": printable_log(gap.reason)} for gap in lane.outages
                 ],
             }
             for lane in timeline.lanes.values()
         ],
         "losses": [
-            {"start": since_start(loss.time), "message": as_text(loss.message)}
+            {"start": since_start(loss.time), "message": printable_log(loss.message)}
             for loss in timeline.losses
         ],
         "slowest": [
@@ -97,8 +97,8 @@ def _data(timeline: Timeline, log_of: LogOf) -> dict[str, Any]:
                 **relative(setback.bar),
                 "attempt": setback.attempt,
                 "place": setback.place,
-                "message": as_text(setback.message),
-                "traceback": as_text(setback.traceback),
+                "message": printable_log(setback.message),
+                "traceback": printable_log(setback.traceback),
                 "log": _end_of_log(setback, log_of) if number < _MOST_LOGS else "",
             }
             for number, setback in enumerate(setbacks)
@@ -112,9 +112,8 @@ def _data(timeline: Timeline, log_of: LogOf) -> dict[str, Any]:
 
 
 def _end_of_log(setback: Setback, log_of: LogOf) -> str:
-    lines = as_text(log_of(setback.bar.task_id).end(_LOG_LINES, setback.attempt)).split("\n")
-    most = _LONGEST_LOG_LINE
-    return "\n".join(line if len(line) <= most else f"{line[:most]}..." for line in lines)
+    lines = printable_log(log_of(setback.bar.task_id).end(_LOG_LINES, setback.attempt)).split("\n")
+    return "\n".join(cut_line(line, _LONGEST_LOG_LINE) for line in lines)
 
 
 def _notes(timeline: Timeline) -> list[str]:

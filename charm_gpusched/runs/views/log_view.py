@@ -10,7 +10,7 @@ from ...base.errors import ControlError
 from ...base.text import format_size
 from ...scheduler.task_names import TaskId, matching, only_match, parse_id
 from ..records.events import Event
-from ..records.log_text import LogText, as_text
+from ..records.log_text import LogText, printable_log
 from ..records.record import Status, StoredRun
 from ..records.trials import read_trials
 
@@ -76,7 +76,7 @@ def _explain_silence(task: "_TaskHistory", status: Status) -> None:
 def _note(text: str) -> None:
     """Print to standard error, so that standard output has only the task's own text."""
     sys.stdout.flush()
-    print(as_text(f"--- {text}"), file=sys.stderr, flush=True)
+    print(printable_log(f"--- {text}"), file=sys.stderr, flush=True)
 
 
 class _TaskHistory:
@@ -138,7 +138,7 @@ class _LogPrinter:
                 _note(f"{format_size(text.skipped)} left out")
             self._stream, self.has_shown = stream, True
             self._mid_line = not text.data.endswith(b"\n")
-            shown = as_text(self._decoders[stream].decode(text.data))
+            shown = printable_log(self._decoders[stream].decode(text.data))
             sys.stdout.buffer.write(shown.encode(sys.stdout.encoding, "backslashreplace"))
         sys.stdout.flush()
 

@@ -6,7 +6,7 @@ from .tasks import Job, TaskQueue
 
 HORIZON = 0.04
 """Seconds from which a task is long compared with a round trip, and is not batched."""
-MAX_BYTES = 1 << 20
+_MAX_BYTES = 1 << 20
 """Bytes of items that a runner holds."""
 _SECONDS_HELD = 0.1
 """Seconds of short tasks that a runner holds: few refills, and too short for people to notice."""
@@ -36,7 +36,7 @@ def depth(job: Job, item_bytes: int = 1, is_remote: bool = False) -> int:
         fetch_seconds = item_bytes / _BYTES_PER_SECOND if is_remote else 0
         return 2 if spec.prefetch or fetch_seconds > _NEGLIGIBLE_WAIT * seconds else 1
     by_time = math.ceil(_SECONDS_HELD / max(seconds, 1e-9)) + 1
-    by_size = max(MAX_BYTES // max(item_bytes, 1), _LEAST_LARGE_ITEMS)
+    by_size = max(_MAX_BYTES // max(item_bytes, 1), _LEAST_LARGE_ITEMS)
     return max(2, min(by_time, by_size, _MAX_DEPTH, 4 * job.counts.succeeded))
 
 

@@ -1,4 +1,4 @@
-"""The core's answers to failures, to other people's processes, and to commands."""
+"""The scheduler's answers to failures, to other people's processes, and to commands."""
 
 from dataclasses import replace
 

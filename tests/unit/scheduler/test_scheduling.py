@@ -329,7 +329,7 @@ def test_a_call_behind_many_different_ones_that_wait_is_reached():
     assert list(sim.running()) == [(runnable, 0)]
 
 
-def steps_in_the_core(action):
+def steps_in_the_scheduler(action):
     """Lines executed: a measure of cost that, unlike time, is the same in every run."""
     steps = count()
 
@@ -354,7 +354,7 @@ def test_open_calls_cost_in_proportion(own_request):
         sim.run(seconds=1e-3)
         assert len(sim.outcomes) == calls
 
-    assert steps_in_the_core(lambda: run(400)) < 5 * steps_in_the_core(lambda: run(100))
+    assert steps_in_the_scheduler(lambda: run(400)) < 5 * steps_in_the_scheduler(lambda: run(100))
 
 
 def test_the_written_status_lists_a_bounded_number_of_calls():

@@ -303,7 +303,9 @@ class Pool(RuleBasedStateMachine):
         attempts = self.injected[task]
         has_spent_retries = cause not in RETRIED or len(attempts) > sim.specs[job].retries
         was_injected = any(cause in causes for causes in attempts.values())
-        if self.crashed_at_start:  # The core blames a task that the worker has not heard of yet.
+        if (
+            self.crashed_at_start
+        ):  # The scheduler blames a task that the worker has not heard of yet.
             return was_injected or cause is Cause.CRASH
         return was_injected and has_spent_retries
 
@@ -434,7 +436,7 @@ def forget_lost_results(patch):
         (forget_lost_results, "left waiting"),
     ],
 )
-def test_it_finds_a_broken_core(monkeypatch, fault, words):
+def test_it_finds_a_broken_scheduler(monkeypatch, fault, words):
     fault(monkeypatch.setattr)
     # It stops at the first find. When that comes depends on which modules Hypothesis has seen.
     until_found = settings(SETTINGS, phases=[Phase.generate], max_examples=5000)

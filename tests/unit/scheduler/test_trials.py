@@ -1,4 +1,4 @@
-"""Labels, reports and the time left, as the core keeps them."""
+"""Labels, reports and the time left, as the scheduler keeps them."""
 
 import pytest
 
