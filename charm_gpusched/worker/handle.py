@@ -15,7 +15,7 @@ from ..caller_state.log_forwarding import LogEntry
 from ..caller_state.mirror import TaskNotice
 from ..runs.trials.reports import CallbackAnswer, TaskReport
 from ..scheduler import messages as m
-from ..scheduler.state.batching import HORIZON
+from ..scheduler.state.batching import LONG_TASK_SECONDS
 from ..values.serialize import INLINE_BYTES, Payload
 from . import failures, protocol
 from .execution import Program, TaskEntry
@@ -223,7 +223,9 @@ class RunnerHandle:
         # While the runner has many short tasks to go, let replies gather, to wake once for many.
         seconds_of_work = len(self._sent) * (self._expected_seconds + _SECONDS_BETWEEN_TASKS)
         pause = min(seconds_of_work / 3, _LONGEST_PAUSE)
-        is_busy = len(self._sent) > 1 and self._expected_seconds < HORIZON and pause > 1e-4
+        is_busy = (
+            len(self._sent) > 1 and self._expected_seconds < LONG_TASK_SECONDS and pause > 1e-4
+        )
         if is_busy and not has_printed:  # A task that has printed may be waiting for us.
             self._listen(to_replies=False)
             self._worker.loop.call_later(pause, self._listen)

@@ -219,7 +219,7 @@ def _recall_for_idle_gpus(state: SchedulerState) -> None:
         if not queue.tasks and queue.job.is_below_ncores:
             runner = with_backlog.first(queue)
             wait = (len(runner.tasks) - 1) * (queue.job.pace.task_seconds or 0)
-            if wait > batching.HORIZON / 10 and _find_room(state, queue):
+            if wait > batching.LONG_TASK_SECONDS / 10 and _find_room(state, queue):
                 state.runners.recall(runner)
 
 

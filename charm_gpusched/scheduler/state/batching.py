@@ -4,7 +4,7 @@ import math
 
 from .tasks import Job, TaskQueue
 
-HORIZON = 0.04
+LONG_TASK_SECONDS = 0.04
 """Seconds from which a task is long compared with a round trip, and is not batched."""
 _MAX_BYTES = 1 << 20
 """Bytes of items that a runner holds."""
@@ -31,7 +31,7 @@ def depth(job: Job, item_bytes: int = 1, is_remote: bool = False) -> int:
         return min(spec.chunksize, _MAX_DEPTH)
     if seconds is None:
         return 1
-    if seconds > HORIZON:
+    if seconds > LONG_TASK_SECONDS:
         # Without prefetching the input order is exact, at the cost of a round trip for each task.
         fetch_seconds = item_bytes / _BYTES_PER_SECOND if is_remote else 0
         return 2 if spec.prefetch or fetch_seconds > _NEGLIGIBLE_WAIT * seconds else 1
@@ -47,7 +47,7 @@ def fair_part(queue: TaskQueue) -> int:
 
 def return_after(job: Job) -> float:
     """Return the seconds that a task may run before those behind it go back to the queue."""
-    return 2 * (job.pace.task_seconds or 0) + HORIZON / 2
+    return 2 * (job.pace.task_seconds or 0) + LONG_TASK_SECONDS / 2
 
 
 def read_ahead(job: Job, workers: int) -> int:
