@@ -13,9 +13,8 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import count
-from typing import Any
 
-from ..base.errors import ConfigError, GpuSchedError
+from ..base.errors import GpuSchedError
 from ..base.loop import Loop
 from ..base.model.attempts import Cause, Failure
 from ..base.model.cluster import Cluster
@@ -29,14 +28,12 @@ from ..runs.records.record import new_run_id
 from ..runs.trials import context
 from ..scheduler import messages as m
 from ..scheduler.engine import Engine
-from ..scheduler.resources import PlacementGroup, Request, Resources
+from ..scheduler.resources import Resources
 from ..values import blobs
 from ..values.blobs import Blob, BlobId, Buffer
 from ..values.serialize import Payload, blobs_in
 from ..worker.execution import Executor
 from ..worker.in_process import InProcessRunner, ReadyTask
-from .calls.client import Client
-from .calls.work import Work
 from .connection import (
     AskStatus,
     Connection,
@@ -54,32 +51,6 @@ _NEXT_TO_NOTHING = Resources(gpus=0, cpus=1e-6)
 """What the tasks of a task are charged, as that task holds the only worker."""
 _INTERRUPTS = KeyboardInterrupt, bdb.BdbQuit
 """Ctrl-C and the debugger's `quit` are meant for the caller, and are no failure of the task."""
-
-
-def connect(settings: Settings, receive: Receiver) -> Connection:
-    return DebugConnection(settings, receive)
-
-
-def is_on(client: Client) -> bool:
-    return type(client.connection) is DebugConnection
-
-
-def kind_of_work(client: Client) -> type[Work]:
-    return _DebugWork if is_on(client) else Work
-
-
-class _DebugWork(Work):
-    """It runs whatever it asks for, so that a GPU task can be tested on a host without a GPU."""
-
-    def _checked_request(self, item: Any) -> Request:
-        function, item = item if self.style == "pair" else (self.function, item)
-        request = self.options.request_for(function, item)
-        if isinstance(request, PlacementGroup):
-            raise ConfigError(
-                "A PlacementGroup's ranks run together, and under the setting debug tasks run one "
-                "at a time. Turn debug off, or debug one rank with resources=Resources()."
-            )
-        return request
 
 
 class _TaskDepth(threading.local):

@@ -53,7 +53,6 @@ class Worker:
         bind: Bind,
         script: Script | None,
         address: str | None,
-        write: object = None,
     ) -> None:
         self.loop, self.pe, self.pes, self.script = loop, router.pe, charm.numPes(), script
         self.clock = RunningClock(longest_gap=0.5)

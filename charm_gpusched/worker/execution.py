@@ -16,7 +16,7 @@ from ..runs.trials.context import Context, RunningTask
 from ..runs.trials.reports import Reporter
 from ..values import reducers
 from ..values.blobs import Blob, BlobId
-from ..values.serialize import WITH_FOLDER, Packed, Parcel, Payload, pack, unpack
+from ..values.serialize import Packed, Parcel, Payload, pack, unpack
 from . import failures
 
 TaskEntry = tuple[int, int, Payload]
@@ -41,8 +41,6 @@ class Program:
     """True if items may bring other functions, so that a failure of this one is not the job's."""
     asks_caller: bool = False
     """True if a task's `report` waits for the caller's `on_report`."""
-    folder: str | None = None
-    """With a checkpoint: the one that holds its items' own."""
 
     def payloads(self) -> list[Payload]:
         """Return the parts whose data must reach a runner's host."""
@@ -126,9 +124,6 @@ class Executor:
     def run(self, index: int, attempt: int, payload: Payload) -> bytes | Packed | Failure:
         """Run one task, and return its packed result."""
         directory = None if isinstance(payload, bytes) else payload.directory
-        if self._program.folder and isinstance(payload, bytes) and payload.startswith(WITH_FOLDER):
-            name, _, payload = payload[1:].partition(b"/")
-            directory = f"{self._program.folder}/{name.decode()}"
         job, reporter = self._job, self.reporter
         context.current = RunningTask(self.base, job, index, attempt, directory, reporter)
         function = self._function if isinstance(payload, bytes) else self._function_for(payload)

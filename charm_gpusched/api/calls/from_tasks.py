@@ -6,7 +6,6 @@ from collections.abc import Callable
 from threading import Lock
 
 from ...base.background import Background
-from ...base.notices import write
 from ...base.text import printable
 from ...caller_state import log_forwarding
 from ...caller_state.mirror import FromRunner, TaskNotice
@@ -24,7 +23,7 @@ class TaskMessages:
         self,
         send: Callable[[object], None],
         say_once: Callable[[str], None],
-        show: Callable[[str, bool], None] = write,
+        show: Callable[[str, bool], None],
     ) -> None:
         """`send` reaches the scheduler. `show` takes output, and True for standard error."""
         self._send = send
@@ -59,6 +58,10 @@ class TaskMessages:
     def wait(self) -> None:
         """Wait until all that is queued has been handled."""
         self._thread.wait()
+
+    def close(self) -> None:
+        """Let the thread end, as the connection has."""
+        self._thread = Background("gpusched-logging")  # A new one has no thread until it is used.
 
     def _handle(self, content: FromRunner) -> None:
         for data in content.messages:
