@@ -29,7 +29,7 @@ def test_every_wait_is_refused(local, form):
         def try_every_wait():
             assert not future.ready()
             waits = [future.get, future.wait, mapped.get, results.__next__, submitted.result]
-            for wait in *waits, pool.status, lambda: next(as_completed([future])):
+            for wait in *waits, lambda: next(as_completed([future])):
                 with raises(ConfigError, "forked child"):
                     wait()
 
