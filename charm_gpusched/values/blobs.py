@@ -11,6 +11,8 @@ import weakref
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from . import huge_pages
+
 Buffer = bytes | bytearray | memoryview
 
 # Python's own mmap keeps a descriptor open for each mapping, and programs hold thousands.
@@ -95,6 +97,7 @@ def file_holding(parts: Sequence[Buffer]) -> int | None:
     except OSError:
         return None
     try:
+        huge_pages.reserve(descriptor, 0, sum(map(len, parts)))
         for part in parts:
             write_all(descriptor, part)
     except OSError:

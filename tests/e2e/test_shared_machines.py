@@ -69,6 +69,19 @@ def test_a_run_that_keeps_the_gil_is_alive_and_a_killed_one_is_dead(local):
     wait_until(lambda: status(local)["state"] == "dead")
 
 
+def test_each_of_two_runs_finds_its_own_charmrun(local):
+    body = """
+        from charm_gpusched.hosts.survey import find_charmrun
+        show(find_charmrun().pid)
+        until(Path("release").exists, charm.sleep)
+    """
+    programs = [local.start(app(body), 2), local.spawn("charmrun", "+p2", "app.py", "++local")]
+    for program in programs:
+        program.wait_for_output("SHOWN")
+        assert shown(program) == [program.charmrun.pid]
+    local.write("release", "")
+
+
 def test_the_pools_own_commands_and_waiting_with_every_gpu_drained(local):
     local.driver.set(1)
     body = """
@@ -103,10 +116,14 @@ def test_policies_follow_the_driver_in_mid_run(local, colleague, policy):
     local.driver.set(2)
     body = """
         pool.map(lambda _: fake_cuda.allocate(15 * 2**30), [0], resources=Resources(device=1))
+        def hold_memory(item):  # Or in a container the pool could not tell its runners' pids.
+            fake_cuda.allocate(1)
+            return where(item)
+
         for step in range(4):
             until(Path(f"step{step}").exists, charm.sleep)
             until(lambda: pool.status()["gpus"][0]["utilization"] == step + 1, charm.sleep)
-            show(sorted({names for _, names in pool.map(where, range(8))}))
+            show(sorted({names for _, names in pool.map(hold_memory, range(8))}))
     """
     program = local.start(app(body, f"configure(gpu_policy={policy!r})"), 3)
     for step, (processes, _) in enumerate(uses):

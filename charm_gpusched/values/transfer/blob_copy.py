@@ -4,7 +4,7 @@ import os
 import threading
 
 from ...base.processes import descriptors
-from .. import blobs
+from .. import blobs, huge_pages
 from ..blobs import Blob, BlobId, Buffer
 
 
@@ -68,6 +68,8 @@ class BlobCopy:
             if self.is_closed or offset != self.received:
                 return False
             if self._file is not None:
+                end = min(offset + len(data) + huge_pages.HUGE_PAGE - 1, self.blob.size)
+                huge_pages.reserve(self._file, offset, end)  # The pages that this data begins.
                 try:
                     blobs.write_all(self._file, data)
                 except OSError:  # `ulimit -f`, or strict overcommit, stops the file from growing.

@@ -11,7 +11,6 @@ from functools import partial
 from itertools import count
 from typing import NamedTuple
 
-from ...base import notices
 from ...base.loop import Loop
 from ...base.model.cluster import Host
 from ...base.processes import descriptors
@@ -65,7 +64,7 @@ class Storage:
         loop: Loop,
         messenger: Messenger,
         address: Callable[[], str | None],
-        say: Callable[[str], None] = notices.say,
+        say: Callable[[str], None],
     ) -> None:
         """`address` returns this PE's IP address, if PEs use IP. `say` shows the user a notice."""
         self._messenger = messenger

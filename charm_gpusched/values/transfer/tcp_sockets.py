@@ -131,11 +131,11 @@ class _BlobSender(socketserver.StreamRequestHandler):
         timeout = struct.pack("ll", _SERVER_PATIENCE, 0)
         self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, timeout)
         while offset < copy.blob.size and copy.wait_for(offset, _SERVER_PATIENCE):
+            length = copy.received - offset  # First: later bytes may never reach the file.
             if (file := copy.duplicate_file()) is None:
                 offset += self.connection.send(copy.read(offset, _BUFFER_BYTES))
                 continue
             try:
-                length = copy.received - offset
                 offset += os.sendfile(self.connection.fileno(), file, offset, length)
             finally:
                 os.close(file)

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from charm_gpusched.values import blobs
+from charm_gpusched.values.huge_pages import HUGE_PAGE
 from charm_gpusched.values.transfer.through_charm import AskPiece
 from support.storages import Storages, content
 
@@ -129,13 +130,15 @@ def test_beyond_the_budget_of_mappings_a_blob_is_copied(network, monkeypatch):
     assert [type(view.obj) is bytearray for view in views] == [False, True] and views == [DATA] * 2
 
 
-def test_a_write_to_a_view_reaches_no_other_reader(network):
-    blob = network.pes[0].keep([DATA])
+@pytest.mark.parametrize("extra", [-1, 0, 1])
+def test_neither_huge_pages_nor_a_write_to_a_view_change_what_others_read(network, extra):
+    data = DATA[: 2 * HUGE_PAGE + extra]
+    blob = network.pes[0].keep([data[:100], data[100:]])
     blob.view(writable=True)[:3] = b"own"
     network.pes[0].read(blob)[3:6] = b"own"
     asked = [network.ask(pe, blob) for pe in (1, 3)]
     network.deliver()
-    assert list(map(content, asked)) == [DATA] * 2
+    assert list(map(content, asked)) == [data] * 2
 
 
 def test_a_pe_without_a_free_descriptor_reads_its_own_blob(network):
