@@ -267,6 +267,7 @@ class Client:
             receive(m.AbortJob(job, failure))
         # A future may keep this client for long, and the carrier holds pickles of large globals.
         self.carrier = Carrier(self.connection, self.say_once)
+        self._from_tasks.close()
         self._changed.notify()
         self.has_ended.set()
 
