@@ -1,21 +1,17 @@
 """The options by which `run`, `exec`, `plan` and `doctor` choose hosts and GPUs."""
 
 import argparse
-import json
 import os
-import socket
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ..base.errors import ConfigError
-from ..base.files import working_directory
-from ..launch.caller import RUN_OPTIONS
+from ..base.program.launch_info import LaunchInfo, Restart, RunOptions
 
 if TYPE_CHECKING:
     from ..base.settings.fields import Settings
-    from ..launch.fleet import Fleet
-    from ..launch.nodelist import Node
+    from ..launch.request import HostChoice
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -37,7 +33,7 @@ def positive(text: str) -> int:
 
 
 def read_settings(args: argparse.Namespace) -> "tuple[Settings, dict[str, str]]":
-    """Also leaves `--devices` in the environment, where the PEs will find it."""
+    """Return the settings and their origins. `--devices` becomes a variable for the PEs."""
     from ..base.settings.loading import load_settings
 
     if args.devices is not None:
@@ -47,36 +43,23 @@ def read_settings(args: argparse.Namespace) -> "tuple[Settings, dict[str, str]]"
     return load_settings()
 
 
-def read_nodes(args: argparse.Namespace) -> "list[Node]":
+def read_hosts(args: argparse.Namespace) -> "HostChoice":
     from ..launch.nodelist import read_nodelist
+    from ..launch.request import HostChoice
 
     if args.nodegroup and not args.nodelist:
         raise ConfigError("--nodegroup chooses from a nodelist: give --nodelist too.")
-    return read_nodelist(args.nodelist, args.nodegroup) if args.nodelist else []
+    nodes = read_nodelist(args.nodelist, args.nodegroup) if args.nodelist else []
+    return HostChoice(nodes, cpu_workers=args.cpu_workers)
 
 
-def for_pools(args: argparse.Namespace) -> dict[str, Any]:
-    """What a `Pool` looks for in the variable RUN_OPTIONS."""
-    read_nodes(args)  # A bad nodelist is refused now, and not after a script's imports.
-    nodelist = args.nodelist and os.path.abspath(args.nodelist)
-    return {"nodelist": nodelist, "nodegroup": args.nodegroup, "cpu_workers": args.cpu_workers}
-
-
-def pass_on_to_pools(args: argparse.Namespace) -> None:
+def pass_on_to_pools(args: argparse.Namespace, restart: Restart | None = None) -> None:
     """Make these options hold for each `Pool()` of this process and its children."""
-    os.environ[RUN_OPTIONS] = json.dumps(for_pools(args))
+    read_hosts(args)  # A bad nodelist is refused now, and not after a script's imports.
+    nodelist = args.nodelist and os.path.abspath(args.nodelist)
+    options = RunOptions(nodelist, args.nodegroup, args.cpu_workers)
+    os.environ.update(LaunchInfo(run_options=options, restart=restart).as_variable())
 
 
-def fleet(args: argparse.Namespace, settings: "Settings") -> "Fleet":
-    from ..hosts.slurm_environment import own_environment
-    from ..launch.fleet import Fleet
-    from ..launch.routes import LaunchSite, choose_routes
-
-    nodes = read_nodes(args)
-    origin = LaunchSite(
-        socket.gethostname(), working_directory(), sys.executable, own_environment()
-    )
-    routes = choose_routes(origin, nodes, settings)
-    for warning in filter(None, (route.warning for route in routes)):
-        print(f"charm-gpusched: {warning}", file=sys.stderr)
-    return Fleet(routes)
+def tell(notice: str) -> None:
+    print(f"charm-gpusched: {notice}", file=sys.stderr)

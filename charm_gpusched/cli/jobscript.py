@@ -1,13 +1,13 @@
-"""The jobscript command."""
+"""The `jobscript` command, which prints a SLURM job script for a program."""
 
 import argparse
 import os
 import sys
 from pathlib import Path
 
-from ..launch.slurm.jobscript import TEMPLATES, Request, render
+from ..launch.slurm.jobscript import TEMPLATES, JobScriptRequest, render
 from .hosts import positive
-from .run import add_program, check_program_exists, program
+from .run import add_program, read_program
 
 _PASSED_ON = {
     "time": "the time limit, as SLURM writes it: 90, 1:30:00 or 2-00:00",
@@ -45,15 +45,14 @@ def _gpus(text: str) -> tuple[str | None, int]:
 
 
 def _jobscript(args: argparse.Namespace) -> int:
-    argv = program(args)
-    check_program_exists(argv)
+    argv = read_program(args)
     given = {name: getattr(args, name.replace("-", "_")) for name in _PASSED_ON}
     options = {name: value for name, value in given.items() if value is not None}
     for option in args.sbatch:
         name, equals, value = option.removeprefix("--").partition("=")
         options[name] = value if equals else None
     gpu_type, gpus = args.gpus_per_node
-    request = Request(argv, args.nodes, gpus, args.cpus_per_node, options, gpu_type)
+    request = JobScriptRequest(argv, args.nodes, gpus, args.cpus_per_node, options, gpu_type)
     script = render(request, str(Path(sys.executable).parent), args.template)
     sys.stdout.buffer.write(os.fsencode(script))
     return 0

@@ -3,7 +3,6 @@
 import argparse
 import functools
 import io
-import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -44,5 +43,5 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _die_of(number: signal.Signals) -> int:
     """End without a traceback, and so that a shell stops the loop or script that called us."""
     signal.signal(number, signal.SIG_DFL)
-    os.kill(os.getpid(), number)
+    signal.raise_signal(number)
     return 128 + number

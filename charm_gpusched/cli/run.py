@@ -1,27 +1,27 @@
-"""The commands that work out a program's PEs: run and plan."""
+"""The `run` command, and `plan`, which shows what it would start."""
 
 import argparse
 import importlib.util
 import itertools
-import json
 import os
 import shlex
+import socket
 import sys
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from importlib.machinery import PathFinder
 from typing import TYPE_CHECKING
 
 from ..base.errors import ConfigError
 from ..base.files import working_directory
-from ..base.program.launch_info import LaunchInfo, Restart
+from ..base.processes import commands
+from ..base.program.launch_info import Restart
 from ..base.text import counted, format_size, printable
-from ..launch.caller import RUN_OPTIONS
 from . import hosts
 
 if TYPE_CHECKING:
     from ..base.model.cluster import Cluster
-    from ..launch.layout import Layout
-    from ..launch.routes import Route
+    from ..launch.request import LaunchRequest
 
 
 def add_commands(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -62,8 +62,8 @@ def add_program(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def program(args: argparse.Namespace) -> list[str]:
-    """What would follow `python`: a script or -m and a module, and then its arguments."""
+def read_program(args: argparse.Namespace) -> list[str]:
+    """Return what would follow `python`: a script or -m and a module, and then its arguments."""
     argv: list[str] = args.program[1:] if args.program[:1] == ["--"] else args.program
     if args.module is not None:
         # argparse ends an option's words at a `--`, and takes the rest for the script's.
@@ -77,10 +77,11 @@ def program(args: argparse.Namespace) -> list[str]:
             f"Leave {printable(argv[0])} out, and give the script's name first. "
             "The interpreter and the PEs are chosen for you."
         )
+    _check_exists(argv)
     return argv
 
 
-def check_program_exists(argv: Sequence[str]) -> None:
+def _check_exists(argv: Sequence[str]) -> None:
     here = printable(working_directory())
     if argv[0] != "-m":
         if not os.path.isfile(argv[0]):
@@ -96,58 +97,63 @@ def check_program_exists(argv: Sequence[str]) -> None:
 
 
 def _run(args: argparse.Namespace) -> int:
-    from ..launch.form import is_plain
-    from ..launch.layout import lay_out
-    from ..launch.processes import around_ctrl_z
-    from ..launch.supervisor import Supervisor
-    from ..runs.records.record import new_run_id
-    from ..runs.views import screen
+    from .form import is_plain
 
-    argv = program(args)
-    check_program_exists(argv)
+    argv = read_program(args)
     settings, _ = hosts.read_settings(args)
     if args.form == "plain" or (args.form is None and is_plain(argv)):
-        return _run_plain(args, argv)
-    with hosts.fleet(args, settings) as fleet:
-        surveys = [hello.survey for hello in fleet.greet()]
-        layout = lay_out(surveys, settings, args.cpu_workers)
-        if args.dry_run:
-            print(*map(printable, _commands(layout, fleet.routes, argv)), sep="\n")
-            return 0
-        run_id = new_run_id()
-        variables = {"_CHARM_GPUSCHED_RUN_ID": run_id}
-        # The bar reads what PE 0 writes, which over ssh may be on another file system.
-        if screen.is_terminal() and fleet.routes[0].node is None:
-            with screen.LiveBars(settings.state_dir, run_id) as bars, around_ctrl_z(bars.hidden):
-                variables["_CHARM_GPUSCHED_LIVE_BAR"] = "1"
-                return Supervisor(fleet, layout, argv, bars).run(variables)
-        return Supervisor(fleet, layout, argv, screen.Streams()).run(variables)
+        return _become_plain_program(args, argv)
+
+    from ..launch.request import LaunchRequest
+
+    request = LaunchRequest(settings, hosts.read_hosts(args), argv)
+    if args.dry_run:
+        print(*map(printable, _describe_commands(request)), sep="\n")
+        return 0
+    return _launch(request)
 
 
-def _run_plain(args: argparse.Namespace, argv: Sequence[str]) -> int:
-    """Become the script. Its pools start their own PEs, on the hosts that our options name."""
-    options = hosts.for_pools(args)
+def _launch(request: "LaunchRequest") -> int:
+    from ..launch.routes import needs_ssh
+    from ..launch.sequence import launch
+    from ..launch.supervisor import Console
+    from ..runs.views import screen
+
+    nodes = request.hosts.nodes
+    # The bars show what PE 0 writes, which over ssh may be on another file system.
+    if not screen.is_terminal() or (nodes and needs_ssh(nodes[0], socket.gethostname())):
+        streams = screen.Streams()
+        return launch(request, Console(streams.write, hosts.tell, streams.merged))
+    with screen.LiveBars(request.settings.state_dir, request.run_id) as bars:
+        console = Console(bars.write, hosts.tell, while_stopped=bars.hidden)
+        return launch(replace(request, shows_progress=True), console)
+
+
+def _become_plain_program(args: argparse.Namespace, argv: Sequence[str]) -> int:
+    """Replace this process by the script. Its pools start their own PEs, by our options."""
+    options = {name: getattr(args, name) for name in ("nodelist", "nodegroup", "cpu_workers")}
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items() if value]
+    again = [*commands.running_main("charm_gpusched.cli.main"), "run", "--form=charm4py"]
+    restart = Restart(os.getpid(), os.getcwd(), [*again, *flags, *argv])
+    hosts.pass_on_to_pools(args, None if args.form else restart)
     command = [sys.executable, *argv]
     if args.dry_run:
         print("# A plain program. Its Pool starts the PEs that `charm-gpusched plan` shows.")
         print(printable(shlex.join(command)))
         return 0
-    flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items() if value]
-    as_charm4py = None if args.form else ["run", "--form=charm4py", *flags, *argv]
-    options |= {"pid": os.getpid(), "directory": os.getcwd(), "as_charm4py": as_charm4py}
-    os.environ[RUN_OPTIONS] = json.dumps(options)
-    if as_charm4py:
-        again = [sys.executable, "-m", "charm_gpusched", *as_charm4py]
-        os.environ |= LaunchInfo(restart=Restart(os.getpid(), os.getcwd(), again)).as_variable()
     return os.execv(command[0], command)
 
 
-def _commands(layout: "Layout", routes: "Sequence[Route]", argv: Sequence[str]) -> Iterator[str]:
+def _describe_commands(request: "LaunchRequest") -> Iterator[str]:
     from ..launch import charmrun
+    from ..launch.layout import lay_out
+    from ..launch.sequence import survey_hosts
 
+    routes, hellos = survey_hosts(request, hosts.tell)
+    layout = lay_out(request, hellos)
     shares = ", ".join(f"{len(pes)} on {host}" for host, pes in layout.pes.items())
     yield f"# {counted(layout.total, 'PE')} ({shares}), each of which runs:"
-    yield f"#   {shlex.join([sys.executable, *argv])}"
+    yield f"#   {shlex.join([sys.executable, *request.argv])}"
     yield "# charmrun connects them:"
     yield shlex.join(charmrun.command(layout.total, layout.pes))
     yield "# One starter on each host starts them, once `run` has told it where charmrun listens:"
@@ -156,15 +162,18 @@ def _commands(layout: "Layout", routes: "Sequence[Route]", argv: Sequence[str]) 
 
 def _plan(args: argparse.Namespace) -> int:
     from ..launch.layout import lay_out
+    from ..launch.request import LaunchRequest
+    from ..launch.sequence import survey_hosts
 
     settings, _ = hosts.read_settings(args)
-    with hosts.fleet(args, settings) as fleet:
-        layout = lay_out([hello.survey for hello in fleet.greet()], settings, args.cpu_workers)
-    rows = [("HOST", "PE", "ROLE", "GPU", "CORES"), *_plan_rows(layout.cluster)]
+    request = LaunchRequest(settings, hosts.read_hosts(args))
+    _, hellos = survey_hosts(request, hosts.tell)
+    cluster, notices = lay_out(request, hellos).preview()
+    rows = [("HOST", "PE", "ROLE", "GPU", "CORES"), *_plan_rows(cluster)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         print(printable("  ".join(map(str.ljust, row, widths)).rstrip()))
-    for notice in layout.notices:
+    for notice in notices:
         print(printable(notice))
     return 0
 
@@ -183,7 +192,7 @@ def _plan_rows(cluster: "Cluster") -> Iterator[tuple[str, ...]]:
 
 
 def _as_ranges(cores: Sequence[int]) -> str:
-    """As taskset writes them: 0-3,8."""
+    """Write core numbers as taskset does: 0-3,8."""
     groups = itertools.groupby(enumerate(cores), lambda pair: pair[1] - pair[0])
     runs = [[core for _, core in group] for _, group in groups]
     return ",".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)

@@ -1,18 +1,23 @@
 """What the launcher has to know about charmrun, and about how Charm++ 8's PEs find it."""
 
 import importlib.util
+import os
 import re
 import shutil
 import socket
+import subprocess
+import tempfile
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
 import psutil
 
 from ..base.errors import ConfigError
+from ..base.processes import commands
+from ..base.text import describe_exit
 
 CONNECT_SECONDS = 600
-"""A script's imports come first, and may be slow on a shared file system."""
+"""How long charmrun waits for PEs. The script's imports may be slow on a shared file system."""
 
 _UNFRAGMENTED_DATAGRAM = 1400
 """Fits an Ethernet frame, also inside the usual tunnels. Charm++'s own 9,000 bytes do not."""
@@ -22,7 +27,7 @@ _START_SCRIPT = re.compile(rb'NETSTART="\$CmiMyNode ([^"]+)".*\nExit 0\n', re.DO
 
 
 def find_binary() -> Path:
-    """charmrun itself. Its Python wrapper would second-guess the options and swallow signals."""
+    """Find charmrun itself. Its Python wrapper would change the options and swallow signals."""
     spec = importlib.util.find_spec("charmrun")
     if spec and spec.origin and (binary := Path(spec.origin).with_name("charmrun")).exists():
         return binary
@@ -33,7 +38,7 @@ def find_binary() -> Path:
 
 
 def command(pes: int, hosts: Collection[str]) -> list[str]:
-    """Makes charmrun wait for PEs that it does not start.
+    """Return a command that makes charmrun wait for PEs which it does not start.
 
     It writes a script that starts a PE into its working directory, and hands that to what it
     takes for mpiexec. With `cat` in that place, the script is the first thing that it prints.
@@ -47,14 +52,30 @@ def command(pes: int, hosts: Collection[str]) -> list[str]:
     ]
 
 
-def contact_in(output: bytes) -> str | None:
-    """charmrun's address, port and pid, once its output holds the whole start script."""
-    match = _START_SCRIPT.search(output)
-    return match[1].decode() if match else None
+def start(
+    pes: int, hosts: Collection[str], merge_output: bool
+) -> tuple["subprocess.Popen[bytes]", str]:
+    """Start charmrun. Return its process, and its *contact*: its address, port and pid."""
+    with tempfile.TemporaryDirectory(prefix="charm-gpusched-") as folder:
+        process = subprocess.Popen(
+            commands.dying_with_us(command(pes, hosts)),
+            cwd=folder,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT if merge_output else subprocess.PIPE,
+            start_new_session=True,
+        )
+        assert process.stdout is not None
+        printed = b""
+        while data := os.read(process.stdout.fileno(), 65536):
+            if script := _START_SCRIPT.search(printed := printed + data):
+                return process, script[1].decode()
+    said = (printed + (process.communicate()[1] or b"")).decode(errors="replace").strip()
+    raise ConfigError(f"charmrun {describe_exit(process.wait())} at once:\n{said}")
 
 
 def pe_variables(contact: str, pe: int, pes: int) -> dict[str, str]:
-    """What the start script would have set."""
+    """Return the variables that charmrun's start script would have set for a PE."""
     return {
         "FROM_CHARMRUN": "1",
         "NETSTART": f"{pe} {contact}",
@@ -66,8 +87,8 @@ def pe_variables(contact: str, pe: int, pes: int) -> dict[str, str]:
     }
 
 
-def network_arguments(datagram_size: int | None, hosts: int) -> list[str]:
-    """Charm++'s options for UDP. Where a network drops fragments, its default would hang."""
+def network_options(datagram_size: int | None, hosts: int) -> list[str]:
+    """Return Charm++'s options for UDP. Its defaults hang on a network that drops fragments."""
     if datagram_size is None and hosts == 1:
         return []
     size = datagram_size or _UNFRAGMENTED_DATAGRAM
@@ -77,7 +98,7 @@ def network_arguments(datagram_size: int | None, hosts: int) -> list[str]:
 
 
 def announced_address() -> str | None:
-    """The address that Charm++ picks here, or None if that is not one of this host's.
+    """Return the address that Charm++ picks here, or None if that is not one of this host's.
 
     It takes the only interface's address, or else the host name's, or the first interface's if
     the name stands for loopback. Without an answer for the name, it reaches only this host.
@@ -103,7 +124,7 @@ def announced_address() -> str | None:
 
 
 def check_addresses(addresses: Mapping[str, str | None]) -> None:
-    """PEs that announce an address where the others cannot reach them wait for ever."""
+    """Refuse hosts whose PEs would announce an address that others cannot reach, and so hang."""
     for host, address in addresses.items():
         if address is None:
             problem = "an address that is not its own"

@@ -5,17 +5,18 @@ import struct
 HEADER = struct.Struct(">I12s")
 """The length of the data that follows, and the frame's kind."""
 
+FIRST = "initnode"
+"""Each PE's first frame. Its data starts with the PE's number."""
 ENDING = "ending"
-"""With an exit code. charmrun exits when it has one for each PE, whoever has sent them."""
+"""Holds an exit code. charmrun exits when it has one for each PE, whoever has sent them."""
 
-RELAY_VARIABLE = "_CHARM_GPUSCHED_RELAY"
-"""Set where the launcher's relay stands before charmrun. It takes the next three kinds out."""
+# The next three are our own. PE 0 sends them, and the launcher's relay keeps them from charmrun.
 WATCHED = "watched"
-"""From PE 0: the pool has started, and its watchdogs now notice a host that is silent."""
+"""The pool has started, and its watchdogs now notice silent hosts. Holds its `host_timeout`."""
 SURVIVE = "survive"
-"""From PE 0: from now on, the pool itself deals with the loss of any other PE."""
+"""From now on, the pool itself deals with the loss of any PE but 0."""
 ABSENT = "absent"
-"""With the name of a host that nobody should wait for."""
+"""Holds the name of a host that nobody should wait for."""
 
 
 def frame(kind: str, text: str = "") -> bytes:
@@ -25,3 +26,7 @@ def frame(kind: str, text: str = "") -> bytes:
 
 def text_of(field: bytes) -> str:
     return field.partition(b"\0")[0].decode(errors="replace")
+
+
+def pe_number(first_frame: bytes) -> int:
+    return int.from_bytes(first_frame[:4], "big")

@@ -1,199 +1,195 @@
 """The launcher's end of its connections to the starters."""
 
-import contextlib
+import asyncio
 import os
 import re
 import signal
 import subprocess
-import time
-from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 
 from ..base.errors import ConfigError
+from ..base.processes import ulimits
 from ..base.text import describe_exit, printable
-from . import charmrun, messages, processes
-from .messages import Hello, Left, Resume, Signal, Start, Suspend
+from . import charmrun
+from .messages import FATAL_SIGNALS, Goodbye, Hello, MessageDecoder, Signal, StartPes, encode
+from .outcome import RouteClosed, interruption
 from .routes import Route
+from .waiting import read_pipe, wait_until
 
 _ANSWER_SECONDS = 180
 _CLOSE_SECONDS = 15
-_COMPLAINTS_KEPT = 4000
+_ERROR_BYTES_KEPT = 4000
 _LOST_TASK = re.compile(rb"^srun: error: (\S+: tasks? [\d,-]+: |Node failure)", re.MULTILINE)
-_FATAL_SIGNALS = signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM
-
-
-@dataclass(frozen=True)
-class Closed:
-    """A route's command has ended, and all that it said has been delivered."""
-
-    route: Route
-    code: int
-    complaints: str
-    """The end of its standard error."""
-
-    def describe(self) -> str:
-        said = "".join(f"\n  {printable(line)}" for line in self.complaints.splitlines())
-        ending = f"{os.path.basename(self.route.command[0])} {describe_exit(self.code)}"
-        return ending + (f":{said}" if said else ".")
 
 
 class _Link:
+    """The running command of one route, and the starters behind it."""
+
     def __init__(self, route: Route, deliver: Callable[[object], None]) -> None:
         self.route = route
         self.hellos: list[Hello] = []
-        self.left: set[str] = set()
+        self.goodbyes: set[str] = set()
         self.needs_all_hosts = True
-        self._complaints = b""
+        self._deliver = deliver
+        self._decoder = MessageDecoder()
+        self._errors = b""
         try:
-            self.process = subprocess.Popen(
-                route.command,
-                env=route.environment,
-                bufsize=0,
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE,
-                start_new_session=True,  # Ctrl-C is ours to pass on: it would just kill ssh.
-            )
+            with ulimits.naming_limits():
+                self.process = subprocess.Popen(
+                    route.command,
+                    env=route.environment,
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    stderr=subprocess.PIPE,
+                    start_new_session=True,  # Ctrl-C is ours to pass on: it would just kill ssh.
+                )
         except OSError as error:
             raise ConfigError(
                 f"{printable(route.command[0])}, which is needed to reach {route.name}, cannot be "
                 f"run: {error.strerror}. Install it, or put it on PATH.\n{route.advice}".strip()
             ) from None
-        self.reader = processes.in_background(lambda: self._read(deliver))
-        self.write(os.fsencode(route.script))
+        self.reading = asyncio.create_task(self._read_to_the_end())
 
     @property
     def hosts(self) -> set[str]:
         return {hello.survey.host for hello in self.hellos}
 
-    def write(self, data: bytes) -> None:
-        assert self.process.stdin is not None
-        with contextlib.suppress(OSError):  # The reader reports the command's end.
-            while data:
-                data = data[self.process.stdin.write(data) :]
+    @property
+    def has_answered(self) -> bool:
+        return len(self.hellos) >= self.route.host_count
+
+    async def introduce(self) -> None:
+        loop = asyncio.get_running_loop()
+        self._input, _ = await loop.connect_write_pipe(asyncio.Protocol, self.process.stdin)
+        self._input.write(os.fsencode(self.route.script) + encode(self.route.introduction))
+
+    def send(self, order: object) -> None:
+        if isinstance(order, StartPes) and (node := self.route.node):
+            script, *arguments = order.info.argv
+            order = replace(order, info=order.info._replace(argv=[node.path(script), *arguments]))
+        if not self._input.is_closing():
+            self._input.write(encode(order))
 
     def hang_up(self) -> None:
-        assert self.process.stdin is not None
-        self.process.stdin.close()
+        self._input.close()
+        if not self.has_answered:
+            self.process.terminate()  # Nothing may be reading that input yet.
 
-    def _read(self, deliver: Callable[[object], None]) -> None:
-        def note(data: bytes) -> None:
-            self._complaints = (self._complaints + data)[-_COMPLAINTS_KEPT:]
-            # srun is told to go on without a node, which is right only once the pool has started.
-            if self.needs_all_hosts and _LOST_TASK.search(self._complaints):
-                self.needs_all_hosts = False
-                self.process.terminate()
+    async def _read_to_the_end(self) -> None:
+        process, route = self.process, self.route
+        assert process.stdout and process.stderr
+        errors_have_ended = read_pipe(process.stderr.fileno(), self._on_errors)
+        await read_pipe(process.stdout.fileno(), self._on_output).wait()
+        await wait_until(lambda: process.poll() is not None)
+        await wait_until(errors_have_ended.is_set, 1)  # ssh's ControlPersist keeps the pipe open.
+        lines = self._errors.decode(errors="replace").strip().splitlines()
+        said = "".join(f"\n  {printable(line)}" for line in lines)
+        how = f"{os.path.basename(route.command[0])} {describe_exit(process.returncode)}"
+        how += f":{said}" if said else "."
+        self._deliver(RouteClosed(route.name, self.hosts, process.returncode, how, route.advice))
 
-        errors = processes.pump(self.process.stderr, note)
-        decoder = messages.Decoder()
-        for data in processes.chunks(self.process.stdout):
-            for message in decoder.feed(data):
-                if isinstance(message, Hello):
-                    self.hellos.append(message)
-                elif isinstance(message, Left):
-                    self.left.add(message.host)
-                deliver(message)
-        code = self.process.wait()
-        errors.join(1)  # ssh's ControlPersist keeps it open.
-        deliver(Closed(self.route, code, self._complaints.decode(errors="replace").strip()))
+    def _on_output(self, data: bytes) -> None:
+        for message in self._decoder.feed(data):
+            if isinstance(message, Hello):
+                self.hellos.append(message)
+            elif isinstance(message, Goodbye):
+                self.goodbyes.add(message.host)
+            else:
+                self._deliver(message)
+
+    def _on_errors(self, data: bytes) -> None:
+        self._errors = (self._errors + data)[-_ERROR_BYTES_KEPT:]
+        # srun is told to go on without a node, which is right only once the pool has started.
+        if self.needs_all_hosts and _LOST_TASK.search(self._errors):
+            self.needs_all_hosts = False
+            self.process.terminate()
 
 
 class Fleet:
-    """A starter on every host. Their messages and this process's signals arrive in `inbox`."""
+    """A starter on every host. Inside `async with`, it also takes this process's signals."""
 
-    def __init__(self, routes: Sequence[Route]) -> None:
-        self.inbox = processes.Inbox()
-        self.routes = routes
+    def __init__(self) -> None:
+        self.on_event: Callable[[object], None] = self._note_early_failure
+        """Gets the starters' messages, each `RouteClosed`, and each `Signal`."""
         self._links: list[_Link] = []
-        self._handlers: dict[int, Any] = {}
+        self._early_failure: BaseException | None = None
 
-    def __enter__(self) -> "Fleet":
-        for number in (*_FATAL_SIGNALS, signal.SIGUSR1, signal.SIGUSR2):
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
-                self._handlers[number] = signal.signal(number, self._on_signal)
+    async def __aenter__(self) -> "Fleet":
+        numbers = *FATAL_SIGNALS, signal.SIGUSR1, signal.SIGUSR2
+        self._old_handlers = {number: signal.getsignal(number) for number in numbers}
+        for number, handler in self._old_handlers.items():
+            if (number, handler) != (signal.SIGHUP, signal.SIG_IGN):  # As under nohup.
+                asyncio.get_running_loop().add_signal_handler(number, self._deliver, Signal(number))
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
-        for number, handler in self._handlers.items():
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+        for number, handler in self._old_handlers.items():
+            asyncio.get_running_loop().remove_signal_handler(number)
             signal.signal(number, handler)
 
-    def greet(self, more: Sequence[Route] = ()) -> list[Hello]:
-        """Start the starters. What they say of their hosts, in the nodelist's or job's order."""
-        self.routes = [*self.routes, *more]
-        self._links.extend(
-            _Link(route, self.inbox.put) for route in self.routes[len(self._links) :]
-        )
-        for event in self.inbox.events(_ANSWER_SECONDS):
-            if isinstance(event, Signal) and event.fatal:
-                self._kill_silent_links()
-                raise interruption(event.number)
-            if isinstance(event, Closed):
-                self._kill_silent_links()
-                route = event.route
-                raise ConfigError(
-                    f"Cannot start on {route.name}: {event.describe()}\n{route.advice}".strip()
-                )
-            if not any(self._silent_links()):
-                hellos = [h for link in self._links for h in sorted(link.hellos, key=_node_id)]
-                charmrun.check_addresses({hello.survey.host: hello.address for hello in hellos})
-                return hellos
-        silent = ", ".join(link.route.name for link in self._silent_links())
-        self._kill_silent_links()
-        raise ConfigError(
-            f"No answer from {silent} in {_ANSWER_SECONDS} s. Check that Python and nvidia-smi "
-            "run there: a stuck file system or GPU driver does this."
-        )
+    @property
+    def hellos(self) -> list[Hello]:
+        """What the starters have said of their hosts, in the nodelist's or the job's order."""
+        return [hello for link in self._links for hello in sorted(link.hellos, key=_node_id)]
 
-    def send(self, order: Start | Signal | Suspend | Resume) -> None:
+    @property
+    def hosts(self) -> set[str]:
+        return {hello.survey.host for hello in self.hellos}
+
+    async def greet(self, routes: Sequence[Route]) -> None:
+        """Run these routes' commands, and wait until each of their starters has said hello."""
+
+        def silent() -> list[str]:
+            return [link.route.name for link in self._links if not link.has_answered]
+
+        for route in routes:
+            self._links.append(link := _Link(route, self._deliver))
+            await link.introduce()
+        await wait_until(lambda: self._early_failure or not silent(), _ANSWER_SECONDS)
+        if self._early_failure:
+            raise self._early_failure
+        if silent():
+            raise ConfigError(
+                f"No answer from {', '.join(silent())} in {_ANSWER_SECONDS} s. Check that Python "
+                "and nvidia-smi run there: a stuck file system or GPU driver does this."
+            )
+        charmrun.check_addresses({hello.survey.host: hello.address for hello in self.hellos})
+
+    def send(self, order: object) -> None:
         for link in self._links:
-            node, local = link.route.node, order
-            if node and isinstance(order, Start):
-                local = replace(order, argv=(node.path(order.argv[0]), *order.argv[1:]))
-            link.write(messages.encode(local))
-
-    @contextlib.contextmanager
-    def suspended(self) -> Iterator[None]:
-        self.send(Suspend())
-        yield
-        self.send(Resume())
+            link.send(order)
 
     def tolerate_losses(self) -> None:
         for link in self._links:
             link.needs_all_hosts = False
 
-    def hosts_on(self, route: Route) -> set[str]:
-        return {host for link in self._links if link.route is route for host in link.hosts}
-
-    def close(self, absent: Collection[str] = ()) -> None:
+    async def close(self, absent_hosts: Collection[str] = ()) -> None:
         """Hang up, and wait until the starters have cleaned their hosts."""
+
+        def is_over(link: _Link) -> bool:
+            # Its command would go on waiting for a host that will never answer.
+            missing = link.hosts - link.goodbyes
+            return link.reading.done() or (bool(missing) and missing.issubset(absent_hosts))
+
         links, self._links = self._links, []
         for link in links:
             link.hang_up()
-        deadline = time.monotonic() + _CLOSE_SECONDS
+        await wait_until(lambda: all(map(is_over, links)), _CLOSE_SECONDS)
         for link in links:
-            while link.reader.is_alive() and time.monotonic() < deadline:
-                # Its command would go on waiting for a host that will never answer.
-                if (missing := link.hosts - link.left) and missing.issubset(absent):
-                    break
-                link.reader.join(0.02)
+            link.reading.cancel()
             link.process.kill()
 
-    def _silent_links(self) -> Iterator[_Link]:
-        return (link for link in self._links if len(link.hellos) < link.route.hosts)
+    def _deliver(self, event: object) -> None:
+        self.on_event(event)
 
-    def _kill_silent_links(self) -> None:
-        for link in self._silent_links():
-            link.process.terminate()
-
-    def _on_signal(self, number: int, _: object) -> None:
-        self.inbox.put(Signal(number, fatal=number in _FATAL_SIGNALS))
-
-
-def interruption(number: int) -> BaseException:
-    """What to raise for a fatal signal, once it has been dealt with."""
-    return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
+    def _note_early_failure(self, event: object) -> None:
+        if isinstance(event, Signal) and event.number in FATAL_SIGNALS:
+            self._early_failure = interruption(event.number)
+        elif isinstance(event, RouteClosed) and not self._early_failure:
+            message = f"Cannot start on {event.name}: {event.how}\n{event.advice}"
+            self._early_failure = ConfigError(message.strip())
 
 
 def _node_id(hello: Hello) -> int:

@@ -3,43 +3,59 @@
 import base64
 import os
 import pickle
+import signal
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
+from ..base.framing import FrameReader, frame
 from ..base.model.cluster import Survey
+from ..base.program.launch_info import LaunchInfo
 
+FATAL_SIGNALS = signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM
 GRACE_SECONDS = 5
 """How long PEs get to act on a fatal signal."""
 
-# srun mixes the output of its tasks, and keeps a line whole only up to 1 KiB.
-_PIECE = 900
-# Login scripts print things too.
 _MARK = b"@charm-gpusched "
+_SENDER = os.urandom(6).hex().encode()
+_BYTES_IN_A_LINE = 675
+
+
+@dataclass(frozen=True)
+class Introduction:
+    """The launcher's first message. The starter answers with `Hello`."""
+
+    launcher_host: str
+    visible_devices: str | None = None
+    """A CUDA_VISIBLE_DEVICES that holds only on the launcher's host."""
+    granted_gpus: int | None = None
+    """The number of GPUs that SLURM granted the job on all its nodes."""
 
 
 @dataclass(frozen=True)
 class Hello:
+    """A starter's description of its host."""
+
     survey: Survey
     address: str | None
     """Where Charm++ will tell other PEs to find this host. None if that would be another's."""
-    free_memory: Mapping[str, int] = field(default_factory=dict)
-    """Of each GPU, by UUID."""
+    free_memory: Mapping[str, int]
+    """The free bytes of each GPU, by UUID."""
 
 
 @dataclass(frozen=True)
-class Start:
+class StartPes:
     pes: Mapping[str, range]
-    """By host name."""
-    argv: tuple[str, ...]
+    """The PEs of each host, by its name."""
     charmrun_contact: str
-    environment: Mapping[str, str]
+    info: LaunchInfo
 
 
 @dataclass(frozen=True)
 class Signal:
+    """A signal that the launcher has received, and passes on to every PE."""
+
     number: int
-    fatal: bool
-    """Whether to kill the PEs that outlive it."""
 
 
 @dataclass(frozen=True)
@@ -61,46 +77,42 @@ class StartupOutput:
 
 
 @dataclass(frozen=True)
-class Connected:
-    """All PEs of a host have reached `charm.start`, and charmrun."""
-
-    host: str
-
-
-@dataclass(frozen=True)
-class Ended:
+class PeEnded:
     host: str
     pe: int
     code: int
-    """Negative for a signal."""
-    connected: bool
+    """Its exit code, which is negative for a signal."""
     unseen_output: bytes
+    """The end of what a PE other than 0 printed before Charm++ took over its streams."""
 
 
 @dataclass(frozen=True)
-class Left:
-    """A starter's last word: nothing of the run is left on its host."""
+class Goodbye:
+    """A starter's last message: nothing of the run is left on its host."""
 
     host: str
 
 
 def encode(message: object) -> bytes:
-    """Lines that each name their message, so that those of several senders may mix."""
-    text, name = base64.b64encode(pickle.dumps(message)), os.urandom(6).hex().encode()
-    pieces = [*(text[at : at + _PIECE] for at in range(0, len(text), _PIECE)), b"."]
-    return b"".join(b"%s%s %s\n" % (_MARK, name, piece) for piece in pieces)
+    """Return a message's frame as short lines of text, each marked with its sender.
+
+    Login scripts print things too. And srun mixes the output of all starters, keeping a line whole
+    only up to 1 KiB.
+    """
+    data = frame(pickle.dumps(message))
+    pieces = (data[at : at + _BYTES_IN_A_LINE] for at in range(0, len(data), _BYTES_IN_A_LINE))
+    return b"".join(b"%s%s %s\n" % (_MARK, _SENDER, base64.b64encode(piece)) for piece in pieces)
 
 
-class Decoder:
+class MessageDecoder:
+    """Finds the messages in a stream that holds the lines of several senders, and other text."""
+
     def __init__(self) -> None:
         self._unfinished_line = b""
-        self._pieces: dict[bytes, list[bytes]] = {}
+        self._readers: defaultdict[bytes, FrameReader] = defaultdict(FrameReader)
 
     def feed(self, data: bytes) -> Iterator[object]:
         *lines, self._unfinished_line = (self._unfinished_line + data).split(b"\n")
         for line in lines:
-            name, _, piece = line.partition(_MARK)[2].strip().partition(b" ")
-            if piece == b".":
-                yield pickle.loads(base64.b64decode(b"".join(self._pieces.pop(name))))
-            elif piece:
-                self._pieces.setdefault(name, []).append(piece)
+            sender, _, piece = line.partition(_MARK)[2].partition(b" ")
+            yield from map(pickle.loads, self._readers[sender].feed(base64.b64decode(piece)))

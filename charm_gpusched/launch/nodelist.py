@@ -25,17 +25,20 @@ _OPTIONS = (*_USED_OPTIONS, *_IGNORED_OPTIONS)
 
 @dataclass(frozen=True)
 class Node:
+    """A host of a nodelist, with its options."""
+
     name: str
     login: str | None = None
     shell: str | None = None
-    """Stands in for ssh."""
+    """A command to use in the place of ssh."""
     setup: str | None = None
     """A shell command to run first."""
     nice: int | None = None
     pathfixes: tuple[tuple[str, str], ...] = ()
+    """Pairs of a path's start here, and what stands for it on that host."""
 
     def path(self, here: str) -> str:
-        """What this host calls one of our paths."""
+        """Translate one of our paths into this host's."""
         for ours, theirs in self.pathfixes:
             if here.startswith(ours):
                 return theirs + here[len(ours) :]
@@ -51,7 +54,7 @@ def read_nodelist(path: Path, group: str | None = None) -> list[Node]:
 
 
 def parse_nodelist(text: str, group: str | None = None) -> list[Node]:
-    """The hosts of a group, each once. By default that is `main`, or else the only group."""
+    """Return the hosts of a group, each once. The default is the only group, or else `main`."""
     groups: dict[str, dict[str, Node]] = {}
     current = "main"
     everywhere = defaults = Node("")

@@ -1,22 +1,49 @@
-"""What a plain `Pool` asks of its launcher."""
+"""What `run`, `plan`, `doctor` or a plain `Pool` asks the launcher to do."""
 
-from dataclasses import dataclass
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from ..base.settings.fields import Settings
+from ..runs.records.record import new_run_id
 from .nodelist import Node
+
+
+class HostChoice(NamedTuple):
+    """Where the workers are. By default that is this host, or the nodes of its SLURM job."""
+
+    nodes: Sequence[Node] = ()
+    """Hosts to reach over ssh."""
+    salloc_options: Sequence[str] | None = None
+    """Options with which to ask SLURM for a new allocation."""
+    cpu_workers: int | None = None
+    """The number of workers on each host, if there is no GPU and no `most_workers`."""
+
+
+class CallerProcess(NamedTuple):
+    """The process that has made a `Pool`."""
+
+    pid: int
+    socket_path: str
+    """Where it waits for PE 0 to connect."""
+    argv: list[str]
+    cores: frozenset[int]
+    """The cores that it may use. Its children inherit fewer, once it has loaded OpenMP."""
 
 
 @dataclass(frozen=True)
 class LaunchRequest:
-    caller_pid: int
-    socket_path: str
-    argv: list[str]
+    """One Charm++ job to start."""
+
     settings: Settings
-    cores: frozenset[int]
-    """The caller's. Its children may inherit fewer, once it has loaded OpenMP."""
-    nodes: list[Node]
-    salloc_options: list[str] | None
-    most_workers: int | None
-    cpu_workers: int | None
-    """On each host, if there is no GPU and no `most_workers`."""
-    caller_draws_bars: bool
+    hosts: HostChoice
+    argv: Sequence[str] = ()
+    """The PEs' program: what would follow `python` on its command line."""
+    most_workers: int | None = None
+    caller: CallerProcess | None = None
+    """Set in the plain form. PE 0 is then on the caller's host."""
+    shows_progress: bool = False
+    """True if whoever asks draws progress bars, so that PE 0 need print none."""
+    time_limit: float = math.inf
+    run_id: str = field(default_factory=new_run_id)

@@ -120,13 +120,11 @@ def test_a_module_goes_through_plan_dry_run_and_jobscript(local):
     assert "Traceback" not in run.output
 
 
-def test_the_launchers_options_reach_charm_but_not_the_script(local):
+def test_the_script_does_not_see_the_launchers_options_for_charm(local):
     local.write("app.py", ASK_EVERY_PE)
-    core = min(os.sched_getaffinity(0))
-    env = {"_CHARM_GPUSCHED_CHARM_ARGS": f'["+setcpuaffinity", "+pemap", "{core}"]'}
-    asked = "[len(__import__('sys').argv), *__import__('os').sched_getaffinity(0)]"
-    run = local.cli("run", "--cpu-workers=1", "app.py", asked, env=env)
-    assert result(run.output) == [[2, core]] * 2
+    env = {"CHARM_GPUSCHED_DATAGRAM_SIZE": 1200}
+    run = local.cli("run", "--cpu-workers=1", "app.py", "sys.argv", env=env)
+    assert result(run.output) == [["app.py", "sys.argv"]] * 2
 
 
 def test_the_two_output_streams_stay_apart(local):

@@ -1,45 +1,49 @@
-"""Checks the arguments by which a `Pool` says where its workers are."""
+"""Turns the arguments by which a `Pool` says where its workers are into a launch request."""
 
-import json
 import os
 import shlex
 import sys
 from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
 
 from ...base.errors import ConfigError
+from ...base.program.launch_info import launch_info
 from ...base.settings import checks
 from ...base.settings.fields import Settings
 from ...hosts.cores import allowed_cores
-from ...launch.caller import RUN_OPTIONS
 from ...launch.nodelist import Node, parse_nodelist, read_nodelist
-from ...launch.request import LaunchRequest
+from ...launch.request import CallerProcess, HostChoice, LaunchRequest
 
 Words = str | Iterable[str]
-
-
-class Hosts(NamedTuple):
-    nodes: list[Node]
-    salloc_options: list[str] | None = None
-    cpu_workers: int | None = None
+Hosts = HostChoice
 
 
 def choose(
     hosts: Words | None, nodelist: str | os.PathLike[str] | None, slurm: Words | None
-) -> Hosts:
+) -> HostChoice:
+    """Check a pool's arguments. Without any, the options of `charm-gpusched run` hold."""
     given = {"hosts": hosts, "nodelist": nodelist, "slurm": slurm}
     if len(names := [name for name, value in given.items() if value is not None]) > 1:
         raise ConfigError(f"{' and '.join(names)} each say where the workers are. Give only one.")
     if hosts is not None:
-        return Hosts(_named(hosts))
+        return HostChoice(_named(hosts))
     if nodelist is not None:
-        return Hosts(read_nodelist(checks.directory(nodelist, "nodelist").expanduser()))
+        return HostChoice(read_nodelist(checks.directory(nodelist, "nodelist").expanduser()))
     if slurm is not None:
-        return Hosts([], _salloc_options(slurm))
-    run = json.loads(os.environ.get(RUN_OPTIONS, "{}"))
-    nodes = read_nodelist(Path(run["nodelist"]), run["nodegroup"]) if run.get("nodelist") else []
-    return Hosts(nodes, cpu_workers=run.get("cpu_workers"))
+        return HostChoice([], _salloc_options(slurm))
+    run = launch_info().run_options
+    nodes = read_nodelist(Path(run.nodelist), run.nodegroup) if run.nodelist else []
+    return HostChoice(nodes, cpu_workers=run.cpu_workers)
+
+
+def launch_request(
+    where: HostChoice, settings: Settings, most: int | None, shows_progress: bool, socket_path: str
+) -> LaunchRequest:
+    """Build what a pool of at most `most` workers asks of its launcher."""
+    argv = list(sys.argv) if any(sys.argv) else ["python"]
+    caller = CallerProcess(os.getpid(), socket_path, argv, allowed_cores())
+    serve = "-m", "charm_gpusched.charm.serve"
+    return LaunchRequest(settings, where, serve, most, caller, shows_progress)
 
 
 def _named(hosts: Words) -> list[Node]:
@@ -66,25 +70,6 @@ def _salloc_options(slurm: Words) -> list[str]:
 
 
 def _listed(words: object) -> list[str]:
-    """Empty unless all are text."""
+    """Return the words as a list, or an empty list unless all of them are text."""
     listed = list(words) if isinstance(words, Iterable) else []
     return listed if all(isinstance(word, str) for word in listed) else []
-
-
-def launch_request(
-    where: Hosts, settings: Settings, most_workers: int | None, shows_progress: bool, socket: str
-) -> LaunchRequest:
-    """Build what a `Pool` asks of its launcher. PE 0 is to connect to the path `socket`."""
-    argv = list(sys.argv) if any(sys.argv) else ["python"]
-    return LaunchRequest(
-        os.getpid(),
-        socket,
-        argv,
-        settings,
-        allowed_cores(),
-        where.nodes,
-        where.salloc_options,
-        most_workers,
-        where.cpu_workers,
-        shows_progress,
-    )

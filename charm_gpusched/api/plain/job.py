@@ -8,22 +8,21 @@ import shutil
 import socket
 import struct
 import subprocess
-import sys
 import tempfile
 from collections.abc import Callable
 
 from ...base.loop import Loop
+from ...base.processes import commands, ulimits
 from ...base.text import describe_exit
 from ...launch.request import LaunchRequest
 
 _DIAGNOSTICS_KEPT = 6000
-_CHARMRUNS_COMPLAINT = re.compile(r"Charmrun> error on request socket.*\n.*\n")
 _LONGEST_SOCKET_PATH = 100
 _TERMINATE_AFTER, _KILL_AFTER = 10, 30
 
 
 class LaunchedJob:
-    """Once it is made, all of it runs in the loop."""
+    """Starts a launcher, and waits for PE 0 to connect. Its callbacks and methods run in `loop`."""
 
     def __init__(
         self,
@@ -34,6 +33,7 @@ class LaunchedJob:
         on_ended: Callable[[str], None],
     ) -> None:
         """`request` is given the socket's path, and `on_ended` what the launcher said last."""
+        ulimits.require_room(processes=6, descriptors=16)
         self._loop = loop
         self._on_connected, self._on_notice, self._on_ended = on_connected, on_notice, on_ended
         self._diagnostics = b""
@@ -47,7 +47,7 @@ class LaunchedJob:
             self._listener.listen()
             order = pickle.dumps(request(path))
             self._launcher = subprocess.Popen(
-                [sys.executable, "-m", "charm_gpusched.launch.launcher"],
+                commands.running_main("charm_gpusched.launch.launcher"),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.PIPE,
@@ -70,7 +70,7 @@ class LaunchedJob:
         self._loop.call_later(_KILL_AFTER, self._launcher.kill)
 
     def expect_end(self) -> None:
-        """PE 0 has been told to exit, or has gone."""
+        """Terminate the launcher if it takes long. Call this once PE 0 is to exit, or has gone."""
         self._loop.call_later(_TERMINATE_AFTER, self.terminate)
 
     def _accept(self) -> None:
@@ -102,6 +102,6 @@ class LaunchedJob:
         for pipe in self._notices, self._errors:
             self._loop.unwatch(pipe.fileno())
             pipe.close()
-        said = _CHARMRUNS_COMPLAINT.sub("", self._diagnostics.decode(errors="replace"))
+        said = self._diagnostics.decode(errors="replace")
         said = re.sub(r"^charm[-_]gpusched: ", "", said, flags=re.MULTILINE).strip()
         self._on_ended(said or f"Its launcher {describe_exit(code)}.")

@@ -38,6 +38,8 @@ def after_import(name: str, action: Callable[[ModuleType], object]) -> None:
 
 
 class _ImportHook:
+    """A finder that leaves the search to the others, and acts once one module has been run."""
+
     def __init__(self, name: str, action: Callable[[ModuleType], object]) -> None:
         self._name = name
         self._action = action

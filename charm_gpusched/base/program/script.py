@@ -1,6 +1,5 @@
 """The user's script: remembered by each PE, and run again by each runner up to `charm.start`."""
 
-import json
 import os
 import sys
 from collections.abc import Callable
@@ -11,6 +10,7 @@ from typing import Any, NoReturn
 from ..errors import ConfigError
 from ..processes import environment
 from .interpreter import run_as_main
+from .launch_info import launch_info
 
 _FIRST_DIRECTORY = environment.directory() or ""
 _FIRST_ARGUMENT = sys.argv[0] if sys.argv else ""
@@ -19,10 +19,10 @@ top_level: dict[str, Any] | None = None
 """The script's globals as they were at `charm.start`. Every PE and runner has these names."""
 
 modules_at_start: frozenset[str] = frozenset()
-"""Those that the top level had imported by then."""
+"""The names of the modules that the top level had imported by then."""
 
 at_start: list[Callable[["Script"], None]] = []
-"""Each is called in every PE, at `charm.start`."""
+"""Functions that every PE calls at `charm.start`."""
 
 position = -1, -1
 """In a runner, the PE of its worker and the number of PEs."""
@@ -33,11 +33,13 @@ instead_of_start: Callable[[], NoReturn] | None = None
 
 @dataclass(frozen=True)
 class Script:
+    """The program's main file, with all that is needed to run it again in the same way."""
+
     path: str
     source: bytes
-    """Kept, so that editing the file in mid-run does not change what later runners execute."""
+    """The file's text, so that editing it in mid-run does not change what runners execute."""
     module: str | None
-    """Its name, if it was started with `python -m`."""
+    """The module's name, if it was started with `python -m`."""
     argv: list[str]
     directory: str
 
@@ -58,7 +60,7 @@ def in_task_process() -> bool:
 
 
 class OnlyInPes:
-    """Stands in for something that a runner does not have."""
+    """Stands in for something that a runner does not have, and says so when it is used."""
 
     def __init__(self, what: str) -> None:
         self._what = what
@@ -79,13 +81,13 @@ class OnlyInPes:
 
 
 def remember() -> Script | None:
-    """Call at `charm.start`. None if the program has no file, as in an interactive session."""
+    """Record the script at `charm.start`. Return None if the program has no file."""
     main = sys.modules["__main__"]
     path = os.path.join(_FIRST_DIRECTORY, getattr(main, "__file__", None) or "")
     if not os.path.isfile(path):
         return None
     module = getattr(main.__spec__, "name", None)
-    script = Script(path, Path(path).read_bytes(), module, _true_argv(), _FIRST_DIRECTORY)
+    script = Script(path, Path(path).read_bytes(), module, _true_argv(path), _FIRST_DIRECTORY)
     mark_top_level()
     for action in at_start:
         action(script)
@@ -93,15 +95,16 @@ def remember() -> Script | None:
 
 
 def mark_top_level() -> None:
+    """Record the script's globals and the imported modules as they are now."""
     global top_level, modules_at_start
     modules_at_start = frozenset(sys.modules)
     top_level = dict(vars(sys.modules["__main__"]))
 
 
-def _true_argv() -> list[str]:
-    """The arguments as given: the top level may have consumed some, and will do so again."""
-    if launched_with := os.environ.get("_CHARM_GPUSCHED_ARGV"):
-        return list(json.loads(launched_with))
+def _true_argv(main_file: str) -> list[str]:
+    """Return the arguments as given. The top level may have consumed some, and will do so again."""
+    if launched := launch_info().argv:
+        return [main_file, *launched[2:]] if launched[0] == "-m" else list(launched)
     given = sys.orig_argv
     if _FIRST_ARGUMENT in given[1:]:
         return given[given.index(_FIRST_ARGUMENT, 1) :]

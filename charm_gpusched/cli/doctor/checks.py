@@ -1,4 +1,4 @@
-"""The checks of `doctor` that need no job. job_checks.py has the others."""
+"""The checks of `doctor` that need no job. charm/doctor/ has the others."""
 
 import contextlib
 import importlib.metadata
@@ -11,13 +11,13 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 from ...base import files
 from ...base.errors import ConfigError
 from ...base.model.cluster import Survey
+from ...base.model.finding import Finding
+from ...base.processes import commands
 from ...base.text import counted, format_size
 from ...checkpoint import store
 from ...hosts.binding import visible_devices
@@ -33,14 +33,6 @@ _ASK_MPI = (
     "import mpi4py; mpi4py.rc.initialize = False; from mpi4py import MPI; "
     "print(*MPI.get_vendor()[:1], '.'.join(map(str, MPI.get_vendor()[1])))"
 )
-
-
-@dataclass(frozen=True)
-class Finding:
-    verdict: Literal["ok", "note", "FAIL"]
-    subject: str
-    detail: str
-    fix: str = ""
 
 
 def check_versions() -> Finding:
@@ -60,7 +52,7 @@ def check_python() -> Finding:
 
 def check_charm4py() -> Finding:
     fix = "Run: pip install --force-reinstall 'charm4py>=1.1,<1.2'"
-    if (failure := _try([sys.executable, "-c", "import charm4py"])).returncode:
+    if (failure := _try(commands.running_code("import charm4py"))).returncode:
         return Finding("FAIL", "Charm4py", _last_line(failure), fix)
     try:
         binary = charmrun.find_binary()
@@ -76,7 +68,7 @@ def check_mpi() -> Finding:
     fix = "Only groups with mpi=True need it. Load your cluster's MPI, or run: pip install mpich"
     if importlib.util.find_spec("mpi4py") is None:
         return Finding("note", "MPI", "mpi4py is not installed", f"{fix}\nThen: pip install mpi4py")
-    if (answer := _try([sys.executable, "-c", _ASK_MPI])).returncode:
+    if (answer := _try(commands.running_code(_ASK_MPI))).returncode:
         fix += "\nUntil then Lightning's Trainer fails here, unless you run: pip uninstall mpi4py"
         return Finding("note", "MPI", "mpi4py finds no MPI library", fix)
     if not (shutil.which("mpiexec") or shutil.which("mpiexec", path=Path(sys.executable).parent)):
@@ -119,7 +111,7 @@ def check_driver(survey: Survey) -> Iterator[Finding]:
 
 
 def check_state_folder(folder: Path) -> Finding:
-    """Does there what a run does. It creates no folder that stays."""
+    """Write and read a file as a run does, in a folder that is removed again."""
     subject = "State folder"
     try:
         with tempfile.TemporaryDirectory(prefix=".", dir=nearest_existing(folder)) as name:
@@ -133,7 +125,7 @@ def check_state_folder(folder: Path) -> Finding:
 
 
 def check_checkpoint_folder(folder: Path | None, trusted_folders: Sequence[str]) -> Finding:
-    """Without a folder: whether one could be made in the current directory."""
+    """Check the given folder, or else whether one could be made in the current directory."""
     subject = "Checkpoint folder"
     problem = store.check_folder(folder or _EXAMPLE_CHECKPOINT, trusted_folders)
     if problem is None:
@@ -149,18 +141,6 @@ def nearest_existing(folder: Path) -> Path:
 
 def _with_free_space(folder: Path) -> str:
     return f"{folder}, with {format_size(shutil.disk_usage(nearest_existing(folder)).free)} free"
-
-
-def compare_with_cuda(gpu: str, assigned: str, seen: Sequence[str] | str) -> Finding:
-    subject = f"GPU {gpu}"
-    if isinstance(seen, str):
-        fix = "Put the driver's libcuda.so.1 on the library path, and check /dev/nvidia-uvm."
-        return Finding("FAIL", subject, f"its worker cannot use CUDA: {seen}", fix)
-    if list(seen) == [assigned.partition("-")[2]]:
-        return Finding("ok", subject, f"CUDA gives its worker {assigned}")
-    detail = f"its worker should have {assigned}, but CUDA gives it {', '.join(seen) or 'none'}"
-    fix = "Name the GPUs by UUID in CUDA_VISIBLE_DEVICES. An MPS daemon, for one, renumbers them."
-    return Finding("FAIL", subject, detail, fix)
 
 
 def _try(command: list[str]) -> "subprocess.CompletedProcess[str]":

@@ -1,18 +1,15 @@
-"""The doctor command."""
+"""The `doctor` command: its options, the order of its checks, and its output."""
 
 import argparse
 import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from ...base.errors import GpuSchedError
+from ...base.model.finding import Finding
 from ...base.text import counted, printable
 from .. import hosts
-
-if TYPE_CHECKING:
-    from .checks import Finding
 
 # A setting or a quoted error may hold credentials, as in `env HF_TOKEN=...` or an image's URL.
 _SECRETS = re.compile(
@@ -47,10 +44,11 @@ def _doctor(args: argparse.Namespace) -> int:
     return 1 if failures else 0
 
 
-def _examine(args: argparse.Namespace) -> "Iterator[Finding]":
+def _examine(args: argparse.Namespace) -> Iterator[Finding]:
     from ...launch.layout import lay_out
-    from . import checks, job_checks
-    from .checks import Finding
+    from ...launch.request import LaunchRequest
+    from ...launch.sequence import survey_hosts
+    from . import checks, trial_job
 
     yield checks.check_versions()
     yield checks.check_python()
@@ -67,19 +65,18 @@ def _examine(args: argparse.Namespace) -> "Iterator[Finding]":
         yield checks.check_checkpoint_folder(args.checkpoint, settings.trusted_folders)
 
         subject = "Hosts"
-        with hosts.fleet(args, settings) as fleet:
-            surveys = [hello.survey for hello in fleet.greet()]
-            for survey in surveys:
-                yield from checks.check_driver(survey)
+        where = hosts.read_hosts(args)._replace(cpu_workers=args.cpu_workers or 2)
+        request = LaunchRequest(settings, where)
+        _, hellos = survey_hosts(request, hosts.tell)
+        for hello in hellos:
+            yield from checks.check_driver(hello.survey)
 
-            subject = "Test job"
-            layout = lay_out(surveys, settings, args.cpu_workers or 2)
-            yield from (Finding("note", subject, notice) for notice in layout.notices)
-            if charm4py.verdict == "ok":
-                folder = checks.nearest_existing(args.checkpoint or Path.cwd())
-                yield from job_checks.check_job(
-                    fleet, layout, settings, folder, mpi.verdict == "ok"
-                )
+        subject = "Test job"
+        cluster, notices = lay_out(request, hellos).preview()
+        yield from (Finding("note", subject, notice) for notice in notices)
+        if charm4py.verdict == "ok":
+            folder = checks.nearest_existing(args.checkpoint or Path.cwd())
+            yield from trial_job.run(request, cluster, folder, has_mpi=mpi.verdict == "ok")
     except GpuSchedError as error:  # Its message holds the fix.
         yield Finding("FAIL", subject, str(error))
 

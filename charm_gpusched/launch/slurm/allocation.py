@@ -21,16 +21,18 @@ _MEMORY_REQUESTS = {
 
 @dataclass(frozen=True)
 class Allocation:
+    """The nodes and resources of a running job."""
+
     gpus: Mapping[str, int]
-    """By node, in the job's order."""
+    """The number of GPUs on each node, in the job's order."""
     other_gres: tuple[str, ...] = ()
     """What it asked for on each node beside GPUs, as --gres writes it."""
     stale_variables: tuple[str, ...] = ()
-    """Those for ways of asking for memory that this job did not use."""
+    """The variables for ways of asking for memory that this job did not use."""
 
 
 def read_allocation(environment: Mapping[str, str]) -> Allocation:
-    """Raises ConfigError with the reason if scontrol does not tell."""
+    """Ask scontrol about the current job. Raise ConfigError with the reason if it does not tell."""
     job = environment["SLURM_JOB_ID"]
     record = job_record(_scontrol(environment, "--details", "show", "job", job), job)
     gpus = {
@@ -45,13 +47,13 @@ def read_allocation(environment: Mapping[str, str]) -> Allocation:
 
 
 def job_record(details: str, job: str) -> str:
-    """One element of an array has the array's own id, for which scontrol lists them all."""
+    """Pick one job's record. For the element with its array's own id, scontrol lists them all."""
     records = re.split(r"^(?=JobId=)", details, flags=re.MULTILINE)
     return next((record for record in records if record.startswith(f"JobId={job} ")), "")
 
 
 def gpus_by_hostlist(record: str) -> dict[str, int]:
-    """From lines such as `Nodes=n[1-2] CPU_IDs=0-3 GRES=gpu:a100:2(IDX:0-1)`."""
+    """Count the GPUs in lines such as `Nodes=n[1-2] CPU_IDs=0-3 GRES=gpu:a100:2(IDX:0-1)`."""
     lines = re.findall(r"^\s+Nodes=(\S+) CPU_IDs=.* GRES=(.*)", record, re.MULTILINE)
     return {
         names: sum(map(int, re.findall(r"\bgpu(?::[^:(,]+)?:(\d+)(?![\w.:])", gres)))
@@ -60,7 +62,7 @@ def gpus_by_hostlist(record: str) -> dict[str, int]:
 
 
 def other_gres(record: str) -> tuple[str, ...]:
-    """From a line such as `TresPerNode=gres/gpu:2,gres/nic:1`, or `gres:nic:1` before 23.11."""
+    """Read a line such as `TresPerNode=gres/gpu:2,gres/nic:1`, or `gres:nic:1` before 23.11."""
     line = re.search(r"^\s+TresPerNode=(\S+)", record, re.MULTILINE)
     entries = [re.sub("^gres[:/]", "", entry) for entry in line[1].split(",")] if line else []
     return tuple(e.replace("=", ":") for e in entries if re.split("[:=]", e)[0] != "gpu")

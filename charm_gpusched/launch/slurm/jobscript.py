@@ -21,7 +21,9 @@ _LONGEST_REQUEUE_MARGIN = 120
 
 
 @dataclass(frozen=True)
-class Request:
+class JobScriptRequest:
+    """The program and the resources that a job script is to ask for."""
+
     argv: Sequence[str]
     nodes: int = 1
     gpus_per_node: int = 1
@@ -31,7 +33,7 @@ class Request:
     gpu_type: str | None = None
 
 
-def render(request: Request, python_folder: str, template: str | None = None) -> str:
+def render(request: JobScriptRequest, python_folder: str, template: str | None = None) -> str:
     template = template or ("single_node" if request.nodes == 1 else "multi_node")
     if template == "single_node" and request.nodes > 1:
         raise ConfigError("The single_node template is for one node. Leave --template out.")
@@ -61,7 +63,7 @@ def render(request: Request, python_folder: str, template: str | None = None) ->
 
 
 def _requeue_margin(limit: str) -> int:
-    """Seconds before a time limit at which to requeue, so that most of the time goes into work."""
+    """Return how many seconds before a time limit to requeue, leaving most of it for work."""
     days, dash, clock = limit.rpartition("-")
     parts = [int(part) for part in clock.split(":")]
     units = (3600, 60, 1) if dash or len(parts) == 3 else (60, 1)
@@ -84,7 +86,7 @@ def _with_option(script: str, name: str, value: str | None) -> str:
 
 
 def _directive_value(name: str, value: str) -> str:
-    """sbatch reads these lines itself, by simpler rules than a shell's."""
+    """Check and quote a value for sbatch, which reads these lines by simpler rules than a shell."""
     form, description = _FORMS.get(name, (r"[^\"\\]+", "text without quotes or backslashes"))
     if not (re.fullmatch(form, value, re.IGNORECASE) and value.isprintable()):
         raise ConfigError(f"--{name}={value!r} cannot go into a job script. Give {description}.")

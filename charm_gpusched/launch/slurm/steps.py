@@ -21,13 +21,15 @@ _READ_BY_TASKS = re.compile(r"SLURM_(CPUS_PER_TASK|MEM_PER_\w+)")
 
 @dataclass(frozen=True)
 class JobStep:
+    """One srun command, which starts one task on each of its nodes."""
+
     name: str
     srun: tuple[str, ...]
     nodes: int = 1
 
 
 def nodes_to_reach(environment: Mapping[str, str], always_srun: bool = False) -> int:
-    """How many nodes srun must start on. 0 where this host is all there is to use."""
+    """Return how many nodes srun must start on, or 0 if this host is all there is to use."""
     if not visible_devices.in_slurm_job(environment):
         return 0
     if "SLURM_HET_SIZE" in environment:
@@ -41,7 +43,7 @@ def nodes_to_reach(environment: Mapping[str, str], always_srun: bool = False) ->
             raise ConfigError(
                 f"srun started {copies} copies of this command, and each would start a program "
                 "of its own. Leave srun out, and use a job script such as:\n"
-                f"{request(environment)}\ncharm-gpusched run app.py"
+                f"{working_request(environment)}\ncharm-gpusched run app.py"
             )
         return 0
     nodes = _node_count(environment)
@@ -49,22 +51,18 @@ def nodes_to_reach(environment: Mapping[str, str], always_srun: bool = False) ->
 
 
 def on_allocated_node(environment: Mapping[str, str]) -> bool:
-    """salloc's shell may be on a login node instead."""
+    """Return False in salloc's shell, which may be on a login node."""
     return "SLURMD_NODENAME" in environment
 
 
 def as_granted(environment: Mapping[str, str], allocation: Allocation) -> dict[str, str]:
-    """The job's variables, corrected and completed by what SLURM says of it."""
-    gpus = sum(allocation.gpus.values())
-    return {
-        **{k: v for k, v in environment.items() if k not in allocation.stale_variables},
-        "SLURM_JOB_NUM_NODES": str(len(allocation.gpus)),
-        "_CHARM_GPUSCHED_GRANTED_GPUS": f"{environment['SLURM_JOB_ID']}:{gpus}",
-    }
+    """Correct the job's variables by what SLURM says of it."""
+    current = {k: v for k, v in environment.items() if k not in allocation.stale_variables}
+    return current | {"SLURM_JOB_NUM_NODES": str(len(allocation.gpus))}
 
 
-def steps(allocation: Allocation | None, nodes: int) -> list[JobStep]:
-    """Job steps that together put one task on each node, with all that the job has there.
+def plan_steps(allocation: Allocation | None, nodes: int) -> list[JobStep]:
+    """Plan job steps that together put one task on each node, with all that the job has there.
 
     A step that names no GPUs repeats the job's request, which may be less than the job was
     granted (--exclusive) or fall unevenly (--gpus). So each names its count. One step is best, as
@@ -99,13 +97,13 @@ def without_step_requests(environment: Mapping[str, str]) -> dict[str, str]:
 
 
 def restoring_command(environment: Mapping[str, str]) -> tuple[str, ...]:
-    """Words that give srun's tasks the variables which srun itself must not see."""
+    """Return a prefix that gives srun's tasks the variables which srun itself must not see."""
     hidden = [f"{k}={v}" for k, v in environment.items() if _READ_BY_TASKS.fullmatch(k)]
     return ("env", *hidden) if hidden else ()
 
 
-def request(environment: Mapping[str, str]) -> str:
-    """#SBATCH lines that work, for a job of about this one's size."""
+def working_request(environment: Mapping[str, str]) -> str:
+    """Return #SBATCH lines that are known to work, for a job of about this one's size."""
     gpus = visible_devices.gpus_granted_on_node(environment)
     return f"#SBATCH --nodes={_node_count(environment)}\n#SBATCH --gpus-per-node={gpus or 1}"
 

@@ -1,1 +1,1 @@
-"""The starter, the process that starts and outlives the PEs of one host."""
+"""The starter: reports its host's GPUs, starts its PEs, and leaves nothing running at the end."""

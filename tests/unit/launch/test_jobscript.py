@@ -5,7 +5,7 @@ import pytest
 
 from charm_gpusched.base.errors import ConfigError
 from charm_gpusched.cli.main import main
-from charm_gpusched.launch.slurm.jobscript import TEMPLATES, Request, render
+from charm_gpusched.launch.slurm.jobscript import TEMPLATES, JobScriptRequest, render
 from support.conditions import require
 from support.machines import TESTS
 
@@ -15,7 +15,9 @@ SHIPPED = sorted((TESTS.parent / "jobscripts").iterdir())
 def test_shipped_and_generated_scripts_pass_shellcheck(tmp_path):
     require(shutil.which("shellcheck"), "needs shellcheck")
     for name in TEMPLATES:
-        (tmp_path / name).write_text(render(Request(["my app.py", "x"]), "/my env/bin", name))
+        (tmp_path / name).write_text(
+            render(JobScriptRequest(["my app.py", "x"]), "/my env/bin", name)
+        )
     command = ["shellcheck", *SHIPPED, *tmp_path.iterdir()]
     checked = subprocess.run(command, capture_output=True, text=True, timeout=60)
     assert checked.returncode == 0, checked.stdout
@@ -29,7 +31,9 @@ def test_every_template_requires_gpus_and_can_be_generated():
 @pytest.mark.parametrize("template", [name for name in TEMPLATES if name != "single_node"])
 def test_the_request_replaces_the_templates_own(template):
     options = {"time": "2-00:00", "partition": "big gpus"}
-    lines = render(Request(["t.py", r"\1"], 3, 4, None, options), "/bin", template).splitlines()
+    lines = render(
+        JobScriptRequest(["t.py", r"\1"], 3, 4, None, options), "/bin", template
+    ).splitlines()
     directives = [line.removeprefix("#SBATCH --") for line in lines if line.startswith("#SBATCH")]
     wanted = {"job-name=t", "nodes=3", "gpus-per-node=4", "time=2-00:00", 'partition="big gpus"'}
     assert wanted <= set(directives)
@@ -52,7 +56,7 @@ def test_the_request_replaces_the_templates_own(template):
 )
 def test_text_that_sbatch_would_misread_is_refused(options):
     with pytest.raises(ConfigError, match="cannot go into a job script"):
-        render(Request(["app.py"], options=options), "/bin")
+        render(JobScriptRequest(["app.py"], options=options), "/bin")
 
 
 @pytest.mark.parametrize(
@@ -68,7 +72,7 @@ def test_text_that_sbatch_would_misread_is_refused(options):
     ],
 )
 def test_the_requeue_margin_fits_the_limit(limit, margin):
-    script = render(Request(["app.py"], options={"time": limit}), "/bin", "requeue")
+    script = render(JobScriptRequest(["app.py"], options={"time": limit}), "/bin", "requeue")
     assert f"#SBATCH --signal=B:USR1@{margin}\n" in script
 
 

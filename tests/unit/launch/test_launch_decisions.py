@@ -5,14 +5,15 @@ import pytest
 from charm_gpusched.base.errors import ConfigError
 from charm_gpusched.base.model.cluster import Gpu, Survey
 from charm_gpusched.base.settings.fields import Settings
-from charm_gpusched.cli.doctor.checks import compare_with_cuda
+from charm_gpusched.charm.doctor.probes import compare_with_cuda
 from charm_gpusched.cli.run import _as_ranges
 from charm_gpusched.launch import charmrun, messages
 from charm_gpusched.launch.layout import lay_out
 from charm_gpusched.launch.nodelist import Node
+from charm_gpusched.launch.outcome import how_to_resume
+from charm_gpusched.launch.request import HostChoice, LaunchRequest
 from charm_gpusched.launch.routes import LaunchSite, choose_routes
 from charm_gpusched.launch.slurm import allocation, steps
-from charm_gpusched.launch.supervisor import how_to_resume
 
 SALLOC = {"SLURM_JOB_ID": "5", "SLURM_JOB_NUM_NODES": "2", "PATH": "/nowhere"}
 SBATCH = {**SALLOC, "SLURMD_NODENAME": "a"}
@@ -20,18 +21,22 @@ SBATCH = {**SALLOC, "SLURMD_NODENAME": "a"}
 
 def host(name, gpus=0, cores=64, environment=None):
     cards = tuple(Gpu(index, f"GPU-{name}{index}") for index in range(gpus))
-    return Survey(0, name, cards, None, environment or {}, frozenset(range(cores)), cores)
+    survey = Survey(0, name, cards, None, environment or {}, frozenset(range(cores)), cores)
+    return messages.Hello(survey, None, {})
 
 
 def test_each_host_gets_a_pe_for_each_gpu_and_one_more():
-    layout = lay_out([host("a", 3), host("b", 0), host("c", 1)], Settings())
+    layout = lay_out(
+        LaunchRequest(Settings(), HostChoice()), [host("a", 3), host("b"), host("c", 1)]
+    )
+    cluster, notices = layout.preview()
     assert layout.pes == {"a": range(4), "b": range(4, 6), "c": range(6, 8)}
-    assert [device.id for device in layout.cluster.devices] == ["a:0", "a:1", "a:2", "c:0"]
-    assert layout.notices == []
+    assert [device.id for device in cluster.devices] == ["a:0", "a:1", "a:2", "c:0"]
+    assert notices == []
 
 
 @pytest.mark.parametrize(
-    ("survey", "asked", "workers"),
+    ("hello", "asked", "workers"),
     [
         (host("a", cores=1), None, 1),
         (host("a"), None, 8),
@@ -39,8 +44,9 @@ def test_each_host_gets_a_pe_for_each_gpu_and_one_more():
         (host("a", environment=SBATCH), None, 64),
     ],
 )
-def test_cpu_workers_take_a_whole_machine_only_if_it_was_given(survey, asked, workers):
-    assert lay_out([survey], Settings(), asked).total == workers + 1
+def test_cpu_workers_take_a_whole_machine_only_if_it_was_given(hello, asked, workers):
+    request = LaunchRequest(Settings(), HostChoice(cpu_workers=asked))
+    assert lay_out(request, [hello]).total == workers + 1
 
 
 @pytest.mark.parametrize(
@@ -82,9 +88,9 @@ def test_a_job_that_cannot_work_is_refused(environment, nodes, message):
 
 
 def test_without_scontrol_the_step_inherits_the_request_with_a_warning():
-    (route,) = choose_routes(LaunchSite("a", "/work", "python", SBATCH), [], Settings())
-    assert route.hosts == 2 and not any("gpu" in word for word in route.command[:12])
-    assert "may get only some" in route.warning and "#SBATCH --gpus-per-node=" in route.warning
+    _, (route,), warning = choose_routes(LaunchSite("a", "/work", "python", SBATCH), [], Settings())
+    assert route.host_count == 2 and not any("gpu" in word for word in route.command[:12])
+    assert "may get only some" in warning and "#SBATCH --gpus-per-node=" in warning
 
 
 def test_an_array_elements_record_is_told_from_its_siblings():
@@ -100,9 +106,9 @@ def test_other_generic_resources_in_old_and_new_spelling(line):
 def test_the_command_prefix_and_python_hold_on_every_route():
     settings = Settings(command_prefix="enter 'my image; id'", python="/in/python")
     origin = LaunchSite("a", "/w", "py", {})
-    here, there = choose_routes(origin, [Node("a"), Node("b")], settings)
-    assert here.command[:3] == ("enter", "my image; id", "/in/python")
-    assert "exec enter 'my image; id' /in/python -m" in there.script
+    here, there = choose_routes(origin, [Node("a"), Node("b")], settings).routes
+    assert here.command[:3] == ["enter", "my image; id", "/in/python"]
+    assert "exec enter 'my image; id' /in/python -c" in there.script
 
 
 @pytest.mark.parametrize(
@@ -110,7 +116,7 @@ def test_the_command_prefix_and_python_hold_on_every_route():
     [(None, 1, []), (None, 2, ["1400", "64"]), (9000, 2, ["9000", "8"]), (512, 1, ["512", "128"])],
 )
 def test_datagrams_and_a_window_that_charm_accepts(size, hosts, words):
-    assert charmrun.network_arguments(size, hosts)[1::2] == words
+    assert charmrun.network_options(size, hosts)[1::2] == words
 
 
 @pytest.mark.parametrize(
@@ -125,15 +131,15 @@ def test_datagrams_and_a_window_that_charm_accepts(size, hosts, words):
     ],
 )
 def test_how_to_resume(folders, advice):
-    assert how_to_resume({"jobs": [{"checkpoint": folder} for folder in folders]}).endswith(advice)
+    assert how_to_resume(folders).endswith(advice)
 
 
 def test_ssh_carries_secrets_off_the_command_line_and_no_login_of_ours():
     environment = {"TOKEN": "secret", "HOME": "/home/a", "ROCR_VISIBLE_DEVICES": "1", "f%%": ""}
     here, there = choose_routes(
         LaunchSite("a.lab", "/w", "py", environment), [Node("a"), Node("b")], Settings()
-    )
-    assert here.command[0] == "py" and there.command[:2] == ("ssh", "b")
+    ).routes
+    assert here.command[0] == "py" and there.command[:2] == ["ssh", "b"]
     assert [line for line in there.script.splitlines() if "export" in line] == [
         "export TOKEN=secret"
     ]
@@ -153,21 +159,25 @@ def test_addresses_that_would_hang_the_pes_are_refused(addresses, message):
         charmrun.check_addresses(addresses)
 
 
-def test_messages_survive_mixing_by_srun_and_a_talkative_login():
+def test_messages_survive_mixing_by_srun_and_a_talkative_login(monkeypatch):
     sent = [
         messages.StartupOutput(1, bytes(range(256)) * 20),
         messages.StartupOutput(2, b"x" * 9000),
     ]
-    pairs = zip_longest(*(messages.encode(m).splitlines(True) for m in sent), fillvalue=b"\n")
+    by_sender = []
+    for sender, message in zip((b"a", b"b"), sent, strict=True):
+        monkeypatch.setattr(messages, "_SENDER", sender)
+        by_sender.append(messages.encode(message).splitlines(True))
+    pairs = zip_longest(*by_sender, fillvalue=b"\n")
     lines = [line for pair in pairs for line in pair]
     assert max(map(len, lines)) < 1024
-    stream, decoder = b"Welcome!\nNo newline" + b"".join(lines), messages.Decoder()
+    stream, decoder = b"Welcome!\nNo newline" + b"".join(lines), messages.MessageDecoder()
     assert [m for at in range(0, len(stream), 7) for m in decoder.feed(stream[at : at + 7])] == sent
 
 
 @pytest.mark.parametrize(
     ("seen", "verdict"),
-    [(["1"], "ok"), (["2"], "FAIL"), (["1", "2"], "FAIL"), ([], "FAIL"), ("no library", "FAIL")],
+    [(["1"], "ok"), (["2"], "FAIL"), (["1", "2"], "FAIL"), ([], "FAIL")],
 )
 def test_doctor_wants_exactly_the_assigned_gpu(seen, verdict):
     finding = compare_with_cuda("a:0", "GPU-1", seen)

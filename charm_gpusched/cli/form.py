@@ -14,7 +14,7 @@ _MOST_FILES = 500
 
 
 def is_plain(argv: Sequence[str]) -> bool:
-    """Whether the program, with the user's own modules, imports this package and not Charm4py."""
+    """Return True if the program, with the user's modules, imports us and not Charm4py."""
     sources = _own_sources(argv)
     packages = {name.partition(".")[0] for source in sources for name in _imports(*source)}
     return "charm_gpusched" in packages and "charm4py" not in packages
@@ -30,10 +30,10 @@ def _parse(path: str) -> ast.AST:
 
 
 def _own_sources(argv: Sequence[str]) -> Iterator[tuple[ast.AST, str]]:
-    """Each with the package that its relative imports start from."""
+    """Yield each file of the user's that the program imports, with the package that it is in."""
     is_module = argv[0] == "-m"
     first = os.getcwd() if is_module else os.path.dirname(os.path.realpath(argv[0]))
-    search = [first, *sys.path[1:]]
+    search = [first, *sys.path]
     files = list(_files_of(f"{argv[1]}.__main__", search)) if is_module else [(argv[0], "")]
     for path, package in files:
         yield (tree := _parse(path)), package
@@ -44,7 +44,7 @@ def _own_sources(argv: Sequence[str]) -> Iterator[tuple[ast.AST, str]]:
 
 
 def _files_of(name: str, search: Sequence[str]) -> Iterator[tuple[str, str]]:
-    """Those that importing this name would run."""
+    """Yield the files that importing this name would run, each with the package that it is in."""
     parent = ""
     for part in name.split("."):
         spec = PathFinder.find_spec(part, search) if part else None
