@@ -107,6 +107,20 @@ def test_the_run_outlives_a_cut_link(hosts):
         hosts.network.restore("hostb")
 
 
+def test_a_launcher_that_is_cut_off_from_pe_0_ends_after_the_pools_own_timeout(hosts):
+    hosts.write("nodes", "hostb")
+    hosts.write("app.py", app("pool.map(hold, 'a')", "configure(host_timeout=4)"))
+    run = hosts.spawn("charm-gpusched", *RUN)
+    wait_until(lambda: started(hosts))
+    hosts.network.cut("hostb")
+    try:
+        assert run.wait().returncode == 1
+        assert "Host hostb at 10.77.0.2 has not answered for 4 s" in run.output
+    finally:
+        hosts.network.restore("hostb")
+    hosts.wait_until_no_process_is_left(30)
+
+
 @pytest.mark.parametrize(
     ("nodes", "message"),
     [
