@@ -25,32 +25,32 @@ _IMPORT_SYSTEM: Any = importlib._bootstrap
 _find_and_load = _IMPORT_SYSTEM._find_and_load
 
 _states: "weakref.WeakSet[ProcessState]" = weakref.WeakSet()
-_output_copies: dict[int, int] = {}
-"""Duplicates of standard output and error, by inode, from which those can be put back."""
+_output_copies: dict[tuple[int, int], int] = {}
+"""Duplicates of standard output and error, by descriptor and inode, for putting those back."""
 
 
 class ProcessState:
     """Remembers how the process is at this moment, and can put that back."""
 
     def __init__(self) -> None:
-        self._values, self._umask = _read_aspects(), _read_umask()
-        for descriptor in 1, 2:
-            if (inode := _inode(descriptor)) and inode not in _output_copies:
-                _output_copies[inode] = os.dup(descriptor)
+        self._values, self._umask, self._outputs = _read_aspects(), _read_umask(), _copy_outputs()
         _states.add(self)
         _IMPORT_SYSTEM._find_and_load = _import_and_keep_changes
 
     def restore(self) -> str | None:
         """Undo all changes. Return the name of something that cannot be put back, if any."""
+        # Setting these is much quicker than finding out whether they have changed.
         if self._umask is not None:
-            os.umask(self._umask)  # Setting it is much quicker than looking at it.
+            os.umask(self._umask)
+        for descriptor, copy in self._outputs:
+            os.dup2(copy, descriptor)
         values, lasting = _read_aspects(), None
         if values != self._values:
             for aspect, value, wanted in zip(_ASPECTS, values, self._values, strict=True):
                 try:
                     if value != wanted:
                         aspect.write(wanted)
-                except (OSError, ValueError, KeyError):
+                except (OSError, ValueError):
                     lasting = aspect.name
         return lasting
 
@@ -59,7 +59,7 @@ def _import_and_keep_changes(name: str, *arguments: Any) -> Any:
     """Import a module, and make what that changes a part of every remembered state."""
     if name in sys.modules:
         return _find_and_load(name, *arguments)
-    before, umask_before = _read_aspects(), _read_umask()
+    before, umask_before, outputs_before = _read_aspects(), _read_umask(), _output_inodes()
     _IMPORT_SYSTEM._find_and_load = _find_and_load  # The imports inside this one are part of it.
     try:
         return _find_and_load(name, *arguments)
@@ -70,6 +70,8 @@ def _import_and_keep_changes(name: str, *arguments: Any) -> Any:
             state._values = list(map(_with_change, state._values, before, after))
             if None not in (umask_before, umask_after):
                 state._umask = _with_change(state._umask, umask_before, umask_after)
+            if _output_inodes() != outputs_before:
+                state._outputs = _copy_outputs()
 
 
 def _with_change(value: Any, before: Any, after: Any) -> Any:
@@ -92,6 +94,24 @@ def _read_umask() -> int | None:
             if line.startswith(b"Umask:"):
                 return int(line.removeprefix(b"Umask:"), 8)
     return None
+
+
+def _output_inodes() -> dict[int, int]:
+    """Return the inodes of standard output and error, by descriptor, for those that are open."""
+    inodes = {}
+    for descriptor in 1, 2:
+        with contextlib.suppress(OSError):
+            inodes[descriptor] = os.fstat(descriptor).st_ino
+    return inodes
+
+
+def _copy_outputs() -> list[tuple[int, int]]:
+    """Return the descriptors of standard output and error, each with a lasting duplicate."""
+    inodes = _output_inodes()
+    for descriptor, inode in inodes.items():
+        if (descriptor, inode) not in _output_copies:
+            _output_copies[descriptor, inode] = os.dup(descriptor)
+    return [(descriptor, _output_copies[descriptor, inode]) for descriptor, inode in inodes.items()]
 
 
 def _read_aspects() -> list[Any]:
@@ -125,13 +145,6 @@ def _set_streams(wanted: tuple[Any, ...]) -> None:
         raise ValueError("a stream has been closed")
 
 
-def _inode(descriptor: int) -> int | None:
-    try:
-        return os.fstat(descriptor).st_ino
-    except OSError:
-        return None
-
-
 def _has_alarm() -> bool:
     seconds_left, _ = signal.getitimer(signal.ITIMER_REAL)
     return seconds_left > 0
@@ -163,14 +176,6 @@ def _list_in_sys(name: str) -> _Aspect:
     )
 
 
-def _output(descriptor: int) -> _Aspect:
-    return _Aspect(
-        f"file descriptor {descriptor}",
-        partial(_inode, descriptor),
-        lambda inode: os.dup2(_output_copies[inode], descriptor),
-    )
-
-
 def _in_kernel(name: str, get: Callable[..., Any], put: Callable[..., None], *key: int) -> _Aspect:
     return _Aspect(name, partial(get, *key), partial(put, *key))
 
@@ -181,8 +186,6 @@ _ASPECTS = (
     _list_in_sys("path"),
     _list_in_sys("argv"),
     _Aspect("sys.stdout or sys.stderr", _streams, _set_streams),
-    _output(1),
-    _output(2),
     _Aspect("a library's precision", switches.read, switches.write),
     _Aspect("PyTorch's gradient mode", _records_gradients, _set_gradients),
     _Aspect("the recursion limit", sys.getrecursionlimit, sys.setrecursionlimit),

@@ -82,9 +82,6 @@ class Parcel(NamedTuple):
 
 
 Payload = bytes | Parcel
-WITH_FOLDER = b"D"
-"""Begins a small item of a call with a checkpoint. The name of its folder follows, then a slash,
-then the packed value. A `Parcel` for each would cost more than a short task does."""
 
 
 @dataclass

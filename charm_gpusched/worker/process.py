@@ -58,8 +58,9 @@ class RunnerProcess:
             self.exit_report, exit_report = pipe(writer=theirs)
             with contextlib.suppress(OSError):
                 fcntl.fcntl(self._replies, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+            outputs = stdout, stderr, self.stdout, self.stderr
             inherited = protocol.RunnerDescriptors(
-                far_end.fileno(), self._tickets, replies, stdout, stderr, self._stack
+                far_end.fileno(), self._tickets, replies, *outputs, self._stack
             )
             command = _runner_command(inherited)
             variables = environment.for_runner(os.environ, boot.spec)

@@ -37,6 +37,9 @@ class RunnerDescriptors(NamedTuple):
     replies: int
     stdout: int
     stderr: int
+    stdout_reader: int
+    """The read end of the pipe, at which the runner only looks whether output is left."""
+    stderr_reader: int
     stack: int
     """The file into which the runner dumps its Python stack when it crashes or times out."""
 

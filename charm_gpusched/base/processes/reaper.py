@@ -30,14 +30,14 @@ def supervise(parent: int, report: int, command: list[str]) -> None:
     """Run the command as the runner, and return once it and all its descendants have gone."""
     signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # Were it ignored, the kernel would reap for us.
-    die_with_parent(KILL)
+    _die_with_parent(KILL)
     adopt_orphans()
     set_name(name_for(parent))
     if os.getppid() != parent:
         return
     os.set_inheritable(report, False)
     if (runner := os.fork()) == 0:
-        die_with_parent()
+        _die_with_parent()
         os.setpgid(0, 0)  # Or a task that stops or kills its own group would take us along.
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         # When memory runs out the kernel should take a runner, which unlike a PE is replaced.
@@ -71,7 +71,7 @@ def set_name(name: str) -> None:
     _prctl(_PR_SET_NAME, name.encode())
 
 
-def die_with_parent(number: int = signal.SIGKILL) -> None:
+def _die_with_parent(number: int = signal.SIGKILL) -> None:
     """Have the kernel send this process a signal when its parent dies."""
     _prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(number))
 
@@ -117,20 +117,6 @@ def _children() -> list[int]:
             if int(parent) == os.getpid():
                 children.append(int(pid))
     return children
-
-
-def descendants() -> list[int]:
-    """Parents come before their children."""
-    children: dict[int, list[int]] = {}
-    for name in filter(str.isdigit, os.listdir("/proc")):
-        with contextlib.suppress(OSError, IndexError), open(f"/proc/{name}/stat", "rb") as stat:
-            children.setdefault(int(stat.read().rpartition(b")")[2].split()[1]), []).append(
-                int(name)
-            )
-    family = [os.getpid()]
-    for pid in family:
-        family += children.pop(pid, [])
-    return family[1:]
 
 
 if __name__ == "__main__":

@@ -1,10 +1,9 @@
 """The runner's end of the pipes and the socket that lead to its worker. See ../protocol.py."""
 
-import fcntl
 import os
 import pickle
+import select
 import socket
-import termios
 import threading
 import time
 from collections import deque
@@ -18,12 +17,9 @@ from ...values.blobs import file_holding, write_all
 from ...values.serialize import Packed
 from ..protocol import TICKET, FailureReply, Order, OutputRead, Reply, RunnerDescriptors, RunnerStep
 
-_NO_BYTES = bytes(4)
-"""What FIONREAD answers for an empty pipe."""
-
 
 class WorkerLink:
-    """Receives orders and sends replies. Any thread of a task may reply, by logging for one."""
+    """Receives orders and sends replies. Any thread of a task may reply, as it does when it logs."""
 
     def __init__(self, descriptors: RunnerDescriptors, on_end: Callable[[], NoReturn]) -> None:
         """`on_end` is called when the worker will send no more orders."""
@@ -40,6 +36,9 @@ class WorkerLink:
         self._held_orders: deque[Order] = deque()
         """Orders that arrived while the runner waited for a certain one."""
         self._unused_ticket = b""
+        self._unread_output = select.poll()
+        for pipe in descriptors.stdout_reader, descriptors.stderr_reader:
+            self._unread_output.register(pipe, select.POLLIN)
 
     def next_order(self) -> Any:
         with self._reading:
@@ -67,10 +66,7 @@ class WorkerLink:
 
     def end_step(self, reply: Reply) -> None:
         """Send the reply that ends a step, once the worker has read what that step has printed."""
-        if (
-            fcntl.ioctl(self._descriptors.stdout, termios.FIONREAD, _NO_BYTES) != _NO_BYTES
-            or fcntl.ioctl(self._descriptors.stderr, termios.FIONREAD, _NO_BYTES) != _NO_BYTES
-        ):
+        if self._unread_output.poll(0):
             self.ask(RunnerStep.OUTPUT_UNREAD, OutputRead)
         self.send(reply)
 
