@@ -1,4 +1,4 @@
-"""Fixtures for end-to-end tests. See support/machines.py for what they offer."""
+"""The marks that `make quick` selects by, and the fixtures of support/machines.py."""
 
 import contextlib
 import os
@@ -15,6 +15,19 @@ from support.network import FIVE_HOSTS, Network
 # The fixtures by which a test shows that it needs root, or a browser.
 NEEDS = {"root": {"as_root", "network", "two_hosts", "five_hosts"}, "browser": {"browser"}}
 
+# A test that starts programs of its own takes seconds, so it is slow unless its file is here.
+# Checks that share one program (`local_checks`) are quick in any file.
+QUICK_FILES = {
+    "test_debug.py",
+    "test_endings.py",
+    "test_fence.py",
+    "test_harness.py",
+    "test_manual.py",
+    "test_released_interface.py",
+    "test_resume.py",
+    "test_startup.py",
+}
+
 
 @pytest.hookimpl(tryfirst=True)  # Before `-m` selects by the marks.
 def pytest_collection_modifyitems(items):
@@ -25,6 +38,8 @@ def pytest_collection_modifyitems(items):
         for mark, fixtures in NEEDS.items():
             if used & fixtures:
                 item.add_marker(mark)
+        if "local" in used and item.path.name not in QUICK_FILES:
+            item.add_marker("slow")
 
 
 @pytest.fixture(scope="session")

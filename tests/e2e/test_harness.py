@@ -1,8 +1,15 @@
 """The other tests trust the fake driver and the test hosts to behave like this."""
 
 import json
+import runpy
 
 from support.driver import GIB, GPU_IS_LOST, FakeGpu, FakeSlice
+from support.machines import TESTS
+
+
+def test_the_files_that_are_named_as_quick_exist():
+    quick = runpy.run_path(TESTS / "conftest.py")["QUICK_FILES"]
+    assert quick <= {path.name for path in (TESTS / "e2e").iterdir()}
 
 
 def evaluate(machines, source, **options):

@@ -4,6 +4,8 @@ import re
 import sys
 from pathlib import Path
 
+import pytest
+
 from support.apps import app
 
 ROOT = Path(__file__).parents[2]
@@ -32,6 +34,7 @@ def test_the_readmes_plain_program(local):
     assert re.search(r"[1-9]\d* tasks done, 0 failed", run_plain(local, program).output)
 
 
+@pytest.mark.slow
 def test_the_samples_in_docs(local):
     """Those that make a Pool are scripts. The others follow each other in one main()."""
     local.driver.set(2)
