@@ -69,8 +69,9 @@ def test_failures_are_printed_even_if_nobody_awaits_them(pool_calls):
 @pytest.mark.parametrize("form", FORMS)
 def test_a_run_ends_with_a_summary(pool_calls, form):
     assert pool_calls[form].returncode == 0
+    # Where tasks happen to raise one after another on one GPU, one is tried on the other too.
     assert re.search(
-        r"tasks done, \d+ failed, 0 retried.*\n.*Time in tasks: \S+:0 \d+%, \S+:1 \d+%",
+        r"tasks done, \d+ failed, \d+ retried.*\n.*Time in tasks: \S+:0 \d+%, \S+:1 \d+%",
         pool_calls[form].output,
     )
 
