@@ -16,14 +16,19 @@ from typing import Any, Protocol, TypeVar
 from ..base.errors import ConfigError, SerializationError
 from ..base.processes.forks import refuse_forked_child
 from ..base.settings import checks
+from ..scheduler.resources import Request
 from .calls.client import Client
 from .calls.futures import TaskFuture
+from .calls.on_report import is_in_on_report
 from .calls.options import check_keywords
 from .calls.results import FailedResult
 from .calls.submitting import TaskLimit, TaskSubmitter
+from .calls.waiting import Condition
 from .calls.work import Work
 
 T = TypeVar("T")
+
+MOST_BYTES_QUEUED = 1 << 30
 
 
 class _PoolOfExecutor(Protocol):
@@ -102,6 +107,30 @@ class ExecutorFuture(concurrent.futures.Future[T]):
                 self.set_exception(error)
 
 
+class _ArgumentBudget:
+    """Bounds the memory of a loop that submits one large array many times, each time as a copy."""
+
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self._changed = Condition(client.connection)
+        self._bytes = self._tasks = 0
+
+    def wait_for_room(self, request: Request) -> None:
+        if self._bytes > MOST_BYTES_QUEUED and self._client.can_wait and not is_in_on_report():
+            needed = 2 * self._client.tasks_at_once(request)  # So that no worker waits.
+            self._changed.wait_for(lambda: self._bytes <= MOST_BYTES_QUEUED or self._tasks < needed)
+
+    def add(self, task: TaskFuture[Any]) -> None:
+        with self._client.lock:
+            self._count(1, task._item_size)
+            task._when_ended(functools.partial(self._count, -1, -task._item_size))
+
+    def _count(self, tasks: int, size: int) -> None:
+        self._tasks += tasks
+        self._bytes += size
+        self._changed.notify()
+
+
 class PoolExecutor(concurrent.futures.Executor):
     """Submits each task as `apply_async` does, and finishes the futures on a thread.
 
@@ -117,6 +146,7 @@ class PoolExecutor(concurrent.futures.Executor):
         self._options = options
         self._most = checks.optional(checks.positive_count)(max_workers, "max_workers")
         self._limit = TaskLimit(self._most) if self._most else None
+        self._budget: _ArgumentBudget | None = None
         self._pid = os.getpid()
         self._lock = threading.RLock()
         self._unfinished: dict[ExecutorFuture[Any], None] = {}
@@ -188,9 +218,12 @@ class PoolExecutor(concurrent.futures.Executor):
         self, work: Work, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> ExecutorFuture[Any]:
         request, connection = work.request_for(args), work.client.connection
+        budget = self._budget = self._budget or _ArgumentBudget(work.client)
+        budget.wait_for_room(request)
         with self._lock, connection.uninterrupted:
             task = self._open_pool()._submitter.submit(work, request, (args, kwargs), self._limit)
             future = ExecutorFuture(task)
+            budget.add(task)
             if not connection.is_debug:
                 self._finish_when_ended(future)
         if task._run_if_debugging():

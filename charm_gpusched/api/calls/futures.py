@@ -176,7 +176,7 @@ class TaskFuture(Future[T]):
         self.task_id = f"{call.id}.{index}"
         self.host: str | None = None
         self.gpu_ids: list[int] | None = None
-        self._index = index
+        self._index, self._item_size = index, 0
         self._return_exceptions = return_exceptions
         with call.client.lock:
             if call.abort_failure:

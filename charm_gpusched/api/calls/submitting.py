@@ -163,7 +163,9 @@ class TaskSubmitter:
         job, future = self._join(self._jobs.pop(key, None), work, function)
         self._jobs[key], call = job, job.call
         try:
-            call.add(call.pack_each(work, [(item, request)], function != job.function), 1)
+            (packed,) = call.pack_each(work, [(item, request)], function != job.function)
+            future._item_size = packed.size
+            call.add(iter([packed]), 1)
         except BaseException:
             call.close()
             raise

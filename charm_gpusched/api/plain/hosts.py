@@ -15,7 +15,6 @@ from ...launch.nodelist import Node, parse_nodelist, read_nodelist
 from ...launch.request import CallerProcess, HostChoice, LaunchRequest
 
 Words = str | Iterable[str]
-Hosts = HostChoice
 
 
 def choose(

@@ -30,6 +30,7 @@ if TYPE_CHECKING or not script.in_task_process():
 
 if TYPE_CHECKING:
     from ...base.model.call_style import CallStyle
+    from ...launch.request import HostChoice
     from ..calls.submitting import TaskSubmitter
     from ..calls.work import Work
 
@@ -125,7 +126,7 @@ def _require_plain_program() -> None:
     rerun.exit_if_rerun()
 
 
-def _start(most: int | None, where: hosts_module.Hosts, settings: Settings) -> Client:
+def _start(most: int | None, where: HostChoice, settings: Settings) -> Client:
     if settings.debug:
         from ..debugging import DebugConnection
 

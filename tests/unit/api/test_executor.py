@@ -137,6 +137,16 @@ def test_arguments_are_read_at_submit(pool, release, max_workers, size):
     assert [future.result() for future in futures] == list(range(10))
 
 
+def test_submit_waits_while_many_large_arguments_are_queued(pool, connection, monkeypatch):
+    monkeypatch.setattr("charm_gpusched.api.executor.MOST_BYTES_QUEUED", 950_000)
+    connection.holds, futures, copies = lambda *_: len(futures) < 10, [], []
+    with pool.executor() as executor:
+        for _ in range(100):
+            futures.append(executor.submit(len, bytes(100_000)))
+            copies.append(len(connection.kept))
+    assert [future.result(0) for future in futures] == [100_000] * 100 and max(copies) <= 10
+
+
 class Model:
     def __init__(self, size):
         self.weights = bytearray(size)
