@@ -15,7 +15,7 @@ class _Position(NamedTuple):
 
 
 class WaitingJobs:
-    """The most deeply nested jobs go first, and among them those with the fewest runners.
+    """Orders jobs by nesting, the deepest first, and then by who has the fewest runners.
 
     Nested jobs go first so that their parents can end, and recursion stays depth first. Jobs that
     ask for the same things form one line, and only its first is offered: if that cannot start,

@@ -7,6 +7,7 @@ Here each outcome is compared with what was done to its task. STATE_MACHINE_RUNS
 import os
 import sys
 from collections import defaultdict
+from dataclasses import replace
 
 import pytest
 from hypothesis import HealthCheck, Phase, settings
@@ -394,9 +395,8 @@ def start_on_drained_gpus(patch):
 
 
 def retry_for_ever(patch):
-    def plan(state, job, task, *rest):
-        task.failed_on = ()
-        return stock(state, job, task, *rest)
+    def plan(state, job, *rest):
+        return stock(state, replace(job, spec=replace(job.spec, retries=99)), *rest)
 
     stock = retries.plan
     patch(retries, "plan", plan)
