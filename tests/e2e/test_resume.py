@@ -1,6 +1,11 @@
-"""Checkpoints through the pool's calls. unit/store has the files themselves."""
+"""Checkpoints through the pool's calls. unit/checkpoint has the files themselves."""
 
+import shutil
+import subprocess
 import sys
+from pathlib import Path
+
+import pytest
 
 from support.apps import app, shown, started
 from support.conditions import wait_until
@@ -49,6 +54,30 @@ def test_a_rerun_runs_only_what_is_missing_failed_or_new(local):
 
     program, ran = run("[1]", 2, seed=2, factor="3")
     assert program.returncode == 1 and not ran and "checkpoint_version=" in program.output
+
+
+def test_a_changed_global_is_refused_in_the_charm4py_form(local):
+    top = "RATE = int(sys.argv[1])\ndef scale(x): return RATE * x"
+    source = app('show(pool.map(scale, [1], checkpoint="saved"))', top)
+    assert shown(local.run(source, 2, args=["2"])) == [[2]]
+    program = local.run(source, 2, args=["3"], check=False)
+    assert program.returncode == 1 and not shown(program)
+    assert "The global RATE, which scale uses, changed" in program.output
+
+
+@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="the sample holds Python 3.11's code")
+@pytest.mark.parametrize("form", ["plain", "charm4py"])
+def test_a_checkpoint_of_release_0_2_0_resumes_without_running_a_task(local, form):
+    sample = Path(__file__).parents[1] / "data/checkpoint-0.2.0"
+    shutil.copytree(sample / "saved", local.directory / "saved")
+    subprocess.run(["chmod", "-R", "go-w", local.directory / "saved"], check=True, timeout=30)
+    source = (sample / "app.py").read_text()
+    if form == "plain":
+        program = local.spawn(sys.executable, local.write("app.py", source)).wait()
+    else:
+        program = local.run(source, 2, args=[form])
+    assert program.returncode == 0 and "all is right" in program.output
+    assert not (local.directory / "ran").exists()
 
 
 def test_a_warm_runner_gives_each_task_the_directory_of_its_own_call(local):
@@ -113,7 +142,12 @@ def test_another_script_reads_the_results_during_the_run_and_after_a_kill(local)
             Pool(2).map(train, configs, checkpoint="sweep")
     """
     reader = """
-        import sys
+        import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
         from app import Config, configs, train
         from charm_gpusched import read_checkpoint
 

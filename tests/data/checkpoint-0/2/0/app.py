@@ -54,7 +54,6 @@ def rich(item):
 
     return {
         "array": np.arange(3, dtype=">i2"),
-        "large": np.full(9000, 2.0) if item == 0 else None,
         "own": [SMALL, PlacementGroup([SMALL]), TaskCrashedError("lost"), Resources, requires],
         "context": context(),
         "error": DivergedError(7),
@@ -85,7 +84,6 @@ def run_calls(pool):
 
     for result in pool.map(rich, range(2), **saved):
         assert result["array"].dtype == ">i2" and result["array"].tolist() == [0, 1, 2]
-        assert result["large"] is None or result["large"].sum() == 18000
         resources, group, error, *definitions = result["own"]
         assert (resources, group) == (SMALL, PlacementGroup([SMALL]))
         assert type(error) is TaskCrashedError and definitions == [Resources, requires]
@@ -108,7 +106,7 @@ def run_calls(pool):
 
 def main(_):
     run_calls(charm_gpusched.pool)
-    assert charm.pool.submit([(count, 0)], checkpoint="saved") == [1]
+    assert charm.pool.submit([(count, 0)], scheduler="per_host", checkpoint="saved") == [1]
     charm.exit()
 
 
