@@ -138,14 +138,6 @@ class Carrier:
             for_setup.append(b"%d" % reloads)
         return carried._replace(setup_key=checksum(for_setup).hex() if for_setup else "")
 
-    def process_state(self) -> object:
-        """What `for_call` depends on, beside the code and its globals. For a call without that."""
-        if self._connection.is_in_process:
-            return None
-        if self._large:
-            self._drop_replaced()
-        return self._surroundings.read(), self._reloads.count()
-
     def for_item(self, definitions: Iterable[Any], call: Carried) -> Carried:
         """Take a snapshot of the globals that an item's code names and its call's does not."""
         if self._connection.is_in_process:

@@ -23,10 +23,10 @@ class TaskNotice(NamedTuple):
 
 
 class FromRunner(NamedTuple):
-    """Log records and notices on their way to the caller, as the content of a `FromTask`."""
+    """Output, log records and notices on their way to the caller, inside a `FromTask`."""
 
     messages: list[bytes]
-    """Pickles, each of a `LogEntry` or a `TaskNotice`."""
+    """Pickles, each of a `LogEntry`, a `TaskNotice` or a `worker.output.TaskOutput`."""
     waiting_runner: int | None
     """The runner, if it can send no more until the caller has handled these."""
 

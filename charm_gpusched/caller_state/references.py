@@ -7,8 +7,7 @@ from collections.abc import Iterator
 from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
-from ..base.program.bytecode import imports_of as imports_of
-from ..base.program.bytecode import names_in as names_in
+from ..base.program.bytecode import imports_of, names_in
 from ..base.program.callables import cell_contents, innermost, methods_in, wrapped_by
 from ..values import origins, reducers
 from ..values.origins import Namespace

@@ -112,7 +112,6 @@ class Checkpoint:
         occurrences: dict[bytes, int] | None,
     ) -> None:
         self._claims, self.version, self._segments = directory.open(call)
-        self.warning: str | None = None
         self.tasks_folder = str(self.version.tasks)
         """The folder of the tasks' own directories, each of which is named by its item's key."""
         self.claimed: set[str] = set()

@@ -162,11 +162,6 @@ def split(data: Buffer) -> tuple[Buffer, list[memoryview]]:
     return parts[0], parts[1:]
 
 
-def unpack_each(values: Sequence[bytes]) -> list[Any]:
-    has_arrays = min(values)[0] == _HAS_ARRAYS  # A pickle begins with a greater byte.
-    return list(map(unpack if has_arrays else pickle.loads, values))
-
-
 def _with_buffers(stream: list[Buffer], buffers: list[pickle.PickleBuffer]) -> list[Buffer]:
     """Lay out a pickle and its arrays as the module's docstring describes, without copying."""
     groups: list[list[Buffer]] = [stream]

@@ -142,12 +142,7 @@ def test_another_script_reads_the_results_during_the_run_and_after_a_kill(local)
             Pool(2).map(train, configs, checkpoint="sweep")
     """
     reader = """
-        import shutil
-import subprocess
-import sys
-from pathlib import Path
-
-import pytest
+        import sys
         from app import Config, configs, train
         from charm_gpusched import read_checkpoint
 

@@ -32,7 +32,7 @@ class _ModuleSummary(NamedTuple):
     """The modules that it may import."""
 
 
-def dependencies_of(function: object, carried: Carried, _unused: bool = False) -> Dependencies:
+def dependencies_of(function: object, carried: Carried) -> Dependencies:
     digests = {}
     for name, _, value in carried.inputs:
         if _is_data(value) and not name.path.startswith("__"):
