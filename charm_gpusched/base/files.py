@@ -75,8 +75,8 @@ def create(path: Path) -> BinaryIO:
 
 
 def open_for_writing(path: Path) -> BinaryIO:
-    """Open again what `create` has made."""
-    return open(os.open(path, os.O_WRONLY | os.O_NONBLOCK | os.O_NOFOLLOW), "wb", buffering=0)
+    """Open again what `create` has made. It is buffered, so errors may come only on closing."""
+    return open(os.open(path, os.O_WRONLY | os.O_NONBLOCK | os.O_NOFOLLOW), "wb")
 
 
 def open_private(path: Path) -> BinaryIO:

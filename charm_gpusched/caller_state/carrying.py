@@ -12,8 +12,6 @@ import sys
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import repeat
-from operator import is_not
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple, Protocol
 
@@ -74,14 +72,8 @@ class _PickledGlobals:
     checksum: bytes
     own_checksums: tuple[bytes, ...] = ()
     """The checksum of each global pickled alone, if there are several."""
-
-
-class _Constant(NamedTuple):
-    """The pickle of a global that `is_constant`, kept for later calls."""
-
-    pickled: _PickledGlobals
-    layout: object
-    """An array's shape and dtype, which can be assigned even if it is read-only."""
+    layout: object = None
+    """What `_layout_if_constant` gave, for a pickle that is kept for later calls."""
 
 
 class _SharedGlobal(NamedTuple):
@@ -119,7 +111,7 @@ class Carrier:
         self._say_once = say_once
         self._surroundings = SurroundingsReader()
         self._reloads = _Reloads()
-        self._constants: dict[GlobalName, _Constant] = {}
+        self._constants: dict[GlobalName, _PickledGlobals] = {}
         self._large: dict[tuple[GlobalName, ...], _SharedGlobal] = {}
         self._seconds: dict[GlobalName, float] = {}
 
@@ -210,13 +202,13 @@ class Carrier:
         name, _, value = reference
         layout = _layout_if_constant(value)
         earlier = self._constants.get(name)
-        if earlier and earlier.pickled.references[0].value is value and earlier.layout == layout:
-            return earlier.pickled
+        if earlier and earlier.references[0].value is value and earlier.layout == layout:
+            return earlier
         packed = pack(value, trace=trace)
         pickled = _PickledGlobals([reference], packed, trace, checksum(parts_of(packed)))
         if layout is not None:
-            trace.memo = None
-            self._constants[name] = _Constant(pickled, layout)
+            trace.memo, pickled.layout = None, layout
+            self._constants[name] = pickled
         return pickled
 
     def _note_time(self, name: GlobalName, seconds: float) -> None:
@@ -297,9 +289,10 @@ class _Reloads:
         self._modules = self._count = 0
 
     def count(self) -> int:
-        known = self._specs
-        specs = map(getattr, map(sys.modules.get, known), repeat("__spec__"), repeat(None))
-        is_reloaded = any(map(is_not, specs, known.values()))
+        is_reloaded = any(
+            getattr(sys.modules.get(name), "__spec__", None) is not spec
+            for name, spec in self._specs.items()
+        )
         if is_reloaded or self._modules != len(sys.modules):
             self._count += is_reloaded
             self._modules = len(sys.modules)
@@ -344,13 +337,8 @@ def _add_submodules(search: _GlobalSearch, module: ModuleType, words: tuple[str,
         if name not in search.known:
             search.known.add(name)
             reference = Reference(name, vars(sys.modules["__main__"]), submodule)
-            packed = _packed_module(submodule)
+            packed = b"".join(parts_of(pack(submodule)))
             search.pickled.append(_PickledGlobals([reference], packed, Trace(), checksum([packed])))
-
-
-@functools.cache
-def _packed_module(module: ModuleType) -> bytes:
-    return b"".join(parts_of(pack(module)))
 
 
 def _layout_if_constant(value: Any) -> object:

@@ -1,7 +1,6 @@
 """Makes the process that runs a job's tasks look like the job's caller."""
 
 import contextlib
-import functools
 import importlib
 import os
 import pickle
@@ -56,13 +55,13 @@ class Mirror:
 
     def follow(self, snapshot: bytes | None, load: Loader) -> None:
         """Apply the caller's globals and environment. None restores this process's own."""
-        caller = _unpickled(snapshot)
+        caller = pickle.loads(snapshot) if snapshot else Snapshot()
         self._follow_surroundings(caller.surroundings)
         self.globals.replace(caller, load)
 
     def add(self, snapshot: bytes, load: Loader) -> None:
         """Apply the further globals that an item's code names."""
-        self.globals.add(_unpickled(snapshot), load)
+        self.globals.add(pickle.loads(snapshot), load)
 
     @contextlib.contextmanager
     def initializing(self) -> Iterator[None]:
@@ -119,8 +118,3 @@ class Mirror:
                 os.environ.pop(name, None)
             else:
                 os.environ[name] = value
-
-
-@functools.lru_cache(16)
-def _unpickled(snapshot: bytes | None) -> Snapshot:
-    return pickle.loads(snapshot) if snapshot else Snapshot()

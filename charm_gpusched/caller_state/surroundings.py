@@ -11,9 +11,7 @@ from ..base.files import working_directory
 from ..base.processes import environment
 from ..base.program import script
 from . import log_forwarding, switches
-from .snapshot import LoggerState, Surroundings
-
-Variables = tuple[tuple[str, str | None], ...]
+from .snapshot import Surroundings
 
 
 class _AtStart(NamedTuple):
@@ -42,61 +40,23 @@ class SurroundingsReader:
     def __init__(self) -> None:
         # A runner starts with the variables that the pool started with, or those of a fresh login.
         self._earlier = [_at_start.variables] if _at_start else [_inherited(), dict(os.environ)]
-        self._last: tuple[object, Surroundings] = None, Surroundings()
-        self._variables: tuple[object, Variables] = None, ()
 
     def read(self) -> Surroundings:
-        """Return the present state. This is quick while nothing changes."""
-        state = (
-            working_directory(),
-            list(sys.path),
-            tuple(sys.argv),
-            getattr(sys.modules["__main__"], "__file__", None),
-            self._changed_variables(),
-            switches.read(),
+        """Return the present state, without what runners have anyway."""
+        start, directory, variables = _at_start, working_directory(), dict(os.environ)
+        changed = {name for then in self._earlier for name, _ in then.items() ^ variables.items()}
+        file = getattr(sys.modules["__main__"], "__file__", None)
+        usual = switches.DEFAULTS | start.switches if start else switches.DEFAULTS
+        return Surroundings(
+            None if start and directory == start.directory else directory,
+            None if start and sys.path == start.path else tuple(map(str, sys.path)),
+            None if start else tuple(sys.argv),
+            file if isinstance(file, str) and not start else "",
+            tuple((n, variables.get(n)) for n in sorted(changed) if environment.may_travel(n)),
+            tuple((name, now) for name, now in switches.read().items() if now != usual.get(name)),
             log_forwarding.read_loggers(),
             logging.root.manager.disable,
         )
-        seen, surroundings = self._last
-        if state != seen:
-            self._last = state, (surroundings := _to_send(*state))
-        return surroundings
-
-    def _changed_variables(self) -> Variables:
-        # Going through os.environ decodes every variable, which would double the cost of a call.
-        raw = getattr(os.environ, "_data", os.environ)
-        seen, changed = self._variables
-        if raw != seen:
-            seen, now = dict(raw), dict(os.environ)
-            names = {name for then in self._earlier for name, _ in then.items() ^ now.items()}
-            changed = tuple((n, now.get(n)) for n in sorted(names) if environment.may_travel(n))
-            self._variables = seen, changed
-        return changed
-
-
-def _to_send(
-    directory: str,
-    path: list[str],
-    argv: tuple[str, ...],
-    file: object,
-    variables: Variables,
-    settings: dict[str, Any],
-    loggers: tuple[LoggerState, ...],
-    disabled_level: int,
-) -> Surroundings:
-    """Leave out what runners have anyway."""
-    start = _at_start
-    usual = switches.DEFAULTS | start.switches if start else switches.DEFAULTS
-    return Surroundings(
-        None if start and directory == start.directory else directory,
-        None if start and path == start.path else tuple(map(str, path)),
-        None if start else argv,
-        file if isinstance(file, str) and not start else "",
-        variables,
-        tuple(item for item in settings.items() if item[1] != usual.get(item[0])),
-        loggers,
-        disabled_level,
-    )
 
 
 def _inherited() -> dict[str, str]:

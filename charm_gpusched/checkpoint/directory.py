@@ -5,7 +5,6 @@ import weakref
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
 
 from ..base import files
 from ..base.errors import CheckpointError
@@ -18,14 +17,6 @@ from .versions import Version, Versions
 
 FORMAT = 1
 _FORMAT_FILE = "checkpoint-format.json"
-
-
-class OpenVersion(NamedTuple):
-    """What one call needs of the directory."""
-
-    claims: Claims
-    version: Version
-    segments: Segments
 
 
 class CheckpointDirectory:
@@ -44,7 +35,7 @@ class CheckpointDirectory:
         self._run_id = run_id
         self._syncer = syncer
         self._notify = notify
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._claims: Claims | None = None
         self._open_calls: Counter[Claims] = Counter()
         """Older calls keep their own claims if the directory was deleted under them."""
@@ -52,27 +43,24 @@ class CheckpointDirectory:
         self._versions = Versions(path, run_id, syncer, notify)
         self._segments: dict[Path, Segments] = {}
 
-    def open(self, call: Signature) -> OpenVersion:
+    def open(self, call: Signature) -> tuple[Claims, Version, Segments]:
         """Open the call's version, with an up-to-date index. The caller must `leave` later."""
         with self._lock:
             claims = self._current_claims()
             self._open_calls[claims] += 1
             try:
                 version = self._versions.open(call)
-                return OpenVersion(claims, version, self._current_segments(version.folder))
+                return claims, version, self._current_segments(version.folder)
             except BaseException:
-                self._leave(claims)
+                self.leave(claims)
                 raise
 
     def leave(self, claims: Claims) -> None:
         with self._lock:
-            self._leave(claims)
-
-    def _leave(self, claims: Claims) -> None:
-        self._open_calls[claims] -= 1
-        if not self._open_calls[claims]:
-            del self._open_calls[claims]
-            claims.close()
+            self._open_calls[claims] -= 1
+            if not self._open_calls[claims]:
+                del self._open_calls[claims]
+                claims.close()
 
     def _current_claims(self) -> Claims:
         if self._claims and self._claims in self._open_calls and self._claims.has_lease:

@@ -20,9 +20,6 @@ _CHUNK = 2**20
 _MANY_SEGMENTS = 32
 _REST_PER_SEGMENT = 0.001
 """Seconds between looks at a folder of many segments, so that looking takes little of a run."""
-_SEGMENT_SPAN = 2**48
-"""A record's address is its segment's number times this, plus its offset. With one int for each,
-an index of millions is small, and the garbage collector need not walk through it."""
 
 Results = Mapping[str, bytes | memoryview]
 
@@ -31,14 +28,6 @@ class _RecordHeader(NamedTuple):
     key: str
     length: int
     checksum: int
-
-
-class _Scanned(NamedTuple):
-    """How much of another writer's segment is in the index."""
-
-    size: int = 0
-    end: int = 0
-    """The end of its last whole record. The writer may be at work on the next."""
 
 
 def _seal(fields: bytes, offset: int) -> bytes:
@@ -72,14 +61,12 @@ class Segments:
         self._name = f"{run_id}.{os.urandom(4).hex()}"
         self._syncer = syncer
         self._notify = notify
-        self._indexing = threading.Lock()
-        self._paths: list[Path] = []
-        self._numbers: dict[Path, int] = {}
-        self._records: dict[str, int] = {}
-        """The address of each key's first record."""
-        self._duplicates: dict[str, list[int]] = {}
+        self._records: dict[str, tuple[Path, int]] = {}
+        """The segment and the offset of each key's first record."""
+        self._duplicates: dict[str, list[tuple[Path, int]]] = {}
         self._damaged: set[Path] = set()
-        self._scanned: dict[str, _Scanned] = {}
+        self._scanned: dict[str, tuple[int, int]] = {}
+        """For each segment of another writer, its size and where its last whole record ends."""
         self._next_scan = 0.0
         self._appending = threading.Lock()
         self._own: tuple[Path, ...] = ()
@@ -95,29 +82,29 @@ class Segments:
 
     def refresh(self) -> bool:
         """Index what others have added. Return False if results have gone, so the index is void."""
-        if time.monotonic() < self._next_scan and self._paths[-1].exists():
+        is_resting = time.monotonic() < self._next_scan
+        if is_resting and (self._folder / next(iter(self._scanned))).exists():  # Not deleted.
             return True
         known = {*self._scanned, *(path.name for path in self._own)}
         names = {name for name in os.listdir(self._folder) if name.endswith(_SUFFIX)}
         others = [name for name in sorted(names) if not name.startswith((".", self._name))]
         if not (known <= names and all(map(self._scan, others))):
             return False
-        if len(self._paths) > _MANY_SEGMENTS:
-            self._next_scan = time.monotonic() + len(self._paths) * _REST_PER_SEGMENT
+        if len(others) > _MANY_SEGMENTS:
+            self._next_scan = time.monotonic() + len(others) * _REST_PER_SEGMENT
         return True
 
     def load(self, key: str) -> bytes | None:
         """Return the first intact value with this key, or None if all are damaged or gone."""
         first = self._records[key]
-        for address in (first, *self._duplicates.get(key, ())):
-            path, offset = self._locate(address)
+        for path, offset in (first, *self._duplicates.get(key, ())):
             try:
                 with files.open_private(path) as file:
                     if (value := _read_value(file, offset, key)) is not None:
                         return value
             except FileNotFoundError:
                 return None
-        self._report_damage(*self._locate(first))
+        self._report_damage(*first)
         return None
 
     def append(self, results: Results) -> None:
@@ -143,31 +130,21 @@ class Segments:
         self._syncer.add(self._folder)
 
     def _index(self, path: Path, offsets: Iterable[tuple[str, int]]) -> None:
-        with self._indexing:
-            if path not in self._numbers:
-                self._numbers[path] = len(self._paths)
-                self._paths.append(path)
-            start = self._numbers[path] * _SEGMENT_SPAN
-            for key, offset in offsets:
-                address = start + offset
-                if self._records.setdefault(key, address) != address:
-                    self._duplicates.setdefault(key, []).append(address)
-
-    def _locate(self, address: int) -> tuple[Path, int]:
-        number, offset = divmod(address, _SEGMENT_SPAN)
-        return self._paths[number], offset
+        for key, offset in offsets:
+            if self._records.setdefault(key, place := (path, offset)) is not place:
+                self._duplicates.setdefault(key, []).append(place)
 
     def _scan(self, name: str) -> bool:
         """Index the records that a segment has gained. Return False if it has shrunk."""
         path = self._folder / name
-        known_size, end = self._scanned.get(name, _Scanned())
+        known_size, end = self._scanned.get(name, (0, 0))
         with files.open_private(path) as file:
             size = os.fstat(file.fileno()).st_size
             if size > known_size:
                 end = self._index_records(path, file, end, size)
         if size < known_size:
             return False
-        self._scanned[name] = _Scanned(size, end)
+        self._scanned[name] = size, end
         return True
 
     def _index_records(self, path: Path, file: BinaryIO, offset: int, size: int) -> int:
@@ -201,23 +178,17 @@ class Segments:
 
 
 def _write_records(file: BinaryIO, offset: int, results: Results) -> list[int]:
-    """Write records at `offset`, and return where each begins. Large values are not copied."""
+    """Write records at `offset`, and return where each begins."""
     file.seek(offset)
-    offsets, batch = [], bytearray()
+    offsets = []
     for key, value in results.items():
         data = value if type(value) is bytes else memoryview(value).cast("B")
         content, occurrence = parts_of_key(key)
         fields = _FIELDS.pack(_MAGIC, content, occurrence, len(data), zlib.crc32(data))
-        batch += fields + _seal(fields, offset)
+        file.write(fields + _seal(fields, offset))
+        file.write(data)
         offsets.append(offset)
         offset += _HEADER_SIZE + len(data)
-        if len(batch) + len(data) < _CHUNK:
-            batch += data
-        else:
-            files.write_all(file, batch)
-            files.write_all(file, data)
-            batch = bytearray()
-    files.write_all(file, batch)
     return offsets
 
 

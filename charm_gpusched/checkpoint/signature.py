@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import CellType, FunctionType, MethodType
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..base.errors import CheckpointError
 from ..base.program.callables import cell_contents, innermost
@@ -75,15 +75,8 @@ class Signature:
         return self.fingerprint if self.label is None else self.label
 
 
-class _CallableParts(NamedTuple):
-    source: list[object]
-    bound: list[object]
-    """The values that a partial, a bound method or a closure has attached to the code."""
-    cells: list[CellType]
-    """The closure cells whose values are in `bound`, and so do not count as source."""
-
-
-def _take_apart(function: Any) -> _CallableParts:
+def _take_apart(function: Any) -> tuple[list[object], list[object], list[CellType]]:
+    """Return a callable's code, the values bound to it, and the closure cells that hold those."""
     source: list[object] = []
     bound: list[object] = []
     while type(function) in (functools.partial, MethodType):
@@ -96,7 +89,7 @@ def _take_apart(function: Any) -> _CallableParts:
             function = function.func
     if not isinstance(innermost(function), FunctionType | type):
         # An object that is called. Its methods count even if it comes from an installed package.
-        return _CallableParts([*source, class_parts(type(function))], [*bound, function], [])
+        return [*source, class_parts(type(function))], [*bound, function], []
     closure = getattr(function, "__closure__", None) or ()
     cells = [cell for cell in closure if not any(map(callable, cell_contents(cell)))]
-    return _CallableParts([*source, function], [*bound, *map(cell_contents, cells)], cells)
+    return [*source, function], [*bound, *map(cell_contents, cells)], cells

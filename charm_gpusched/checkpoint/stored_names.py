@@ -9,21 +9,8 @@ from ..values import origins, reducers
 from ..values.identity.own_code import PACKAGE, STORED_MODULES, is_own
 from ..values.serialize import split
 
-_REBUILDERS = {
-    "Origin": origins.Origin,
-    "module_at": origins.module_at,
-    "rebuild_array": reducers.rebuild_array,
-    "rebuild_as_is": reducers.rebuild_as_is,
-    "rebuild_cached_function": reducers.rebuild_cached_function,
-    "rebuild_callers_class": reducers.rebuild_callers_class,
-    "rebuild_class_state": reducers.rebuild_class_state,
-    "rebuild_exception": reducers.rebuild_exception,
-    "rebuild_function": reducers.rebuild_function,
-    "rebuild_function_state": reducers.rebuild_function_state,
-    "rebuild_marker": reducers.rebuild_marker,
-    "rebuild_registry": reducers.rebuild_registry,
-}
-"""What our pickler names in a result. These names, and their arguments, are part of format 1."""
+_HOMES = sys.modules[PACKAGE], reducers, origins
+"""Where all that a saved result may name of ours is found: public names, and rebuilders."""
 _FORMER_MODULES = {f"{PACKAGE}.{module}" for module in STORED_MODULES.values()}
 
 
@@ -41,8 +28,5 @@ class _SavedResultUnpickler(pickle.Unpickler):
 
     def find_class(self, module: str, name: str) -> Any:
         if is_own(module):
-            if name in _REBUILDERS:
-                return _REBUILDERS[name]
-            if hasattr(sys.modules[PACKAGE], name):
-                module = PACKAGE
+            module = next((home.__name__ for home in _HOMES if hasattr(home, name)), module)
         return super().find_class(module, name)

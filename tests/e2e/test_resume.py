@@ -68,7 +68,7 @@ def test_a_changed_global_is_refused_in_the_charm4py_form(local):
 @pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="the sample holds Python 3.11's code")
 @pytest.mark.parametrize("form", ["plain", "charm4py"])
 def test_a_checkpoint_of_release_0_2_0_resumes_without_running_a_task(local, form):
-    sample = Path(__file__).parents[1] / "data/checkpoint-0.2.0"
+    sample = Path(__file__).parents[1] / "data/checkpoint-own-code"
     shutil.copytree(sample / "saved", local.directory / "saved")
     subprocess.run(["chmod", "-R", "go-w", local.directory / "saved"], check=True, timeout=30)
     source = (sample / "app.py").read_text()

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 from types import FunctionType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 from ...base.errors import CheckpointError
 from ...base.program.bytecode import absolute_import, imports_of, names_in
@@ -23,13 +23,6 @@ from ...values.identity.own_code import STORED_MODULES, is_own
 from ...values.serialize import Shared
 
 _HAVE_DOCSTRINGS = ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef
-
-
-class _ModuleSummary(NamedTuple):
-    digest: str
-    """A digest of the source without its comments, docstrings and layout."""
-    imports: list[str]
-    """The modules that it may import."""
 
 
 def dependencies_of(function: object, carried: Carried) -> Dependencies:
@@ -46,8 +39,9 @@ def dependencies_of(function: object, carried: Carried) -> Dependencies:
         if module not in seen:
             seen.add(module)
             if summary := _summary(module):
-                digests[f"module {module}"] = [summary.digest]
-                waiting += summary.imports
+                digest, imports = summary
+                digests[f"module {module}"] = [digest]
+                waiting += imports
     return dict(sorted(digests.items()))
 
 
@@ -79,7 +73,7 @@ def _users_file(module: str) -> str | None:
     return file if isinstance(file, str) and is_users_file(file) else None
 
 
-def _summary(module: str) -> _ModuleSummary | None:
+def _summary(module: str) -> tuple[str, list[str]] | None:
     if file := _users_file(module):
         with contextlib.suppress(OSError, SyntaxError, ValueError):
             is_package = os.path.basename(file) == "__init__.py"
@@ -89,7 +83,8 @@ def _summary(module: str) -> _ModuleSummary | None:
 
 
 @functools.lru_cache(256)
-def _summarise(source: bytes, package: str) -> _ModuleSummary:
+def _summarise(source: bytes, package: str) -> tuple[str, list[str]]:
+    """Return a digest without comments, docstrings and layout, and the modules it may import."""
     tree, imports = ast.parse(source), []
     for node in ast.walk(tree):
         if isinstance(node, _HAVE_DOCSTRINGS) and ast.get_docstring(node) is not None:
@@ -99,4 +94,4 @@ def _summarise(source: bytes, package: str) -> _ModuleSummary:
         elif isinstance(node, ast.ImportFrom):
             base = absolute_import(node.module or "", node.level, package)
             imports += [base, *(f"{base}.{alias.name}" for alias in node.names)]
-    return _ModuleSummary(hashlib.sha256(ast.dump(tree).encode()).hexdigest(), imports)
+    return hashlib.sha256(ast.dump(tree).encode()).hexdigest(), imports

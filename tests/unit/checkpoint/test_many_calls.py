@@ -13,7 +13,6 @@ from pathlib import Path
 import psutil
 import pytest
 
-from charm_gpusched.base import files
 from charm_gpusched.base.errors import CheckpointError
 from charm_gpusched.checkpoint import segments, syncer
 from support.checkpoints import add, claim, fill, read
@@ -182,15 +181,16 @@ def test_a_deletion_in_mid_call_is_told_once(folder, new_store, pattern, saved_b
 
 
 def test_a_call_after_a_torn_write_saves_readably(folder, new_store, monkeypatch):
-    def tear(file, data):
-        file.write(data[:50])
+    def tear(file, *args, write=segments._write_records):
+        write(file, *args)
+        file.truncate(file.tell() - 900)
         raise OSError(errno.ENOSPC, "No space left on device")
 
     store = new_store()
     call(store, folder, 0, b"before")
     checkpoint = store.open(folder, abs)
     with monkeypatch.context() as patch, pytest.raises(CheckpointError, match="No space"):
-        patch.setattr(files, "write_all", tear)
+        patch.setattr(segments, "_write_records", tear)
         checkpoint.save([(checkpoint.key(1), bytes(1000))])
     checkpoint.close()
     call(store, folder, 2, b"after")

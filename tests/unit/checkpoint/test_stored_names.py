@@ -9,7 +9,6 @@ import pytest
 
 import charm_gpusched
 from charm_gpusched import PlacementGroup, Resources, TaskCrashedError, context, requires
-from charm_gpusched.checkpoint import stored_names
 from charm_gpusched.checkpoint.stored_names import unpack_saved
 from charm_gpusched.values import reducers
 from charm_gpusched.values.identity.fingerprint import code_digests, digest
@@ -50,11 +49,16 @@ def test_a_result_loads_after_our_code_has_moved(monkeypatch):
     assert unpack_saved(saved) == [Resources(gpus=1), context, marker]
 
 
-def test_every_rebuilder_is_found_under_the_name_that_it_is_saved_with():
-    in_results = {name for name in vars(reducers) if name.startswith("rebuild_")}
-    in_results.remove("rebuild_memmap")  # Only globals are pickled with it.
-    assert in_results <= stored_names._REBUILDERS.keys()
-    assert all(found.__qualname__ == name for name, found in stored_names._REBUILDERS.items())
+REBUILDERS = """
+    Origin module_at rebuild_array rebuild_as_is rebuild_cached_function rebuild_callers_class
+    rebuild_class_state rebuild_exception rebuild_function rebuild_function_state rebuild_marker
+    rebuild_registry
+"""
+
+
+@pytest.mark.parametrize("name", REBUILDERS.split())
+def test_each_name_that_our_pickler_has_put_into_results_is_found(name):
+    assert unpack_saved(f"ccharm_gpusched.anywhere\n{name}\n.".encode()).__name__ == name
 
 
 def test_a_digest_stays_when_our_code_moves_or_changes(monkeypatch):
