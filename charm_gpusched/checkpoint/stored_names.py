@@ -6,19 +6,20 @@ import sys
 from typing import Any
 
 from ..values import origins, reducers
-from ..values.identity.own_code import PACKAGE, STORED_MODULES, is_own
+from ..values.identity.own_code import PACKAGE, is_own
 from ..values.serialize import split
 
 _HOMES = sys.modules[PACKAGE], reducers, origins
 """Where all that a saved result may name of ours is found: public names, and rebuilders."""
-_FORMER_MODULES = {f"{PACKAGE}.{module}" for module in STORED_MODULES.values()}
+_FORMER_MODULES = "core.errors", "core.resources", "runner.context", "runner.reports"
+"""The modules, now gone, in which releases have defined our public classes."""
 
 
 def unpack_saved(data: bytes) -> Any:
     # A result may hold a pickle of its own, which its class loads with the standard unpickler.
     # Only our public names can be in one of those, and the package itself has them all.
     for module in _FORMER_MODULES:
-        sys.modules.setdefault(module, sys.modules[PACKAGE])
+        sys.modules.setdefault(f"{PACKAGE}.{module}", sys.modules[PACKAGE])
     stream, buffers = split(data)
     return _SavedResultUnpickler(io.BytesIO(stream), buffers=buffers).load()
 

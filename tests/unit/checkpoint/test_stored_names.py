@@ -1,6 +1,7 @@
 """What a checkpoint stores of our own code does not depend on where that code lives."""
 
 import functools
+import importlib.machinery
 import pickle
 import sys
 from types import ModuleType
@@ -9,6 +10,7 @@ import pytest
 
 import charm_gpusched
 from charm_gpusched import PlacementGroup, Resources, TaskCrashedError, context, requires
+from charm_gpusched.checkpoint import stored_names
 from charm_gpusched.checkpoint.stored_names import unpack_saved
 from charm_gpusched.values import reducers
 from charm_gpusched.values.identity.fingerprint import code_digests, digest
@@ -59,6 +61,12 @@ REBUILDERS = """
 @pytest.mark.parametrize("name", REBUILDERS.split())
 def test_each_name_that_our_pickler_has_put_into_results_is_found(name):
     assert unpack_saved(f"ccharm_gpusched.anywhere\n{name}\n.".encode()).__name__ == name
+
+
+def test_no_former_module_hides_a_present_one():
+    for module in stored_names._FORMER_MODULES:
+        folder = module.partition(".")[0]
+        assert not importlib.machinery.PathFinder.find_spec(folder, charm_gpusched.__path__)
 
 
 def test_a_digest_stays_when_our_code_moves_or_changes(monkeypatch):
