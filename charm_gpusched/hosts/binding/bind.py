@@ -109,18 +109,9 @@ class _HostView:
 
 
 def _match_pes_to_gpus(choices: dict[int, list[Gpu]]) -> dict[int, str]:
-    """Give as many PEs as possible a GPU that they see, by bipartite matching. Return UUIDs."""
+    """Give each PE the UUID of a free GPU that it sees. Those that see the fewest choose first."""
     holders: dict[str, int] = {}
-
-    def seat(pe: int, tried: set[str]) -> bool:
-        for gpu in sorted(choices[pe], key=lambda gpu: gpu.uuid in holders):
-            if gpu.uuid not in tried:
-                tried.add(gpu.uuid)
-                if gpu.uuid not in holders or seat(holders[gpu.uuid], tried):
-                    holders[gpu.uuid] = pe
-                    return True
-        return False
-
-    for pe in choices:
-        seat(pe, set())
+    for pe in sorted(choices, key=lambda pe: len(choices[pe])):
+        if free := [gpu.uuid for gpu in choices[pe] if gpu.uuid not in holders]:
+            holders[free[0]] = pe
     return {pe: uuid for uuid, pe in holders.items()}

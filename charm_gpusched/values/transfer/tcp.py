@@ -8,9 +8,8 @@ is passed over to the next transport until the owner's port is due for another t
 import contextlib
 import threading
 import time
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -24,8 +23,8 @@ from .tcp_sockets import BlobServer, TcpSource
 from .transports import Download, Messenger
 
 _MOST_THREADS = 16
-_FIRST_PAUSE, _LONGEST_PAUSE = 2, 300
-"""Seconds for which a source is left alone after a failure. The pause grows with each in a row."""
+_PAUSE_IF_UNREACHABLE, _PAUSE_IF_CONNECTED = 30, 2
+"""Seconds for which a source is left alone after a failure. A connected one may only be busy."""
 _REPORTING_PE = 0
 
 
@@ -50,24 +49,6 @@ class Unreachable(NamedTuple):
     address: tuple[str, int]
 
 
-@dataclass
-class _SourceHistory:
-    """How the last connections to one PE's server went."""
-
-    pause: float = 0
-    retry_at: float = 0
-    is_unreachable: bool = False
-
-    @property
-    def is_paused(self) -> bool:
-        return time.monotonic() < self.retry_at
-
-    def note_failure(self) -> None:
-        if not self.is_paused:  # Connections that fail together count once.
-            self.pause = min(4 * self.pause or _FIRST_PAUSE, _LONGEST_PAUSE)
-            self.retry_at = time.monotonic() + self.pause
-
-
 class TcpTransport:
     """Chooses sources in the PE's loop. Only `_receive` and the server run on other threads."""
 
@@ -87,7 +68,8 @@ class TcpTransport:
         self._trees: WeakKeyDictionary[BlobCopy, CopyTree] = WeakKeyDictionary()
         self._servers_of_others: dict[int, TcpSource] = {}
         self._sources: WeakKeyDictionary[Download, TcpSource | None] = WeakKeyDictionary()
-        self._history: defaultdict[int, _SourceHistory] = defaultdict(_SourceHistory)
+        self._paused_until: dict[int, float] = {}
+        self._unreachable: set[int] = set()
         self._threads = 0
         self._waiting_for_thread: deque[Download] = deque()
         self._has_warned = False
@@ -104,7 +86,7 @@ class TcpTransport:
             return True
         if (source := self._sources[download]) is None:
             return False
-        if self._history[source.pe].is_paused or source.pe in self._messenger.lost:
+        if time.monotonic() < self._paused_until.get(source.pe, 0):
             if source.pe == blob.id.owner:
                 return False
             del self._sources[download]
@@ -123,24 +105,21 @@ class TcpTransport:
         return self._threads < min(_MOST_THREADS, descriptors.most_connections())
 
     def _receive(self, download: Download, source: TcpSource) -> None:
-        start, has_connected = download.copy.received, False
+        has_connected = False
         try:
             with contextlib.suppress(OSError), tcp_sockets.connect(source) as connection:
                 has_connected = True
                 tcp_sockets.receive(connection, source, download.copy)
         finally:
-            self._loop.call_soon(lambda: self._on_ended(download, source, start, has_connected))
+            self._loop.call_soon(lambda: self._on_ended(download, source.pe, has_connected))
 
-    def _on_ended(
-        self, download: Download, source: TcpSource, start: int, has_connected: bool
-    ) -> None:
-        if download.copy.received > start:
-            del self._history[source.pe]
-        history = self._history[source.pe]
-        history.is_unreachable = not has_connected
+    def _on_ended(self, download: Download, source_pe: int, has_connected: bool) -> None:
         if not (download.copy.is_complete or download.copy.is_closed):
-            history.note_failure()
+            pause = _PAUSE_IF_CONNECTED if has_connected else _PAUSE_IF_UNREACHABLE
+            self._paused_until[source_pe] = time.monotonic() + pause
             self._sources.pop(download, None)
+        if not has_connected:
+            self._unreachable.add(source_pe)
         self._threads -= 1
         download.advance(download)
         while self._waiting_for_thread and self._has_free_thread():
@@ -168,7 +147,7 @@ class TcpTransport:
         if (download := self._downloads.get(answer.blob)) is None:
             return
         source = self._sources[download] = answer.source
-        if source and source.pe == answer.blob.owner and self._history[source.pe].is_unreachable:
+        if source and source.pe == answer.blob.owner and source.pe in self._unreachable:
             # This answer shows that the owner is alive, so the network is to blame.
             self._messenger.send(_REPORTING_PE, Unreachable(download.original.host, source.address))
         download.advance(download)

@@ -1,6 +1,7 @@
 """The transport that always works, and is slow: the owner sends the blob in Charm++ messages."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..blobs import BlobId
@@ -21,31 +22,28 @@ class BlobPiece(NamedTuple):
     data: bytes
 
 
+@dataclass
 class CharmTransport:
     """Fetches one piece in each step, so a faster transport can take over between two pieces."""
 
-    def __init__(
-        self,
-        messenger: Messenger,
-        copies: Mapping[BlobId, BlobCopy],
-        downloads: Mapping[BlobId, Download],
-    ) -> None:
-        self._messenger = messenger
-        self._copies = copies
-        self._downloads = downloads
-        messenger.on({AskPiece: self._on_ask_piece, BlobPiece: self._on_piece})
+    messenger: Messenger
+    copies: Mapping[BlobId, BlobCopy]
+    downloads: Mapping[BlobId, Download]
+
+    def __post_init__(self) -> None:
+        self.messenger.on({AskPiece: self._on_ask_piece, BlobPiece: self._on_piece})
 
     def fetch(self, download: Download) -> bool:
         name = download.original.id
-        self._messenger.send(name.owner, AskPiece(name, download.copy.received))
+        self.messenger.send(name.owner, AskPiece(name, download.copy.received))
         return True
 
     def _on_ask_piece(self, request: AskPiece) -> None:
-        if copy := self._copies.get(request.blob):
+        if copy := self.copies.get(request.blob):
             data = copy.read(request.offset, _PIECE_BYTES)
-            self._messenger.send(self._messenger.sender, BlobPiece(*request, data))
+            self.messenger.send(self.messenger.sender, BlobPiece(*request, data))
 
     def _on_piece(self, piece: BlobPiece) -> None:
-        download = self._downloads.get(piece.blob)
+        download = self.downloads.get(piece.blob)
         if download and download.copy.append(piece.offset, piece.data):
             download.advance(download)

@@ -200,13 +200,16 @@ def test_nobody_waits_for_an_owner_that_is_lost_in_a_transfer(network, traffic):
     assert asked == [[b""]] * 3 and network.holders() == [4]
 
 
-def test_a_silent_port_is_tried_ever_more_rarely(network, traffic, stranger, clock, monkeypatch):
+@pytest.mark.parametrize(("port", "pause"), [("silent", 2), ("refusing", 30)])
+def test_a_failed_port_is_paused(network, traffic, stranger, clock, monkeypatch, port, pause):
+    if port == "refusing":
+        stranger.shutdown(socket.SHUT_RDWR)
     monkeypatch.setattr(tcp_sockets, "_CLIENT_PATIENCE", 0.05)
     tries, connect = [], tcp_sockets.connect
     monkeypatch.setattr(tcp_sockets, "connect", lambda to: tries.append(clock.now) or connect(to))
-    for clock.now in range(50):
+    for clock.now in range(pause + 2):
         assert fetch(network, DATA[:70_000]) == DATA[:70_000]
-    assert tries == [0, 2, 10, 42] and traffic.sent == {"Charm++": 50 * 70_000}
+    assert tries == [0, pause] and traffic.sent == {"Charm++": (pause + 2) * 70_000}
 
 
 def test_a_refused_connection_is_reported_once(network, stranger):
@@ -222,7 +225,7 @@ def test_a_host_that_has_died_is_not_reported_as_behind_a_firewall(network, stra
     answers = network.ask(1, network.pes[2].keep([DATA]))
     network.deliver(1)
     network.stopped.add(2)
-    run_until(network, lambda: network.pes[1]._transports[0]._history[2].is_unreachable)
+    run_until(network, lambda: network.pes[1]._transports[0]._unreachable)
     network.deliver()
     network.lose(2)
     assert answers == [b""] and not network.notices
