@@ -18,11 +18,13 @@ def checks(local_checks):
     return local_checks("trials.py")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("form", "name"), in_both_forms("trials.py"))
 def test_check(checks, form, name):
     checks[form].verify(name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
 def test_concurrent_bars_keep_their_marks(checks, form):
     lines = checks[form].output.split("\n")

@@ -11,8 +11,7 @@ from .commands import Mailbox
 from .finding import find_run
 from .record import Status, StoredRun
 
-_POLL_SECONDS = 0.02
-_CHECK_SECONDS = 0.25
+_POLL_SECONDS = 0.05
 _PATIENCE_SECONDS = 1.5
 _TIMEOUT_SECONDS = 30
 
@@ -66,24 +65,20 @@ class RunConnection:
 
     def _await_answer(self, command_id: str) -> ControlAnswer:
         sent = time.monotonic()
-        next_check = sent + _CHECK_SECONDS
         note = None
         while True:
             waited = time.monotonic() - sent
             # The status is read before the answer, because a run may answer and then end.
-            status = None
-            if time.monotonic() >= next_check:
-                status, next_check = self.status(), time.monotonic() + _CHECK_SECONDS
+            status = self.status()
             answer = self._mailbox.read_answer(command_id)
             if answer and not answer.pending:
                 return answer
             if answer and answer.message != note:
                 note = answer.message
                 self._notify(note)
-            if status:
-                self._require_running(status)
-                if note is None:
-                    self._require_progress(status, waited)
+            self._require_running(status)
+            if note is None:
+                self._require_progress(status, waited)
             time.sleep(_POLL_SECONDS)
 
     def _require_running(self, status: Status) -> None:

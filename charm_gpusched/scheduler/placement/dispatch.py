@@ -61,8 +61,7 @@ def refill(state: SchedulerState, runner: Runner) -> None:
         return
     job, held, host = queue.job, len(runner.tasks), runner.grant.host
     item_bytes = queue.tasks[queue.first_index].size if queue.tasks else 1
-    is_remote = host != state.cluster.hosts[0].name  # The main program is on the first host.
-    depth = 1 if queue.demand.hints.unbatched else batching.depth(job, item_bytes, is_remote)
+    depth = 1 if queue.demand.hints.unbatched else batching.depth(job, item_bytes)
     low_mark = 2 * depth // 3
     allowed = (job.spec.maxtasksperchild or 1 << 62) - runner.tasks_run - held
     if held > 4 * depth:

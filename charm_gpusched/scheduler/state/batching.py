@@ -13,17 +13,10 @@ _SECONDS_HELD = 0.1
 _MAX_DEPTH = 1000
 _LEAST_LARGE_ITEMS = 3
 """With large items and short tasks, one runs, the next is there, and a third is being fetched."""
-_BYTES_PER_SECOND = 1e9
-"""A rough speed of the link between hosts."""
-_NEGLIGIBLE_WAIT = 0.01
-"""The share of a task's time that a runner may spend waiting for the item."""
 
 
-def depth(job: Job, item_bytes: int = 1, is_remote: bool = False) -> int:
-    """Return how many tasks a runner should hold, with the running one.
-
-    `is_remote` says that its items come from another host.
-    """
+def depth(job: Job, item_bytes: int = 1) -> int:
+    """Return how many tasks a runner should hold, with the running one."""
     spec, seconds = job.spec, job.pace.task_seconds
     if not spec.isolate:
         return 1  # A task in the PE may wait for the very task behind it.
@@ -33,8 +26,7 @@ def depth(job: Job, item_bytes: int = 1, is_remote: bool = False) -> int:
         return 1
     if seconds > LONG_TASK_SECONDS:
         # Without prefetching the input order is exact, at the cost of a round trip for each task.
-        fetch_seconds = item_bytes / _BYTES_PER_SECOND if is_remote else 0
-        return 2 if spec.prefetch or fetch_seconds > _NEGLIGIBLE_WAIT * seconds else 1
+        return 2 if spec.prefetch else 1
     by_time = math.ceil(_SECONDS_HELD / max(seconds, 1e-9)) + 1
     by_size = max(_MAX_BYTES // max(item_bytes, 1), _LEAST_LARGE_ITEMS)
     return max(2, min(by_time, by_size, _MAX_DEPTH, 4 * job.counts.succeeded))

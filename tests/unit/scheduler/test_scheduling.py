@@ -114,13 +114,10 @@ def test_a_spare_task_waits_at_the_worker_when_the_caller_may_compute():
     assert len(sim.processes[1].tasks) == 2
 
 
-@pytest.mark.parametrize(
-    ("seconds", "size", "held"),
-    [(0.02, 2**21, [3, 3]), (1, 2**25, [1, 2]), (1, 2**20, [1, 1]), (100, 2**25, [1, 1])],
-)
-def test_a_large_item_for_another_host_is_fetched_while_a_task_runs(seconds, size, held):
+@pytest.mark.parametrize(("seconds", "held"), [(0.02, [3, 3]), (1, [1, 1])])
+def test_large_items_are_fetched_ahead_only_for_short_tasks(seconds, held):
     sim = Simulation({"a": 1, "b": 1})
-    sim.add(sim.open(), 50, size=size)
+    sim.add(sim.open(), 50, size=2**25)
     sim.run(seconds=seconds, rounds=5)
     assert [len(process.tasks) for process in sim.busy().values()] == held
 

@@ -429,7 +429,7 @@ def forget_lost_results(patch):
     [
         (ignore_ncores, "ncores is exceeded"),
         (start_on_drained_gpus, "drained or quarantined"),
-        (retry_for_ever, "retries"),
+        pytest.param(retry_for_ever, "retries", marks=pytest.mark.slow),
         (fail_interrupted_tasks, "had no cause"),
         (forget_gpu_bytes, "GPU bytes"),
         (blame_tasks_for_one_loss, "had no cause"),
