@@ -27,7 +27,7 @@ if TYPE_CHECKING:
         UnschedulableError,
     )
     from .base.settings.loading import configure
-    from .charm.scheduler_pe.chare import ConstantWorkersPerHostPoolScheduler
+    from .charm.scheduler_pe.constant_workers_per_host import ConstantWorkersPerHostPoolScheduler
     from .checkpoint.reading import read_checkpoint
     from .runs.records.control import connect
     from .runs.trials.context import Context, context
@@ -69,7 +69,7 @@ _HOMES = {
     ".api.default": ("pool",),
     ".base.errors": tuple(name for name in __all__ if name.endswith("Error")),
     ".base.settings.loading": ("configure",),
-    ".charm.scheduler_pe.chare": ("ConstantWorkersPerHostPoolScheduler",),
+    ".charm.scheduler_pe.constant_workers_per_host": ("ConstantWorkersPerHostPoolScheduler",),
     ".checkpoint.reading": ("read_checkpoint",),
     ".runs.records.control": ("connect",),
     ".runs.trials.context": ("Context", "context"),
@@ -84,7 +84,7 @@ del globals()["__all__"]  # Worked out on demand: in a plain program, `import *`
 def __getattr__(name: str) -> Any:
     if name == "__all__":
         has_charm = "charm4py" in sys.modules or "NETSTART" in os.environ
-        return [n for n in _NAMES if has_charm or n not in _HOMES[".charm.scheduler_pe.chare"]]
+        return [n for n in _NAMES if has_charm or n != "ConstantWorkersPerHostPoolScheduler"]
     for home, names in _HOMES.items():
         if name in names:
             globals()[name] = getattr(importlib.import_module(home, __name__), name)

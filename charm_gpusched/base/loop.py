@@ -40,7 +40,7 @@ class Loop:
         self.watch(self._wake_ups, lambda: os.read(self._wake_ups, 4096))
 
     def watch(self, descriptor: int, callback: Callback, events: int = select.POLLIN) -> None:
-        """Call back when a descriptor is ready. One call may stand for several descriptors."""
+        """Call back when a descriptor is ready. The callback may find that it no longer is."""
         self._callbacks[descriptor] = callback
         self._poll.register(descriptor, events)
 
@@ -92,11 +92,9 @@ class Loop:
             wait = max(0, min(wait, timers[0][0] - time.monotonic()))
         ready = self._poll.poll(math.ceil(wait * 1000))
         self._is_asleep = self._was_woken = False
-        last = None
         for descriptor, _ in ready:
-            # An earlier callback may have closed it, so callbacks must bear having nothing to do.
-            if (callback := self._callbacks.get(descriptor)) and callback is not last:
-                (last := callback)()
+            if callback := self._callbacks.get(descriptor):  # An earlier one may have unwatched it.
+                callback()
         now = time.monotonic()
         while timers and timers[0][0] <= now:
             if callback := heapq.heappop(timers)[2].callback:

@@ -5,7 +5,6 @@ import os
 import socket
 import threading
 from dataclasses import replace
-from typing import NamedTuple
 
 from charm4py import charm
 
@@ -16,14 +15,13 @@ from ..base.loop import Loop
 from ..base.processes import descriptors
 from ..base.program.launch_info import launch_info
 from ..base.program.script import Script
-from ..hosts.cuda import cuda_is_initialised
 from ..hosts.survey import survey
 from ..values.transfer.storage import Storage
 from .agent import MemoryReporter
 from .internals import libcharm, streams
 from .internals.hooks import guarded
 from .internals.runtime import Runtime
-from .internals.transport import Transport, internet_sockets
+from .internals.transport import Transport
 from .internals.user_chares import UserChares
 from .liveness.local_pes import ProcessId
 from .liveness.watchdog_handle import WatchdogHandle
@@ -35,34 +33,22 @@ from .worker import Worker
 _DORMANT_PERIOD = 0.05
 
 
-class BeforeFork(NamedTuple):
-    """What can be seen only before `charm.start` forks the PEs."""
-
-    script: Script | None
-    sockets: set[int]
-    """The descriptors of the program's own IP sockets, as opposed to Charm++'s."""
-    had_cuda: bool
-
-    @classmethod
-    def observe(cls, script: Script | None) -> "BeforeFork":
-        return cls(script, internet_sockets(), cuda_is_initialised())
-
-
 class Pe:
     """It is dormant until some PE uses the pool, so that a stock program runs as it always did."""
 
-    def __init__(self, found: BeforeFork) -> None:
+    def __init__(self, script: Script | None, users_sockets: set[int], had_cuda: bool) -> None:
+        """The arguments describe the process as it was before `charm.start`."""
         self.launch = launch_info()
-        self.script = found.script
+        self.script = script
         self.is_awake = False
         self.loop = Loop()
-        self.transport = Transport(found.sockets, bool(self.launch.run_id), guarded(self._wake_up))
+        self.transport = Transport(users_sockets, bool(self.launch.run_id), guarded(self._wake_up))
         self.router = Router(charm.myPe(), self.loop, self.transport.transmit)
         self.runtime = Runtime(self.loop, self.transport, self.router.receive)
         self.storage = Storage(self.loop, self.router, self.transport.address_for_pes, self.say)
         self.user_chares = UserChares(self._give_up)
         self.watchdog: WatchdogHandle | None = None
-        self._had_cuda = found.had_cuda
+        self._had_cuda = had_cuda
         self._bind: Bind | None = None
         self._memory_reporter: MemoryReporter | None = None
         self._worker: Worker | None = None

@@ -28,6 +28,8 @@ from .router import SCHEDULER_PE, Router
 
 _YIELD_AFTER = 0.005
 """Seconds for which a coroutine that uses the pool without waiting may keep its PE."""
+_EXIT_POLL_SECONDS = 0.2
+_FOR_CALLER = Refusal, DeliverResults, FailTask, AbortJob, ControlAnswer, Status, FromTask
 
 
 class PeConnection(Connection):
@@ -45,14 +47,9 @@ class PeConnection(Connection):
         self._receive = receive
         self._pid = os.getpid()
         self._workers: list[int] = []
-        self._threads = _WaitingThreads()
-        router.on(
-            dict.fromkeys(
-                (Refusal, DeliverResults, FailTask, AbortJob, ControlAnswer, Status, FromTask),
-                receive,
-            )
-        )
-        router.on({Welcome: self._on_welcome, Exiting: self._threads.end_all})
+        self._exits: list[Exiting] = []
+        router.on(dict.fromkeys(_FOR_CALLER, receive))
+        router.on({Welcome: self._on_welcome, Exiting: self._exits.append})
         self.send(Connect())
 
     def send(self, message: object) -> None:
@@ -110,7 +107,7 @@ class PeConnection(Connection):
                 "A thread that a task with @coro or isolate=False has started cannot wait for the "
                 "pool, which may need that task's GPU. Wait in the task itself, which lends it."
             )
-        return _UsersThreadWaiter(self._threads)
+        return _UsersThreadWaiter(self._exits)
 
     def flush(self) -> None:
         if os.getpid() == self._pid:  # A forked child must never enter Charm++.
@@ -140,35 +137,17 @@ class PeConnection(Connection):
         self._receive(welcome)
 
 
-class _WaitingThreads:
-    """Ends the user's waiting threads at the exit, which would hang if main() is joining one."""
-
-    def __init__(self) -> None:
-        self.waiters: set[Waiter] = set()
-        self.exit_code: int | None = None
-
-    def end_all(self, exiting: Exiting) -> None:
-        self.exit_code = exiting.code
-        for waiter in list(self.waiters):
-            waiter.wake()
-
-
 class _UsersThreadWaiter(ThreadWaiter):
-    def __init__(self, threads: _WaitingThreads) -> None:
+    """Ends its thread when the program exits, which would hang if main() is joining the thread."""
+
+    def __init__(self, exits: list[Exiting]) -> None:
         super().__init__()
-        self._threads = threads
-
-    def __enter__(self) -> Waiter:
-        self._threads.waiters.add(self)
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._threads.waiters.remove(self)
+        self._exits = exits
 
     def sleep(self, seconds: float | None) -> None:
-        if self._threads.exit_code is not None:
-            raise SystemExit(self._threads.exit_code)
-        super().sleep(seconds)
+        if self._exits:
+            raise SystemExit(self._exits[0].code)
+        super().sleep(_EXIT_POLL_SECONDS if seconds is None else min(seconds, _EXIT_POLL_SECONDS))
 
 
 class _CoroutineWaiter(Waiter):

@@ -13,13 +13,15 @@ from ..base.notices import say
 from ..base.program import rerun, script
 from ..base.program.launch_info import launch_info, restart_if_taken_for_plain
 from ..base.settings.loading import configure
+from ..hosts.cuda import cuda_is_initialised
 from . import stock_pool
 from .internals import coroutines, hooks
 from .internals.tracebacks import print_uncaught
+from .internals.transport import internet_sockets
 from .messages import ExitRequest
-from .pe import BeforeFork, Pe
+from .pe import Pe
 from .router import SCHEDULER_PE
-from .scheduler_pe.chare import ConstantWorkersPerHostPoolScheduler
+from .scheduler_pe.constant_workers_per_host import ConstantWorkersPerHostPoolScheduler
 from .scheduler_pe.server import CallerServer
 
 _REMINDER_SECONDS = 3
@@ -34,22 +36,21 @@ def install() -> None:
         rerun.exit_if_rerun()
         rerun.mark_pe()
         restart_if_taken_for_plain()
-    found = BeforeFork.observe(None if caller else script.remember())
+    found = None if caller else script.remember(), internet_sockets(), cuda_is_initialised()
     charm.register(ConstantWorkersPerHostPoolScheduler)
-    hooks.on_pe_start(lambda: _Plugin(Pe(found)).attach())
+    hooks.on_pe_start(lambda: _Plugin(Pe(*found)))
     stock_pool.extend_calls()
 
 
 class _Plugin:
+    """Lives in the hooks that it installs on one PE."""
+
     def __init__(self, pe: Pe) -> None:
         self._pe = pe
         self._pid = os.getpid()
         self._server: CallerServer | None = None
         self._client: Client | None = None
         self._connecting = threading.Lock()
-
-    def attach(self) -> None:
-        pe = self._pe
         default.provide(self._get_client)
         stock_pool.extend_waits(pe)
         if pe.router.pe == SCHEDULER_PE:

@@ -1,4 +1,3 @@
-import os
 import threading
 
 from charm_gpusched.base.loop import Loop
@@ -30,15 +29,3 @@ def test_another_thread_never_leaves_it_asleep():
         loop.turn(3600)
     watchdog.cancel()
     assert ran == list(range(2000))
-
-
-def test_a_callback_is_called_once_for_all_its_descriptors():
-    loop, called, pipes = Loop(), [], [os.pipe() for _ in range(3)]
-    shared, own = (lambda: called.append("shared")), (lambda: called.append("own"))
-    for (readable, writable), callback in zip(pipes, [shared, shared, own], strict=True):
-        os.write(writable, b".")
-        loop.watch(readable, callback)
-    loop.turn(0)
-    for ends in pipes:
-        list(map(os.close, ends))
-    assert called == ["shared", "own"]
