@@ -11,6 +11,7 @@ from charm4py import charm
 from ..api.connection import Receiver, WorkersLost
 from ..api.plain.channel import ShowNotice
 from ..base import notices
+from ..base.background import Background
 from ..base.loop import Loop
 from ..base.processes import descriptors
 from ..base.program.launch_info import launch_info
@@ -48,6 +49,8 @@ class Pe:
         self.storage = Storage(self.loop, self.router, self.transport.address_for_pes, self.say)
         self.user_chares = UserChares(self._give_up)
         self.watchdog: WatchdogHandle | None = None
+        self.notice_writer = Background("gpusched-notices")
+        """A thread, because a write blocks while nobody reads the program's output."""
         self._had_cuda = had_cuda
         self._bind: Bind | None = None
         self._memory_reporter: MemoryReporter | None = None
@@ -71,7 +74,7 @@ class Pe:
         if self.launch.caller:
             self.router.send(SCHEDULER_PE, ShowNotice(text))
         else:
-            notices.say(text)
+            self.notice_writer.submit(lambda: notices.say(text))
 
     def note_globals(self, module: str, values: dict[str, object]) -> None:
         """Pass on to this PE's runners, present and future, what `updateGlobals` has set."""

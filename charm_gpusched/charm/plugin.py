@@ -9,7 +9,6 @@ from charm4py import Group, charm
 from ..api import default
 from ..api.calls.client import Client
 from ..base.errors import ConfigError, GpuSchedError
-from ..base.notices import say
 from ..base.program import rerun, script
 from ..base.program.launch_info import launch_info, restart_if_taken_for_plain
 from ..base.settings.loading import configure
@@ -89,7 +88,7 @@ class _Plugin:
         """Chares may go on working after main(), but more often the exit has been forgotten."""
         reminder = "main() has returned. The program goes on until something calls charm.exit()."
         if self._pe.is_awake:
-            self._pe.loop.call_later(_REMINDER_SECONDS, lambda: say(reminder))
+            self._pe.loop.call_later(_REMINDER_SECONDS, lambda: self._pe.say(reminder))
 
     def _exit(self, exit_code: int = 0) -> None:
         """Replace `charm.exit`. Once the pool is in use, its runners must be stopped first."""
@@ -124,6 +123,7 @@ class _Plugin:
         def exit_charm() -> None:
             if self._client:
                 self._client.finish_saving()
+            pe.notice_writer.wait()
             self._scheduler.exit_charm(code)
 
         if code:  # After a failure some PE may never answer, and Charm++'s exit waits for all.

@@ -22,7 +22,7 @@ def wrap(name: str, wrapper: Callable[..., Any], owner: object = charm) -> None:
     setattr(owner, name, wrapped)
 
 
-def _call_after(name: str, action: Callable[..., None], owner: object = charm) -> None:
+def _call_after(name: str, action: Callable[..., object], owner: object = charm) -> None:
     def call_both(original: Callable[..., object], *args: object) -> None:
         original(*args)
         action(*args)
@@ -43,7 +43,7 @@ def disarm() -> None:
     charm._myPe, charm._numPes = script.position
 
 
-def on_pe_start(action: Callable[[], None]) -> None:
+def on_pe_start(action: Callable[[], object]) -> None:
     """Call `action` on each PE once Charm++ is up, before `main()` starts on any."""
     _call_after("registerMainModule", action)
 
