@@ -4,14 +4,13 @@ import argparse
 import os
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from ..base.errors import ConfigError
-from ..base.program.launch_info import LaunchInfo, Restart, RunOptions
-
-if TYPE_CHECKING:
-    from ..base.settings.fields import Settings
-    from ..launch.request import HostChoice
+from ..base.program.launch_info import LaunchInfo, Restart
+from ..base.settings.fields import Settings
+from ..base.settings.loading import load_settings
+from ..launch.nodelist import read_nodelist
+from ..launch.request import HostChoice
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
@@ -32,10 +31,8 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def read_settings(args: argparse.Namespace) -> "tuple[Settings, dict[str, str]]":
+def read_settings(args: argparse.Namespace) -> tuple[Settings, dict[str, str]]:
     """Return the settings and their origins. `--devices` becomes a variable for the PEs."""
-    from ..base.settings.loading import load_settings
-
     if args.devices is not None:
         if not args.devices.replace(",", "").strip():
             raise ConfigError("--devices is empty. Name GPUs as in hosta:0,hostb:2.")
@@ -43,10 +40,7 @@ def read_settings(args: argparse.Namespace) -> "tuple[Settings, dict[str, str]]"
     return load_settings()
 
 
-def read_hosts(args: argparse.Namespace) -> "HostChoice":
-    from ..launch.nodelist import read_nodelist
-    from ..launch.request import HostChoice
-
+def read_hosts(args: argparse.Namespace) -> HostChoice:
     if args.nodegroup and not args.nodelist:
         raise ConfigError("--nodegroup chooses from a nodelist: give --nodelist too.")
     nodes = read_nodelist(args.nodelist, args.nodegroup) if args.nodelist else []
@@ -57,8 +51,8 @@ def pass_on_to_pools(args: argparse.Namespace, restart: Restart | None = None) -
     """Make these options hold for each `Pool()` of this process and its children."""
     read_hosts(args)  # A bad nodelist is refused now, and not after a script's imports.
     nodelist = args.nodelist and os.path.abspath(args.nodelist)
-    options = RunOptions(nodelist, args.nodegroup, args.cpu_workers)
-    os.environ.update(LaunchInfo(run_options=options, restart=restart).as_variable())
+    info = LaunchInfo(nodelist=nodelist, nodegroup=args.nodegroup, cpu_workers=args.cpu_workers)
+    os.environ.update(info._replace(restart=restart).as_variable())
 
 
 def tell(notice: str) -> None:

@@ -1,4 +1,4 @@
-"""The `charm-gpusched` command. Each subcommand imports what it needs only when it runs."""
+"""The `charm-gpusched` command. Its subcommands import the heavy modules only when they run."""
 
 import argparse
 import functools

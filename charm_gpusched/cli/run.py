@@ -10,18 +10,16 @@ import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from importlib.machinery import PathFinder
-from typing import TYPE_CHECKING
 
 from ..base.errors import ConfigError
 from ..base.files import working_directory
+from ..base.model.cluster import Cluster
 from ..base.processes import commands
 from ..base.program.launch_info import Restart
 from ..base.text import counted, format_size, printable
+from ..launch.request import LaunchRequest
 from . import hosts
-
-if TYPE_CHECKING:
-    from ..base.model.cluster import Cluster
-    from ..launch.request import LaunchRequest
+from .form import is_plain
 
 
 def add_commands(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -97,15 +95,10 @@ def _check_exists(argv: Sequence[str]) -> None:
 
 
 def _run(args: argparse.Namespace) -> int:
-    from .form import is_plain
-
     argv = read_program(args)
     settings, _ = hosts.read_settings(args)
     if args.form == "plain" or (args.form is None and is_plain(argv)):
         return _become_plain_program(args, argv)
-
-    from ..launch.request import LaunchRequest
-
     request = LaunchRequest(settings, hosts.read_hosts(args), argv)
     if args.dry_run:
         print(*map(printable, _describe_commands(request)), sep="\n")
@@ -113,7 +106,7 @@ def _run(args: argparse.Namespace) -> int:
     return _launch(request)
 
 
-def _launch(request: "LaunchRequest") -> int:
+def _launch(request: LaunchRequest) -> int:
     from ..launch.routes import needs_ssh
     from ..launch.sequence import launch
     from ..launch.supervisor import Console
@@ -131,10 +124,8 @@ def _launch(request: "LaunchRequest") -> int:
 
 def _become_plain_program(args: argparse.Namespace, argv: Sequence[str]) -> int:
     """Replace this process by the script. Its pools start their own PEs, by our options."""
-    options = {name: getattr(args, name) for name in ("nodelist", "nodegroup", "cpu_workers")}
-    flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items() if value]
     again = [*commands.running_main("charm_gpusched.cli.main"), "run", "--form=charm4py"]
-    restart = Restart(os.getpid(), os.getcwd(), [*again, *flags, *argv])
+    restart = Restart(os.getpid(), os.getcwd(), again + sys.argv[2:])
     hosts.pass_on_to_pools(args, None if args.form else restart)
     command = [sys.executable, *argv]
     if args.dry_run:
@@ -144,7 +135,7 @@ def _become_plain_program(args: argparse.Namespace, argv: Sequence[str]) -> int:
     return os.execv(command[0], command)
 
 
-def _describe_commands(request: "LaunchRequest") -> Iterator[str]:
+def _describe_commands(request: LaunchRequest) -> Iterator[str]:
     from ..launch import charmrun
     from ..launch.layout import lay_out
     from ..launch.sequence import survey_hosts
@@ -162,7 +153,6 @@ def _describe_commands(request: "LaunchRequest") -> Iterator[str]:
 
 def _plan(args: argparse.Namespace) -> int:
     from ..launch.layout import lay_out
-    from ..launch.request import LaunchRequest
     from ..launch.sequence import survey_hosts
 
     settings, _ = hosts.read_settings(args)
@@ -178,7 +168,7 @@ def _plan(args: argparse.Namespace) -> int:
     return 0
 
 
-def _plan_rows(cluster: "Cluster") -> Iterator[tuple[str, ...]]:
+def _plan_rows(cluster: Cluster) -> Iterator[tuple[str, ...]]:
     for host in cluster.hosts:
         yield host.name, str(host.agent_pe), "agent" if host.agent_pe else "scheduler", "-", "-"
         devices = {device.pe: device for device in host.devices}

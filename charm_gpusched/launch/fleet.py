@@ -6,7 +6,6 @@ import re
 import signal
 import subprocess
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import replace
 
 from ..base.errors import ConfigError
 from ..base.processes import ulimits
@@ -67,7 +66,7 @@ class _Link:
     def send(self, order: object) -> None:
         if isinstance(order, StartPes) and (node := self.route.node):
             script, *arguments = order.info.argv
-            order = replace(order, info=order.info._replace(argv=[node.path(script), *arguments]))
+            order = order._replace(info=order.info._replace(argv=[node.path(script), *arguments]))
         if not self._input.is_closing():
             self._input.write(encode(order))
 
@@ -130,13 +129,13 @@ class Fleet:
             signal.signal(number, handler)
 
     @property
+    def routes(self) -> list[Route]:
+        return [link.route for link in self._links]
+
+    @property
     def hellos(self) -> list[Hello]:
         """What the starters have said of their hosts, in the nodelist's or the job's order."""
         return [hello for link in self._links for hello in sorted(link.hellos, key=_node_id)]
-
-    @property
-    def hosts(self) -> set[str]:
-        return {hello.survey.host for hello in self.hellos}
 
     async def greet(self, routes: Sequence[Route]) -> None:
         """Run these routes' commands, and wait until each of their starters has said hello."""

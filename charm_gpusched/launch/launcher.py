@@ -14,7 +14,6 @@ import threading
 import time
 
 from ..base.errors import GpuSchedError
-from ..base.processes import ulimits
 from .request import LaunchRequest
 from .sequence import launch
 from .supervisor import Console
@@ -31,9 +30,8 @@ def main() -> int:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     with contextlib.suppress(OSError):
         os.sched_setaffinity(0, caller.cores)
+    threading.Thread(target=_end_with_caller, args=[caller.pid], daemon=True).start()
     try:
-        with ulimits.naming_limits():
-            threading.Thread(target=_end_with_caller, args=[caller.pid], daemon=True).start()
         return launch(request, Console(lambda _, data: _write(2, data), _tell))
     except GpuSchedError as error:
         _write(2, f"{error}\n".encode(errors="replace"))

@@ -6,7 +6,7 @@ import pickle
 import signal
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from ..base.framing import FrameReader, frame
 from ..base.model.cluster import Survey
@@ -21,8 +21,7 @@ _SENDER = os.urandom(6).hex().encode()
 _BYTES_IN_A_LINE = 675
 
 
-@dataclass(frozen=True)
-class Introduction:
+class Introduction(NamedTuple):
     """The launcher's first message. The starter answers with `Hello`."""
 
     launcher_host: str
@@ -32,8 +31,7 @@ class Introduction:
     """The number of GPUs that SLURM granted the job on all its nodes."""
 
 
-@dataclass(frozen=True)
-class Hello:
+class Hello(NamedTuple):
     """A starter's description of its host."""
 
     survey: Survey
@@ -43,41 +41,27 @@ class Hello:
     """The free bytes of each GPU, by UUID."""
 
 
-@dataclass(frozen=True)
-class StartPes:
+class StartPes(NamedTuple):
     pes: Mapping[str, range]
     """The PEs of each host, by its name."""
     charmrun_contact: str
     info: LaunchInfo
 
 
-@dataclass(frozen=True)
-class Signal:
-    """A signal that the launcher has received, and passes on to every PE."""
+class Signal(NamedTuple):
+    """A signal for every PE. SIGSTOP and SIGCONT are also for all that the PEs have started."""
 
     number: int
 
 
-@dataclass(frozen=True)
-class Suspend:
-    """Stop every process of the run where it stands, as Ctrl-Z does to one program."""
-
-
-@dataclass(frozen=True)
-class Resume:
-    """Undo `Suspend`."""
-
-
-@dataclass(frozen=True)
-class StartupOutput:
+class StartupOutput(NamedTuple):
     """Output of PE 0 from before Charm++ took over its streams. Other PEs would repeat it."""
 
     descriptor: int
     data: bytes
 
 
-@dataclass(frozen=True)
-class PeEnded:
+class PeEnded(NamedTuple):
     host: str
     pe: int
     code: int
@@ -86,8 +70,7 @@ class PeEnded:
     """The end of what a PE other than 0 printed before Charm++ took over its streams."""
 
 
-@dataclass(frozen=True)
-class Goodbye:
+class Goodbye(NamedTuple):
     """A starter's last message: nothing of the run is left on its host."""
 
     host: str

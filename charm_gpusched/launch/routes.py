@@ -2,9 +2,8 @@
 
 import re
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 from ..base.errors import ConfigError
 from ..base.processes import commands
@@ -57,18 +56,12 @@ class Route:
     """The nodelist's entry, for a route over ssh."""
 
 
-class RoutePlan(NamedTuple):
-    site: LaunchSite
-    routes: list[Route]
-    warning: str = ""
-    """What to tell the user before the routes' commands run."""
-
-
-def choose_routes(site: LaunchSite, nodes: Sequence[Node], settings: Settings) -> RoutePlan:
+def choose_routes(
+    site: LaunchSite, nodes: Sequence[Node], settings: Settings, warn: Callable[[str], None]
+) -> list[Route]:
     """Choose routes to a nodelist's hosts, or else to the SLURM job's nodes, or to this host."""
     if not in_slurm_job(site.environment):
-        routes = [_to_node(site, node, settings) for node in nodes]
-        return RoutePlan(site, routes or [_direct(site, settings)])
+        return [_to_node(site, node, settings) for node in nodes] or [_direct(site, settings)]
     if nodes:
         raise ConfigError(
             "ssh would leave this SLURM job, and could take other jobs' GPUs. "
@@ -83,12 +76,13 @@ def choose_routes(site: LaunchSite, nodes: Sequence[Node], settings: Settings) -
         warning = (
             f"Cannot tell which GPUs SLURM granted this job: {error}. The run may get only some "
             "of them, unless they were asked for by the node:\n"
-            + steps.working_request(site.environment)
         )
-    if count := steps.nodes_to_reach(site.environment, always_srun=bool(settings.srun_options)):
-        job_steps = steps.plan_steps(allocation, count)
-        return RoutePlan(site, [_through_srun(site, step, settings) for step in job_steps], warning)
-    return RoutePlan(site, [_direct(site, settings)])
+    count = steps.nodes_to_reach(site.environment, always_srun=bool(settings.srun_options))
+    if not count:
+        return [_direct(site, settings)]
+    if warning:
+        warn(warning + steps.working_request(site.environment))
+    return [_through_srun(site, step, settings) for step in steps.plan_steps(allocation, count)]
 
 
 def scheduler_only(site: LaunchSite, settings: Settings) -> Route:

@@ -20,7 +20,7 @@ from . import charmrun
 from . import charmrun_frames as frames
 from .fleet import Fleet
 from .layout import Layout
-from .messages import FATAL_SIGNALS, Resume, Signal, StartPes, StartupOutput, Suspend
+from .messages import FATAL_SIGNALS, Signal, StartPes, StartupOutput
 from .outcome import JobOutcome, PoolNotice, how_to_resume, interruption
 from .relay import CharmrunRelay
 from .request import LaunchRequest
@@ -103,7 +103,7 @@ class Supervisor:
             request.argv,
             charmrun.network_options(layout.settings.datagram_size, len(layout.pes)),
             request.shows_progress,
-            layout.surveys[0][0].granted_gpus,
+            layout.surveys[-1][0].granted_gpus,
             caller and Caller(caller.socket_path, caller.argv, vars(layout.settings)),
         )
 
@@ -130,12 +130,12 @@ class Supervisor:
             self._report_unfinished_work(self._outcome.signal or number)
 
     def _on_ctrl_z(self) -> None:
-        self._fleet.send(Suspend())
+        self._fleet.send(Signal(signal.SIGSTOP))
         with self._console.while_stopped():
             self._loop.remove_signal_handler(signal.SIGTSTP)
             signal.raise_signal(signal.SIGTSTP)  # This returns after `fg` or `bg`.
             self._loop.add_signal_handler(signal.SIGTSTP, self._on_ctrl_z)
-        self._fleet.send(Resume())
+        self._fleet.send(Signal(signal.SIGCONT))
 
     def _suspend_with_caller(self, caller: psutil.Process, was_stopped: bool) -> None:
         """Poll the caller's state. Ctrl-Z reaches only the caller, whose signals are its own."""
@@ -143,7 +143,7 @@ class Supervisor:
         with contextlib.suppress(psutil.Error):
             is_stopped = caller.status() == psutil.STATUS_STOPPED
         if is_stopped != was_stopped:
-            self._fleet.send(Suspend() if is_stopped else Resume())
+            self._fleet.send(Signal(signal.SIGSTOP if is_stopped else signal.SIGCONT))
         self._loop.call_later(_CALLER_POLL_SECONDS, self._suspend_with_caller, caller, is_stopped)
 
     def _tell_of_slow_start(self, address: str) -> None:

@@ -30,7 +30,7 @@ def choose(
         return HostChoice(read_nodelist(checks.directory(nodelist, "nodelist").expanduser()))
     if slurm is not None:
         return HostChoice([], _salloc_options(slurm))
-    run = launch_info().run_options
+    run = launch_info()
     nodes = read_nodelist(Path(run.nodelist), run.nodegroup) if run.nodelist else []
     return HostChoice(nodes, cpu_workers=run.cpu_workers)
 

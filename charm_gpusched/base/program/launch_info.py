@@ -18,14 +18,6 @@ class Caller(NamedTuple):
     settings: Mapping[str, Any]
 
 
-class RunOptions(NamedTuple):
-    """The options of `charm-gpusched run` or `exec`, which hold for each `Pool()` under it."""
-
-    nodelist: str | None = None
-    nodegroup: str | None = None
-    cpu_workers: int | None = None
-
-
 class Restart(NamedTuple):
     """How to start a program again that `run` took for a plain one, if it calls `charm.start`."""
 
@@ -52,7 +44,10 @@ class LaunchInfo(NamedTuple):
     """Set in the PEs of the plain form."""
     netstart: str | None = None
     """The NETSTART variable of the PE that this is meant for. None for a plain program."""
-    run_options: RunOptions = RunOptions()
+    nodelist: str | None = None
+    """An option of `run` or `exec` that holds for each `Pool()` under it, as do the next two."""
+    nodegroup: str | None = None
+    cpu_workers: int | None = None
     restart: Restart | None = None
 
     def as_variable(self) -> dict[str, str]:
@@ -64,11 +59,8 @@ def launch_info() -> LaunchInfo:
     info = LaunchInfo(**json.loads(os.environ.get(VARIABLE, "{}")))
     if info.netstart != os.environ.get("NETSTART"):
         return LaunchInfo()  # It was inherited from another run, whose program started this one.
-    return info._replace(
-        caller=info.caller and Caller(*info.caller),
-        run_options=RunOptions(*info.run_options),
-        restart=info.restart and Restart(*info.restart),
-    )
+    caller, restart = info.caller and Caller(*info.caller), info.restart and Restart(*info.restart)
+    return info._replace(caller=caller, restart=restart)
 
 
 def restart_if_taken_for_plain() -> None:

@@ -1,8 +1,9 @@
-"""The checks of `doctor` that need no job. charm/doctor/ has the others."""
+"""The checks of `doctor`. Those that need a running pool are in charm/doctor/."""
 
 import contextlib
 import importlib.metadata
 import importlib.util
+import json
 import os
 import platform
 import re
@@ -11,17 +12,22 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from ...base import files
 from ...base.errors import ConfigError
-from ...base.model.cluster import Survey
+from ...base.model.cluster import Cluster, Survey
 from ...base.model.finding import Finding
 from ...base.processes import commands
 from ...base.text import counted, format_size
 from ...checkpoint import store
 from ...hosts.binding import visible_devices
 from ...launch import charmrun
+from ...launch.request import LaunchRequest
+from ...launch.sequence import launch
+from ...launch.supervisor import Console
+from .. import hosts
 
 _PACKAGES = (
     *("charm_gpusched", "cloudpickle", "numpy", "nvidia-ml-py", "psutil", "mpi4py"),
@@ -29,6 +35,8 @@ _PACKAGES = (
 )
 _EXAMPLE_CHECKPOINT = "a-new-checkpoint"
 _COMMAND_SECONDS = 60
+_JOB_SECONDS = 400
+_FINDING = re.compile(r"^finding (\[.*\])\n", re.MULTILINE)
 _ASK_MPI = (
     "import mpi4py; mpi4py.rc.initialize = False; from mpi4py import MPI; "
     "print(*MPI.get_vendor()[:1], '.'.join(map(str, MPI.get_vendor()[1])))"
@@ -141,6 +149,41 @@ def nearest_existing(folder: Path) -> Path:
 
 def _with_free_space(folder: Path) -> str:
     return f"{folder}, with {format_size(shutil.disk_usage(nearest_existing(folder)).free)} free"
+
+
+def check_job(
+    request: LaunchRequest, cluster: Cluster, folder: Path, has_mpi: bool
+) -> Iterator[Finding]:
+    """Run the job of charm/doctor/, and collect its findings. Every host should see `folder`."""
+    settings = request.settings
+    plan = {
+        "gpus": {device.id: device.gpu.uuid for device in cluster.devices if device.gpu},
+        "hosts": {host.name: host.pes[-1] for host in cluster.hosts},
+        # What this Python lacks, a container may have.
+        "mpi": has_mpi or bool(settings.python or settings.command_prefix or settings.srun_options),
+        "folder": str(folder),
+        # Less than it takes the run to give a silent host up, with a message that says less.
+        "transfer_seconds": settings.host_timeout / 3,
+    }
+    # The job takes little GPU memory, and briefly, so it need not wait for others' jobs.
+    os.environ.update(CHARM_GPUSCHED_GPU_POLICY="any", XLA_PYTHON_CLIENT_PREALLOCATE="false")
+    # `report` must not take it for the user's latest run.
+    os.environ.update(CHARM_GPUSCHED_STATE_DIR=str(settings.state_dir / "doctor"))
+
+    argv = "-m", "charm_gpusched.charm.doctor.job", json.dumps(plan)
+    printed = bytearray()
+    console = Console(lambda _, data: printed.extend(data), hosts.tell)
+    code = launch(replace(request, argv=argv, time_limit=_JOB_SECONDS), console)
+    output = printed.decode(errors="replace")
+    findings = [Finding(*json.loads(line)) for line in _FINDING.findall(output)]
+    yield from findings
+    # After a step that hangs, the job reports that and aborts.
+    if not findings or (code and "A step hung." not in output):
+        said = _FINDING.sub("", output)[-4000:].strip()
+        fix = (
+            "Look its message up in docs/launching.md. Hosts must reach each other by TCP and UDP."
+        )
+        yield Finding("FAIL", "Test job", f"it failed:\n{said}", fix)
 
 
 def _try(command: list[str]) -> "subprocess.CompletedProcess[str]":

@@ -9,6 +9,7 @@ from pathlib import Path
 from ...base.errors import GpuSchedError
 from ...base.model.finding import Finding
 from ...base.text import counted, printable
+from ...launch.request import LaunchRequest
 from .. import hosts
 
 # A setting or a quoted error may hold credentials, as in `env HF_TOKEN=...` or an image's URL.
@@ -46,9 +47,8 @@ def _doctor(args: argparse.Namespace) -> int:
 
 def _examine(args: argparse.Namespace) -> Iterator[Finding]:
     from ...launch.layout import lay_out
-    from ...launch.request import LaunchRequest
     from ...launch.sequence import survey_hosts
-    from . import checks, trial_job
+    from . import checks
 
     yield checks.check_versions()
     yield checks.check_python()
@@ -76,7 +76,7 @@ def _examine(args: argparse.Namespace) -> Iterator[Finding]:
         yield from (Finding("note", subject, notice) for notice in notices)
         if charm4py.verdict == "ok":
             folder = checks.nearest_existing(args.checkpoint or Path.cwd())
-            yield from trial_job.run(request, cluster, folder, has_mpi=mpi.verdict == "ok")
+            yield from checks.check_job(request, cluster, folder, has_mpi=mpi.verdict == "ok")
     except GpuSchedError as error:  # Its message holds the fix.
         yield Finding("FAIL", subject, str(error))
 

@@ -12,7 +12,6 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import IO, NamedTuple
 
 from ...base.errors import ConfigError
-from ...base.processes import ulimits
 from ...base.text import printable
 
 # salloc gives the allocation back when its command ends, and this one ends with its input. So the
@@ -54,13 +53,12 @@ class _Salloc:
         self._is_granted = False
         command = "salloc", "--job-name=charm_gpusched", "--no-kill", *options
         try:
-            with ulimits.naming_limits():
-                self._process = subprocess.Popen(
-                    [*command, sys.executable, "-I", "-c", _HOLD],
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.PIPE,
-                    stderr=log,
-                )
+            self._process = subprocess.Popen(
+                [*command, sys.executable, "-I", "-c", _HOLD],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+            )
         except OSError as error:
             raise ConfigError(
                 f"slurm= needs SLURM's salloc, which cannot be run here: {error.strerror}. "

@@ -124,9 +124,9 @@ class HostPes:
     async def _watch(self) -> None:
         has_deadline = False
         while self._living and (event := await self._events.get()) is not _TIME_IS_UP:
-            if isinstance(event, m.Suspend):
+            if event == m.Signal(signal.SIGSTOP):
                 _suspend_descendants()
-            elif isinstance(event, m.Resume):
+            elif event == m.Signal(signal.SIGCONT):
                 # Children first, so that nobody who watches a process sees it stopped.
                 _signal_all(_descendants()[::-1], signal.SIGCONT)
             elif isinstance(event, m.Signal):

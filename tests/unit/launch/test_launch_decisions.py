@@ -84,11 +84,13 @@ def test_gpu_counts_are_read_from_scontrol():
 )
 def test_a_job_that_cannot_work_is_refused(environment, nodes, message):
     with pytest.raises(ConfigError, match=message):
-        choose_routes(LaunchSite("a", "/work", "python", environment), nodes, Settings())
+        choose_routes(LaunchSite("a", "/work", "python", environment), nodes, Settings(), print)
 
 
 def test_without_scontrol_the_step_inherits_the_request_with_a_warning():
-    _, (route,), warning = choose_routes(LaunchSite("a", "/work", "python", SBATCH), [], Settings())
+    site, warnings = LaunchSite("a", "/work", "python", SBATCH), []
+    (route,) = choose_routes(site, [], Settings(), warnings.append)
+    (warning,) = warnings
     assert route.host_count == 2 and not any("gpu" in word for word in route.command[:12])
     assert "may get only some" in warning and "#SBATCH --gpus-per-node=" in warning
 
@@ -106,7 +108,7 @@ def test_other_generic_resources_in_old_and_new_spelling(line):
 def test_the_command_prefix_and_python_hold_on_every_route():
     settings = Settings(command_prefix="enter 'my image; id'", python="/in/python")
     origin = LaunchSite("a", "/w", "py", {})
-    here, there = choose_routes(origin, [Node("a"), Node("b")], settings).routes
+    here, there = choose_routes(origin, [Node("a"), Node("b")], settings, print)
     assert here.command[:3] == ["enter", "my image; id", "/in/python"]
     assert "exec enter 'my image; id' /in/python -c" in there.script
 
@@ -137,8 +139,8 @@ def test_how_to_resume(folders, advice):
 def test_ssh_carries_secrets_off_the_command_line_and_no_login_of_ours():
     environment = {"TOKEN": "secret", "HOME": "/home/a", "ROCR_VISIBLE_DEVICES": "1", "f%%": ""}
     here, there = choose_routes(
-        LaunchSite("a.lab", "/w", "py", environment), [Node("a"), Node("b")], Settings()
-    ).routes
+        LaunchSite("a.lab", "/w", "py", environment), [Node("a"), Node("b")], Settings(), print
+    )
     assert here.command[0] == "py" and there.command[:2] == ["ssh", "b"]
     assert [line for line in there.script.splitlines() if "export" in line] == [
         "export TOKEN=secret"
