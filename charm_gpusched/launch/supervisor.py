@@ -59,6 +59,7 @@ class Supervisor:
         self._relay = CharmrunRelay(layout.total, layout.settings.host_timeout, self._on_event)
         self._is_over = asyncio.Event()
         self._charmrun_code: int | None = None
+        self._is_ending_it_ourselves = False
         self._last_output = b""
         fleet.on_event = self._on_event
 
@@ -85,6 +86,7 @@ class Supervisor:
                 self._loop.add_signal_handler(signal.SIGTSTP, self._on_ctrl_z)
             await self._is_over.wait()
             self._charmrun_code = process.poll()
+            self._is_ending_it_ourselves = not self._charmrun_code
         finally:
             process.kill()
             await self._fleet.close(self._outcome.absent_hosts)
@@ -115,8 +117,8 @@ class Supervisor:
                 self._fleet.tolerate_losses()
             case Signal(number):
                 self._pass_on(number)
-            case _ if self._is_over.is_set() and not self._charmrun_code:
-                return  # We are ending the job ourselves, so what ends now explains nothing.
+            case _ if self._is_ending_it_ourselves:
+                return  # What ends now explains nothing, unlike the PE that made charmrun fail.
         if (seconds := self._outcome.note(event)) is not None:
             self._loop.call_later(seconds, self._is_over.set)
 
