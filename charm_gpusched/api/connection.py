@@ -7,6 +7,7 @@ A caller sends the scheduler's messages about jobs, `ControlRequest` and `AskSta
 
 import contextlib
 import threading
+import time
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -189,3 +190,35 @@ class Connection(ABC):
     def nesting(self) -> int:
         """Return how many tasks deep the calling code runs."""
         return 0
+
+
+class Condition:
+    """Lets threads and coroutines alike wait for something to become true.
+
+    It needs no lock: a waiter signs up before it looks, so it misses no change.
+    """
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._waiters: list[Waiter] = []
+
+    def notify(self) -> None:
+        for waiter in tuple(self._waiters):
+            waiter.wake()
+
+    def wait_for(self, predicate: Callable[[], object], timeout: float | None = None) -> bool:
+        """Wait until `predicate` is true. Return False if the time ran out first."""
+        if predicate():
+            return True
+        deadline = None if timeout is None else time.monotonic() + timeout
+        with self._connection.waiter() as waiter:
+            self._waiters.append(waiter)
+            try:
+                while not predicate():
+                    left = None if deadline is None else max(0, deadline - time.monotonic())
+                    waiter.sleep(left)  # Even without time left, so that polling gets somewhere.
+                    if left == 0:
+                        return bool(predicate())
+                return True
+            finally:
+                self._waiters.remove(waiter)

@@ -23,8 +23,8 @@ from .calls.on_report import is_in_on_report
 from .calls.options import check_keywords
 from .calls.results import FailedResult
 from .calls.submitting import TaskLimit, TaskSubmitter
-from .calls.waiting import Condition
 from .calls.work import Work
+from .connection import Condition
 
 T = TypeVar("T")
 

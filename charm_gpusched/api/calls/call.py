@@ -1,5 +1,6 @@
 """One job, from the caller's side: it sends the items, and fetches and saves the results."""
 
+import sys
 import time
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
@@ -91,14 +92,11 @@ class Call:
         are_few = self.unsent + self.unfinished < 2 * self.client.workers
         return not self.is_closed and (self._bytes_packed < _MOST_BYTES_PACKED or are_few)
 
-    def pack_each(
-        self, work: Work, tasks: Iterable[tuple[Any, Request]], own_function: bool = False
-    ) -> Iterator[PackedItem]:
+    def pack_each(self, work: Work, tasks: Iterable[tuple[Any, Request]]) -> Iterator[PackedItem]:
         """Return the source for `add`, which pickles each item when it is read."""
-        packer = ItemPacker(work, self._parcels, self._checkpoint, own_function)
-        return packer.pack_each(tasks, self.added)
+        return ItemPacker(work, self._parcels, self._checkpoint).pack_each(tasks, self.added)
 
-    def add(self, source: Iterator[PackedItem], most: int) -> bool:
+    def add(self, source: Iterator[PackedItem], most: int = sys.maxsize) -> bool:
         """Take up to `most` items, for a few milliseconds. Return False if there are no more.
 
         After an exception, close or cancel the call, so that all its copies are freed.
@@ -115,7 +113,7 @@ class Call:
         finally:
             self._enqueue(items)
 
-    def send(self, most: int) -> None:
+    def send(self, most: int = sys.maxsize) -> None:
         """Send up to `most` of the added items. This runs none of the user's code."""
         with self.client.lock:
             items = [self._unsent.popitem(last=False)[1] for _ in range(min(most, self.unsent))]

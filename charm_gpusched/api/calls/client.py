@@ -26,6 +26,7 @@ from ...scheduler.state.ledger import Ledger
 from ...values.serialize import blobs_in
 from ..connection import (
     AskStatus,
+    Condition,
     Connection,
     Disconnected,
     FromTask,
@@ -37,7 +38,6 @@ from ..connection import (
 )
 from .from_tasks import TaskMessages
 from .on_report import ReportCallbacks, is_in_on_report
-from .waiting import Condition
 
 JobMessage = m.DeliverResults | m.FailTask | m.AbortJob
 _MOST_AT_ONCE = 10_000
@@ -157,11 +157,6 @@ class Client:
             if was_busy != (self._busy > 0):
                 self.connection.note_busy(not was_busy)
                 self._changed.notify()
-
-    def flush_unless_backlogged(self, tasks: int = 0) -> None:
-        """Flush after a call, unless so much is out that its messages can wait for the next."""
-        if max(tasks, self._busy) <= 2 * self.workers:
-            self.connection.flush()
 
     def wait_until_idle(self) -> None:
         self._changed.wait_for(lambda: not self._busy)

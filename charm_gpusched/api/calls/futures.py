@@ -5,7 +5,9 @@ Their methods that begin with an underscore are for the rest of this package, an
 
 from __future__ import annotations
 
+import builtins
 import functools
+import multiprocessing
 import threading
 import time
 import traceback
@@ -17,21 +19,27 @@ from ...base.errors import ConfigError
 from ...base.model.attempts import Place
 from ...base.notices import say
 from ...scheduler.messages import ControlRequest
+from ..connection import Condition
 from .call import Call
 from .on_report import refuse_to_wait_in_on_report
+from .options import Options
 from .results import Arrived, FailedResult, outcome_of
-from .waiting import Condition, TimeoutError
 
 T = TypeVar("T")
 F = TypeVar("F", bound="Future[Any]")
 Callback = Callable[[Any], object] | None
 
 
+class TimeoutError(builtins.TimeoutError, multiprocessing.TimeoutError):
+    """A wait has run out. Scripts written for `multiprocessing` catch the one of that package."""
+
+
 class Future(Generic[T]):
     """The result of `map_async` or `apply_async`. Any thread may wait for it."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: Call, options: Options) -> None:
         self._call = call
+        self._return_exceptions = options.return_exceptions
         self._client = call.client
         self._changed = Condition(call.client.connection)
         self._has_ended = self._was_cancelled = False
@@ -54,8 +62,7 @@ class Future(Generic[T]):
         """Wait until the future is ready, or for `timeout` seconds."""
         if not self._has_ended:
             refuse_to_wait_in_on_report()
-            self._client.connection.waiter()  # A forked child is refused before it takes a lock.
-        self._changed.wait_for(self._poll, timeout)
+        self._changed.wait_for(self._is_ready, timeout)
 
     def ready(self) -> bool:
         """Return True if the work has ended and its callback has run."""
@@ -154,10 +161,6 @@ class Future(Generic[T]):
         while self._listeners:
             self._listeners.pop(0)()
 
-    def _poll(self) -> bool:
-        """Return True if the future is ready. A waiting thread calls this whenever it wakes."""
-        return self._is_ready()
-
     def _unpack(self) -> T | FailedResult:
         raise NotImplementedError
 
@@ -171,13 +174,12 @@ class Future(Generic[T]):
 class TaskFuture(Future[T]):
     """The result of one task. `host` and `gpu_ids` are None until it has ended."""
 
-    def __init__(self, call: Call, index: int, return_exceptions: bool) -> None:
-        super().__init__(call)
+    def __init__(self, call: Call, index: int, options: Options) -> None:
+        super().__init__(call, options)
         self.task_id = f"{call.id}.{index}"
         self.host: str | None = None
         self.gpu_ids: list[int] | None = None
         self._index, self._item_size = index, 0
-        self._return_exceptions = return_exceptions
         with call.client.lock:
             if call.abort_failure:
                 self._on_result(call.abort_failure, None)
@@ -204,11 +206,10 @@ class TaskFuture(Future[T]):
 class MapFuture(Future[list[Any]]):
     """The results of all the tasks of one call, as a list in input order."""
 
-    def __init__(self, call: Call, total: int, return_exceptions: bool) -> None:
-        super().__init__(call)
+    def __init__(self, call: Call, total: int, options: Options) -> None:
+        super().__init__(call, options)
         self._total = total
-        self._return_exceptions = return_exceptions
-        self._values: dict[int, Any] = {}
+        self._values: list[Any] = []
         with call.client.lock:
             call.results.watch(self._on_progress)
 
@@ -220,24 +221,14 @@ class MapFuture(Future[list[Any]]):
             self._changed.notify()
 
     def _wait_for_room(self) -> None:
-        self._changed.wait_for(lambda: self._poll() or self._call.has_room or self._call.is_closed)
-
-    def _poll(self) -> bool:
-        """Also unpickle what has arrived, while the GPUs work on the rest."""
-        arrived, unpack = self._call.results.arrived, self._call.decoder.unpack
-        with self._unpacking:
-            with self._client.lock:
-                news = list(arrived.items())
-            for index, result in news:
-                self._values[index] = unpack(index, result)
-                del arrived[index]  # Only now, so that an interrupt loses nothing.
-        return self._is_ready()
+        self._changed.wait_for(lambda: self._call.has_room or self._call.is_closed)
 
     def _unpack(self) -> list[Any] | FailedResult:
-        self._poll()
-        aborted = self._call.abort_failure
-        values = [self._values.get(index, aborted) for index in range(self._total)]
-        self._values = {}
+        arrived, aborted = self._call.results.arrived, self._call.abort_failure
+        values = self._values
+        for index in range(len(values), self._total):
+            values.append(self._call.decoder.unpack(index, arrived.get(index, aborted)))
+            arrived.pop(index, None)  # Only now, so that an interrupt loses nothing.
         failures = [value for value in values if type(value) is FailedResult]
         if not failures:
             return values

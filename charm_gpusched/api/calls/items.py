@@ -1,6 +1,6 @@
 """Pickles a call's items, on the thread that submits them."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
@@ -47,18 +47,13 @@ class Parcels:
         self._blobs: set[Blob] = set()
 
     def wrap(
-        self,
-        packed: bytes | Packed,
-        carried: Carried | None = None,
-        directory: str | None = None,
-        function: bytes | Packed | None = None,
+        self, packed: bytes | Packed, carried: Carried | None = None, directory: str | None = None
     ) -> Payload:
         snapshot = carried.snapshot if carried else None
-        if isinstance(packed, bytes) and not (snapshot or directory or function):
+        if isinstance(packed, bytes) and not (snapshot or directory):
             return packed
-        shared = {handle.blob.id: handle.blob for handle in handles_in(packed, carried, function)}
-        own_function = b"".join(function.parts) if isinstance(function, Packed) else function
-        return Parcel(self._body(packed), tuple(shared.items()), directory, own_function, snapshot)
+        shared = {handle.blob.id: handle.blob for handle in handles_in(packed, carried)}
+        return Parcel(self._body(packed), tuple(shared.items()), directory, snapshot=snapshot)
 
     def free(self, items: Iterable[PackedItem]) -> None:
         if self._blobs:
@@ -81,15 +76,12 @@ class Parcels:
 
 
 class ItemPacker:
-    """Pickles the items of one submission. With `own_function`, each item carries the function."""
+    """Pickles the items of one submission."""
 
-    def __init__(
-        self, work: Work, parcels: Parcels, checkpoint: Checkpoint | None, own_function: bool
-    ) -> None:
+    def __init__(self, work: Work, parcels: Parcels, checkpoint: Checkpoint | None) -> None:
         self._work = work
         self._parcels = parcels
         self._checkpoint = checkpoint
-        self._function = work.packed if own_function else None
         self._trace = Trace()
         self._carried_by_code: dict[frozenset[Any], Carried] = {}
 
@@ -118,18 +110,17 @@ class ItemPacker:
             if restored := _restore(checkpoint, key, index):
                 return PackedItem(index, request, restored, restored.size)
             directory = f"{checkpoint.tasks_folder}/{key}"
-        payload = self._parcels.wrap(packed, carried, directory, self._function)
+        payload = self._parcels.wrap(packed, carried, directory)
         size = len(packed) if isinstance(packed, bytes) else packed.size
         item = PackedItem(index, request, payload, size, checkpoint_key=key)
         if isinstance(payload, Parcel):
-            item.size += len(payload.snapshot or b"") + len(payload.function or b"")
-            item.handles = handles_in(packed, carried, self._function)
+            item.size += len(payload.snapshot or b"")
+            item.handles = handles_in(packed, carried)
         return item
 
     def _globals_of_item(self) -> Carried | None:
         """Return the globals that the item's functions and classes name, beyond the job's."""
-        definitions: Sequence[Any] = self._trace.definitions
-        self._trace.definitions = []
+        definitions, self._trace.definitions = self._trace.definitions, []
         # Closures of one function name the same globals, and a map may have thousands.
         code = frozenset(
             (each.__code__, id(each.__globals__)) if type(each) is FunctionType else id(each)

@@ -7,12 +7,13 @@ import weakref
 from collections.abc import Iterable, Sized
 from typing import Any, Generic, NoReturn, TypeVar, cast
 
+from ..connection import Condition
 from .call import Call
+from .futures import TimeoutError
 from .on_report import refuse_to_wait_in_on_report
 from .results import Arrived, FailedResult, Unpacked, size_of
 from .stream import ResultStream
 from .submitting import open_call
-from .waiting import Condition, TimeoutError
 from .work import Work
 
 T = TypeVar("T")

@@ -164,12 +164,6 @@ def name_of(function: object) -> str:
     return str(getattr(inner, "__name__", type(inner).__name__))
 
 
-def code_of(function: object) -> object:
-    """Return what all partials and closures of a function have in common."""
-    *_, inner = _layers(function)
-    return name_of(inner), getattr(inner, "__code__", None)
-
-
 def _layers(function: object) -> Iterator[object]:
     yield function
     while isinstance(function, functools.partial):

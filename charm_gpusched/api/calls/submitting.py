@@ -3,18 +3,16 @@
 import contextlib
 import threading
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from ...scheduler.resources import Request
-from ...values.serialize import parts_of
 from .call import Call
 from .futures import MapFuture, TaskFuture
 from .stream import ResultStream
 from .work import Work
 
-_SLICE = 2000
 _JOBS_KEPT_OPEN = 8
 
 
@@ -45,8 +43,8 @@ def start_map(work: Work, items: Iterable[Any], is_blocking: bool = False) -> Ma
     tasks = list(work.with_requests(items))  # Every refusal comes before anything runs.
     results = ResultStream(work.progress_bar(len(tasks)), len(tasks))
     with open_call(work, results, len(tasks), prefetch=not is_blocking) as call:
-        future = MapFuture(call, len(tasks), work.options.return_exceptions)
-        _send_all(call, work, tasks, future._wait_for_room if is_blocking else None)
+        future = MapFuture(call, len(tasks), work.options)
+        _send_all(call, work, tasks, future if is_blocking else None)
         future._run_if_debugging()
     return future
 
@@ -55,36 +53,27 @@ def start_tasks(work: Work, items: Iterable[Any]) -> list[TaskFuture[Any]]:
     """Start one call, and return a future for each of its items."""
     tasks = list(work.with_requests(items))
     with open_call(work, ResultStream(None, len(tasks)), len(tasks)) as call:
-        futures = [_future_of(call, index, work) for index in range(len(tasks))]
+        futures: list[TaskFuture[Any]] = [
+            TaskFuture(call, index, work.options) for index in range(len(tasks))
+        ]
         _send_all(call, work, tasks)
         for future in futures:
             future._run_if_debugging()
     return futures
 
 
-def _future_of(call: Call, index: int, work: Work) -> TaskFuture[Any]:
-    return TaskFuture(call, index, work.options.return_exceptions)
-
-
 def _send_all(
-    call: Call,
-    work: Work,
-    tasks: list[tuple[Any, Request]],
-    wait_for_room: Callable[[], None] | None = None,
+    call: Call, work: Work, tasks: list[tuple[Any, Request]], blocking: MapFuture | None = None
 ) -> None:
-    connection, source = work.client.connection, call.pack_each(work, tasks)
-    most = call.read_ahead  # A small first slice gets the GPUs going.
-    while call.add(source, most):
-        call.send(most)
+    connection, source, has_more = work.client.connection, call.pack_each(work, tasks), True
+    while has_more:
+        if blocking:
+            blocking._wait_for_room()
+        if not (has_more := call.add(source)):
+            call.close()
+        call.send()
         connection.flush()
         connection.yield_to_loop()
-        if wait_for_room:
-            wait_for_room()
-        most = _SLICE
-    call.send(most)
-    call.close()
-    work.client.flush_unless_backlogged()
-    connection.yield_to_loop()
 
 
 class TaskLimit:
@@ -113,22 +102,15 @@ class TaskLimit:
             call.send(1)
 
 
-class _SharedJob(NamedTuple):
-    call: Call
-    function: bytes | None
-    """The job's pickled function, if tasks with other partials or closures of it may join."""
-
-
 class TaskSubmitter:
-    """Submits single tasks. Those with the same code, options and globals join one open job.
+    """Submits single tasks. Those with the same function, options and globals join one open job.
 
     So short tasks are batched, and a thousand of them get the same share of the GPUs as one map.
-    The job's function is sent once, and a partial or closure that differs goes with its item.
     """
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
-        self._jobs: dict[object, _SharedJob] = {}
+        self._jobs: dict[object, Call] = {}
         """The open jobs, with the one that was used last at the end."""
         self._most_jobs = _JOBS_KEPT_OPEN
         self._occurrences: defaultdict[object, dict[bytes, int]] = defaultdict(dict)
@@ -157,51 +139,43 @@ class TaskSubmitter:
     def _submit(
         self, work: Work, request: Request, item: object, limit: TaskLimit | None
     ) -> TaskFuture[Any]:
-        function = b"".join(parts_of(work.packed)) if work.may_share_job else None
         reports, nesting = work.options.on_report is not None, work.client.connection.nesting()
         key = work.identity, work.carried.snapshot, reports, nesting, limit
-        job, future = self._join(self._jobs.pop(key, None), work, function)
-        self._jobs[key], call = job, job.call
+        future = self._join(self._jobs.pop(key, None), work)
+        self._jobs[key] = call = future._call
         try:
-            (packed,) = call.pack_each(work, [(item, request)], function != job.function)
+            (packed,) = call.pack_each(work, [(item, request)])
             future._item_size = packed.size
-            call.add(iter([packed]), 1)
+            call.add(iter([packed]))
         except BaseException:
             call.close()
             raise
         if limit:
             limit.send_in_turn(future, call)
         else:
-            call.send(1)
+            call.send()
         self._close_oldest()
-        work.client.flush_unless_backlogged(call.unfinished)
+        work.client.connection.flush()
         if bar := work.progress_bar(1):
             future._when_ended(lambda: bar.end_task(future._outcome_name))
         return future
 
-    def _join(
-        self, job: _SharedJob | None, work: Work, function: bytes | None
-    ) -> tuple[_SharedJob, TaskFuture[Any]]:
-        """Return `job` or a new one in its place, with the future of its next task."""
-        if job:
-            call = job.call
-            with work.client.lock:  # Or the job could end between the check and the joining.
-                # An idle job of another function is replaced, so that items need not carry theirs.
-                is_suitable = call.results.has_subscribers or function == job.function
-                if is_suitable and not call.is_closed:
-                    return job, _future_of(call, call.added, work)
-            call.close()
+    def _join(self, call: Call | None, work: Work) -> TaskFuture[Any]:
+        """Return the future of the next task of `call`, or if that is closed, of a new call."""
+        with work.client.lock:  # Or the job could end between the check and the joining.
+            if call and not call.is_closed:
+                return TaskFuture(call, call.added, work.options)
         occurrences = self._occurrences[work.identity] if work.options.checkpoint else None
         call = Call(work, ResultStream(None, None), occurrences=occurrences)
-        future = _future_of(call, 0, work)
-        if not work.is_small:
-            with work.client.lock:
+        with work.client.lock:
+            future: TaskFuture[Any] = TaskFuture(call, 0, work.options)
+            if not work.is_small:
                 call.results.watch(partial(_close_if_idle, call))
-        return _SharedJob(call, function), future
+        return future
 
     def _close_oldest(self) -> None:
         while len(self._jobs) > self._most_jobs:
-            self._jobs.pop(next(iter(self._jobs))).call.close()
+            self._jobs.pop(next(iter(self._jobs))).close()
 
 
 def _close_if_idle(call: Call) -> None:

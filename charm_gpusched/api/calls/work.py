@@ -15,12 +15,12 @@ from ...checkpoint.store import Checkpoint
 from ...scheduler.messages import JobSpec
 from ...scheduler.resources import PlacementGroup, Request
 from ...values.checksum import checksum
-from ...values.serialize import INLINE_BYTES, Packed, Payload, Shared, Trace, pack, parts_of
+from ...values.serialize import Packed, Payload, Shared, Trace, pack, parts_of
 from ...worker.execution import Program
 from .. import notebook
 from .client import Client
 from .dependencies import dependencies_of
-from .options import Options, check_keywords, code_of, declaration, name_of, resolve
+from .options import Options, check_keywords, declaration, name_of, resolve
 
 _JOB_OPTIONS = [option.name for option in fields(JobOptions)]
 # Each task has its own of the first three, and `setup_key` stands for the other two.
@@ -79,24 +79,10 @@ class Work:
         return is_small and not self.carried.handles
 
     @property
-    def may_share_job(self) -> bool:
-        """True if its tasks may join those of another partial or closure of the same code.
-
-        A checkpoint and `ncores` belong to one function with its bound arguments.
-        """
-        options = self.options
-        return (
-            self.style == "apply"
-            and (isinstance(self.packed, bytes) or self.packed.size <= INLINE_BYTES)
-            and not (options.checkpoint or options.ncores)
-        )
-
-    @property
     def identity(self) -> object:
         """A key that is equal for calls that differ only in what each task can bring itself."""
-        function = code_of(self.function) if self.may_share_job else _checksum(self.packed)
         options = repr(_shared_options(self.options))
-        return self.client.welcome.run_id, function, self.setup_key, options
+        return self.client.welcome.run_id, _checksum(self.packed), self.setup_key, options
 
     def request_for(self, item: Any) -> Request:
         """Return the resources that an item needs. Raise if the pool can never give them."""
@@ -148,8 +134,7 @@ class Work:
             self.setup_key,
             nesting,
             options.timeout,
-            self.may_share_job,
-            options.on_report is not None,
+            asks_caller=options.on_report is not None,
         )
         chosen = {name: getattr(options, name) for name in _JOB_OPTIONS}
         chosen["progress"] &= not nesting
