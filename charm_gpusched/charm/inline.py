@@ -79,7 +79,7 @@ class InlineRunner(InProcessRunner):
         self._occupation = contextlib.ExitStack()
         """Closing this gives the process back to the PE's chares."""
 
-    def send_order(self, order: protocol.Order) -> None:
+    def send_order(self, order: object) -> None:
         if isinstance(order, protocol.ForgetShared):
             self._runtime.call_on_main(lambda: self.executor.forget(order.blob))
 

@@ -91,7 +91,7 @@ class Worker:
             if not any(isinstance(runner, InlineRunner) for runner in self._runners.values()):
                 self._inline.initialized.clear()
         if self._monitor:
-            self._monitor.after_reading(partial(self._send, event), *_wait_for_reading(event))
+            self._monitor.after_reading(partial(self._send, event), _patience_for_reading(event))
         else:
             self._send(event)
 
@@ -199,7 +199,7 @@ class Worker:
             self._send_to_all(protocol.ForgetShared(blob))
             self._runtime.call_on_main(lambda: self._inline.mirror.globals.forget(blob))
 
-    def _send_to_all(self, order: protocol.Order) -> None:
+    def _send_to_all(self, order: object) -> None:
         for runner in self._runners.values():
             runner.send_order(order)
 
@@ -207,12 +207,12 @@ class Worker:
         self._router.send(SCHEDULER_PE, event)
 
 
-def _wait_for_reading(event: object) -> tuple[float, float]:
-    """Return how long an event may wait for a reading of the GPU, and how old that may be."""
+def _patience_for_reading(event: object) -> float:
+    """Return for how many seconds an event may wait for a new reading of the GPU."""
     if isinstance(event, Bound):
-        return math.inf, 0  # Or the first task could start on a GPU that is somebody else's.
+        return math.inf  # Or the first task could start on a GPU that is somebody else's.
     if not isinstance(event, m.TaskFailed | m.RunnerExited) or event.failure is None:
-        return 0, 0
+        return 0
     # The scheduler judges a failure by the state of the GPU at that moment.
     is_routine = isinstance(event, m.TaskFailed) and not event.failure.cause.spoils_runner
-    return (0.2, 0.01) if is_routine else (2, 0)
+    return 0.2 if is_routine else 2

@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from functools import partial
 
 from ..base.model.attempts import RunnerSpec
-from ..caller_state.log_forwarding import LogEntry
-from ..caller_state.mirror import TaskNotice
 from .output import OutputSource, OutputStream, TaskOutput
 from .report_batcher import ReportBatcher
 from .services import WorkerServices
@@ -43,7 +41,8 @@ class TaskForwarder:
         self._job = job
         self._send([])
 
-    def take_messages(self, messages: Sequence[LogEntry | TaskNotice]) -> None:
+    def take_messages(self, messages: Sequence[object]) -> None:
+        """Forward log records and notices."""
         self.batcher.log_records(messages)
         self._send(messages)
 

@@ -53,19 +53,17 @@ class GpuMonitor:
         ).start()
         loop.every(PERIOD, self._on_tick)
 
-    def after_reading(self, callback: Callback, patience: float, max_age: float = 0) -> None:
+    def after_reading(self, callback: Callback, patience: float) -> None:
         """Call `callback` once a new reading has been sent, or else after `patience` seconds.
 
-        A reading of up to `max_age` seconds ago counts as new. Callbacks run in their order.
+        Callbacks run in the order in which they were given.
         """
         if not patience and not self._waiting:
             callback()
             return
         now = time.monotonic()
         is_too_slow = max(self._last_took, now - (self._reading_since or now)) >= patience
-        self._waiting.append(
-            _ReadingWait(now - max_age, now if is_too_slow else now + patience, callback)
-        )
+        self._waiting.append(_ReadingWait(now, now if is_too_slow else now + patience, callback))
         if not is_too_slow and patience < math.inf:
             self._loop.call_later(patience, self._run_due_callbacks)
         self._run_due_callbacks()

@@ -4,10 +4,10 @@ import math
 import signal
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 from ..base.model.attempts import Cause, Failure, RunnerSpec
 from ..base.text import format_duration
@@ -85,7 +85,7 @@ class RunnerHandle:
         self._listen()
         worker.loop.watch(self._process.exit_report, self._on_exit)
 
-    def send_order(self, order: protocol.Order) -> None:
+    def send_order(self, order: object) -> None:
         if not self._is_ending:
             self._process.send(order)
 
@@ -251,7 +251,13 @@ class RunnerHandle:
         # then return something that only looks like its result.
         replies = [] if self._blame else self._process.read_replies()
         for kind, alike in groupby(replies, type):
-            self._on_replies(kind, list(alike))
+            if kind is tuple:
+                self._on_results(cast(Iterable[protocol.ResultReply], alike))
+            elif kind in (LogEntry, TaskNotice):
+                self._forwarder.take_messages(list(alike))
+            else:
+                for reply in alike:
+                    self._on_reply(reply)
         if RunnerStep.OUTPUT_UNREAD in replies:
             self._forward_output(self._process.pipes_with_output())
             self.send_order(protocol.OutputRead())
@@ -259,16 +265,7 @@ class RunnerHandle:
             self._forward_output(pipes)
         return bool(pipes)
 
-    def _on_replies(self, kind: type, replies: list[Any]) -> None:
-        if kind is tuple:
-            self._on_results(replies)
-        elif kind in (LogEntry, TaskNotice):
-            self._forwarder.take_messages(replies)
-        else:
-            for reply in replies:
-                self._on_reply(reply)
-
-    def _on_results(self, results: list[protocol.ResultReply]) -> None:
+    def _on_results(self, results: Iterable[protocol.ResultReply]) -> None:
         values, starts, ends = zip(*results, strict=True)
         if are_kept := None in values or max(map(len, values)) > INLINE_BYTES:
             values = tuple(map(self._keep_if_large, values))
@@ -280,7 +277,7 @@ class RunnerHandle:
             return self._worker.keep(self._process.receive_file())
         return self._worker.keep([value]) if len(value) > INLINE_BYTES else value
 
-    def _on_reply(self, reply: protocol.Reply) -> None:
+    def _on_reply(self, reply: object) -> None:
         match reply:
             case RunnerStep.TOP_LEVEL_RAN:
                 self._is_booting = False

@@ -93,7 +93,7 @@ class RunnerProcess:
             else:
                 self._loop.unwatch(pipe)
 
-    def send(self, order: protocol.Order) -> None:
+    def send(self, order: object) -> None:
         self._unsent.append(memoryview(frame(pickle.dumps(order, 5))))
         self._send_more()
 
@@ -117,7 +117,7 @@ class RunnerProcess:
         except BlockingIOError:
             return b""
 
-    def read_replies(self) -> list[protocol.Reply]:
+    def read_replies(self) -> list[object]:
         return list(map(pickle.loads, self._reply_frames.feed(self.read(self._replies))))
 
     def receive_file(self) -> int:

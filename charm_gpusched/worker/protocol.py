@@ -19,9 +19,6 @@ from typing import NamedTuple
 
 from ..base.model.attempts import Failure, RunnerSpec
 from ..base.program.script import Script
-from ..caller_state.log_forwarding import LogEntry
-from ..caller_state.mirror import TaskNotice
-from ..runs.trials.reports import CallbackAnswer, TaskReport
 from ..values.blobs import BlobId
 from ..values.serialize import Payload
 from .execution import Program
@@ -44,7 +41,7 @@ class RunnerDescriptors(NamedTuple):
     """The file into which the runner dumps its Python stack when it crashes or times out."""
 
 
-# Orders, from the worker.
+# Orders, from the worker. A `CallbackAnswer` is one too.
 
 
 class Boot(NamedTuple):
@@ -106,19 +103,7 @@ class OutputRead(NamedTuple):
     """Answers `RunnerStep.OUTPUT_UNREAD`."""
 
 
-Order = (
-    Boot
-    | MeetRanks
-    | LoadProgram
-    | TaskBatch
-    | UpdateGlobal
-    | ForgetShared
-    | OutputRead
-    | CallbackAnswer
-)
-
-
-# Replies, from the runner.
+# Replies, from the runner. A `TaskReport`, a `LogEntry` and a `TaskNotice` are replies too.
 
 ResultReply = tuple[bytes | None, float, float]
 """A task's packed result, its start and its end. None stands for a file sent over the socket.
@@ -158,15 +143,3 @@ class RankAddress(NamedTuple):
     address: str
     port: int
     mpi_port: str
-
-
-Reply = (
-    ResultReply
-    | FailureReply
-    | RunnerStep
-    | StartupCost
-    | RankAddress
-    | TaskReport
-    | LogEntry
-    | TaskNotice
-)

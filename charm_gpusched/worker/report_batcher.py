@@ -1,6 +1,7 @@
-"""Passes one runner's reports and output on to the scheduler, in batches of a bounded size."""
+"""Passes one runner's reports and output on to the scheduler, in batches."""
 
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -8,7 +9,7 @@ from typing import NamedTuple
 from ..base.model.attempts import Point
 from ..base.model.metrics import merged
 from ..caller_state.log_forwarding import LogEntry, as_line
-from ..runs.records.log_text import PIECE_BYTES, LogText
+from ..runs.records.log_text import LogText
 from ..runs.trials.reports import Question, TaskReport
 from ..scheduler.messages import MetricsReported
 
@@ -54,20 +55,6 @@ class _AttemptReports:
             self.last_recorded, self.unrecorded = point.time, None
 
 
-@dataclass
-class _AttemptOutput:
-    """What one attempt has printed since the last batch, without the middle of a flood."""
-
-    data: bytearray = field(default_factory=bytearray)
-    skipped: int = 0
-
-    def add(self, text: str) -> None:
-        self.data += text.encode(errors="backslashreplace")
-        if len(self.data) > 3 * PIECE_BYTES:
-            self.skipped += len(self.data) - 2 * PIECE_BYTES
-            del self.data[PIECE_BYTES:-PIECE_BYTES]
-
-
 class ReportBatcher:
     """Gathers reports and output for `BATCH_SECONDS` at a time. Any thread may use it."""
 
@@ -85,7 +72,7 @@ class ReportBatcher:
         self._call_later = call_later
         self._lock = threading.RLock()
         self._reports: _AttemptReports | None = None
-        self._texts: dict[tuple[str, int], _AttemptOutput] = {}
+        self._texts: defaultdict[tuple[str, int], bytearray] = defaultdict(bytearray)
         self._last_record: object = None
         self._is_due = False
 
@@ -104,7 +91,7 @@ class ReportBatcher:
     def log(self, task: str, attempt: int, text: str) -> None:
         """Add text to the log of an attempt."""
         with self._lock:
-            self._texts.setdefault((task, attempt), _AttemptOutput()).add(text)
+            self._texts[task, attempt] += text.encode(errors="backslashreplace")
             self._send_soon()
 
     def log_records(self, messages: Iterable[object]) -> None:
@@ -136,13 +123,8 @@ class ReportBatcher:
         with self._lock:
             self._is_due = False
             self._send_reports()
-            waiting, self._texts = self._texts, {}
-            texts = []
-            for (task, attempt), text in waiting.items():
-                head, tail = bytes(text.data[:PIECE_BYTES]), bytes(text.data[PIECE_BYTES:])
-                texts.append(LogText(task, attempt, self._rank, head))
-                if tail:
-                    texts.append(LogText(task, attempt, self._rank, tail, text.skipped))
+            texts = [LogText(*key, self._rank, bytes(data)) for key, data in self._texts.items()]
+            self._texts.clear()
             if texts:
                 self._tell_scheduler(Logged(texts))
 

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 import pytest
 
 from support.apps import app, shown, start_in
-from support.cases import FORMS, in_both_forms
+from support.cases import in_both_forms
 from support.conditions import require
 
 OWN_MODULE = """
@@ -32,13 +32,6 @@ def checks(local_checks):
 @pytest.mark.parametrize(("form", "name"), in_both_forms("what_tasks_see.py"))
 def test_check(checks, form, name):
     checks[form].verify(name)
-
-
-@pytest.mark.parametrize("form", FORMS)
-def test_only_the_charm4py_forms_closing_lines_repeat_what_changed_under_a_checkpoint(checks, form):
-    closing = checks[form].output.rpartition("tasks done")[2]
-    for words in "global RATE", "module own_module":
-        assert (words in closing) == (form == "Charm4py")
 
 
 @pytest.mark.parametrize("form", ["plain", "Charm4py"])

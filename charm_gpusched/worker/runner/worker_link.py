@@ -15,11 +15,11 @@ from ...base.model.attempts import Failure
 from ...runs.trials.reports import CallbackAnswer, TaskReport
 from ...values.blobs import file_holding, write_all
 from ...values.serialize import Packed
-from ..protocol import TICKET, FailureReply, Order, OutputRead, Reply, RunnerDescriptors, RunnerStep
+from ..protocol import TICKET, FailureReply, OutputRead, RunnerDescriptors, RunnerStep
 
 
 class WorkerLink:
-    """Receives orders and sends replies. Any thread of a task may reply, as it does when it logs."""
+    """Receives orders and sends replies. Any thread of a task may send one, as when it logs."""
 
     def __init__(self, descriptors: RunnerDescriptors, on_end: Callable[[], NoReturn]) -> None:
         """`on_end` is called when the worker will send no more orders."""
@@ -33,7 +33,7 @@ class WorkerLink:
         self._socket = socket.socket(fileno=descriptors.orders)
         self._orders = self._socket.makefile("rb")
         self._reading, self._writing = threading.RLock(), threading.RLock()
-        self._held_orders: deque[Order] = deque()
+        self._held_orders: deque[object] = deque()
         """Orders that arrived while the runner waited for a certain one."""
         self._unused_ticket = b""
         self._unread_output = select.poll()
@@ -53,18 +53,18 @@ class WorkerLink:
         self._unused_ticket = b"" if found == ticket else found  # It may be a later batch's.
         return found == ticket
 
-    def send(self, reply: Reply) -> None:
+    def send(self, reply: object) -> None:
         data = frame(pickle.dumps(reply, 5))
         with self._writing:
             write_all(self._descriptors.replies, data)
 
-    def ask(self, question: Reply, kind_of_answer: type) -> Any:
+    def ask(self, question: object, kind_of_answer: type) -> Any:
         """Send a reply, and wait for an order of this kind. Other orders are kept for later."""
         with self._reading:
             self.send(question)
             return self._wait_for(kind_of_answer)
 
-    def end_step(self, reply: Reply) -> None:
+    def end_step(self, reply: object) -> None:
         """Send the reply that ends a step, once the worker has read what that step has printed."""
         if self._unread_output.poll(0):
             self.ask(RunnerStep.OUTPUT_UNREAD, OutputRead)

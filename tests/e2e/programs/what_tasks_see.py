@@ -501,13 +501,12 @@ def check_checkpoints_see_a_changed_global_and_an_edited_module():
     global RATE
 
     def resume(*words):
-        if words and IS_PLAIN:
+        if words:
             with raises(CheckpointError, *words, "checkpoint_version"):
                 pool.map(rated, [1], checkpoint="saved")
         else:
             results, said = said_by(lambda: pool.map(rated, [1], checkpoint="saved"))
-            assert results == [Point(2)] and all(word in said for word in words)
-            assert bool(said) == bool(words), said
+            assert results == [Point(2)] and not said, said
 
     source = Path(own_module.__file__)
     text = source.read_text()

@@ -5,7 +5,6 @@ import pytest
 
 from charm_gpusched import ConfigError, GpuSchedError
 from charm_gpusched.base.model.attempts import Point
-from charm_gpusched.runs.records.log_text import PIECE_BYTES
 from charm_gpusched.runs.trials.context import Context
 from charm_gpusched.runs.trials.reports import Reporter, TaskReport
 from charm_gpusched.worker.report_batcher import BATCH_SECONDS, KEPT_ONE_BY_ONE, ReportBatcher
@@ -74,14 +73,3 @@ def test_a_tight_loop_costs_one_message_a_batch_and_ever_fewer_records():
     assert [point.step for point in points[:KEPT_ONE_BY_ONE]] == list(range(KEPT_ONE_BY_ONE))
     assert len(points) < 1100 and points[-1].step == step
     assert sum("rare" in point.metrics for point in points) == 1
-
-
-def test_the_middle_of_a_flood_of_output_does_not_travel():
-    worker = Worker()
-    for text in "first\n", *["x" * 2**16] * 100, "last\n":
-        worker.relay.log("1.0", 0, text)
-    worker.end_batch()
-    ((head, tail),) = (logged.texts for logged in worker.sent)
-    assert head.data.startswith(b"first\n") and tail.data.endswith(b"last\n")
-    assert len(head.data) + len(tail.data) <= 3 * PIECE_BYTES
-    assert len(head.data) + tail.skipped + len(tail.data) == 100 * 2**16 + 11
