@@ -75,8 +75,6 @@ class Parcel(NamedTuple):
     shared: tuple[tuple[BlobId, bytes | Blob], ...] = ()
     directory: str | None = None
     """The item's folder in a checkpoint."""
-    function: bytes | None = None
-    """The item's own function, where that is not the job's."""
     snapshot: bytes | None = None
     """The caller's state that the value's code needs: see caller_state/snapshot.py."""
 

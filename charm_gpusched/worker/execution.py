@@ -37,8 +37,6 @@ class Program:
     nesting: int = 0
     """How many tasks deep the call was made."""
     timeout: float | None = None
-    is_mixed: bool = False
-    """True if items may bring other functions, so that a failure of this one is not the job's."""
     asks_caller: bool = False
     """True if a task's `report` waits for the caller's `on_report`."""
 
@@ -87,25 +85,20 @@ class Executor:
         self._function: _LoadedFunction | Failure = _LoadedFunction(_raise_freed)
         self._item_with_globals: Parcel | None = None
         """The job's latest item that has brought globals of its own."""
-        self._item_functions: dict[bytes, _LoadedFunction | Failure] = {}
-        """The latest function that an item has brought, under its pickle."""
 
     def load(self, job: int, program: Program) -> Failure | None:
         return self.load_function(job, program) or self.initialize(program)
 
     def load_function(self, job: int, program: Program) -> Failure | None:
-        """Begin a job. If its function fails harmlessly, each task fails instead of this call."""
+        """Begin a job: take on its caller's state, and unpickle its function."""
         context.current = RunningTask(self.base, job, -1, 0, None, self.reporter)
         self.reporter.asks_caller = program.asks_caller
         self._job, self._program = job, program
-        self._item_with_globals, self._item_functions = None, {}
+        self._item_with_globals = None
         if failure := self.try_following_caller():
             return failure
-        cause = Cause.ERROR if program.is_mixed else Cause.SETUP
-        self._function = self._open_function(program.function, cause)
-        if isinstance(self._function, Failure) and self._function.cause.spoils_runner:
-            return self._function
-        return None
+        self._function = self._open_function(program.function)
+        return self._function if isinstance(self._function, Failure) else None
 
     def initialize(self, program: Program) -> Failure | None:
         """Run the initializer, unless this runner has done so."""
@@ -126,8 +119,7 @@ class Executor:
         directory = None if isinstance(payload, bytes) else payload.directory
         job, reporter = self._job, self.reporter
         context.current = RunningTask(self.base, job, index, attempt, directory, reporter)
-        function = self._function if isinstance(payload, bytes) else self._function_for(payload)
-        if isinstance(function, Failure):
+        if isinstance(function := self._function, Failure):
             return function
         try:
             item = unpack(payload) if isinstance(payload, bytes) else self._open_item(payload)
@@ -176,11 +168,10 @@ class Executor:
         return [each._replace(body=b"") for each in payloads if isinstance(each, Parcel)]
 
     def forget(self, blob: BlobId) -> None:
-        """Drop a shared value that the caller has freed, and any function that may hold it."""
+        """Drop a shared value that the caller has freed, and the function if that holds it."""
         if self.mirror:
             self.mirror.globals.forget(blob)
         self._shared.pop(blob, None)
-        self._item_functions = {}
         if isinstance(parcel := self._program.function, Parcel) and blob in dict(parcel.shared):
             self._function = _LoadedFunction(_raise_freed)
 
@@ -193,19 +184,11 @@ class Executor:
         """Return what `on_report` has raised for this attempt, if anything."""
         return self.reporter.failures.pop((self._job, index, attempt), None)
 
-    def _function_for(self, item: Parcel) -> _LoadedFunction | Failure:
-        if item.function is None:
-            return self._function
-        if (function := self._item_functions.get(item.function)) is None:
-            function = self._open_function(Parcel(item.function, item.shared), Cause.ERROR)
-            self._item_functions = {item.function: function}
-        return function
-
-    def _open_function(self, payload: Payload, cause: Cause) -> _LoadedFunction | Failure:
+    def _open_function(self, payload: Payload) -> _LoadedFunction | Failure:
         try:
             function, retry_on = self._open(payload)
         except BaseException as error:
-            return self._failure_for(error, cause, "the function cannot be loaded: ")
+            return self._failure_for(error, Cause.SETUP, "the function cannot be loaded: ")
         if self._program.style != "item":
             function = functools.partial(_CALL_STYLES[self._program.style], function)
         return _LoadedFunction(function, retry_on)
