@@ -32,7 +32,7 @@ from ..scheduler.resources import Resources
 from ..values import blobs
 from ..values.blobs import Blob, BlobId, Buffer
 from ..values.serialize import Payload, blobs_in
-from ..worker.execution import Executor
+from ..worker.execution import TaskExecutor
 from ..worker.in_process import InProcessRunner, ReadyTask
 from .connection import (
     AskStatus,
@@ -220,7 +220,7 @@ class DebugConnection(Connection):
             self.free(blob)
         for _, command in commands.for_workers:
             if isinstance(command, m.StartRunner):
-                executor = Executor(self._base_context, interrupts=_INTERRUPTS)
+                executor = TaskExecutor(self._base_context, interrupts=_INTERRUPTS)
                 self._runners[command.runner] = _DebugRunner(self, command.runner, executor)
             elif runner := self._runners.get(command.runner):
                 runner.execute(command)

@@ -21,8 +21,8 @@ from ..values.transfer.storage import Storage
 from .agent import MemoryReporter
 from .internals import libcharm, streams
 from .internals.hooks import guarded
+from .internals.immediate_messages import ImmediateMessages
 from .internals.runtime import Runtime
-from .internals.transport import Transport
 from .internals.user_chares import UserChares
 from .liveness.local_pes import ProcessId
 from .liveness.watchdog_handle import WatchdogHandle
@@ -43,7 +43,9 @@ class Pe:
         self.script = script
         self.is_awake = False
         self.loop = Loop()
-        self.transport = Transport(users_sockets, bool(self.launch.run_id), guarded(self._wake_up))
+        self.transport = ImmediateMessages(
+            users_sockets, bool(self.launch.run_id), guarded(self._wake_up)
+        )
         self.router = Router(charm.myPe(), self.loop, self.transport.transmit)
         self.runtime = Runtime(self.loop, self.transport, self.router.receive)
         self.storage = Storage(self.loop, self.router, self.transport.address_for_pes, self.say)

@@ -20,7 +20,7 @@ from ..base.processes.forks import refuse_forked_child
 from ..scheduler.messages import AbortJob, ControlAnswer, DeliverResults, FailTask
 from ..values.blobs import Blob, BlobId, Buffer
 from ..values.transfer.storage import Free, Local, Storage
-from . import inline
+from . import pe_runner
 from .internals import coroutines, libcharm
 from .internals.runtime import Runtime
 from .messages import Connect, Exiting
@@ -102,7 +102,7 @@ class PeConnection(Connection):
                 "A plain entry method cannot wait for the pool, as that would stop its PE. "
                 "Call the pool from main(), from a method marked @coro, or from a thread."
             )
-        if inline.is_tasks_thread():
+        if pe_runner.is_tasks_thread():
             raise ConfigError(
                 "A thread that a task with @coro or isolate=False has started cannot wait for the "
                 "pool, which may need that task's GPU. Wait in the task itself, which lends it."
@@ -129,7 +129,7 @@ class PeConnection(Connection):
             self._runtime.call_on_main(lambda: libcharm.hold_quiescence(False))
 
     def nesting(self) -> int:
-        task = inline.current()
+        task = pe_runner.current()
         return task.nesting + 1 if task else 0
 
     def _on_welcome(self, welcome: Welcome) -> None:
@@ -157,7 +157,7 @@ class _CoroutineWaiter(Waiter):
         self._loop = loop
         self._runtime = runtime
         self._coroutine = coroutines.current()
-        self._task = inline.current()
+        self._task = pe_runner.current()
         self._is_woken = self._is_paused = False
 
     def __enter__(self) -> Waiter:

@@ -15,8 +15,8 @@ from ..base.settings.loading import configure
 from ..hosts.cuda import cuda_is_initialised
 from . import stock_pool
 from .internals import coroutines, hooks
+from .internals.immediate_messages import internet_sockets
 from .internals.tracebacks import print_uncaught
-from .internals.transport import internet_sockets
 from .messages import ExitRequest
 from .pe import Pe
 from .router import SCHEDULER_PE

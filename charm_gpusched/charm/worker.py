@@ -31,9 +31,9 @@ from ..worker import failures, protocol
 from ..worker.gpu_holds import GpuHolds
 from ..worker.gpu_monitor import GpuMonitor
 from ..worker.handle import RunnerHandle
-from .inline import InlineRunner, InlineShare
 from .internals.runtime import Runtime
 from .messages import JOBS_PER_PE, Bind, Bound
+from .pe_runner import PeRunner, PeRunnerState
 from .router import SCHEDULER_PE, Router
 
 _NO_ROOM = errno.EMFILE, errno.ENFILE, errno.EAGAIN, errno.ENOMEM
@@ -64,8 +64,8 @@ class Worker:
         self._runtime = runtime
         self._storage = storage
         self._device = device = next((d for d in bind.host.devices if d.pe == self.pe), None)
-        self._runners: dict[int, RunnerHandle | InlineRunner] = {}
-        self._inline = InlineShare()
+        self._runners: dict[int, RunnerHandle | PeRunner] = {}
+        self._inline = PeRunnerState()
         self._updated_globals: dict[tuple[str, str], protocol.UpdateGlobal] = {}
         self._gpu_holds = GpuHolds()
         self._message_bytes = 0
@@ -88,7 +88,7 @@ class Worker:
         if isinstance(event, m.RunnerExited | m.NoRoomForRunner):
             self._runners.pop(event.runner, None)
             self._gpu_holds.release(event.runner)
-            if not any(isinstance(runner, InlineRunner) for runner in self._runners.values()):
+            if not any(isinstance(runner, PeRunner) for runner in self._runners.values()):
                 self._inline.initialized.clear()
         if self._monitor:
             self._monitor.after_reading(partial(self._send, event), _patience_for_reading(event))
@@ -184,14 +184,14 @@ class Worker:
             for order in self._updated_globals.values():
                 handle.send_order(order)
 
-    def _inline_runner(self, runner: int, spec: RunnerSpec) -> InlineRunner:
+    def _inline_runner(self, runner: int, spec: RunnerSpec) -> PeRunner:
         if self._device and self._device.cuda_initialised:
             raise ConfigError(
                 f"CUDA was initialised in PE {self.pe} before it was bound to its GPU, so a task "
                 "with isolate=False or @coro would get the wrong one. Touch CUDA only inside "
                 "tasks, or drop isolate=False and @coro."
             )
-        return InlineRunner(self, self._runtime, self._inline, runner, spec)
+        return PeRunner(self, self._runtime, self._inline, runner, spec)
 
     def _on_freed(self, blob: BlobId) -> None:
         if blob in self._shared_in_runners:

@@ -59,7 +59,7 @@ def _say(answer: str) -> int:
 
 
 def _logs(args: argparse.Namespace) -> int:
-    from ..runs.records.finding import find_run
+    from ..runs.records.lookup import find_run
     from ..runs.views.log_view import print_log
 
     print_log(find_run(args.run), args.task, args.follow)

@@ -13,7 +13,7 @@ from ..base.program.user_code import is_installed, is_standard
 _MOST_FILES = 500
 
 
-def is_plain(argv: Sequence[str]) -> bool:
+def is_plain_program(argv: Sequence[str]) -> bool:
     """Return True if the program, with the user's modules, imports us and not Charm4py."""
     sources = _own_sources(argv)
     packages = {name.partition(".")[0] for source in sources for name in _imports(*source)}

@@ -19,7 +19,7 @@ def add_commands(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser
 
 
 def _report(args: argparse.Namespace) -> int:
-    from ..runs.records.finding import find_run
+    from ..runs.records.lookup import find_run
     from ..runs.report import page, trace
     from ..runs.report.timeline import Timeline
 

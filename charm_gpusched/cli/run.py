@@ -19,7 +19,7 @@ from ..base.program.launch_info import Restart
 from ..base.text import counted, format_size, printable
 from ..launch.request import LaunchRequest
 from . import hosts
-from .form import is_plain
+from .form import is_plain_program
 
 
 def add_commands(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -97,7 +97,7 @@ def _check_exists(argv: Sequence[str]) -> None:
 def _run(args: argparse.Namespace) -> int:
     argv = read_program(args)
     settings, _ = hosts.read_settings(args)
-    if args.form == "plain" or (args.form is None and is_plain(argv)):
+    if args.form == "plain" or (args.form is None and is_plain_program(argv)):
         return _become_plain_program(args, argv)
     request = LaunchRequest(settings, hosts.read_hosts(args), argv)
     if args.dry_run:

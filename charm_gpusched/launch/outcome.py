@@ -44,14 +44,14 @@ class HostUnreachable(NamedTuple):
     seconds: float
 
 
-class JobEnding(NamedTuple):
+class RunEnding(NamedTuple):
     exit_code: int
     message: str = ""
     output: bytes = b""
     """What a failed PE printed, to be shown before the message."""
 
 
-class JobOutcome:
+class RunOutcome:
     """Collects the events of one job. It does no I/O."""
 
     def __init__(self, pes: Mapping[str, range], argv: Sequence[str]) -> None:
@@ -108,15 +108,15 @@ class JobOutcome:
                     return 0 if self.unconnected_hosts else _SETTLE_SECONDS
         return None
 
-    def ending(self, charmrun_code: int | None) -> JobEnding:
+    def ending(self, charmrun_code: int | None) -> RunEnding:
         """Explain the job's end. `charmrun_code` is None if charmrun had to be killed."""
         ended, code = self._first_ended, _shell_code(charmrun_code or 1)
         if charmrun_code == 0:
-            return JobEnding(0)
+            return RunEnding(0)
         if lost := self._unreachable:
             host = f"Host {self._host_of(lost.pe)} at {lost.address}"
             silence = f"has not answered for {lost.seconds:g} s (host_timeout)"
-            return JobEnding(code, f"{host} {silence}, so the run ends.")
+            return RunEnding(code, f"{host} {silence}, so the run ends.")
         if ended and ended.pe not in self._connected:
             message = (
                 f"{printable(self._program)} {describe_exit(ended.code)} on {ended.host} "
@@ -124,17 +124,17 @@ class JobOutcome:
             )
             # If PE 0 exits with 0, the script has chosen to, as after --help.
             code = _shell_code(ended.code) or int(ended.pe != 0)
-            return JobEnding(code, message, ended.unseen_output)
+            return RunEnding(code, message, ended.unseen_output)
         if self._closed:
             what = "Cannot start on" if self.unconnected_hosts else "Lost"
-            return JobEnding(code, f"{what} {self._closed.name}: {self._closed.how}")
+            return RunEnding(code, f"{what} {self._closed.name}: {self._closed.how}")
         if ended and (ended.code < 0 or charmrun_code is None):
-            return JobEnding(code, f"PE {ended.pe} on {ended.host} {describe_exit(ended.code)}.")
+            return RunEnding(code, f"PE {ended.pe} on {ended.host} {describe_exit(ended.code)}.")
         if charmrun_code is None:
-            return JobEnding(code, "The program did not end in time.")
+            return RunEnding(code, "The program did not end in time.")
         if charmrun_code < 0:
-            return JobEnding(code, f"charmrun {describe_exit(charmrun_code)}.")
-        return JobEnding(code)
+            return RunEnding(code, f"charmrun {describe_exit(charmrun_code)}.")
+        return RunEnding(code)
 
     def _host_of(self, pe: int) -> str:
         return next(host for host, pes in self._pes.items() if pe in pes)

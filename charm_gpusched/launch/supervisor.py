@@ -21,7 +21,7 @@ from . import charmrun_frames as frames
 from .fleet import Fleet
 from .layout import Layout
 from .messages import FATAL_SIGNALS, Signal, StartPes, StartupOutput
-from .outcome import JobOutcome, PoolNotice, how_to_resume, interruption
+from .outcome import PoolNotice, RunOutcome, how_to_resume, interruption
 from .relay import CharmrunRelay
 from .request import LaunchRequest
 from .waiting import wait_until
@@ -45,7 +45,7 @@ class Console(NamedTuple):
 
 
 class Supervisor:
-    """Has the starters of a fleet run a program. `JobOutcome` decides when and how that ends."""
+    """Has the starters of a fleet run a program. `RunOutcome` decides when and how that ends."""
 
     def __init__(
         self, request: LaunchRequest, layout: Layout, fleet: Fleet, console: Console
@@ -55,7 +55,7 @@ class Supervisor:
         self._fleet = fleet
         self._console = console
         self._loop = asyncio.get_running_loop()
-        self._outcome = JobOutcome(layout.pes, request.argv)
+        self._outcome = RunOutcome(layout.pes, request.argv)
         self._relay = CharmrunRelay(layout.total, layout.settings.host_timeout, self._on_event)
         self._is_over = asyncio.Event()
         self._charmrun_code: int | None = None

@@ -104,7 +104,7 @@ _HANDLERS: dict[type, _Handler] = {
     m.JobThrottled: _if_job_exists(guards.on_job_throttled),
     m.ResultsReceived: _if_job_exists(lambda s, job, e: s.jobs.confirm_delivery(job, e.indices)),
     m.ResultsLost: _if_job_exists(losses.on_results_lost),
-    m.LogRecordsHandled: lambda s, e: s.runners.forward(m.ResumeLogging(e.runner)),
+    m.OutputHandled: lambda s, e: s.runners.forward(m.ResumeOutput(e.runner)),
     m.ReportAnswered: lambda s, e: s.runners.forward(m.AnswerReport(e.runner, e.answer)),
     m.ControlRequest: controls.on_request,
     m.TasksFinished: outcomes.on_finished,

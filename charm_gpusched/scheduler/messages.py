@@ -104,7 +104,7 @@ class ResultsLost(NamedTuple):
     indices: Sequence[int]
 
 
-class LogRecordsHandled(NamedTuple):
+class OutputHandled(NamedTuple):
     """A caller has caught up with the `logging` records of a runner that waits for it."""
 
     runner: int
@@ -338,8 +338,8 @@ class ResumeTask(NamedTuple):
     runner: int
 
 
-class ResumeLogging(NamedTuple):
-    """Read a runner's `logging` records again, after `LogRecordsHandled`."""
+class ResumeOutput(NamedTuple):
+    """Read a runner's `logging` records again, after `OutputHandled`."""
 
     runner: int
 
@@ -361,7 +361,7 @@ RunnerCommand = (
     | EvictTasks
     | StopRunner
     | ResumeTask
-    | ResumeLogging
+    | ResumeOutput
     | AnswerReport
 )
 

@@ -55,7 +55,7 @@ class _LoadedFunction(NamedTuple):
     retry_on: tuple[type[BaseException], ...] = ()
 
 
-class Executor:
+class TaskExecutor:
     """Keeps what lasts between a runner's tasks: the function, its setup and shared values.
 
     Its methods return a `Failure` where the user's code raises an exception.

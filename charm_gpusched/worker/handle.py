@@ -94,7 +94,7 @@ class RunnerHandle:
         match command:
             case m.StopRunner():
                 self._stop(command.kill)
-            case m.ResumeLogging():
+            case m.ResumeOutput():
                 self._stop_awaiting_caller()
             case _ if self._is_ending:
                 pass  # Its exit will answer for all the tasks that it holds.

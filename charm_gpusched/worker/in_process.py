@@ -14,7 +14,7 @@ from ..base.model.attempts import Cause, Failure
 from ..runs.trials.reports import AnswerQueue, CallbackAnswer, Reporter
 from ..scheduler import messages as m
 from ..values.serialize import Packed, Payload
-from .execution import Executor, Program, TaskEntry
+from .execution import Program, TaskEntry, TaskExecutor
 from .report_batcher import ReportBatcher
 from .services import RunnerOwner
 
@@ -37,7 +37,7 @@ class InProcessRunner(ABC):
     """
 
     def __init__(
-        self, owner: RunnerOwner, runner: int, executor: Executor, delay: float = 0
+        self, owner: RunnerOwner, runner: int, executor: TaskExecutor, delay: float = 0
     ) -> None:
         """The first task waits for `delay` seconds."""
         self.id = runner

@@ -23,7 +23,7 @@ from charm_gpusched.scheduler import messages as m
 from charm_gpusched.scheduler.engine import Engine
 from charm_gpusched.values import blobs
 from charm_gpusched.values.serialize import Packed, blobs_in
-from charm_gpusched.worker.execution import Executor
+from charm_gpusched.worker.execution import TaskExecutor
 
 from .simulation import surveys
 
@@ -112,7 +112,7 @@ class MemoryConnection(Connection):
         runner, tasks = command.runner, self._tasks[command.runner]
         if isinstance(command, m.StartRunner):
             place = command.spec.place
-            self._executors[runner] = Executor(Context("a", 1, list(place.gpu_ids), []))
+            self._executors[runner] = TaskExecutor(Context("a", 1, list(place.gpu_ids), []))
         elif runner not in self._executors:
             return
         elif isinstance(command, m.LoadJob):

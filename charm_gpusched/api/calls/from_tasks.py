@@ -9,7 +9,7 @@ from ...base.background import Background
 from ...base.text import printable
 from ...caller_state import log_forwarding
 from ...caller_state.mirror import FromRunner, TaskNotice
-from ...scheduler.messages import LogRecordsHandled
+from ...scheduler.messages import OutputHandled
 from ...worker.output import TaskOutput
 
 
@@ -76,4 +76,4 @@ class TaskMessages:
             except BaseException as error:  # The results queue behind this, and must still arrive.
                 self._say_once(printable(f"A logging handler has failed: {error!r}"))
         if content.waiting_runner is not None:
-            self._send(LogRecordsHandled(content.waiting_runner))
+            self._send(OutputHandled(content.waiting_runner))

@@ -34,7 +34,7 @@ from .channel import (
     KeepFile,
     ShowNotice,
 )
-from .job import LaunchedJob
+from .launched_run import LaunchedRun
 
 _MOST_OPEN_FILES = 32
 """Memory files that PE 0 has yet to open. Each takes one of the caller's descriptors."""
@@ -65,7 +65,7 @@ class SocketConnection(Connection):
         with contextlib.ExitStack() as undo:
             self._loop = undo.enter_context(contextlib.closing(Loop()))
             show_notice = partial(self.show, is_error=True)
-            self._job = LaunchedJob(
+            self._job = LaunchedRun(
                 self._loop, request, self._on_connected, show_notice, self._on_job_ended
             )
             undo.callback(self._job.terminate)

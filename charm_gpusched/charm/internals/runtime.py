@@ -21,7 +21,7 @@ from ...base.loop import Callback, Loop
 from ...base.processes.ulimits import naming_limits
 from . import hooks, libcharm
 from .hooks import guarded
-from .transport import Transport
+from .immediate_messages import ImmediateMessages
 
 _LONGEST_SLEEP = 0.02
 """Charm++ acknowledges and resends datagrams on timers of about this length."""
@@ -37,7 +37,9 @@ _SWITCH_INTERVAL = 0.0002
 class Runtime:
     """Turns the loop on the main thread or the standby thread, and runs callbacks on the first."""
 
-    def __init__(self, loop: Loop, transport: Transport, receive: Callable[[bytes], None]) -> None:
+    def __init__(
+        self, loop: Loop, transport: ImmediateMessages, receive: Callable[[bytes], None]
+    ) -> None:
         self._loop = loop
         self._transport = transport
         self._receive = receive

@@ -8,7 +8,7 @@ from ...base.errors import ControlError
 from ...base.text import printable
 from ...scheduler.messages import ControlAnswer
 from .commands import Mailbox
-from .finding import find_run
+from .lookup import find_run
 from .record import Status, StoredRun
 
 _POLL_SECONDS = 0.05

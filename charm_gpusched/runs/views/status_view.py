@@ -11,7 +11,7 @@ from ...base.errors import ControlError
 from ...base.model.metrics import describe_metrics
 from ...base.text import counted, format_duration, format_size, printable
 from ...scheduler.task_names import matching, only_match, parse_id
-from ..records.finding import describe_program
+from ..records.lookup import describe_program
 from ..records.record import Status
 
 _MAX_ROWS = 12

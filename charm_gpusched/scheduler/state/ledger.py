@@ -62,7 +62,7 @@ class Lack(Enum):
 
 
 @dataclass(eq=False)
-class CardAccount:
+class DeviceAccount:
     device: Device
     health: GpuHealth
     free_share: int = WHOLE
@@ -73,7 +73,7 @@ class CardAccount:
 class HostAccount:
     host: Host
     health: HostHealth
-    cards: list[CardAccount]
+    cards: list[DeviceAccount]
     workers: list[int]
     """The worker PEs that are not lost."""
     free_cpu_units: int
@@ -103,7 +103,7 @@ class Ledger:
     ) -> None:
         self._at_best = at_best
         self.cards = {
-            device.id: CardAccount(device, gpus[device.id] if gpus else GpuHealth(device))
+            device.id: DeviceAccount(device, gpus[device.id] if gpus else GpuHealth(device))
             for device in cluster.devices
         }
         self.hosts = {
@@ -195,7 +195,7 @@ class Ledger:
 
     def _choose_cards(
         self, account: HostAccount, bundle: Resources, hints: RetryHints, preferred: Sequence[str]
-    ) -> list[CardAccount] | None:
+    ) -> list[DeviceAccount] | None:
         pin = None if bundle.device is None else str(bundle.device)
         pinned = [c for c in account.cards if pin is None or names_device(pin, c.device)]
         if not bundle.cards:
@@ -209,7 +209,7 @@ class Ledger:
         sets = [_best_connected(lead, free, bundle.cards) for lead in free if lead in pinned]
         return max((s for s in sets if len(s) == bundle.cards), key=_connectedness, default=None)
 
-    def _card_takes(self, card: CardAccount, bundle: Resources, hints: RetryHints) -> bool:
+    def _card_takes(self, card: DeviceAccount, bundle: Resources, hints: RetryHints) -> bool:
         health = card.health
         if card.free_share <= 0 or health.is_broken or card.device.id in hints.avoid:
             return False
@@ -226,19 +226,21 @@ class Ledger:
         )
 
 
-def _share(card: CardAccount, bundle: Resources, hints: RetryHints) -> int:
+def _share(card: DeviceAccount, bundle: Resources, hints: RetryHints) -> int:
     gpu = card.device.gpu
     if gpu is None or gpu.exclusive_process or hints.whole_card:
         return WHOLE
     return bundle.share_of(gpu.memory)
 
 
-def _link_quality(one: CardAccount, other: CardAccount) -> int:
+def _link_quality(one: DeviceAccount, other: DeviceAccount) -> int:
     assert one.device.gpu and other.device.gpu
     return one.device.gpu.links.get(other.device.gpu.uuid, 0)
 
 
-def _best_connected(lead: CardAccount, free: list[CardAccount], count: int) -> list[CardAccount]:
+def _best_connected(
+    lead: DeviceAccount, free: list[DeviceAccount], count: int
+) -> list[DeviceAccount]:
     """Grow a set from one card, always by the best-connected one that the lead's PE can see."""
     # CUDA gives a process a single MIG slice, so slices cannot be combined.
     others = [
@@ -259,7 +261,7 @@ def _best_connected(lead: CardAccount, free: list[CardAccount], count: int) -> l
     return chosen
 
 
-def _connectedness(cards: list[CardAccount]) -> tuple[int, int]:
+def _connectedness(cards: list[DeviceAccount]) -> tuple[int, int]:
     links = [_link_quality(one, other) for one, other in combinations(cards, 2)]
     return min(links), sum(links)
 

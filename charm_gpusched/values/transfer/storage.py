@@ -18,7 +18,7 @@ from .. import blobs
 from ..blobs import Blob, BlobId, Buffer
 from .blob_copy import BlobCopy
 from .tcp import TcpTransport
-from .through_charm import CharmTransport
+from .through_charm import CharmBlobTransport
 from .transports import BlobTransport, Download, Messenger
 
 _LEAST_SIZE_BY_QUARTER = 0, 1 << 16, 1 << 19, 1 << 24
@@ -81,7 +81,7 @@ class Storage:
         self._observers: list[Callable[[BlobId], None]] = []
         self._transports: list[BlobTransport] = [
             TcpTransport(loop, messenger, self._copies, self._downloads, address, say),
-            CharmTransport(messenger, self._copies, self._downloads),
+            CharmBlobTransport(messenger, self._copies, self._downloads),
         ]
         """The ways to fetch a blob, the fastest first. The last one takes every download."""
         messenger.on({Subscribe: self._on_subscribe, Free: self._on_free})

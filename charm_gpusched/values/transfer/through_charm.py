@@ -23,7 +23,7 @@ class BlobPiece(NamedTuple):
 
 
 @dataclass
-class CharmTransport:
+class CharmBlobTransport:
     """Fetches one piece in each step, so a faster transport can take over between two pieces."""
 
     messenger: Messenger

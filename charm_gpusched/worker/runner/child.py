@@ -33,7 +33,7 @@ from ...runs.trials.context import Context, running_attempt
 from ...runs.trials.reports import Reporter
 from ...values.serialize import unpack
 from .. import failures, protocol
-from ..execution import Executor
+from ..execution import TaskExecutor
 from ..protocol import RunnerStep
 from . import gpu_binding, spawning
 from .worker_link import WorkerLink
@@ -58,7 +58,7 @@ class ChildRunner:
         self._boot: protocol.Boot = self._link.next_order()
         spec = self._boot.spec
         base = Context(spec.place.host, self._boot.pe, [*spec.place.gpu_ids], [*spec.gpu_uuids])
-        self._executor = Executor(base, spec.gpu_fraction)
+        self._executor = TaskExecutor(base, spec.gpu_fraction)
         self._executor.reporter = Reporter(self._link.send_report)
         self._member: GroupMember | None = None
         if spec.rank:

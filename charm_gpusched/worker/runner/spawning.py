@@ -13,7 +13,7 @@ from ...base.program.interpreter import after_import
 from ...caller_state.mirror import Mirror
 from ...runs.trials.context import Context, running_attempt
 from ...values.serialize import Parcel
-from ..execution import Executor
+from ..execution import TaskExecutor
 
 
 class _Inheritance(NamedTuple):
@@ -41,7 +41,7 @@ def pass_globals_on(parcels: Callable[[], list[Parcel]]) -> None:
 
 def _inherit(path: list[str], parcels: list[Parcel]) -> None:
     sys.path[:] = path
-    executor = Executor(Context("", -1, [], []), mirror=Mirror(lambda _: None, running_attempt))
+    executor = TaskExecutor(Context("", -1, [], []), mirror=Mirror(lambda _: None, running_attempt))
     for parcel in parcels:
         with contextlib.suppress(Exception):  # The child may well not need that global.
             executor.add_globals(parcel)

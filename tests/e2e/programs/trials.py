@@ -23,7 +23,7 @@ from charm_gpusched import (
     context,
     pool,
 )
-from charm_gpusched.runs.records.finding import find_run
+from charm_gpusched.runs.records.lookup import find_run
 from charm_gpusched.runs.records.trials import read_trials
 from support.cases import meet, raises, until
 from support.forms import charm4py_only, run_checks, sleep

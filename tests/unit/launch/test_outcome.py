@@ -4,7 +4,7 @@ import pytest
 
 from charm_gpusched.launch import charmrun_frames as frames
 from charm_gpusched.launch.messages import PeEnded
-from charm_gpusched.launch.outcome import JobOutcome, PeConnected, PoolNotice, RouteClosed
+from charm_gpusched.launch.outcome import PeConnected, PoolNotice, RouteClosed, RunOutcome
 
 CONNECTED = [PeConnected(pe) for pe in range(5)]
 SURVIVING = [*CONNECTED, PoolNotice(frames.SURVIVE, "")]
@@ -12,7 +12,7 @@ SURVIVING = [*CONNECTED, PoolNotice(frames.SURVIVE, "")]
 
 def after(events):
     """Host a has only PE 0. b and c each have an agent and a worker."""
-    outcome = JobOutcome({"a": range(1), "b": range(1, 3), "c": range(3, 5)}, ["app.py"])
+    outcome = RunOutcome({"a": range(1), "b": range(1, 3), "c": range(3, 5)}, ["app.py"])
     return outcome, [outcome.note(event) for event in events]
 
 

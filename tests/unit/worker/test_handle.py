@@ -220,7 +220,7 @@ def test_output_belongs_to_the_task_after_the_last_that_has_replied(worker):
     assert worker.shown == ["[1.1 a] no end\n", "[1.2 a] last\n"]
 
 
-@pytest.mark.parametrize("command", [m.ResumeLogging(1), m.EvictTasks(1, frozenset([1]))])
+@pytest.mark.parametrize("command", [m.ResumeOutput(1), m.EvictTasks(1, frozenset([1]))])
 def test_a_runner_is_not_read_until_its_caller_has_caught_up_or_cancels(worker, command):
     worker.feed(0, 1)
     worker.process.begin()

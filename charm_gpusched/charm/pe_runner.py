@@ -18,7 +18,7 @@ from ..runs.trials.context import Context
 from ..scheduler import messages as m
 from ..values.serialize import Packed
 from ..worker import protocol
-from ..worker.execution import Executor, Program
+from ..worker.execution import Program, TaskExecutor
 from ..worker.in_process import InProcessRunner, ReadyTask
 from ..worker.runner import gpu_binding
 from ..worker.services import WorkerServices
@@ -29,11 +29,11 @@ from .internals.runtime import Runtime
 _LONGEST_WAIT_FOR_CALLER = 10
 """Seconds that a logging task waits for its caller. The whole PE waits, and cannot be killed."""
 
-_threads_before_task: dict[InlineRunner, list[threading.Thread]] = {}
+_threads_before_task: dict[PeRunner, list[threading.Thread]] = {}
 """For each task that holds its resources in this process, the threads that it has not started."""
 
 
-def current() -> InlineRunner | None:
+def current() -> PeRunner | None:
     """Return the runner of the calling coroutine, if that is a task."""
     return getattr(coroutines.current(), "inline_runner", None)
 
@@ -44,14 +44,14 @@ def is_tasks_thread() -> bool:
     return any(thread not in before for before in list(_threads_before_task.values()))
 
 
-class InlineShare:
+class PeRunnerState:
     """What the inline runners of one PE have in common, because they share its process."""
 
     def __init__(self) -> None:
         self.mirror = Mirror(self.tell_caller, context.running_attempt)
-        self.initialized: dict[str, Executor] = {}
+        self.initialized: dict[str, TaskExecutor] = {}
         """An executor for each setup whose initializer has run, so that it runs only once."""
-        self.active: InlineRunner | None = None
+        self.active: PeRunner | None = None
         """The runner whose task the process now belongs to."""
 
     def tell_caller(self, message: LogEntry | TaskNotice) -> None:
@@ -59,19 +59,19 @@ class InlineShare:
             self.active.tell_caller(message)
 
 
-class InlineRunner(InProcessRunner):
+class PeRunner(InProcessRunner):
     """Its task runs on the PE's main thread, and lends its GPU while it waits for the pool."""
 
     def __init__(
         self,
         worker: WorkerServices,
         runtime: Runtime,
-        share: InlineShare,
+        share: PeRunnerState,
         runner: int,
         spec: RunnerSpec,
     ) -> None:
         base = Context(spec.place.host, worker.pe, [*spec.place.gpu_ids], [*spec.gpu_uuids])
-        super().__init__(worker, runner, Executor(base, mirror=share.mirror), spec.delay)
+        super().__init__(worker, runner, TaskExecutor(base, mirror=share.mirror), spec.delay)
         self._worker = worker
         self._runtime = runtime
         self._share = share
@@ -86,7 +86,7 @@ class InlineRunner(InProcessRunner):
     def execute(self, command: m.RunnerCommand) -> None:
         if isinstance(command, m.ResumeTask):
             self._runtime.call_on_main(lambda: coroutines.resume(self._coroutine))
-        elif isinstance(command, m.ResumeLogging):
+        elif isinstance(command, m.ResumeOutput):
             self._caller_caught_up.set()
         else:
             super().execute(command)

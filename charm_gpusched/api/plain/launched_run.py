@@ -21,7 +21,7 @@ _LONGEST_SOCKET_PATH = 100
 _TERMINATE_AFTER, _KILL_AFTER = 10, 30
 
 
-class LaunchedJob:
+class LaunchedRun:
     """Starts a launcher, and waits for PE 0 to connect. Its callbacks and methods run in `loop`."""
 
     def __init__(
