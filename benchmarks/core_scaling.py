@@ -17,7 +17,7 @@ def microseconds_per_task(hosts, calls=1, tasks_per_call=200_000):
     engine = Engine(cluster, Settings(), 0)
     indices = range(tasks_per_call)
     items = indices, [b""] * tasks_per_call, [1] * tasks_per_call, indices
-    spec, events = m.JobSpec(function="task"), []
+    spec, events = m.JobSpec(function_name="task"), []
     for job in range(calls):
         events += (
             m.JobOpened(job, spec),

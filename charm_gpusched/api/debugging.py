@@ -82,7 +82,7 @@ class DebugConnection(Connection):
         threading.Thread(target=self._serve, name="gpusched-debug", daemon=True).start()
 
     def send(self, message: object) -> None:
-        self.loop.call_soon(lambda: self.report(message))
+        self.loop.call_soon(lambda: self.tell_scheduler(message))
 
     def keep(self, parts: Sequence[Buffer]) -> Blob:
         file, name = blobs.new_file(), BlobId(0, next(self._serial))
@@ -116,7 +116,7 @@ class DebugConnection(Connection):
 
     # What the runners need.
 
-    def report(self, event: object) -> None:
+    def tell_scheduler(self, event: object) -> None:
         if isinstance(event, m.RunnerExited):
             del self._runners[event.runner]
         self._events.append(event)
@@ -125,7 +125,10 @@ class DebugConnection(Connection):
         self._receive(FromTask(job, content))
 
     def localize(
-        self, payloads: list[Payload], then: Callable[[list[Payload]], None], is_own: bool = False
+        self,
+        payloads: list[Payload],
+        then: Callable[[list[Payload]], None],
+        is_private: bool = False,
     ) -> None:
         then(payloads)
 

@@ -45,4 +45,4 @@ class Background:
 def _run(functions: _Queue) -> None:
     while function := functions.get():
         function()
-        del function  # Or the last one would keep its owner alive.
+        del function  # The last one must not keep its owner alive.

@@ -25,7 +25,10 @@ class Timer:
 
 
 class Loop:
-    """Any thread, and any finalizer, may call `call_soon`, `call_later` and `wake`."""
+    """Runs callbacks, timers and watches on descriptors.
+
+    Any thread, and any finalizer, may call `call_soon`, `call_later` and `wake`.
+    """
 
     def __init__(self) -> None:
         self._poll = select.poll()
@@ -108,7 +111,7 @@ class Loop:
     def _current_timers(self) -> list[tuple[float, int, Timer]]:
         while self._new_timers:
             heapq.heappush(self._timers, self._new_timers.popleft())
-        if len(self._timers) > self._sweep_at:  # Or a cancelled timer would stay until it was due.
+        if len(self._timers) > self._sweep_at:  # Drop cancelled timers before they are due.
             self._timers = sorted(entry for entry in self._timers if entry[2].callback)
             self._sweep_at = 2 * len(self._timers) + 32
         return self._timers

@@ -41,7 +41,10 @@ _originals: dict[GlobalName, _Original] = {}
 
 
 def is_unchanged(reference: Reference, trace: Trace) -> bool:
-    """Compare a global with its state at `charm.start`, or at its first use if imported later."""
+    """Return True if a global is as it was at `charm.start`.
+
+    For a module that was imported later, the first call records its state and returns True.
+    """
     name, _, value = reference
     if name not in _originals:
         if name.origin.module in script.modules_at_start:

@@ -342,7 +342,7 @@ def _add_submodules(search: _GlobalSearch, module: ModuleType, words: tuple[str,
 
 
 def _layout_if_constant(value: Any) -> object:
-    """Return None unless the value `is_constant`. For an array, return its shape and dtype."""
+    """Return a constant array's shape and dtype, `()` for any other constant, and else None."""
     if not is_constant(value):
         return None
     return (value.shape, value.dtype) if hasattr(type(value), "dtype") else ()

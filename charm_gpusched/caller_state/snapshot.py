@@ -28,7 +28,7 @@ class GlobalValues(NamedTuple):
     data: bytes | BlobId
     """The packed value, or tuple of values if there are several."""
     unless_equal: bool = False
-    """True if the runner imports values of its own, which stay if their checksum is the same."""
+    """True if the runner keeps its own imported value when that has the same checksum."""
 
 
 class LoggerState(NamedTuple):

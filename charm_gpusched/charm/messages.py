@@ -11,6 +11,11 @@ JOBS_PER_PE = 10**9
 """A job's id tells the PE that called it: PE 0 counts from 1, the next from this, and so on."""
 
 
+def caller_pe(job: int) -> int:
+    """Return the PE that has opened a job. A caller numbers its requests in the same way."""
+    return job // JOBS_PER_PE
+
+
 class Connect(NamedTuple):
     """A PE wants to use the pool. The first such message starts it."""
 
@@ -51,6 +56,12 @@ class PesLost(NamedTuple):
     description: str
     seconds: float
     """How long the lost PEs may already have been out of action."""
+
+
+class EndThisWorker(NamedTuple):
+    """A worker that is stuck asks PE 0 to have it ended, so that its tasks can run elsewhere."""
+
+    reason: str
 
 
 class CannotGoOn(NamedTuple):

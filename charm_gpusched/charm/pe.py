@@ -21,7 +21,7 @@ from ..values.transfer.storage import Storage
 from .agent import MemoryReporter
 from .internals import libcharm, streams
 from .internals.hooks import guarded
-from .internals.immediate_messages import ImmediateMessages
+from .internals.network import CharmNetwork
 from .internals.runtime import Runtime
 from .internals.user_chares import UserChares
 from .liveness.local_pes import ProcessId
@@ -35,7 +35,10 @@ _DORMANT_PERIOD = 0.05
 
 
 class Pe:
-    """It is dormant until some PE uses the pool, so that a stock program runs as it always did."""
+    """Holds the pool's parts on one PE.
+
+    They stay dormant until some PE uses the pool, so that a stock program runs as it always did.
+    """
 
     def __init__(self, script: Script | None, users_sockets: set[int], had_cuda: bool) -> None:
         """The arguments describe the process as it was before `charm.start`."""
@@ -43,12 +46,10 @@ class Pe:
         self.script = script
         self.is_awake = False
         self.loop = Loop()
-        self.transport = ImmediateMessages(
-            users_sockets, bool(self.launch.run_id), guarded(self._wake_up)
-        )
-        self.router = Router(charm.myPe(), self.loop, self.transport.transmit)
-        self.runtime = Runtime(self.loop, self.transport, self.router.receive)
-        self.storage = Storage(self.loop, self.router, self.transport.address_for_pes, self.say)
+        self.network = CharmNetwork(users_sockets, bool(self.launch.run_id), guarded(self._wake_up))
+        self.router = Router(charm.myPe(), self.loop, self.network.transmit)
+        self.runtime = Runtime(self.loop, self.network, self.router.receive)
+        self.storage = Storage(self.loop, self.router, self.network.address_for_pes, self.say)
         self.user_chares = UserChares(self._give_up)
         self.watchdog: WatchdogHandle | None = None
         self.notice_writer = Background("gpusched-notices")
@@ -94,7 +95,7 @@ class Pe:
 
     def on_lost(self, news: PesLost) -> None:
         self.router.lost.update(news.pes)
-        self.transport.mute(news.pes)
+        self.network.mute(news.pes)
         if why := self.user_chares.note_loss(news):
             self._give_up(why)
         self._tell_caller(WorkersLost(news.pes))
@@ -107,8 +108,8 @@ class Pe:
             if not self.is_awake:
                 self.is_awake = True
                 descriptors.raise_limit()
-                if self.transport.charmrun:
-                    streams.send_output_to(self.transport.charmrun)
+                if self.network.charmrun:
+                    streams.send_output_to(self.network.charmrun)
                 self.runtime.start()
 
     def _give_up(self, why: str) -> None:
@@ -122,17 +123,17 @@ class Pe:
     def _on_ask_survey(self, question: AskSurvey) -> None:
         seen = survey(self.router.pe, question.with_links)
         seen = replace(seen, cuda_initialised=seen.cuda_initialised or self._had_cuda)
-        process, address = ProcessId.of(os.getpid()), self.transport.address_for_pes()
+        process, address = ProcessId.of(os.getpid()), self.network.address_for_pes()
         self.router.send(SCHEDULER_PE, Surveyed(seen, process, address))
 
     def _on_bind(self, bind: Bind) -> None:
         self._bind = bind
         self.storage.bind(bind.host)
         self._report_memory_if_agent(bind)
-        may_be_lost = self.transport.has_relay and bind.settings.survive_losses
+        may_be_lost = self.network.has_relay and bind.settings.survive_losses
         if may_be_lost and self.router.pe != SCHEDULER_PE:
             libcharm.remove_crash_handlers()
-        if bind.watchdog and (charmrun := self.transport.charmrun):
+        if bind.watchdog and (charmrun := self.network.charmrun):
             on_news = functools.partial(self.router.send, SCHEDULER_PE)
             sockets = self.watchdog_socket, charmrun
             self.watchdog = WatchdogHandle(self.loop, bind.watchdog, *sockets, on_news)
@@ -140,7 +141,7 @@ class Pe:
             self.router.send(SCHEDULER_PE, Bound())
             return
         parts = self.loop, self.router, self.runtime, self.storage
-        self._worker = Worker(*parts, bind, self.script, self.transport.address)
+        self._worker = Worker(*parts, bind, self.script, self.network.address)
         for (module, name), value in list(self._globals.items()):
             self._worker.update_global(module, name, value)
-        self._worker.report(Bound())
+        self._worker.tell_scheduler(Bound())

@@ -35,7 +35,7 @@ _threads_before_task: dict[PeRunner, list[threading.Thread]] = {}
 
 def current() -> PeRunner | None:
     """Return the runner of the calling coroutine, if that is a task."""
-    return getattr(coroutines.current(), "inline_runner", None)
+    return getattr(coroutines.current(), "pe_runner", None)
 
 
 def is_tasks_thread() -> bool:
@@ -45,7 +45,7 @@ def is_tasks_thread() -> bool:
 
 
 class PeRunnerState:
-    """What the inline runners of one PE have in common, because they share its process."""
+    """What the `PeRunner`s of one PE have in common, because they share its process."""
 
     def __init__(self) -> None:
         self.mirror = Mirror(self.tell_caller, context.running_attempt)
@@ -60,7 +60,7 @@ class PeRunnerState:
 
 
 class PeRunner(InProcessRunner):
-    """Its task runs on the PE's main thread, and lends its GPU while it waits for the pool."""
+    """Runs a task on the PE's main thread, and lends its GPU while it waits for the pool."""
 
     def __init__(
         self,
@@ -124,7 +124,7 @@ class PeRunner(InProcessRunner):
     @contextlib.contextmanager
     def _task_scope(self, task: ReadyTask) -> Iterator[None]:
         self._coroutine = coroutines.current()
-        self._coroutine.inline_runner = self
+        self._coroutine.pe_runner = self
         self._threads_before = threading.enumerate()
         self._log = functools.partial(self._batcher.log, f"{self.job}.{task.task}", task.attempt)
         with self._occupation:

@@ -15,7 +15,7 @@ from ..base.settings.loading import configure
 from ..hosts.cuda import cuda_is_initialised
 from . import stock_pool
 from .internals import coroutines, hooks
-from .internals.immediate_messages import internet_sockets
+from .internals.network import internet_sockets
 from .internals.tracebacks import print_uncaught
 from .messages import ExitRequest
 from .pe import Pe
@@ -42,6 +42,8 @@ def install() -> None:
 
 
 class _Plugin:
+    """Hooks the pool into one PE's start, errors and exit."""
+
     """Lives in the hooks that it installs on one PE."""
 
     def __init__(self, pe: Pe) -> None:
@@ -76,8 +78,8 @@ class _Plugin:
         pe = self._pe
         # A lone chare would be made only when main() first yields, which it may never do.
         # A group's member on this PE exists at once.
-        self._scheduler = Group(ConstantWorkersPerHostPoolScheduler).ckLocalBranch()
-        self._scheduler.serve(pe, self._on_pool_stopped)
+        self._pool_chare = Group(ConstantWorkersPerHostPoolScheduler).ckLocalBranch()
+        self._pool_chare.serve(pe, self._on_pool_stopped)
         pe.user_chares.watch()
         if pe.launch.caller:
             self._server = CallerServer(pe, pe.launch.caller.socket_path)
@@ -124,7 +126,7 @@ class _Plugin:
             if self._client:
                 self._client.finish_saving()
             pe.notice_writer.wait()
-            self._scheduler.exit_charm(code)
+            self._pool_chare.exit_charm(code)
 
         if code:  # After a failure some PE may never answer, and Charm++'s exit waits for all.
             pe.loop.call_later(_FAILED_EXIT_SECONDS, lambda: os._exit(code))

@@ -16,7 +16,10 @@ Transmit = Callable[[dict[int, bytes]], None]
 
 
 class Router:
-    """Any thread may call `send`. All else, and every handler, runs in the loop."""
+    """Batches messages by PE, keeps their order, and calls each one's handler.
+
+    Any thread may call `send`. All else, and every handler, runs in the loop.
+    """
 
     def __init__(self, pe: int, loop: Loop, transmit: Transmit) -> None:
         self.pe = pe

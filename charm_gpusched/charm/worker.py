@@ -32,7 +32,7 @@ from ..worker.gpu_holds import GpuHolds
 from ..worker.gpu_monitor import GpuMonitor
 from ..worker.handle import RunnerHandle
 from .internals.runtime import Runtime
-from .messages import JOBS_PER_PE, Bind, Bound
+from .messages import Bind, Bound, EndThisWorker, caller_pe
 from .pe_runner import PeRunner, PeRunnerState
 from .router import SCHEDULER_PE, Router
 
@@ -65,7 +65,7 @@ class Worker:
         self._storage = storage
         self._device = device = next((d for d in bind.host.devices if d.pe == self.pe), None)
         self._runners: dict[int, RunnerHandle | PeRunner] = {}
-        self._inline = PeRunnerState()
+        self._pe_runner_state = PeRunnerState()
         self._updated_globals: dict[tuple[str, str], protocol.UpdateGlobal] = {}
         self._gpu_holds = GpuHolds()
         self._message_bytes = 0
@@ -81,25 +81,25 @@ class Worker:
             on_stuck = partial(self.give_up, why)
             self._monitor = GpuMonitor(loop, device.id, read, self._send, timeout, on_stuck)
         elif bind.host.devices and bind.host.devices[0].gpu:
-            os.environ.update(environment.binding(()))  # A spare PE keeps off the others' GPUs.
+            os.environ.update(environment.binding(()))  # A surplus PE keeps off the others' GPUs.
 
-    def report(self, event: object) -> None:
+    def tell_scheduler(self, event: object) -> None:
         """Send an event to the scheduler, in order, and for a failure after a new GPU reading."""
         if isinstance(event, m.RunnerExited | m.NoRoomForRunner):
             self._runners.pop(event.runner, None)
             self._gpu_holds.release(event.runner)
             if not any(isinstance(runner, PeRunner) for runner in self._runners.values()):
-                self._inline.initialized.clear()
+                self._pe_runner_state.initialized.clear()
         if self._monitor:
             self._monitor.after_reading(partial(self._send, event), _patience_for_reading(event))
         else:
             self._send(event)
 
     def give_up(self, reason: str) -> None:
-        self._send(m.PesGone([self.pe], reason))
+        self._send(EndThisWorker(reason))
 
     def tell_caller(self, job: int, content: object) -> None:
-        self._router.send(job // JOBS_PER_PE, FromTask(job, content))
+        self._router.send(caller_pe(job), FromTask(job, content))
 
     def send_messages(self, job: int, runner: int, messages: Sequence[object]) -> bool:
         pickles = [pickle.dumps(message) for message in messages]
@@ -113,7 +113,10 @@ class Worker:
         return self._storage.keep(content)
 
     def localize(
-        self, payloads: list[Payload], then: Callable[[list[Payload]], None], is_own: bool = False
+        self,
+        payloads: list[Payload],
+        then: Callable[[list[Payload]], None],
+        is_private: bool = False,
     ) -> None:
         parcels = [payload for payload in payloads if isinstance(payload, Parcel)]
         shared = [data for parcel in parcels for _, data in parcel.shared if isinstance(data, Blob)]
@@ -128,12 +131,12 @@ class Worker:
             then([p if isinstance(p, bytes) else local(p) for p in payloads] if found else payloads)
 
         bodies = [parcel.body for parcel in parcels if isinstance(parcel.body, Blob)]
-        private, shared = (bodies, shared) if is_own else ([], bodies + shared)
+        private, shared = (bodies, shared) if is_private else ([], bodies + shared)
         self._storage.localize_all(private, shared, substitute)
 
     def update_global(self, module: str, name: str, value: object) -> None:
         """Pass a value from `updateGlobals` to present and later runners. Any thread may call."""
-        self._inline.mirror.globals.note_update(module, name)
+        self._pe_runner_state.mirror.globals.note_update(module, name)
         try:
             packed = pack(value)
             if not isinstance(packed, bytes) and packed.shared:
@@ -166,38 +169,38 @@ class Worker:
             if not is_spare:
                 self._gpu_holds.acquire(runner, spec)
             if not spec.isolate:
-                self._runners[runner] = self._inline_runner(runner, spec)
+                self._runners[runner] = self._new_pe_runner(runner, spec)
                 return
             self._runners[runner] = handle = RunnerHandle(self, runner, spec, is_spare)
         except gpu_locks.GpuTakenError:
             # Another run was quicker. The reading that follows the exit keeps tasks away.
-            self.report(m.RunnerExited(runner))
+            self.tell_scheduler(m.RunnerExited(runner))
             for device in spec.place.devices:
-                self.report(m.GpuObserved(device, GpuReading(other_run=True)))
+                self.tell_scheduler(m.GpuObserved(device, GpuReading(other_run=True)))
         except (OSError, GpuSchedError) as error:
             failure = failures.from_exception(error, Cause.SETUP, "no runner could be started: ")
             if isinstance(error, OSError) and error.errno in _NO_ROOM:
-                self.report(m.NoRoomForRunner(runner, failure))
+                self.tell_scheduler(m.NoRoomForRunner(runner, failure))
             else:
-                self.report(m.RunnerExited(runner, None, failure, now, now))
+                self.tell_scheduler(m.RunnerExited(runner, None, failure, now, now))
         else:
             for order in self._updated_globals.values():
                 handle.send_order(order)
 
-    def _inline_runner(self, runner: int, spec: RunnerSpec) -> PeRunner:
+    def _new_pe_runner(self, runner: int, spec: RunnerSpec) -> PeRunner:
         if self._device and self._device.cuda_initialised:
             raise ConfigError(
                 f"CUDA was initialised in PE {self.pe} before it was bound to its GPU, so a task "
                 "with isolate=False or @coro would get the wrong one. Touch CUDA only inside "
                 "tasks, or drop isolate=False and @coro."
             )
-        return PeRunner(self, self._runtime, self._inline, runner, spec)
+        return PeRunner(self, self._runtime, self._pe_runner_state, runner, spec)
 
     def _on_freed(self, blob: BlobId) -> None:
         if blob in self._shared_in_runners:
             self._shared_in_runners.remove(blob)
             self._send_to_all(protocol.ForgetShared(blob))
-            self._runtime.call_on_main(lambda: self._inline.mirror.globals.forget(blob))
+            self._runtime.call_on_main(lambda: self._pe_runner_state.mirror.globals.forget(blob))
 
     def _send_to_all(self, order: object) -> None:
         for runner in self._runners.values():

@@ -21,7 +21,10 @@ _WANT, _DECIDED, _RELEASE = "+", "=", "-"
 
 
 class ClaimWriter:
-    """Appends to this run's file. It stops at a failure, as more would continue a torn line."""
+    """Appends claims to this run's file.
+
+    After a failed write it appends nothing more, as that would be joined to the half-written line.
+    """
 
     def __init__(self, path: Path, on_failure: Callable[[OSError], None]) -> None:
         files.create(path).close()

@@ -37,7 +37,7 @@ class Claims:
         self._others = others
         self._has_warned = self._has_reported_loss = False
         self._silent: dict[Path, float | None] = {}
-        """The last heartbeat of each lease that was watched in vain."""
+        """The last heartbeat of each lease that was judged dead, so that no call waits again."""
         self._lease = lease.FileLease(self._leases / f"{run_id}.{os.urandom(4).hex()}-shared")
         try:
             self._own = ClaimWriter(self._folder / self._lease.path.name, self._warn)

@@ -10,7 +10,7 @@ from ..values.identity.own_code import PACKAGE, is_own
 from ..values.serialize import split
 
 _HOMES = sys.modules[PACKAGE], reducers, origins
-"""Where all that a saved result may name of ours is found: public names, and rebuilders."""
+"""The modules that are searched for any class or function of ours that a saved result names."""
 _FORMER_MODULES = "core.errors", "core.resources", "runner.context", "runner.reports"
 """The modules, now gone, in which releases have defined our public classes."""
 

@@ -24,7 +24,8 @@ def read_gpu(gpu: Gpu, pe_pids: Collection[int]) -> GpuReading:
     if fault := nvml.fault(gpu.uuid):
         return GpuReading(fault=fault)
     utilization = nvml.utilization(gpu.uuid)
-    # On both sides of the list, or what a runner allocates or frees in between looks foreign.
+    # Read the free memory before and after listing processes. Otherwise what a runner allocates
+    # or frees in between would look like another user's.
     free_before = nvml.free_memory(gpu.uuid)
     listed = nvml.processes(gpu.uuid)
     free_after = nvml.free_memory(gpu.uuid)

@@ -37,7 +37,7 @@ class Layout:
 
     def preview(self) -> tuple[Cluster, list[str]]:
         """Return the cluster that the scheduler will make of these PEs, and its notices."""
-        return bind(self.surveys, self.settings, expect_spares=True)
+        return bind(self.surveys, self.settings, expect_surplus_pes=True)
 
 
 def lay_out(

@@ -109,7 +109,7 @@ class CharmrunRelay:
         self._deliver(notice)
 
     def _probe(self, connection: socket.socket) -> None:
-        """Have the kernel probe a connection. The other host's answers, however busy its PE is."""
+        """Turn on TCP keepalive. The other host's kernel answers even when its PE is busy."""
         seconds = max(1, round(min(self._host_timeout, _LONGEST_TIMEOUT) / (_PROBES + 1)))
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, seconds)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, seconds)

@@ -166,7 +166,7 @@ class Supervisor:
         return ending.exit_code
 
     def _report_unfinished_work(self, stopped_by: int | None) -> None:
-        """Sum the run up, unless PE 0 has. It is killed first at SLURM's time limit, for one."""
+        """Print the run's summary if PE 0 died before it could, as at SLURM's time limit."""
         status = read_status(self._layout.settings.state_dir, self._request.run_id)
         if status and status["state"] != "ended":
             cause = f"by {signal.Signals(stopped_by).name}" if stopped_by else "early"

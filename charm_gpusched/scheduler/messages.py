@@ -17,11 +17,10 @@ from .resources import Request
 class JobSpec(JobOptions):
     """What the scheduler knows of a call: the user's options, and these fields."""
 
-    function: str
-    """The function's name, for messages."""
+    function_name: str
     program: object = None
     """The pickled function and initializer, which runners get in `LoadJob`."""
-    setup: str = ""
+    setup_key: str = ""
     """A key for the initializer and its arguments. Jobs with equal keys share runners."""
     retry_timeouts: bool = False
     stop_early: bool = False
@@ -105,7 +104,7 @@ class ResultsLost(NamedTuple):
 
 
 class OutputHandled(NamedTuple):
-    """A caller has caught up with the `logging` records of a runner that waits for it."""
+    """A caller has caught up with the output and log records of a runner that waits for it."""
 
     runner: int
 
@@ -123,7 +122,9 @@ class ControlRequest(NamedTuple):
     request: object
     """The id that each `ControlAnswer` repeats, or None if no answer is wanted."""
     verb: str
-    """Also "check_queued" and "withdraw" (cancel), which both refuse a task that has started."""
+    """One of "drain", "resume", "cancel", "withdraw" and "check_queued". "withdraw" cancels only a
+    task that has not started, and "check_queued" only asks whether it has.
+    """
     target: str
     graceful: bool = False
 
@@ -241,10 +242,7 @@ class MemoryObserved(NamedTuple):
 
 
 class PesGone(NamedTuple):
-    """The watchdog has found PEs of one host lost. They run nothing, and send no more events.
-
-    A stuck worker may send this about itself. The scheduler gets it once that worker has ended.
-    """
+    """The watchdog has found PEs of one host lost. They run nothing, and send no more events."""
 
     pes: Sequence[int]
     reason: str
@@ -339,7 +337,7 @@ class ResumeTask(NamedTuple):
 
 
 class ResumeOutput(NamedTuple):
-    """Read a runner's `logging` records again, after `OutputHandled`."""
+    """Read a runner's output and log records again, after `OutputHandled`."""
 
     runner: int
 

@@ -54,7 +54,7 @@ def _running_tasks(state: SchedulerState) -> tuple[list[Row], Counter[int]]:
         name = f"{job.id}.{task.index}"
         if name not in rows:  # The ranks of a group share one row.
             per_job[job.id] += not task.has_ended
-            rows[name] = {"task": name, "function": job.spec.function, "gpus": []}
+            rows[name] = {"task": name, "function": job.spec.function_name, "gpus": []}
             rows[name] |= {"host": runner.place.host, "attempt": task.attempt}
             rows[name] |= {"seconds": state.now - runner.since, "label": task.label}
             rows[name] |= {"step": task.step, "metrics": task.metrics or {}}
@@ -73,13 +73,18 @@ def _waiting_rows(state: SchedulerState, jobs: list[Job]) -> Iterator[Row]:
             else:
                 reason = explain(queue.demand.request, attainable_hints(state, queue))
             tasks = len(queue.tasks)
-            yield {"job": job.id, "function": job.spec.function, "tasks": tasks, "reason": reason}
+            yield {
+                "job": job.id,
+                "function": job.spec.function_name,
+                "tasks": tasks,
+                "reason": reason,
+            }
 
 
 def _job_row(job: Job, running: int, now: float) -> Row:
     return {
         "id": job.id,
-        "function": job.spec.function,
+        "function": job.spec.function_name,
         "total": job.spec.total,
         "done": job.counts.succeeded,
         **{name: job.counts[name] for name in ("restored", "failed", "cancelled")},

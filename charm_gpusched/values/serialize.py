@@ -105,7 +105,7 @@ def pack(value: object, to_cpu: bool = False, trace: Trace | None = None) -> byt
     pickler.dump(value)
     if trace and trace.is_global:
         trace.memo = pickler.memo
-    del pickler.trace  # Or the two would wait for the garbage collector, with all that they hold.
+    del pickler.trace  # A reference cycle would keep all that the two hold alive.
     parts = _with_buffers(stream.parts, buffers) if buffers else stream.parts
     size = sum(map(len, parts))
     if size <= INLINE_BYTES and not pickler.shared:

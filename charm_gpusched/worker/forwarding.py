@@ -24,7 +24,7 @@ class TaskForwarder:
         self._flush_is_due = False
         rank = spec.rank.rank if spec.rank else 0
         self.batcher = ReportBatcher(
-            runner, rank, worker.report, worker.tell_caller, worker.loop.call_later
+            runner, rank, worker.tell_scheduler, worker.tell_caller, worker.loop.call_later
         )
         place = (",".join(spec.place.devices) or spec.place.host) if worker.label_output else None
         self._streams = {

@@ -30,7 +30,7 @@ _EXIT_SECONDS = 2.0
 _LEAST_SETUP_SECONDS = 600.0
 """With a `timeout`, start-up and the initializer get ten times that, and at least this."""
 _HOST_TIMEOUTS_TO_DIE = 5
-"""How long a killed runner may take to go. With hundreds of GiB, that can be minutes."""
+"""A killed runner gets this many times `host_timeout` to exit. A large one can take minutes."""
 _LONGEST_PAUSE = 0.03
 """The longest time for which the replies of a busy runner are left to gather."""
 _SECONDS_BETWEEN_TASKS = 1e-5
@@ -162,7 +162,7 @@ class RunnerHandle:
         if unstarted and not self._sent:
             began = self._began
             self._ship_tasks([unstarted.pop(0)])
-            self._began = began  # Or a runner that never takes its task would never time out.
+            self._began = began  # A runner that never takes its task must still time out.
         self._report_returned(unstarted)
 
     def _evict(self, indices: frozenset[int]) -> None:
@@ -174,7 +174,7 @@ class RunnerHandle:
             self._stop_awaiting_caller()  # The tasks may be cancelled because the caller is lost.
 
     def _report_returned(self, tasks: list[TaskEntry]) -> None:
-        self._worker.report(m.TasksReturned(self._id, [index for index, _, _ in tasks]))
+        self._worker.tell_scheduler(m.TasksReturned(self._id, [index for index, _, _ in tasks]))
 
     def _first_task(self) -> int | None:
         return next((index for index, _, _ in self._sent), None)
@@ -270,7 +270,9 @@ class RunnerHandle:
         if are_kept := None in values or max(map(len, values)) > INLINE_BYTES:
             values = tuple(map(self._keep_if_large, values))
         indices = self._end_tasks(len(values))
-        self._worker.report(m.TasksFinished(self._id, indices, values, starts, ends, are_kept))
+        self._worker.tell_scheduler(
+            m.TasksFinished(self._id, indices, values, starts, ends, are_kept)
+        )
 
     def _keep_if_large(self, value: bytes | None) -> object:
         if value is None:
@@ -287,13 +289,13 @@ class RunnerHandle:
             case TaskReport():
                 self._forwarder.batcher.report(reply)
             case protocol.StartupCost():
-                self._worker.report(m.RunnerReady(self._id, *reply))
+                self._worker.tell_scheduler(m.RunnerReady(self._id, *reply))
             case protocol.RankAddress():
-                self._worker.report(m.RankReady(self._id, reply))
+                self._worker.tell_scheduler(m.RankReady(self._id, reply))
             case protocol.FailureReply() if self._sent:
                 (index,) = self._end_tasks(1)
                 self._forwarder.batcher.flush()  # The error will point to the task's log.
-                self._worker.report(m.TaskFailed(self._id, index, *reply))
+                self._worker.tell_scheduler(m.TaskFailed(self._id, index, *reply))
             case protocol.FailureReply():  # It is a rank that cannot join its group.
                 self._blame = _Blame(None, reply.failure)
                 self._kill()
@@ -369,7 +371,7 @@ class RunnerHandle:
         self._process.close()
         end = time.time()
         start = end - (self._now() - self._began)
-        self._worker.report(m.RunnerExited(self._id, task, failure, start, end))
+        self._worker.tell_scheduler(m.RunnerExited(self._id, task, failure, start, end))
 
     def _has_crashed(self, exit_code: int | None, was_asked: bool) -> bool:
         if not self._sent:

@@ -82,7 +82,7 @@ class InProcessRunner(ABC):
             case m.AnswerReport():
                 self._answers.put(cast(CallbackAnswer, command.answer))
             case m.RecallTasks():
-                self._owner.report(m.TasksReturned(self.id, []))
+                self._owner.tell_scheduler(m.TasksReturned(self.id, []))
             case m.EvictTasks():
                 self._answers.cancel(command.indices)
                 if self._held_task in command.indices and (unstarted := self._pop_ready_task()):
@@ -90,7 +90,7 @@ class InProcessRunner(ABC):
             case m.StopRunner():
                 self._must_exit = True
                 if self._held_task is None or self._pop_ready_task():
-                    self._owner.report(m.RunnerExited(self.id))
+                    self._owner.tell_scheduler(m.RunnerExited(self.id))
 
     def abandon(self) -> None:
         """Give up the task, because the scheduler has gone. A running one is told if it asks."""
@@ -155,10 +155,10 @@ class InProcessRunner(ABC):
     def _release_task(self, event: object) -> None:
         """Report what has become of the task, and exit if the scheduler has asked for that."""
         self._held_task = None
-        self._owner.report(event)
+        self._owner.tell_scheduler(event)
         if self._must_exit:
-            self._owner.report(m.RunnerExited(self.id))
+            self._owner.tell_scheduler(m.RunnerExited(self.id))
 
     def _report_soon(self, event: object) -> None:
         """Send an event to the scheduler, from any thread."""
-        self._owner.loop.call_soon(lambda: self._owner.report(event))
+        self._owner.loop.call_soon(lambda: self._owner.tell_scheduler(event))

@@ -28,7 +28,10 @@ _read_buffer = memoryview(mmap.mmap(-1, _PIPE_BYTES, mmap.MAP_PRIVATE))
 
 
 class RunnerProcess:
-    """No method blocks, as a worker that waits for its runner could not enforce a timeout."""
+    """Starts one runner under its reaper, and owns its pipes.
+
+    No method blocks, as a worker that waits for its runner could not enforce a timeout.
+    """
 
     def __init__(self, loop: Loop, boot: protocol.Boot) -> None:
         descriptors.require_room_for_runner()
@@ -139,7 +142,7 @@ class RunnerProcess:
 
     def kill(self, dump_stack: bool = False) -> None:
         """Have the reaper kill the runner and all its descendants."""
-        if not self.has_exited():  # Or Popen would reap it before `exit_code` has tidied up.
+        if not self.has_exited():  # Popen must not reap it before `exit_code` has tidied up.
             self._reaper.send_signal(reaper.DUMP_STACK_AND_KILL if dump_stack else reaper.KILL)
             self._reaper.send_signal(signal.SIGCONT)  # In case a task has stopped its parent.
 

@@ -15,7 +15,7 @@ class RunnerOwner(Protocol):
 
     loop: Loop
 
-    def report(self, event: object) -> None:
+    def tell_scheduler(self, event: object) -> None:
         """Send an event to the scheduler. Call this in the loop."""
 
     def tell_caller(self, job: int, content: object) -> None:
@@ -25,11 +25,14 @@ class RunnerOwner(Protocol):
         """Store a large result until the caller fetches it, and return a reference to it."""
 
     def localize(
-        self, payloads: list[Payload], then: Callable[[list[Payload]], None], is_own: bool = False
+        self,
+        payloads: list[Payload],
+        then: Callable[[list[Payload]], None],
+        is_private: bool = False,
     ) -> None:
         """Fetch the payloads' large values to this host, then call `then` with local payloads.
 
-        `is_own` says that they are items which no other runner will get.
+        `is_private` says that they are items which no other runner will get.
         """
 
 
@@ -50,7 +53,7 @@ class WorkerServices(RunnerOwner, Protocol):
     def send_messages(self, job: int, runner: int, messages: Sequence[object]) -> bool:
         """Send a task's output, log records or notices to the caller of its job.
 
-        Return True if the runner must now wait for the command `ResumeLogging`.
+        Return True if the runner must now wait for the command `ResumeOutput`.
         """
 
     def give_up(self, reason: str) -> None:

@@ -89,7 +89,7 @@ class Simulation:
 
     def open(self, retries=0, **spec):
         job = len(self.specs) + 1
-        self.specs[job] = m.JobSpec(function=f"job{job}", retries=retries, **spec)
+        self.specs[job] = m.JobSpec(function_name=f"job{job}", retries=retries, **spec)
         self.open_jobs.add(job)
         self._sizes[job] = 0
         self.tell(m.JobOpened(job, self.specs[job]))

@@ -29,10 +29,11 @@ _NEVER_SENT = Failure(Cause.CANCELLED, "it was cancelled before it started")
 
 
 class Call:
-    """Items enter by `add` and `send`. Each one's result leaves once, through `results`.
+    """Tracks one job for its caller: a map, or a series of like `apply` calls.
 
-    One thread at a time may `add`, and any thread may do the rest. A call holds only pickles, so
-    one that stays open keeps none of the user's objects alive.
+    Items enter by `add` and `send`, and each one's result leaves once, through `results`. One
+    thread at a time may `add`, and any thread may do the rest. A call holds only pickles, so one
+    that stays open keeps none of the user's objects alive.
     """
 
     def __init__(
@@ -75,7 +76,9 @@ class Call:
                 client.reports.watch(self.id, self._report_handler)
             is_quiet, may_go_unseen = work.options.return_exceptions, work.style == "apply"
             run_id = None if client.connection.is_in_process else client.welcome.run_id
-            self.decoder = ResultDecoder(self.id, spec.function, is_quiet, may_go_unseen, run_id)
+            self.decoder = ResultDecoder(
+                self.id, spec.function_name, is_quiet, may_go_unseen, run_id
+            )
 
     @property
     def unsent(self) -> int:

@@ -124,7 +124,7 @@ class ResultIterator(Generic[T]):
             raise error
         if self._call.abort_failure and not self._has_raised_abort:
             self._has_raised_abort = True
-            raise self._call.abort_failure.error_with({})  # Or the loop would seem to be complete.
+            raise self._call.abort_failure.error_with({})  # The loop must not seem complete.
         raise StopIteration
 
 

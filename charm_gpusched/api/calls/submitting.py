@@ -162,7 +162,7 @@ class TaskSubmitter:
 
     def _join(self, call: Call | None, work: Work) -> TaskFuture[Any]:
         """Return the future of the next task of `call`, or if that is closed, of a new call."""
-        with work.client.lock:  # Or the job could end between the check and the joining.
+        with work.client.lock:  # The job must not end between the check and the joining.
             if call and not call.is_closed:
                 return TaskFuture(call, call.added, work.options)
         occurrences = self._occurrences[work.identity] if work.options.checkpoint else None

@@ -143,9 +143,9 @@ class Work:
             chosen["max_failures"] = None
         return JobSpec(
             **chosen,
-            function=printable(name_of(self.function)),
+            function_name=printable(name_of(self.function)),
             program=program,
-            setup=self.setup_key,
+            setup_key=self.setup_key,
             retry_timeouts=TaskTimeoutError in options.retry_on,
             stop_early=is_map and not options.return_exceptions and options.max_failures is None,
             prefetch=prefetch,

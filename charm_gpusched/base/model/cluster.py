@@ -87,7 +87,7 @@ class Host:
     name: str
     agent_pe: int
     worker_pes: tuple[int, ...]
-    """Every PE but the agent, spare ones too: those still supervise tasks that need no GPU."""
+    """Every PE but the agent. Surplus ones, which have no GPU, supervise tasks that need none."""
     devices: tuple[Device, ...]
     cores: tuple[int, ...]
     cpus: float

@@ -38,7 +38,7 @@ def supervise(parent: int, report: int, command: list[str]) -> None:
     os.set_inheritable(report, False)
     if (runner := os.fork()) == 0:
         _die_with_parent()
-        os.setpgid(0, 0)  # Or a task that stops or kills its own group would take us along.
+        os.setpgid(0, 0)  # A task that stops or kills its own group must not take us along.
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         # When memory runs out the kernel should take a runner, which unlike a PE is replaced.
         with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:

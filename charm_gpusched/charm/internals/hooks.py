@@ -36,7 +36,7 @@ def has_started() -> bool:
 
 def disarm() -> None:
     """Make Charm4py raise in a process where Charm++ is not running, where it would crash."""
-    charm.started = True  # Or it complains at exit.
+    charm.started = True  # Otherwise it complains at exit.
     charm.lib = charm.thisProxy = charm.threadMgr = script.OnlyInPes("Charm4py")
     charm.pool = script.OnlyInPes("The pool")
     charm.sleep = time.sleep

@@ -21,7 +21,7 @@ from ...base.loop import Callback, Loop
 from ...base.processes.ulimits import naming_limits
 from . import hooks, libcharm
 from .hooks import guarded
-from .immediate_messages import ImmediateMessages
+from .network import CharmNetwork
 
 _LONGEST_SLEEP = 0.02
 """Charm++ acknowledges and resends datagrams on timers of about this length."""
@@ -37,15 +37,11 @@ _SWITCH_INTERVAL = 0.0002
 class Runtime:
     """Turns the loop on the main thread or the standby thread, and runs callbacks on the first."""
 
-    def __init__(
-        self, loop: Loop, transport: ImmediateMessages, receive: Callable[[bytes], None]
-    ) -> None:
+    def __init__(self, loop: Loop, network: CharmNetwork, receive: Callable[[bytes], None]) -> None:
         self._loop = loop
-        self._transport = transport
+        self._network = network
         self._receive = receive
-        self._longest_sleep = (
-            _LONGEST_SLEEP if transport.datagrams else _LONGEST_SLEEP_WITHOUT_SOCKET
-        )
+        self._longest_sleep = _LONGEST_SLEEP if network.datagrams else _LONGEST_SLEEP_WITHOUT_SOCKET
         self._loop_lock = threading.Lock()
         """Held by the thread that turns the loop. It owns the state of all that runs there."""
         self._for_main: deque[Callback] = deque()
@@ -58,8 +54,8 @@ class Runtime:
     @naming_limits()
     def start(self) -> None:
         """Begin to turn the loop. Any thread may call this."""
-        if self._transport.datagrams:
-            self._loop.watch(self._transport.datagrams.fileno(), libcharm.drive_network)
+        if self._network.datagrams:
+            self._loop.watch(self._network.datagrams.fileno(), libcharm.drive_network)
         hooks.wrap("scheduleCallableAfter", self._note_charm_timer)
         libcharm.call_on(libcharm.BEGIN_IDLE, guarded(self._on_begin_idle))
         libcharm.call_on(libcharm.STILL_IDLE, guarded(self._on_still_idle))
@@ -85,12 +81,12 @@ class Runtime:
 
     def _on_begin_idle(self) -> None:
         self._may_sleep = False
-        if self._for_main or self._transport.has_arrivals:
+        if self._for_main or self._network.has_arrivals:
             self._turn_on_main(0)
 
     def _on_still_idle(self) -> None:
         # Sleep only in every second round: by then Charm++ has seen whatever the first one queued.
-        if self._for_main or self._transport.has_arrivals:
+        if self._for_main or self._network.has_arrivals:
             self._may_sleep = False
             self._turn_on_main(0)
         elif not self._may_sleep:
@@ -137,7 +133,7 @@ class Runtime:
 
     def _do_work(self) -> bool:
         """Handle arrivals and due callbacks. Return True if there were any."""
-        arrivals = self._transport.take_arrivals()
+        arrivals = self._network.take_arrivals()
         for data in arrivals:
             self._receive(data)
         return self._loop.run_soon_callbacks() or bool(arrivals)

@@ -75,7 +75,9 @@ class ConstantWorkersPerHostPoolScheduler(Chare):  # type: ignore[misc]
         path, *arguments = program.argv if program else ["app.py"]
         script = printable(shlex.quote(path))
         surveys = [[found[number].survey for number in pes] for pes in layout]
-        cluster, notices = bind(surveys, settings, script, expect_spares=bool(pe.launch.run_id))
+        cluster, notices = bind(
+            surveys, settings, script, expect_surplus_pes=bool(pe.launch.run_id)
+        )
         for notice in notices:
             pe.say(notice)
         run_id = pe.launch.run_id or new_run_id()

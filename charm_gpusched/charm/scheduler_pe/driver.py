@@ -16,7 +16,7 @@ from ...scheduler.engine import Engine
 from ...values.serialize import blobs_in
 from ...values.transfer.storage import Free
 from ...worker.report_batcher import Logged
-from ..messages import JOBS_PER_PE
+from ..messages import caller_pe
 from ..router import Router
 
 _TICK_SECONDS = 0.25
@@ -65,7 +65,7 @@ class SchedulerDriver:
         self._decide()
         # Tasks on those PEs may have made calls of their own, which nobody waits for now.
         for job in self._engine.open_jobs:
-            if job // JOBS_PER_PE in event.pes:
+            if caller_pe(job) in event.pes:
                 self.on_event(m.JobCancelled(job))
         self.on_event(event)
 
@@ -105,10 +105,10 @@ class SchedulerDriver:
         for pe, command in commands.for_workers:
             send(pe, command)
         for outcome in commands.for_callers:
-            send(outcome.job // JOBS_PER_PE, outcome)
+            send(caller_pe(outcome.job), outcome)
         for answer in commands.answers:
-            if isinstance(answer.request, int):  # A caller numbers its requests as its jobs.
-                send(answer.request // JOBS_PER_PE, answer)
+            if isinstance(answer.request, int):  # It came from a caller, not from the command line.
+                send(caller_pe(answer.request), answer)
             else:
                 self._recorder.answer(answer, self._status())
         if commands.unwanted:

@@ -16,7 +16,7 @@ from ...scheduler.policy.losses import describe_loss
 from ..liveness.local_pes import ProcessId
 from ..liveness.verdicts import PERIOD, LossFinding, MuteHosts, Silence
 from ..liveness.watchdog import Condemn, JudgePlan, WatchdogPlan
-from ..messages import CannotGoOn, PesLost, Surveyed
+from ..messages import CannotGoOn, EndThisWorker, PesLost, Surveyed
 from ..pe import Pe
 from .driver import SchedulerDriver
 
@@ -39,7 +39,7 @@ class Survival:
         self._mute_hosts = MuteHosts(settings.host_timeout)
         self._clock = RunningClock()
         pe.router.on({LossFinding: self._on_loss, Silence: self._on_silence})
-        pe.router.on({m.PesGone: lambda event: self._condemn(event.pes, event.reason)})
+        pe.router.on({EndThisWorker: lambda plea: self._condemn([pe.router.sender], plea.reason)})
         pe.router.on({CannotGoOn: self._on_cannot_go_on})
         if cluster.hosts[1:]:
             pe.loop.every(PERIOD, self._condemn_mute_hosts)
@@ -47,17 +47,17 @@ class Survival:
     def note_start(self) -> None:
         """Tell the launcher that every PE has its role, and every host its watchdog."""
         self._has_started = True
-        self._pe.transport.tell_relay(frames.WATCHED, str(self._settings.host_timeout))
+        self._pe.network.tell_relay(frames.WATCHED, str(self._settings.host_timeout))
         if self._settings.survive_losses:
-            self._pe.transport.tell_relay(frames.SURVIVE)
+            self._pe.network.tell_relay(frames.SURVIVE)
 
     def force_exit_if_pes_missing(self, code: int | None) -> None:
         """End the job with this code if a PE is or goes missing, as Charm++'s exit would hang."""
         self._exit_code = code
         if code is not None and (self._pe.router.lost or self._silent):
             for host in self._silent:
-                self._pe.transport.tell_relay(frames.ABSENT, host)
-            self._pe.transport.end_job(code, len(self._all_pes))
+                self._pe.network.tell_relay(frames.ABSENT, host)
+            self._pe.network.end_job(code, len(self._all_pes))
 
     def _on_cannot_go_on(self, message: CannotGoOn) -> None:
         if not self.is_exiting:
@@ -66,7 +66,7 @@ class Survival:
     def _on_silence(self, news: Silence) -> None:
         (self._silent.add if news.is_silent else self._silent.discard)(news.host)
         host = next(host for host in self._cluster.hosts if host.name == news.host)
-        self._pe.transport.mute(set(host.pes) - self._pe.router.lost, news.is_silent)
+        self._pe.network.mute(set(host.pes) - self._pe.router.lost, news.is_silent)
         self._driver.on_event(m.HostSilent(news.host, news.is_silent))
         self.force_exit_if_pes_missing(self._exit_code)
 
@@ -79,7 +79,7 @@ class Survival:
         event = m.PesGone(pes, loss.reason, is_whole_host, time.time())
         news = PesLost(pes, describe_loss(host, event), loss.seconds)
         if is_whole_host:
-            self._pe.transport.tell_relay(frames.ABSENT, host.name)
+            self._pe.network.tell_relay(frames.ABSENT, host.name)
         if not self.is_exiting:
             if not self._settings.survive_losses:
                 _end_run(f"{news.description}. survive_losses is off")
@@ -115,7 +115,7 @@ def plan_watchdogs(
     pe: Pe, cluster: Cluster, settings: Settings, found: Mapping[int, Surveyed]
 ) -> dict[int, WatchdogPlan]:
     """Return the plan of each host's watchdog, by the agent that is to start it."""
-    if pe.transport.charmrun is None:
+    if pe.network.charmrun is None:
         return {}
     others = {host.name: str(found[host.agent_pe].address) for host in cluster.hosts[1:]}
     charmrun = find_charmrun() if others else None
@@ -130,7 +130,7 @@ def plan_watchdogs(
             judge_address,
             settings.host_timeout,
             processes={number: found[number].process for number in host.pes},
-            may_kill=pe.transport.has_relay,
+            may_kill=pe.network.has_relay,
             judge=None if host.name in others else judge,
         )
         for host in cluster.hosts

@@ -28,7 +28,7 @@ _MOST_NAMED = 20
 _MOST_QUEUED = 10_000
 """The number of commands that are read from standard input ahead of the GPUs."""
 _CHECKPOINT_VERSION = "1"
-"""A command is known by its text alone, whichever release has run it."""
+"""The fixed `checkpoint_version` of `exec`, so that an upgrade runs no finished command again."""
 
 
 class _FailedCommand(NamedTuple):

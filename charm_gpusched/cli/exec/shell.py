@@ -38,7 +38,7 @@ def command(line: str) -> None:
     """Run a command line, and raise if it fails. Stored checkpoints know this function's name."""
     with subprocess.Popen(
         [find_shell(), "-c", "--", as_bytes(line)],
-        # Or Python would hold its output back from the log, and lose it when it is killed.
+        # Without this, Python would buffer the command's output, and lose it when killed.
         env={"PYTHONUNBUFFERED": "1", **os.environ},
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,

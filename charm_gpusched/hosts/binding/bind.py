@@ -18,12 +18,12 @@ def bind(
     settings: Settings,
     script: str = "app.py",
     *,
-    expect_spares: bool = False,
+    expect_surplus_pes: bool = False,
 ) -> tuple[Cluster, list[str]]:
     """Return the cluster that these PEs make, and notices for the user.
 
     Each host's surveys start with that of its reserved PE. Raises ConfigError if nothing can run.
-    With `expect_spares`, PEs that get no GPU are intended, and cause no notice.
+    With `expect_surplus_pes`, PEs that get no GPU are intended, and cause no notice.
     """
     hosts = [_HostView(surveys, settings) for surveys in surveys_by_host]
     right_pes = (max(len(host.gpus) for host in hosts) + 1) * len(hosts)
@@ -43,9 +43,9 @@ def bind(
             f"{counted(len(idle), 'GPU')} will stay idle: {', '.join(idle)}. Each host needs one "
             f"PE for each GPU and one more, and each must see its GPU: use `{command}`."
         )
-    spare = sum(len(host.worker_pes) - len(host.devices) for host in cluster.hosts)
-    if spare and not idle and not expect_spares:
-        notices.append(f"{counted(spare, 'PE')} without a GPU will stay idle.")
+    surplus = sum(len(host.worker_pes) - len(host.devices) for host in cluster.hosts)
+    if surplus and not idle and not expect_surplus_pes:
+        notices.append(f"{counted(surplus, 'PE')} without a GPU will stay idle.")
     return cluster, notices
 
 

@@ -26,7 +26,7 @@ _LOGS_AT_ONCE = 200
 
 
 class Recorder:
-    """Its methods only leave things in memory, which the recorder's thread then writes."""
+    """Writes a run's status, events and logs on a thread, and reads its commands."""
 
     def __init__(
         self,

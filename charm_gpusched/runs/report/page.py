@@ -31,7 +31,7 @@ def render(timeline: Timeline, log_of: LogOf) -> str:
         style=_asset("page.css"),
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-        data=data.replace("<", "\\u003c"),  # Or a "</script>" in a traceback would end the data.
+        data=data.replace("<", "\\u003c"),  # A "</script>" in a traceback must not end the data.
     )
 
 

@@ -89,14 +89,14 @@ def attainable_hints(state: SchedulerState, queue: TaskQueue) -> RetryHints:
     """Return as many of a queue's retry hints as the GPUs that are usable now could ever meet."""
     request, hints = queue.demand
     if queue.job.cross_checks:
-        hints = hints._replace(avoid=hints.avoid | queue.job.avoided_gpus)
+        hints = hints._replace(avoid_gpus=hints.avoid_gpus | queue.job.avoided_gpus)
     if queue.job.setups.failed_tries:
-        hints = hints._replace(left_out=queue.job.setups.left_out)
+        hints = hints._replace(hosts_failing_setup=queue.job.setups.left_out)
     if hints is NO_HINTS:
         return hints
     if state.now - queue.opened > _MEMORY_WAIT_SECONDS:
         hints = hints._replace(free_bytes=0)
-    anywhere = hints._replace(avoid=frozenset())
+    anywhere = hints._replace(avoid_gpus=frozenset())
     for choice in hints, anywhere, anywhere._replace(card_size=0):
         if place(state.idle_ledger, request, choice._replace(free_bytes=0)):
             return choice
@@ -153,8 +153,8 @@ def _place_at_ready_runners_first(state: SchedulerState, queue: TaskQueue) -> li
             return same
     if isinstance(request, Resources):
         # A warm runner has done its setup, so it may be on a host where new ones fail.
-        if_warm = hints._replace(left_out=frozenset())
-        newest_first = reversed(state.runners.idle_by_setup[queue.job.spec.setup])
+        if_warm = hints._replace(hosts_failing_setup=frozenset())
+        newest_first = reversed(state.runners.idle_by_setup[queue.job.spec.setup_key])
         for runner in islice(newest_first, _WARM_CANDIDATES):
             if same := place_as_before(ledger, request, if_warm, [runner.grant]):
                 return same
@@ -252,7 +252,7 @@ def _should_yield(state: SchedulerState, runner: Runner, other: Job, turn: float
         and held.queue.job is other
         and any(grant.host == runner.grant.host for grant in held.grants)
     )
-    if other.spec.setup == job.spec.setup:
+    if other.spec.setup_key == job.spec.setup_key:
         return is_starved or other.active < job.active
     # Another initializer needs another runner, so change seldom, and only if it helps.
     return (is_starved or other.active + 1 < job.active) and turn >= 5 * runner.warm_up_seconds

@@ -66,7 +66,7 @@ def _can_reuse(runner: Runner, queue: TaskQueue, grant: Grant) -> bool:
     return (
         runner.state is RunnerState.IDLE
         and not queue.demand.hints.fresh_runner
-        and (runner.setup, runner.spec.isolate) == (spec.setup, spec.isolate)
+        and (runner.setup_key, runner.spec.isolate) == (spec.setup_key, spec.isolate)
         and _is_same_place(runner.grant, grant)
         and (spec.maxtasksperchild is None or runner.tasks_run < spec.maxtasksperchild)
     )

@@ -40,7 +40,7 @@ def abort_job(state: SchedulerState, job: Job, failure: Failure) -> None:
 def fail_if_impossible(state: SchedulerState, queue: TaskQueue) -> None:
     """Fail the tasks of a queue that could not run even if every drain were lifted."""
     job, request, ledger = queue.job, queue.demand.request, state.best_ledger
-    hints, failure = RetryHints(left_out=job.setups.left_out), job.setups.last_failure
+    hints, failure = RetryHints(hosts_failing_setup=job.setups.left_out), job.setups.last_failure
     if queue.tasks and (reason := why_never(ledger, request)):
         failure = Failure(Cause.UNSCHEDULABLE, reason)
         if all(gpu.is_broken for gpu in state.health.gpus.values()):

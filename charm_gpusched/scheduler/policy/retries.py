@@ -1,7 +1,12 @@
 """Decides whether a failed attempt is tried again, and what is different the next time.
 
-A new retry rule goes into `plan`. If it needs a new kind of place, add a field to `RetryHints`
-and check it in `Ledger.fit`.
+To add a retry rule:
+
+1. For a new kind of failure, add a `Cause`, and recognise it in `worker/failures.py`.
+2. List the cause in `_RETRIED`, and choose the retry's `RetryHints` in `plan`.
+3. For a new kind of place, add a field to `RetryHints` and check it in `Ledger.fit`. Relax it in
+   `dispatch.attainable_hints`, or a task waits for ever where no such place exists.
+4. If the GPU is not to blame, keep the cause from `bad_gpus.suspect` in `retry_or_fail`.
 """
 
 from dataclasses import replace
@@ -45,8 +50,8 @@ def plan(
         return None
     if cause is Cause.OUT_OF_MEMORY and cards:
         return _plan_more_memory(state, runner, min(cards, key=lambda c: c.room), hints, left)
-    avoid = hints.avoid | {card.device.id for card in cards}
-    return Retry(hints._replace(avoid=avoid, free_bytes=0), costs=True)
+    avoid = hints.avoid_gpus | {card.device.id for card in cards}
+    return Retry(hints._replace(avoid_gpus=avoid, free_bytes=0), costs=True)
 
 
 def _plan_more_memory(
@@ -78,7 +83,7 @@ def plan_cross_check(
     if task.suspect_gpu or job.active < 2 or failure.cause not in bad_gpus.MAY_BE_THE_GPUS_FAULT:
         return None
     (gpu,), (request, hints) = runner.place.devices, task.demand
-    elsewhere = hints._replace(avoid=hints.avoid | {gpu})
+    elsewhere = hints._replace(avoid_gpus=hints.avoid_gpus | {gpu})
     return Retry(elsewhere, False, gpu) if place(state.idle_ledger, request, elsewhere) else None
 
 

@@ -17,8 +17,8 @@ def note_success(state: SchedulerState, runner: Runner) -> None:
     """Note that a runner has got as far as a task. Call this before that task is counted."""
     job = runner.job
     job.setups.has_worked = True
-    if job.spec.setup:
-        state.jobs.working_setups.add(job.spec.setup)
+    if job.spec.setup_key:
+        state.jobs.working_setups.add(job.spec.setup_key)
     if not runner.tasks_run and job.setups.failed_tries.pop(runner.grant.host, 0):
         state.jobs.mark_changed(job)
 
@@ -50,4 +50,4 @@ def on_failure(
 
 
 def _has_worked(state: SchedulerState, job: Job) -> bool:
-    return job.setups.has_worked or job.spec.setup in state.jobs.working_setups
+    return job.setups.has_worked or job.spec.setup_key in state.jobs.working_setups

@@ -51,14 +51,14 @@ class Jobs:
     def say_once(self, job: Job, topic: str, notice: str) -> None:
         if topic not in job.said:
             job.said.add(topic)
-            self._step.out.notices.append(f"{job.spec.function}: {notice}")
+            self._step.out.notices.append(f"{job.spec.function_name}: {notice}")
 
     # Tasks come from the caller.
 
     def open(self, job_id: int, spec: JobSpec) -> None:
         job = self._jobs[job_id] = Job(job_id, spec, self._step.now, spec.total or 0)
         self.count(job, "expected", job.unsubmitted)
-        self._step.out.log.append({"event": "job", "job": job_id, "function": spec.function})
+        self._step.out.log.append({"event": "job", "job": job_id, "function": spec.function_name})
 
     def add(self, job: Job, submitted: TasksSubmitted) -> None:
         if not submitted.indices:

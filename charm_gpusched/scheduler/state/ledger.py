@@ -15,7 +15,7 @@ from .health import GpuHealth, HostHealth
 class RetryHints(NamedTuple):
     """What a retry wants on top of the task's request."""
 
-    avoid: frozenset[str] = frozenset()
+    avoid_gpus: frozenset[str] = frozenset()
     """The GPUs on which the task has failed."""
     whole_card: bool = False
     card_size: int = 0
@@ -23,8 +23,8 @@ class RetryHints(NamedTuple):
     """Bytes of the card that other users must have left free."""
     fresh_runner: bool = False
     unbatched: bool = False
-    left_out: frozenset[str] = frozenset()
-    """Hosts on which the job's setup keeps failing."""
+    hosts_failing_setup: frozenset[str] = frozenset()
+    """Hosts on which the job's setup keeps failing. Dispatch sets this, and a retry must not."""
 
 
 NO_HINTS = RetryHints()
@@ -63,6 +63,8 @@ class Lack(Enum):
 
 @dataclass(eq=False)
 class DeviceAccount:
+    """What is booked of one device: a whole card, a MIG slice or a CPU worker."""
+
     device: Device
     health: GpuHealth
     free_share: int = WHOLE
@@ -139,7 +141,7 @@ class Ledger:
             return Lack.WORKERS
         if account.health.is_silent:
             return Lack.ANSWER
-        if host.name in hints.left_out:
+        if host.name in hints.hosts_failing_setup:
             return Lack.SETUP
         cards = self._choose_cards(account, bundle, hints, preferred)
         if cards is None:
@@ -211,7 +213,7 @@ class Ledger:
 
     def _card_takes(self, card: DeviceAccount, bundle: Resources, hints: RetryHints) -> bool:
         health = card.health
-        if card.free_share <= 0 or health.is_broken or card.device.id in hints.avoid:
+        if card.free_share <= 0 or health.is_broken or card.device.id in hints.avoid_gpus:
             return False
         if card.device.gpu is None and bundle.needs_real_gpu:
             return False

@@ -58,7 +58,7 @@ def _position_of(job: Job) -> _Position | None:
     if not job.wants_runners:
         return None
     needs = (
-        job.spec.setup,
+        job.spec.setup_key,
         frozenset(demand for demand, queue in job.waiting.items() if queue.startable),
         job.avoided_gpus if job.cross_checks else None,
         job.setups.left_out if job.setups.failed_tries else None,

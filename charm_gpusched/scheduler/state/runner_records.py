@@ -21,7 +21,7 @@ class Runner:
     """The PE of the worker that supervises it."""
     grant: Grant
     spec: RunnerSpec
-    setup: str
+    setup_key: str
     """The `JobSpec.setup` of the jobs that it can serve."""
     started: float
     state: RunnerState = RunnerState.PENDING

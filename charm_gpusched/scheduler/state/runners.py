@@ -64,12 +64,12 @@ class Runners:
 
     def move(self, runner: Runner, state: RunnerState) -> None:
         if runner.state is RunnerState.IDLE:
-            self.idle_by_setup.discard(runner.setup, runner)
+            self.idle_by_setup.discard(runner.setup_key, runner)
         elif runner.state is RunnerState.SPARE and runner.spare:
             self.spares.discard(runner.spare.job, runner.spare)
         transition([runner], state)
         if state is RunnerState.IDLE:
-            self.idle_by_setup.add(runner.setup, runner)
+            self.idle_by_setup.add(runner.setup_key, runner)
         self._step.needs_pass = True
 
     # A runner starts.
@@ -81,7 +81,7 @@ class Runners:
         else:
             taken = [runner.worker for runner in self._by_host[grant.host]]
             worker = min(reversed(self._ledger.hosts[grant.host].workers), key=taken.count)
-        runner = Runner(next(self._ids), worker, grant, spec, job.spec.setup, self._step.now)
+        runner = Runner(next(self._ids), worker, grant, spec, job.spec.setup_key, self._step.now)
         runner.held_commands.append(m.StartRunner(runner.id, spec, is_spare))
         self._by_id[runner.id] = runner
         self._by_host.add(grant.host, runner)

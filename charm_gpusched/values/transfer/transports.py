@@ -46,5 +46,6 @@ class BlobTransport(Protocol):
 
         A step appends any number of bytes to the copy, perhaps none. However it ends, the
         transport then calls `download.advance` in the PE's loop. It need not if the blob has
-        been freed or its owner is lost.
+        been freed or its owner is lost. The download is then offered again, so a transport that
+        has failed must pass it over.
         """

@@ -83,7 +83,7 @@ class OpenMpiRank:
                 self._start(["sh", "-c", request["command"]], variables, folder)
         own = {k: v for k, v in request["environment"].items() if k.startswith(_MPI_PREFIXES)}
         own |= {f"OMPI_MCA_btl_{name}_backing_directory": folder for name in ("sm", "vader")}
-        with _temporary_variables(own):  # Or a task's subprocess would claim to be this rank too.
+        with _temporary_variables(own):  # A task's subprocess must not claim to be this rank.
             self._mpi.Init_thread()
         self._mpi.COMM_WORLD.Barrier()
         shutil.rmtree(folder, ignore_errors=True)

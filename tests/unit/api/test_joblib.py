@@ -47,7 +47,11 @@ def test_options_and_declarations_reach_the_scheduler(pool, connection):
     opened, submitted = (
         e for e in connection.sent if isinstance(e, m.JobOpened | m.TasksSubmitted)
     )
-    assert (opened.spec.function, opened.spec.retries, opened.spec.ncores) == ("<lambda>", 5, 2)
+    assert (opened.spec.function_name, opened.spec.retries, opened.spec.ncores) == (
+        "<lambda>",
+        5,
+        2,
+    )
     assert submitted.request == Resources(gpus=0)
 
 

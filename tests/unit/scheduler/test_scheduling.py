@@ -42,7 +42,7 @@ def test_tasks_start_in_input_order_on_whichever_gpu_is_free():
 @pytest.mark.parametrize("setup", ["", "another initializer"])
 def test_a_later_job_gets_half_of_the_gpus(setup):
     sim = started({"a": 2, "b": 2}, 100)
-    sim.submit(100, setup=setup)
+    sim.submit(100, setup_key=setup)
     sim.run(rounds=3)
     assert Counter(job for job, _ in sim.running()) == {1: 2, 2: 2}
 
@@ -74,7 +74,7 @@ def test_ncores_caps_the_tasks_that_run():
 def test_runners_stay_warm_between_jobs_with_one_initializer():
     sim = Simulation({"a": 2})
     for setup, runners in ("x", {1, 2}), ("x", {1, 2}), ("y", {3, 4}):
-        sim.submit(4, setup=setup)
+        sim.submit(4, setup_key=setup)
         sim.run()
         assert set(sim.processes) == runners
 
@@ -82,7 +82,7 @@ def test_runners_stay_warm_between_jobs_with_one_initializer():
 def test_a_new_runner_waits_until_the_one_in_its_way_has_gone():
     sim = started({"a": 1}, 1)
     sim.run()
-    sim.submit(1, setup="another")
+    sim.submit(1, setup_key="another")
     sim.settle(exits=False)
     assert list(sim.processes) == [1] and sim.processes[1].dying
     sim.settle()

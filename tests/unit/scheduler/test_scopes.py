@@ -33,7 +33,7 @@ def test_a_setup_that_works_nowhere_ends_the_call_after_one_try():
 def test_a_setup_that_has_worked_is_tried_again_at_no_cost(in_an_earlier_call):
     sim = Simulation({"a": 1})
     for count in [1, 1] if in_an_earlier_call else [2]:
-        sim.submit(count, setup="model", maxtasksperchild=1, retries=0)
+        sim.submit(count, setup_key="model", maxtasksperchild=1, retries=0)
         sim.run(lambda *_: Cause.SETUP if len(sim.starts) == 2 else None)
     assert not causes(sim) and [start[2] for start in sim.starts] == [0, 0, 0]
 

@@ -93,7 +93,7 @@ class Worker:
         self.events, self.downloads = [], deque()
         self.reasons_to_give_up, self.shown, self.is_window_full = [], [], False
         self.give_up = self.reasons_to_give_up.append
-        self.report, self.tell_caller = self.events.append, None
+        self.tell_scheduler, self.tell_caller = self.events.append, None
         monkeypatch.setattr(time, "monotonic", lambda: self.now)
         monkeypatch.setattr(handle, "RunnerProcess", Process)
         monkeypatch.setattr(time, "process_time", lambda: self.cpu_time)
@@ -106,7 +106,7 @@ class Worker:
         self.process.reply(protocol.RunnerStep.JOB_LOADED)
         self.process.on_readable()
 
-    def localize(self, payloads, then, is_own):
+    def localize(self, payloads, then, is_private):
         self.downloads.append(lambda: then(payloads)) if b"far" in payloads else then(payloads[:])
 
     def send_messages(self, job, runner, messages):

@@ -24,7 +24,9 @@ _SEND_BUFFER = 4 << 20
 """Room for what is sent to a dead host before it is muted. `net.core.wmem_max` caps it."""
 
 
-class ImmediateMessages:
+class CharmNetwork:
+    """Sends and receives the pool's messages on one PE, and holds Charm++'s sockets."""
+
     def __init__(
         self, users_sockets: set[int], is_launched: bool, on_wake_up: Callable[[], None]
     ) -> None:
