@@ -138,7 +138,7 @@ class DebugConnection(Connection):
 
     @contextlib.contextmanager
     def inside_task(self) -> Iterator[None]:
-        """Meanwhile the thread is one task deeper, and CUDA sees the GPUs that the pool may use."""
+        """Count the thread as one task deeper, and let CUDA see the pool's GPUs, for the block."""
         variables = environment.binding(self._cuda_names)
         outer, before = context.current, {k: v for k, v in os.environ.items() if k in variables}
         self._depth.tasks += 1

@@ -116,7 +116,7 @@ class Pe:
         self.router.send(SCHEDULER_PE, CannotGoOn(why))
 
     def _report_memory_if_agent(self, bind: Bind) -> None:
-        """A worker becomes the agent if the host's reserved PE is lost."""
+        """Start to report if this PE is the agent, as a worker is once the reserved PE is lost."""
         if self.storage.agent == self.router.pe and not self._memory_reporter:
             self._memory_reporter = MemoryReporter(self.loop, self.router, bind)
 

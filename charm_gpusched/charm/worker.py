@@ -213,7 +213,7 @@ class Worker:
 def _patience_for_reading(event: object) -> float:
     """Return for how many seconds an event may wait for a new reading of the GPU."""
     if isinstance(event, Bound):
-        return math.inf  # Or the first task could start on a GPU that is somebody else's.
+        return math.inf  # The first task must not start on a GPU that is somebody else's.
     if not isinstance(event, m.TaskFailed | m.RunnerExited) or event.failure is None:
         return 0
     # The scheduler judges a failure by the state of the GPU at that moment.

@@ -137,7 +137,7 @@ class Claims:
         files.remove(self._folder / path.name)
 
     def _warn(self, error: OSError) -> None:
-        """Only warn: a full disk must not end a run whose results can still reach the caller."""
+        """Warn of a failed write. A full disk must not end a run that can still get results."""
         if not self._has_warned and self.has_lease:  # Saving reports a lost lease.
             self._has_warned = True
             self._notify(

@@ -176,7 +176,7 @@ class Supervisor:
                 self._show(2, line)
 
     def _copy(self, process: "subprocess.Popen[bytes]", pipe: IO[bytes], descriptor: int) -> None:
-        """On a thread: show what charmrun prints for the PEs, and end the job when it exits."""
+        """Show what charmrun prints, and end the job when it exits. This runs on a thread."""
         while data := os.read(pipe.fileno(), 65536):
             self._show(descriptor, data)
         process.wait()

@@ -60,8 +60,8 @@ class TaskForwarder:
             stream.end_line()
         self.batcher.end_reports()
 
-    def _show(self, is_error: bool, text: str) -> None:
-        self._send([TaskOutput(text, is_error)])
+    def _show(self, is_error: bool, text: str, mark: str) -> None:
+        self._send([TaskOutput(text, mark, is_error)])
 
     def _send(self, messages: Sequence[object]) -> None:
         self._unsent += messages

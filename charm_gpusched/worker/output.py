@@ -19,6 +19,8 @@ class TaskOutput(NamedTuple):
     """Text for the standard output or error of a task's caller."""
 
     text: str
+    mark: str
+    """The text to put before each line. It is empty if lines are not marked."""
     is_error: bool
 
 
@@ -35,8 +37,7 @@ class OutputSource(NamedTuple):
 class LineBuffer:
     """Holds text back until its line is complete."""
 
-    def __init__(self, show: Callable[[str, bool], None]) -> None:
-        """`show` takes text, and whether that text starts a line."""
+    def __init__(self, show: Callable[[str], None]) -> None:
         self._show = show
         self._held = ""
         self._mid_line = False
@@ -63,12 +64,12 @@ class LineBuffer:
 
     def _pass_on(self, text: str) -> None:
         if text:
-            starts_line, self._mid_line = not self._mid_line, not text.endswith("\n")
-            self._show(text, starts_line)
+            self._mid_line = not text.endswith("\n")
+            self._show(text)
 
 
 class BarFlattener(LineBuffer):
-    """Also turns a progress bar, which redraws its line, into an ordinary line now and then.
+    """A line buffer that turns a progress bar into an ordinary line now and then.
 
     Bars of several tasks would otherwise draw over each other and their marks, and fill the logs.
     """
@@ -118,12 +119,18 @@ class OutputStream:
     """Passes a runner's standard output, or its standard error, to the caller and to task logs."""
 
     def __init__(
-        self, write: Callable[[str], None], place: str | None, log: Callable[[str, int, str], None]
+        self,
+        write: Callable[[str, str], None],
+        place: str | None,
+        log: Callable[[str, int, str], None],
     ) -> None:
-        """Without a `place`, lines are not marked. `log` takes a task id, an attempt and text."""
+        """`write` takes text and its mark, and `log` a task id, an attempt and text.
+
+        Without a `place`, lines are not marked.
+        """
         self._buffers: list[LineBuffer] = [BarFlattener(self._log_and_mark)]
         if place is None:
-            self._buffers.append(LineBuffer(lambda text, _: write(text)))
+            self._buffers.append(LineBuffer(lambda text: write(text, "")))
         self._write = write
         self._place = place
         self._log = log
@@ -157,11 +164,24 @@ class OutputStream:
         for buffer in self._buffers:
             buffer.take(text)
 
-    def _log_and_mark(self, text: str, starts_line: bool) -> None:
+    def _log_and_mark(self, text: str) -> None:
         assert self._source
         job, is_setup, task, attempt = self._source
         if task is not None:
             self._log(f"{job}.{task}", attempt, text)
         if self._place is not None:
-            mark = f"[{job}.{'setup' if is_setup else task} {self._place}] "
-            self._write(mark * starts_line + text[:-1].replace("\n", "\n" + mark) + text[-1])
+            self._write(text, f"[{job}.{'setup' if is_setup else task} {self._place}] ")
+
+
+class LineMarker:
+    """Puts the marks on the lines of one of the caller's streams, which all tasks share."""
+
+    def __init__(self) -> None:
+        self._open_line = ""
+        """The mark of the last line, if that is unfinished."""
+
+    def marked(self, text: str, mark: str) -> str:
+        """Return what to write for a task's text. It ends another task's unfinished line."""
+        start = "" if self._open_line == mark else "\n" + mark if self._open_line else mark
+        self._open_line = "" if text.endswith("\n") else mark
+        return start + text[:-1].replace("\n", "\n" + mark) + text[-1]

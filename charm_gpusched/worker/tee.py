@@ -13,7 +13,7 @@ class _Tee:
 
     def __init__(self, stream: Any, log: Callable[[str], None]) -> None:
         self.stream = stream
-        self.lines: BarFlattener | None = BarFlattener(lambda text, _: log(text))
+        self.lines: BarFlattener | None = BarFlattener(log)
 
     def write(self, text: str) -> Any:
         written = self.stream.write(text)
@@ -32,7 +32,7 @@ class _Tee:
 
 @contextlib.contextmanager
 def copying_output(log: Callable[[str], None]) -> Iterator[None]:
-    """Meanwhile, give `log` a copy of all that is written to `sys.stdout` and `sys.stderr`."""
+    """Within the block, give `log` a copy of all that is written to `sys.stdout` and `sys.stderr`."""
     tees = {name: _Tee(getattr(sys, name), log) for name in ("stdout", "stderr")}
     for name, tee in tees.items():
         if tee.stream:

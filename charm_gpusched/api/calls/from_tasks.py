@@ -10,7 +10,7 @@ from ...base.text import printable
 from ...caller_state import log_forwarding
 from ...caller_state.mirror import FromRunner, TaskNotice
 from ...scheduler.messages import OutputHandled
-from ...worker.output import TaskOutput
+from ...worker.output import LineMarker, TaskOutput
 
 
 class TaskMessages:
@@ -29,6 +29,7 @@ class TaskMessages:
         self._send = send
         self._say_once = say_once
         self._show = show
+        self._markers = {is_error: LineMarker() for is_error in (False, True)}
         self._thread = Background("gpusched-logging")
         self._thread.start()  # Once the program is exiting, Python starts no more threads.
         self._lock = Lock()
@@ -68,7 +69,8 @@ class TaskMessages:
             try:
                 message = pickle.loads(data)
                 if isinstance(message, TaskOutput):
-                    self._show(message.text, message.is_error)
+                    text, mark, is_error = message
+                    self._show(self._markers[is_error].marked(text, mark), is_error)
                 elif isinstance(message, TaskNotice):
                     self._say_once(printable(message.text))
                 else:

@@ -9,7 +9,7 @@ from ...base.processes.environment import binding
 
 @contextlib.contextmanager
 def protected(warn: Callable[[str], None]) -> Iterator[None]:
-    """Meanwhile, ignore changes to the variables that choose this process's GPUs, and warn."""
+    """Within the block, ignore changes to the variables that choose the GPUs, and warn."""
     fixed = {name: os.environ.get(name) for name in binding(())}
     environ, plain, putenv = os.environ, type(os.environ), os.putenv
 

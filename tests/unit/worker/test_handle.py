@@ -110,7 +110,7 @@ class Worker:
         self.downloads.append(lambda: then(payloads)) if b"far" in payloads else then(payloads[:])
 
     def send_messages(self, job, runner, messages):
-        self.shown += [message.text for message in messages]
+        self.shown += [self.marker.marked(message.text, message.mark) for message in messages]
         return self.is_window_full
 
     def feed(self, *indices, payload=b"near"):

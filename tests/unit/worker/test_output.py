@@ -2,14 +2,18 @@
 
 import pytest
 
-from charm_gpusched.worker.output import BAR_SECONDS, OutputSource, OutputStream
+from charm_gpusched.worker.output import BAR_SECONDS, LineMarker, OutputSource, OutputStream
 
 
 class Pipe:
     def __init__(self, place="a:0"):
         self.shown, self.logged = [], []
-        self.output = OutputStream(self.shown.append, place, lambda *text: self.logged.append(text))
+        self.marker = LineMarker()
+        self.output = OutputStream(self.show, place, lambda *text: self.logged.append(text))
         self.source = OutputSource(job=1, is_setup=False, task=0)
+
+    def show(self, text, mark):
+        self.shown.append(self.marker.marked(text, mark))
 
     def write(self, *texts):
         for text in texts:
@@ -44,6 +48,13 @@ def test_each_attempt_gets_its_own_text():
         ("1.0", 0, "\n"),
         ("1.1", 2, "a\nb\n"),
     ]
+
+
+def test_unfinished_lines_of_two_tasks_do_not_run_together():
+    marker = LineMarker()
+    pieces = ("one", "[a] "), ("two", "[b] "), (" more\n", "[b] "), ("late\n", "[a] ")
+    shown = "".join(marker.marked(text, mark) for text, mark in pieces)
+    assert shown == "[a] one\n[b] two more\n[a] late\n"
 
 
 def test_a_bar_becomes_a_marked_line_now_and_then_and_at_its_end(clock):
