@@ -32,7 +32,7 @@ class _Tee:
 
 @contextlib.contextmanager
 def copying_output(log: Callable[[str], None]) -> Iterator[None]:
-    """Within the block, give `log` a copy of all that is written to `sys.stdout` and `sys.stderr`."""
+    """Within the block, give `log` a copy of what is written to `sys.stdout` and `sys.stderr`."""
     tees = {name: _Tee(getattr(sys, name), log) for name in ("stdout", "stderr")}
     for name, tee in tees.items():
         if tee.stream:

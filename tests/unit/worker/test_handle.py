@@ -13,6 +13,7 @@ from charm_gpusched.base.model.attempts import Cause, Failure, Place, RunnerSpec
 from charm_gpusched.scheduler import messages as m
 from charm_gpusched.worker import handle, protocol
 from charm_gpusched.worker.execution import Program
+from charm_gpusched.worker.output import LineMarker
 
 SPEC = RunnerSpec(Place("a"), (), (), 1, (0,), 1)
 
@@ -92,6 +93,7 @@ class Worker:
         self.now, self.cpu_time, self.loop = 0.0, 0.0, Loop()
         self.events, self.downloads = [], deque()
         self.reasons_to_give_up, self.shown, self.is_window_full = [], [], False
+        self.marker = LineMarker()
         self.give_up = self.reasons_to_give_up.append
         self.tell_scheduler, self.tell_caller = self.events.append, None
         monkeypatch.setattr(time, "monotonic", lambda: self.now)
