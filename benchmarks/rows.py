@@ -80,9 +80,9 @@ WARM = [
         hosts=5,
     ),
     Row("waiting_cpu", "CPU of the hungriest waiting PE (%)", (*OURS, STOCK)),
-    Row("task_growth", "time, `imap` of 1,000,000 items over 100,000", OURS, LINEAR),
-    Row("apply_growth", "CPU, 10,000 open `apply_async` over 1,000", OURS, LINEAR),
-    Row("map_growth", "CPU, 10,000 open `map_async` over 1,000", OURS, LINEAR),
+    Row("task_growth", "time, `imap` of 500,000 items over 50,000", OURS, LINEAR),
+    Row("apply_growth", "CPU, 5,000 open `apply_async` over 500", OURS, LINEAR),
+    Row("map_growth", "CPU, 5,000 open `map_async` over 500", OURS, LINEAR),
     Row("checkpoint_growth", "the same, into one checkpoint", OURS, LINEAR),
 ]
 COLD = [

@@ -35,7 +35,8 @@ def measure(chosen):
     repeats, *names = (word for word in sys.argv[2:] if not word.startswith("+"))
     chosen.map(tasks.warm_up, list(range(4 * peers.WORKERS)))
     for name in names:
-        figures = [getattr(workloads, name)(chosen) for _ in range(int(repeats))]
+        runs = 1 if name in workloads.LONG else int(repeats)
+        figures = [getattr(workloads, name)(chosen) for _ in range(runs)]
         report(name, statistics.median(figures))
 
 

@@ -12,6 +12,8 @@ import tasks
 
 WORKERS = 4
 MIB = 2**20
+LONG = {"long_pauses", "task_growth", "apply_growth", "map_growth", "checkpoint_growth"}
+"""The workloads that run only once."""
 
 
 def timed(action):
@@ -86,7 +88,7 @@ def copies_sent(pool):
 
 
 def submit_rate(pool):
-    executor, count = pool.executor(), 20_000
+    executor, count = pool.executor(), 5000
 
     def submit_all():
         futures = [executor.submit(tasks.nothing, number) for number in range(count)]
@@ -132,8 +134,8 @@ def _cpu_of_open_calls(count, call):
 
 
 def _growth(call):
-    return _cpu_of_open_calls(10_000, call) / statistics.mean(
-        _cpu_of_open_calls(1000, call) for _ in range(5)
+    return _cpu_of_open_calls(5000, call) / statistics.mean(
+        _cpu_of_open_calls(500, call) for _ in range(3)
     )
 
 
@@ -151,7 +153,7 @@ def checkpoint_growth(pool):
             call = partial(pool.map_async, tasks.nothing, checkpoint=folder)
             return _cpu_of_open_calls(count, lambda n: call([n]))
 
-    return cost(10_000) / statistics.mean(cost(1000) for _ in range(5))
+    return cost(5000) / statistics.mean(cost(500) for _ in range(3))
 
 
 def task_growth(pool):
@@ -161,4 +163,4 @@ def task_growth(pool):
         assert in_order
         return seconds
 
-    return cost(1_000_000) / statistics.mean(cost(100_000) for _ in range(3))
+    return cost(500_000) / statistics.mean(cost(50_000) for _ in range(3))

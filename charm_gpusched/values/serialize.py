@@ -126,7 +126,8 @@ def blobs_in(value: object) -> Iterator[Blob]:
         yield value
     elif isinstance(value, list):
         for part in value:
-            yield from blobs_in(part)
+            if type(part) is not bytes:  # Most are, and a generator for each would cost much.
+                yield from blobs_in(part)
 
 
 def unpack(data: Buffer, shared: Callable[[BlobId], Any] | None = None) -> Any:

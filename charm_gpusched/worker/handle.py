@@ -33,7 +33,7 @@ _HOST_TIMEOUTS_TO_DIE = 5
 """A killed runner gets this many times `host_timeout` to exit. A large one can take minutes."""
 _LONGEST_PAUSE = 0.03
 """The longest time for which the replies of a busy runner are left to gather."""
-_SECONDS_BETWEEN_TASKS = 1e-5
+_SECONDS_BETWEEN_TASKS = 4e-5
 
 
 @dataclass(eq=False)

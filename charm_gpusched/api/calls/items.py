@@ -98,12 +98,14 @@ class ItemPacker:
 
     def _pack(self, value: Any, index: int, request: Request) -> PackedItem:
         try:
-            packed = pack(value, trace=self._trace)
+            packed = pack(value, False, self._trace)
             carried = self._globals_of_item() if self._trace.definitions else None
         except Exception as cause:
             self._trace.definitions.clear()
             text = f"item {index} ({type(value).__name__}) cannot be pickled: {cause}"
             return PackedItem(index, request, SerializationError(text))
+        if type(packed) is bytes and not carried and not self._checkpoint:
+            return PackedItem(index, request, packed, len(packed))
         key = directory = None
         if checkpoint := self._checkpoint:
             key = checkpoint.key(value)

@@ -82,7 +82,7 @@ Arrived = bytes | bytearray | memoryview | list[Any] | Unpacked | FailedResult
 
 def size_of(result: Any) -> int:
     """Return the bytes that a result takes, even if it has yet to be fetched."""
-    if isinstance(result, bytes | bytearray | memoryview):
+    if type(result) in (bytes, bytearray, memoryview):
         return len(result)
     return sum(map(size_of, result)) if type(result) is list else getattr(result, "size", 0)
 

@@ -29,6 +29,8 @@ def label_for(
     warn: Callable[[str], None],
 ) -> str:
     """Return an item's label, and never raise. `size` is that of its pickle, if it has one."""
+    if option is None and type(value) is int and size is not None and size < 50:
+        return repr(value)  # The steps below would cost as much as a short task does.
     if option is not None:
         try:
             return _one_line(str(option(users_item(value, style)) if callable(option) else option))
