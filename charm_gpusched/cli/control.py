@@ -1,4 +1,4 @@
-"""The commands that look at a run and steer it: status, logs, drain, resume and cancel."""
+"""The commands that look at a run and steer it: status, logs, drain, cancel and others."""
 
 import argparse
 import json
@@ -45,6 +45,11 @@ def add_commands(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser
     cancel = add("cancel", "end one task")
     cancel.add_argument("task", metavar="TASK", help=_TASK_HELP)
     cancel.set_defaults(handler=lambda args: _say(_connect(args).cancel(args.task)))
+
+    priority = add("priority", "move a waiting task ahead of others, or behind them")
+    priority.add_argument("task", metavar="TASK", help=_TASK_HELP)
+    priority.add_argument("p", metavar="P", type=int, help="higher goes first, and 0 is usual")
+    priority.set_defaults(handler=lambda args: _say(_connect(args).priority(args.task, args.p)))
 
 
 def _connect(args: argparse.Namespace) -> "RunConnection":

@@ -45,7 +45,7 @@ class JobOpened(NamedTuple):
 
 
 class TasksSubmitted(NamedTuple):
-    """A caller adds tasks that all make one request. Each sequence has an entry for each task."""
+    """A caller adds tasks of one request and priority. Each sequence has an entry for each."""
 
     job: int
     request: Request
@@ -53,6 +53,7 @@ class TasksSubmitted(NamedTuple):
     payloads: Sequence[object]
     sizes: Sequence[int]
     labels: Sequence[str]
+    priority: int = 0
 
 
 class TaskRejected(NamedTuple):
@@ -117,16 +118,15 @@ class ReportAnswered(NamedTuple):
 
 
 class ControlRequest(NamedTuple):
-    """A caller or the command line asks to drain, resume or cancel."""
+    """A caller or the command line steers the run, or asks about its tasks."""
 
     request: object
     """The id that each `ControlAnswer` repeats, or None if no answer is wanted."""
     verb: str
-    """One of "drain", "resume", "cancel", "withdraw" and "check_queued". "withdraw" cancels only a
-    task that has not started, and "check_queued" only asks whether it has.
-    """
+    """One of those in `policy.controls`, such as "drain"."""
     target: str
     graceful: bool = False
+    priority: int = 0
 
 
 # Events from workers. Starts and ends are Unix times, by the clock of the worker's host.
@@ -402,6 +402,8 @@ class ControlAnswer(NamedTuple):
     ok: bool
     message: str
     pending: bool = False
+    tasks: Sequence[Mapping[str, Any]] = ()
+    """The rows that the verb "waiting" asks for."""
 
 
 @dataclass(slots=True)

@@ -42,6 +42,26 @@ def describe(state: SchedulerState, most_jobs: int | None) -> Row:
     }
 
 
+def waiting_tasks(state: SchedulerState) -> list[Row]:
+    """List the tasks that have not started, in the order in which they would if all fitted."""
+    running = {runner.first_task for runner in state.runners}
+    describe_request = functools.cache(repr)
+    rows: dict[tuple[int, ...], Row] = {}
+    for place, job in enumerate(state.jobs):
+        ahead: Counter[int] = Counter()
+        for index, task in sorted(job.tasks.items()):
+            if task not in running:
+                request, _, priority = task.demand
+                row = {"task": f"{job.id}.{index}", "function": job.spec.function_name}
+                rows[-job.spec.nesting, -priority, job.active + ahead[priority], place] = row | {
+                    "label": task.label,
+                    "priority": priority,
+                    "resources": describe_request(request),
+                }
+                ahead[priority] += 1
+    return [rows[key] for key in sorted(rows)]
+
+
 def _running_tasks(state: SchedulerState) -> tuple[list[Row], Counter[int]]:
     """Return a row for each running task, and how many that are not cancelled each job has."""
     rows: dict[str, Row] = {}
@@ -65,7 +85,7 @@ def _running_tasks(state: SchedulerState) -> tuple[list[Row], Counter[int]]:
 def _waiting_rows(state: SchedulerState, jobs: list[Job]) -> Iterator[Row]:
     explain = functools.cache(functools.partial(why_not_now, state.ledger))
     for job in jobs:
-        for queue in job.waiting_in_order()[:_REASONS_PER_JOB]:
+        for queue in job.waiting[:_REASONS_PER_JOB]:
             if not job.is_below_ncores:
                 reason = f"ncores={job.spec.ncores} caps the tasks that run at once"
             elif not queue.startable:

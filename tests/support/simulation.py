@@ -4,8 +4,10 @@ Commands and events wait in per-PE queues, so they cross on the wire as real one
 invariants are checked against what the pretend workers see, not against the scheduler's own books.
 """
 
+import sys
 from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, field
+from itertools import count
 
 from charm_gpusched.base.model.attempts import Cause, Failure, RunnerSpec
 from charm_gpusched.base.model.cluster import Gpu, Survey
@@ -32,6 +34,22 @@ def surveys(layout, cores=8, memory=64 * GIB, **traits):
         hosts.append([Survey(pe + n, host, cards, **seen) for n in range(max(len(cards), 1) + 1)])
         pe += len(hosts[-1])
     return hosts
+
+
+def steps_in_the_scheduler(action):
+    """Lines executed: a measure of cost that, unlike time, is the same in every run."""
+    steps = count()
+
+    def trace(frame, *_):
+        next(steps)
+        return trace
+
+    sys.settrace(lambda frame, *_: trace if "/scheduler/" in frame.f_code.co_filename else None)
+    try:
+        action()
+    finally:
+        sys.settrace(None)
+    return next(steps)
 
 
 @dataclass
@@ -80,10 +98,10 @@ class Simulation:
 
     # The caller's side.
 
-    def submit(self, count, request=None, **spec):
+    def submit(self, count, request=None, priority=0, **spec):
         """A closed job of `count` tasks. `request` may be a function of the index."""
         job = self.open(total=count, **spec)
-        self.add(job, count, request)
+        self.add(job, count, request, priority=priority)
         self.close(job)
         return job
 
@@ -95,14 +113,13 @@ class Simulation:
         self.tell(m.JobOpened(job, self.specs[job]))
         return job
 
-    def add(self, job, count, request=None, size=4):
+    def add(self, job, count, request=None, size=4, priority=0):
         events = []
         for index in range(self._sizes[job], self._sizes[job] + count):
             wanted = request(index) if callable(request) else request or Resources()
             self.requests[job, index] = wanted
-            events.append(
-                m.TasksSubmitted(job, wanted, [index], [b"item"], [size], [f"item {index}"])
-            )
+            columns = [index], [b"item"], [size], [f"item {index}"]
+            events.append(m.TasksSubmitted(job, wanted, *columns, priority))
         self._sizes[job] += count
         self.tell(*events)
 
@@ -110,8 +127,8 @@ class Simulation:
         self.open_jobs.discard(job)
         self.tell(m.JobClosed(job))
 
-    def control(self, verb, target, graceful=False):
-        self.tell(m.ControlRequest(len(self.answers), verb, target, graceful))
+    def control(self, verb, target, graceful=False, priority=0):
+        self.tell(m.ControlRequest(len(self.answers), verb, target, graceful, priority))
 
     def wait(self, seconds):
         self.now += seconds

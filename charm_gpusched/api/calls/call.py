@@ -178,8 +178,8 @@ class Call:
     def _send(self, items: list[PackedItem]) -> None:
         send = self.client.connection.send
         self._sent.update({item.index: item for item in items})
-        runs = groupby(items, lambda item: (item.request, isinstance(item.payload, Exception)))
-        for (request, is_unpicklable), run in runs:
+        runs = groupby(items, lambda i: (i.request, i.priority, isinstance(i.payload, Exception)))
+        for (request, priority, is_unpicklable), run in runs:
             alike: list[Any] = list(run)
             if is_unpicklable:
                 for item in alike:
@@ -188,7 +188,7 @@ class Call:
             else:
                 indices, payloads = [i.index for i in alike], [i.payload for i in alike]
                 sizes, labels = [i.size for i in alike], [i.label for i in alike]
-                send(m.TasksSubmitted(self.id, request, indices, payloads, sizes, labels))
+                send(m.TasksSubmitted(self.id, request, indices, payloads, sizes, labels, priority))
 
     def _release(self, items: Sequence[PackedItem]) -> None:
         self._bytes_packed -= sum(item.size for item in items)

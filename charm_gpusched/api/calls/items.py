@@ -37,6 +37,7 @@ class PackedItem:
     handles: object = None
     """The handles to shared values that must stay alive while the task is out."""
     report_handler: ReportHandler | None = None
+    priority: int = 0
 
 
 class Parcels:
@@ -89,6 +90,7 @@ class ItemPacker:
         work, options = self._work, self._work.options
         for index, (value, request) in enumerate(tasks, start):
             item = self._pack(value, index, request)
+            item.priority = options.priority
             if type(item.payload) is not Unpacked:
                 size = None if isinstance(item.payload, Exception) else item.size
                 item.label = label_for(value, work.style, size, options.label, work.client.say_once)

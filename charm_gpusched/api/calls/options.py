@@ -28,6 +28,7 @@ class Keywords(TypedDict, total=False):
 
     scheduler: str
     resources: RequestSource | None
+    priority: int
     initializer: Callable[..., Any] | None
     initargs: Iterable[Any]
     maxtasksperchild: int | None
@@ -81,6 +82,7 @@ class Options(JobOptions):
     """All options of a call: the scheduler's `JobOptions`, and those that the caller acts on."""
 
     resources: RequestSource | None = declare(None, checks.optional(check_source))
+    priority: int = declare(0, checks.priority)
     initializer: Callable[..., Any] | None = declare(None, checks.optional(_function))
     initargs: tuple[Any, ...] = declare((), _arguments)
     retry_on: tuple[type[BaseException], ...] = declare((), _exception_types)

@@ -23,8 +23,8 @@ from .dependencies import dependencies_of
 from .options import Options, check_keywords, declaration, name_of, resolve
 
 _JOB_OPTIONS = [option.name for option in fields(JobOptions)]
-# Each task has its own of the first three, and `setup_key` stands for the other two.
-_NOT_SHARED = "resources", "label", "on_report", "initializer", "initargs"
+# Each task has its own of the first four, and `setup_key` stands for the other two.
+_NOT_SHARED = "resources", "priority", "label", "on_report", "initializer", "initargs"
 _shared_options = attrgetter(*(f.name for f in fields(Options) if f.name not in _NOT_SHARED))
 
 

@@ -69,6 +69,15 @@ def count(value: object, name: str) -> int:
     return int(amount)
 
 
+def priority(value: object, name: str) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or abs(int(value)) > 1e18:
+        raise ConfigError(
+            f"{name}={value!r:.80} cannot be: give a whole number, such as 1 or -1, of up to 18 "
+            "digits. Higher goes first."
+        )
+    return int(value)
+
+
 def positive_count(value: object, name: str) -> int:
     positive(value, name)
     return count(value, name)

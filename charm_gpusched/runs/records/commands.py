@@ -6,10 +6,11 @@ import time
 from pathlib import Path
 
 from ...base import files
+from ...base.settings import checks
 from ...scheduler.messages import ControlAnswer, ControlRequest
 from .record import ANSWERS, COMMANDS
 
-_VERBS = "drain", "resume", "cancel"
+_VERBS = "drain", "resume", "cancel", "priority", "waiting"
 _EXPIRY_SECONDS = 3600
 _MAX_BYTES = 4096
 
@@ -22,10 +23,10 @@ class Mailbox:
         self._commands = run_folder / COMMANDS
         self._answers = run_folder / ANSWERS
 
-    def send(self, verb: str, target: str, graceful: bool) -> str:
+    def send(self, verb: str, target: str, graceful: bool, priority: int = 0) -> str:
         command_id = f"{time.time_ns()}-{os.urandom(4).hex()}"
         content = {"run": self._run_id, "verb": verb, "target": target, "graceful": graceful}
-        files.write_json(self._commands / command_id, content)
+        files.write_json(self._commands / command_id, content | {"priority": priority})
         return command_id
 
     def read_answer(self, command_id: str) -> ControlAnswer | None:
@@ -33,7 +34,8 @@ class Mailbox:
         if command_id not in os.listdir(self._answers):
             return None
         content = files.read_json(self._answers / command_id)
-        return ControlAnswer(command_id, content["ok"], content["message"], content["pending"])
+        ok, message, tasks = content["ok"], content["message"], content.get("tasks", ())
+        return ControlAnswer(command_id, ok, message, content["pending"], tasks)
 
     def withdraw(self, command_id: str) -> None:
         """Take back a command that the run has not taken yet, and drop any answer."""
@@ -60,13 +62,13 @@ class Mailbox:
 
     def answer(self, answer: ControlAnswer) -> None:
         content = {"ok": answer.ok, "message": answer.message, "pending": answer.pending}
-        files.write_json(self._answers / str(answer.request), content)
+        files.write_json(self._answers / str(answer.request), content | {"tasks": answer.tasks})
 
     def _read(self, path: Path) -> ControlRequest:
         content = files.read_json(path, _MAX_BYTES)
         verb, target = content.get("verb", ""), content.get("target")
         graceful = content.get("graceful", False)
-        if verb not in _VERBS or not isinstance(target, str) or not target:
+        if verb not in _VERBS or not isinstance(target, str) or not (target or verb == "waiting"):
             raise ValueError(f"it needs a target and one of the verbs {', '.join(_VERBS)}")
         if not isinstance(graceful, bool):
             raise ValueError("'graceful' must be true or false")
@@ -74,4 +76,5 @@ class Mailbox:
             raise ValueError("it is meant for another run")
         if files.age(path) > _EXPIRY_SECONDS:
             raise ValueError("it was sent more than an hour ago")
-        return ControlRequest(path.name, verb, target, graceful)
+        priority = checks.priority(content.get("priority", 0), "priority")
+        return ControlRequest(path.name, verb, target, graceful, priority)

@@ -2,9 +2,11 @@
 
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from ...base.errors import ControlError
+from ...base.settings import checks
 from ...base.text import printable
 from ...scheduler.messages import ControlAnswer
 from .commands import Mailbox
@@ -37,20 +39,31 @@ class RunConnection:
 
     def drain(self, gpu: str | int, graceful: bool = False) -> str:
         """Empty a GPU, or all of a host's, and keep it empty. `graceful` lets its tasks finish."""
-        return self._command("drain", gpu, graceful)
+        return self._command("drain", gpu, graceful).message
 
     def resume(self, gpu: str | int) -> str:
         """Let a drained or quarantined GPU take tasks again."""
-        return self._command("resume", gpu)
+        return self._command("resume", gpu).message
 
     def cancel(self, task_id: str) -> str:
         """End one task, running or queued, by its id or by words of its label."""
-        return self._command("cancel", task_id)
+        return self._command("cancel", task_id).message
 
-    def _command(self, verb: str, target: str | int, graceful: bool = False) -> str:
+    def priority(self, task_id: str, priority: int) -> str:
+        """Change a waiting task's priority. Higher goes first."""
+        priority = checks.priority(priority, "priority")
+        return self._command("priority", task_id, priority=priority).message
+
+    def waiting(self) -> list[Mapping[str, Any]]:
+        """Return the tasks that have not started, in the order in which they would."""
+        return list(self._command("waiting", "").tasks)
+
+    def _command(
+        self, verb: str, target: str | int, graceful: bool = False, priority: int = 0
+    ) -> ControlAnswer:
         self._require_running(self.status())
         try:
-            command_id = self._mailbox.send(verb, str(target), bool(graceful))
+            command_id = self._mailbox.send(verb, str(target), bool(graceful), priority)
             try:
                 answer = self._await_answer(command_id)
             except KeyboardInterrupt:
@@ -61,7 +74,7 @@ class RunConnection:
         self._mailbox.withdraw(command_id)
         if not answer.ok:
             raise ControlError(printable(answer.message))
-        return answer.message
+        return answer
 
     def _await_answer(self, command_id: str) -> ControlAnswer:
         sent = time.monotonic()

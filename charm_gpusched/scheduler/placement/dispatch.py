@@ -1,16 +1,19 @@
 """Decides which task runs next.
 
-A *pass* gives free resources to the job with the fewest runners. A runner then stays with its
-queue, and is refilled without a look at the ledger, until the queue is empty or it is another's
-turn. The queue that has waited longest without any runner reserves what it needs, so that small
-tasks cannot starve a large one. There is only one reservation, so groups cannot deadlock.
+A *pass* gives free resources to the highest priority, and among equals to the job with the fewest
+runners. A runner then stays with its queue, and is refilled without a look at the ledger, until the
+queue is empty or it is another's turn. The queue that has waited longest without any runner
+reserves what it needs, so that small tasks cannot starve a large one. So does one that is ahead of
+others by its priority. There is only one reservation, so groups cannot deadlock.
 """
 
+from bisect import insort
 from collections.abc import Iterator
 from itertools import islice
 
 from ..resources import PlacementGroup, Resources
 from ..state import batching
+from ..state.batching import LONG_TASK_SECONDS
 from ..state.ledger import NO_HINTS, Grant, RetryHints
 from ..state.runner_records import Runner
 from ..state.scheduler_state import Reservation, SchedulerState
@@ -49,8 +52,8 @@ def run_pass(state: SchedulerState) -> list[TaskQueue]:
     if is_full_pass and len(blocked) > LOOK_AHEAD:
         state.next_full_pass = state.now + len(blocked) / _FULL_PASS_JOBS_PER_SECOND
     _top_up(state)
-    _recall_for_idle_gpus(state)
-    state.step.needs_pass |= state.reservation is not held
+    _recall_prefetched(state)
+    state.step.needs_pass |= _holder(state.reservation) is not _holder(held)
     return [queue for queue, is_unservable in blocked.items() if is_unservable]
 
 
@@ -61,7 +64,8 @@ def refill(state: SchedulerState, runner: Runner) -> None:
         return
     job, held, host = queue.job, len(runner.tasks), runner.grant.host
     item_bytes = queue.tasks[queue.first_index].size if queue.tasks else 1
-    depth = 1 if queue.demand.hints.unbatched else batching.depth(job, item_bytes)
+    is_batched = not queue.demand.hints.unbatched and not _needs_exact_order(state, queue)
+    depth = batching.depth(job, item_bytes) if is_batched else 1
     low_mark = 2 * depth // 3
     allowed = (job.spec.maxtasksperchild or 1 << 62) - runner.tasks_run - held
     if held > 4 * depth:
@@ -87,7 +91,7 @@ def gpus_admit(state: SchedulerState, runner: Runner) -> bool:
 
 def attainable_hints(state: SchedulerState, queue: TaskQueue) -> RetryHints:
     """Return as many of a queue's retry hints as the GPUs that are usable now could ever meet."""
-    request, hints = queue.demand
+    request, hints, _ = queue.demand
     if queue.job.cross_checks:
         hints = hints._replace(avoid_gpus=hints.avoid_gpus | queue.job.avoided_gpus)
     if queue.job.setups.failed_tries:
@@ -110,22 +114,35 @@ def _waiting_jobs(state: SchedulerState, most: int | None) -> Iterator[Job]:
         yield state.reservation.queue.job
 
 
+def _waiting_queues(state: SchedulerState, most: int | None) -> Iterator[TaskQueue]:
+    """Yield the waiting jobs' queues in order. A job's lower priorities come after other jobs."""
+    later: list[TaskQueue] = []
+    for job in _waiting_jobs(state, most):
+        queues = job.next_queues()
+        while later and later[0].level <= queues[0].level:
+            yield later.pop(0)
+        for queue in queues:
+            if queue.demand.priority == queues[0].demand.priority:
+                yield queue
+            else:
+                insort(later, queue, key=lambda queue: queue.level)
+    yield from later
+
+
 def _start_next(state: SchedulerState, blocked: dict[TaskQueue, bool], most: int | None) -> bool:
     """Start one task, or return False.
 
     `blocked` gathers the queues that cannot start, with True if waiting would not help.
     """
-    for job in _waiting_jobs(state, most):
-        may_reserve = True
-        for queue in job.waiting_in_order():
-            if not queue.startable:
-                break
-            if queue not in blocked:
-                if grants := _find_room(state, queue):
-                    _start(state, queue, grants)
-                    return True
-                blocked[queue] = may_reserve and not queue.runners and not _reserve(state, queue)
-            may_reserve &= blocked[queue]  # Only a job's first servable queue may reserve.
+    has_tried_to_reserve: set[Job] = set()  # Only a job's first servable queue may.
+    for queue in _waiting_queues(state, most):
+        if queue not in blocked:
+            if grants := _find_room(state, queue):
+                _start(state, queue, grants)
+                return True
+            blocked[queue] = queue.job not in has_tried_to_reserve and not _reserve(state, queue)
+        if not blocked[queue]:
+            has_tried_to_reserve.add(queue.job)
     return False
 
 
@@ -135,14 +152,21 @@ def _find_room(state: SchedulerState, queue: TaskQueue) -> list[Grant] | None:
     if isinstance(request, Resources) and not ledger.candidates(request):
         return None
     kept_free = [runner.grant for runner in state.runners.resuming]
-    if state.reservation and state.reservation.queue is not queue:
-        kept_free += state.reservation.grants
+    if (held := state.reservation) and _is_kept_from(held.queue, queue):
+        kept_free += held.grants
     for grant in kept_free:
         ledger.take(grant)
     grants = _place_at_ready_runners_first(state, queue)
     for grant in kept_free:
         ledger.release(grant)
     return grants
+
+
+def _is_kept_from(holder: TaskQueue, queue: TaskQueue) -> bool:
+    """Return True if a queue must leave alone what the holder has reserved."""
+    if holder.precedence != queue.precedence:
+        return holder.precedence < queue.precedence
+    return holder is not queue and not holder.runners
 
 
 def _place_at_ready_runners_first(state: SchedulerState, queue: TaskQueue) -> list[Grant] | None:
@@ -163,31 +187,38 @@ def _place_at_ready_runners_first(state: SchedulerState, queue: TaskQueue) -> li
 
 def _reserve(state: SchedulerState, queue: TaskQueue) -> bool:
     """Reserve for a queue unless another has waited longer. Return False if that cannot help."""
+    if queue.runners and not state.jobs.waiting.has_any_after(queue):
+        return True
     held = state.reservation
-    goes_first = held is None or _priority(queue) < _priority(held.queue)
+    goes_first = held is None or _claim(queue) < _claim(held.queue)
     if held and not goes_first and held.queue is not queue and len(queue.job.waiting) == 1:
         return True  # The costly check below can wait until this queue is the oldest.
     request, hints = queue.demand.request, attainable_hints(state, queue)
     anywhere = place(state.idle_ledger, request, hints)
     if anywhere is None:
-        if held and held.queue is queue:
+        if _holder(held) is queue:
             state.reservation = None
         return False
-    if goes_first:
+    # A queue with runners may have reserved what they hold, so it takes up whatever comes free.
+    if goes_first or (queue.runners and _holder(held) is queue):
         grants = place(state.idle_ledger, request, hints, like=state.ledger) or anywhere
         state.reservation = Reservation(queue, grants, state.health.gpu_changes)
-        for host in dict.fromkeys(grant.host for grant in grants):
+        for host in () if queue.runners else dict.fromkeys(grant.host for grant in grants):
             for runner in state.runners.on_host(host):
                 state.runners.recall(runner)
     return True
 
 
-def _priority(queue: TaskQueue) -> tuple[int, float]:
-    return -queue.job.spec.nesting, queue.unserved_since
+def _claim(queue: TaskQueue) -> tuple[float, ...]:
+    return *queue.precedence, bool(queue.runners), queue.unserved_since
+
+
+def _holder(reservation: Reservation | None) -> TaskQueue | None:
+    return reservation.queue if reservation else None
 
 
 def _start(state: SchedulerState, queue: TaskQueue, grants: list[Grant]) -> None:
-    if state.reservation and state.reservation.queue is queue:
+    if _holder(state.reservation) is queue:
         state.reservation = None
     if isinstance(queue.demand.request, PlacementGroup):
         starting.start_group(state, queue, grants)
@@ -211,15 +242,24 @@ def _top_up(state: SchedulerState) -> None:
                 refill(state, runner)
 
 
-def _recall_for_idle_gpus(state: SchedulerState) -> None:
-    """Take prefetched tasks back from a busy runner, if free resources could run them now."""
+def _recall_prefetched(state: SchedulerState) -> None:
+    """Take prefetched tasks back, if priorities ask for that or free resources could run them."""
     with_backlog = state.runners.with_backlog
     for queue in list(islice(with_backlog, LOOK_AHEAD)):
-        if not queue.tasks and queue.job.is_below_ncores:
+        if _needs_exact_order(state, queue):
+            for runner in list(with_backlog[queue]):
+                state.runners.recall(runner)
+        elif not queue.tasks and queue.job.is_below_ncores:
             runner = with_backlog.first(queue)
             wait = (len(runner.tasks) - 1) * (queue.job.pace.task_seconds or 0)
-            if wait > batching.LONG_TASK_SECONDS / 10 and _find_room(state, queue):
+            if wait > LONG_TASK_SECONDS / 10 and _find_room(state, queue):
                 state.runners.recall(runner)
+
+
+def _needs_exact_order(state: SchedulerState, queue: TaskQueue) -> bool:
+    """Return True if a prefetched task could start before a higher one, or long after a lower."""
+    waiting, is_long = state.jobs.waiting, (queue.job.pace.task_seconds or 0) > LONG_TASK_SECONDS
+    return waiting.has_any_before(queue) or (is_long and waiting.has_any_after(queue))
 
 
 def _may_stay(state: SchedulerState, runner: Runner, queue: TaskQueue) -> bool:
@@ -230,12 +270,13 @@ def _may_stay(state: SchedulerState, runner: Runner, queue: TaskQueue) -> bool:
         (queue.demand.hints.fresh_runner and runner.tasks_run)
         or not account.health.has_room_for(account.runners)
         or not gpus_admit(state, runner)
+        or state.jobs.waiting.has_any_before(queue)
         or (job.cross_checks and not job.avoided_gpus.isdisjoint(runner.place.devices))
         or any(other.grant.host == host or other.job is job for other in state.runners.resuming)
     ):
         return False
     turn = state.now - runner.turn_began
-    is_overtaking = len(job.waiting) > 1 and job.waiting_in_order()[0] is not queue
+    is_overtaking = next(other for other in job.waiting if other.startable) is not queue
     if is_overtaking and turn >= _TURN_SECONDS / 10:
         return False  # An earlier task of the same job waits.
     if turn < _TURN_SECONDS or not state.jobs.waiting.has_others_than(job):
@@ -247,6 +288,8 @@ def _may_stay(state: SchedulerState, runner: Runner, queue: TaskQueue) -> bool:
 def _should_yield(state: SchedulerState, runner: Runner, other: Job, turn: float) -> bool:
     """Return True if a waiting job should get this runner's resources."""
     job, held = runner.job, state.reservation
+    if runner.queue and other.next_queues()[0].precedence > runner.queue.precedence:
+        return False
     is_starved = not other.active or (
         held is not None
         and held.queue.job is other

@@ -1,9 +1,10 @@
-"""Carries out drain, resume and cancel. Each is answered once it is done, not when it arrives."""
+"""Carries out users' commands. Each is answered once it is done, not when it arrives."""
 
 from ...base.errors import ControlError
 from ...base.model.attempts import Cause, Failure
 from ...base.model.cluster import names_device, names_host
 from ...base.text import printable
+from .. import status
 from ..messages import ControlAnswer, ControlRequest
 from ..state.health import GpuHealth
 from ..state.runner_records import Runner
@@ -86,12 +87,32 @@ def _cancel(state: SchedulerState, event: ControlRequest) -> None:
     state.pending_controls.append(PendingControl(event.request, has_left, message))
 
 
+def _set_priority(state: SchedulerState, event: ControlRequest) -> None:
+    job, task = _find_task(state, event.target)
+    name, runners = f"{job.id}.{task.index}", state.runners.of_job(job)
+    if any(runner.first_task is task for runner in runners):
+        raise ControlError(f"Task {name} is running, and only a waiting one's priority can change.")
+    state.jobs.set_priority(job, task, event.priority)
+    for runner in runners:
+        if task.index in runner.tasks:
+            state.runners.recall(runner)
+    entry = {"event": "priority", "job": job.id, "index": task.index, "priority": event.priority}
+    state.step.out.log.append(entry)
+    message = f"Task {name} ({task.label}) now has priority {event.priority}."
+    _answer(state, ControlAnswer(event.request, True, message))
+
+
+def _list_waiting(state: SchedulerState, event: ControlRequest) -> None:
+    _answer(state, ControlAnswer(event.request, True, "", tasks=status.waiting_tasks(state)))
+
+
 def _check_queued(state: SchedulerState, event: ControlRequest) -> None:
     _require_unstarted(state, event.target)
     _answer(state, ControlAnswer(event.request, True, f"Task {event.target} has not started."))
 
 
 def _withdraw(state: SchedulerState, event: ControlRequest) -> None:
+    """Cancel a task only if it has not started."""
     _require_unstarted(state, event.target)
     _cancel(state, event)
 
@@ -145,6 +166,8 @@ _VERBS = {
     "drain": _drain,
     "resume": _resume,
     "cancel": _cancel,
+    "priority": _set_priority,
+    "waiting": _list_waiting,
     "check_queued": _check_queued,
     "withdraw": _withdraw,
 }

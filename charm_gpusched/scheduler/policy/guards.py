@@ -85,7 +85,7 @@ def stop_idle_runners(state: SchedulerState) -> None:
 def explain_long_waits(state: SchedulerState) -> None:
     """Say once why a job waits, unless it is merely queued behind others like itself."""
     for job in islice(state.jobs.waiting, LOOK_AHEAD):
-        queue = job.waiting_in_order()[0]
+        queue = job.next_queues()[0]
         waited = state.now - queue.unserved_since
         if "wait" in job.said or queue.runners or waited < _EXPLAIN_BLOCKED_AFTER:
             continue

@@ -82,7 +82,7 @@ def plan_cross_check(
     """
     if task.suspect_gpu or job.active < 2 or failure.cause not in bad_gpus.MAY_BE_THE_GPUS_FAULT:
         return None
-    (gpu,), (request, hints) = runner.place.devices, task.demand
+    (gpu,), (request, hints, _) = runner.place.devices, task.demand
     elsewhere = hints._replace(avoid_gpus=hints.avoid_gpus | {gpu})
     return Retry(elsewhere, False, gpu) if place(state.idle_ledger, request, elsewhere) else None
 

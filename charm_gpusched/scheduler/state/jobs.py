@@ -1,8 +1,10 @@
 """Owns the jobs, their queues and their tasks. Each task ends here once, and its caller is told."""
 
+from bisect import bisect_left, insort
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import repeat
+from itertools import groupby, repeat
+from operator import attrgetter
 
 from ...base.model.attempts import Cause, Failure, Place
 from ..messages import AbortJob, DeliverResults, FailTask, JobSpec, TasksSubmitted
@@ -10,12 +12,11 @@ from . import batching
 from .priority import WaitingJobs
 from .states import TaskState, transition
 from .step import EngineStep
-from .tasks import Demand, Job, Task, TaskCounts, TaskQueue
+from .tasks import MAX_WAITING_QUEUES, Demand, Job, Task, TaskCounts, TaskQueue
 
-MAX_WAITING_QUEUES = 32
-"""How far the scheduler looks past a job's first waiting task, for one with other needs."""
 EARLY_FAILURES = 8
 """The number of first tasks that must all fail for a job with `stop_early` to be cancelled."""
+_POSITION = attrgetter("position")
 
 
 class Jobs:
@@ -64,14 +65,13 @@ class Jobs:
         if not submitted.indices:
             return
         self._count_submitted(job, len(submitted.indices))
-        demand = Demand(submitted.request)
-        overflows = job.overflow or len(job.waiting) >= MAX_WAITING_QUEUES
-        queued = job.overflow if overflows else self._queue_for(job, demand).tasks
+        demand = Demand(submitted.request, priority=submitted.priority)
+        queue = self._queue_for(job, demand)
         columns = submitted.payloads, submitted.sizes, repeat(demand), submitted.labels
         for task in map(Task, submitted.indices, *columns):
-            job.tasks[task.index] = queued[task.index] = task
-        if not overflows:
-            self.mark_changed(job)
+            job.tasks[task.index] = queue.tasks[task.index] = task
+        self._reorder(queue)
+        self.mark_changed(job)
 
     def add_restored(self, job: Job, number: int) -> None:
         self._count_submitted(job, number)
@@ -97,23 +97,25 @@ class Jobs:
         """Remove the first tasks from a queue, which must have that many, for a runner."""
         tasks = [queue.tasks.popitem(last=False)[1] for _ in range(number)]
         transition(tasks, TaskState.ASSIGNED)
-        self._tidy(queue)
+        self._reorder(queue)
+        if not queue.startable or len(queue.job.waiting) > MAX_WAITING_QUEUES:
+            self.mark_changed(queue.job)
         return tasks
 
     def requeue(self, job: Job, tasks: Sequence[Task]) -> None:
-        """Put tasks of one demand back at their place in the input order, unless cancelled."""
+        """Put tasks back at their place in the input order, unless they were cancelled."""
         back = [task for task in tasks if not task.has_ended]
-        if not back:
-            return
         transition(back, TaskState.QUEUED)
-        queue = self._queue_for(job, back[0].demand)
-        last = max(task.index for task in back)
-        while queue.tasks and queue.first_index < last:
-            back.append(queue.tasks.popitem(last=False)[1])
-        for task in sorted(back, key=lambda task: -task.index):
-            queue.tasks[task.index] = task
-            queue.tasks.move_to_end(task.index, last=False)
-        self.mark_changed(job)
+        for demand, alike in groupby(back, attrgetter("demand")):
+            self._enqueue(self._queue_for(job, demand), list(alike))
+
+    def set_priority(self, job: Job, task: Task, priority: int) -> None:
+        """Change a task's priority. One that a runner holds takes its new place if it returns."""
+        if is_queued := task.state is TaskState.QUEUED:
+            self._dequeue(job, task)
+        task.demand = task.demand._replace(priority=priority)
+        if is_queued:
+            self._enqueue(self._queue_for(job, task.demand), [task])
 
     def restart(self, job: Job, task: Task) -> None:
         """Requeue a task that has begun, for its next attempt."""
@@ -175,10 +177,8 @@ class Jobs:
 
     def fail(self, job: Job, task: Task, failure: Failure) -> None:
         """End a task, queued or not, with a failure or a cancellation."""
-        if task.state is TaskState.QUEUED and not job.overflow.pop(task.index, None):
-            queue = job.queues[task.demand]
-            del queue.tasks[task.index]
-            self._tidy(queue)
+        if task.state is TaskState.QUEUED:
+            self._dequeue(job, task)
         self._end(job, [task], _final_state(failure))
         self._report_failure(job, task.index, failure)
 
@@ -188,11 +188,11 @@ class Jobs:
             self._step.out.for_callers.append(AbortJob(job.id, failure))
         self.count(job, "cancelled", len(job.tasks))
         self._end(job, list(job.tasks.values()), TaskState.CANCELLED)
-        job.overflow.clear()
         job.delivering.clear()
-        for queue in list(job.waiting.values()):
+        for queue in job.waiting[::-1]:
             queue.tasks.clear()
-            self._tidy(queue)
+            self._reorder(queue)
+        self.mark_changed(job)
         self.close(job)
 
     def _end(self, job: Job, tasks: Sequence[Task], state: TaskState) -> None:
@@ -224,22 +224,34 @@ class Jobs:
         queue = job.queues.get(demand)
         if queue is None:
             queue = job.queues[demand] = TaskQueue(job, demand, self._step.now, self._step.now)
-        job.waiting[demand] = queue
         return queue
 
-    def _tidy(self, queue: TaskQueue) -> None:
-        """Drop a queue that tasks have left empty, and give its place to the overflow."""
-        job = queue.job
-        if queue.startable:
-            return
-        if not queue.tasks:
-            del job.waiting[queue.demand]
-            if not queue.runners:
-                del job.queues[queue.demand]
-        while job.overflow and len(job.waiting) < MAX_WAITING_QUEUES:
-            index, task = job.overflow.popitem(last=False)
-            self._queue_for(job, task.demand).tasks[index] = task
+    def _enqueue(self, queue: TaskQueue, tasks: list[Task]) -> None:
+        last = max(task.index for task in tasks)
+        while queue.tasks and queue.first_index < last:
+            tasks.append(queue.tasks.popitem(last=False)[1])
+        for task in sorted(tasks, key=lambda task: -task.index):
+            queue.tasks[task.index] = task
+            queue.tasks.move_to_end(task.index, last=False)
+        self._reorder(queue)
+        self.mark_changed(queue.job)
+
+    def _dequeue(self, job: Job, task: Task) -> None:
+        queue = job.queues[task.demand]
+        del queue.tasks[task.index]
+        self._reorder(queue)
         self.mark_changed(job)
+
+    def _reorder(self, queue: TaskQueue) -> None:
+        """Move a queue whose tasks have changed to its place in its job, or drop it if empty."""
+        waiting = queue.job.waiting
+        if queue.position:
+            del waiting[bisect_left(waiting, queue.position, key=_POSITION)]
+        queue.position = (-queue.demand.priority, queue.first_index) if queue.tasks else None
+        if queue.position:
+            insort(waiting, queue, key=_POSITION)
+        elif not queue.runners:
+            del queue.job.queues[queue.demand]
 
 
 def _final_state(failure: Failure) -> TaskState:

@@ -1,35 +1,37 @@
 """Keeps the jobs that want runners in the order in which they get free resources."""
 
+from bisect import bisect_left, insort
 from collections.abc import Hashable, Iterator
 from typing import NamedTuple
 
 from .multimap import MultiMap
-from .tasks import Job
+from .tasks import Job, TaskQueue
+
+_Level = tuple[int, ...]
 
 
 class _Position(NamedTuple):
-    level: tuple[int, int]
-    """The job's priority. The lowest goes first."""
+    level: _Level
     line: Hashable
     """All that decides whether the job can start a task."""
 
 
 class WaitingJobs:
-    """Orders jobs by nesting, the deepest first, and then by who has the fewest runners.
+    """Orders jobs by the `TaskQueue.level` of their next task.
 
-    Nested jobs go first so that their parents can end, and recursion stays depth first. Jobs that
-    ask for the same things form one line, and only its first is offered: if that cannot start,
-    none can. So ten thousand waiting calls cost a pass no more than one does.
+    Jobs that ask for the same things form one line, and only its first is offered: if that cannot
+    start, none can. So ten thousand waiting calls cost a pass no more than one does.
     """
 
     def __init__(self) -> None:
-        self._levels: dict[tuple[int, int], MultiMap[Hashable, Job]] = {}
+        self._levels: list[_Level] = []
+        self._lines: dict[_Level, MultiMap[Hashable, Job]] = {}
         self._positions: dict[Job, _Position] = {}
 
     def __iter__(self) -> Iterator[Job]:
-        """Yield the first job of each line, by priority."""
-        for level in sorted(self._levels):
-            lines = self._levels[level]
+        """Yield the first job of each line, in order."""
+        for level in self._levels:
+            lines = self._lines[level]
             yield from map(lines.first, lines)
 
     def __len__(self) -> int:
@@ -38,29 +40,45 @@ class WaitingJobs:
     def has_others_than(self, job: Job) -> bool:
         return len(self._positions) > (job in self._positions)
 
+    def has_any_before(self, queue: TaskQueue) -> bool:
+        """Return True if a waiting task takes precedence over this queue's."""
+        return any(other < queue.precedence for other in self._ends(queue.job, 0))
+
+    def has_any_after(self, queue: TaskQueue) -> bool:
+        return any(other > queue.precedence for other in self._ends(queue.job, -1))
+
+    def _ends(self, job: Job, end: int) -> Iterator[_Level]:
+        """Yield the precedence of the first (0) or last (-1) job, and of such a queue of `job`."""
+        if self._levels:
+            yield self._levels[end][:-1]
+        if job.waiting and job.waiting[end].startable:
+            yield job.waiting[end].precedence
+
     def update(self, job: Job) -> None:
         old, new = self._positions.get(job), _position_of(job)
         if old == new:
             return
         if old:
             del self._positions[job]
-            lines = self._levels[old.level]
+            lines = self._lines[old.level]
             lines.discard(old.line, job)
             lines.move_to_end(old.line)  # The lines of a level take turns.
             if not lines:
-                del self._levels[old.level]
+                del self._lines[old.level], self._levels[bisect_left(self._levels, old.level)]
         if new:
             self._positions[job] = new
-            self._levels.setdefault(new.level, MultiMap()).add(new.line, job)
+            if new.level not in self._lines:
+                insort(self._levels, new.level)
+            self._lines.setdefault(new.level, MultiMap()).add(new.line, job)
 
 
 def _position_of(job: Job) -> _Position | None:
-    if not job.wants_runners:
+    if not job.is_below_ncores or not (queues := job.next_queues()):
         return None
     needs = (
         job.spec.setup_key,
-        frozenset(demand for demand, queue in job.waiting.items() if queue.startable),
+        frozenset(queue.demand for queue in queues),
         job.avoided_gpus if job.cross_checks else None,
         job.setups.left_out if job.setups.failed_tries else None,
     )
-    return _Position((-job.spec.nesting, job.active), needs)
+    return _Position(queues[0].level, needs)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter, OrderedDict
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any, NamedTuple
 
 from ...base.model.attempts import Failure
@@ -13,6 +14,8 @@ from .ledger import NO_HINTS, RetryHints
 from .pace import Pace
 from .states import TaskState
 
+MAX_WAITING_QUEUES = 32
+"""How far the scheduler looks past a job's first waiting task, for one with other needs."""
 MAX_CROSS_CHECKS = 16
 """A job stops feeding a GPU when this many tasks that failed there wait to be tried elsewhere."""
 SETUP_DELAYS = (0, 1, 3, 9)
@@ -20,10 +23,11 @@ SETUP_DELAYS = (0, 1, 3, 9)
 
 
 class Demand(NamedTuple):
-    """What a task needs in order to start: the user's request, and what a retry adds to it."""
+    """What decides when a task starts: its request, what a retry adds, and its priority."""
 
     request: Request
     hints: RetryHints = NO_HINTS
+    priority: int = 0
 
 
 @dataclass(eq=False, slots=True)
@@ -61,6 +65,18 @@ class TaskQueue:
     tasks: OrderedDict[int, Task] = field(default_factory=OrderedDict, repr=False)
     """The waiting tasks by index, in input order."""
     runners: int = 0
+    position: tuple[int, int] | None = None
+    """The key by which it stands in `Job.waiting`, or None if it has no tasks."""
+
+    @property
+    def precedence(self) -> tuple[int, int]:
+        """The lowest goes first. Nested calls lead, so that recursion stays depth first."""
+        return -self.job.spec.nesting, -self.demand.priority
+
+    @property
+    def level(self) -> tuple[int, ...]:
+        """Its precedence, and among equals the job with the fewest runners goes first."""
+        return *self.precedence, self.job.active
 
     @property
     def first_index(self) -> int:
@@ -128,10 +144,8 @@ class Job:
     """The tasks that count as done, but run again if their results do not reach the caller."""
     queues: dict[Demand, TaskQueue] = field(default_factory=dict)
     """The queues that have tasks or runners."""
-    waiting: dict[Demand, TaskQueue] = field(default_factory=dict)
-    """The queues that have tasks."""
-    overflow: OrderedDict[int, Task] = field(default_factory=OrderedDict)
-    """Queued tasks that have no queue yet, because the job has too many waiting queues."""
+    waiting: list[TaskQueue] = field(default_factory=list)
+    """The queues that have tasks, by priority and then by their first task's index."""
     active: int = 0
     """The number of runners at work for the job. A group counts as one."""
     pace: Pace = field(default_factory=Pace)
@@ -153,11 +167,12 @@ class Job:
 
     @property
     def wants_runners(self) -> bool:
-        return self.is_below_ncores and any(queue.startable for queue in self.waiting.values())
+        return self.is_below_ncores and any(queue.startable for queue in self.waiting)
 
     @property
     def avoided_gpus(self) -> frozenset[str]:
         return frozenset(gpu for gpu, n in self.cross_checks.items() if n >= MAX_CROSS_CHECKS)
 
-    def waiting_in_order(self) -> list[TaskQueue]:
-        return sorted(self.waiting.values(), key=lambda queue: queue.first_index)
+    def next_queues(self) -> list[TaskQueue]:
+        """Return the first few queues whose tasks may start, in order."""
+        return list(islice((q for q in self.waiting if q.startable), MAX_WAITING_QUEUES))

@@ -263,3 +263,20 @@ def test_a_stuck_disk_delays_results_but_no_task(pool, connection, tmp_path, mon
     assert list(results if call == "imap" else results.get()) == list(range(200))
     assert pool.map(abs, range(200), checkpoint=tmp_path / "saved") == list(range(200))
     assert len(connection.ran) == 201
+
+
+def test_single_tasks_of_any_priority_share_a_job_and_the_highest_goes_first(new_pool):
+    pool = new_pool(gpus=1)
+    connection = pool._client().connection
+    connection.holds = lambda job, index: True
+    futures = [pool.apply_async(abs, [0], priority=priority) for priority in (0, -1, 0, 5, 2, 5)]
+    assert pool.status()["tasks"]["queued"] == 5
+    connection.holds = lambda job, index: False
+    assert [future.get() for future in futures] == [0] * 6
+    assert [index for _, index in connection.ran] == [0, 3, 5, 4, 2, 1]
+
+
+@pytest.mark.parametrize("priority", ["high", 1.5, True, None, 10**30])
+def test_a_priority_is_a_whole_number(pool, priority):
+    with pytest.raises(ConfigError, match="give a whole number, such as 1 or -1"):
+        pool.map(abs, [1], priority=priority)

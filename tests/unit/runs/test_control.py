@@ -111,3 +111,13 @@ def test_an_interrupted_command_is_withdrawn(mailbox, monkeypatch):
         patch.setattr("time.sleep", interrupt)
         connect().drain(0)
     assert mailbox.take() == []
+
+
+def test_a_priority_reaches_the_run_and_the_waiting_tasks_come_back(mailbox, sender):
+    sent = sender(lambda run: (run.priority("1.3", -2), run.waiting()), connect())
+    (command,) = wait_until(mailbox.take)
+    assert (command.verb, command.target, command.priority) == ("priority", "1.3", -2)
+    mailbox.answer(ControlAnswer(command.request, True, "moved"))
+    (command,) = wait_until(mailbox.take)
+    mailbox.answer(ControlAnswer(command.request, True, "", tasks=[{"task": "1.3"}]))
+    assert sent.result(30) == ("moved", [{"task": "1.3"}])

@@ -1,14 +1,12 @@
-import sys
 from collections import Counter
 from dataclasses import replace
-from itertools import count
 
 import pytest
 
 from charm_gpusched.base.model.attempts import Cause
 from charm_gpusched.scheduler import messages as m
 from charm_gpusched.scheduler.resources import PlacementGroup, Resources
-from support.simulation import GIB, Simulation, gpus
+from support.simulation import GIB, Simulation, gpus, steps_in_the_scheduler
 
 
 def started(layout, count, request=None, **machine):
@@ -324,22 +322,6 @@ def test_a_call_behind_many_different_ones_that_wait_is_reached():
     sim.wait(0.25)
     sim.settle()
     assert list(sim.running()) == [(runnable, 0)]
-
-
-def steps_in_the_scheduler(action):
-    """Lines executed: a measure of cost that, unlike time, is the same in every run."""
-    steps = count()
-
-    def trace(frame, *_):
-        next(steps)
-        return trace
-
-    sys.settrace(lambda frame, *_: trace if "/scheduler/" in frame.f_code.co_filename else None)
-    try:
-        action()
-    finally:
-        sys.settrace(None)
-    return next(steps)
 
 
 @pytest.mark.parametrize("own_request", [False, True])

@@ -52,7 +52,8 @@ common = {
     "retries": st.integers(0, 2),
     "ncores": st.none() | st.integers(1, 3),
     "max_failures": st.none() | st.integers(1, 3),
-    "setup": st.sampled_from(["", "model"]),
+    "setup_key": st.sampled_from(["", "model", "other model"]),
+    "priority": st.sampled_from([0, 0, 1, -1]),
 }
 in_runners = st.fixed_dictionaries(
     {
@@ -112,10 +113,10 @@ class Pool(RuleBasedStateMachine):
 
     def submit(self, call, count, closed, nesting=0):
         spec = dict(call)
-        requests = spec.pop("requests")
+        requests, priority = spec.pop("requests"), spec.pop("priority")
         job = self.sim.open(nesting=nesting, **spec)
         self.requests[job] = lambda index: requests[index % len(requests)]
-        self.sim.add(job, count, self.requests[job])
+        self.sim.add(job, count, self.requests[job], priority=priority)
         if closed:
             self.sim.close(job)
         return job
@@ -146,6 +147,12 @@ class Pool(RuleBasedStateMachine):
             self.sim.tell(m.JobCancelled(job))
         else:
             self.sim.control("cancel", f"{job}.{index}")
+
+    @running(lambda self: self.sim.unfinished())
+    @rule(which=picks, priority=st.integers(-2, 2))
+    def change_a_priority(self, which, priority):
+        job, index = pick(self.sim.unfinished(), which)
+        self.sim.control("priority", f"{job}.{index}", priority=priority)
 
     @running()
     @rule(which=picks, verb=st.sampled_from(["drain", "resume"]), graceful=st.booleans())
