@@ -5,11 +5,11 @@ import pickle
 import sys
 from typing import Any
 
-from ..values import origins, reducers
+from ..values import origins, reducers, tensors
 from ..values.identity.own_code import PACKAGE, is_own
 from ..values.serialize import split
 
-_HOMES = sys.modules[PACKAGE], reducers, origins
+_HOMES = sys.modules[PACKAGE], reducers, origins, tensors
 """The modules that are searched for any class or function of ours that a saved result names."""
 _FORMER_MODULES = "core.errors", "core.resources", "runner.context", "runner.reports"
 """The modules, now gone, in which releases have defined our public classes."""

@@ -46,17 +46,10 @@ def _copier(kind: type) -> Callable[[Any], Any] | None:
 
 
 def _from_torch(value: Any) -> Any:
+    """Copy what tensors.py leaves to PyTorch, such as a tensor that wraps others."""
     torch = sys.modules["torch"]
-    if isinstance(value, torch.Tensor):
-        if not value.is_cuda:
-            return value
-        moved = value.detach().cpu()
-        if isinstance(value, torch.nn.Parameter):
-            return torch.nn.Parameter(moved, value.requires_grad)
-        return moved
-    # Every tensor is pickled through a TypedStorage, whose public attributes print a warning.
-    if torch.is_storage(value) and getattr(value, "_untyped_storage", value).is_cuda:
-        return value.cpu()
+    if isinstance(value, torch.Tensor) and value.is_cuda:
+        return value.detach().cpu()
     if isinstance(value, torch.Generator) and value.device.type == "cuda":
         return value.get_state()
     return value

@@ -18,7 +18,7 @@ import cloudpickle
 
 from ..base.errors import SerializationError
 from ..base.program import script
-from . import origins, reducers
+from . import origins, reducers, tensors
 from .blobs import Blob, BlobId, Buffer
 
 INLINE_BYTES = 64 << 10
@@ -103,6 +103,11 @@ def pack(value: object, to_cpu: bool = False, trace: Trace | None = None) -> byt
     pickler = _Pickler(stream, 5, buffers.append)
     pickler.shared, pickler.to_cpu, pickler.trace = [], to_cpu, trace or Trace()
     pickler.dump(value)
+    if pickler.tensor_reducer and pickler.tensor_reducer.join_overlaps():
+        stream.parts.clear()
+        buffers.clear()
+        pickler.clear_memo()
+        pickler.dump(value)
     if trace and trace.is_global:
         trace.memo = pickler.memo
     del pickler.trace  # A reference cycle would keep all that the two hold alive.
@@ -195,6 +200,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     shared: list[Shared]
     to_cpu: bool
     trace: Trace
+    tensor_reducer: tensors.TensorReducer | None = None
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
@@ -209,6 +215,11 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if kind is getattr(sys.modules.get("numpy"), "ndarray", None):
             if value.size and value.itemsize and not value.dtype.hasobject:
                 return reducers.reduce_array(value)
+        elif tensors.is_from_torch(kind):
+            self.tensor_reducer = self.tensor_reducer or tensors.TensorReducer(self.to_cpu)
+            if reduced := self.tensor_reducer.reduce(value):
+                return reduced
+            return reducers.reduce_to_cpu(value) if self.to_cpu else NotImplemented
         elif self.trace.is_global and (reduced := reducers.reduce_in_global(value)):
             return reduced
         elif isinstance(value, BaseException):

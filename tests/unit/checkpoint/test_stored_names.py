@@ -54,7 +54,8 @@ def test_a_result_loads_after_our_code_has_moved(monkeypatch):
 REBUILDERS = """
     Origin module_at rebuild_array rebuild_as_is rebuild_cached_function rebuild_callers_class
     rebuild_class_state rebuild_exception rebuild_function rebuild_function_state rebuild_marker
-    rebuild_registry
+    rebuild_registry rebuild_storage rebuild_subclass rebuild_tensor rebuild_tensor_state
+    rebuild_typed_storage
 """
 
 

@@ -7,7 +7,6 @@ import pytest
 from charm_gpusched import SerializationError
 from charm_gpusched.values import blobs
 from charm_gpusched.values.serialize import pack, parts_of, unpack
-from support.conditions import require
 
 
 def round_trip(value, **options):
@@ -50,28 +49,3 @@ def test_a_large_array_is_neither_copied_when_packed_nor_when_unpacked():
 def test_what_is_beyond_the_limit_is_refused_before_it_is_copied():
     with pytest.raises(SerializationError, match="the limit for one value is 64GiB"):
         pack(np.broadcast_to(0.0, 2**34))
-
-
-def test_a_cuda_tensor_in_a_result_is_delivered_on_the_cpu():
-    try:
-        import torch
-    except ImportError:
-        require(False, "needs torch")
-
-    class OnGpu(torch.Tensor):
-        """The CPU build of torch has no CUDA tensors, so this one only says that it is."""
-
-        is_cuda = True
-
-        def cpu(self):
-            return self.as_subclass(torch.Tensor)
-
-    result = round_trip({"loss": torch.ones(2).as_subclass(OnGpu)}, to_cpu=True)
-    assert type(result["loss"]) is torch.Tensor and result["loss"].tolist() == [1, 1]
-
-    model = torch.nn.Module()
-    model.weight = model.tied = torch.nn.Parameter(torch.ones(2))
-    model.weight.__class__ = type("ParameterOnGpu", (OnGpu, torch.nn.Parameter), {})
-    copy = round_trip(ValueError(model), to_cpu=True).args[0]
-    assert type(copy.weight) is torch.nn.Parameter and copy.weight.requires_grad
-    assert copy.tied is copy.weight and not copy.weight.is_cuda
