@@ -6,12 +6,12 @@ import pickle
 import re
 import shutil
 import socket
-import struct
 import subprocess
 import tempfile
 from collections.abc import Callable
 
 from ...base.loop import Loop
+from ...base.ports import is_own_user
 from ...base.processes import commands, ulimits
 from ...base.text import describe_exit
 from ...launch.request import LaunchRequest
@@ -75,8 +75,7 @@ class LaunchedRun:
 
     def _accept(self) -> None:
         connected, _ = self._listener.accept()
-        credentials = connected.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-        if struct.unpack("iII", credentials)[1] != os.geteuid():
+        if not is_own_user(connected):
             connected.close()  # Root gets past the folder's mode.
             return
         self._stop_listening()  # Nobody else is ever expected.

@@ -17,6 +17,7 @@ import time
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from ...base import ports
 from ...base.framing import frame, read_frame
 from ...base.processes import descriptors
 from ..blobs import BlobId
@@ -70,7 +71,6 @@ class BlobServer(socketserver.ThreadingTCPServer):
     """Serves a PE's copies, also those that are still arriving, with a thread for each client."""
 
     daemon_threads = True
-    request_queue_size = socket.SOMAXCONN
 
     def __init__(self, pe: int, address: str, copies: Mapping[BlobId, BlobCopy]) -> None:
         """Start to serve. Raises OSError without a port, and RuntimeError without a thread."""
@@ -81,6 +81,9 @@ class BlobServer(socketserver.ThreadingTCPServer):
         self._clients: set[object] = set()
         threading.Thread(target=self._serve, name="gpusched-tcp-server", daemon=True).start()
 
+    def server_activate(self) -> None:
+        ports.listen(self.socket)
+
     def _serve(self) -> None:
         # sendfile has no MSG_NOSIGNAL, and Charm++'s handler for SIGPIPE crashes the PE.
         # The clients' threads inherit this mask.
@@ -89,11 +92,12 @@ class BlobServer(socketserver.ThreadingTCPServer):
 
     def get_request(self) -> tuple[socket.socket, Any]:
         try:
-            connection, address = self.socket.accept()
-        except OSError:
-            time.sleep(0.1)  # Out of descriptors, the port stays readable and this would spin.
+            connection = ports.accept_with(self.socket, self.source.client_key)
+        except OSError as error:
+            if not isinstance(error, ConnectionError):
+                time.sleep(0.1)  # Out of descriptors, the port stays readable and this would spin.
             raise
-        return socket.socket(fileno=descriptors.moved_up(connection.detach())), address
+        return socket.socket(fileno=descriptors.moved_up(connection.detach())), None
 
     def verify_request(self, request: object, client_address: object) -> bool:
         self._clients.add(request)
@@ -108,7 +112,7 @@ class BlobServer(socketserver.ThreadingTCPServer):
 
 
 class _BlobSender(socketserver.StreamRequestHandler):
-    """Answers one client."""
+    """Answers one client, which has shown its key."""
 
     server: BlobServer
     rfile: io.BufferedReader
@@ -116,12 +120,9 @@ class _BlobSender(socketserver.StreamRequestHandler):
     disable_nagle_algorithm = True
 
     def handle(self) -> None:
-        source = self.server.source
-        if not hmac.compare_digest(self.rfile.read(_KEY_BYTES), source.client_key):
-            return
         owner, serial, offset = _REQUEST.unpack(read_frame(self.rfile))
         if copy := self.server.copies.get(BlobId(owner, serial)):
-            self.connection.sendall(source.server_key)
+            self.connection.sendall(self.server.source.server_key)
             self._send(copy, offset)
 
     def _send(self, copy: BlobCopy, offset: int) -> None:

@@ -20,6 +20,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from ...base import ports
 from ...base.errors import ConfigError
 from ...base.text import describe_exit
 from . import open_mpi_relay
@@ -30,7 +31,6 @@ _MPI_PREFIXES = "OMPI_", "OPAL_", "ORTE_", "PMIX_", "PRTE_"
 # With these, mpiexec would ask the batch system for hosts, and start its daemons through it.
 _BATCH_SYSTEM_PREFIXES = "SLURM", "PBS_", "LSB_"
 _POLL_SECONDS = 0.2
-_REQUEST_SECONDS = 10
 
 
 def new_folder_name() -> str:
@@ -56,13 +56,13 @@ class OpenMpiRank:
         """Listen for open_mpi_relay.py, and return the address, port and password as JSON."""
         self._mpi = import_mpi()
         self._listener.bind((self._address, 0))
-        self._listener.listen()
+        ports.listen(self._listener)
         self._listener.settimeout(_POLL_SECONDS)
         return json.dumps([*self._listener.getsockname(), self._password])
 
-    def connect(self, ports: Sequence[str]) -> Any:
-        """Initialise MPI together with the ranks at these ports, and return their communicator."""
-        ranks = list(map(json.loads, ports))
+    def connect(self, offers: Sequence[str]) -> Any:
+        """Initialise MPI with the ranks that offer these ports, and return their communicator."""
+        ranks = list(map(json.loads, offers))
         # Open MPI tidies up only in MPI_Finalize, which a killed runner never reaches. So its
         # files go into a folder that is removed as soon as all ranks have mapped them.
         folder = self._folder
@@ -113,12 +113,9 @@ class OpenMpiRank:
                     what = "daemon" if self._rank else "mpiexec"
                     raise ConfigError(f"Open MPI's {what} {describe_exit(code)}: see its output.")
             with contextlib.suppress(TimeoutError, ConnectionError):
-                connection, _ = self._listener.accept()
-                connection.settimeout(_REQUEST_SECONDS)
+                connection = ports.accept_with(self._listener, self._password.encode())
                 with connection, connection.makefile("rb") as stream:
-                    password = self._password.encode()
-                    if secrets.compare_digest(stream.read(len(password)), password):
-                        return json.load(stream)
+                    return json.load(stream)
 
 
 @contextlib.contextmanager

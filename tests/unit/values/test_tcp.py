@@ -250,15 +250,23 @@ def test_tcp_takes_over_again_from_charm_in_the_middle_of_a_blob(network, traffi
 
 def test_a_client_without_the_key_gets_nothing(network):
     blob, source = network.pes[0].keep([DATA]), network.pes[0]._transports[0]._own_source()
-    for key, expected in (source.server_key, b""), (source.client_key, source.server_key + DATA):
+
+    def answer_to(key):
         with socket.create_connection(source.address) as connection:
             connection.sendall(request_for(blob, key))
-            assert connection.makefile("rb").read() == expected
+            return connection.makefile("rb").read()
+
+    with pytest.raises(ConnectionResetError):
+        answer_to(source.server_key)
+    assert answer_to(source.client_key) == source.server_key + DATA
 
 
-def test_a_stranger_who_stays_silent_holds_nothing_up(network, traffic):
+def test_a_stranger_who_stays_silent_holds_nothing_up(network, traffic, monkeypatch):
+    monkeypatch.setattr(descriptors, "most_connections", lambda: 1)
     source = network.pes[0]._transports[0]._own_source()
-    with socket.create_connection(source.address) as silent:
+    connect = socket.create_connection
+    with connect(source.address) as silent, connect(source.address) as hesitant:
+        hesitant.sendall(b"he")
         assert fetch(network) == DATA and traffic.sent == {0: len(DATA)}
         with pytest.raises(BlockingIOError):  # So it was still connected.
             silent.recv(1, socket.MSG_DONTWAIT)
