@@ -106,6 +106,7 @@ _HANDLERS: dict[type, _Handler] = {
     m.ResultsLost: _if_job_exists(losses.on_results_lost),
     m.OutputHandled: lambda s, e: s.runners.forward(m.ResumeOutput(e.runner)),
     m.ReportAnswered: lambda s, e: s.runners.forward(m.AnswerReport(e.runner, e.answer)),
+    m.ToldToStop: history.on_told_to_stop,
     m.ControlRequest: controls.on_request,
     m.TasksFinished: outcomes.on_finished,
     m.TaskFailed: outcomes.on_failed,

@@ -117,6 +117,15 @@ class ReportAnswered(NamedTuple):
     answer: object
 
 
+class ToldToStop(NamedTuple):
+    """A caller's `on_report` has returned True for the first time in this attempt."""
+
+    job: int
+    task: int
+    attempt: int
+    step: float | None
+
+
 class ControlRequest(NamedTuple):
     """A caller or the command line steers the run, or asks about its tasks."""
 

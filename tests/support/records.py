@@ -59,6 +59,9 @@ class MadeUpRun:
         where = {"job": 1, "index": index, "attempt": attempt, "rank": rank}
         self._log("report", time=START + time, **where, step=step, metrics=metrics)
 
+    def told_to_stop(self, index, step) -> None:
+        self._log("stop", job=1, index=index, attempt=0, step=step)
+
     def printed(self, index, text, attempt=0, rank=0) -> None:
         self._logs.add([LogText(f"1.{index}", attempt, rank, text.encode())])
         self._logs.write_to(self.record.logs_folder)

@@ -9,7 +9,7 @@ from ...base.background import Background
 from ...base.errors import ConfigError, SerializationError
 from ...base.model.attempts import Cause, Failure
 from ...runs.trials.reports import CallbackAnswer, Question, Report
-from ...scheduler.messages import ReportAnswered
+from ...scheduler.messages import ReportAnswered, ToldToStop
 from ...values.serialize import pack, parts_of
 from ...worker import failures
 
@@ -41,12 +41,13 @@ class ReportCallbacks:
     def __init__(self, send: Callable[[object], None]) -> None:
         self._send = send
         self._thread = Background(_THREAD)
-        self._jobs: dict[int, Callable[[int], ReportHandler | None]] = {}
-        """For each job, a function from a task's index to its handler."""
+        self._jobs: dict[int, tuple[Callable[[int], ReportHandler | None], set[object]]] = {}
+        """For each job, a function from a task's index to its handler, and the attempts that
+        have been told to stop."""
 
     def watch(self, job: int, handler_of: Callable[[int], ReportHandler | None]) -> None:
         self._thread.start()  # Once the program is exiting, Python starts no more threads.
-        self._jobs[job] = handler_of
+        self._jobs[job] = handler_of, set()
 
     def forget(self, job: int) -> None:
         self._jobs.pop(job, None)
@@ -62,17 +63,26 @@ class ReportCallbacks:
 
     def _call(self, question: Question) -> bytes | Failure:
         job, index, attempt, point, _ = question.progress
-        handler_of = self._jobs.get(job)
+        handler_of, told_to_stop = self._jobs.get(job, (None, set()))
         if (handler := handler_of(index) if handler_of else None) is None:
             return Failure(Cause.CANCELLED, "the task has ended for its caller")
         # The record's copy of the metrics may be the same object, and the callback may change this.
         what = point.step, dict(point.metrics), question.rank
         report = Report(f"{job}.{index}", index, handler.item, attempt, *what)
         try:
-            return _packed(handler.on_report(report))
+            answer = handler.on_report(report)
+            if _is_true(answer) and (index, attempt) not in told_to_stop:
+                told_to_stop.add((index, attempt))
+                self._send(ToldToStop(job, index, attempt, point.step))
+            return _packed(answer)
         except BaseException as error:
             failure = failures.from_exception(error, doing="on_report has raised ")
             return replace(failure, cause=Cause.ON_REPORT)  # Whatever it says, no GPU is at fault.
+
+
+def _is_true(answer: object) -> bool:
+    """Recognise Python's True and NumPy's. Any other answer may be data, such as a new rate."""
+    return type(answer).__name__ in ("bool", "bool_") and bool(answer)
 
 
 def _packed(answer: object) -> bytes:

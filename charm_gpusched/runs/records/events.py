@@ -31,7 +31,7 @@ class EventLog:
 
     def append(self, event: Event) -> None:
         kind = event["event"]
-        if kind in ("labels", "report"):
+        if kind in ("labels", "report", "stop"):
             self._append_about_trial(event)
             return
         if self._full and kind != "end":

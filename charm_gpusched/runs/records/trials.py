@@ -29,6 +29,16 @@ class Trial:
     step: float | None = None
     metrics: dict[str, Any] = field(default_factory=dict)
     """The latest value of each metric, in the last attempt that reported."""
+    stop: tuple[int, float | None] | None = None
+    """The attempt and the step at which `on_report` first returned True."""
+
+    @property
+    def was_stopped(self) -> bool:
+        """True if the last attempt was told to stop, and has reported no later step."""
+        if not self.stop or not self.points:
+            return False
+        attempt, step = self.stop
+        return attempt == self.points[-1].attempt and step in (None, self.step)
 
     def add(self, point: StoredPoint) -> None:
         if self.points and self.points[-1].attempt != point.attempt:
@@ -57,6 +67,8 @@ def read_trials(status: Status, events: Iterable[Event]) -> dict[str, Trial]:
         elif event["event"] == "report":
             point = StoredPoint(*(event[name] for name in StoredPoint._fields))
             trials[f"{event['job']}.{event['index']}"].add(point)
+        elif event["event"] == "stop":
+            trials[f"{event['job']}.{event['index']}"].stop = event["attempt"], event["step"]
     for row in status["running"]:
         if "label" in row:
             trials[row["task"]].update(row)

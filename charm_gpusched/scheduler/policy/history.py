@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ...base.model.attempts import Failure
 from ...base.model.metrics import as_json, merged
-from ..messages import MetricsReported, TasksFinished
+from ..messages import MetricsReported, TasksFinished, ToldToStop
 from ..state.runner_records import Runner
 from ..state.scheduler_state import SchedulerState
 from ..state.tasks import Job, Task
@@ -72,6 +72,11 @@ def on_metrics_reported(state: SchedulerState, event: MetricsReported) -> None:
         {"event": "report", "time": time, **where, "step": step, "metrics": as_json(metrics)}
         for time, step, metrics in event.to_record
     )
+
+
+def on_told_to_stop(state: SchedulerState, event: ToldToStop) -> None:
+    where = {"job": event.job, "index": event.task, "attempt": event.attempt}
+    state.step.out.log.append({"event": "stop", **where, "step": event.step})
 
 
 def _log_labels(state: SchedulerState, job: Job, tasks: Sequence[Task]) -> None:

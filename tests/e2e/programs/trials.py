@@ -101,6 +101,23 @@ def stop_and_stay_warm(**options):
     assert second[0].item is items[1] and second[0].attempt == 0
     points = wait_until(lambda: (t := recorded(second[0].task_id)) and t.step == 5 and t.points)
     assert [point.step for point in points] == list(range(6))
+    assert recorded(second[0].task_id).was_stopped
+
+
+def check_a_trial_counts_as_stopped_if_it_got_true_and_went_no_further():
+    import numpy
+
+    def was_stopped(function, answer, steps=1):
+        future = pool.apply_async(function, [0], on_report=lambda _: answer)
+        future.get()
+        trial = wait_until(lambda: (t := recorded(future.task_id)) and len(t.points) == steps and t)
+        return trial.was_stopped
+
+    def go_on(_):
+        return [context().report(step=step) for step in range(3)]
+
+    assert was_stopped(train, True) and was_stopped(train, numpy.True_)
+    assert not was_stopped(train, 0.1) and not was_stopped(go_on, True, steps=3)
 
 
 def check_a_stopped_trial_is_a_success_and_its_runner_stays_warm():
