@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from .charm.scheduler_pe.constant_workers_per_host import ConstantWorkersPerHostPoolScheduler
     from .checkpoint.reading import read_checkpoint
     from .runs.records.control import connect
+    from .runs.records.results import read_results
     from .runs.trials.context import Context, context
     from .runs.trials.reports import Report
     from .scheduler.resources import PlacementGroup, Resources, requires
@@ -58,6 +59,7 @@ __all__ = [
     "context",
     "pool",
     "read_checkpoint",
+    "read_results",
     "register_joblib",
     "requires",
 ]
@@ -72,6 +74,7 @@ _HOMES = {
     ".charm.scheduler_pe.constant_workers_per_host": ("ConstantWorkersPerHostPoolScheduler",),
     ".checkpoint.reading": ("read_checkpoint",),
     ".runs.records.control": ("connect",),
+    ".runs.records.results": ("read_results",),
     ".runs.trials.context": ("Context", "context"),
     ".runs.trials.reports": ("Report",),
     ".scheduler.resources": ("PlacementGroup", "Resources", "requires"),

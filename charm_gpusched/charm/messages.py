@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from ..base.model.cluster import Host, Survey
 from ..base.settings.fields import Settings
+from ..runs.records.endings import Ending
 from .liveness.local_pes import ProcessId
 from .liveness.watchdog import WatchdogPlan
 
@@ -74,6 +75,7 @@ class ExitRequest(NamedTuple):
     """A PE asks the scheduler to end the program."""
 
     code: int
+    ending: Ending
 
 
 class Exiting(NamedTuple):

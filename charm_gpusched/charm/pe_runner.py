@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+import sys
 import threading
 from collections.abc import Iterator
+from typing import Any
 
 from ..base.errors import ConfigError
 from ..base.model.attempts import Failure, RunnerSpec
@@ -20,7 +22,7 @@ from ..values.serialize import Packed
 from ..worker import protocol
 from ..worker.execution import Program, TaskExecutor
 from ..worker.in_process import InProcessRunner, ReadyTask
-from ..worker.runner import gpu_binding
+from ..worker.runner import gpu_binding, stacks
 from ..worker.services import WorkerServices
 from ..worker.tee import copying_output
 from .internals import coroutines
@@ -75,6 +77,7 @@ class PeRunner(InProcessRunner):
         self._worker = worker
         self._runtime = runtime
         self._share = share
+        self._coroutine: Any = None
         self._caller_caught_up = threading.Event()
         self._occupation = contextlib.ExitStack()
         """Closing this gives the process back to the PE's chares."""
@@ -88,6 +91,8 @@ class PeRunner(InProcessRunner):
             self._runtime.call_on_main(lambda: coroutines.resume(self._coroutine))
         elif isinstance(command, m.ResumeOutput):
             self._caller_caught_up.set()
+        elif isinstance(command, m.DumpStack):
+            self._report_soon(m.StackDumped(self.id, self._stack()))
         else:
             super().execute(command)
 
@@ -113,6 +118,13 @@ class PeRunner(InProcessRunner):
         context.current = self._context
         self._occupation.enter_context(self._occupying_process())
         self.executor.follow_caller()
+
+    def _stack(self) -> str:
+        if not self._coroutine:  # It has not begun, or is over.
+            return ""
+        # Only a paused coroutine has its frame. A running one is what the main thread is doing.
+        running = sys._current_frames()[threading.main_thread().ident or 0]
+        return stacks.describe(self._coroutine.gr_frame or running)
 
     def _on_task_ready(self) -> None:
         def run() -> None:

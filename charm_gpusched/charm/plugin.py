@@ -13,6 +13,7 @@ from ..base.program import rerun, script
 from ..base.program.launch_info import launch_info, restart_if_taken_for_plain
 from ..base.settings.loading import configure
 from ..hosts.cuda import cuda_is_initialised
+from ..runs.records.endings import Ending
 from . import stock_pool
 from .internals import coroutines, hooks
 from .internals.network import internet_sockets
@@ -44,13 +45,13 @@ def install() -> None:
 class _Plugin:
     """Hooks the pool into one PE's start, errors and exit."""
 
-    """Lives in the hooks that it installs on one PE."""
-
     def __init__(self, pe: Pe) -> None:
         self._pe = pe
         self._pid = os.getpid()
         self._server: CallerServer | None = None
         self._client: Client | None = None
+        self._error: BaseException | None = None
+        """The uncaught exception for which the program is ending."""
         self._connecting = threading.Lock()
         default.provide(self._get_client)
         stock_pool.extend_waits(pe)
@@ -94,7 +95,10 @@ class _Plugin:
 
     def _exit(self, exit_code: int = 0) -> None:
         """Replace `charm.exit`. Once the pool is in use, its runners must be stopped first."""
-        pe = self._pe
+        pe, request = (
+            self._pe,
+            ExitRequest(exit_code, Ending.by(self._error or SystemExit(exit_code))),
+        )
         if os.getpid() != self._pid:  # A forked child ends alone, as it would without Charm4py.
             sys.stdout.flush()
             sys.stderr.flush()
@@ -103,12 +107,12 @@ class _Plugin:
             hooks.stock_exit(exit_code)
         elif coroutines.on_main_thread() and pe.runtime.main_is_in_loop:
             # A signal handler has interrupted the loop, which must go on to carry out the exit.
-            pe.router.send(SCHEDULER_PE, ExitRequest(exit_code))
+            pe.router.send(SCHEDULER_PE, request)
             return
         else:
             if self._client:
                 self._client.finish_saving()
-            pe.router.send(SCHEDULER_PE, ExitRequest(exit_code))
+            pe.router.send(SCHEDULER_PE, request)
             if not coroutines.on_main_thread():
                 raise SystemExit(exit_code)
         coroutines.park_for_ever()
@@ -138,5 +142,6 @@ class _Plugin:
             return False
         if not print_uncaught(error):
             os._exit(1)  # The pool itself has failed, and cannot be trusted to end the program.
+        self._error = error
         self._exit(1)
         return True

@@ -107,6 +107,10 @@ class Segments:
         self._report_damage(*first)
         return None
 
+    def writer_of(self, key: str) -> str:
+        """Return the id of the run that wrote this key's first record."""
+        return self._records[key][0].name.partition(".")[0]
+
     def append(self, results: Results) -> None:
         """Write the results. Raise FileNotFoundError if the segment has been deleted."""
         with self._appending:

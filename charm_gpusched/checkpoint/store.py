@@ -144,6 +144,10 @@ class Checkpoint:
         with explained(self._directory.path):
             return self._segments.load(key)
 
+    def saved_by(self, key: str) -> str:
+        """Return the id of the run that saved this result."""
+        return self._segments.writer_of(key)
+
     def claim(self, keys: Sequence[str]) -> None:
         """Keep other runs from these items until they are saved or the call closes.
 

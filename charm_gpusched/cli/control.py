@@ -19,7 +19,7 @@ _GPU_HELP = "host:index, a UUID, a bare index on one host, or a host's name for 
 def add_commands(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     def add(name: str, purpose: str) -> argparse.ArgumentParser:
         parser = subparsers.add_parser(name, help=purpose, description=purpose)
-        parser.add_argument("--run", metavar="ID", help="which run, by its id or its SLURM job's")
+        parser.add_argument("--run", metavar="RUN", help="which run: its id, name or SLURM job")
         return parser
 
     status = add("status", "show what each GPU of a run is doing")
@@ -32,6 +32,10 @@ def add_commands(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser
     logs.add_argument("task", metavar="TASK", help=_TASK_HELP)
     logs.add_argument("-f", "--follow", action="store_true", help="go on until the task ends")
     logs.set_defaults(handler=_logs)
+
+    stack = add("stack", "print where in its code a running task is")
+    stack.add_argument("task", metavar="TASK", help=_TASK_HELP)
+    stack.set_defaults(handler=_stack)
 
     drain = add("drain", "empty a GPU and keep it empty")
     drain.add_argument("gpu", metavar="GPU", help=_GPU_HELP)
@@ -52,6 +56,13 @@ def add_commands(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser
     priority.set_defaults(handler=lambda args: _say(_connect(args).priority(args.task, args.p)))
 
 
+def add_run_argument(parser: argparse.ArgumentParser) -> None:
+    """Let a command that reads one record take the run with or without `--run`."""
+    which = parser.add_mutually_exclusive_group()
+    which.add_argument("name", nargs="?", metavar="RUN", help="its id or name; default: the latest")
+    which.add_argument("--run", metavar="RUN", help="the same as RUN alone")
+
+
 def _connect(args: argparse.Namespace) -> "RunConnection":
     from ..runs.records.control import connect
 
@@ -60,6 +71,12 @@ def _connect(args: argparse.Namespace) -> "RunConnection":
 
 def _say(answer: str) -> int:
     print(printable(answer))
+    return 0
+
+
+def _stack(args: argparse.Namespace) -> int:
+    for line in _connect(args).stack(args.task).split("\n"):
+        print(printable(line))
     return 0
 
 

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from ..base.errors import GpuSchedError
-from . import control, jobscript, report, run
+from . import control, jobscript, report, results, run, runs
 from .doctor import command as doctor
 from .exec import command as execute
 
@@ -22,7 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     subparsers = parser.add_subparsers(
         title="commands", metavar="COMMAND", required=True, parser_class=exact
     )  # type: ignore[call-overload]
-    for module in run, execute, doctor, jobscript, control, report:
+    for module in run, execute, doctor, jobscript, control, runs, results, report:
         module.add_commands(subparsers)
     args = parser.parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):  # Labels and logs may not fit the locale.

@@ -5,14 +5,13 @@ from pathlib import Path
 
 from ..base.errors import ConfigError, ControlError
 from ..base.text import printable
+from .control import add_run_argument
 
 
 def add_commands(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     purpose = "write a run's timeline, curves, tasks and failures as one HTML file"
     parser = subparsers.add_parser("report", help=purpose, description=purpose)
-    which = parser.add_mutually_exclusive_group()
-    which.add_argument("name", nargs="?", metavar="RUN", help="a run's id; the latest by default")
-    which.add_argument("--run", metavar="ID", help="the same as RUN")
+    add_run_argument(parser)
     parser.add_argument("--trace", action="store_true", help="write a Chrome trace instead")
     parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="where to write it")
     parser.set_defaults(handler=_report)

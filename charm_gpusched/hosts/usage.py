@@ -6,7 +6,7 @@ another user's process.
 
 import contextlib
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 
 import psutil
@@ -30,10 +30,12 @@ def read_gpu(gpu: Gpu, pe_pids: Collection[int]) -> GpuReading:
     listed = nvml.processes(gpu.uuid)
     free_after = nvml.free_memory(gpu.uuid)
     own: list[int | None] = []
+    by_runner: Counter[int] = Counter()
     foreign = []
     for pid, memory in (listed or {}).items():
-        if _descends_from(pid, pe_pids):
+        if (reaper := _branch_of(pid, pe_pids)) is not None:
             own.append(memory)
+            by_runner[reaper] += memory or 0
         else:
             foreign.append(_describe_foreign(pid, memory))
     if own:
@@ -50,14 +52,17 @@ def read_gpu(gpu: Gpu, pe_pids: Collection[int]) -> GpuReading:
         is_locked(gpu.uuid),
         utilization,
         graphics=_graphics_memory(gpu, free, listed or {}),
+        by_runner=by_runner,
     )
 
 
-def _descends_from(pid: int, ancestors: Collection[int]) -> bool:
+def _branch_of(pid: int, ancestors: Collection[int]) -> int | None:
+    """Return the ancestors' child that leads to `pid`, or 0 for an ancestor, or else None."""
+    child = 0
     with contextlib.suppress(psutil.Error):
         while pid and pid not in ancestors:
-            pid = psutil.Process(pid).ppid()
-    return pid in ancestors
+            child, pid = pid, psutil.Process(pid).ppid()
+    return child if pid in ancestors else None
 
 
 def _describe_foreign(pid: int, memory: int | None) -> ForeignProcess:

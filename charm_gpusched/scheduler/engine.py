@@ -113,6 +113,7 @@ _HANDLERS: dict[type, _Handler] = {
     m.MetricsReported: history.on_metrics_reported,
     m.TasksReturned: outcomes.on_returned,
     m.RunnerExited: outcomes.on_exited,
+    m.StackDumped: controls.on_stack_dumped,
     m.NoRoomForRunner: guards.on_no_room,
     m.RunnerReady: spares.on_runner_ready,
     m.RankReady: lambda s, e: s.runners.add_offer(s.runners[e.runner], e.offer),

@@ -54,6 +54,8 @@ class TasksSubmitted(NamedTuple):
     sizes: Sequence[int]
     labels: Sequence[str]
     priority: int = 0
+    record: Mapping[str, Sequence[object]] = {}
+    """What the run's record keeps of these tasks, as a list for each field."""
 
 
 class TaskRejected(NamedTuple):
@@ -62,6 +64,7 @@ class TaskRejected(NamedTuple):
     job: int
     task: int
     failure: Failure
+    record: Mapping[str, Sequence[object]] = {}
 
 
 class TasksRestored(NamedTuple):
@@ -69,6 +72,7 @@ class TasksRestored(NamedTuple):
 
     job: int
     tasks: int
+    record: Mapping[str, Sequence[object]] = {}
 
 
 class JobClosed(NamedTuple):
@@ -151,6 +155,8 @@ class TasksFinished(NamedTuple):
     ends: Sequence[float]
     keeps_values: bool = False
     """True if some values are references to large results, which the caller must fetch."""
+    summaries: Sequence[object] = ()
+    """What the run's record keeps of each result."""
 
 
 class TaskFailed(NamedTuple):
@@ -193,6 +199,15 @@ class RunnerExited(NamedTuple):
     """The reason for its exit, or None if it was told to stop."""
     start: float = 0
     end: float = 0
+    stack: str = ""
+    """Where the task was, if it has been cancelled or is a rank of a group."""
+
+
+class StackDumped(NamedTuple):
+    """A worker answers `DumpStack`. The text is empty if the runner has not responded."""
+
+    runner: int
+    stack: str
 
 
 class NoRoomForRunner(NamedTuple):
@@ -211,6 +226,8 @@ class RunnerReady(NamedTuple):
     """Bytes of host memory that the runner holds."""
     is_on_gpu: bool
     """True if its imports have made a CUDA context, which takes GPU memory."""
+    reaper: int = 0
+    """The pid under which a `GpuReading` lists the runner's memory."""
 
 
 class RankReady(NamedTuple):
@@ -332,6 +349,12 @@ class EvictTasks(NamedTuple):
     indices: frozenset[int]
 
 
+class DumpStack(NamedTuple):
+    """Find out where in its code a runner is, and leave it running."""
+
+    runner: int
+
+
 class StopRunner(NamedTuple):
     """End a runner. Without `kill`, it gets a moment to close its files."""
 
@@ -366,6 +389,7 @@ RunnerCommand = (
     | RunTasks
     | RecallTasks
     | EvictTasks
+    | DumpStack
     | StopRunner
     | ResumeTask
     | ResumeOutput

@@ -30,7 +30,7 @@ def describe(state: SchedulerState, most_jobs: int | None) -> Row:
     return {
         "tasks": {
             "queued": counts.left - per_job.total(),
-            "running": len(running),
+            "running": per_job.total(),
             **{name: counts[name] for name in ended},
         },
         "gpus": [_gpu_row(gpu, tasks_on[name], elapsed) for name, gpu in state.health.gpus.items()],
@@ -78,6 +78,7 @@ def _running_tasks(state: SchedulerState) -> tuple[list[Row], Counter[int]]:
             rows[name] |= {"host": runner.place.host, "attempt": task.attempt}
             rows[name] |= {"seconds": state.now - runner.since, "label": task.label}
             rows[name] |= {"step": task.step, "metrics": task.metrics or {}}
+            rows[name] |= {"gpu_memory": runner.gpu_peak or None, "cancelled": task.has_ended}
         rows[name]["gpus"] += runner.place.devices
     return list(rows.values()), per_job
 

@@ -14,6 +14,7 @@ from ..caller_state.mirror import Mirror
 from ..runs.trials import context
 from ..runs.trials.context import Context, RunningTask
 from ..runs.trials.reports import Reporter
+from ..runs.trials.summaries import Summarizer, Summary
 from ..values import reducers
 from ..values.blobs import Blob, BlobId
 from ..values.serialize import Packed, Parcel, Payload, pack, unpack
@@ -39,6 +40,8 @@ class Program:
     timeout: float | None = None
     asks_caller: bool = False
     """True if a task's `report` waits for the caller's `on_report`."""
+    records_results: bool = False
+    """True if the run's record is to have a summary of each result."""
 
     def payloads(self) -> list[Payload]:
         """Return the parts whose data must reach a runner's host."""
@@ -76,6 +79,9 @@ class TaskExecutor:
         """The part of `context()` that is the same for all tasks."""
         self.mirror = mirror
         self.reporter = Reporter(lambda _: None)
+        self.summary: Summary = None
+        """What the record is to keep of the result that `run` has last returned."""
+        self._summarizer = Summarizer(is_wanted=False)
         self._gpu_fraction = gpu_fraction
         self._interrupts = interrupts
         self._is_initialized = False
@@ -94,6 +100,7 @@ class TaskExecutor:
         context.current = RunningTask(self.base, job, -1, 0, None, self.reporter)
         self.reporter.asks_caller = program.asks_caller
         self._job, self._program = job, program
+        self._summarizer = Summarizer(program.records_results)
         self._item_with_globals = None
         if failure := self.try_following_caller():
             return failure
@@ -136,10 +143,12 @@ class TaskExecutor:
         if reporter.failures and (failure := self._callback_failure(index, attempt)):
             return failure
         try:
-            return pack(result, to_cpu=True)
+            packed = pack(result, to_cpu=True)
         except Exception as error:
             what = f"the result of item {index} ({type(result).__name__})"
             return _wrapped(error, SerializationError(f"{what} cannot be pickled: {error}"))
+        self.summary = self._summarizer.of(index, result, type(packed) is bytes)
+        return packed
 
     def follow_caller(self) -> None:
         """Give this process the caller's globals, directory and variables, as of this job."""

@@ -34,6 +34,8 @@ _HOST_TIMEOUTS_TO_DIE = 5
 _LONGEST_PAUSE = 0.03
 """The longest time for which the replies of a busy runner are left to gather."""
 _SECONDS_BETWEEN_TASKS = 4e-5
+_GIL_SECONDS = 2.0
+"""How long a request for a stack waits before it takes the GIL to be in native code's hands."""
 
 
 @dataclass(eq=False)
@@ -93,7 +95,7 @@ class RunnerHandle:
         """Carry out a command of the scheduler's."""
         match command:
             case m.StopRunner():
-                self._stop(command.kill)
+                self._stop(command.kill, keeps_stack=bool(self.spec.rank))
             case m.ResumeOutput():
                 self._stop_awaiting_caller()
             case _ if self._is_ending:
@@ -113,6 +115,8 @@ class RunnerHandle:
                 self._return_all_but_first()
             case m.EvictTasks():
                 self._evict(command.indices)
+            case m.DumpStack():
+                self._process.stacks.ask(self._report_stack, _GIL_SECONDS)
             case m.AnswerReport():
                 self.send_order(cast(CallbackAnswer, command.answer))
             case m.JoinGroup():
@@ -168,13 +172,18 @@ class RunnerHandle:
     def _evict(self, indices: frozenset[int]) -> None:
         unstarted = self._take_back()
         if self._first_task() in indices:
-            self._stop(kill=True)
+            self._stop(kill=True, keeps_stack=True)
         else:
             self._report_returned(unstarted)
             self._stop_awaiting_caller()  # The tasks may be cancelled because the caller is lost.
 
     def _report_returned(self, tasks: list[TaskEntry]) -> None:
         self._worker.tell_scheduler(m.TasksReturned(self._id, [index for index, _, _ in tasks]))
+
+    def _report_stack(self, stack: str) -> None:
+        if not self._is_ending:
+            self._collect()  # If the task has ended meanwhile, the scheduler hears that first.
+            self._worker.tell_scheduler(m.StackDumped(self._id, stack))
 
     def _first_task(self) -> int | None:
         return next((index for index, _, _ in self._sent), None)
@@ -247,8 +256,7 @@ class RunnerHandle:
         # The order of these three steps matters. A runner with unread output cannot begin another
         # task, so once its replies are read, we know whose that output is.
         pipes = self._process.pipes_with_output()
-        # The signal that dumps a timed-out stack can cut a system call short, and the task may
-        # then return something that only looks like its result.
+        # A task that has timed out stays so, even if it ends while its stack is being read.
         replies = [] if self._blame else self._process.read_replies()
         for kind, alike in groupby(replies, type):
             if kind is tuple:
@@ -266,12 +274,12 @@ class RunnerHandle:
         return bool(pipes)
 
     def _on_results(self, results: Iterable[protocol.ResultReply]) -> None:
-        values, starts, ends = zip(*results, strict=True)
+        values, starts, ends, summaries = zip(*results, strict=True)
         if are_kept := None in values or max(map(len, values)) > INLINE_BYTES:
             values = tuple(map(self._keep_if_large, values))
         indices = self._end_tasks(len(values))
         self._worker.tell_scheduler(
-            m.TasksFinished(self._id, indices, values, starts, ends, are_kept)
+            m.TasksFinished(self._id, indices, values, starts, ends, are_kept, summaries)
         )
 
     def _keep_if_large(self, value: bytes | None) -> object:
@@ -289,7 +297,7 @@ class RunnerHandle:
             case TaskReport():
                 self._forwarder.batcher.report(reply)
             case protocol.StartupCost():
-                self._worker.tell_scheduler(m.RunnerReady(self._id, *reply))
+                self._worker.tell_scheduler(m.RunnerReady(self._id, *reply, self._process.pid))
             case protocol.RankAddress():
                 self._worker.tell_scheduler(m.RankReady(self._id, reply))
             case protocol.FailureReply() if self._sent:
@@ -322,14 +330,14 @@ class RunnerHandle:
 
     # Ending.
 
-    def _stop(self, kill: bool) -> None:
+    def _stop(self, kill: bool, keeps_stack: bool = False) -> None:
         if self._has_ended:
             return
         self._take_back()
         self._is_ending = True
         self._is_muted = self._is_mpi  # mpiexec would complain of how its process has ended.
         if kill:
-            self._kill()
+            self._kill(dump_stack=keeps_stack and bool(self._sent))
         else:
             self._process.ask_to_exit()
             self._worker.loop.call_later(_EXIT_SECONDS, lambda: self._stop(kill=True))
@@ -371,7 +379,7 @@ class RunnerHandle:
         self._process.close()
         end = time.time()
         start = end - (self._now() - self._began)
-        self._worker.tell_scheduler(m.RunnerExited(self._id, task, failure, start, end))
+        self._worker.tell_scheduler(m.RunnerExited(self._id, task, failure, start, end, stack))
 
     def _has_crashed(self, exit_code: int | None, was_asked: bool) -> bool:
         if not self._sent:

@@ -150,7 +150,8 @@ class InProcessRunner(ABC):
         if isinstance(outcome, Failure):
             return m.TaskFailed(self.id, index, outcome, start, end)
         value = self._owner.keep(outcome.parts) if isinstance(outcome, Packed) else outcome
-        return m.TasksFinished(self.id, [index], [value], [start], [end], value is not outcome)
+        is_kept, summaries = value is not outcome, [self.executor.summary]
+        return m.TasksFinished(self.id, [index], [value], [start], [end], is_kept, summaries)
 
     def _release_task(self, event: object) -> None:
         """Report what has become of the task, and exit if the scheduler has asked for that."""

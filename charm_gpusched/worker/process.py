@@ -21,7 +21,9 @@ from ..base.processes.sessions import kill_session
 from ..values.blobs import new_file
 from . import protocol
 from .groups import group, open_mpi
+from .runner.stacks import StackReader, without_own_thread
 
+_GIL_SECONDS_BEFORE_KILL = 0.1
 _PIPE_BYTES = 1 << 20
 _read_buffer = memoryview(mmap.mmap(-1, _PIPE_BYTES, mmap.MAP_PRIVATE))
 """Room for all that a pipe can hold. `os.read` would allocate this much for every read."""
@@ -37,6 +39,7 @@ class RunnerProcess:
         descriptors.require_room_for_runner()
         self._loop = loop
         self._unsent: deque[memoryview] = deque()
+        self._last_stack = ""
         self._reply_frames = FrameReader()
         self._batch_numbers = itertools.count()
         with contextlib.ExitStack() as ours, contextlib.ExitStack() as theirs:
@@ -61,9 +64,12 @@ class RunnerProcess:
             self.exit_report, exit_report = pipe(writer=theirs)
             with contextlib.suppress(OSError):
                 fcntl.fcntl(self._replies, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+            # Last, so that those which still wait for a stack at its closing find the pipes open.
+            self.stacks = ours.enter_context(contextlib.closing(StackReader(loop)))
             outputs = stdout, stderr, self.stdout, self.stderr
+            for_stacks = self._stack, self.stacks.runners_end.fileno()
             inherited = protocol.RunnerDescriptors(
-                far_end.fileno(), self._tickets, replies, *outputs, self._stack
+                far_end.fileno(), self._tickets, replies, *outputs, *for_stacks
             )
             command = _runner_command(inherited)
             variables = environment.for_runner(os.environ, boot.spec)
@@ -85,6 +91,7 @@ class RunnerProcess:
                 start_new_session=True,
             )
             self._resources = ours.pop_all()
+        self.pid = self._reaper.pid
         self.send(boot)
 
     def listen(self, callback: Callback, to_replies: bool, to_output: bool) -> None:
@@ -130,8 +137,9 @@ class RunnerProcess:
         return descriptor
 
     def read_stack(self) -> str:
-        """Return the Python stack that the runner has dumped, if any."""
-        return os.pread(self._stack, 1 << 15, 0).decode(errors="replace")
+        """Return the Python stack with which the runner has crashed or was killed, if any."""
+        crash = os.pread(self._stack, 1 << 15, 0).decode(errors="replace")
+        return without_own_thread(crash) or self._last_stack
 
     def ask_to_exit(self) -> None:
         """End the stream of orders, upon which the runner closes its files and exits."""
@@ -142,8 +150,17 @@ class RunnerProcess:
 
     def kill(self, dump_stack: bool = False) -> None:
         """Have the reaper kill the runner and all its descendants."""
-        if not self.has_exited():  # Popen must not reap it before `exit_code` has tidied up.
-            self._reaper.send_signal(reaper.DUMP_STACK_AND_KILL if dump_stack else reaper.KILL)
+
+        def kill_with(stack: str) -> None:
+            self._last_stack = self._last_stack or stack
+            self.kill()
+
+        if self.has_exited():  # Popen must not reap it before `exit_code` has tidied up.
+            return
+        if dump_stack:
+            self.stacks.ask(kill_with, _GIL_SECONDS_BEFORE_KILL)
+        else:
+            self._reaper.send_signal(reaper.KILL)
             self._reaper.send_signal(signal.SIGCONT)  # In case a task has stopped its parent.
 
     def has_exited(self) -> bool:

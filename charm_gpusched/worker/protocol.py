@@ -38,7 +38,9 @@ class RunnerDescriptors(NamedTuple):
     """The read end of the pipe, at which the runner only looks whether output is left."""
     stderr_reader: int
     stack: int
-    """The file into which the runner dumps its Python stack when it crashes or times out."""
+    """The file into which the runner dumps its Python stack when it crashes."""
+    stack_requests: int
+    """The socket on which the worker asks for that stack: see runner/stacks.py."""
 
 
 # Orders, from the worker. A `CallbackAnswer` is one too.
@@ -105,10 +107,11 @@ class OutputRead(NamedTuple):
 
 # Replies, from the runner. A `TaskReport`, a `LogEntry` and a `TaskNotice` are replies too.
 
-ResultReply = tuple[bytes | None, float, float]
-"""A task's packed result, its start and its end. None stands for a file sent over the socket.
+ResultReply = tuple[bytes | None, float, float, object]
+"""A task's packed result, its start, its end, and the result's summary for the run's record.
 
-This is a plain tuple because pickling a class would take longer than a short task does.
+None stands for a file sent over the socket. This is a plain tuple because pickling a class
+would take longer than a short task does.
 """
 
 

@@ -86,6 +86,7 @@ def test_a_trial_that_is_run_again_after_a_loss_keeps_its_label_reports_and_log(
     doomed = wait_until(lambda: row(host="hostb", step=10))
     task, label = doomed["task"], doomed["label"]
     wait_until(run.log_of(task).end)
+    assert f"Task {task} on GPU hostb:0" in two_hosts.cli("stack", label).output
     follower = two_hosts.spawn("charm-gpusched", "logs", task, "--follow")
     two_hosts.network.crash("hostb")
     program.wait_for_output("Host hostb is lost")

@@ -3,9 +3,11 @@
 from pathlib import Path
 
 from charm_gpusched.runs.records.commands import Mailbox
+from charm_gpusched.runs.records.endings import Ending
 from charm_gpusched.runs.records.log_text import LogText
 from charm_gpusched.runs.records.record import RunRecord
 from charm_gpusched.runs.records.task_logs import LogWriter
+from charm_gpusched.runs.trials.summaries import Summarizer
 
 START = 1_800_000_000.0
 
@@ -34,9 +36,23 @@ class MadeUpRun:
         self._log("run", time=START, run=run_id, script=self.status["script"], gpus=cards)
         self._log("job", time=START, job=1, function=function)
 
-    def ran(self, gpus: list[str], tasks: dict[int, tuple[float, float]]) -> None:
+    def submitted(self, items: dict[int, object]) -> None:
+        self._log("tasks", job=1, columns=_described(items))
+
+    def restored(self, tasks: dict[int, tuple[object, object]], saved_by="deleted") -> None:
+        """`tasks` has each one's item and result."""
+        columns = _described({index: item for index, (item, _) in tasks.items()})
+        columns["results"] = _summaries(result for _, result in tasks.values())
+        self._log("restored", job=1, columns={**columns, "saved_by": [saved_by] * len(tasks)})
+        self.status["tasks"]["restored"] = self.status["tasks"].get("restored", 0) + len(tasks)
+
+    def ended(self, index, outcome, message="") -> None:
+        self._log("ended", job=1, index=index, outcome=outcome, message=message)
+
+    def ran(self, gpus: list[str], tasks: dict[int, tuple[float, float]], results=(), **more):
         starts, ends = ([START + span[side] for span in tasks.values()] for side in (0, 1))
-        self._log("ran", job=1, host="a", gpus=gpus, indices=list(tasks), starts=starts, ends=ends)
+        more |= {"indices": list(tasks), "results": _summaries(results)}
+        self._log("ran", job=1, host="a", gpus=gpus, starts=starts, ends=ends, **more)
         self.status["tasks"]["done"] += len(tasks)
 
     def attempt(self, gpu, index, start, end, outcome, message="", traceback="", attempt=0) -> None:
@@ -78,7 +94,8 @@ class MadeUpRun:
         self.status["time"] = START + time
         self.record.publish(self.status)
 
-    def end(self, time) -> None:
+    def end(self, time, ending="ended", reason="") -> None:
+        self.status |= Ending(ending, reason).fields()
         self._log("end", time=START + time)
         self.publish(time)
         self.record.close()
@@ -90,3 +107,13 @@ class MadeUpRun:
 
     def _log(self, event, **fields) -> None:
         self.record.events.append({"event": event, **fields})
+        self.record.events.flush()
+
+
+def _summaries(values) -> list:
+    return [Summarizer(is_wanted=True).of(0, value, True) for value in values]
+
+
+def _described(items: dict[int, object]) -> dict[str, list]:
+    columns = {"indices": list(items), "labels": [repr(item) for item in items.values()]}
+    return {**columns, "parameters": _summaries(items.values()), "keys": columns["labels"]}

@@ -17,7 +17,7 @@ from ...values.blobs import Blob, BlobId, Buffer
 from ...values.serialize import INLINE_BYTES, blobs_in
 from ...worker import failures
 from .client import JobMessage
-from .items import ItemPacker, PackedItem, Parcels
+from .items import ItemPacker, PackedItem, Parcels, record_columns
 from .on_report import ReportHandler
 from .results import Arrived, FailedResult, ResultDecoder, Unpacked, size_of
 from .stream import ResultStream
@@ -166,12 +166,13 @@ class Call:
             for item in items:
                 if type(item.payload) is Unpacked:
                     restored[item.index] = item.payload
-                    self.bytes_received += item.size
+                    self.bytes_received += item.payload.size
                 else:
                     self._unsent[item.index] = item
                     self._bytes_packed += item.size
             if restored:
-                self.client.connection.send(m.TasksRestored(self.id, len(restored)))
+                record = record_columns([item for item in items if item.restored], self._checkpoint)
+                self.client.connection.send(m.TasksRestored(self.id, len(restored), record))
                 self.results.put(list(restored), list(restored.values()), None)
                 self._update()
 
@@ -184,11 +185,13 @@ class Call:
             if is_unpicklable:
                 for item in alike:
                     failure = replace(failures.from_exception(item.payload), trial=item.label)
-                    send(m.TaskRejected(self.id, item.index, failure))
+                    record = record_columns([item], self._checkpoint)
+                    send(m.TaskRejected(self.id, item.index, failure, record))
             else:
                 indices, payloads = [i.index for i in alike], [i.payload for i in alike]
                 sizes, labels = [i.size for i in alike], [i.label for i in alike]
-                send(m.TasksSubmitted(self.id, request, indices, payloads, sizes, labels, priority))
+                about = sizes, labels, priority, record_columns(alike, self._checkpoint)
+                send(m.TasksSubmitted(self.id, request, indices, payloads, *about))
 
     def _release(self, items: Sequence[PackedItem]) -> None:
         self._bytes_packed -= sum(item.size for item in items)

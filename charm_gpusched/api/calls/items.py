@@ -1,9 +1,9 @@
 """Pickles a call's items, on the thread that submits them."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...base.errors import SerializationError
 from ...base.notices import say
@@ -11,6 +11,7 @@ from ...caller_state.carrying import Carried
 from ...checkpoint.store import Checkpoint
 from ...checkpoint.stored_names import unpack_saved
 from ...runs.trials.labels import label_for, users_item
+from ...runs.trials.summaries import DESCRIBED_TASKS, HUGE, Summarizer, Summary, named_arguments
 from ...scheduler.resources import Request
 from ...values.blobs import Blob
 from ...values.serialize import INLINE_BYTES, Packed, Parcel, Payload, Trace, blobs_in, pack
@@ -20,6 +21,14 @@ from .results import Unpacked
 from .work import Work, handles_in
 
 _MOST_KINDS_OF_ITEMS = 100
+
+
+class _Restored(NamedTuple):
+    """What the run's record says of a result from a checkpoint."""
+
+    key: str
+    saved_by: str
+    result: Summary
 
 
 @dataclass(slots=True)
@@ -38,6 +47,27 @@ class PackedItem:
     """The handles to shared values that must stay alive while the task is out."""
     report_handler: ReportHandler | None = None
     priority: int = 0
+    parameters: Summary = None
+    restored: _Restored | None = None
+
+
+def record_columns(items: Sequence[PackedItem], checkpoint: Checkpoint | None) -> dict[str, Any]:
+    """Return what the run's record keeps of these items, of which all or none are restored."""
+    if items[-1].index >= DESCRIBED_TASKS:
+        items = [item for item in items if item.index < DESCRIBED_TASKS]
+    if not items:
+        return {}
+    columns: dict[str, Any] = {
+        "indices": [item.index for item in items],
+        "labels": [item.label for item in items],
+        "parameters": [item.parameters for item in items],
+    }
+    if checkpoint:
+        keys: Iterable[str | None] = (item.checkpoint_key for item in items)
+        if restored := [item.restored for item in items if item.restored]:
+            keys, columns["saved_by"], columns["results"] = zip(*restored, strict=True)
+        columns["keys"] = [f"{checkpoint.version.id}/{key}" for key in keys]
+    return columns
 
 
 class Parcels:
@@ -84,19 +114,29 @@ class ItemPacker:
         self._parcels = parcels
         self._checkpoint = checkpoint
         self._trace = Trace()
+        self._summarizer = Summarizer(is_wanted=work.options.label is None)
         self._carried_by_code: dict[frozenset[Any], Carried] = {}
 
     def pack_each(self, tasks: Iterable[tuple[Any, Request]], start: int) -> Iterator[PackedItem]:
         work, options = self._work, self._work.options
+        shows_items = options.label is None and work.style == "item"
         for index, (value, request) in enumerate(tasks, start):
             item = self._pack(value, index, request)
             item.priority = options.priority
-            if type(item.payload) is not Unpacked:
-                size = None if isinstance(item.payload, Exception) else item.size
-                item.label = label_for(value, work.style, size, options.label, work.client.say_once)
+            if type(value) is int and shows_items and -HUGE < value < HUGE:
+                item.label, item.parameters = repr(value), value  # The long way would slow no-ops.
+            elif not item.restored or index < DESCRIBED_TASKS:
+                self._describe(item, value)
             if (on_report := options.on_report) is not None:
                 item.report_handler = ReportHandler(on_report, users_item(value, work.style))
             yield item
+
+    def _describe(self, item: PackedItem, value: Any) -> None:
+        work, label = self._work, self._work.options.label
+        is_small = item.size <= INLINE_BYTES and not isinstance(item.payload, Exception)
+        item.label = label_for(value, work.style, is_small, label, work.client.say_once)
+        arguments = named_arguments(value, work.style, work.function)
+        item.parameters = self._summarizer.of(item.index, arguments, is_small)
 
     def _pack(self, value: Any, index: int, request: Request) -> PackedItem:
         try:
@@ -109,13 +149,15 @@ class ItemPacker:
         if type(packed) is bytes and not carried and not self._checkpoint:
             return PackedItem(index, request, packed, len(packed))
         key = directory = None
+        size = len(packed) if isinstance(packed, bytes) else packed.size
         if checkpoint := self._checkpoint:
             key = checkpoint.key(value)
-            if restored := _restore(checkpoint, key, index):
-                return PackedItem(index, request, restored, restored.size)
+            if saved := _restore(checkpoint, key, index):
+                result = self._summarizer.of(index, saved.value, saved.size <= INLINE_BYTES)
+                restored = _Restored(key, checkpoint.saved_by(key), result)
+                return PackedItem(index, request, saved, size, restored=restored)
             directory = f"{checkpoint.tasks_folder}/{key}"
         payload = self._parcels.wrap(packed, carried, directory)
-        size = len(packed) if isinstance(packed, bytes) else packed.size
         item = PackedItem(index, request, payload, size, checkpoint_key=key)
         if isinstance(payload, Parcel):
             item.size += len(payload.snapshot or b"")

@@ -140,7 +140,8 @@ class TaskSubmitter:
         self, work: Work, request: Request, item: object, limit: TaskLimit | None
     ) -> TaskFuture[Any]:
         reports, nesting = work.options.on_report is not None, work.client.connection.nesting()
-        key = work.identity, work.carried.snapshot, reports, nesting, limit
+        has_label = work.options.label is not None
+        key = work.identity, work.carried.snapshot, reports, has_label, nesting, limit
         future = self._join(self._jobs.pop(key, None), work)
         self._jobs[key] = call = future._call
         try:

@@ -135,6 +135,7 @@ class Work:
             nesting,
             options.timeout,
             asks_caller=options.on_report is not None,
+            records_results=options.label is None,
         )
         chosen = {name: getattr(options, name) for name in _JOB_OPTIONS}
         chosen["progress"] &= not nesting

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from ...base.framing import FrameReader, frame
 from ...base.loop import Loop
+from ...runs.records.endings import Ending
 from ...values.blobs import Blob, BlobId
 
 _READ_BYTES = 1 << 18
@@ -53,7 +54,7 @@ class ShowNotice(NamedTuple):
 
 
 class ClosePool(NamedTuple):
-    pass
+    ending: Ending
 
 
 class Channel:

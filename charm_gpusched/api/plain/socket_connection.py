@@ -5,6 +5,7 @@ import contextvars
 import os
 import queue
 import socket
+import sys
 import threading
 import traceback
 from collections.abc import Callable, Sequence
@@ -19,6 +20,7 @@ from ...base.model.attempts import Cause, Failure
 from ...base.processes.forks import refuse_forked_child
 from ...base.processes.ulimits import naming_limits
 from ...launch.request import LaunchRequest
+from ...runs.records.endings import Ending
 from ...scheduler.messages import TasksSubmitted
 from ...values import blobs
 from ...values.blobs import Blob, BlobId, Buffer
@@ -62,6 +64,8 @@ class SocketConnection(Connection):
         self._context = contextvars.copy_context()
         """The context of the latest call, by which Jupyter chooses the cell to show output in."""
         self._was_closed = self._has_ended = False
+        self._earlier_error = id(_current_exception())
+        """A pool may be made in an `except` block, whose exception is not why it ends."""
         with contextlib.ExitStack() as undo:
             self._loop = undo.enter_context(contextlib.closing(Loop()))
             show_notice = partial(self.show, is_error=True)
@@ -131,7 +135,12 @@ class SocketConnection(Connection):
         with self.uninterrupted:
             if not self._was_closed and not self._has_ended:
                 self._was_closed = True
-                self._loop.call_soon(self._end_job)
+                self._loop.call_soon(partial(self._end_job, self._how_it_ends()))
+
+    def _how_it_ends(self) -> Ending:
+        """Tell by the exception that is passing through the program, or that has ended it."""
+        error = _current_exception()
+        return Ending.by(None if id(error) == self._earlier_error else error)
 
     def _ask(self, question: KeepFile | FetchBlobs, on_reply: Callable[[Any], None]) -> None:
         """Call `on_reply` exactly once: with PE 0's reply, or with None if the pool ends first."""
@@ -163,9 +172,9 @@ class SocketConnection(Connection):
         finally:
             self._loop.close()
 
-    def _end_job(self) -> None:
+    def _end_job(self, ending: Ending) -> None:
         if self._channel and self._host:
-            self._channel.send(ClosePool())
+            self._channel.send(ClosePool(ending))
             self._job.expect_end()
         else:
             self._job.terminate()
@@ -200,3 +209,8 @@ class SocketConnection(Connection):
         self._receive = lambda _: None  # A handle that the user keeps must not keep the client.
         for request in list(self._on_reply):
             self._take_reply(request, None)
+
+
+def _current_exception() -> BaseException | None:
+    is_interactive = hasattr(sys, "ps1")  # There, an uncaught exception does not end the program.
+    return sys.exc_info()[1] or (None if is_interactive else getattr(sys, "last_value", None))

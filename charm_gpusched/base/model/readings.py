@@ -1,6 +1,7 @@
 """The measurements of GPUs and memory that the hosts report while a run lasts."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,8 @@ class GpuReading:
     fault: str | None = None
     graphics: int = 0
     """Bytes that a desktop and its windows hold, as opposed to programs that compute."""
+    by_runner: Mapping[int, int] = field(default_factory=dict)
+    """The bytes of `own`, by the pid of each runner's reaper. The PEs' own are under 0."""
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ _WANTED = 1 << 16
 """The soft limit to ask for. Some programs close every number up to it, so it is kept small."""
 _SELECTABLE = 1024
 """The first descriptor that select() refuses."""
-_FOR_ONE_RUNNER = 16
+_FOR_ONE_RUNNER = 18
 
 
 def _limit() -> int:

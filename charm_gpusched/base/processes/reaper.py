@@ -16,12 +16,11 @@ import sys
 import time
 
 KILL = signal.SIGTERM
-DUMP_STACK_AND_KILL = signal.SIGUSR2
 KILLED = b"killed"
 WATCHDOG_NAME = "charm-watchdog"
 
 _PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
-_AWAITED = {KILL, DUMP_STACK_AND_KILL, signal.SIGINT, signal.SIGHUP, signal.SIGCHLD}
+_AWAITED = {KILL, signal.SIGINT, signal.SIGHUP, signal.SIGCHLD}
 
 _prctl = ctypes.CDLL(None).prctl
 
@@ -46,12 +45,8 @@ def supervise(parent: int, report: int, command: list[str]) -> None:
         os.execv(command[0], command)
 
     codes: dict[int, int] = {}
-    while runner not in codes and (received := signal.sigwait(_AWAITED)) == signal.SIGCHLD:
+    while runner not in codes and signal.sigwait(_AWAITED) == signal.SIGCHLD:
         reap(codes)
-    if runner not in codes and received == DUMP_STACK_AND_KILL:
-        os.kill(runner, DUMP_STACK_AND_KILL)
-        os.kill(runner, signal.SIGCONT)
-        time.sleep(0.05)
     reap(codes)
     if must_kill := runner not in codes:
         with contextlib.suppress(OSError):  # Its children need not wait until it has gone.

@@ -75,6 +75,13 @@ def _program(value: object, name: str) -> str:
     return str(value)
 
 
+def _run_name(value: object, name: str) -> str:
+    text = str(value).strip() if isinstance(value, str | int) else ""
+    if not 0 < len(text) <= 100 or not text.isprintable() or isinstance(value, bool):
+        raise ConfigError(f"{name}={value!r} cannot be: give one line of up to 100 characters.")
+    return text
+
+
 def _datagram_size(value: object, name: str) -> int:
     if (size := checks.count(value, name)) not in DATAGRAM_SIZES:
         raise ConfigError(
@@ -88,6 +95,7 @@ def _datagram_size(value: object, name: str) -> int:
 class Settings(CallDefaults):
     """The settings, which docs/api.md explains. None means no limit, or that the hosts decide."""
 
+    name: str | None = declare(None, optional(_run_name))
     require_gpus: bool | None = declare(None, optional(checks.flag), flag_from_text)
     devices: tuple[str, ...] = declare((), _devices)
     exclude_devices: tuple[str, ...] = declare((), _devices)

@@ -8,6 +8,8 @@ from charm4py import Chare, charm
 
 from ...api.connection import Refusal, Welcome
 from ...base.errors import GpuSchedError
+from ...base.processes import environment
+from ...base.program.user_code import is_users_file
 from ...base.settings.loading import settle_settings
 from ...base.text import printable
 from ...hosts.binding.bind import bind
@@ -82,7 +84,11 @@ class ConstantWorkersPerHostPoolScheduler(Chare):  # type: ignore[misc]
             pe.say(notice)
         run_id = pe.launch.run_id or new_run_id()
         about = {"run": run_id, "script": script, "arguments": arguments, **_slurm_job()}
-        self._driver = SchedulerDriver(pe.loop, pe.router, cluster, settings, about, pe.say)
+        directory = (pe.script.directory if pe.script else environment.directory()) or ""
+        about |= {"name": settings.name, "directory": directory}
+        file = os.path.join(directory, path)
+        code = os.path.dirname(file) if is_users_file(file) else directory
+        self._driver = SchedulerDriver(pe.loop, pe.router, cluster, settings, about, code, pe.say)
         self._survival = Survival(pe, self._driver, cluster, settings)
         plans = plan_watchdogs(pe, cluster, settings, found)
         for host, pes in zip(cluster.hosts, layout, strict=True):
@@ -112,7 +118,7 @@ class ConstantWorkersPerHostPoolScheduler(Chare):  # type: ignore[misc]
             self._router.send(pe, Exiting(request.code))
         if self._driver and self._survival:
             self._survival.is_exiting = True
-            self._driver.shut_down(lambda: self._on_stopped(request.code))
+            self._driver.shut_down(request.ending, lambda: self._on_stopped(request.code))
         else:
             self._on_stopped(request.code)
 

@@ -2,13 +2,14 @@
 
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, get_args
 
 from ...api.connection import AskStatus, Status
 from ...base.loop import Loop
 from ...base.model.cluster import Cluster
 from ...base.program.launch_info import launch_info
 from ...base.settings.fields import Settings
+from ...runs.records.endings import Ending
 from ...runs.records.recorder import Recorder
 from ...runs.views.progress import ProgressLines, summary_lines
 from ...scheduler import messages as m
@@ -23,6 +24,8 @@ _TICK_SECONDS = 0.25
 _EXIT_SECONDS = 4
 _JOBS_PUBLISHED = 100
 
+_NewTasks = m.TasksSubmitted | m.TasksRestored | m.TaskRejected
+
 
 class SchedulerDriver:
     """Does the I/O for the engine, which only decides."""
@@ -34,9 +37,10 @@ class SchedulerDriver:
         cluster: Cluster,
         settings: Settings,
         about: dict[str, Any],
+        code_folder: str,
         say: Callable[[str], None],
     ) -> None:
-        """`about` holds the fields of the status that name the run."""
+        """`about` holds the status's fields that name the run. git is asked in `code_folder`."""
         self._loop = loop
         self._router = router
         self._say = say
@@ -47,13 +51,18 @@ class SchedulerDriver:
         self._wants_summary = False
         self._is_shutting_down = False
         self._recorder = Recorder(
-            settings.state_dir, about["run"], lambda command: router.send(router.pe, command), say
+            settings.state_dir,
+            about["run"],
+            code_folder,
+            lambda command: router.send(router.pe, command),
+            say,
         )
         gpus = [{key: gpu[key] for key in ("id", "uuid", "name")} for gpu in self._status()["gpus"]]
         self._recorder.log([{"event": "run", **about, "gpus": gpus}])
         self._recorder.publish(self._status())
         router.on(dict.fromkeys(engine.event_types, self.on_event))
         router.on({m.JobOpened: self._on_job_opened, AskStatus: self._on_ask_status})
+        router.on(dict.fromkeys(get_args(_NewTasks), self._on_new_tasks))
         router.on({Logged: lambda logged: self._recorder.logs.add(logged.texts)})
         loop.every(_TICK_SECONDS, self._on_tick)
 
@@ -69,10 +78,12 @@ class SchedulerDriver:
                 self.on_event(m.JobCancelled(job))
         self.on_event(event)
 
-    def shut_down(self, then: Callable[[], None]) -> None:
+    def shut_down(self, ending: Ending, then: Callable[[], None]) -> None:
         """Stop the runners, and call `then` once they have gone and their GPUs are free."""
         self._decide()
         self._is_shutting_down, status = True, self._status()
+        status |= ending.fields()
+        status["running"] = [row for row in status["running"] if not row["cancelled"]]
         self.on_event(m.Shutdown())
         deadline = time.monotonic() + _EXIT_SECONDS
 
@@ -90,6 +101,12 @@ class SchedulerDriver:
 
     def _on_job_opened(self, event: m.JobOpened) -> None:
         self._wants_summary |= event.spec.progress
+        self.on_event(event)
+
+    def _on_new_tasks(self, event: _NewTasks) -> None:
+        if event.record:
+            kind = "restored" if isinstance(event, m.TasksRestored) else "tasks"
+            self._recorder.log([{"event": kind, "job": event.job, "columns": event.record}])
         self.on_event(event)
 
     def on_event(self, event: object) -> None:

@@ -13,6 +13,7 @@ from ...api.plain.channel import (
     KeepFile,
     ShowNotice,
 )
+from ...runs.records.endings import KILLED, Ending
 from ...values.blobs import BlobId, Buffer
 from ..messages import ExitRequest
 from ..pe import Pe
@@ -56,7 +57,7 @@ class CallerServer:
         elif isinstance(message, FreeBlob):
             self._connection.free(message.blob, message.is_shared)
         elif isinstance(message, ClosePool):
-            self._exit()
+            self._exit(message.ending)
         else:
             self._connection.send(message)
 
@@ -79,5 +80,6 @@ class CallerServer:
         else:
             self._pe.storage.localize_all(wanted.blobs, (), reply)
 
-    def _exit(self) -> None:
-        self._pe.router.send(SCHEDULER_PE, ExitRequest(0))
+    def _exit(self, ending: Ending = KILLED) -> None:
+        """End the pool. A caller that has gone without closing it has been killed."""
+        self._pe.router.send(SCHEDULER_PE, ExitRequest(0, ending))

@@ -10,7 +10,7 @@ from ...base.settings import checks
 from ...scheduler.messages import ControlAnswer, ControlRequest
 from .record import ANSWERS, COMMANDS
 
-_VERBS = "drain", "resume", "cancel", "priority", "waiting"
+_VERBS = "drain", "resume", "cancel", "priority", "waiting", "stack"
 _EXPIRY_SECONDS = 3600
 _MAX_BYTES = 4096
 

@@ -49,6 +49,10 @@ class RunConnection:
         """End one task, running or queued, by its id or by words of its label."""
         return self._command("cancel", task_id).message
 
+    def stack(self, task_id: str) -> str:
+        """Return the Python stack of a running task, which goes on running."""
+        return self._command("stack", task_id).message
+
     def priority(self, task_id: str, priority: int) -> str:
         """Change a waiting task's priority. Higher goes first."""
         priority = checks.priority(priority, "priority")
@@ -114,5 +118,5 @@ class RunConnection:
 
 
 def connect(run: str | None = None) -> RunConnection:
-    """Connect to the run with this id, or else to the only live run, or else to the latest."""
+    """Connect to the run with this id or name, or else the only live run, or else the latest."""
     return RunConnection(find_run(run))

@@ -2,21 +2,24 @@
 
 import json
 import operator
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from ...base import files
+from ..trials.summaries import DESCRIBED_TASKS
 
 Event = dict[str, Any]
 
 DETAILED_TASKS = 500_000
 MAX_BYTES = 64 * 2**20
-MAX_TRIAL_BYTES = 64 * 2**20
-"""Labels and reports have room of their own, so that they crowd out no attempt."""
+"""The size of each of the log's three parts, so that no kind of event crowds out the others."""
 MAX_TEXT = 16_000
 _MICRO = 1e6
+
+# Each part goes by the name of the event which says that it is full.
+_ATTEMPTS, _REPORTS, _TASKS = "full", "reports_full", "tasks_full"
 
 
 class EventLog:
@@ -25,30 +28,35 @@ class EventLog:
     def __init__(self) -> None:
         self._lines: deque[bytes] = deque()
         self._unwritten = bytearray()
-        self._size = self._trial_size = 0
+        self._sizes = dict.fromkeys((_ATTEMPTS, _REPORTS, _TASKS), 0)
         self._tasks = 0
-        self._full = False
+        self._gathered: dict[tuple[str, int], defaultdict[str, list[Any]]] = {}
 
     def append(self, event: Event) -> None:
-        kind = event["event"]
-        if kind in ("labels", "report", "stop"):
-            self._append_about_trial(event)
-            return
-        if self._full and kind != "end":
-            return
-        if kind == "ran":
-            if not event["indices"]:
-                return
-            event = _packed(event) if self._tasks < DETAILED_TASKS else _folded(event)
-            self._tasks += len(event.get("indices", ()))
-        elif kind == "attempt":
-            event = {key: _shortened(value) for key, value in event.items()}
-        line = files.encode_json(event)
-        if self._size + len(line) > MAX_BYTES and kind != "end":
-            self._full = True
-            line = files.encode_json({"event": "full"})
-        self._size += len(line)
-        self._lines.append(line)
+        """Add an event. Those that describe tasks wait for `flush`."""
+        match event["event"]:
+            case "ran":
+                self._add_successes(event)
+            case "tasks" | "restored" as kind:
+                # A line for each would slow down a program that submits its tasks one by one.
+                columns = self._gathered.setdefault((kind, event["job"]), defaultdict(list))
+                for name, column in event["columns"].items():
+                    columns[name] += column
+            case "ended":
+                if (event["index"] or 0) < DESCRIBED_TASKS:
+                    self._add(_with_short_texts(event), _TASKS)
+            case "labels" | "report" | "stop":
+                self._add(event, _REPORTS)
+            case "end":
+                self._lines.append(files.encode_json(event))
+            case _:
+                self._add(_with_short_texts(event), _ATTEMPTS)
+
+    def flush(self) -> None:
+        """Add the gathered descriptions of tasks. Call this on the thread that appends."""
+        for (kind, job), columns in self._gathered.items():
+            self._add({"event": kind, "job": job, **columns}, _TASKS)
+        self._gathered.clear()
 
     def write_to(self, file: BinaryIO) -> None:
         """Write the new lines. What a full disk does not take is kept, so no line is torn."""
@@ -56,12 +64,23 @@ class EventLog:
         while self._unwritten and not file.closed:
             del self._unwritten[: file.write(bytes(self._unwritten))]
 
-    def _append_about_trial(self, event: Event) -> None:
-        if self._trial_size <= MAX_TRIAL_BYTES:
-            line = files.encode_json(event)
-            self._trial_size += len(line)
-            fits = self._trial_size <= MAX_TRIAL_BYTES
-            self._lines.append(line if fits else files.encode_json({"event": "reports_full"}))
+    def _add(self, event: Event, part: str) -> bool:
+        """Add an event to one of the log's parts. Return False if that has no room for it."""
+        if self._sizes[part] > MAX_BYTES:
+            return False
+        line = files.encode_json(event)
+        self._sizes[part] += len(line)
+        fits = self._sizes[part] <= MAX_BYTES
+        self._lines.append(line if fits else files.encode_json({"event": part}))
+        return fits
+
+    def _add_successes(self, event: Event) -> None:
+        is_detailed = self._tasks < DETAILED_TASKS
+        self._tasks += len(event["indices"])
+        has_room = event["indices"][0] < DESCRIBED_TASKS and self._sizes[_TASKS] <= MAX_BYTES
+        if not (has_room and self._add(_packed(event), _TASKS)):
+            event = {key: value for key, value in event.items() if key != "results"}
+            self._add(_packed(event) if is_detailed else _folded(event), _ATTEMPTS)
 
 
 class EventReader:
@@ -88,50 +107,35 @@ class EventReader:
                 yield event
 
 
-def _place(event: Event) -> Event:
-    return {"job": event["job"], "host": event["host"], "gpus": list(event["gpus"])}
-
-
 def _packed(event: Event) -> Event:
     """Turn a `ran` event's times into small integers, which are shorter and quicker to write."""
-    starts, ends = event["starts"], event["ends"]
-    origin = starts[0]
-    return {
-        "event": "ran",
-        **_place(event),
-        "time": origin,
-        "indices": list(event["indices"]),
-        "after_us": [int((start - origin) * _MICRO) for start in starts],
-        "took_us": [int(seconds * _MICRO) for seconds in map(operator.sub, ends, starts)],
-    }
+    packed = dict(event)
+    starts, ends = packed.pop("starts"), packed.pop("ends")
+    packed["time"] = origin = starts[0]
+    packed["after_us"] = [int((start - origin) * _MICRO) for start in starts]
+    packed["took_us"] = [int(seconds * _MICRO) for seconds in map(operator.sub, ends, starts)]
+    return packed
 
 
 def _unpacked(event: Event) -> Event:
-    starts = [event["time"] + after / _MICRO for after in event["after_us"]]
-    ends = [start + took / _MICRO for start, took in zip(starts, event["took_us"], strict=True)]
-    return {
-        "event": "ran",
-        **_place(event),
-        "indices": event["indices"],
-        "starts": starts,
-        "ends": ends,
-    }
+    origin, tooks = event.pop("time"), event.pop("took_us")
+    starts = [origin + after / _MICRO for after in event.pop("after_us")]
+    ends = [start + took / _MICRO for start, took in zip(starts, tooks, strict=True)]
+    return {**event, "starts": starts, "ends": ends}
 
 
 def _folded(event: Event) -> Event:
     """Turn a `ran` event into a `span`, which keeps only its first start and its last end."""
+    span = dict(event, event="span")
+    indices, starts, ends = span.pop("indices"), span.pop("starts"), span.pop("ends")
+    return span | {"index": indices[0], "count": len(indices), "start": starts[0], "end": ends[-1]}
+
+
+def _with_short_texts(event: Event) -> Event:
+    """Cut the middle out of each long text, since both ends of a traceback matter."""
     return {
-        "event": "span",
-        **_place(event),
-        "index": event["indices"][0],
-        "count": len(event["indices"]),
-        "start": min(event["starts"]),
-        "end": max(event["ends"]),
+        key: f"{value[: MAX_TEXT // 2]}\n[...]\n{value[-MAX_TEXT // 2 :]}"
+        if isinstance(value, str) and len(value) > MAX_TEXT
+        else value
+        for key, value in event.items()
     }
-
-
-def _shortened(value: object) -> object:
-    """Cut the middle out of a long text, since both ends of a traceback matter."""
-    if isinstance(value, str) and len(value) > MAX_TEXT:
-        return f"{value[: MAX_TEXT // 2]}\n[...]\n{value[-MAX_TEXT // 2 :]}"
-    return value

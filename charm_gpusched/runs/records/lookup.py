@@ -1,29 +1,43 @@
-"""Finds the run that a user means, by its id or by that of its SLURM job."""
-
-import shlex
-from pathlib import Path
+"""Finds the run that a user means: by its id, its name, or the id of its SLURM job."""
 
 from ...base.errors import ControlError
 from ...base.settings.loading import load_settings
 from ...base.text import printable
-from .record import Status, StoredRun, read_status, stored_runs
+from .catalog import Catalog, RunSummary
+from .record import StoredRun
+
+_MOST_LISTED = 20
 
 
 def find_run(name: str | None, prefer_live: bool = True) -> StoredRun:
     """Return the named run. Without a name, return the only live run, or else the latest."""
     state_dir = load_settings()[0].state_dir
-    runs = stored_runs(state_dir)
-    if not runs:
+    catalog = Catalog(state_dir)
+    if not catalog.runs:
         raise ControlError(
             f"No run of yours is recorded in {printable(str(state_dir))}. If one uses another "
             "state_dir, set CHARM_GPUSCHED_STATE_DIR to it."
         )
     if name is None:
-        live = [run for run in runs if prefer_live and run.is_alive()]
+        live = catalog.live_runs() if prefer_live else []
         if len(live) > 1:
-            raise ControlError(f"Several runs are live. Choose one with --run ID:{_listing(live)}")
-        return (live or runs)[-1]
-    matches = [run for run in runs if run.id == name] or _matches(state_dir, runs, name)
+            ids = {run.id for run in live}
+            listing = _listing([run for run in catalog.summaries() if run["run"] in ids])
+            raise ControlError(f"Several runs are live. Choose one with --run ID:{listing}")
+        return (live or catalog.runs)[-1]
+    if not any(run.id == name for run in catalog.runs):
+        name = choose(catalog.summaries(), str(name))["run"]
+    return StoredRun(state_dir, name)
+
+
+def choose(runs: list[RunSummary], name: str, shortest_piece: int = 1) -> RunSummary:
+    """Return the one run that a user's word means. It may be a piece of an id, if long enough."""
+    matches = (
+        [run for run in runs if run["run"] == name]
+        or [run for run in runs if run["name"] == name][-1:]
+        or _of_slurm_job(runs, name)
+        or (_by_piece_of_id(runs, name) if len(name) >= shortest_piece else [])
+    )
     if not matches:
         raise ControlError(f"There is no run {name!r}. The latest are:{_listing(runs[-5:])}")
     if len(matches) > 1:
@@ -31,39 +45,34 @@ def find_run(name: str | None, prefer_live: bool = True) -> StoredRun:
     return matches[0]
 
 
-def describe_program(status: Status) -> str:
-    """Describe a run by its script, its arguments and its SLURM job."""
-    arguments = shlex.join(status.get("arguments", ()))
-    shown = arguments if len(arguments) <= 80 else f"{arguments[:77]}..."
-    job = status.get("slurm_array_element") or status.get("slurm_job")
-    return " ".join(filter(None, [status["script"], shown, job and f"(SLURM job {job})"]))
+def _of_slurm_job(runs: list[RunSummary], name: str) -> list[RunSummary]:
+    of_job = [run for run in runs if name in _slurm_names(run)]
+    # A requeued job has several runs in turn, and the last one is meant.
+    is_one_job = len({run["slurm_job"] for run in of_job}) == 1
+    live = [run for run in of_job if run["state"] == "running"]
+    return live or (of_job[-1:] if is_one_job else of_job)
 
 
-def _matches(state_dir: Path, runs: list[StoredRun], name: str) -> list[StoredRun]:
-    """Return the runs of the SLURM job of that name, or else those whose id begins or ends so."""
-    jobs = {run: _slurm_names(read_status(state_dir, run.id) or {}) for run in runs}
-    if of_job := [run for run in runs if name in jobs[run]]:
-        # A requeued job has several runs in turn, and the last one is meant.
-        is_one_job = len({jobs[run][0] for run in of_job}) == 1
-        return [run for run in of_job if run.is_alive()] or (of_job[-1:] if is_one_job else of_job)
-    if name.isdecimal() and any(jobs.values()):
+def _by_piece_of_id(runs: list[RunSummary], name: str) -> list[RunSummary]:
+    if name.isdecimal() and any(map(_slurm_names, runs)):
         # It may be the id of a job that has no run yet, and must not pass for a piece of an id.
-        return [run for run in runs if name in run.id.split("-")]
-    return [run for run in runs if run.id.startswith(name) or run.id.endswith(name)]
+        return [run for run in runs if name in run["run"].split("-")]
+    return [run for run in runs if run["run"].startswith(name) or run["run"].endswith(name)]
 
 
-def _slurm_names(status: Status) -> list[str]:
+def _slurm_names(run: RunSummary) -> list[str]:
     """Return the id of the run's SLURM job, and in an array also the element's and the array's."""
-    element = status.get("slurm_array_element") or ""
-    return list(filter(None, [status.get("slurm_job"), element, element.partition("_")[0]]))
+    element = run["slurm_array_element"] or ""
+    return list(filter(None, [run["slurm_job"], element, element.partition("_")[0]]))
 
 
-def _listing(runs: list[StoredRun]) -> str:
-    lines = []
-    for run in runs:
-        try:
-            status = run.status()
-            lines.append(f"{run.id}  {status['state']}  {describe_program(status)}")
-        except ControlError:
-            lines.append(f"{run.id}  unreadable")
+def _listing(runs: list[RunSummary]) -> str:
+    lines = [
+        "  ".join(
+            filter(None, [run["run"], run["name"], run["ending"] or run["state"], run["program"]])
+        )
+        for run in runs[-_MOST_LISTED:]
+    ]
+    if earlier := len(runs) - len(lines):
+        lines.append(f"and {earlier:,} earlier ones")
     return "".join(f"\n  {printable(line)}" for line in lines)

@@ -4,21 +4,20 @@ import contextlib
 import os
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import Any
 
 from ...base import files, lease
 from ...base.errors import ControlError
+from .endings import KILLED, Ending
 from .events import Event, EventLog, EventReader
 from .task_logs import TaskLog
 
 Status = dict[str, Any]
 """The content of status.json, whose fields docs/run-records.md lists."""
 
-FORMAT = 2
-KEEP_RUNS = 50
-KEEP_SECONDS = 30 * 86400
+FORMAT = 3
 STALE_SECONDS = 1.5
 """A live run whose status is older than this is held up: by native code that keeps the GIL on
 PE 0, or by the disk."""
@@ -31,7 +30,7 @@ _EVENTS = "events.jsonl"
 _LEASE = "alive"
 _LOGS = "logs"
 _SILENCE_NOT_WORTH_WATCHING = 120
-_SILENCE_BEFORE_PRUNING = 7 * 86400
+_SILENCE_OF_THE_DEAD = 7 * 86400
 
 
 def new_run_id() -> str:
@@ -47,7 +46,6 @@ class RunRecord:
     def __init__(self, state_dir: Path, run_id: str, events: EventLog | None = None) -> None:
         self.events = events or EventLog()
         state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
-        _prune(state_dir)
         self.folder = files.private_folder(state_dir.absolute() / f"{_PREFIX}{run_id}")
         self.logs_folder = self.folder / _LOGS
         self._status = _blank_status(run_id, time.time())
@@ -82,8 +80,9 @@ class StoredRun:
         self.folder = state_dir / f"{_PREFIX}{run_id}"
 
     def is_alive(self) -> bool:
-        path = self.folder / _LEASE
-        alive = lease.alive_by_lock(path)
+        if not os.path.lexists(f"{self.folder}/{_LEASE}"):
+            return False  # As in most of thousands, where the steps below would add up.
+        alive = lease.alive_by_lock(path := self.folder / _LEASE)
         if alive is not None:
             return alive
         try:
@@ -93,6 +92,23 @@ class StoredRun:
         if abs(silence) < 2 * lease.BEAT_SECONDS:
             return True
         return silence < _SILENCE_NOT_WORTH_WATCHING and lease.find_alive([path]) is not None
+
+    def has_recent_heartbeat(self) -> bool:
+        beat = lease.last_beat(self.folder / _LEASE)
+        return beat is not None and time.time() - beat < _SILENCE_NOT_WORTH_WATCHING
+
+    def is_surely_over(self) -> bool:
+        """Return True if the run cannot come back, as one that is stopped on another host can."""
+        alive = lease.alive_by_lock(path := self.folder / _LEASE)
+        if alive is None:
+            return time.time() - (lease.last_beat(path) or time.time()) > _SILENCE_OF_THE_DEAD
+        return not alive
+
+    def delete(self) -> None:
+        try:
+            shutil.rmtree(self.folder)
+        except OSError as error:
+            raise ControlError(f"Run {self.id} cannot be deleted: {error}.") from error
 
     def status(self) -> Status:
         """Return the last status, with its age and whether the run has died since."""
@@ -107,7 +123,12 @@ class StoredRun:
                 f"Run {self.id} was recorded by a newer charm_gpusched. Upgrade to read it."
             )
         if not alive and status["state"] != "ended":
-            status["state"] = "dead"
+            status |= {"state": "dead", **KILLED.fields()}
+        elif "ending" not in status:  # It is still running, or its format does not say.
+            status |= {
+                **Ending().fields(),
+                "ending": "ended" if status["state"] == "ended" else None,
+            }
         computing = status["state"] == "running" and age > STALE_SECONDS
         return {**status, "age": max(age, 0), "computing": computing, "pending_commands": commands}
 
@@ -128,21 +149,23 @@ class StoredRun:
             log = self.folder / _EVENTS
             return _blank_status(self.id, files.modified(log)), files.age(log)
 
-    def is_surely_over(self) -> bool:
-        path = self.folder / _LEASE
-        alive = lease.alive_by_lock(path)
-        return files.age(path) > _SILENCE_BEFORE_PRUNING if alive is None else not alive
+
+def stored_runs(state_dir: Path, known: Container[str] = ()) -> list[StoredRun]:
+    """Return this user's runs, oldest first. The folders of `known` ones are not looked into."""
+    try:
+        names = sorted(name for name in os.listdir(state_dir) if name.startswith(_PREFIX))
+    except OSError:
+        return []
+    runs = (StoredRun(state_dir, name.removeprefix(_PREFIX)) for name in names)
+    return [run for run in runs if run.id in known or _is_own_record(run.folder)]
 
 
-def stored_runs(state_dir: Path) -> list[StoredRun]:
-    """Return this user's runs, oldest first."""
-    runs = []
-    for folder in sorted(state_dir.glob(f"{_PREFIX}*")):
-        with contextlib.suppress(OSError):
-            is_ours = isinstance(folder, files.TrustedPath) or folder.lstat().st_uid == os.geteuid()
-            if is_ours and (folder / _EVENTS).is_file():
-                runs.append(StoredRun(state_dir, folder.name.removeprefix(_PREFIX)))
-    return runs
+def _is_own_record(folder: Path) -> bool:
+    try:
+        is_ours = isinstance(folder, files.TrustedPath) or folder.lstat().st_uid == os.geteuid()
+    except OSError:
+        return False
+    return is_ours and os.path.isfile(f"{folder}/{_EVENTS}")
 
 
 def read_status(state_dir: Path, run_id: str) -> Status | None:
@@ -167,16 +190,3 @@ def _blank_status(run_id: str, started: float) -> Status:
         "jobs": [],
         "waiting": [],
     }
-
-
-def _prune(state_dir: Path) -> None:
-    """Remove the folders of runs that are over, beyond `KEEP_RUNS` or `KEEP_SECONDS`."""
-    over = []
-    for run in stored_runs(state_dir):
-        with contextlib.suppress(OSError):  # Another run may be pruning too.
-            if run.is_surely_over():
-                over.append((files.modified(run.folder / _EVENTS), run.folder))
-    # By last activity: a week's run that has just ended outlives the short ones started since.
-    for rank, (active, folder) in enumerate(sorted(over, reverse=True)):
-        if rank >= KEEP_RUNS or time.time() - active > KEEP_SECONDS:
-            shutil.rmtree(folder, ignore_errors=True)

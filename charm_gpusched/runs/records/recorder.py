@@ -10,8 +10,10 @@ from typing import Any, TypeVar
 from ...base.files import NotPrivateError
 from ...base.text import printable
 from ...scheduler.messages import ControlAnswer, ControlRequest
+from .catalog import size_warning
 from .commands import Mailbox
 from .events import EventLog
+from .git import commit_at
 from .record import RunRecord, Status
 from .task_logs import LogWriter
 
@@ -20,6 +22,8 @@ _COMMAND_SECONDS = 0.5
 """Commands are looked for after each status, and this often when none comes."""
 _OPEN_SECONDS = 0.2
 _CLOSE_SECONDS = 20
+_SURVEY_SECONDS = 0.5
+"""How long the end of a very short run waits for `_survey`."""
 _LOG_SECONDS = 0.2
 _LOGS_AT_ONCE = 200
 """The most logs written in one turn. In a flood, most of the rest are dropped while they wait."""
@@ -32,10 +36,11 @@ class Recorder:
         self,
         state_dir: Path,
         run_id: str,
+        code_folder: str,
         on_command: Callable[[ControlRequest], None],
         say: Callable[[str], None],
     ) -> None:
-        """`on_command` and `say` are called on the recorder's thread."""
+        """`on_command` and `say` are called on the recorder's threads."""
         self._state_dir = state_dir
         self._on_command = on_command
         self._say = say
@@ -46,8 +51,9 @@ class Recorder:
         self._answers: deque[ControlAnswer] = deque()
         self._has_news, self._is_open = threading.Event(), threading.Event()
         self._is_closing = self._has_warned = False
+        self._commit: str | None = None
         self._thread = threading.Thread(
-            target=self._run, args=[run_id], name="gpusched-recorder", daemon=True
+            target=self._run, args=[run_id, code_folder], name="gpusched-recorder", daemon=True
         )
         self._thread.start()
         # On any sound disk, a program can `connect()` to its run as soon as the pool has started.
@@ -61,23 +67,26 @@ class Recorder:
 
     def publish(self, status: Status) -> None:
         self.logs.running = {row["task"] for row in status["running"]}
+        self._log.flush()
         self._status.append(status)
         self._has_news.set()
 
     def answer(self, answer: ControlAnswer, status: Status) -> None:
         """Write the status and then the answer, so that its reader sees the command's effect."""
+        self._log.flush()
         self._status.append(status)
         self._answers.append(answer)
         self._has_news.set()
 
     def close(self, status: Status) -> None:
+        self._log.flush()
         self.log([{"event": "end"}])
         self._status.append(status)
         self._is_closing = True
         self._has_news.set()
         self._thread.join(_CLOSE_SECONDS)
 
-    def _run(self, run_id: str) -> None:
+    def _run(self, run_id: str, code_folder: str) -> None:
         record = self._try(RunRecord, self._state_dir, run_id, self._log)
         self._is_open.set()
         if record is None:
@@ -87,14 +96,19 @@ class Recorder:
             target=self._write_logs, args=[record.logs_folder], name="gpusched-logs", daemon=True
         )
         logs.start()
+        survey = threading.Thread(
+            target=self._survey, args=[code_folder], name="gpusched-survey", daemon=True
+        )
+        survey.start()
         mailbox = Mailbox(record.folder, run_id)
         while True:
             self._has_news.wait(_COMMAND_SECONDS)
             self._has_news.clear()
-            is_last = self._is_closing
+            if is_last := self._is_closing:
+                survey.join(_SURVEY_SECONDS)
             answers = [self._answers.popleft() for _ in range(len(self._answers))]
             if self._status:
-                self._try(record.publish, self._status.pop())
+                self._try(record.publish, {**self._status.pop(), "commit": self._commit})
             for answer in answers:
                 self._try(mailbox.answer, answer)
             if is_last:
@@ -104,6 +118,12 @@ class Recorder:
                 return
             for command in self._try(mailbox.take) or []:
                 self._on_command(command)
+
+    def _survey(self, code_folder: str) -> None:
+        """Look up the commit and the size of all records, either of which may take a while."""
+        self._commit = commit_at(code_folder)
+        if warning := size_warning(self._state_dir):
+            self._say(warning)
 
     def _write_logs(self, folder: Path) -> None:
         while not self._logs_are_over.wait(_LOG_SECONDS):

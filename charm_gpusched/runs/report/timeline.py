@@ -94,7 +94,8 @@ class Timeline:
 
     def __init__(self, status: Status, events: Sequence[Event]) -> None:
         self.status = status
-        self.trials = read_trials(status, events)
+        trials = read_trials(status, events).items()
+        self.trials = {task: trial for task, trial in trials if trial.label or trial.points}
         self.start: float = status["started"]
         self.end: float = status["time"]
         self.lanes: dict[str, Lane] = {}

@@ -12,8 +12,6 @@ LONGEST_LABEL = 200
 _BRACKETS: dict[type, str] = {list: "[]", tuple: "()", set: "{}", dict: "{}"}
 _MOST_ELEMENTS = 20
 _DEEPEST = 3
-_LARGEST_FOR_REPR = 64 << 10
-"""The size of a pickled item beyond which the `repr` of an unknown class may take long."""
 
 
 def users_item(value: Any, style: CallStyle) -> Any:
@@ -24,13 +22,11 @@ def users_item(value: Any, style: CallStyle) -> Any:
 def label_for(
     value: Any,
     style: CallStyle,
-    size: int | None,
+    is_small: bool,
     option: str | Callable[[Any], object] | None,
     warn: Callable[[str], None],
 ) -> str:
-    """Return an item's label, and never raise. `size` is that of its pickle, if it has one."""
-    if option is None and type(value) is int and size is not None and size < 50:
-        return repr(value)  # The steps below would cost as much as a short task does.
+    """Return an item's label, and never raise. With `is_small`, any `repr` of it is quick."""
     if option is not None:
         try:
             return _one_line(str(option(users_item(value, style)) if callable(option) else option))
@@ -38,18 +34,18 @@ def label_for(
             kind = type(error).__name__
             warn(f"The label function has raised {kind}, so such items get their repr as a label.")
     try:
-        return _one_line(_default(value, style, size is not None and size <= _LARGEST_FOR_REPR))
+        return _one_line(_default(value, style, is_small))
     except Exception:
         return f"<{type(users_item(value, style)).__name__}>"
 
 
 def _one_line(text: str) -> str:
     if not text.isprintable():
-        text = printable(_shortened(text))
-    return _shortened(text)
+        text = printable(cut_to_label(text))
+    return cut_to_label(text)
 
 
-def _shortened(text: str) -> str:
+def cut_to_label(text: str) -> str:
     """Cut out the middle of a long text, as commands and paths often differ only at the end."""
     half = (LONGEST_LABEL - 3) // 2
     return text if len(text) <= LONGEST_LABEL else f"{text[:half]}...{text[-half:]}"
@@ -57,13 +53,13 @@ def _shortened(text: str) -> str:
 
 def _default(value: Any, style: CallStyle, is_small: bool) -> str:
     if style == "item" or style == "pair":
-        return _brief(users_item(value, style), is_small)
+        return brief(users_item(value, style), is_small)
     args, keywords = value if style == "apply" else (value, {})
-    named = (f"{name}={_brief(each, is_small)}" for name, each in keywords.items())
-    return _joined(itertools.chain((_brief(each, is_small) for each in args), named))
+    named = (f"{name}={brief(each, is_small)}" for name, each in keywords.items())
+    return _joined(itertools.chain((brief(each, is_small) for each in args), named))
 
 
-def _brief(value: Any, is_small: bool, depth: int = 0) -> str:
+def brief(value: Any, is_small: bool, depth: int = 0) -> str:
     """Return a `repr` whose cost does not grow with the value. (reprlib would sort a dict.)"""
     kind = type(value)
     if kind in (int, float, bool, type(None)):
@@ -74,7 +70,7 @@ def _brief(value: Any, is_small: bool, depth: int = 0) -> str:
         return "..."
 
     def inner(element: object) -> str:
-        return _brief(element, is_small, depth + 1)
+        return brief(element, is_small, depth + 1)
 
     if brackets := _BRACKETS.get(kind):
         pairs = kind is dict and (f"{inner(key)}: {inner(each)}" for key, each in value.items())

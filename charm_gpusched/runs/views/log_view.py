@@ -50,9 +50,10 @@ def print_log(run: StoredRun, name: str, follow: bool) -> None:
 
 
 def _find_by_label(run: StoredRun, text: str) -> TaskId:
-    labels = (event for event in run.events() if event["event"] == "labels")
-    pairs = [(task, trial.label) for task, trial in read_trials(run.status(), labels).items()]
-    return only_match(text, matching(text, pairs, loosely=True), "task that has started")
+    trials = read_trials(run.status(), run.events())
+    found = matching(text, ((task, trial.label) for task, trial in trials.items()), loosely=True)
+    started = {task: label for task, label in found.items() if trials[task].ranks}
+    return only_match(text, started or found, "task")
 
 
 def _check_before_waiting(task: "_TaskHistory", status: Status) -> None:

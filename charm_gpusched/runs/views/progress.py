@@ -68,6 +68,15 @@ def progress_line(job: Status, status: Status) -> str:
     return f"{printable(job['function'])}: {', '.join(parts)}"
 
 
+def describe_counts(status: Status) -> str:
+    """Count a run's tasks by their fate, so that the numbers add up to all of them."""
+    counts = dict(status["tasks"])
+    if status["state"] != "running":
+        counts["unfinished"] = counts.pop("queued") + counts.pop("running")
+    fates = "done", "restored", "failed", "cancelled", "running", "queued", "unfinished"
+    return ", ".join(f"{counts[fate]:,} {fate}" for fate in fates if counts.get(fate)) or "none"
+
+
 def summary_lines(status: Status) -> list[str]:
     """Return the lines that a run prints at its end."""
     tasks = status["tasks"]

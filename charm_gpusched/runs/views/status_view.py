@@ -11,7 +11,7 @@ from ...base.errors import ControlError
 from ...base.model.metrics import describe_metrics
 from ...base.text import counted, format_duration, format_size, printable
 from ...scheduler.task_names import matching, only_match, parse_id
-from ..records.lookup import describe_program
+from ..records.catalog import describe_program
 from ..records.record import Status
 
 _MAX_ROWS = 12
@@ -23,7 +23,9 @@ _STYLES = {
     "occupied": "yellow",
     "quarantined": "red",
     "lost": "red",
-    "dead": "bold red",
+    "interrupted": "bold yellow",
+    "failed": "bold red",
+    "killed": "bold red",
 }
 
 Row = dict[str, Any]
@@ -33,7 +35,7 @@ def render(status: Status, name: str | None) -> RenderableType:
     """Lay out the whole run, or only the running tasks that have this id or label."""
     if not name:
         return Group(*_sections(status))
-    verb = "is running" if status["state"] == "running" else "was running, when the run died,"
+    verb = "is running" if status["state"] == "running" else "was running, when the run ended,"
     lines = []
     for row in _require_rows(status, name):
         lines.append(
@@ -91,18 +93,20 @@ def _sections(status: Status) -> Iterator[RenderableType]:
 
 
 def _heading(status: Status) -> Iterator[Text]:
-    state, age = status["state"], format_duration(status["age"])
+    state, age = status["ending"] or status["state"], format_duration(status["age"])
+    name = status.get("name")
     yield Text("  ").join(
         [
-            _text(f"Run {status['run']}", "bold"),
+            _text(f"Run {status['run']}" + (f" ({name})" if name else ""), "bold"),
             _text(describe_program(status)),
             _text(state, _STYLES.get(state, "")),
             _text(format_duration(status["time"] - status["started"])),
         ]
     )
-    if state == "dead":
-        yield _text(f"It was killed or crashed. This is its last status, from {age} ago.", "red")
-    elif state == "ended":
+    if status["ending_reason"] or (status["ending"] and status["running"]):
+        note = f"{status['ending_reason']} This is its last status, from {age} ago."
+        yield _text(note.lstrip(), _STYLES.get(state, ""))
+    elif status["ending"]:
         yield _text(f"It ended {age} ago.")
     elif status["computing"]:
         cause = "main() is computing with the GIL held, the run is stopped, or state_dir is slow"
@@ -111,9 +115,12 @@ def _heading(status: Status) -> Iterator[Text]:
         yield _text(f"{counted(status['pending_commands'], 'command')} pending.", "yellow")
     counts = status["tasks"]
     restored, cancelled = counts.get("restored"), counts.get("cancelled")
+    left = "{queued:,} queued, {running:,} running".format_map(counts)
+    if status["ending"]:
+        left = f"{counts['queued'] + counts['running']:,} unfinished"
     yield _text(
-        "Tasks: {queued:,} queued, {running:,} running, {done:,} done, {failed:,} failed; "
-        "retries: {retries:,}".format_map(counts)
+        f"Tasks: {left}, "
+        + "{done:,} done, {failed:,} failed; retries: {retries:,}".format_map(counts)
         + (f"; cancelled: {cancelled:,}" if cancelled else "")
         + (f"; from a checkpoint: {restored:,}" if restored else "")
     )

@@ -5,7 +5,7 @@ from ...base.model.attempts import Cause, Failure
 from ...base.model.cluster import names_device, names_host
 from ...base.text import printable
 from .. import status
-from ..messages import ControlAnswer, ControlRequest
+from ..messages import ControlAnswer, ControlRequest, DumpStack, StackDumped
 from ..state.health import GpuHealth
 from ..state.runner_records import Runner
 from ..state.scheduler_state import PendingControl, SchedulerState
@@ -29,7 +29,8 @@ def answer_finished(state: SchedulerState) -> None:
             message = "It was resumed before it had drained."
             _answer(state, ControlAnswer(control.request, False, message))
         elif control.is_done():
-            _answer(state, ControlAnswer(control.request, True, control.answer))
+            text = control.answer if isinstance(control.answer, str) else control.answer()
+            _answer(state, ControlAnswer(control.request, True, text))
         else:
             state.pending_controls.append(control)
 
@@ -106,6 +107,38 @@ def _list_waiting(state: SchedulerState, event: ControlRequest) -> None:
     _answer(state, ControlAnswer(event.request, True, "", tasks=status.waiting_tasks(state)))
 
 
+def _stack(state: SchedulerState, event: ControlRequest) -> None:
+    job, task = _find_task(state, event.target)
+    name = f"Task {job.id}.{task.index}"
+    holders = [r for r in state.runners.of_job(job) if r.first_task is task and r.has_begun]
+    if not holders:
+        raise ControlError(f"{name} is waiting for its turn, so it has no stack.")
+    ranks = [rank for rank in holders[0].ranks if rank in holders]
+    for runner in ranks:
+        runner.stack = None
+        state.runners.send(runner, DumpStack(runner.id))
+
+    def have_answered() -> bool:
+        return all(runner.stack is not None or runner.first_task is not task for runner in ranks)
+
+    def describe(runner: Runner) -> str:
+        where = f"{name}{f', rank {runner.spec.rank.rank},' if runner.spec.rank else ''}"
+        if runner.first_task is not task:
+            return f"{where} has just ended on {runner.place}."
+        silence = "It does not respond: it is starting, stopped, or stuck in a driver or a disk."
+        return f"{where} on {runner.place}:\n{runner.stack or silence}"
+
+    def answer() -> str:
+        return "\n\n".join(map(describe, ranks))
+
+    state.pending_controls.append(PendingControl(event.request, have_answered, answer))
+
+
+def on_stack_dumped(state: SchedulerState, event: StackDumped) -> None:
+    if runner := state.runners.get(event.runner):
+        runner.stack = event.stack
+
+
 def _check_queued(state: SchedulerState, event: ControlRequest) -> None:
     _require_unstarted(state, event.target)
     _answer(state, ControlAnswer(event.request, True, f"Task {event.target} has not started."))
@@ -168,6 +201,7 @@ _VERBS = {
     "cancel": _cancel,
     "priority": _set_priority,
     "waiting": _list_waiting,
+    "stack": _stack,
     "check_queued": _check_queued,
     "withdraw": _withdraw,
 }

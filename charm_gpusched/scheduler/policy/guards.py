@@ -13,7 +13,7 @@ from ..state.runner_records import Runner
 from ..state.scheduler_state import SchedulerState
 from ..state.states import RunnerState
 from ..state.tasks import Job
-from . import bad_gpus, outcomes
+from . import bad_gpus, history, outcomes
 
 _EVICTION_PAUSE = 0.5
 """Seconds for the readings to show what stopping one task has freed."""
@@ -27,6 +27,7 @@ _LONGEST_READING_GAP = 5.0
 def on_gpu_observed(state: SchedulerState, event: GpuObserved) -> None:
     gpu, runners = state.health.gpus[event.device], state.runners.on_device(event.device)
     _warn_if_untouched(state, gpu, event.reading, any(runner.tasks for runner in runners))
+    history.note_gpu_memory(state, runners, event)
     left_meanwhile = gpu.last_exit > state.now - event.seconds
     state.health.observe_gpu(gpu, event.reading, pool_is_on_it=bool(runners) or left_meanwhile)
     if event.reading.fault:

@@ -1,32 +1,32 @@
 """Decides what the run's record says of each attempt. docs/run-records.md lists the events."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
-from ...base.model.attempts import Failure
+from ...base.model.attempts import Cause, Failure
 from ...base.model.metrics import as_json, merged
-from ..messages import MetricsReported, TasksFinished, ToldToStop
+from ..messages import GpuObserved, MetricsReported, TasksFinished, ToldToStop
 from ..state.runner_records import Runner
 from ..state.scheduler_state import SchedulerState
 from ..state.tasks import Job, Task
 
-_ALWAYS_LABELLED = 1000
 _SLOW_SECONDS = 0.1
 
 
 def log_successes(
     state: SchedulerState, runner: Runner, tasks: Sequence[Task], event: TasksFinished
 ) -> None:
-    """Record tasks that have succeeded. Only a job's first tasks and its slow ones get labels."""
-    where = {"job": runner.job.id, "host": runner.place.host, "gpus": runner.place.devices}
+    """Record tasks that have succeeded. Slow ones get labels, however late in their call."""
     times = {"indices": event.indices, "starts": event.starts, "ends": event.ends}
-    state.step.out.log.append({"event": "ran", **where, **times})
-    labelled = [
-        task
-        for task, start, end in zip(tasks, event.starts, event.ends, strict=True)
-        if task.index < _ALWAYS_LABELLED or end - start >= _SLOW_SECONDS
-    ]
-    if labelled:
-        _log_labels(state, runner.job, labelled)
+    entry = {"event": "ran", **_close_attempt(runner), **times, "results": event.summaries}
+    if group := runner.group:
+        left = len(group.runners) - len(group.results) - 1
+        entry |= {"attempt": group.task.attempt, "ranks_left": left}
+    state.step.out.log.append(entry)
+    if event.ends[-1] - event.starts[0] >= _SLOW_SECONDS:
+        spans = zip(tasks, event.starts, event.ends, strict=True)
+        if slow := [task for task, start, end in spans if end - start >= _SLOW_SECONDS]:
+            _log_labels(state, runner.job, slow)
 
 
 def log_attempt(
@@ -36,23 +36,23 @@ def log_attempt(
     outcome: str,
     start: float,
     end: float,
-    failure: Failure | None = None,
+    failure: Failure | str,
 ) -> None:
-    """Record an attempt that did not succeed."""
+    """Record an attempt that did not succeed, with its failure, or its stack if it was stopped."""
+    if isinstance(failure, str):
+        failure = Failure(Cause.CANCELLED, runner.stop_reason, failure)
     _log_labels(state, runner.job, [task])
     state.step.out.log.append(
         {
             "event": "attempt",
-            "job": runner.job.id,
+            **_close_attempt(runner),
             "index": task.index,
             "attempt": task.attempt,
-            "host": runner.place.host,
-            "gpus": runner.place.devices,
             "outcome": "cancelled" if task.has_ended else outcome,
             "start": start,
             "end": end,
-            "message": failure.message if failure else runner.stop_reason,
-            "traceback": failure.traceback if failure else "",
+            "message": failure.message,
+            "traceback": failure.traceback,
         }
     )
 
@@ -77,6 +77,24 @@ def on_metrics_reported(state: SchedulerState, event: MetricsReported) -> None:
 def on_told_to_stop(state: SchedulerState, event: ToldToStop) -> None:
     where = {"job": event.job, "index": event.task, "attempt": event.attempt}
     state.step.out.log.append({"event": "stop", **where, "step": event.step})
+
+
+def note_gpu_memory(state: SchedulerState, runners: Iterable[Runner], event: GpuObserved) -> None:
+    """Raise the peak of each running task, if the reading was taken wholly within its time."""
+    for runner in runners:
+        is_listed = runner.reaper or not runner.spec.isolate
+        if is_listed and runner.tasks and runner.since <= state.now - event.seconds:
+            runner.gpu_peak = max(runner.gpu_peak, event.reading.by_runner.get(runner.reaper, 0))
+
+
+def _close_attempt(runner: Runner) -> dict[str, Any]:
+    """Return where an attempt ran and how much memory it held, and begin the next one's peak."""
+    fields = {"job": runner.job.id, "host": runner.place.host, "gpus": runner.place.devices}
+    if runner.spec.rank:
+        fields["rank"] = runner.spec.rank.rank
+    if runner.gpu_peak:
+        fields["gpu_memory"], runner.gpu_peak = runner.gpu_peak, 0
+    return fields
 
 
 def _log_labels(state: SchedulerState, job: Job, tasks: Sequence[Task]) -> None:

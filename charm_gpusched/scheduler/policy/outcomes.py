@@ -80,7 +80,7 @@ def on_exited(state: SchedulerState, event: RunnerExited) -> None:
         if not runner.group:
             setups.note_success(state, runner)
         (task,) = _take_ended(state, runner, [index], event.end - event.start)
-        history.log_attempt(state, runner, task, "interrupted", event.start, event.end)
+        history.log_attempt(state, runner, task, "interrupted", event.start, event.end, event.stack)
         if not runner.group:
             state.jobs.restart(job, task)
     unstarted = state.runners.remove(runner)

@@ -15,6 +15,7 @@ from ..state.states import RunnerState
 
 def on_runner_ready(state: SchedulerState, event: RunnerReady) -> None:
     state.runners[event.runner].start_up = event
+    state.runners[event.runner].reaper = event.reaper
     start_if_due(state, state.runners[event.runner])
 
 

@@ -186,6 +186,7 @@ class Jobs:
         """End all unfinished tasks of a job. They count as cancelled, whatever the cause."""
         if tell_caller:
             self._step.out.for_callers.append(AbortJob(job.id, failure))
+            self._log_ending(job, None, "cancelled", failure)
         self.count(job, "cancelled", len(job.tasks))
         self._end(job, list(job.tasks.values()), TaskState.CANCELLED)
         job.delivering.clear()
@@ -207,7 +208,12 @@ class Jobs:
         self.count(job, _final_state(failure).value, 1)
         job.early_failures += index < EARLY_FAILURES and failure.cause is not Cause.CANCELLED
         self._step.out.for_callers.append(FailTask(job.id, index, failure))
+        self._log_ending(job, index, _final_state(failure).value, failure)
         self._remove_if_over(job)
+
+    def _log_ending(self, job: Job, index: int | None, outcome: str, failure: Failure) -> None:
+        what = {"index": index, "outcome": outcome, "message": failure.message}
+        self._step.out.log.append({"event": "ended", "job": job.id, **what})
 
     def _count_submitted(self, job: Job, number: int) -> None:
         announced = min(number, job.unsubmitted)

@@ -51,6 +51,12 @@ class Runner:
     """True once its worker has been sent `StartRunner`."""
     start_up: RunnerReady | None = None
     """What its imports cost. A spare borrows the figures of the runner that it follows."""
+    reaper: int = 0
+    """The pid under which a `GpuReading` lists its memory."""
+    gpu_peak: int = 0
+    """The most bytes that it has been seen to hold on one GPU during its running task."""
+    stack: str | None = None
+    """Its answer to the latest `DumpStack`, once that has come."""
     spare: Spare | None = None
     """The spare that it is part of, until it is activated."""
     started_ahead_for: Job | None = None

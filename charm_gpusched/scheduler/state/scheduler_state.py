@@ -29,11 +29,12 @@ class Reservation(NamedTuple):
 
 
 class PendingControl(NamedTuple):
-    """A drain or a cancellation that is answered once its runners have let go."""
+    """A command that is answered once its runners have let go, or have told their stacks."""
 
     request: object
     is_done: Callable[[], bool]
-    answer: str
+    answer: str | Callable[[], str]
+    """The message, or a function that makes it then."""
     drained: Sequence[GpuHealth] = ()
 
 

@@ -23,7 +23,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, NoReturn
 
 from ...base.model.attempts import Cause, Failure
-from ...base.processes import environment, reaper
+from ...base.processes import environment
 from ...base.program import rerun, script
 from ...caller_state.log_forwarding import LogEntry
 from ...caller_state.mirror import Mirror, TaskNotice
@@ -35,7 +35,7 @@ from ...values.serialize import unpack
 from .. import failures, protocol
 from ..execution import TaskExecutor
 from ..protocol import RunnerStep
-from . import gpu_binding, spawning
+from . import gpu_binding, spawning, stacks
 from .worker_link import WorkerLink
 
 if TYPE_CHECKING:
@@ -53,7 +53,7 @@ class ChildRunner:
     """Carries out the worker's orders in the runner's main thread."""
 
     def __init__(self, descriptors: protocol.RunnerDescriptors) -> None:
-        self._stack_file = descriptors.stack
+        self._stack_file, self._stack_requests = descriptors.stack, descriptors.stack_requests
         self._link = WorkerLink(descriptors, on_end=_exit_gently)
         self._boot: protocol.Boot = self._link.next_order()
         spec = self._boot.spec
@@ -79,7 +79,7 @@ class ChildRunner:
         """Set the process up and run the script, whose `charm.start` leads to `_serve`."""
         self._began = time.monotonic()
         faulthandler.enable(self._stack_file)
-        faulthandler.register(reaper.DUMP_STACK_AND_KILL, self._stack_file)
+        stacks.serve(self._stack_requests)
         os.register_at_fork(after_in_child=lambda: setattr(self, "_is_forked", True))
         libc = ctypes.CDLL(None)  # What native code prints must not wait in C's buffer.
         libc.setvbuf(ctypes.c_void_p.in_dll(libc, "stdout"), None, _LINE_BUFFERED, 0)
@@ -145,7 +145,7 @@ class ChildRunner:
             outcome = self._setup_failure or self._executor.run(index, attempt, payload)
             if self._is_forked:
                 os._exit(0)  # A child that the task has forked has wandered back here.
-            self._link.end_task(outcome, start)
+            self._link.end_task(outcome, start, self._executor.summary)
             if isinstance(outcome, Failure) and outcome.cause.spoils_runner:
                 threading.Event().wait()  # Start nothing more: the kill is on its way.
             if self._clean_state and (lasting := self._clean_state.restore()):

@@ -70,18 +70,18 @@ class WorkerLink:
             self.ask(RunnerStep.OUTPUT_UNREAD, OutputRead)
         self.send(reply)
 
-    def end_task(self, outcome: bytes | Packed | Failure, start: float) -> None:
+    def end_task(self, outcome: bytes | Packed | Failure, start: float, summary: object) -> None:
         end = time.time()
         if isinstance(outcome, bytes):
-            self.end_step((outcome, start, end))
+            self.end_step((outcome, start, end, summary))
         elif isinstance(outcome, Failure):
             self.end_step(FailureReply(outcome, start, end))
         elif (file := file_holding(outcome.parts)) is None:
-            self.end_step((b"".join(outcome.parts), start, end))
+            self.end_step((b"".join(outcome.parts), start, end, summary))
         else:
             socket.send_fds(self._socket, [b"."], [file])
             os.close(file)
-            self.end_step((None, start, end))
+            self.end_step((None, start, end, summary))
 
     def send_report(self, report: TaskReport) -> CallbackAnswer | None:
         """Send a task's report, and if that is a question for `on_report`, return the answer."""

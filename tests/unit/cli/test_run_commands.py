@@ -1,6 +1,5 @@
 """status, drain, resume, cancel, logs and report, on made-up runs."""
 
-import argparse
 import json
 import os
 import shutil
@@ -11,46 +10,12 @@ from pathlib import Path
 import pytest
 
 from charm_gpusched.base.errors import ConfigError, ControlError
-from charm_gpusched.cli import control, report
-from charm_gpusched.runs.records import record
 from charm_gpusched.runs.records.record import StoredRun
 from charm_gpusched.runs.records.trials import read_trials
 from charm_gpusched.runs.report.timeline import Timeline
 from charm_gpusched.scheduler.messages import ControlAnswer
 from support.conditions import wait_until
 from support.records import START, MadeUpRun
-
-
-@pytest.fixture
-def state(tmp_path, monkeypatch):
-    monkeypatch.setenv("CHARM_GPUSCHED_STATE_DIR", str(tmp_path / "state"))
-    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
-    monkeypatch.setattr(record, "STALE_SECONDS", 600)  # These runs do not keep publishing.
-    monkeypatch.chdir(tmp_path)
-    return tmp_path / "state"
-
-
-@pytest.fixture
-def run(state):
-    made_up = MadeUpRun(state)
-    yield made_up
-    made_up.record.close()
-
-
-@pytest.fixture
-def command(state, capsys):
-    parser = argparse.ArgumentParser()
-    subparsers = parser.add_subparsers()
-    control.add_commands(subparsers)
-    report.add_commands(subparsers)
-
-    def call(*words):
-        args = parser.parse_args(words)
-        assert args.handler(args) == 0
-        out, call.notes = capsys.readouterr()
-        return out
-
-    return call
 
 
 def test_status_shows_gpus_tasks_and_why_others_wait(run, command):
@@ -213,7 +178,9 @@ def copy_sample(state, name):
 
 def test_the_sample_of_format_1_stays_readable(state, command):
     stored = copy_sample(state, "run-format-1")
-    assert read_trials(stored.status(), stored.events()) == {}
+    rows = json.loads(command("results", "--json"))
+    assert Counter(row["outcome"] for row in rows) == {"done": 151, "failed": 1}
+    assert "kept no parameters" in command.notes and "151 done, 1 failed" in command("runs")
     with pytest.raises(ControlError, match="kept no logs"):
         command("logs", "1.0")
     assert "151 done, 1 failed; retries: 1" in command("status")
@@ -234,6 +201,9 @@ def test_the_sample_of_format_2_stays_readable(state, command):
         {"loss": n} for n in (1, 0.5, 0.25)
     ]
     assert (trials["1.5"].step, trials["1.5"].metrics) == (0, {"loss": "nan"})
+    best = json.loads(command("results", "--json", "--sort", "loss"))[0]
+    assert (best["label"], best["outcome"], best["metric.loss"]) == ("rate=1", "done", 0.25)
+    assert "5 done, 1 failed" in command("runs")
     (rerun,) = (task for task, trial in trials.items() if trial.points[-1].attempt)
     assert command("logs", rerun) == "training on hostb\ntraining on hosta\n"
     assert "attempt 0 lost: Host hostb is lost" in command.notes

@@ -82,7 +82,7 @@ def test_an_unusable_state_dir_raises_oserror(state):
 
 
 def test_a_newer_format_is_refused(record, run):
-    record.publish({"format": 3})
+    record.publish({"format": 4})
     with pytest.raises(ControlError, match="newer charm_gpusched"):
         run.status()
 
@@ -111,18 +111,13 @@ def test_without_flock_a_run_lives_by_its_heartbeat(state, background, without_f
     assert run.status()["state"] == "dead"
 
 
-def test_old_and_surplus_runs_are_pruned_but_nothing_live_or_foreign(state, record, monkeypatch):
+def test_no_record_is_deleted_unasked(state):
+    RunRecord(state, "night").close()
+    backdate(state / "run-night/events.jsonl", 1e8)
     (state / "run-notes").mkdir()
-    for name in "abcd":
-        RunRecord(state, name).close()
-    for name, age in {"r": 1e8, "a": 1, "b": 1e8, "c": 30, "d": 20}.items():
-        backdate(state / f"run-{name}/events.jsonl", age)
-    RunRecord(state, "e").close()
-    assert [run.id for run in stored_runs(state)] == list("acder")
-    monkeypatch.setattr("charm_gpusched.runs.records.record.KEEP_RUNS", 2)
-    RunRecord(state, "f").close()
-    assert [run.id for run in stored_runs(state)] == list("aefr")
-    assert (state / "run-notes").is_dir()
+    for number in range(52):
+        RunRecord(state, f"short-{number}").close()
+    assert [run.id for run in stored_runs(state)][0::52] == ["night", "short-9"]
 
 
 def test_events_are_read_back_without_a_torn_line(record, run):
@@ -137,6 +132,7 @@ def test_events_are_read_back_without_a_torn_line(record, run):
 
 def test_an_endless_log_folds_tasks_and_then_stops(record, run, monkeypatch):
     monkeypatch.setattr(events, "DETAILED_TASKS", 4)
+    monkeypatch.setattr(events, "DESCRIBED_TASKS", 0)
     monkeypatch.setattr(events, "MAX_BYTES", 1000)
     for first in range(0, 1000, 2):
         record.events.append(ran(first, first + 1))
@@ -150,13 +146,13 @@ def test_an_endless_log_folds_tasks_and_then_stops(record, run, monkeypatch):
 
 
 def test_reports_have_a_cap_of_their_own_and_crowd_out_no_attempt(record, run, monkeypatch):
-    monkeypatch.setattr(events, "MAX_TRIAL_BYTES", 100)
+    monkeypatch.setattr(events, "MAX_BYTES", 140)
     for step in range(100):
         record.events.append({"event": "report", "step": step})
     record.events.append(ran(0, 1))
     record.close()
     kinds = [event["event"] for event in run.events()]
-    assert kinds == [*["report"] * 3, "reports_full", "ran"]
+    assert kinds == [*["report"] * 5, "reports_full", "ran"]
 
 
 def test_a_huge_traceback_keeps_both_ends(record, run):

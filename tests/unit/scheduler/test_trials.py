@@ -91,14 +91,14 @@ def test_a_learning_rate_is_no_task_id():
     assert [parse_id(text) for text in ("0.1", "1e-3", "2.10")] == [None, None, (2, 10)]
 
 
-def test_labels_of_masses_of_quick_tasks_are_not_recorded():
+def test_slow_and_failed_tasks_get_labels_however_late_in_their_call():
     sim = Simulation({"a": 1})
-    sim.submit(1004)
-    sim.run(seconds=0.001, rounds=1002)
+    sim.submit(4)
+    sim.run(seconds=0.001, rounds=2)
     sim.run(lambda job, index, *_: Cause.ERROR, rounds=1)
     sim.run(seconds=0.2)
     recorded = {i for event in sim.log if event["event"] == "labels" for i in event["indices"]}
-    assert recorded == {*range(1000), 1002, 1003}
+    assert recorded == {2, 3}
 
 
 @pytest.mark.parametrize("is_in_initializer", [True, False])

@@ -19,7 +19,7 @@ SPEC = RunnerSpec(Place("a"), (), (), 1, (0,), 1)
 
 
 class Process:
-    stdout, stderr = 1, 2
+    stdout, stderr, pid = 1, 2, 3
 
     def __init__(self, *_):
         self.exit_report, self._report = os.pipe()
@@ -33,7 +33,7 @@ class Process:
         assert self.tickets
         self.tickets -= 1
 
-    def reply(self, reply=(b"result", 0, 1)):
+    def reply(self, reply=(b"result", 0, 1, None)):
         self._replies.append(reply)
 
     def print(self, text):
@@ -179,7 +179,7 @@ def test_a_cancelled_task_that_runs_is_killed_without_blame(worker):
 
 def test_a_crash_keeps_earlier_results_and_blames_only_the_running_task(worker):
     worker.feed(0, 1, 2, 3)
-    for reply in (b"result", 0, 1), protocol.FailureReply(Failure(Cause.ERROR, "no")):
+    for reply in (b"result", 0, 1, None), protocol.FailureReply(Failure(Cause.ERROR, "no")):
         worker.process.begin()
         worker.process.reply(reply)
     worker.process.begin()
