@@ -8,6 +8,7 @@ import os
 import sys
 from typing import TYPE_CHECKING, Any
 
+from .base.program import sources
 from .charm import start_hook
 
 if TYPE_CHECKING:
@@ -99,4 +100,5 @@ def __dir__() -> list[str]:
     return _NAMES
 
 
+sources.watch_imports()
 start_hook.install()

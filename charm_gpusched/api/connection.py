@@ -1,8 +1,9 @@
 """Defines the connection from a caller to the scheduler, which is all that api/ knows of it.
 
-A caller sends the scheduler's messages about jobs, `ControlRequest` and `AskStatus`. It receives a
-`Welcome` or a `Refusal`, and then `DeliverResults`, `FailTask`, `AbortJob`, `ControlAnswer`,
-`Status`, `FromTask` and `WorkersLost`. The last message of a connection is `Disconnected`.
+A caller sends the scheduler's messages about jobs, `ControlRequest`, `AskStatus` and `Shutdown`.
+It receives a `Welcome` or a `Refusal`, and then `DeliverResults`, `FailTask`, `AbortJob`,
+`ControlAnswer`, `Status`, `FromTask`, `WorkersLost` and `RunnersEnded`. The last message of a
+connection is `Disconnected`.
 """
 
 import contextlib
@@ -61,6 +62,10 @@ class WorkersLost(NamedTuple):
     """The pool goes on without these PEs."""
 
     pes: Sequence[int]
+
+
+class RunnersEnded(NamedTuple):
+    """Answers `Shutdown`: the runners have gone, after the threads that their tasks started."""
 
 
 class Disconnected(NamedTuple):

@@ -26,10 +26,9 @@ from ..values.serialize import Packed, Shared, Trace, pack, parts_of
 from . import baseline, references
 from .plain_data import is_constant
 from .references import Reference
-from .snapshot import GlobalName, GlobalValues, Snapshot, Surroundings
-from .surroundings import SurroundingsReader
+from .snapshot import GlobalName, GlobalValues, Snapshot
+from .surroundings.reading import SurroundingsReader
 
-_UNCHANGED = Surroundings()
 _LARGE = 16 << 10
 """The size from which a global is shared as a blob, instead of going in every snapshot."""
 _SLOW_SECONDS = 5
@@ -60,6 +59,7 @@ class Carried(NamedTuple):
     """The globals that the code only reads."""
     definitions: Sequence[Any] = ()
     """All of the user's functions and classes that the code can reach."""
+    code: Sequence[Shared] = ()
 
 
 @dataclass
@@ -109,8 +109,7 @@ class Carrier:
     def __init__(self, connection: CarrierConnection, say_once: Callable[[str], None]) -> None:
         self._connection = connection
         self._say_once = say_once
-        self._surroundings = SurroundingsReader()
-        self._reloads = _Reloads()
+        self.surroundings = SurroundingsReader(connection.share)
         self._constants: dict[GlobalName, _PickledGlobals] = {}
         self._large: dict[tuple[GlobalName, ...], _SharedGlobal] = {}
         self._seconds: dict[GlobalName, float] = {}
@@ -123,11 +122,12 @@ class Carrier:
         self._search(search, setup.definitions)
         read_by_setup = search.known - search.assigned
         self._search(search, function.definitions)
-        carried = self._finish(search, self._surroundings.read())
+        data, code, code_key = self.surroundings.read()
+        carried = self._finish(search, data)._replace(code=code)
         # This includes their aliases, since a runner replaces such a group as a whole.
         for_setup = _checksums_of(search, read_by_setup) if read_by_setup else []
-        if reloads := self._reloads.count():
-            for_setup.append(b"%d" % reloads)
+        if code_key:
+            for_setup.append(code_key.encode())
         return carried._replace(setup_key=checksum(for_setup).hex() if for_setup else "")
 
     def for_item(self, definitions: Iterable[Any], call: Carried) -> Carried:
@@ -136,7 +136,7 @@ class Carrier:
             return Carried()
         search = _GlobalSearch(set(call.names), {id(known): known for known in call.definitions})
         self._search(search, definitions)
-        return self._finish(search, _UNCHANGED)
+        return self._finish(search, None)
 
     def _search(self, search: _GlobalSearch, definitions: Iterable[Any]) -> None:
         waiting = list(definitions)
@@ -221,7 +221,7 @@ class Carrier:
                 "give tasks a handle from pool.put instead, or make an array read-only."
             )
 
-    def _finish(self, search: _GlobalSearch, surroundings: Surroundings) -> Carried:
+    def _finish(self, search: _GlobalSearch, surroundings: bytes | None) -> Carried:
         for reference, error in search.failed:
             if reference.name not in search.assigned:
                 self._refuse(reference, error)
@@ -234,7 +234,7 @@ class Carrier:
         is_strict, caches = not self._connection.runs_script, tuple(self._inputs_of_caches(search))
         assigned, kept = frozenset(search.assigned & search.known), tuple(search.runner_keeps_own)
         snapshot = Snapshot(values, kept, surroundings, is_strict, caches, assigned)
-        is_empty = not (values or kept or caches) and surroundings == _UNCHANGED
+        is_empty = not (values or kept or caches or surroundings)
         return Carried(
             None if is_empty else _pickled_snapshot(snapshot),
             handles,
@@ -279,29 +279,6 @@ class Carrier:
             self._large[names] = sent
         handles.append(sent.handle)
         return GlobalValues(names, pickled.checksum, own, sent.handle.blob.id, is_imported)
-
-
-class _Reloads:
-    """Counts how often the user's modules were reloaded, which gives a module a new spec."""
-
-    def __init__(self) -> None:
-        self._specs: dict[str, object] = {}
-        self._modules = self._count = 0
-
-    def count(self) -> int:
-        is_reloaded = any(
-            getattr(sys.modules.get(name), "__spec__", None) is not spec
-            for name, spec in self._specs.items()
-        )
-        if is_reloaded or self._modules != len(sys.modules):
-            self._count += is_reloaded
-            self._modules = len(sys.modules)
-            self._specs = {
-                name: getattr(module, "__spec__", None)
-                for name, module in list(sys.modules.items())
-                if type(module) is ModuleType and origins.is_users(vars(module))
-            }
-        return self._count
 
 
 @functools.lru_cache(16)

@@ -1,6 +1,6 @@
 """Defines what a call brings along of its caller's state, as that was at the submission."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..values.blobs import BlobId
 from ..values.origins import Origin
@@ -31,38 +31,13 @@ class GlobalValues(NamedTuple):
     """True if the runner keeps its own imported value when that has the same checksum."""
 
 
-class LoggerState(NamedTuple):
-    """The configuration of one of the caller's loggers."""
-
-    name: str
-    level: int
-    propagate: bool
-    handlers: tuple[str, ...]
-    """The class name of each handler."""
-
-
-class Surroundings(NamedTuple):
-    """The caller's state apart from globals. What is None or empty stays as the runner has it."""
-
-    directory: str | None = None
-    path: tuple[str, ...] | None = None
-    argv: tuple[str, ...] | None = None
-    script: str = ""
-    variables: tuple[tuple[str, str | None], ...] = ()
-    """The environment variables that the caller has changed, with None for a removed one."""
-    switches: tuple[tuple[str, Any], ...] = ()
-    """Each library's name and setting: see switches.py."""
-    loggers: tuple[LoggerState, ...] = ()
-    disabled_level: int = 0
-
-
 class Snapshot(NamedTuple):
     """All that a runner needs to look like the caller, for one job or one item."""
 
     values: tuple[GlobalValues, ...] = ()
     runner_keeps_own: tuple[tuple[GlobalName, bytes | None], ...] = ()
     """The globals for which runners use their own, each with the caller's `plain_digest`."""
-    surroundings: Surroundings = Surroundings()
+    surroundings: bytes | None = None
     is_strict: bool = False
     """True if a value that cannot be loaded is an error, as the runner has none of its own."""
     caches: tuple[tuple[GlobalName, bytes], ...] = ()

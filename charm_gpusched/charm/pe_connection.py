@@ -9,6 +9,7 @@ from ..api.connection import (
     FromTask,
     Receiver,
     Refusal,
+    RunnersEnded,
     Status,
     ThreadWaiter,
     Waiter,
@@ -48,7 +49,7 @@ class PeConnection(Connection):
         self._pid = os.getpid()
         self._workers: list[int] = []
         self._exits: list[Exiting] = []
-        router.on(dict.fromkeys(_FOR_CALLER, receive))
+        router.on(dict.fromkeys((*_FOR_CALLER, RunnersEnded), receive))
         router.on({Welcome: self._on_welcome, Exiting: self._exits.append})
         self.send(Connect())
 

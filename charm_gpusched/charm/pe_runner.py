@@ -12,9 +12,9 @@ from typing import Any
 
 from ..base.errors import ConfigError
 from ..base.model.attempts import Failure, RunnerSpec
-from ..caller_state.log_forwarding import LogEntry
 from ..caller_state.mirror import Mirror, TaskNotice
-from ..caller_state.process_state import ProcessState
+from ..caller_state.surroundings.log_forwarding import LogEntry
+from ..caller_state.surroundings.process_state import ProcessState
 from ..runs.trials import context
 from ..runs.trials.context import Context
 from ..scheduler import messages as m

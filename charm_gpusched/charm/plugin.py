@@ -40,6 +40,7 @@ def install() -> None:
     charm.register(ConstantWorkersPerHostPoolScheduler)
     hooks.on_pe_start(lambda: _Plugin(Pe(*found)))
     stock_pool.extend_calls()
+    coroutines.inherit_context()
 
 
 class _Plugin:

@@ -5,7 +5,9 @@ import os
 import sys
 from pathlib import Path
 
+from ..base.settings.loading import load_settings
 from ..launch.slurm.jobscript import TEMPLATES, JobScriptRequest, render
+from .form import is_plain_program
 from .hosts import positive
 from .run import add_program, read_program
 
@@ -45,6 +47,8 @@ def _gpus(text: str) -> tuple[str | None, int]:
 
 
 def _jobscript(args: argparse.Namespace) -> int:
+    from ..launch.slurm import job_code
+
     argv = read_program(args)
     given = {name: getattr(args, name.replace("-", "_")) for name in _PASSED_ON}
     options = {name: value for name, value in given.items() if value is not None}
@@ -52,7 +56,8 @@ def _jobscript(args: argparse.Namespace) -> int:
         name, equals, value = option.removeprefix("--").partition("=")
         options[name] = value if equals else None
     gpu_type, gpus = args.gpus_per_node
-    request = JobScriptRequest(argv, args.nodes, gpus, args.cpus_per_node, options, gpu_type)
+    code = job_code.save(argv, is_plain_program(argv), load_settings()[0].state_dir)
+    request = JobScriptRequest(argv, args.nodes, gpus, args.cpus_per_node, options, gpu_type, code)
     script = render(request, str(Path(sys.executable).parent), args.template)
     sys.stdout.buffer.write(os.fsencode(script))
     return 0

@@ -36,6 +36,8 @@ class LaunchSite:
     environment: Mapping[str, str]
     granted_gpus: int | None = None
     """The number of GPUs that SLURM granted its job, once scontrol has told."""
+    needs_directory: bool = True
+    """False for a plain program, whose code travels with its calls."""
 
 
 @dataclass(frozen=True)
@@ -169,9 +171,10 @@ def _login_script(site: LaunchSite, node: Node, settings: Settings) -> str:
         if name.isascii() and name.isidentifier() and not _LOGIN_VARIABLES.fullmatch(name)
     }
     nice = () if node.nice is None else ("nice", "-n", str(node.nice))
+    if_missing = "|| exit" if site.needs_directory else "2>/dev/null"
     lines = [
         *(f"export {name}={shlex.quote(value)}" for name, value in carried.items()),
-        f"cd {shlex.quote(node.path(site.directory))} || exit",
+        f"cd {shlex.quote(node.path(site.directory))} {if_missing}",
         f"eval {shlex.quote(node.setup)} </dev/null || exit" if node.setup else "",
         f"exec {shlex.join([*nice, *_starter(node.path(site.python), settings)])}",
     ]

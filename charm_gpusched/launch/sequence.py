@@ -67,6 +67,8 @@ def _with_starters(
         if request.hosts.salloc_options is not None:
             stack.enter_context(salloc.allocated(request.hosts.salloc_options, tell))
         host, directory = socket.gethostname(), working_directory()
-        site = LaunchSite(host, directory, sys.executable, own_environment())
+        site = LaunchSite(
+            host, directory, sys.executable, own_environment(), needs_directory=not request.caller
+        )
         routes = choose_routes(site, request.hosts.nodes, request.settings, tell)
         return asyncio.run(greet_and_work(site, routes))

@@ -11,8 +11,8 @@ from typing import NamedTuple, cast
 
 from ..base.model.attempts import Cause, Failure, RunnerSpec
 from ..base.text import format_duration
-from ..caller_state.log_forwarding import LogEntry
 from ..caller_state.mirror import TaskNotice
+from ..caller_state.surroundings.log_forwarding import LogEntry
 from ..runs.trials.reports import CallbackAnswer, TaskReport
 from ..scheduler import messages as m
 from ..scheduler.state.batching import LONG_TASK_SECONDS
@@ -27,6 +27,8 @@ from .services import WorkerServices
 
 _EXIT_SECONDS = 2.0
 """How long an idle runner gets to exit by itself."""
+_THREAD_SECONDS = 600.0
+"""How long it gets if its tasks have left threads running, which may be saving their results."""
 _LEAST_SETUP_SECONDS = 600.0
 """With a `timeout`, start-up and the initializer get ten times that, and at least this."""
 _HOST_TIMEOUTS_TO_DIE = 5
@@ -83,7 +85,7 @@ class RunnerHandle:
         self._expected_seconds = self._return_after = 0.0
         self._alarm = math.inf
         self._blame: _Blame | None = None
-        self._is_ending = self._has_ended = self._is_muted = False
+        self._is_ending = self._has_ended = self._is_muted = self._awaits_threads = False
         self._listen()
         worker.loop.watch(self._process.exit_report, self._on_exit)
 
@@ -294,6 +296,8 @@ class RunnerHandle:
             case RunnerStep.JOB_LOADED:
                 self._is_loading = self._is_unused_spare = False
                 self._began = self._now()
+            case RunnerStep.AWAITING_THREADS:
+                self._awaits_threads = True
             case TaskReport():
                 self._forwarder.batcher.report(reply)
             case protocol.StartupCost():
@@ -340,7 +344,15 @@ class RunnerHandle:
             self._kill(dump_stack=keeps_stack and bool(self._sent))
         else:
             self._process.ask_to_exit()
-            self._worker.loop.call_later(_EXIT_SECONDS, lambda: self._stop(kill=True))
+            self._worker.loop.call_later(_EXIT_SECONDS, self._on_slow_exit)
+
+    def _on_slow_exit(self) -> None:
+        if self._awaits_threads and not self._has_ended:
+            text = "A runner waits for threads that its tasks have started, before it ends."
+            self._forwarder.take_messages([TaskNotice(text)])
+            self._worker.loop.call_later(_THREAD_SECONDS, lambda: self._stop(kill=True))
+        else:
+            self._stop(kill=True)
 
     def _kill(self, dump_stack: bool = False) -> None:
         self._is_ending = True

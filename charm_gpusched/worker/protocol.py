@@ -130,6 +130,8 @@ class RunnerStep(Enum):
     JOB_LOADED = auto()
     OUTPUT_UNREAD = auto()
     """It has ended a step whose output is still in the pipes, and waits for `OutputRead`."""
+    AWAITING_THREADS = auto()
+    """It has been asked to exit, and first lets the threads that its tasks have started end."""
 
 
 class StartupCost(NamedTuple):

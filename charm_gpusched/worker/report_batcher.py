@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ..base.model.attempts import Point
 from ..base.model.metrics import merged
-from ..caller_state.log_forwarding import LogEntry, as_line
+from ..caller_state.surroundings.log_forwarding import LogEntry, as_line
 from ..runs.records.log_text import LogText
 from ..runs.trials.reports import Question, TaskReport
 from ..scheduler.messages import MetricsReported

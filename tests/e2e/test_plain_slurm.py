@@ -65,8 +65,15 @@ def test_in_a_job_script_it_has_all_of_the_jobs_gpus(cluster, command):
 def test_from_a_login_node_it_says_why_it_waits_and_gives_the_allocation_back(cluster):
     cluster.spawn("sbatch", "--nodelist=hostb", "--gpus=4", "--wrap", "sleep 600").wait(check=True)
     (blocker,) = wait_until(lambda: queue(cluster, "--states=R"))
-    program = start(cluster, f"with Pool(slurm={ON_HOSTB!r}) as pool: show(every_worker(pool))")
+    cluster.write("lazy.py", "VERSION = 1")
+    body = f"""
+        with Pool(slurm={ON_HOSTB!r}) as pool:
+            show(every_worker(pool))
+            assert pool.apply(lambda: __import__("lazy").VERSION) == 1
+    """
+    program = start(cluster, body)
     program.wait_for_output("waits in the queue: Resources")
+    cluster.write("lazy.py", "VERSION = 22")
     cluster.spawn("scancel", blocker).wait(check=True)
     assert shown(program.wait(90, check=True)) == [[["hostb", "0"], ["hostb", "1"]]]
     wait_until(lambda: not queue(cluster), 10)

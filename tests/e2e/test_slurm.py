@@ -1,12 +1,13 @@
 """The shipped templates and `run`, on a real SLURM cluster of the two test hosts."""
 
+import json
 import re
 import sys
 
 import pytest
 
 from support import daemons
-from support.apps import app
+from support.apps import app, script
 from support.batch_jobs import Job
 from support.conditions import wait_until
 from support.launched import ALL_AT_ONCE, ASK_EVERY_PE, ENDLESS, gpus, result
@@ -185,6 +186,33 @@ def test_a_generated_script_passes_arguments_and_the_exit_code(cluster):
     job = Job(cluster, cluster.write("job.sh", script)).wait(code=7)
     assert result(job.log) == [argv, 2, 4]
     assert_ended_cleanly(cluster, job)
+
+
+PINNED = """
+    import helper
+
+    def versions(_):
+        import lazy
+        return "first", helper.VERSION, lazy.VERSION, os.path.basename(sys.argv[0]), __file__
+
+"""
+
+
+@pytest.mark.parametrize(
+    ("form", "template"),
+    [(app, "multi_node"), (app, "multi_node_charmrun"), (script, "multi_node")],
+)
+def test_a_job_that_waits_runs_the_code_as_it_was_submitted(cluster, form, template):
+    path = cluster.write("app.py", form("show(pool.map(versions, range(2)))", PINNED))
+    cluster.write("helper.py", "VERSION = 1")
+    cluster.write("lazy.py", "VERSION = 1")
+    text = cluster.cli("jobscript", "--nodes=2", f"--template={template}", "app.py").output
+    job = Job(cluster, "--hold", cluster.write("job.sh", text))
+    cluster.write("app.py", "def half_sa")
+    cluster.write("helper.py", "VERSION = 22")
+    (cluster.directory / "lazy.py").unlink()
+    cluster.spawn("scontrol", "release", job.id).wait(check=True)
+    assert f"SHOWN {json.dumps([['first', 1, 1, 'app.py', str(path)]] * 2)}" in job.wait().log
 
 
 def test_scancel_leaves_nothing_on_any_node(cluster):

@@ -32,6 +32,7 @@ from ..connection import (
     FromTask,
     Receiver,
     Refusal,
+    RunnersEnded,
     Status,
     Welcome,
     WorkersLost,
@@ -112,15 +113,17 @@ class Client:
         del self._jobs[job]
         self.lazy_jobs.pop(job, None)
         self.reports.forget(job)
-        if self._is_closing and not self._jobs:
-            self.connection.close()
+        if self._is_closing:
+            self.close_when_done()
 
     def close_when_done(self) -> None:
-        """End the pool once every job is over."""
+        """End the pool once every job is over, and every thread that a task has started."""
         with self.lock:
             self._is_closing = True
-            if not self._jobs:
+            if not self._jobs and self.connection.is_in_process:
                 self.connection.close()
+            elif not self._jobs:
+                self.connection.send(m.Shutdown())
 
     def wait_until_disconnected(self) -> None:
         self._changed.wait_for(lambda: self.ending)
@@ -244,6 +247,8 @@ class Client:
                     self._jobs[message.job](message)
                 elif isinstance(message, m.DeliverResults):
                     self.free(list(message.values))
+            elif isinstance(message, RunnersEnded):
+                self.connection.close()
             elif isinstance(message, WorkersLost):
                 self.lost_pes.update(message.pes)
             elif isinstance(message, m.ControlAnswer) and message.pending:

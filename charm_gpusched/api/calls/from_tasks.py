@@ -7,8 +7,8 @@ from threading import Lock
 
 from ...base.background import Background
 from ...base.text import printable
-from ...caller_state import log_forwarding
 from ...caller_state.mirror import FromRunner, TaskNotice
+from ...caller_state.surroundings import log_forwarding
 from ...scheduler.messages import OutputHandled
 from ...worker.output import LineMarker, TaskOutput
 

@@ -6,13 +6,14 @@ Their methods that begin with an underscore are for the rest of this package, an
 from __future__ import annotations
 
 import builtins
+import contextlib
 import functools
 import multiprocessing
 import threading
 import time
 import traceback
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
 from ...base.errors import ConfigError
@@ -212,6 +213,26 @@ class MapFuture(Future[list[Any]]):
         self._values: list[Any] = []
         with call.client.lock:
             call.results.watch(self._on_progress)
+
+    def get(self, timeout: float | None = None) -> list[Any]:
+        with self._keeping_results():
+            return super().get(timeout)
+
+    @contextlib.contextmanager
+    def _keeping_results(self) -> Iterator[None]:
+        """Give a Ctrl-C within the block the results so far, as its `partial_results`."""
+        try:
+            yield
+        except KeyboardInterrupt as interrupt:
+            with self._client.lock:
+                arrived = sorted(self._call.results.arrived.items())
+            results = dict(enumerate(self._values))
+            results |= {index: self._call.decoder.unpack(index, each) for index, each in arrived}
+            good = {
+                index: each for index, each in results.items() if type(each) is not FailedResult
+            }
+            vars(interrupt)["partial_results"] = good
+            raise
 
     def _on_progress(self) -> None:
         if self._call.results.is_over:

@@ -44,8 +44,9 @@ def start_map(work: Work, items: Iterable[Any], is_blocking: bool = False) -> Ma
     results = ResultStream(work.progress_bar(len(tasks)), len(tasks))
     with open_call(work, results, len(tasks), prefetch=not is_blocking) as call:
         future = MapFuture(call, len(tasks), work.options)
-        _send_all(call, work, tasks, future if is_blocking else None)
-        future._run_if_debugging()
+        with future._keeping_results():
+            _send_all(call, work, tasks, future if is_blocking else None)
+            future._run_if_debugging()
     return future
 
 

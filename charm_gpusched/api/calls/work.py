@@ -161,7 +161,7 @@ def handles_in(*parts: bytes | Packed | Carried | None) -> list[Shared]:
     handles: list[Shared] = []
     for part in parts:
         if isinstance(part, Packed | Carried):
-            handles += part.shared if isinstance(part, Packed) else part.handles
+            handles += part.shared if isinstance(part, Packed) else [*part.handles, *part.code]
     return handles
 
 

@@ -137,6 +137,8 @@ def _start(most: int | None, where: HostChoice, settings: Settings) -> Client:
         client = Client(functools.partial(SocketConnection, request), DeferringLock())
     _clients[client] = os.getpid()
     try:
+        if where.salloc_options:  # The code may be edited while this waits in the queue.
+            client.carrier.surroundings.pinner.update()
         _ = client.welcome
     except BaseException:
         _terminate(client)

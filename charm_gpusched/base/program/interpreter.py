@@ -4,6 +4,7 @@ Only the standard library is used: a PE's bootstrap loads this file without the 
 """
 
 import builtins
+import contextlib
 import importlib.util
 import linecache
 import sys
@@ -11,6 +12,9 @@ from collections.abc import Callable
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import ModuleType
 from typing import Any
+
+TEXT = "_charm_gpusched_text"
+"""The attribute in which a module's loader keeps its text. A reload makes a new loader."""
 
 
 def run_as_main(path: str, source: bytes, module: str | None = None) -> None:
@@ -22,11 +26,17 @@ def run_as_main(path: str, source: bytes, module: str | None = None) -> None:
         main.__package__ = module.rpartition(".")[0]
         if spec := importlib.util.find_spec(module):
             vars(main).update(__spec__=spec, __cached__=spec.cached, __loader__=spec.loader)
+    setattr(main.__loader__, TEXT, source)
     code = compile(source, path, "exec", dont_inherit=True)
-    # Tracebacks then quote the lines that run, even if the file is edited meanwhile.
-    lines = [f"{line}\n" for line in importlib.util.decode_source(source).split("\n")]
-    linecache.cache[path] = len(source), None, lines, path
+    quote(path, source)
     exec(code, vars(main))
+
+
+def quote(path: str, source: bytes) -> None:
+    """Have tracebacks and `inspect` show these lines for a file, whatever becomes of it."""
+    with contextlib.suppress(SyntaxError, UnicodeError):  # Compiling it says what is wrong.
+        lines = [f"{line}\n" for line in importlib.util.decode_source(source).split("\n")]
+        linecache.cache[path] = len(source), None, lines, path
 
 
 def after_import(name: str, action: Callable[[ModuleType], object]) -> None:

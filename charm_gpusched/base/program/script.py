@@ -4,16 +4,19 @@ import os
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NoReturn
 
 from ..errors import ConfigError
 from ..processes import environment
+from . import sources
 from .interpreter import run_as_main
 from .launch_info import launch_info
 
 _FIRST_DIRECTORY = environment.directory() or ""
 _FIRST_ARGUMENT = sys.argv[0] if sys.argv else ""
+
+true_name = ""
+"""The script's `sys.argv[0]`, if another program on the command line has started it."""
 
 top_level: dict[str, Any] | None = None
 """The script's globals as they were at `charm.start`. Every PE and runner has these names."""
@@ -42,6 +45,8 @@ class Script:
     """The module's name, if it was started with `python -m`."""
     argv: list[str]
     directory: str
+    code: sources.Code
+    """The modules that the top level has imported."""
 
     def run(self) -> None:
         try:
@@ -52,6 +57,7 @@ class Script:
                 f"{self.directory}: {error.strerror}. If that was deleted, create it again."
             ) from None
         sys.argv = list(self.argv)
+        sources.serve(self.code)
         run_as_main(self.path, self.source, self.module)
 
 
@@ -82,12 +88,17 @@ class OnlyInPes:
 
 def remember() -> Script | None:
     """Record the script at `charm.start`. Return None if the program has no file."""
+    from . import pinning, repeats  # Most processes start sooner without them.
+
     main = sys.modules["__main__"]
     path = os.path.join(_FIRST_DIRECTORY, getattr(main, "__file__", None) or "")
-    if not os.path.isfile(path):
+    if not (source := pinning.source_of("__main__")):
         return None
     module = getattr(main.__spec__, "name", None)
-    script = Script(path, Path(path).read_bytes(), module, _true_argv(path), _FIRST_DIRECTORY)
+    argv, code = _true_argv(path), pinning.loaded_code()
+    argv[0] = true_name or argv[0]
+    script = Script(path, source.text, module, argv, _FIRST_DIRECTORY, code)
+    repeats.append_to_open_texts()
     mark_top_level()
     for action in at_start:
         action(script)

@@ -1,11 +1,12 @@
 """Starts, pauses and resumes Charm4py's coroutines, which all run on the main thread."""
 
+import contextvars
 import threading
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
-from charm4py import charm
+from charm4py import charm, entry_method
 from charm4py.threads import LocalFuture
 from greenlet import getcurrent, greenlet
 
@@ -30,6 +31,21 @@ def spawn(function: Callable[[], object]) -> None:
     # Charm4py takes a coroutine for a chare's, and looks at these parts of that chare.
     coroutine.obj, coroutine.notify = SimpleNamespace(_numthreads=1, _cond_next=None), False
     coroutine.switch()
+
+
+def inherit_context() -> None:
+    """Start Charm4py's coroutines with the context variables of the script's top level.
+
+    Otherwise `main()`, and so its tasks, would lose `numpy.seterr` and `decimal`'s context.
+    """
+
+    def start(function: Callable[..., object]) -> Any:
+        coroutine = greenlet(function)
+        coroutine.gr_context = top_level.copy()
+        return coroutine
+
+    top_level = contextvars.copy_context()
+    entry_method.greenlet = start
 
 
 def pause() -> None:

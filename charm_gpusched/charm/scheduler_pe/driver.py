@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from typing import Any, get_args
 
-from ...api.connection import AskStatus, Status
+from ...api.connection import AskStatus, RunnersEnded, Status
 from ...base.loop import Loop
 from ...base.model.cluster import Cluster
 from ...base.program.launch_info import launch_info
@@ -63,6 +63,7 @@ class SchedulerDriver:
         router.on(dict.fromkeys(engine.event_types, self.on_event))
         router.on({m.JobOpened: self._on_job_opened, AskStatus: self._on_ask_status})
         router.on(dict.fromkeys(get_args(_NewTasks), self._on_new_tasks))
+        router.on({m.Shutdown: self._on_shutdown})
         router.on({Logged: lambda logged: self._recorder.logs.add(logged.texts)})
         loop.every(_TICK_SECONDS, self._on_tick)
 
@@ -98,6 +99,20 @@ class SchedulerDriver:
             then()
 
         finish_when_ready()
+
+    def _on_shutdown(self, event: m.Shutdown) -> None:
+        """Stop the runners for a caller that is willing to wait, and tell it when they are gone."""
+        caller = self._router.sender
+
+        def answer_when_ready() -> None:
+            self._decide()
+            if self._engine.has_runner_processes:
+                self._loop.call_later(0.002, answer_when_ready)
+            else:
+                self._router.send(caller, RunnersEnded())
+
+        self.on_event(event)
+        answer_when_ready()
 
     def _on_job_opened(self, event: m.JobOpened) -> None:
         self._wants_summary |= event.spec.progress

@@ -31,6 +31,8 @@ class JobScriptRequest:
     options: Mapping[str, str | None] = field(default_factory=dict)
     """Further options of sbatch, without their dashes. None for one that takes no value."""
     gpu_type: str | None = None
+    saved_code: Path | None = None
+    """The file that runs the program's code as it is now: see job_code.py."""
 
 
 def render(request: JobScriptRequest, python_folder: str, template: str | None = None) -> str:
@@ -59,6 +61,12 @@ def render(request: JobScriptRequest, python_folder: str, template: str | None =
         f'export PATH={shlex.quote(python_folder)}:"$PATH"\n'
         f'set -- {shlex.join(request.argv)} "$@"\n'
     )
+    if request.saved_code:
+        program += (
+            "# This runs the code as it was at submission, if that followed within a minute.\n"
+            f"code={shlex.quote(str(request.saved_code))}\n"
+            f'[ ! -r "$code" ] || set -- "$code" "${{@:{3 if request.argv[0] == "-m" else 2}}}"\n'
+        )
     return _PROGRAM_LINES.sub(lambda _: program, _USAGE_LINE.sub("", script, 1), 1)
 
 

@@ -25,9 +25,9 @@ from typing import TYPE_CHECKING, NoReturn
 from ...base.model.attempts import Cause, Failure
 from ...base.processes import environment
 from ...base.program import rerun, script
-from ...caller_state.log_forwarding import LogEntry
 from ...caller_state.mirror import Mirror, TaskNotice
-from ...caller_state.process_state import ProcessState
+from ...caller_state.surroundings.log_forwarding import LogEntry
+from ...caller_state.surroundings.process_state import ProcessState
 from ...hosts.cuda import has_cuda_context
 from ...runs.trials.context import Context, running_attempt
 from ...runs.trials.reports import Reporter
@@ -54,7 +54,7 @@ class ChildRunner:
 
     def __init__(self, descriptors: protocol.RunnerDescriptors) -> None:
         self._stack_file, self._stack_requests = descriptors.stack, descriptors.stack_requests
-        self._link = WorkerLink(descriptors, on_end=_exit_gently)
+        self._link = WorkerLink(descriptors, on_end=self._exit)
         self._boot: protocol.Boot = self._link.next_order()
         spec = self._boot.spec
         base = Context(spec.place.host, self._boot.pe, [*spec.place.gpu_ids], [*spec.gpu_uuids])
@@ -70,10 +70,11 @@ class ChildRunner:
         """A failure outside any task, with which the next task fails."""
         self._cores: tuple[int, ...] = ()
         self._is_forked = self._has_sent_startup_cost = False
-        self._gpu_guard = contextlib.ExitStack()
+        self._guards = contextlib.ExitStack()
         self._clean_state: ProcessState | None = None
         """The process as the job's setup has left it, and as each task should find it."""
         self._startup_seconds = 0.0
+        self._scripts_threads = threading.enumerate()
 
     def boot(self) -> NoReturn:
         """Set the process up and run the script, whose `charm.start` leads to `_serve`."""
@@ -86,14 +87,17 @@ class ChildRunner:
         self._pin_to_cores(self._boot.spec.cores)
         os.environ.update(self._boot.hidden_variables)
         # A top level that sets CUDA_VISIBLE_DEVICES has thereby chosen the pool's GPUs: no warning.
-        self._gpu_guard.enter_context(gpu_binding.protected(warn=lambda _: None))
+        self._guards.enter_context(gpu_binding.protected(warn=lambda _: None))
         time.sleep(self._boot.spec.delay)
         if self._member and self._member.joins_before_script:
             self._join_group(self._member)
         script.instead_of_start = self._serve
         script.position = self._boot.pe, self._boot.pes
         if self._boot.script:
+            from ...base.program import repeats  # The plain form's runners start sooner without it.
+
             self._forbid_rerun(self._boot.script.path)
+            self._guards.enter_context(repeats.sparing_files())
             with self._noting_failure("the script's top level failed in a runner: "):
                 self._boot.script.run()
         else:
@@ -106,15 +110,16 @@ class ChildRunner:
         """Carry out orders. This runs inside `charm.start`, so the script's files stay open."""
         self._startup_seconds = time.monotonic() - self._began
         self._exit_if_unfit_as_spare()
-        self._gpu_guard.close()
-        self._gpu_guard.enter_context(gpu_binding.protected(self._warn))
+        self._guards.close()
+        self._guards.enter_context(gpu_binding.protected(self._warn))
         if self._boot.script:
             script.mark_top_level()
         # The script's exit handlers may tidy up what other runners still use, and a PE does not
         # run them either. Python has no public way to drop handlers that others have registered.
         atexit._clear()
+        self._scripts_threads = threading.enumerate()
         self._mirror = Mirror(self._tell_caller, running_attempt, self._forbid_rerun)
-        self._mirror.own_variables |= environment.fixed_for(self._boot.spec)
+        self._mirror.surroundings.own_variables |= environment.fixed_for(self._boot.spec)
         self._executor.mirror = self._mirror
         self._link.end_step(RunnerStep.TOP_LEVEL_RAN)
         if self._member and not self._member.joins_before_script:
@@ -150,7 +155,7 @@ class ChildRunner:
                 threading.Event().wait()  # Start nothing more: the kill is on its way.
             if self._clean_state and (lasting := self._clean_state.restore()):
                 self._warn(f"A task has changed {lasting} for good, so its runner is replaced.")
-                _exit_gently()
+                self._exit()
 
     def _load(self, order: protocol.LoadProgram) -> None:
         """Load the job's function and run its initializer, just before its first task."""
@@ -206,6 +211,25 @@ class ChildRunner:
         """End a spare that holds GPU memory, or has failed, perhaps only by starting too early."""
         if self._boot.is_spare and (self._setup_failure or has_cuda_context()):
             os._exit(0)
+
+    def _exit(self) -> NoReturn:
+        """Wait for the threads that tasks have started, as Python would at its end, and exit."""
+
+        def awaited() -> list[threading.Thread]:
+            others = set(threading.enumerate()) - {
+                *self._scripts_threads,
+                threading.current_thread(),
+            }
+            return [thread for thread in others if not thread.daemon]
+
+        if awaited():
+            self._link.send(RunnerStep.AWAITING_THREADS)
+            # These tell executors to finish. Python has no public way to call them.
+            for finish in reversed(threading._threading_atexits):  # type: ignore[attr-defined]
+                finish()
+            while threads := awaited():
+                threads[0].join()
+        _exit_gently()
 
     def _forbid_rerun(self, script_path: str) -> None:
         rerun.mark_runner(script_path, self._stack_file)

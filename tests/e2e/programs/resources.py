@@ -67,12 +67,10 @@ def check_exactly_the_four_gpus_work_at_once():
 
 
 @charm4py_only  # A plain caller's sys.path travels.
-def check_a_module_missing_on_one_host():
+def check_a_module_that_one_host_lacks():
     import only_on_hosta
 
-    assert pool.map(only_on_hosta.host, range(4), retries=0) == ["hosta"] * 4
-    with raises(ModuleNotFoundError, "only_on_hosta", "hostb"):
-        pool.map(only_on_hosta.host, range(4), resources=Resources(device="hostb"))
+    assert pool.map(only_on_hosta.host, [0], resources=Resources(device="hostb")) == ["hostb"]
 
 
 def check_cpu_budgets():

@@ -40,7 +40,9 @@ class Config:
 
 
 def test_the_globals_of_every_kind_of_method_are_found():
-    carrier = Carrier(SimpleNamespace(is_in_process=False, runs_script=False), print)
+    carrier = Carrier(
+        SimpleNamespace(is_in_process=False, runs_script=False, share=lambda _: b""), print
+    )
     carried = carrier.for_call(Trace([Model]), Trace(), None)
     found = {reference.name.path for reference in carried.inputs}
     assert found == {"IN_STATIC", "IN_CLASS", "IN_PROPERTY", "IN_CACHED", "IN_PARTIAL"}

@@ -6,7 +6,7 @@ import textwrap
 
 START = """
 import os, threading
-from charm_gpusched.caller_state.process_state import ProcessState
+from charm_gpusched.caller_state.surroundings.process_state import ProcessState
 os.umask(0o077)
 """
 

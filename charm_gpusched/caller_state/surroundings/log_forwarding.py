@@ -5,13 +5,14 @@ a record takes the same way up through the loggers as it would have in the calle
 """
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
-
-from .snapshot import LoggerState, Surroundings
 
 _SIMPLE = frozenset({str, int, float, bool, type(None)})
 _LONGEST_MESSAGE = 1 << 20
+
+LoggerState = tuple[str, int, bool, tuple[str, ...]]
+"""A logger's name, level, `propagate`, and the class names of its handlers."""
 
 
 class LogEntry(NamedTuple):
@@ -26,24 +27,17 @@ class LogEntry(NamedTuple):
     """The task and the attempt that were running."""
 
 
-def read_loggers() -> tuple[LoggerState, ...]:
+def read_loggers() -> list[LoggerState]:
     """Return the caller's configured loggers, except those of a library's own class."""
-    named = list(logging.root.manager.loggerDict.values())
-    loggers = [
-        logger
-        for logger in named
-        if type(logger) is logging.Logger
-        and (logger.level or logger.handlers or not logger.propagate)
+    root, plain = logging.root, logging.Logger
+    states = [
+        (each.name, each.level, each.propagate, _handler_classes(each))
+        for each in list(root.manager.loggerDict.values())
+        if type(each) is plain and (each.level or each.handlers or not each.propagate)
     ]
-    root = logging.root
     if root.handlers or root.level != logging.WARNING:
-        loggers.append(root)
-    return tuple(
-        LoggerState(
-            "" if each is root else each.name, each.level, each.propagate, _handler_classes(each)
-        )
-        for each in loggers
-    )
+        states.append(("", root.level, True, _handler_classes(root)))
+    return states
 
 
 def handle(entry: LogEntry) -> None:
@@ -73,12 +67,12 @@ class RunnerLogging:
     def __init__(self, send: Callable[[LogEntry], None]) -> None:
         self._send = send
         self._is_own = bool(_handler_classes(logging.root))
-        self._followed: object = (), 0
+        self._followed: object = [], 0
         self._undo: list[tuple[logging.Logger, int, bool, logging.Handler]] = []
         self._own_disabled_level = logging.root.manager.disable
 
-    def follow(self, caller: Surroundings) -> None:
-        wanted = caller.loggers, caller.disabled_level
+    def follow(self, loggers: Sequence[LoggerState], disabled_level: int) -> None:
+        wanted = list(loggers), disabled_level
         if self._is_own or wanted == self._followed:
             return
         self._followed = wanted
@@ -86,28 +80,30 @@ class RunnerLogging:
             logger, level, propagate, handler = self._undo.pop()
             logger.level, logger.propagate = level, propagate
             logger.removeHandler(handler)
-        for state in caller.loggers:
-            logger, forwarder = logging.getLogger(state.name), _Forwarder(state, self._send)
+        for name, level, propagate, handlers in loggers:
+            logger, forwarder = logging.getLogger(name), _Forwarder(name, handlers, self._send)
             self._undo.append((logger, logger.level, logger.propagate, forwarder))
-            logger.level, logger.propagate = state.level, state.propagate
-            if state.handlers:
+            logger.level, logger.propagate = level, propagate
+            if handlers:
                 logger.addHandler(forwarder)
         # This also makes every logger look at the levels anew.
-        logging.disable(caller.disabled_level or self._own_disabled_level)
+        logging.disable(disabled_level or self._own_disabled_level)
 
 
 class _Forwarder(logging.Handler):
     """Stands in for the handlers of one of the caller's loggers."""
 
-    def __init__(self, state: LoggerState, send: Callable[[LogEntry], None]) -> None:
+    def __init__(
+        self, logger: str, handlers: Sequence[str], send: Callable[[LogEntry], None]
+    ) -> None:
         super().__init__()
-        self._state = state
+        self._logger, self._callers_handlers = logger, handlers
         self._send = send
 
     def emit(self, record: logging.LogRecord) -> None:
-        name = self._state.name
+        name = self._logger
         done = _handler_classes(logging.getLogger(name)) if name else ()
-        if not set(done).issuperset(self._state.handlers):
+        if not set(done).issuperset(self._callers_handlers):
             try:
                 self._send(LogEntry(name, done, _as_simple_values(record)))
             except Exception:
