@@ -22,6 +22,7 @@ from ..base.notices import say
 from ..base.processes import environment
 from ..base.processes.forks import refuse_forked_child
 from ..base.settings.fields import Settings
+from ..caller_state import random_streams
 from ..hosts.binding.bind import bind
 from ..hosts.survey import survey
 from ..runs.records.record import new_run_id
@@ -141,12 +142,14 @@ class DebugConnection(Connection):
         """Count the thread as one task deeper, and let CUDA see the pool's GPUs, for the block."""
         variables = environment.binding(self._cuda_names)
         outer, before = context.current, {k: v for k, v in os.environ.items() if k in variables}
+        restore_streams = random_streams.saved_states()
         self._depth.tasks += 1
         os.environ.update(variables)
         try:
             yield
         finally:
             context.current = outer
+            restore_streams()
             self._depth.tasks -= 1
             for name in variables:
                 os.environ.pop(name, None)

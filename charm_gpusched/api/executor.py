@@ -37,7 +37,9 @@ class _PoolOfExecutor(Protocol):
     _client: Callable[[], Client]
     _submitter: TaskSubmitter
 
-    def _work(self, fn: Any, style: Any, options: Mapping[str, Any]) -> Work: ...
+    def _work(
+        self, fn: Any, style: Any, options: Mapping[str, Any], is_shared: bool = False
+    ) -> Work: ...
 
 
 class ExecutorFuture(concurrent.futures.Future[T]):
@@ -179,7 +181,10 @@ class PoolExecutor(concurrent.futures.Executor):
     ) -> Iterator[T]:
         """Like the standard `map`. The pool batches by itself, so `chunksize` has no effect."""
         checks.positive_count(chunksize, "chunksize")
-        deadline, work = None if timeout is None else time.monotonic() + timeout, self._work(fn)
+        deadline, work = (
+            None if timeout is None else time.monotonic() + timeout,
+            self._work(fn, is_shared=True),
+        )
         futures = deque(self._submit(work, args, {}) for args in zip(*iterables, strict=False))
         return _results_in_order(futures, deadline)
 
@@ -209,8 +214,8 @@ class PoolExecutor(concurrent.futures.Executor):
             raise RuntimeError("cannot schedule new futures after shutdown")
         return pool
 
-    def _work(self, fn: Callable[..., Any]) -> Work:
-        work = self._open_pool()._work(fn, "apply", self._options)
+    def _work(self, fn: Callable[..., Any], is_shared: bool = False) -> Work:
+        work = self._open_pool()._work(fn, "apply", self._options, is_shared)
         refuse_inside_task(work, "An executor")
         return work
 

@@ -186,7 +186,8 @@ class BasePool:
     def put(self, value: object) -> Shared:
         """Return a handle that arrives in tasks as the value, which each host then holds once.
 
-        Arrays arrive read-only. The memory is freed when the handle is dropped.
+        Each task gets its own copy, whose arrays take no memory until it writes to them. The value
+        is freed when the handle is dropped.
         """
         client = self._client()
         return sharing.put(client, value)
@@ -222,12 +223,19 @@ class BasePool:
     def __reduce__(self) -> str:
         raise TypeError("a Pool stays in the process that made it, and tasks cannot use it")
 
-    def _work(self, fn: Any, style: CallStyle, options: Mapping[str, Any], **more: Any) -> Work:
+    def _work(
+        self,
+        fn: Any,
+        style: CallStyle,
+        options: Mapping[str, Any],
+        is_shared: bool = False,
+        **more: Any,
+    ) -> Work:
         """Check a call's options and pickle its function. Every call begins here."""
         client, keywords = self._client(), {**self._defaults, **options, **more}
         if "initializer" in options and "initargs" not in options:
             keywords.pop("initargs", None)  # Those are for the pool's own initializer.
-        return Work.of(client, fn, style, keywords)
+        return Work.of(client, fn, style, keywords, is_shared=is_shared)
 
     def _summary(self) -> str:
         if (client := self._running_client()) is None:

@@ -3,17 +3,18 @@
 import functools
 
 from ..base.errors import SerializationError
+from ..caller_state.globals.pickling import CallPickler
 from ..values.blobs import Blob
 from ..values.identity.fingerprint import digest
-from ..values.serialize import Packed, Shared, Trace, pack, parts_of, unpack
+from ..values.serialize import Packed, Shared, parts_of, unpack
 from .calls.client import Client
 
 
 def put(client: Client, value: object) -> Shared:
     _, connection = client.welcome, client.connection
-    trace = Trace()
+    pickler = CallPickler()
     try:
-        packed = pack(value, trace=trace)
+        packed = pickler.pack(value)
     except Exception as error:
         raise SerializationError(f"The value for pool.put cannot be pickled: {error}") from error
     if isinstance(packed, Packed) and packed.shared:
@@ -27,6 +28,6 @@ def put(client: Client, value: object) -> Shared:
         return digest(unpack(connection.read(blob)))
 
     def make_handle(blob: Blob) -> Shared:
-        return Shared(blob, functools.partial(content_digest, blob), trace.definitions)
+        return Shared(blob, functools.partial(content_digest, blob), pickler.definitions)
 
     return connection.share(parts_of(packed), make_handle)

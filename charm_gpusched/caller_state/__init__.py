@@ -1,4 +1,4 @@
-"""Gives tasks their caller's globals, directory, environment, library settings and logging.
+"""Gives a task what a plain call would have got: globals, surroundings and random numbers.
 
-In the caller, carrying.py takes a `Snapshot` for each call. In a runner, mirror.py applies it.
+In the caller, carrying.py takes a snapshot for each call. In a runner, mirror.py applies it.
 """

@@ -5,8 +5,11 @@ import pickle
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from .runner_globals import Loader, RunnerGlobals
-from .snapshot import Snapshot
+from ..base.notices import say
+from ..values.serialize import Contents, Parcel
+from .globals.placing import RunnerGlobals
+from .globals.sending import Globals
+from .random_streams import Seeder
 from .surroundings.following import SurroundingsFollower
 from .surroundings.log_forwarding import LogEntry
 
@@ -31,29 +34,39 @@ class Mirror:
 
     def __init__(
         self,
-        send: Callable[[LogEntry | TaskNotice], None],
-        running_attempt: Callable[[], tuple[str, int] | None],
+        send: Callable[[LogEntry | TaskNotice], None] | None = None,
+        running_attempt: Callable[[], tuple[str, int] | None] = lambda: None,
         on_script: Callable[[str], None] = lambda path: None,
+        is_replaceable: bool = False,
     ) -> None:
-        self.globals = RunnerGlobals(lambda text: send(TaskNotice(text)))
-        self.surroundings = SurroundingsFollower(
-            lambda entry: send(entry._replace(attempt=running_attempt())),
-            lambda text: send(TaskNotice(text)),
-            on_script,
+        """Without `send`, this process is the caller itself, and has its surroundings already.
+
+        `is_replaceable` is True in a runner process, which the scheduler can start anew.
+        """
+        self.globals = RunnerGlobals(is_replaceable)
+        self.seeder = Seeder(makes_calls=not is_replaceable)
+        self.warn: Callable[[str], None] = (lambda text: send(TaskNotice(text))) if send else say
+        self.surroundings = send and SurroundingsFollower(
+            lambda entry: send(entry._replace(attempt=running_attempt())), self.warn, on_script
         )
 
-    def follow(self, snapshot: bytes | None, load: Loader) -> None:
-        """Apply the caller's globals and environment. None restores this process's own."""
-        caller = pickle.loads(snapshot) if snapshot else Snapshot()
-        self.surroundings.follow(caller.surroundings, lambda blob: load(blob, set()))
-        self.globals.replace(caller, load)
+    def follow(self, parcel: Parcel) -> None:
+        """Apply the snapshot that has come with a function or an item."""
+        surroundings, *wanted = pickle.loads(parcel.snapshot or b"")
+        contents = Contents(parcel)
+        if self.surroundings:
+            self.surroundings.follow(surroundings, contents.value_of)
+        self.globals.follow(Globals(*wanted), contents)
 
-    def add(self, snapshot: bytes, load: Loader) -> None:
-        """Apply the further globals that an item's code names."""
-        self.globals.add(pickle.loads(snapshot), load)
+    def leave(self) -> None:
+        """Give this process its own globals and surroundings back."""
+        self.globals.leave()
+        if self.surroundings:
+            self.surroundings.follow(None, Contents().value_of)
 
     @contextlib.contextmanager
-    def initializing(self) -> Iterator[None]:
+    def initializing(self, setup_key: str) -> Iterator[None]:
         """Protect whatever is set within the block from later snapshots."""
-        with self.surroundings.initializing(), self.globals.initializing():
+        kept = self.surroundings.initializing() if self.surroundings else contextlib.nullcontext()
+        with kept, self.globals.initializing(setup_key):
             yield

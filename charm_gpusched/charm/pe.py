@@ -59,7 +59,6 @@ class Pe:
         self._memory_reporter: MemoryReporter | None = None
         self._worker: Worker | None = None
         self._tell_caller: Receiver = lambda _: None
-        self._globals: dict[tuple[str, str], object] = {}
         self._waking = threading.Lock()
         self.router.on({AskSurvey: self._on_ask_survey, Bind: self._on_bind})
         self.router.on({PesLost: self.on_lost, Exiting: lambda _: None})
@@ -78,13 +77,6 @@ class Pe:
             self.router.send(SCHEDULER_PE, ShowNotice(text))
         else:
             self.notice_writer.submit(lambda: notices.say(text))
-
-    def note_globals(self, module: str, values: dict[str, object]) -> None:
-        """Pass on to this PE's runners, present and future, what `updateGlobals` has set."""
-        for name, value in values.items():
-            self._globals[module, name] = value  # First, so that a worker made just now finds it.
-            if self._worker:
-                self._worker.update_global(module, name, value)
 
     @functools.cached_property
     def watchdog_socket(self) -> socket.socket:
@@ -142,6 +134,4 @@ class Pe:
             return
         parts = self.loop, self.router, self.runtime, self.storage
         self._worker = Worker(*parts, bind, self.script, self.network.address)
-        for (module, name), value in list(self._globals.items()):
-            self._worker.update_global(module, name, value)
         self._worker.tell_scheduler(Bound())

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import functools
 import sys
 import threading
@@ -12,6 +11,7 @@ from typing import Any
 
 from ..base.errors import ConfigError
 from ..base.model.attempts import Failure, RunnerSpec
+from ..caller_state import random_streams
 from ..caller_state.mirror import Mirror, TaskNotice
 from ..caller_state.surroundings.log_forwarding import LogEntry
 from ..caller_state.surroundings.process_state import ProcessState
@@ -51,8 +51,6 @@ class PeRunnerState:
 
     def __init__(self) -> None:
         self.mirror = Mirror(self.tell_caller, context.running_attempt)
-        self.initialized: dict[str, TaskExecutor] = {}
-        """An executor for each setup whose initializer has run, so that it runs only once."""
         self.active: PeRunner | None = None
         """The runner whose task the process now belongs to."""
 
@@ -105,7 +103,7 @@ class PeRunner(InProcessRunner):
 
     def lend_resources(self) -> None:
         """Free the task's GPU before it waits for the pool, which may need this very GPU."""
-        self._context = context.current
+        self._context, self._restore_streams = context.current, random_streams.saved_states()
         self._occupation.close()
         self._report_soon(m.TaskSuspended(self.id))
         self._runtime.flush()
@@ -118,6 +116,7 @@ class PeRunner(InProcessRunner):
         context.current = self._context
         self._occupation.enter_context(self._occupying_process())
         self.executor.follow_caller()
+        self._restore_streams()
 
     def _stack(self) -> str:
         if not self._coroutine:  # It has not begun, or is over.
@@ -149,24 +148,18 @@ class PeRunner(InProcessRunner):
         """Let the task have the process. Afterwards the PE's chares find their own state again."""
         self._share.active, _threads_before_task[self] = self, self._threads_before
         guard = gpu_binding.protected(lambda text: self.tell_caller(TaskNotice(text)))
+        restore_streams = random_streams.saved_states()
         with copying_output(self._log), guard:
             yield
+        restore_streams()
         with contextlib.suppress(ConfigError):  # The PE's own directory may have been deleted.
-            self._share.mirror.follow(None, lambda *_: None)
+            self._share.mirror.leave()
         self._share.active = None
         del _threads_before_task[self]
 
     def _prepare(self, program: Program | None) -> Failure | None:
-        if program is None:
-            return self.executor.try_following_caller()
-        initialized, key = self._share.initialized, program.setup_key
-        if key and key not in initialized:
-            initialized.clear()  # This initializer may overwrite the globals of the others.
-        self.executor = copy.copy(initialized.get(key, self.executor))
-        self.executor.reporter = self._reporter
-        if (failure := super()._prepare(program)) is None:
-            initialized[key] = self.executor
-        return failure
+        self.executor.expect_changes()
+        return super()._prepare(program)
 
     def _run(self, task: ReadyTask) -> bytes | Packed | Failure:
         clean_state = ProcessState()

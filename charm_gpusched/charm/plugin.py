@@ -60,7 +60,6 @@ class _Plugin:
             hooks.before_main(self._create_scheduler)
         else:
             pe.user_chares.watch()
-        hooks.on_update_globals(pe.note_globals)
         hooks.on_uncaught_error(self._on_uncaught_error)
         charm.exit = self._exit
 

@@ -18,14 +18,13 @@ from ..base.errors import ConfigError, GpuSchedError
 from ..base.loop import Loop
 from ..base.model.attempts import Cause, RunnerSpec
 from ..base.model.readings import GpuReading
-from ..base.notices import say
 from ..base.processes import environment
 from ..base.program.script import Script
 from ..caller_state.mirror import FromRunner
 from ..hosts import gpu_locks, usage
 from ..scheduler import messages as m
 from ..values.blobs import Blob, BlobId, Buffer
-from ..values.serialize import Parcel, Payload, pack, parts_of
+from ..values.serialize import Parcel, Payload
 from ..values.transfer.storage import Local, Storage
 from ..worker import failures, protocol
 from ..worker.gpu_holds import GpuHolds
@@ -66,7 +65,6 @@ class Worker:
         self._device = device = next((d for d in bind.host.devices if d.pe == self.pe), None)
         self._runners: dict[int, RunnerHandle | PeRunner] = {}
         self._pe_runner_state = PeRunnerState()
-        self._updated_globals: dict[tuple[str, str], protocol.UpdateGlobal] = {}
         self._gpu_holds = GpuHolds()
         self._message_bytes = 0
         """What has been sent to callers since a runner last had to wait, over all runners."""
@@ -89,7 +87,7 @@ class Worker:
             self._runners.pop(event.runner, None)
             self._gpu_holds.release(event.runner)
             if not any(isinstance(runner, PeRunner) for runner in self._runners.values()):
-                self._pe_runner_state.initialized.clear()
+                self._runtime.call_on_main(self._pe_runner_state.mirror.globals.drop_setup)
         if self._monitor:
             self._monitor.after_reading(partial(self._send, event), _patience_for_reading(event))
         else:
@@ -134,24 +132,6 @@ class Worker:
         private, shared = (bodies, shared) if is_private else ([], bodies + shared)
         self._storage.localize_all(private, shared, substitute)
 
-    def update_global(self, module: str, name: str, value: object) -> None:
-        """Pass a value from `updateGlobals` to present and later runners. Any thread may call."""
-        self._pe_runner_state.mirror.globals.note_update(module, name)
-        try:
-            packed = pack(value)
-            if not isinstance(packed, bytes) and packed.shared:
-                raise GpuSchedError("it holds a handle from pool.put")
-        except Exception as error:
-            say(f"updateGlobals: {name} does not reach the runners, as {error}.")
-            return
-        order = protocol.UpdateGlobal(module, name, b"".join(parts_of(packed)))
-
-        def pass_on() -> None:
-            self._updated_globals[module, name] = order
-            self._send_to_all(order)
-
-        self.loop.call_soon(pass_on)
-
     def _on_command(self, command: m.RunnerCommand) -> None:
         if isinstance(command, m.StartRunner):
             self._start(*command)
@@ -171,7 +151,7 @@ class Worker:
             if not spec.isolate:
                 self._runners[runner] = self._new_pe_runner(runner, spec)
                 return
-            self._runners[runner] = handle = RunnerHandle(self, runner, spec, is_spare)
+            self._runners[runner] = RunnerHandle(self, runner, spec, is_spare)
         except gpu_locks.GpuTakenError:
             # Another run was quicker. The reading that follows the exit keeps tasks away.
             self.tell_scheduler(m.RunnerExited(runner))
@@ -183,9 +163,6 @@ class Worker:
                 self.tell_scheduler(m.NoRoomForRunner(runner, failure))
             else:
                 self.tell_scheduler(m.RunnerExited(runner, None, failure, now, now))
-        else:
-            for order in self._updated_globals.values():
-                handle.send_order(order)
 
     def _new_pe_runner(self, runner: int, spec: RunnerSpec) -> PeRunner:
         if self._device and self._device.cuda_initialised:

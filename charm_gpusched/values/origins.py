@@ -5,18 +5,17 @@ notebook's, *travels*: each runner makes an empty one, and the definitions come 
 """
 
 import builtins
-import functools
-import os
 import sys
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from ..base.processes import environment
-from ..base.program import script
+from ..base.program import script, sources
 from ..base.program.user_code import is_users_file
 
 Namespace = dict[str, Any]
 
+_WRITTEN_IN_PYTHON = 1 << 9
+"""The flag of a class that was made at run time."""
 _travellers: dict["Origin", Namespace] = {}
 _made_here: dict["Origin", ModuleType] = {}
 
@@ -37,6 +36,13 @@ def is_users(namespace: Namespace) -> bool:
     return isinstance(file, str) and "__name__" in namespace and is_users_file(file)
 
 
+def is_users_class(cls: type) -> bool:
+    """Return whether the class is from one of the user's files, or from no module at all."""
+    if cls.__module__ not in sys.modules:
+        return bool(cls.__flags__ & _WRITTEN_IN_PYTHON)
+    return is_users(namespace_of_class(cls))
+
+
 def namespace_of_class(cls: type) -> Namespace:
     return getattr(sys.modules.get(cls.__module__), "__dict__", {})
 
@@ -46,36 +52,7 @@ def travels(namespace: Namespace) -> bool:
     name = namespace["__name__"]
     if name == "__main__":
         return script.top_level is None
-    if getattr(sys.modules.get(name), "__dict__", None) is not namespace:
-        return True
-    if name in script.modules_at_start or script.in_task_process():
-        return False
-    if type(namespace.get("__loader__")).__module__.startswith("_pytest."):
-        return True  # An import would miss its rewritten asserts, and what fixtures have patched.
-    return not _is_importable(name, namespace["__file__"], tuple(sys.path), environment.directory())
-
-
-@functools.lru_cache(1024)
-def _is_importable(name: str, file: str, *_: object) -> bool:
-    """Return whether importing the name gives this file. Further arguments only key the cache."""
-    return (found := find_file(name)) is not None and (
-        os.path.realpath(found) == os.path.realpath(file)
-    )
-
-
-def find_file(name: str) -> str | None:
-    """Return the file that a new process would import under this name. Nothing is imported."""
-    parts, folders, spec = name.split("."), None, None
-    for depth in range(1, len(parts) + 1):
-        if depth > 1 and not folders:
-            return None
-        try:
-            specs = (finder.find_spec(".".join(parts[:depth]), folders) for finder in sys.meta_path)
-            spec = next(filter(None, specs), None)
-            folders = list((spec and spec.submodule_search_locations) or ())
-        except (ImportError, AttributeError, KeyError, ValueError):
-            return None
-    return spec.origin if spec else None
+    return not sources.is_pinned(namespace)
 
 
 def origin_of(namespace: Namespace) -> Origin:

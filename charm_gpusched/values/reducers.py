@@ -6,17 +6,15 @@ undoes it. Checkpoints store those names and their arguments: see checkpoint/sto
 cloudpickle has no public way to send a class by value, so pyproject.toml pins its version.
 """
 
-import contextlib
+import enum
 import functools
-import io
 import marshal
 import os
 import pickle
 import sys
-import threading
 import weakref
-from collections.abc import Iterable
-from types import CellType, CodeType, FunctionType
+from collections.abc import Callable
+from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 from cloudpickle import cloudpickle as _cloudpickle
@@ -34,12 +32,13 @@ CACHED_FUNCTION: type = type(functools.cache(abs))
 
 _FUNCTION_ATTRIBUTES = (
     *("__name__", "__qualname__", "__module__", "__doc__"),
-    *("__defaults__", "__kwdefaults__", "__dict__"),
+    *("__defaults__", "__kwdefaults__"),
 )
+_FUNCTION_DICTS = "__dict__", "__annotations__"
 _sent: weakref.WeakSet[type] = weakref.WeakSet()
 """The classes that have left this process by value."""
-_received: weakref.WeakKeyDictionary[type, Any] = weakref.WeakKeyDictionary()
-"""The classes that have come to this process by value, each with its latest state."""
+_received: weakref.WeakSet[type] = weakref.WeakSet()
+"""The classes that a caller has sent to this process."""
 _markers: dict[bytes, object] = {}
 _marker_names: dict[int, bytes] = {}
 
@@ -64,39 +63,6 @@ def rebuild_array(buffer: Any, dtype: Any, shape: tuple[int, ...], order: Any) -
     import numpy
 
     return numpy.ndarray(shape, dtype, buffer, order=order)
-
-
-def reduce_in_global(value: Any) -> Any:
-    """Handle what globals often hold and must not be copied. Return None for anything else."""
-    kind = type(value)
-    if kind is io.TextIOWrapper and value not in (sys.stdout, sys.stderr):
-        raise TypeError("it holds an open file")  # cloudpickle would send its text instead.
-    if kind is threading.local and not vars(value):
-        return threading.local, ()
-    if kind is getattr(sys.modules.get("numpy"), "memmap", None) and value.mode in ("r+", "w+"):
-        return _reduce_writable_memmap(value)
-    return None
-
-
-def _reduce_writable_memmap(array: Any) -> Any:
-    """Pickle the file's name instead of its content, or what tasks write would be lost."""
-    whole = array
-    while hasattr(whole.base, "ctypes"):
-        whole = whole.base
-    if not (whole.filename and os.path.exists(whole.filename)):
-        raise TypeError("it is mapped from a file that tasks cannot open by a name")
-    start = array.ctypes.data - whole.ctypes.data
-    region = os.fspath(whole.filename), whole.offset, whole.nbytes
-    return rebuild_memmap, (*region, array.shape, array.dtype, start, array.strides)
-
-
-def rebuild_memmap(path: str, offset: int, size: int, shape: Any, dtype: Any, *place: Any) -> Any:
-    import numpy
-
-    whole = numpy.memmap(path, "u1", "r+", offset, size)
-    array = numpy.ndarray.__new__(numpy.memmap, shape, dtype, whole, *place)
-    vars(array).update(vars(whole))
-    return array
 
 
 def reduce_exception(error: BaseException) -> Any:
@@ -131,7 +97,7 @@ def is_in_script(definition: Any) -> bool:
     """Return whether every process finds this function or class in the script, by its name."""
     if script.top_level is None or getattr(definition, "__module__", None) != "__main__":
         return False
-    first, *rest = definition.__qualname__.split(".")
+    first, *rest = getattr(definition, "__qualname__", "").split(".")
     found = script.top_level.get(first)
     if found is not vars(sys.modules["__main__"]).get(first):
         return False
@@ -140,22 +106,61 @@ def is_in_script(definition: Any) -> bool:
     return found is definition
 
 
+def is_found_by_name(definition: Any) -> bool:
+    """Return whether every other process has this function or class too."""
+    if getattr(definition, "__module__", None) == "__main__":
+        return is_in_script(definition)
+    if not has_own_name(definition):
+        return False
+    namespace = vars(sys.modules[definition.__module__])
+    return not (origins.is_users(namespace) and origins.travels(namespace))
+
+
+def reduce_module(module: ModuleType) -> Any:
+    """Pickle a module as its name, also one of a class of its own, as `torch.backends.cudnn` is."""
+    namespace = object.__getattribute__(module, "__dict__")
+    if origins.is_users(namespace):
+        return origins.module_at, (origins.origin_of(namespace),)
+    name = namespace.get("__name__")
+    return (origins.module_at, (origins.Origin(name),)) if name in sys.modules else NotImplemented
+
+
 def reduce_users_function(function: FunctionType) -> Any:
     """Pickle a function by value, to run with the receiver's globals.
 
     cloudpickle would add copies of the sender's to every call, hiding what an initializer assigns.
     """
-    cells = enumerate(function.__closure__ or ())
-    contents = {position: value for position, cell in cells for value in cell_contents(cell)}
-    attributes = {name: getattr(function, name) for name in _FUNCTION_ATTRIBUTES}
-    if script.top_level is None:
-        with contextlib.suppress(NameError):  # From Python 3.14 they are evaluated only now.
-            attributes["__annotations__"] = function.__annotations__
-    # Copy the dicts; otherwise alias detection would group unrelated globals.
-    attributes |= {name: dict(each) for name, each in attributes.items() if type(each) is dict}
+    arguments = *function_skeleton(function), function.__closure__
+    state = (), function_state(function)[1]
+    return rebuild_function, arguments, state, None, None, rebuild_function_state
+
+
+def function_skeleton(function: FunctionType) -> tuple[bytes, str, str]:
+    """Return the arguments of `rebuild_function`: the code, and where its globals are."""
     code = function.__code__
-    arguments = _marshalled(code, code.co_filename), *origins.origin_of(function.__globals__)
-    return rebuild_function, arguments, (contents, attributes), None, None, rebuild_function_state
+    return _marshalled(code, code.co_filename), *origins.origin_of(function.__globals__)
+
+
+def function_state(function: FunctionType) -> tuple[Any, Any]:
+    """Return the contents of a function's closure and its attributes, as tuples of pairs."""
+    cells = enumerate(function.__closure__ or ())
+    contents = [(position, value) for position, cell in cells for value in cell_contents(cell)]
+    attributes = [(name, getattr(function, name)) for name in _FUNCTION_ATTRIBUTES]
+    attributes += [(name, tuple(getattr(function, name).items())) for name in _FUNCTION_DICTS]
+    return tuple(contents), tuple(attributes)
+
+
+def reduce_cell(cell: CellType) -> Any:
+    """Pickle a closure's cell, which may hold the very function that it belongs to."""
+    return rebuild_cell, (), cell_contents(cell) or None, None, None, rebuild_cell_state
+
+
+def rebuild_cell() -> CellType:
+    return CellType()
+
+
+def rebuild_cell_state(cell: CellType, contents: tuple[object]) -> None:
+    (cell.cell_contents,) = contents
 
 
 @functools.lru_cache(4096)
@@ -164,26 +169,29 @@ def _marshalled(code: CodeType, _file: str) -> bytes:
     return marshal.dumps(code)
 
 
-def rebuild_function(marshalled: bytes, module: str = "__main__", file: str = "") -> FunctionType:
+def rebuild_function(
+    marshalled: bytes, module: str = "__main__", file: str = "", cells: Any = None
+) -> FunctionType:
     code = marshal.loads(marshalled)
-    cells = tuple(CellType() for _ in code.co_freevars)
+    cells = cells or tuple(CellType() for _ in code.co_freevars)
     return FunctionType(code, origins.namespace_at(origins.Origin(module, file)), closure=cells)
 
 
-def rebuild_function_state(function: Any, state: tuple[dict[int, Any], dict[str, Any]]) -> None:
-    contents, attributes = state
+def rebuild_function_state(function: Any, state: tuple[Any, Any]) -> None:
+    contents, attributes = map(dict, state)
     for position, value in contents.items():
         function.__closure__[position].cell_contents = value
     for name, value in attributes.items():
-        setattr(function, name, value)
+        setattr(function, name, dict(value) if name in _FUNCTION_DICTS else value)
 
 
 def has_own_name(definition: Any) -> bool:
     """Return whether its module holds a definition under the name that it was defined with."""
-    return _look_up(definition.__module__, definition.__qualname__) is definition
+    name = getattr(definition, "__qualname__", "")
+    return look_up(getattr(definition, "__module__", ""), name) is definition
 
 
-def _look_up(module: str, qualified_name: str) -> Any:
+def look_up(module: str, qualified_name: str) -> Any:
     found = sys.modules.get(module)
     for name in qualified_name.split("."):
         found = getattr(found, name, None)
@@ -201,34 +209,40 @@ def reduce_class(cls: type) -> Any:
 
 
 def rebuild_class_state(cls: type, state: tuple[dict[str, Any], Any]) -> None:
-    """Set a class's attributes, except on the original class and where a task has assigned them."""
-    if cls in _sent:
-        return
-    given, now = _received.get(cls, ({},))[0], vars(cls)
-    attributes = {
-        name: value
-        for name, value in state[0].items()
-        if name == "_abc_impl" or name not in given or now.get(name) is given[name]
-    }
-    _received[cls] = state
-    _cloudpickle._class_setstate(cls, (attributes, state[1]))
+    """Set the attributes of a class that is new to this process."""
+    if cls not in _sent and cls not in _received:
+        _cloudpickle._class_setstate(cls, state)
 
 
-def class_states() -> list[tuple[type, Any]]:
-    """Return the classes that have come by value, each with a state for `restore_class_states`."""
-    return list(_received.items())
+def class_skeleton(cls: type) -> tuple[str, Any, Any]:
+    """Return a class's id, and a function with its arguments that makes it without attributes."""
+    if cls not in _received:
+        _sent.add(cls)
+    if issubclass(cls, enum.Enum):
+        make, arguments = _cloudpickle._make_skeleton_enum, _cloudpickle._enum_getnewargs(cls)
+    else:
+        make, arguments = _cloudpickle._make_skeleton_class, _cloudpickle._class_getnewargs(cls)
+    return _cloudpickle._DYNAMIC_CLASS_TRACKER_BY_CLASS[cls], make, arguments
 
 
-def restore_class_states(states: Iterable[tuple[type, Any]]) -> None:
-    for cls, state in states:
-        if _received[cls] is not state:
-            rebuild_class_state(cls, state)
+def class_attributes(cls: type) -> dict[str, Any]:
+    """Return the attributes that a class from `class_skeleton` lacks."""
+    attributes: dict[str, Any] = _cloudpickle._dynamic_class_reduce(cls)[2][0]
+    attributes.pop("__slotnames__", None)  # pickle adds this one, at a time of its own choosing.
+    return attributes
+
+
+def class_with_id(known_as: str, make: Callable[[], type]) -> type:
+    """Return this process's one class for the sender's, and `make` it if there is none yet."""
+    if (cls := _cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID.get(known_as)) is None:
+        _received.add(cls := make())
+    return cls  # type: ignore[no-any-return]
 
 
 def rebuild_callers_class(known_as: str, module: str, qualified_name: str) -> Any:
     """Find the caller's class by its id, or by its name in a later run that loads a checkpoint."""
     cls = _cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID.get(known_as)
-    if cls is None and (cls := _look_up(module, qualified_name)) is None:
+    if cls is None and (cls := look_up(module, qualified_name)) is None:
         raise AttributeError(f"{module} has no class {qualified_name}")
     return cls
 

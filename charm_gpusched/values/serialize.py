@@ -5,19 +5,19 @@ length of each (64 bits, little-endian), then the pickle and each array's bytes,
 multiple of 64. Arrays are rebuilt over those bytes, without a copy. Checkpoints store this form.
 """
 
+import contextlib
+import functools
 import pickle
 import struct
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, field
-from types import FunctionType, ModuleType
+from types import CellType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import cloudpickle
 
 from ..base.errors import SerializationError
-from ..base.program import script
 from . import origins, reducers, tensors
 from .blobs import Blob, BlobId, Buffer
 
@@ -26,10 +26,8 @@ INLINE_BYTES = 64 << 10
 
 _ALIGNMENT = 64
 _HAS_ARRAYS = ord("B")
-_WRITTEN_IN_PYTHON = 1 << 9
-"""The flag of a class that was made at run time."""
-_SCALARS = frozenset({int, float, bool, complex, type(None)})
-_shared_values: ContextVar[Callable[[BlobId], Any]] = ContextVar("shared_values")
+SCALARS = frozenset({int, float, bool, complex, type(None)})
+_contents: "ContextVar[Contents]" = ContextVar("contents")
 
 
 class Shared:
@@ -40,7 +38,7 @@ class Shared:
     ) -> None:
         self.blob = blob
         self.definitions = definitions
-        """The user's functions and classes in the value, as in `Trace`."""
+        """The user's functions and classes in the value."""
         self._digest = digest
 
     def __repr__(self) -> str:
@@ -76,47 +74,21 @@ class Parcel(NamedTuple):
     directory: str | None = None
     """The item's folder in a checkpoint."""
     snapshot: bytes | None = None
-    """The caller's state that the value's code needs: see caller_state/snapshot.py."""
+    """The caller's state that the value's code needs: see caller_state/carrying.py."""
+    is_linked: bool = False
+    """True if it refers to objects in that state, or in the task's function."""
+    seeds: Any = None
+    """The item's `Seeds`, unless they follow from its job and its index."""
 
 
 Payload = bytes | Parcel
 
 
-@dataclass
-class Trace:
-    """Collects what `pack` comes across in a value."""
-
-    definitions: list[Any] = field(default_factory=list)
-    """The user's functions and classes, and whatever wraps one."""
-    is_global: bool = False
-    """True to pack the value as a global: see `reducers.reduce_in_global`."""
-    memo: Any = None
-    """The pickler's record of the objects in a global, which shows aliases."""
-
-
-def pack(value: object, to_cpu: bool = False, trace: Trace | None = None) -> bytes | Packed:
+def pack(value: object, to_cpu: bool = False) -> bytes | Packed:
     """Pickle a value. With `to_cpu`, GPU arrays in it are replaced by copies in host memory."""
-    if type(value) in _SCALARS:  # Making a pickler would cost more than a short task does.
+    if type(value) in SCALARS:  # Making a pickler would cost more than a short task does.
         return pickle.dumps(value, 5)
-    stream = _Parts()
-    buffers: list[pickle.PickleBuffer] = []
-    pickler = _Pickler(stream, 5, buffers.append)
-    pickler.shared, pickler.to_cpu, pickler.trace = [], to_cpu, trace or Trace()
-    pickler.dump(value)
-    if pickler.tensor_reducer and pickler.tensor_reducer.join_overlaps():
-        stream.parts.clear()
-        buffers.clear()
-        pickler.clear_memo()
-        pickler.dump(value)
-    if trace and trace.is_global:
-        trace.memo = pickler.memo
-    del pickler.trace  # A reference cycle would keep all that the two hold alive.
-    parts = _with_buffers(stream.parts, buffers) if buffers else stream.parts
-    size = sum(map(len, parts))
-    if size <= INLINE_BYTES and not pickler.shared:
-        return b"".join(parts)
-    reducers.check_size(size)
-    return Packed(parts, size, pickler.shared)
+    return ValuePickler(to_cpu).pack(value)
 
 
 def parts_of(packed: bytes | Packed) -> list[Buffer]:
@@ -135,17 +107,11 @@ def blobs_in(value: object) -> Iterator[Blob]:
                 yield from blobs_in(part)
 
 
-def unpack(data: Buffer, shared: Callable[[BlobId], Any] | None = None) -> Any:
-    """Unpickle a packed value, calling `shared` for the value behind each handle in it.
+def unpack(data: Buffer) -> Any:
+    """Unpickle a packed value.
 
     Arrays from `bytes` are writable copies; from a view they are as writable as the view.
     """
-    if shared:
-        token = _shared_values.set(shared)
-        try:
-            return unpack(data)
-        finally:
-            _shared_values.reset(token)
     if data[0] != _HAS_ARRAYS:
         return pickle.loads(data)
     stream, buffers = split(data)
@@ -166,7 +132,7 @@ def split(data: Buffer) -> tuple[Buffer, list[memoryview]]:
     return parts[0], parts[1:]
 
 
-def _with_buffers(stream: list[Buffer], buffers: list[pickle.PickleBuffer]) -> list[Buffer]:
+def with_buffers(stream: list[Buffer], buffers: list[pickle.PickleBuffer]) -> list[Buffer]:
     """Lay out a pickle and its arrays as the module's docstring describes, without copying."""
     groups: list[list[Buffer]] = [stream]
     groups += [[buffer.raw()] for buffer in buffers]
@@ -180,94 +146,140 @@ def _with_buffers(stream: list[Buffer], buffers: list[pickle.PickleBuffer]) -> l
     return parts
 
 
+class Contents:
+    """The data that has come with some parcels. Each instance makes its own copies of that."""
+
+    def __init__(self, *payloads: Payload) -> None:
+        parcels = (each for each in payloads if isinstance(each, Parcel))
+        self._shared = {name: data for parcel in parcels for name, data in parcel.shared}
+        self._values: dict[BlobId, Any] = {}
+
+    def read(self, data: bytes | Blob | BlobId) -> Buffer:
+        """Return a private copy. That of a blob takes no memory until it is written to."""
+        found = self._shared[data] if isinstance(data, BlobId) else data
+        if content := found.view(writable=True) if isinstance(found, Blob) else found:
+            return content
+        raise SerializationError(  # The data of a freed blob arrives empty.
+            "its data has been freed: keep the handle from pool.put alive, and give it only to "
+            "the pool that made it"
+        )
+
+    def value_of(self, name: BlobId) -> Any:
+        """Return the value behind a handle from `pool.put`."""
+        if name not in self._values:
+            self._values[name] = unpack(self.read(name))
+        return self._values[name]
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[None]:
+        """Let whatever is unpickled within the block have the values in place of their handles."""
+        token = _contents.set(self)
+        try:
+            yield
+        finally:
+            _contents.reset(token)
+
+
 def _shared_value(blob: BlobId) -> Any:
-    if (open_shared := _shared_values.get(None)) is None:
+    if (contents := _contents.get(None)) is None:
         raise SerializationError("it holds a handle from pool.put. Return the value instead")
-    return open_shared(blob)
+    return contents.value_of(blob)
 
 
 class _Parts:
     """A file that keeps what is written without copying it."""
 
-    def __init__(self) -> None:
-        self.parts: list[Buffer] = []
-        self.write = self.parts.append
+    def __init__(self, parts: list[Buffer]) -> None:
+        self.write = parts.append
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Chooses among the reducers, and notes the user's code and the shared values that it meets."""
+class ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Chooses among the reducers. What it makes needs nothing but the user's modules to load."""
 
-    shared: list[Shared]
-    to_cpu: bool
-    trace: Trace
     tensor_reducer: tensors.TensorReducer | None = None
+
+    def __init__(self, to_cpu: bool = False) -> None:
+        self.shared: list[Shared] = []
+        """The handles from `pool.put` that it has met."""
+        self._to_cpu = to_cpu
+        self._stream: list[Buffer] = []
+        self._buffers: list[pickle.PickleBuffer] = []
+        super().__init__(_Parts(self._stream), 5, self._buffers.append)
+
+    def pack(self, value: object) -> bytes | Packed:
+        stream, buffers = self.dump_apart(value)
+        parts = with_buffers(stream, buffers) if buffers else stream
+        size = sum(map(len, parts))
+        if size <= INLINE_BYTES and not self.shared:
+            return b"".join(parts)
+        reducers.check_size(size)
+        return Packed(parts, size, self.shared)
+
+    def dump_apart(self, value: object) -> tuple[list[Buffer], list[pickle.PickleBuffer]]:
+        """Return the value's pickle, and the memory of its arrays."""
+        self.dump(value)
+        if self.join_views():
+            self.take_output()
+            self.clear_memo()
+            self.dump(value)
+        return self.take_output()
+
+    def take_output(self) -> tuple[list[Buffer], list[pickle.PickleBuffer]]:
+        output = self._stream.copy(), self._buffers.copy()
+        self._stream.clear()
+        self._buffers.clear()
+        return output
+
+    def join_views(self) -> bool:
+        """Return True if the last value has views of one memory, which a second pass will join."""
+        return bool(self.tensor_reducer and self.tensor_reducer.join_overlaps())
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
         if kind is FunctionType:
-            return self._reduce_function(value)
+            return self._reduce_by_value(value)
         if issubclass(kind, type):
-            return self._reduce_class(value)
+            if not origins.is_users_class(value):
+                return super().reducer_override(value)
+            return (
+                NotImplemented if reducers.is_found_by_name(value) else reducers.reduce_class(value)
+            )
         if kind is Shared:
-            self.trace.definitions += value.definitions
             self.shared.append(value)
             return _shared_value, (value.blob.id,)
         if kind is getattr(sys.modules.get("numpy"), "ndarray", None):
             if value.size and value.itemsize and not value.dtype.hasobject:
                 return reducers.reduce_array(value)
         elif tensors.is_from_torch(kind):
-            self.tensor_reducer = self.tensor_reducer or tensors.TensorReducer(self.to_cpu)
+            self.tensor_reducer = self.tensor_reducer or tensors.TensorReducer(self._to_cpu)
             if reduced := self.tensor_reducer.reduce(value):
                 return reduced
-            return reducers.reduce_to_cpu(value) if self.to_cpu else NotImplemented
-        elif self.trace.is_global and (reduced := reducers.reduce_in_global(value)):
-            return reduced
-        elif isinstance(value, BaseException):
+            return reducers.reduce_to_cpu(value) if self._to_cpu else NotImplemented
+        elif issubclass(kind, BaseException):
             return reducers.reduce_exception(value)
+        elif kind is CellType:
+            return reducers.reduce_cell(value)
         elif kind is object:
             return reducers.reduce_marker(value)
-        elif kind is ModuleType and origins.is_users(vars(value)) and origins.travels(vars(value)):
-            return origins.module_at, (origins.origin_of(vars(value)),)
-        elif callable(value) and "__wrapped__" in getattr(value, "__dict__", ()):
-            self.trace.definitions.append(value)
-            if kind is reducers.CACHED_FUNCTION and not _is_found_by_name(value):
-                return reducers.reduce_cached_function(value)
-        elif self.to_cpu:
+        elif issubclass(kind, ModuleType):
+            return reducers.reduce_module(value)
+        elif kind is functools.cached_property:
+            return kind, (value.func,), {"attrname": value.attrname}  # Without its lock.
+        elif kind is reducers.CACHED_FUNCTION and not reducers.is_found_by_name(value):
+            return reducers.reduce_cached_function(value)
+        elif self._to_cpu:
             return reducers.reduce_to_cpu(value)
-        return super().reducer_override(value)
+        return NotImplemented
 
-    def _reduce_function(self, function: FunctionType) -> Any:
-        namespace = function.__globals__
-        is_users = origins.is_users(namespace)
+    def _reduce_by_value(self, function: FunctionType) -> Any:
+        """Reduce a function. Return NotImplemented for one that any process finds by its name."""
+        is_users = origins.is_users(function.__globals__)
         if not is_users and "__wrapped__" not in vars(function):
             return super().reducer_override(function)
-        self.trace.definitions.append(function)
-        if _is_found_by_name(function):
+        if reducers.is_found_by_name(function):
             return NotImplemented
         if {"registry", "dispatch"} <= vars(function).keys():
             return reducers.reduce_single_dispatch(function)
-        # In the Charm4py form, a closure of an imported module brings copies of its globals.
-        if is_users and (
-            script.top_level is None
-            or namespace["__name__"] == "__main__"
-            or origins.travels(namespace)
-        ):
+        if is_users:
             return reducers.reduce_users_function(function)
         return self._dynamic_function_reduce(function)
-
-    def _reduce_class(self, cls: type) -> Any:
-        is_homeless = cls.__module__ not in sys.modules and cls.__flags__ & _WRITTEN_IN_PYTHON
-        if not is_homeless and not origins.is_users(origins.namespace_of_class(cls)):
-            return super().reducer_override(cls)
-        self.trace.definitions.append(cls)
-        return NotImplemented if _is_found_by_name(cls) else reducers.reduce_class(cls)
-
-
-def _is_found_by_name(definition: Any) -> bool:
-    """Return whether every other process has this function or class too."""
-    if definition.__module__ == "__main__":
-        return reducers.is_in_script(definition)
-    if not reducers.has_own_name(definition):
-        return False
-    namespace = vars(sys.modules[definition.__module__])
-    return not (origins.is_users(namespace) and origins.travels(namespace))

@@ -78,7 +78,7 @@ class TensorReducer:
     def __init__(self, to_cpu: bool) -> None:
         self._to_cpu = to_cpu
         # The storages are kept, so that no address is used twice.
-        self._storages: dict[tuple[int, int], Any] = {}
+        self.storages: dict[tuple[int, int], Any] = {}
         self._views: defaultdict[tuple[int, int], dict[_View, _Placed]] = defaultdict(dict)
 
     def reduce(self, value: Any) -> Any:
@@ -105,7 +105,7 @@ class TensorReducer:
                 found = True
                 start = group[0].start - group[0].start % max(view.itemsize for view in group)
                 end = max(view.end for view in group)
-                region = _Region(self._storages[key], start, end, self._to_cpu)
+                region = _Region(self.storages[key], start, end, self._to_cpu)
                 views.update((view, _within(region, view)) for view in group)
         return found
 
@@ -132,10 +132,10 @@ class TensorReducer:
     def _place(self, tensor: Any) -> _Placed:
         storage, view = tensor.untyped_storage(), _view_of(tensor)
         key = storage.data_ptr(), storage.nbytes()
-        if key not in self._storages:
+        if key not in self.storages:
             if not self._to_cpu:
                 _refuse_if_shared(storage)
-            self._storages[key] = storage
+            self.storages[key] = storage
         if view not in (views := self._views[key]):
             if view.end - view.start > view.size:  # Other elements lie between its own.
                 tensor = tensor.clone()

@@ -1,22 +1,25 @@
 """Loads a job's function and calls it on items. Every kind of runner does that through here."""
 
-import contextlib
 import functools
+import math
 import sys
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 from ..base.errors import GpuSchedError, SerializationError, TaskCrashedError
 from ..base.model.attempts import Cause, Failure
 from ..base.model.call_style import CallStyle
+from ..caller_state.globals.loading import TaskInputs, holds_nothing
+from ..caller_state.globals.placing import StaleRunnerError
 from ..caller_state.mirror import Mirror
+from ..caller_state.random_streams import Seeds
 from ..runs.trials import context
 from ..runs.trials.context import Context, RunningTask
 from ..runs.trials.reports import Reporter
 from ..runs.trials.summaries import Summarizer, Summary
-from ..values import reducers
-from ..values.blobs import Blob, BlobId
+from ..values.blobs import BlobId
 from ..values.serialize import Packed, Parcel, Payload, pack, unpack
 from . import failures
 
@@ -31,10 +34,13 @@ class Program:
     function: Payload
     """The function and the `retry_on` types."""
     style: CallStyle = "item"
-    setup: Payload | None = None
-    """The initializer and its arguments."""
     setup_key: str = ""
-    """A key that is equal for jobs whose initializers and their arguments are."""
+    """A key that is equal for jobs whose initializers and all that they read are."""
+    seeds: Seeds = Seeds()  # noqa: RUF009
+    setup_seeds: Seeds | None = None
+    """The initializer's seeds, if there is one. It travels in the function's snapshot."""
+    is_one_off: bool = False
+    """True if each runner has only one task."""
     nesting: int = 0
     """How many tasks deep the call was made."""
     timeout: float | None = None
@@ -43,23 +49,16 @@ class Program:
     records_results: bool = False
     """True if the run's record is to have a summary of each result."""
 
-    def payloads(self) -> list[Payload]:
-        """Return the parts whose data must reach a runner's host."""
-        return [self.function, self.setup or b""]
 
-    def with_payloads(self, payloads: Sequence[Payload]) -> "Program":
-        """Return this program with local copies of its `payloads()`."""
-        function, setup = payloads
-        return replace(self, function=function, setup=setup or None)
+class _Function(NamedTuple):
+    """A job's function, in the form in which it takes an item."""
 
-
-class _LoadedFunction(NamedTuple):
     call: Callable[[Any], Any]
-    retry_on: tuple[type[BaseException], ...] = ()
+    retry_on: tuple[type[BaseException], ...]
 
 
 class TaskExecutor:
-    """Keeps what lasts between a runner's tasks: the function, its setup and shared values.
+    """Keeps what lasts between a runner's tasks: the job, and what its initializer has made.
 
     Its methods return a `Failure` where the user's code raises an exception.
     """
@@ -77,59 +76,83 @@ class TaskExecutor:
         """
         self.base = base
         """The part of `context()` that is the same for all tasks."""
-        self.mirror = mirror
+        self.mirror = mirror or Mirror()
         self.reporter = Reporter(lambda _: None)
         self.summary: Summary = None
         """What the record is to keep of the result that `run` has last returned."""
         self._summarizer = Summarizer(is_wanted=False)
         self._gpu_fraction = gpu_fraction
         self._interrupts = interrupts
-        self._is_initialized = False
-        self._shared: dict[BlobId, Any] = {}
         self._job = 0
         self._program = Program(b"")
-        self._function: _LoadedFunction | Failure = _LoadedFunction(_raise_freed)
-        self._item_with_globals: Parcel | None = None
-        """The job's latest item that has brought globals of its own."""
-
-    def load(self, job: int, program: Program) -> Failure | None:
-        return self.load_function(job, program) or self.initialize(program)
+        self.state: Payload = b""
+        """The parcel whose snapshot the process follows: the function's, or an item's."""
+        self._must_follow = self._is_seeded = False
+        self._is_ready = False
+        """True if a task that brings nothing but its item needs no `initialize`."""
+        self._common: _Function | None = None
+        """The job's function, if tasks need no copies of it."""
+        self._began = self._seconds_copying = 0.0
 
     def load_function(self, job: int, program: Program) -> Failure | None:
-        """Begin a job: take on its caller's state, and unpickle its function."""
+        """Begin a job: take on its caller's state, and import what its function needs."""
         context.current = RunningTask(self.base, job, -1, 0, None, self.reporter)
         self.reporter.asks_caller = program.asks_caller
-        self._job, self._program = job, program
+        self._job, self._program, self.state, self._common = job, program, program.function, None
         self._summarizer = Summarizer(program.records_results)
-        self._item_with_globals = None
-        if failure := self.try_following_caller():
-            return failure
-        self._function = self._open_function(program.function)
-        return self._function if isinstance(self._function, Failure) else None
+        self._is_ready, self._began, self._seconds_copying = False, time.monotonic(), 0
+        try:
+            if program.setup_seeds and program.setup_key != self.mirror.globals.setup_key:
+                self.mirror.globals.drop_setup()
+            self.follow_caller()
+            function, retry_on = TaskInputs(self.mirror.globals, program.function).function()
+        except BaseException as error:
+            return self._failure_for(error, Cause.SETUP, "the function cannot be loaded: ")
+        self._common = self._in_style(function, retry_on) if holds_nothing(function) else None
+        return None
 
-    def initialize(self, program: Program) -> Failure | None:
-        """Run the initializer, unless this runner has done so."""
-        if not self._is_initialized:
+    def initialize(self, index: int, payload: Payload) -> Failure | None:
+        """Take on the state for a task, and run the initializer unless this process has done so."""
+        program, runner_globals = self._program, self.mirror.globals
+        state = payload if isinstance(payload, Parcel) and payload.snapshot else program.function
+        is_other = getattr(state, "snapshot", None) != getattr(self.state, "snapshot", None)
+        self.state = state
+        try:
+            if runner_globals.take_back() or is_other or self._must_follow:
+                self.follow_caller()
+        except BaseException as error:
+            return self._failure_for(error, Cause.SETUP, "the globals cannot be loaded: ")
+        if self._gpu_fraction < 1 and not runner_globals.has_served:
+            _cap_torch_memory(self._gpu_fraction)
+        if not program.setup_seeds:
+            return None
+        if runner_globals.setup_key is None and runner_globals.setup:
+            initializer, arguments = runner_globals.setup
+            # In a runner for one task, what the initializer seeds is meant for that task.
+            self._is_seeded = program.is_one_off
+            seeds = self._seeds_for(index, payload) if program.is_one_off else program.setup_seeds
+            self.mirror.seeder.seed(seeds, runner_globals.generators)
             try:
-                initializer, arguments = self._open(program.setup) if program.setup else (None, ())
-                self._cap_torch_memory()
-                if initializer is not None:
-                    with self.mirror.initializing() if self.mirror else contextlib.nullcontext():
-                        self.base = replace(self.base, state=initializer(*arguments))
+                with self.mirror.initializing(program.setup_key):
+                    runner_globals.state = initializer(*arguments)
             except BaseException as error:
                 return self._failure_for(error, Cause.SETUP, "the initializer failed: ")
-        self._is_initialized = True
+        if self.base.state is not runner_globals.state:
+            self.base = replace(self.base, state=runner_globals.state)
         return None
 
     def run(self, index: int, attempt: int, payload: Payload) -> bytes | Packed | Failure:
         """Run one task, and return its packed result."""
+        is_plain = type(payload) is bytes
+        if not (is_plain and self._is_ready):
+            if failure := self.initialize(index, payload):
+                return failure
+            self._is_ready = is_plain and self._common is not None
         directory = None if isinstance(payload, bytes) else payload.directory
         job, reporter = self._job, self.reporter
         context.current = RunningTask(self.base, job, index, attempt, directory, reporter)
-        if isinstance(function := self._function, Failure):
-            return function
         try:
-            item = unpack(payload) if isinstance(payload, bytes) else self._open_item(payload)
+            function, item = self._load_task(index, payload)
         except Exception as error:
             return _wrapped(error, SerializationError(f"item {index} cannot be unpickled: {error}"))
         try:
@@ -151,118 +174,83 @@ class TaskExecutor:
         return packed
 
     def follow_caller(self) -> None:
-        """Give this process the caller's globals, directory and variables, as of this job."""
-        if self.mirror:
-            payload = self._program.function
-            parcel = payload if isinstance(payload, Parcel) else Parcel(payload)
-            self.mirror.follow(parcel.snapshot, functools.partial(self._open_global, parcel))
-            if self._item_with_globals:
-                self.add_globals(self._item_with_globals)
+        """Give this process the caller's globals and surroundings, as of the current task."""
+        self._must_follow = True  # If this fails, the next task tries again.
+        if isinstance(self.state, Parcel):
+            self.mirror.follow(self.state)
+        self._must_follow = False
 
-    def try_following_caller(self) -> Failure | None:
-        try:
-            self.follow_caller()
-        except BaseException as error:
-            return self._failure_for(error, Cause.SETUP, "the function cannot be loaded: ")
-        return None
-
-    def add_globals(self, parcel: Parcel) -> None:
-        """Set the globals that a parcel has brought, beside those that are set already."""
-        if self.mirror and parcel.snapshot:
-            self.mirror.add(parcel.snapshot, functools.partial(self._open_global, parcel))
-
-    def parcels_of_globals(self) -> list[Parcel]:
-        """Return what `add_globals` needs to give another process the current task's globals."""
-        payloads = self._program.function, self._item_with_globals
-        return [each._replace(body=b"") for each in payloads if isinstance(each, Parcel)]
+    def expect_changes(self) -> None:
+        """Have the next task take on its caller's state again, as the process has left that."""
+        self._must_follow, self._is_ready = True, False
 
     def forget(self, blob: BlobId) -> None:
-        """Drop a shared value that the caller has freed, and the function if that holds it."""
-        if self.mirror:
-            self.mirror.globals.forget(blob)
-        self._shared.pop(blob, None)
-        if isinstance(parcel := self._program.function, Parcel) and blob in dict(parcel.shared):
-            self._function = _LoadedFunction(_raise_freed)
+        """Drop the globals that rest on shared data which the caller has freed."""
+        if self.mirror.globals.forget(blob):
+            self.expect_changes()
+
+    def _load_task(self, index: int, payload: Payload) -> tuple[_Function, Any]:
+        """Unpickle a task's function and item, and give its generators a stream of their own."""
+        runner_globals = self.mirror.globals
+        generators = runner_globals.generators
+        if self._common and isinstance(payload, bytes):
+            function, item = self._common, unpack(payload)
+        else:
+            began = time.monotonic()
+            inputs = TaskInputs(runner_globals, self._program.function, payload)
+            common = None if inputs.are_linked else self._common
+            function = common or self._in_style(*inputs.function())
+            copied, item = time.monotonic(), inputs.item()
+            has_shared_values = isinstance(payload, Parcel) and payload.shared
+            self._note_copying((time.monotonic() if has_shared_values else copied) - began)
+            generators = generators + inputs.generators
+        if not self._is_seeded:
+            self.mirror.seeder.seed(self._seeds_for(index, payload), generators)
+        runner_globals.has_served = True
+        return function, item
+
+    def _seeds_for(self, index: int, payload: Payload) -> Seeds:
+        seeds: Seeds = getattr(payload, "seeds", None) or self._program.seeds.of(index)
+        return seeds.of(self.base.rank) if self.base.rank else seeds
+
+    def _in_style(self, function: Any, retry_on: tuple[type[BaseException], ...]) -> _Function:
+        if (style := self._program.style) != "item":
+            function = functools.partial(_CALL_STYLES[style], function)
+        return _Function(function, retry_on)
+
+    def _note_copying(self, seconds: float) -> None:
+        self._seconds_copying += seconds
+        if self._seconds_copying > max(1, (time.monotonic() - self._began) / 10):
+            self._seconds_copying = -math.inf
+            self.mirror.warn(
+                "Each task gets its own copy of what is bound to its function, and of each value "
+                "from pool.put, and making those takes over a tenth of the time. Build what tasks "
+                "only read in the initializer."
+            )
 
     def _failure_for(self, error: BaseException, cause: Cause, doing: str = "") -> Failure:
         if isinstance(error, self._interrupts):
             raise error
-        return failures.from_exception(error, cause, doing)
+        return failures.from_exception(
+            error, Cause.STALE if isinstance(error, StaleRunnerError) else cause, doing
+        )
 
     def _callback_failure(self, index: int, attempt: int) -> Failure | None:
         """Return what `on_report` has raised for this attempt, if anything."""
         return self.reporter.failures.pop((self._job, index, attempt), None)
 
-    def _open_function(self, payload: Payload) -> _LoadedFunction | Failure:
-        try:
-            function, retry_on = self._open(payload)
-        except BaseException as error:
-            return self._failure_for(error, Cause.SETUP, "the function cannot be loaded: ")
-        if self._program.style != "item":
-            function = functools.partial(_CALL_STYLES[self._program.style], function)
-        return _LoadedFunction(function, retry_on)
 
-    def _open_item(self, item: Parcel) -> Any:
-        if item.snapshot:
-            self._item_with_globals = item
-            self.add_globals(item)
-        return self._open(item)
-
-    def _open(self, payload: Payload) -> Any:
-        if isinstance(payload, bytes):
-            return unpack(payload)
-        return unpack(_writable(payload.body), functools.partial(self._open_shared, payload))
-
-    def _open_shared(self, parcel: Parcel, name: BlobId) -> Any:
-        """Return a value from `pool.put`, which is unpickled only once in each runner."""
-        if name not in self._shared:
-            data = dict(parcel.shared)[name]
-            view = data.view(writable=False) if isinstance(data, Blob) else memoryview(data)
-            # Unpickling sets the value's classes back to how they were at `pool.put`.
-            newer = reducers.class_states()
-            self._shared[name] = unpack(_unless_freed(view))
-            reducers.restore_class_states(newer)
-        return self._shared[name]
-
-    def _open_global(self, parcel: Parcel, data: bytes | BlobId, used: set[BlobId]) -> Any:
-        """Unpickle one of the caller's globals, and add the blobs that it rests on to `used`."""
-
-        def open_shared(name: BlobId) -> Any:
-            used.add(name)
-            return self._open_shared(parcel, name)
-
-        if isinstance(data, bytes):
-            return unpack(data, open_shared)
-        used.add(data)
-        return unpack(_writable(dict(parcel.shared)[data]), open_shared)
-
-    def _cap_torch_memory(self) -> None:
-        """Keep PyTorch to the runner's share of its GPU. Other frameworks go by variables."""
-        torch = sys.modules.get("torch")
-        if 0 < self._gpu_fraction < 1 and torch and torch.cuda.is_available():
-            torch.cuda.set_per_process_memory_fraction(self._gpu_fraction)
-
-
-def _writable(data: bytes | Blob) -> bytes | memoryview:
-    return _unless_freed(data.view(writable=True) if isinstance(data, Blob) else data)
-
-
-def _unless_freed(data: bytes | memoryview) -> bytes | memoryview:
-    """Return the data. That of a blob which has been freed arrives empty."""
-    return data or _raise_freed(None)
+def _cap_torch_memory(gpu_fraction: float) -> None:
+    """Keep PyTorch to the runner's share of its GPU. Other frameworks go by variables."""
+    torch = sys.modules.get("torch")
+    if gpu_fraction and torch and torch.cuda.is_available():
+        torch.cuda.set_per_process_memory_fraction(gpu_fraction)
 
 
 def _wrapped(cause: BaseException, error: GpuSchedError) -> Failure:
     """Return the failure for an error of the pool's that another exception has caused."""
     error.__cause__ = cause
     return failures.from_exception(error)
-
-
-def _raise_freed(_: object) -> NoReturn:
-    raise SerializationError(
-        "its data has been freed: keep the handle from pool.put alive, and give it only to the "
-        "pool that made it"
-    )
 
 
 _CALL_STYLES: dict[str, Callable[[Any, Any], Any]] = {

@@ -110,7 +110,7 @@ class RunnerHandle:
                 self._timeout, self._is_loading = program.timeout, True
                 self._idle_source = OutputSource(command.job, is_setup=True)
                 self._forwarder.begin_job(command.job)
-                self._ship(_Shipment(load=command), program.payloads())
+                self._ship(_Shipment(load=command), [program.function])
             case m.ActivateSpare():
                 self._awaits_gpus = False
             case m.RecallTasks():
@@ -145,7 +145,7 @@ class RunnerHandle:
 
     def _send(self, shipment: _Shipment, payloads: list[Payload]) -> None:
         if load := shipment.load:
-            program = cast(Program, load.program).with_payloads(payloads)
+            program = replace(cast(Program, load.program), function=payloads[0])
             self.send_order(protocol.LoadProgram(load.job, program, load.cores, self._awaits_gpus))
             return
         if not self._sent:

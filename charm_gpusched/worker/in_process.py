@@ -8,6 +8,7 @@ import functools
 import time
 from abc import ABC, abstractmethod
 from collections import deque
+from dataclasses import replace
 from typing import NamedTuple, cast
 
 from ..base.model.attempts import Cause, Failure
@@ -115,7 +116,7 @@ class InProcessRunner(ABC):
             self._owner.loop.call_soon(lambda: self._release_task(event))
 
     def _prepare(self, program: Program | None) -> Failure | None:
-        return self.executor.load(self.job, program) if program else None
+        return self.executor.load_function(self.job, program) if program else None
 
     def _run(self, task: ReadyTask) -> bytes | Packed | Failure:
         return self.executor.run(task.task, task.attempt, task.payload)
@@ -126,11 +127,11 @@ class InProcessRunner(ABC):
 
         def on_local(payloads: list[Payload]) -> None:
             item, *of_program = payloads
-            local_program = program.with_payloads(of_program) if program else None
+            local_program = replace(program, function=of_program[0]) if program else None
             self._ready.append(ReadyTask(index, attempt, item, local_program))
             self._on_task_ready()
 
-        payloads = [payload, *(program.payloads() if program else ())]
+        payloads = [payload, *([program.function] if program else ())]
         localize = functools.partial(self._owner.localize, payloads, on_local)
         delay, self._delay = self._delay, 0
         if delay:

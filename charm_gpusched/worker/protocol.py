@@ -87,14 +87,6 @@ class TaskBatch(NamedTuple):
     payloads: list[Payload]
 
 
-class UpdateGlobal(NamedTuple):
-    """Passes on a value that Charm4py's `updateGlobals` has given the worker."""
-
-    module: str
-    name: str
-    value: bytes
-
-
 class ForgetShared(NamedTuple):
     """Tells the runner to drop a shared value, which the caller has freed."""
 

@@ -10,8 +10,12 @@ from support.cases import in_both_forms
 from support.conditions import require
 
 OWN_MODULE = """
-    import functools
+    import functools, multiprocessing, threading
     RATE = 1
+    TOTAL = multiprocessing.RawValue("i")
+    class Store:
+        def __init__(self): self.lock, self.count = threading.Lock(), 0
+    STORE = Store()
     class Box: pass
     def rate(): return RATE
     @functools.cache
@@ -26,7 +30,9 @@ def python(machines, *words):
 
 @pytest.fixture(scope="module")
 def checks(local_checks):
-    return local_checks("what_tasks_see.py", {"own_module.py": OWN_MODULE}, ["--flag"])
+    late = "import own_module\ndef rate(): return own_module.RATE"
+    files = {"own_module.py": OWN_MODULE, "imported_late.py": late}
+    return local_checks("what_tasks_see.py", files, ["--flag"])
 
 
 @pytest.mark.parametrize(("form", "name"), in_both_forms("what_tasks_see.py"))

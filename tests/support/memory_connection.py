@@ -134,7 +134,7 @@ class MemoryConnection(Connection):
             if tasks and not self.holds(job, tasks[0][0]):
                 task = tasks.popleft()
                 self.ran.append((job, task[0]))
-                outcome = executor.load(job, program) or executor.run(*task)
+                outcome = executor.load_function(job, program) or executor.run(*task)
                 if isinstance(outcome, Failure):
                     events.append(m.TaskFailed(runner, task[0], outcome, 0, 100))
                 else:

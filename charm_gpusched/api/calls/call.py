@@ -59,16 +59,15 @@ class Call:
         """The number of deliveries that are being fetched or saved."""
         self._is_busy = self._is_all_sent = False
         self._starts_below: int | None = None
-        self._handles = handles_in(work.packed, work.carried, work.packed_setup)
+        self._handles = handles_in(work.pickled.packed, work.carried)
         self._parcels = parcels = Parcels(client.connection)
         self._checkpoint = checkpoint = work.open_checkpoint(occurrences)
         try:
-            function = parcels.wrap(work.packed, work.carried)
-            setup = parcels.wrap(work.packed_setup) if work.packed_setup else None
+            function = parcels.wrap(work.pickled, work.carried)
         except BaseException:
             parcels.free_all()
             raise
-        spec = work.job_spec(function, setup, total, prefetch)
+        spec = work.job_spec(function, total, prefetch)
         with client.lock:
             self.id = client.open_job(spec, self._receive)
             self._saver = Saver(checkpoint, client.writer, self.id) if checkpoint else None

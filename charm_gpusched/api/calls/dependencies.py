@@ -5,7 +5,6 @@ import contextlib
 import functools
 import hashlib
 import os
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from types import FunctionType, ModuleType
@@ -14,7 +13,6 @@ from typing import Any
 from ...base.errors import CheckpointError
 from ...base.program.bytecode import absolute_import, imports_of, names_in
 from ...base.program.callables import innermost
-from ...base.program.user_code import is_users_file
 from ...caller_state.carrying import Carried
 from ...checkpoint.versions import Dependencies
 from ...values import origins
@@ -69,8 +67,9 @@ def _modules_named(carried: Carried) -> Iterator[Any]:
 
 def _users_file(module: str) -> str | None:
     """Return the module's file if it is the user's, even if only tasks import it."""
-    file = getattr(sys.modules.get(module), "__file__", None) or origins.find_file(module)
-    return file if isinstance(file, str) and is_users_file(file) else None
+    from ...base.program.pinning import source_of
+
+    return (source := source_of(module)) and source.file
 
 
 def _summary(module: str) -> tuple[str, list[str]] | None:

@@ -1,26 +1,25 @@
 """Pickles a call's items, on the thread that submits them."""
 
+import pickle
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from types import FunctionType
 from typing import Any, NamedTuple
 
 from ...base.errors import SerializationError
 from ...base.notices import say
-from ...caller_state.carrying import Carried
+from ...caller_state.carrying import Carried, Pickled, pickle_alone
+from ...caller_state.random_streams import Seeds
 from ...checkpoint.store import Checkpoint
 from ...checkpoint.stored_names import unpack_saved
 from ...runs.trials.labels import label_for, users_item
 from ...runs.trials.summaries import DESCRIBED_TASKS, HUGE, Summarizer, Summary, named_arguments
 from ...scheduler.resources import Request
 from ...values.blobs import Blob
-from ...values.serialize import INLINE_BYTES, Packed, Parcel, Payload, Trace, blobs_in, pack
+from ...values.serialize import INLINE_BYTES, SCALARS, Packed, Parcel, Payload, blobs_in
 from ..connection import Connection
 from .on_report import ReportHandler
 from .results import Unpacked
 from .work import Work, handles_in
-
-_MOST_KINDS_OF_ITEMS = 100
 
 
 class _Restored(NamedTuple):
@@ -78,13 +77,20 @@ class Parcels:
         self._blobs: set[Blob] = set()
 
     def wrap(
-        self, packed: bytes | Packed, carried: Carried | None = None, directory: str | None = None
+        self,
+        pickled: Pickled,
+        carried: Carried | None,
+        directory: str | None = None,
+        seeds: Seeds | None = None,
     ) -> Payload:
-        snapshot = carried.snapshot if carried else None
-        if isinstance(packed, bytes) and not (snapshot or directory):
+        packed, is_linked, _ = pickled
+        if isinstance(packed, bytes) and not (carried or seeds or is_linked):
             return packed
         shared = {handle.blob.id: handle.blob for handle in handles_in(packed, carried)}
-        return Parcel(self._body(packed), tuple(shared.items()), directory, snapshot=snapshot)
+        snapshot = carried.snapshot if carried else None
+        return Parcel(
+            self._body(packed), tuple(shared.items()), directory, snapshot, is_linked, seeds
+        )
 
     def free(self, items: Iterable[PackedItem]) -> None:
         if self._blobs:
@@ -113,9 +119,7 @@ class ItemPacker:
         self._work = work
         self._parcels = parcels
         self._checkpoint = checkpoint
-        self._trace = Trace()
         self._summarizer = Summarizer(is_wanted=work.options.label is None)
-        self._carried_by_code: dict[frozenset[Any], Carried] = {}
 
     def pack_each(self, tasks: Iterable[tuple[Any, Request]], start: int) -> Iterator[PackedItem]:
         work, options = self._work, self._work.options
@@ -139,45 +143,37 @@ class ItemPacker:
         item.parameters = self._summarizer.of(item.index, arguments, is_small)
 
     def _pack(self, value: Any, index: int, request: Request) -> PackedItem:
+        work, checkpoint = self._work, self._checkpoint
+        if type(value) in SCALARS and not checkpoint and work.style == "item":
+            return PackedItem(index, request, data := pickle.dumps(value, 5), len(data))
+        is_single = work.style == "apply"
         try:
-            packed = pack(value, False, self._trace)
-            carried = self._globals_of_item() if self._trace.definitions else None
+            alone = pickle_alone(value, is_for_one_task=True)
+            work.state.extend(alone)
+            pickled = work.state.link(value, alone, own=value[1] if is_single else None)
         except Exception as cause:
-            self._trace.definitions.clear()
             text = f"item {index} ({type(value).__name__}) cannot be pickled: {cause}"
             return PackedItem(index, request, SerializationError(text))
-        if type(packed) is bytes and not carried and not self._checkpoint:
-            return PackedItem(index, request, packed, len(packed))
-        key = directory = None
+        packed = pickled.packed
+        carried = None if work.state.carried is work.carried else work.state.carried
         size = len(packed) if isinstance(packed, bytes) else packed.size
-        if checkpoint := self._checkpoint:
+        key = directory = seeds = None
+        if checkpoint:
             key = checkpoint.key(value)
             if saved := _restore(checkpoint, key, index):
                 result = self._summarizer.of(index, saved.value, saved.size <= INLINE_BYTES)
                 restored = _Restored(key, checkpoint.saved_by(key), result)
                 return PackedItem(index, request, saved, size, restored=restored)
             directory = f"{checkpoint.tasks_folder}/{key}"
-        payload = self._parcels.wrap(packed, carried, directory)
+            seeds = work.seeds_under(checkpoint).of(key)
+        elif is_single or pickled.pickler.noted.generators:
+            seeds = work.seeds.of(next(work.tasks) if is_single else index)
+        payload = self._parcels.wrap(pickled, carried, directory, seeds)
         item = PackedItem(index, request, payload, size, checkpoint_key=key)
         if isinstance(payload, Parcel):
             item.size += len(payload.snapshot or b"")
             item.handles = handles_in(packed, carried)
         return item
-
-    def _globals_of_item(self) -> Carried | None:
-        """Return the globals that the item's functions and classes name, beyond the job's."""
-        definitions, self._trace.definitions = self._trace.definitions, []
-        # Closures of one function name the same globals, and a map may have thousands.
-        code = frozenset(
-            (each.__code__, id(each.__globals__)) if type(each) is FunctionType else id(each)
-            for each in definitions
-        )
-        if (carried := self._carried_by_code.get(code)) is None:
-            if len(self._carried_by_code) > _MOST_KINDS_OF_ITEMS:
-                self._carried_by_code.clear()
-            carried = self._work.client.carrier.for_item(definitions, self._work.carried)
-            self._carried_by_code[code] = carried
-        return carried if carried.snapshot else None
 
 
 def _restore(checkpoint: Checkpoint, key: str, index: int) -> Unpacked | None:

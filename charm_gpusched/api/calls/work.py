@@ -1,8 +1,8 @@
 """A call's function and options, checked and pickled before anything is sent."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, fields
-from itertools import repeat
+from dataclasses import dataclass, field, fields
+from itertools import count, repeat
 from operator import attrgetter
 from typing import Any
 
@@ -10,12 +10,14 @@ from ...base.errors import ConfigError, SerializationError, TaskTimeoutError
 from ...base.model.call_style import CallStyle
 from ...base.settings.call_options import JobOptions
 from ...base.text import printable
-from ...caller_state.carrying import Carried
+from ...caller_state import random_streams
+from ...caller_state.carrying import CallState, Carried, Pickled, pickle_alone
+from ...caller_state.random_streams import Seeds
 from ...checkpoint.store import Checkpoint
 from ...scheduler.messages import JobSpec
 from ...scheduler.resources import PlacementGroup, Request
 from ...values.checksum import checksum
-from ...values.serialize import Packed, Payload, Shared, Trace, pack, parts_of
+from ...values.serialize import Packed, Payload, Shared, parts_of
 from ...worker.execution import Program
 from .. import notebook
 from .client import Client
@@ -36,14 +38,16 @@ class Work:
     function: Any
     style: CallStyle
     options: Options
-    packed: bytes | Packed
-    """The pickle of the function and `retry_on`."""
-    packed_setup: bytes | Packed | None
-    """The pickle of the initializer and its arguments."""
+    pickled: Pickled
+    """The function and `retry_on`."""
+    state: CallState
+    carried: Carried
+    """The initializer, the globals and the environment that tasks are to see."""
     setup_key: str
     """A text that is equal for calls that can share runners."""
-    carried: Carried
-    """The globals and the environment that tasks are to see."""
+    seeds: Seeds
+    tasks: Iterator[int] = field(default_factory=count)
+    """Numbers the single tasks that are made of it."""
 
     @classmethod
     def of(
@@ -53,8 +57,12 @@ class Work:
         style: CallStyle,
         keywords: Mapping[str, Any],
         others: Iterable[Any] = (),
+        is_shared: bool = False,
     ) -> "Work":
-        """Check and pickle a call. `others` are further functions that its items will bring."""
+        """Check and pickle a call. `others` are further functions that its items will bring.
+
+        `is_shared` is True if several single tasks will be made of it.
+        """
         checked = check_keywords(keywords)
         options = resolve(checked, [function, *others], client.welcome.settings)
         connection = client.connection
@@ -63,26 +71,33 @@ class Work:
                 "isolate=False and @coro run a task inside a PE of a Charm4py program, and the PEs "
                 "behind a Pool() do not run your script. Drop them, or start it with charm.start."
             )
-        what, trace, setup_trace = f"The function {name_of(function)}", Trace(), Trace()
-        packed, setup = _pack_or_explain((function, options.retry_on), what, trace), None
-        if options.initializer is not None:
-            pair = options.initializer, options.initargs
-            setup = _pack_or_explain(pair, "The initializer", setup_trace)
-        carried = client.carrier.for_call(trace, setup_trace, options.initializer)
-        setup_key = (_checksum(setup) if setup else "") + carried.setup_key
-        return cls(client, function, style, options, packed, setup, setup_key, carried)
+        setup = None if options.initializer is None else (options.initializer, options.initargs)
+        state, pair = CallState(client.carrier, setup), (function, options.retry_on)
+        try:
+            alone = pickle_alone(pair, is_for_one_task=style == "apply" and not is_shared)
+        except Exception as error:
+            raise SerializationError(
+                f"The function {name_of(function)} cannot be pickled, with what it holds: {error}. "
+                "Create such objects inside the task or the initializer."
+            ) from error
+        carried = state.carry(alone)
+        pickled, setup_key = state.link(pair, alone, function, is_function=True), carried.setup_key
+        seeds = Seeds(_next_key(client, function), random_streams.read_states())
+        return cls(client, function, style, options, pickled, state, carried, setup_key, seeds)
 
     @property
     def is_small(self) -> bool:
         """True if the function, the initializer and the globals hold no large or shared data."""
-        is_small = isinstance(self.packed, bytes) and not isinstance(self.packed_setup, Packed)
-        return is_small and not self.carried.handles
+        return isinstance(self.pickled.packed, bytes) and self.carried.is_small
 
     @property
     def identity(self) -> object:
         """A key that is equal for calls that differ only in what each task can bring itself."""
-        options = repr(_shared_options(self.options))
-        return self.client.welcome.run_id, _checksum(self.packed), self.setup_key, options
+        options, function = (
+            repr(_shared_options(self.options)),
+            checksum(parts_of(self.pickled.packed)),
+        )
+        return self.client.welcome.run_id, function, self.setup_key, options
 
     def request_for(self, item: Any) -> Request:
         """Return the resources that an item needs. Raise if the pool can never give them."""
@@ -123,15 +138,21 @@ class Work:
             options.checkpoint, self.function, *setup, version, is_star, occurrences, uses
         )
 
-    def job_spec(
-        self, function: Payload, setup: Payload | None, total: int | None, prefetch: bool
-    ) -> JobSpec:
+    def seeds_under(self, checkpoint: Checkpoint) -> Seeds:
+        """Return the seeds for a checkpoint's items, which are the same when a run is resumed."""
+        return self.seeds._replace(
+            key=_next_key(self.client, self.function, checkpoint.tasks_folder)
+        )
+
+    def job_spec(self, function: Payload, total: int | None, prefetch: bool) -> JobSpec:
         options, nesting = self.options, self.client.connection.nesting()
         program = Program(
             function,
             self.style,
-            setup,
             self.setup_key,
+            self.seeds,
+            options.initializer and self.client.carrier.seeds_for_setup(self.setup_key),
+            options.maxtasksperchild == 1,
             nesting,
             options.timeout,
             asks_caller=options.on_report is not None,
@@ -161,19 +182,11 @@ def handles_in(*parts: bytes | Packed | Carried | None) -> list[Shared]:
     handles: list[Shared] = []
     for part in parts:
         if isinstance(part, Packed | Carried):
-            handles += part.shared if isinstance(part, Packed) else [*part.handles, *part.code]
+            handles += part.shared if isinstance(part, Packed) else part.handles
     return handles
 
 
-def _checksum(packed: bytes | Packed) -> str:
-    return checksum(parts_of(packed)).hex()
-
-
-def _pack_or_explain(value: object, what: str, trace: Trace) -> bytes | Packed:
-    try:
-        return pack(value, trace=trace)
-    except Exception as error:
-        raise SerializationError(
-            f"{what} cannot be pickled, with what it holds: {error}. "
-            "Create such objects inside the task or the initializer."
-        ) from error
+def _next_key(client: Client, function: object, checkpoint: str | None = None) -> bytes:
+    """Return what tells a call's random numbers from those of all others, also on other PEs."""
+    caller = "" if client.connection.nesting() else client.welcome.first_job
+    return random_streams.calls.next(f"{name_of(function)} {caller}", checkpoint)

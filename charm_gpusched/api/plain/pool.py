@@ -98,9 +98,16 @@ class Pool(BasePool):
     def __exit__(self, *_: object) -> None:
         self.terminate()
 
-    def _work(self, fn: Any, style: CallStyle, options: Mapping[str, Any], **more: Any) -> Work:
+    def _work(
+        self,
+        fn: Any,
+        style: CallStyle,
+        options: Mapping[str, Any],
+        is_shared: bool = False,
+        **more: Any,
+    ) -> Work:
         self._require_open()
-        return super()._work(fn, style, options, **more)
+        return super()._work(fn, style, options, is_shared, **more)
 
     def _require_open(self) -> None:
         if self._is_closed:

@@ -24,11 +24,13 @@ class Cause(IntEnum):
     ERROR = 7
     UNSCHEDULABLE = 8
     CANCELLED = 9
+    STALE = 10
+    """The task has not started, as earlier ones have changed what only a new runner can renew."""
 
     @property
     def spoils_runner(self) -> bool:
         """True if the runner must be replaced, although it is still alive."""
-        return self in (Cause.SETUP, Cause.OUT_OF_MEMORY, Cause.BROKEN_CONTEXT)
+        return self in (Cause.SETUP, Cause.OUT_OF_MEMORY, Cause.BROKEN_CONTEXT, Cause.STALE)
 
 
 class Place(NamedTuple):

@@ -3,10 +3,12 @@
 import dis
 import functools
 import inspect
+from itertools import pairwise
 from types import CodeType, FunctionType
 from typing import NamedTuple
 
 _READS = "LOAD_GLOBAL", "LOAD_NAME"
+_OF_ATTRIBUTES = "LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR", "DELETE_ATTR"
 _CALL_FLAGS = (
     inspect.CO_VARARGS | inspect.CO_VARKEYWORDS | inspect.CO_GENERATOR | inspect.CO_COROUTINE
 )
@@ -23,33 +25,56 @@ class UsedNames(NamedTuple):
     """The globals that the outermost code assigns before it reads them."""
     imports: tuple[tuple[str, int], ...]
     """Each imported module, with its number of leading dots."""
+    imported: tuple[tuple[str, str], ...]
+    """The last word of whatever an import binds, with the name that it is bound to."""
     words: tuple[str, ...]
     """The names of globals, attributes and imports alike."""
+    stored: frozenset[str]
+    """The attributes that it assigns."""
+    bare: frozenset[str]
+    """The variables and attributes that it uses as they are, instead of only their attributes."""
 
 
 @functools.lru_cache(4096)
 def names_in(code: CodeType) -> UsedNames:
     steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
     first_use: dict[str, str] = {}
-    for step in steps:
+    imported, bare = [], set[str]()
+    for step, following in pairwise(steps):
         if step.opname in (*_READS, "STORE_GLOBAL", "DELETE_GLOBAL"):
             first_use.setdefault(step.argval, step.opname)
-    read = frozenset(step.argval for step in steps if step.opname in _READS)
-    assigned = frozenset(step.argval for step in steps if step.opname == "STORE_GLOBAL")
+        if step.opname in ("IMPORT_NAME", "IMPORT_FROM") and following.opname.startswith("STORE_"):
+            imported.append((step.argval.partition(".")[0], _operands(following)[0]))
+        elif "LOAD_" in step.opname and step.opname not in ("LOAD_CONST", "LOAD_CLOSURE"):
+            *others, last = _operands(step)
+            bare.update(others, () if following.opname in _OF_ATTRIBUTES else [last])
     imports = [
         (step.argval, steps[at - 2].argval)  # The number of dots is loaded two steps earlier.
         for at, step in enumerate(steps)
         if step.opname == "IMPORT_NAME"
     ]
     inner = [names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType)]
+
+    def operands_of(*operations: str) -> frozenset[str]:
+        return frozenset(step.argval for step in steps if step.opname in operations)
+
+    bare.update(*(each.bare for each in inner))
     return UsedNames(
         tuple(dict.fromkeys([*first_use, *(name for each in inner for name in each.globals)])),
-        read.union(*(each.read for each in inner)),
-        assigned.union(*(each.assigned for each in inner)),
+        operands_of(*_READS).union(*(each.read for each in inner)),
+        operands_of("STORE_GLOBAL").union(*(each.assigned for each in inner)),
         frozenset(name for name, use in first_use.items() if use == "STORE_GLOBAL"),
         (*imports, *(name for each in inner for name in each.imports)),
+        (*imported, *(pair for each in inner for pair in each.imported)),
         tuple(dict.fromkeys([*code.co_names, *(word for each in inner for word in each.words)])),
+        operands_of("STORE_ATTR").union(*(each.stored for each in inner)),
+        frozenset(bare.union(word for word, name in imported if name in bare)),
     )
+
+
+def _operands(step: dis.Instruction) -> tuple[str, ...]:
+    """Return the names that an instruction takes. From Python 3.13, some take two."""
+    return step.argval if isinstance(step.argval, tuple) else (step.argval,)
 
 
 def imports_of(function: FunctionType) -> list[str]:

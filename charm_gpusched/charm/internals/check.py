@@ -15,7 +15,6 @@ PYTHON_PARTS = {
         threadMgr._resumeThread threadMgr.pauseThread
     """,
     "charm4py.chare:": "Chare.__flush_wait_queues__",
-    "charm4py.charm:": "CharmRemote.updateGlobals",
     "charm4py.entry_method:": "greenlet",
     "charm4py.pool:Pool": "Task map map_async submit submit_async",
     "charm4py.threads:": "Future.waitReady LocalFuture",

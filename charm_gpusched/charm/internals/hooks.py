@@ -59,16 +59,6 @@ def after_main(action: Callable[[], None]) -> None:
         _call_after("entry_func", lambda _: action())
 
 
-def on_update_globals(action: Callable[[str, dict[str, object]], None]) -> None:
-    """Call `action` with a module's name and the values that `updateGlobals` has set there."""
-
-    def unpack(chare: object, *args: Any) -> None:
-        *names_and_values, module = args
-        action(module, dict(zip(names_and_values[::2], names_and_values[1::2], strict=True)))
-
-    _call_after("updateGlobals", unpack, sys.modules["charm4py.charm"].CharmRemote)
-
-
 def wrap_stock_pool(name: str, wrapper: Callable[..., Any]) -> None:
     """Wrap a method of `charm.pool`, which does not exist until Charm4py has started."""
     from charm4py.pool import Pool

@@ -42,7 +42,7 @@ def plan(
     """Return how to try the task again, or None if this failure is its last."""
     gpus, hints, cause = state.health.gpus, task.demand.hints, failure.cause
     cards = [gpus[device.id] for device in runner.grant.devices if device.gpu]
-    if any(card.is_quarantined for card in cards):
+    if cause is Cause.STALE or any(card.is_quarantined for card in cards):
         return Retry(hints, costs=False)
     spent = sum(not any(gpus[name].is_quarantined for name in names) for names in task.failed_on)
     left = job.spec.retries - spent

@@ -347,3 +347,17 @@ def _unidentifiable(value: object, reason: str) -> CheckpointError:
         f"A checkpoint cannot identify a {stored_name(type(value))} by its content: {reason}. "
         "Pass plain data instead, such as a name or a path, and build the object in the task."
     )
+
+
+def likeness(value: object) -> bytes:
+    """Return a digest in which a lock, a file or the like counts only by its class and its name."""
+    return _LenientHasher(False, (), "__main__", {}).digest(value)
+
+
+class _LenientHasher(_Hasher):
+    def _object(self, value: Any) -> bytes:
+        try:
+            return super()._object(value)
+        except CheckpointError:
+            name = getattr(value, "name", None)
+            return self._record("opaque", name if isinstance(name, str) else None)

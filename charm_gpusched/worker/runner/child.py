@@ -11,7 +11,6 @@ import contextlib
 import ctypes
 import faulthandler
 import gc
-import importlib
 import io
 import os
 import sys
@@ -31,7 +30,7 @@ from ...caller_state.surroundings.process_state import ProcessState
 from ...hosts.cuda import has_cuda_context
 from ...runs.trials.context import Context, running_attempt
 from ...runs.trials.reports import Reporter
-from ...values.serialize import unpack
+from ...values.serialize import Payload
 from .. import failures, protocol
 from ..execution import TaskExecutor
 from ..protocol import RunnerStep
@@ -103,7 +102,7 @@ class ChildRunner:
         else:
             sys.modules["__main__"] = ModuleType("__main__")  # Without the names that started us.
             vars(sys.modules["__main__"])["__builtins__"] = builtins
-            spawning.pass_globals_on(self._executor.parcels_of_globals)
+            spawning.pass_globals_on(lambda: self._executor.state)
         self._serve()
 
     def _serve(self) -> NoReturn:
@@ -118,9 +117,10 @@ class ChildRunner:
         # run them either. Python has no public way to drop handlers that others have registered.
         atexit._clear()
         self._scripts_threads = threading.enumerate()
-        self._mirror = Mirror(self._tell_caller, running_attempt, self._forbid_rerun)
-        self._mirror.surroundings.own_variables |= environment.fixed_for(self._boot.spec)
-        self._executor.mirror = self._mirror
+        mirror = Mirror(self._tell_caller, running_attempt, self._forbid_rerun, is_replaceable=True)
+        assert mirror.surroundings
+        mirror.surroundings.own_variables |= environment.fixed_for(self._boot.spec)
+        self._executor.mirror = mirror
         self._link.end_step(RunnerStep.TOP_LEVEL_RAN)
         if self._member and not self._member.joins_before_script:
             self._join_group(self._member)
@@ -136,8 +136,6 @@ class ChildRunner:
                         self._exit_if_unfit_as_spare()
                 case protocol.ForgetShared():
                     self._executor.forget(order.blob)
-                case protocol.UpdateGlobal():
-                    self._update_global(order)
 
     def _run_batch(self, batch: protocol.TaskBatch) -> None:
         ticket, indices, attempts, payloads = batch
@@ -145,7 +143,7 @@ class ChildRunner:
             if not self._link.take_ticket(ticket):
                 break
             if self._to_load:
-                self._load(self._to_load)
+                self._load(self._to_load, index, payload)
             start = time.time()
             outcome = self._setup_failure or self._executor.run(index, attempt, payload)
             if self._is_forked:
@@ -157,7 +155,7 @@ class ChildRunner:
                 self._warn(f"A task has changed {lasting} for good, so its runner is replaced.")
                 self._exit()
 
-    def _load(self, order: protocol.LoadProgram) -> None:
+    def _load(self, order: protocol.LoadProgram, index: int, payload: Payload) -> None:
         """Load the job's function and run its initializer, just before its first task."""
         self._to_load = None
         if self._member:
@@ -170,7 +168,7 @@ class ChildRunner:
             cost = protocol.StartupCost(self._startup_seconds, _own_memory(), has_cuda_context())
             self._link.send(cost)
         if not self._setup_failure:
-            self._setup_failure = self._executor.initialize(order.program)
+            self._setup_failure = self._executor.initialize(index, payload)
         self._link.end_step(RunnerStep.JOB_LOADED)
         self._clean_state = None if self._member else ProcessState()  # A rank has only one task.
 
@@ -196,16 +194,6 @@ class ChildRunner:
             self._executor.base = replace(
                 self._executor.base, rank=member.rank, world_size=member.world_size, comm=comm
             )
-
-    def _update_global(self, order: protocol.UpdateGlobal) -> None:
-        module = sys.modules.get(order.module)
-        try:
-            setattr(importlib.import_module(order.module), order.name, unpack(order.value))
-            self._mirror.globals.note_update(order.module, order.name)
-        except Exception as error:  # A proxy, for one, cannot be loaded here.
-            if module:
-                vars(module).pop(order.name, None)  # Its stale value would mislead.
-            self._warn(f"updateGlobals: {order.name} does not reach runners: {error}")
 
     def _exit_if_unfit_as_spare(self) -> None:
         """End a spare that holds GPU memory, or has failed, perhaps only by starting too early."""

@@ -11,38 +11,39 @@ from typing import Any, NamedTuple
 
 from ...base.program.interpreter import after_import
 from ...caller_state.mirror import Mirror
-from ...runs.trials.context import Context, running_attempt
-from ...values.serialize import Parcel
-from ..execution import TaskExecutor
+from ...values.serialize import Parcel, Payload
+
+_mirror: Mirror | None = None
 
 
 class _Inheritance(NamedTuple):
     """Sets the child's path and globals when it is unpickled, which the child does first of all."""
 
     path: list[str]
-    parcels: list[Parcel]
+    state: Payload
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _inherit, tuple(self)
 
 
-def pass_globals_on(parcels: Callable[[], list[Parcel]]) -> None:
-    """Have `multiprocessing` send each new child the globals that `parcels` returns then."""
+def pass_globals_on(state: Callable[[], Payload]) -> None:
+    """Have `multiprocessing` send each new child the globals that `state` returns then."""
 
     def hook(spawn: Any) -> None:
         stock = spawn.get_preparation_data
         spawn.get_preparation_data = lambda name: {
             **stock(name),
-            "charm_gpusched": _Inheritance(list(sys.path), parcels()),
+            "charm_gpusched": _Inheritance(list(sys.path), state()),
         }
 
     after_import("multiprocessing.spawn", hook)
 
 
-def _inherit(path: list[str], parcels: list[Parcel]) -> None:
+def _inherit(path: list[str], state: Payload) -> None:
+    global _mirror
     sys.path[:] = path
-    executor = TaskExecutor(Context("", -1, [], []), mirror=Mirror(lambda _: None, running_attempt))
-    for parcel in parcels:
-        with contextlib.suppress(Exception):  # The child may well not need that global.
-            executor.add_globals(parcel)
-    pass_globals_on(lambda: parcels)
+    _mirror = Mirror(lambda _: None)  # It keeps the caller's classes and functions alive.
+    if isinstance(state, Parcel):
+        with contextlib.suppress(Exception):  # The child may well not need any global.
+            _mirror.follow(state)
+    pass_globals_on(lambda: state)

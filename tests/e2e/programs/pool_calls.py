@@ -480,7 +480,7 @@ def check_an_abort_while_the_source_waits():
 @charm4py_only
 def check_a_global_that_runners_cannot_load_costs_only_itself():
     charm.thisProxy.updateGlobals({"remote": charm.thisProxy}, awaitable=True).get()
-    assert pool.map(lambda _: "remote" in globals(), range(2)) == [False, False]
+    assert pool.map(lambda _: globals()["echo"](1), range(2)) == [1, 1]
 
 
 def check_data_freed_in_mid_map_is_an_error():

@@ -7,6 +7,7 @@ import functools
 import importlib.util
 import io
 import logging
+import mmap
 import multiprocessing
 import os
 import pickle
@@ -190,16 +191,29 @@ def check_a_large_global_is_sent_once_and_again_when_it_changes():
 
     connection = pool._client().connection
     kept, keep = [], connection.keep
-    connection.keep = lambda parts: kept.append(1) or keep(parts)
+    connection.keep = lambda parts: kept.extend([1] * (sum(map(len, parts)) > 1e6)) or keep(parts)
     for value in 1, 2:
         LARGE[0] = value
         assert [pool.apply_async(read, [n]).get() for n in range(5)] == [value] * 5
         assert pool.map(read, range(9)) == [value] * 9 and len(kept) == value
     del connection.keep
     assert LARGE[1] == 0
-    LARGE[0] = 3
+    earlier_view = LARGE[:]
     LARGE.setflags(write=False)
-    assert pool.map(lambda _: LARGE[0], [0]) == pool.map(lambda _: LARGE[0], [0]) == [3]
+    for earlier_view[0] in 3, 4:
+        assert pool.map(lambda _: LARGE[0], [0]) == [earlier_view[0]]
+
+
+def check_arrays_are_not_sent_again_when_only_their_holder_changes():
+    global table
+    table = {"data": np.ones(500_000), "rate": 1}
+    connection = pool._client().connection
+    sizes, keep = [], connection.keep
+    connection.keep = lambda parts: sizes.append(sum(map(len, parts))) or keep(parts)
+    for table["rate"] in 1, 2, 3:
+        assert pool.apply(lambda: table["rate"] * table["data"][0]) == table["rate"]
+    del connection.keep
+    assert sum(size > 1e6 for size in sizes) == 1
 
 
 def check_globals_that_hold_one_object_still_do():
@@ -207,7 +221,7 @@ def check_globals_that_hold_one_object_still_do():
     weights = [np.zeros(3)]
     optimizer, table = {"parameters": weights[0]}, pool.put([7])
     assert pool.map(lambda _: (optimizer["parameters"] is weights[0], table), [0]) == [(True, [7])]
-    assert pool.map(lambda _, default=MARKER: default is MARKER, [0]) == [IS_PLAIN]
+    assert pool.map(lambda _, default=MARKER: default is MARKER, [0]) == [True]
 
 
 def load():
@@ -240,11 +254,12 @@ def check_what_a_task_assigns_is_the_runners_own():
 
     counter = 100
     counts = pool.map(count, range(6))
-    counter = 200
-    counts += pool.map(count, range(6))
+    counts += pool.map(lambda _: count(_), range(6))
     for runner in {pid for pid, _ in counts[:6]}:
         own = sorted(number for pid, number in counts if pid == runner)
         assert own == list(range(101, 101 + len(own)))
+    counter = 200
+    assert pool.apply(count, [0])[1] == 201
 
 
 def rename(name):
@@ -316,10 +331,25 @@ def check_tasks_write_into_a_mapped_file():
 
     pool.map(write, range(4))
     assert weights.tolist() == [[1, 0, 3], [1, 0, 2], [1, 0, 1], [1, 0, 0]]
+    rows = np.asarray(weights)
+    pool.map(lambda row: row.fill(5), rows[:2])
+    pool.map(lambda at: rows[at].fill(6), [2])
+    pool.apply(lambda: context().state.fill(7), initializer=lambda row: row, initargs=[rows[3]])
+    assert weights.tolist() == [[5] * 3, [5] * 3, [6] * 3, [7] * 3]
+    result = pool.apply(lambda: weights[0])
     os.remove("mapped")
-    if IS_PLAIN:
-        with raises(SerializationError, "global weights", "mapped from a file"):
-            pool.map(write, [0])
+    assert result.tolist() == [5] * 3
+    with raises(SerializationError, "global", "weights", "would be lost"):
+        pool.map(write, [0])
+
+
+def check_other_shared_memory_is_refused():
+    array = np.frombuffer(mmap.mmap(-1, 64))
+    with raises(SerializationError, "shared memory", "copy()"):
+        pool.apply(np.sum, [array])
+    with raises(SerializationError, "own_module.TOTAL"):
+        pool.apply(lambda: own_module.TOTAL.value)
+    assert pool.apply(np.sum, [array.copy()]) == 0
 
 
 @functools.singledispatch
@@ -343,24 +373,122 @@ def check_idioms_of_multiprocessing():
 
 
 def check_a_global_that_cannot_travel():
-    global LOCK
-    if IS_PLAIN:
-        with raises(SerializationError, "global LOCK", "initializer"):
-            pool.map(lambda _: LOCK.locked(), [0])
-        return
-    assert said_by(lambda: pool.map(lambda _: LOCK.locked(), [0])) == ([False], "")
-    LOCK = threading.Lock()
-    _, said = said_by(lambda: [pool.map(lambda _: LOCK.locked(), [0]) for _ in range(2)])
-    assert said.count("global LOCK") == 1
+    global LOCK, table
+    if not IS_PLAIN:
+        assert pool.map(lambda _: LOCK.locked(), [0]) == [False]
+    LOCK, table = threading.Lock(), {"lock": threading.Lock()}
+    with raises(SerializationError, "global LOCK", "initializer"):
+        pool.map(lambda _: LOCK.locked(), [0])
+    assert pool.apply(lambda: globals()["Point"](2)) == Point(2)
+    with raises(SerializationError, "global table", "lock"):
+        pool.apply(lambda: len(globals()["table"]))
+
+
+def check_a_modules_own_object_serves_while_it_is_like_the_callers():
+    global table, SCALE
+    table = own_module.STORE
+
+    def count(_):
+        table.count += 1
+        return table.count, table is own_module.STORE, SCALE
+
+    for SCALE in 2, 3, 1:  # Each change needs the store as the import made it.
+        assert pool.apply(count, [0], resources=Resources(device=0), retries=0) == (1, True, SCALE)
+    table.count = 5
+    with raises(SerializationError, "own_module.STORE", "differs"):
+        pool.apply(count, [0])
+    table.count = 0
 
 
 def check_a_folder_named_by_the_time():
-    folders, said = said_by(lambda: pool.map(lambda _: OUT, range(8)))
+    assert said_by(lambda: set(pool.map(lambda _: OUT, range(8)))) == ({OUT}, "")
     if IS_PLAIN:
-        assert set(folders) == {OUT} and not said
         assert Path("top_level_runs").read_text().split() == [str(os.getpid())]
-    else:
-        assert said.count("global OUT has another value") == 1
+
+
+def get_model():
+    global model
+    model = model or (NAME, os.urandom(8))
+    return model
+
+
+def check_a_lazy_model_stays_across_functions_until_the_caller_changes_something():
+    global model, NAME
+    model, NAME, here = None, "first", {"resources": Resources(device=0)}
+    loaded = pool.apply(get_model, **here)
+    assert pool.apply(lambda: CONFIG and get_model(), **here) == loaded
+    assert pool.apply(lambda item: item.x and get_model(), [Point(1)], **here) == loaded
+    NAME = "second"
+    assert pool.apply(get_model, **here)[0] == "second"
+
+
+def check_initargs_are_built_once_and_stay_the_globals_that_they_are():
+    global weights
+    weights = {"device": "cpu"}
+    options = {"initializer": lambda own: own.update(device="cuda") or own, "initargs": [weights]}
+    found = pool.map(lambda _: (weights["device"], context().state is weights), range(4), **options)
+    assert found == [("cuda", True)] * 4
+    changed = pool.map(lambda own: own.pop("device"), [weights] * 3, retries=0, **options)
+    assert changed == ["cuda"] * 3
+
+
+def check_a_function_and_its_item_share_what_they_did():
+    layers = [[0], [0]]
+    grow = functools.partial(lambda whole, part: part.append(1) or whole, layers)
+    assert pool.map(grow, layers) == [[[0, 1], [0]], [[0], [0, 1]]]
+
+
+def check_views_of_one_array_stay_joined():
+    def write(whole, part):
+        part[0] = 1
+        return whole.tolist()
+
+    whole = np.zeros((2, 2), int)
+    assert pool.apply(write, [whole, whole[:, 1]]) == [[0, 1], [0, 0]]
+
+
+def check_each_task_has_its_own_copy_of_a_shared_value():
+    def spoil(value):
+        value["steps"] += 1
+        value["data"][0] += 1
+        return value["steps"], value["data"][0]
+
+    shared = pool.put({"steps": 0, "data": np.zeros(100_000)})
+    assert pool.map(spoil, [shared] * 6) == [(1, 1)] * 6
+
+
+class SlowToCopy:
+    def __reduce__(self):
+        return time.sleep, (0.3,)
+
+
+def check_slow_copies_are_pointed_out_once():
+    _, said = said_by(lambda: pool.map(functools.partial(lambda *_: 0, SlowToCopy()), range(10)))
+    assert said.count("only read in the initializer") == 1
+
+
+def check_a_member_of_a_library_that_the_caller_has_replaced():
+    def ask():
+        return xml.dom.minidom.parse("<a/>"), np.cos(0), np.pi
+
+    stock = xml.dom.minidom.parse, np.cos, np.pi
+    xml.dom.minidom.parse, np.cos, np.pi = functools.wraps(stock[0])(lambda _: SCALE), abs, 3
+    try:
+        assert pool.apply(ask, resources=Resources(device=0)) == (1, 0, 3)
+    finally:
+        xml.dom.minidom.parse, np.cos, np.pi = stock
+    assert pool.apply(lambda: (np.cos(0), np.pi), resources=Resources(device=0)) == (1, np.pi)
+
+
+def check_a_module_that_only_tasks_import_sees_the_callers_other_modules():
+    def ask():
+        import imported_late
+
+        return imported_late.rate()
+
+    own_module.RATE = 7
+    assert pool.apply(ask) == 7 and "imported_late" not in sys.modules
+    own_module.RATE = 1
 
 
 def check_directory_path_variables_and_arguments():

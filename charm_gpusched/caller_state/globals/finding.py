@@ -1,0 +1,220 @@
+"""Finds the slots that one of the user's functions, classes or modules can reach by itself."""
+
+import builtins
+import contextlib
+import enum
+import functools
+import sys
+from collections.abc import Iterator
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+from ...base.program import pinning, sources
+from ...base.program.bytecode import UsedNames, absolute_import, names_in
+from ...base.program.callables import cell_contents, methods_in, wrapped_by
+from ...base.program.user_code import is_installed
+from ...values import origins, reducers
+from ...values.origins import Namespace, Origin
+from .pickling import Whole, goes_by_reference, is_cache
+from .slots import ABSENT, NAMES, STATE, Reference, Slot
+
+_EVERY_MODULE_HAS = frozenset({"__name__", "__builtins__", "__spec__", "__loader__", "__path__"})
+_REACH_ANY_GLOBAL = frozenset({"globals", "eval", "exec"})
+_REACH_ANY_MODULE = frozenset({"import_module", "__import__"})
+_CONSTANTS = type(None), bool, int, float, str
+
+Found = Iterator[Any]
+"""Yields a `Reference`, or the name of a module to import, or a further definition to search."""
+
+
+def reached_by(definition: Any) -> Found:
+    """Search a function, a class, a wrapper such as a cache, or the `Whole` of a namespace."""
+    if type(definition) is Whole:
+        yield from _whole(definition.namespace)
+    elif isinstance(definition, type):
+        yield from _of_class(definition)
+    elif type(definition) is FunctionType and origins.is_users(definition.__globals__):
+        if goes_by_reference(definition):
+            slot = Slot(definition, STATE)
+            yield Reference(slot, False, slot.read())
+            yield from _own_name(definition)
+        yield from _of_code(names_in(definition.__code__), definition.__globals__)
+    else:
+        yield from _own_name(definition)
+        yield from _code_in([definition])
+
+
+def _own_name(definition: Any) -> Found:
+    """Yield the global that holds a definition, by which `pickle` in a task looks it up."""
+    namespace = origins.namespace_of_class(definition)
+    name = getattr(definition, "__qualname__", "")
+    if origins.is_users(namespace) and namespace.get(name, ABSENT) is definition:
+        yield Reference(Slot(origins.origin_of(namespace), name), False, definition)
+
+
+def _of_code(names: UsedNames, namespace: Namespace, importers: set[str] | None = None) -> Found:
+    """Search some code. In a module that the caller lacks, `importers` are those seen so far."""
+    modules: list[tuple[str, Any]] = []
+    searched = importers or set()
+    origin = origins.origin_of(namespace) if names.globals and not importers else None
+    for name in names.globals if origin else ():
+        value = namespace.get(name, ABSENT)
+        if _is_carried(name, namespace) and (value is not ABSENT or name not in vars(builtins)):
+            yield Reference(Slot(origin, name), True, value)
+            if issubclass(type(value), ModuleType):
+                modules.append((name, value))
+    for name, dots in names.imports:
+        name = absolute_import(name, dots, namespace.get("__package__") or "")
+        is_library = (
+            name in sys.modules
+            and not origins.is_users(members := _attributes(sys.modules[name]))
+            and members.get("__file__")
+        )
+        for each in name, *(f"{name}.{word}" for word, _ in names.imported if not is_library):
+            if (module := sys.modules.get(each)) is not None:
+                modules.append((each.rpartition(".")[2], module))
+            elif each not in searched and (unloaded := _names_in_module(each)):
+                used, package = unloaded
+                searched.add(each)
+                yield from _of_code(used, {"__package__": package}, searched)
+        if (top := sys.modules.get(root := name.partition(".")[0])) is not None:
+            modules.append((root, top))
+    yield from _in_modules(modules, names)
+    if origin and not names.read.isdisjoint(_REACH_ANY_GLOBAL):
+        yield Whole(namespace)
+    if not _REACH_ANY_MODULE.isdisjoint(names.words) or {"sys", "modules"} <= set(names.words):
+        for name, other in sources.users_modules():
+            if name != "__main__" or other is namespace:
+                yield Whole(other)
+
+
+def _names_in_module(name: str) -> tuple[UsedNames, str] | None:
+    """Return the names in a module of the user's that only tasks import, and its package."""
+    if source := pinning.source_of(name):
+        is_package = source.file.endswith("__init__.py")
+        with contextlib.suppress(SyntaxError, ValueError):  # The task's import will say so.
+            return _names_in_text(source.text), name if is_package else name.rpartition(".")[0]
+    return None
+
+
+@functools.lru_cache(1024)
+def _names_in_text(text: bytes) -> UsedNames:
+    return names_in(compile(text, "<module>", "exec", dont_inherit=True))
+
+
+def _in_modules(waiting: list[tuple[str, Any]], names: UsedNames) -> Found:
+    """Yield what the code may reach as attributes of these modules, each under its name there."""
+    seen = set()
+    while waiting:
+        alias, holder = waiting.pop()
+        members = _attributes(holder)
+        is_module = not isinstance(holder, type)
+        is_users = is_module and origins.is_users(members)
+        if is_users and (alias in names.bare or "__dict__" in names.words):
+            yield Whole(members)
+        if id(holder) in seen:
+            continue
+        seen.add(id(holder))
+        for word in names.words:
+            value = members.get(word, ABSENT)
+            kind = type(value)
+            if issubclass(kind, ModuleType):
+                waiting.append((word, value))
+            if is_users:
+                if (value is not ABSENT or word in names.stored) and _is_carried(word, members):
+                    yield Reference(Slot(origins.origin_of(members), word), False, value)
+            elif value is ABSENT or word.startswith("__"):
+                continue
+            elif is_module and sys.modules.get(f"{members['__name__']}.{word}") is value:
+                yield f"{members['__name__']}.{word}"  # The code names only `a` of `a.b`.
+            elif _may_be_replaced(members, word, value):
+                home = Origin(members["__name__"]) if is_module else holder
+                yield Reference(Slot(home, word, is_lasting=False), False, value)
+            elif issubclass(kind, type):
+                waiting.append((word, value))
+
+
+def _attributes(holder: Any) -> Any:
+    """Return a module's or a class's dictionary, without making a lazy module load."""
+    return (
+        vars(holder)
+        if issubclass(type(holder), type)
+        else object.__getattribute__(holder, "__dict__")
+    )
+
+
+def _may_be_replaced(members: Namespace, name: str, value: Any) -> bool:
+    """Return True if a member of a library may not be what importing the library makes of it."""
+    kind = type(value)
+    if kind in _CONSTANTS:
+        return is_installed(members.get("__file__") or "")
+    if kind is FunctionType and origins.is_users(value.__globals__):
+        return True
+    if kind is FunctionType or kind is BuiltinFunctionType:
+        return value.__name__ not in (name, "<lambda>") and "<locals>" not in value.__qualname__
+    return kind is functools.partial or origins.is_users_class(
+        value if issubclass(kind, type) else kind
+    )
+
+
+def _is_carried(name: str, namespace: Namespace) -> bool:
+    return not name.startswith("__") or (
+        name not in _EVERY_MODULE_HAS and origins.travels(namespace)
+    )
+
+
+def _whole(namespace: Namespace) -> Found:
+    origin = origins.origin_of(namespace)
+    members = {name: value for name, value in list(namespace.items()) if name[:2] != "__"}
+    yield Reference(Slot(origin, NAMES), False, tuple(members))
+    for name, value in members.items():
+        yield Reference(Slot(origin, name), False, value)
+        if type(value) is ModuleType and origins.is_users(vars(value)):
+            yield Whole(vars(value))
+
+
+def _of_class(cls: type) -> Found:
+    """Yield all attributes of a class that travels, and of another those that a program may set."""
+    yield from filter(origins.is_users_class, (*cls.__bases__, type(cls)))
+    yield from _own_name(cls)
+    is_lasting = "<locals>" not in cls.__qualname__
+    if reducers.is_found_by_name(cls):
+        members = {name: each for name, each in vars(cls).items() if _is_settable(cls, name, each)}
+        yield from _code_in([each for name, each in vars(cls).items() if name not in members])
+    else:
+        members = reducers.class_attributes(cls)
+    names = tuple(name for name in vars(cls) if not name.startswith("__"))
+    for name, value in (members | {NAMES: names}).items():
+        yield Reference(Slot(cls, name, is_lasting), False, value)
+
+
+def _is_settable(cls: type, name: str, value: object) -> bool:
+    """Return False for what Python or a library keeps in a class for its own purposes."""
+    methods = [method for method in methods_in(value) if method is not None]
+    codes = [wrapped_by(each) if is_cache(each) else each for each in methods]
+    if all(type(each) is FunctionType and origins.is_users(each.__globals__) for each in codes):
+        return True
+    is_reserved = name.startswith(("__", "_abc_")) or issubclass(cls, enum.Enum)
+    is_descriptor = hasattr(type(value), "__get__") and not origins.is_users_class(type(value))
+    return not is_reserved and not is_descriptor
+
+
+def _code_in(held: list[Any]) -> Found:
+    """Yield the user's code inside wrappers that go by their names, and so are not pickled."""
+    seen: dict[int, object] = {}
+    while held:
+        value = held.pop()
+        if id(value) in seen:
+            continue
+        seen[id(value)] = value
+        kind = type(value)
+        if kind is FunctionType and origins.is_users(value.__globals__):
+            yield value
+        elif origins.is_users_class(value if issubclass(kind, type) else kind):
+            yield value if issubclass(kind, type) else kind
+        if kind is FunctionType:
+            held += [each for cell in value.__closure__ or () for each in cell_contents(cell)]
+            held += [*(value.__defaults__ or ()), *vars(value).get("registry", {}).values()]
+        elif kind is MethodType or kind is functools.partial:
+            held.append(value.__func__ if kind is MethodType else value.func)
+        held += [wrapped_by(value), *methods_in(value)]

@@ -1,0 +1,255 @@
+"""Gives every task random numbers of its own, which repeat if the program is seeded.
+
+Before a task, each generator is seeded with a hash of its state in the caller, the call and the
+item. Nothing depends on the runner, and the caller's generators are only read.
+"""
+
+import functools
+import hashlib
+import os
+import pickle
+import sys
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterable, Iterator
+from types import FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+from ..base.program.interpreter import after_import
+
+_MOST_REMEMBERED = 10_000
+_TORCH_WORDS = slice(24, 24 + 624 * 8)
+"""Where a saved state of PyTorch's generator has the words of its Mersenne Twister."""
+
+
+class Seeds(NamedTuple):
+    """What the random numbers of a call, or of one task, follow from."""
+
+    key: bytes = b""
+    states: dict[str, bytes] = {}  # noqa: RUF012
+    """A digest of the global generator of each library that the caller has imported."""
+
+    def of(self, part: object) -> "Seeds":
+        """Return the seeds of a part of this work, such as an item or a rank."""
+        return Seeds(b"%b/%a" % (self.key, part), self.states)
+
+
+class TaskGenerator(NamedTuple):
+    """A generator object that tasks share, with a digest of the state in which it came."""
+
+    generator: Any
+    digest: bytes
+
+
+class _Library(NamedTuple):
+    """Reads, writes and seeds a library's global generator, given the module."""
+
+    read: Callable[[Any], Any]
+    write: Callable[[Any, Any], object]
+    digest: Callable[[Any], bytes]
+    seed: Callable[[Any, bytes], object]
+
+
+def _hash(data: bytes) -> bytes:
+    return hashlib.blake2b(data, digest_size=16).digest()
+
+
+def _words(seed: bytes) -> list[int]:
+    return memoryview(seed).cast("I").tolist()
+
+
+def _seed_torch_generator(generator: Any, seed: bytes) -> None:
+    generator.manual_seed(int.from_bytes(seed[:8], "little") >> 1)
+    if generator.device.type == "cpu":
+        # That uses only 32 bits of a seed, so two of 100,000 tasks would likely draw alike.
+        state = generator.get_state()
+        words = memoryview(state.numpy())[_TORCH_WORDS]
+        words[:] = hashlib.shake_128(seed).digest(len(words))
+        generator.set_state(state)
+
+
+def _seed_torch(torch: Any, seed: bytes) -> None:
+    _seed_torch_generator(torch.default_generator, seed)
+    if torch.version.cuda:
+        torch.cuda.manual_seed_all(torch.initial_seed())
+
+
+_LIBRARIES = {
+    "random": _Library(
+        lambda random: random.getstate(),
+        lambda random, state: random.setstate(state),
+        lambda state: b"%d" % hash(state[1]),
+        lambda random, seed: random.seed(int.from_bytes(seed, "little")),
+    ),
+    "numpy.random": _Library(
+        lambda random: random.get_state(legacy=False),
+        lambda random, state: random.set_state(state),
+        lambda state: _hash(b"".join(_as_bytes(each) for each in state["state"].values())),
+        lambda random, seed: random.seed(_words(seed)),
+    ),
+    "torch": _Library(
+        lambda torch: torch.default_generator.get_state(),
+        lambda torch, state: torch.default_generator.set_state(state),
+        lambda state: _hash(state.numpy()),
+        _seed_torch,
+    ),
+}
+
+
+def _as_bytes(part: Any) -> bytes:
+    return b"%d," % part if isinstance(part, int) else bytes(part)
+
+
+def _imported() -> Iterator[tuple[str, _Library, ModuleType]]:
+    for name, library in _LIBRARIES.items():
+        module = sys.modules.get(name)
+        if module and not getattr(module.__spec__, "_initializing", False):
+            yield name, library, module
+
+
+def read_states() -> dict[str, bytes]:
+    return {name: library.digest(library.read(module)) for name, library, module in _imported()}
+
+
+def saved_states() -> Callable[[], None]:
+    """Return a function that puts the global generators back as they are now."""
+    states = [(library, module, library.read(module)) for _, library, module in _imported()]
+    counter = calls
+
+    def restore() -> None:
+        global calls
+        calls = counter
+        for library, module, state in states:
+            library.write(module, state)
+
+    return restore
+
+
+# In the caller.
+
+
+class CallCounter:
+    """Tells calls apart by their order. A process has one, and so has a task that makes calls."""
+
+    def __init__(self, key: bytes = b"") -> None:
+        self._key = key
+        self._calls: Counter[str] = Counter()
+        self._checkpoints: dict[tuple[str, object], bytes] = {}
+
+    def next(self, function: str, checkpoint: object = None) -> bytes:
+        """Return a call's key. Calls into one checkpoint share one, and differ by their items."""
+        if checkpoint is not None:
+            if (function, checkpoint) not in self._checkpoints:
+                self._checkpoints[function, checkpoint] = self.next(f"{function} saved")
+            return self._checkpoints[function, checkpoint]
+        self._calls[function] += 1
+        return b"%b%a %d" % (self._key, function, self._calls[function])
+
+
+calls = CallCounter()
+_passed: OrderedDict[int, tuple[object, object]] = OrderedDict()
+"""The generators that were given to single tasks, by id, each with a mark of the first of those."""
+
+
+def is_first_use(task: object, generator: object) -> bool:
+    """Return True if no other task was given this generator. This one may then draw as it is."""
+    _, first = _passed.setdefault(id(generator), (generator, task))
+    _passed.move_to_end(id(generator))
+    if len(_passed) > _MOST_REMEMBERED:
+        _passed.popitem(last=False)
+    return first is task
+
+
+def is_generator(kind: type) -> bool:
+    return _seeder(kind) is not None
+
+
+@functools.lru_cache(1024)
+def _seeder(kind: type) -> Callable[[Any, bytes], object] | None:
+    """Return the function that seeds objects of this class, if they are random generators."""
+    bases = {
+        (base.__module__.partition(".")[0], base.__name__): base
+        for base in kind.__mro__
+        if isinstance(base.__module__, str)
+    }
+    if ("random", "Random") in bases and ("random", "SystemRandom") not in bases:
+        return lambda generator, seed: generator.seed(int.from_bytes(seed, "little"))
+    if ("torch", "Generator") in bases:
+        return _seed_torch_generator
+    if ("numpy", "Generator") in bases:
+        return lambda generator, seed: generator.bit_generator.__init__(_words(seed))
+    # Constructing it again also renews what `spawn` starts from.
+    if base := bases.get(("numpy", "RandomState")) or (("numpy", "BitGenerator") in bases and kind):
+        return lambda generator, seed: base.__init__(generator, _words(seed))  # type: ignore[misc]
+    return None
+
+
+# In the runner.
+
+
+def for_tasks(generator: Any) -> TaskGenerator:
+    state = getattr(generator, "bit_generator", generator)
+    if hasattr(state, "getstate"):
+        return TaskGenerator(generator, _hash(repr(state.getstate()).encode()))
+    state = state.get_state() if hasattr(state, "get_state") else state.state
+    return TaskGenerator(
+        generator, _hash(pickle.dumps(state.tolist() if hasattr(state, "tolist") else state))
+    )
+
+
+def generators_in(values: Iterable[object]) -> list[TaskGenerator]:
+    """Search values that cannot be pickled, or should not be, for generators of their own."""
+    import gc
+
+    waiting, found = list(values), []
+    seen = {id(vars(module)) for module in list(sys.modules.values()) if type(module) is ModuleType}
+    seen.update(id(library_own) for library_own in _global_generators())
+    while waiting:
+        if id(value := waiting.pop()) not in seen:
+            seen.add(id(value))
+            if is_generator(kind := type(value)):
+                found.append(for_tasks(value))
+            elif kind is FunctionType:
+                waiting += [value.__closure__, value.__defaults__]  # type: ignore[attr-defined]
+            elif not issubclass(kind, type | ModuleType):
+                waiting += gc.get_referents(value)
+    return found
+
+
+def _global_generators() -> Iterator[object]:
+    for name, _, module in _imported():
+        yield (
+            module.default_generator
+            if name == "torch"
+            else module.seed.__self__
+            if name == "random"
+            else module.mtrand._rand
+        )
+
+
+class Seeder:
+    """Seeds the generators of the process that runs tasks."""
+
+    def __init__(self, makes_calls: bool) -> None:
+        """`makes_calls` is True where tasks can use the pool themselves."""
+        self._makes_calls = makes_calls
+        self._seeds = Seeds()
+        self._awaited: set[str] = set()
+
+    def seed(self, seeds: Seeds, generators: Iterable[TaskGenerator]) -> None:
+        global calls
+        self._seeds = seeds
+        if self._makes_calls:
+            calls = CallCounter(seeds.key)
+        for name in _LIBRARIES:
+            if module := sys.modules.get(name):
+                self._seed_library(module)
+            elif name in seeds.states and name not in self._awaited:
+                self._awaited.add(name)
+                after_import(name, self._seed_library)
+        for generator, digest in generators:
+            _seeder(type(generator))(generator, _hash(digest + seeds.key))  # type: ignore[misc, arg-type]
+
+    def _seed_library(self, module: ModuleType) -> None:
+        name = module.__name__
+        state = self._seeds.states.get(name) or os.urandom(16)
+        _LIBRARIES[name].seed(module, _hash(state + self._seeds.key))

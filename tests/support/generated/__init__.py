@@ -1,0 +1,1 @@
+"""Generated programs, for comparing what tasks return with what plain calls do."""
