@@ -14,5 +14,6 @@
 [ $# -gt 0 ] || set -- app.py
 
 export CHARM_GPUSCHED_REQUIRE_GPUS=true
+export SLURM_OOM_KILL_STEP=0  # Or one task that runs out of memory could end all the others.
 # srun uses the site's MPI plugin, or the one in SLURM_MPI_TYPE: see srun --mpi=list.
 exec srun --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" --cpu-bind=none python "$@"

@@ -14,6 +14,7 @@
 [ $# -gt 0 ] || set -- app.py
 
 export CHARM_GPUSCHED_REQUIRE_GPUS=true
+export SLURM_OOM_KILL_STEP=0  # Or one task that runs out of memory could end all the others.
 export NODES=$SLURM_JOB_NUM_NODES GPUS=${SLURM_GPUS_ON_NODE:?ask for GPUs with --gpus-per-node}
 
 # charmrun writes a script that starts one PE, and passes its name here as $0.

@@ -16,14 +16,32 @@ def has_cuda_context() -> bool:
     """Return True if this process holds GPU memory. `torch.cuda.is_available` takes none."""
     if (driver := _initialised_driver()) is None:
         return False
+    current = ctypes.c_void_p()  # PyCUDA makes a context of its own.
+    return bool(gpus_in_use() or driver.cuCtxGetCurrent(ctypes.byref(current)) or current)
+
+
+def gpus_in_use() -> list[str]:
+    """Return the UUID of each GPU on which this process has a context, as 32 hex digits."""
+    if (driver := _initialised_driver()) is None:
+        return []
     count, device, flags, is_active = (ctypes.c_int() for _ in range(4))
-    current, to = ctypes.c_void_p(), ctypes.byref
+    uuid, uuids, to = ctypes.create_string_buffer(16), [], ctypes.byref
+    # Only the second version, of CUDA 11.4, tells MIG slices apart.
+    get_uuid = getattr(driver, "cuDeviceGetUuid_v2", None) or driver.cuDeviceGetUuid
     driver.cuDeviceGetCount(to(count))
     for number in range(count.value):
         driver.cuDeviceGet(to(device), number)
+        # After an error there may be a context, so assume so.
         if driver.cuDevicePrimaryCtxGetState(device, to(flags), to(is_active)) or is_active:
-            return True  # After an error there may be one, so assume so.
-    return bool(driver.cuCtxGetCurrent(to(current)) or current)  # PyCUDA makes its own.
+            get_uuid(uuid, device)
+            uuids.append(uuid.raw.hex())
+    return uuids
+
+
+def context_status() -> int:
+    """Return CUDA's code for this thread's context, without waiting. A fatal error never clears."""
+    driver = _initialised_driver()
+    return driver.cuStreamQuery(None) if driver else 0
 
 
 def _initialised_driver() -> ctypes.CDLL | None:

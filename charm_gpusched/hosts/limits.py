@@ -9,6 +9,8 @@ import psutil
 
 from ..base.model.readings import MemoryReading
 
+_ZFS_STATISTICS = Path("/proc/spl/kstat/zfs/arcstats")
+
 
 class Cgroups:
     """Reads the limits of this process's cgroups and their ancestors, where SLURM puts them."""
@@ -41,7 +43,8 @@ class Cgroups:
             if limit.isdigit() and int(limit) < machine.total:
                 readings[folder] = MemoryReading(int(limit) - _memory_in_use(folder), int(limit))
         self._limited = list(readings)
-        return [MemoryReading(machine.available, machine.total), *readings.values()]
+        available = min(machine.available + _zfs_cache(), machine.total)
+        return [MemoryReading(available, machine.total), *readings.values()]
 
 
 def cpu_limit(cgroups: Cgroups, environment: Mapping[str, str]) -> float:
@@ -59,6 +62,12 @@ def memory_limit(cgroups: Cgroups, environment: Mapping[str, str]) -> int:
     )
     limits = [reading.limit for reading in cgroups.memory()] + [mebibytes << 20]
     return min(limit for limit in limits if limit)
+
+
+def _zfs_cache() -> int:
+    """Return the bytes that ZFS's cache gives back on demand, which MemAvailable leaves out."""
+    stat = dict(re.findall(r"^(size|c_min) +\d+ +(\d+)$", _text(_ZFS_STATISTICS), re.MULTILINE))
+    return max(0, int(stat.get("size", 0)) - int(stat.get("c_min", 0)))
 
 
 def _memory_in_use(folder: Path) -> int:

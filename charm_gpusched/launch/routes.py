@@ -125,7 +125,7 @@ def _through_srun(site: LaunchSite, step: steps.JobStep, settings: Settings) -> 
         "Pyxis, set srun_options. "
         f"This request is known to work:\n{steps.working_request(inherited)}"
     )
-    environment = steps.without_step_requests(_without_gpu_lists(inherited))
+    environment = steps.for_srun(_without_gpu_lists(inherited))
     introduction = Introduction(site.host, visible, site.granted_gpus)
     return Route(step.name, command, environment, introduction, advice, step.nodes)
 

@@ -13,6 +13,7 @@ from ..base.model.attempts import Cause, Failure
 from ..base.program import rerun
 from ..base.program.user_code import PACKAGE_FOLDER
 from ..base.text import describe_exit
+from ..hosts.cuda import context_status
 from ..values.serialize import INLINE_BYTES, pack, parts_of, unpack
 
 # These patterns are compiled at the first failure, which most runners never have.
@@ -28,9 +29,15 @@ _OUT_OF_MEMORY_TYPES = (
 _OUT_OF_MEMORY_TEXTS = (
     rf"CUDA out of memory|{_CUDA_SAYS}.{{0,20}}out of memory"
     r"|CU(BLAS|DNN|FFT|RAND|SOLVER|SPARSE)_\w*ALLOC(ATION)?_FAILED"
-    r"|CUBLAS_STATUS_NOT_INITIALIZED|cudaErrorMemoryAllocation|CUDA_ERROR_OUT_OF_MEMORY"
+    r"|CU(BLAS|DNN)_STATUS_NOT_INITIALIZED|cudaErrorMemoryAllocation|CUDA_ERROR_OUT_OF_MEMORY"
     r"|RESOURCE_EXHAUSTED: .*(Out of memory|allocat)|OOM when allocating tensor"
     r"|Dst tensor is not initialized|MEM_OBJECT_ALLOCATION_FAILURE|failed: OUT_OF_RESOURCES"
+    r"|Failed to CUDA [cm]alloc"  # NCCL
+    r"|std::bad_alloc: (out_of_memory|RMM failure)|RMM_ERROR_OUT_OF_MEMORY"
+    r"|BFCArena::Alloc.*(Failed to allocate memory|smaller than requested bytes)"  # ONNX Runtime
+    # vLLM keeps the cause in another process. Mostly an earlier engine still holds the memory.
+    r"|Engine core initialization failed|less than desired GPU memory utilization"
+    r"|No available memory for the cache blocks"
     # On a MIG slice, PyTorch fails while it asks NVML for the figures of its usual message.
     r"|NVML_SUCCESS == r INTERNAL ASSERT FAILED.*CUDACachingAllocator"
 )
@@ -51,6 +58,9 @@ _BROKEN_TEXTS = (
     r"|hardware stack error|illegal instruction|misaligned address|invalid program counter"
     r"|not supported on global/shared address space|unspecified launch failure"
     r"|uncorrectable (ECC|NVLink) error|busy or unavailable|unknown error)"
+    # These are how CUDA's libraries, and vLLM, pass such an error on.
+    r"|CU(BLAS|DNN|SOLVER|SPARSE)_STATUS_(EXECUTION_FAILED|MAPPING_ERROR|INTERNAL_ERROR\b)"
+    r"|CUFFT_EXEC_FAILED|EngineCore encountered an issue"
 )
 # CUDA starts once in a process, and a failure then is final for that process too.
 _CANNOT_START_TEXTS = (
@@ -80,6 +90,8 @@ def from_exception(
 
 def gpu_cause(error: BaseException) -> Cause | None:
     """Return the kind of GPU error that this is, or that it wraps, or None if it is none."""
+    if context_status() in _BROKEN_CODES:
+        return Cause.BROKEN_CONTEXT  # Whatever the exception says, as it may be a late effect.
     chain = [(link, _full_text(link)) for link in _chain(error)]
     if any(re.search(_BROKEN_TEXTS, text) or _cuda_code(e) in _BROKEN_CODES for e, text in chain):
         return Cause.BROKEN_CONTEXT

@@ -31,3 +31,9 @@ def allocate(size: int, uuid: str | None = None) -> None:
         earlier.rename(directory / f"{owner}_{size}")
     else:
         (directory / f"{owner}_{size}").touch()
+
+
+def break_context(code: int = 710) -> None:
+    """Give this process's context a fatal error, by default a device-side assert."""
+    visible_uuids()
+    ctypes.c_int.in_dll(ctypes.CDLL("libcuda.so.1"), "fake_fatal_error").value = code

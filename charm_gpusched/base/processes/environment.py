@@ -26,6 +26,7 @@ _GPU_LISTS = re.compile(
 )
 _THREADS = ("OMP", "MKL", "OPENBLAS", "NUMEXPR", "NUMBA", "RAYON")
 _JAX_FRACTIONS = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
+JAX_PLATFORMS = ("JAX_PLATFORMS", "JAX_PLATFORM_NAME")
 _CONTEXT_ALLOWANCE = 0.9
 """The part of a task's share that JAX may take, as the CUDA context needs memory too."""
 _OPTIONS_BY_FLAG = {
@@ -71,9 +72,16 @@ def may_travel(name: str) -> bool:
     return not (_LAUNCHER.fullmatch(name) or _GPU_LISTS.fullmatch(name) or name in OPENMP_BINDING)
 
 
+def keeps_jax_off_gpus(name: str, value: str | None) -> bool:
+    """Return True for a variable by which a caller leaves the GPUs to its tasks."""
+    return name in JAX_PLATFORMS and (value or "").lower().startswith("cpu")
+
+
 def fixed_for(spec: RunnerSpec) -> set[str]:
     """Return the further variables that the pool sets for this runner and no caller may change."""
     fixed = {"MASTER_ADDR", "MASTER_PORT", "JAX_COORDINATOR_ADDRESS"} if spec.rank else set()
+    if spec.cuda_names:
+        fixed.update(JAX_PLATFORMS)
     if spec.cuda_names and spec.gpu_fraction < 1:
         fixed |= {*_JAX_FRACTIONS, "CUPY_GPU_MEMORY_LIMIT"}
     return fixed
@@ -85,6 +93,7 @@ def for_runner(inherited: Mapping[str, str], spec: RunnerSpec) -> dict[str, str]
         name: value
         for name, value in inherited.items()
         if not _LAUNCHER.fullmatch(name) and name not in OPENMP_BINDING
+        if not (spec.cuda_names and keeps_jax_off_gpus(name, value))
     }
     environment |= binding(spec.cuda_names) | {"PYTHONUNBUFFERED": "1"}
     # The others fall back on OMP_NUM_THREADS or override it, so they follow the user's value.

@@ -17,6 +17,8 @@ _STEP_REQUESTS = re.compile(
 )
 # Of those, the ones that the pool or people's programs read.
 _READ_BY_TASKS = re.compile(r"SLURM_(CPUS_PER_TASK|MEM_PER_\w+)")
+_OOM_KILLS_STEP = "SLURM_OOM_KILL_STEP"
+"""If this is 1, one process that runs out of memory takes the whole step with it."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,7 @@ def nodes_to_reach(environment: Mapping[str, str], always_srun: bool = False) ->
             )
         return 0
     nodes = _node_count(environment)
+    always_srun |= environment.get(_OOM_KILLS_STEP) == "1"  # Only a new step can turn that off.
     return 0 if nodes == 1 and on_allocated_node(environment) and not always_srun else nodes
 
 
@@ -92,8 +95,10 @@ def _srun(nodes: int) -> tuple[str, ...]:
     )
 
 
-def without_step_requests(environment: Mapping[str, str]) -> dict[str, str]:
-    return {k: v for k, v in environment.items() if not _STEP_REQUESTS.fullmatch(k)}
+def for_srun(environment: Mapping[str, str]) -> dict[str, str]:
+    """Return srun's environment. An option in its place would fail before SLURM 24.11."""
+    kept = {k: v for k, v in environment.items() if not _STEP_REQUESTS.fullmatch(k)}
+    return kept | {_OOM_KILLS_STEP: "0"}
 
 
 def restoring_command(environment: Mapping[str, str]) -> tuple[str, ...]:

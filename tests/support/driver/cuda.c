@@ -82,6 +82,11 @@ int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *active) {
     return OK;
 }
 
+/* Tests assign this, as a kernel that fails would. */
+int fake_fatal_error;
+
+int cuStreamQuery(void *stream) { return fake_fatal_error; }
+
 int cuCtxGetCurrent(void **context) {
     *context = NULL;
     return OK;

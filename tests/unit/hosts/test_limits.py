@@ -1,3 +1,6 @@
+from types import SimpleNamespace
+
+import psutil
 import pytest
 
 from charm_gpusched.base.model.readings import MemoryReading
@@ -52,6 +55,17 @@ def test_reclaimable_kernel_caches_count_as_free(tmp_path):
     }
     found = cgroups(tmp_path, "0::/", [("/", "v2", "cgroup2 cgroup2 rw")], files)
     assert found.memory()[1].available == 85 * MIB
+
+
+@pytest.mark.parametrize(("cached", "available"), [(60, 55), (4, 5)])
+def test_zfs_cache_counts_as_free_down_to_its_minimum(tmp_path, monkeypatch, cached, available):
+    rows = {"hits": 99, "c_min": 10, "c_max": 70, "size": cached, "l2_size": 900}
+    lines = [f"{name:32}4    {value * MIB}" for name, value in rows.items()]
+    (tmp_path / "arcstats").write_text("\n".join(["name   type data", *lines]))
+    monkeypatch.setattr("charm_gpusched.hosts.limits._ZFS_STATISTICS", tmp_path / "arcstats")
+    machine = SimpleNamespace(available=5 * MIB, total=100 * MIB)
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: machine)
+    assert Cgroups(tmp_path).memory() == [MemoryReading(available * MIB, 100 * MIB)]
 
 
 def test_version_1_in_a_container_that_mounts_only_its_own_part(tmp_path):

@@ -55,6 +55,7 @@ def test_cpu_workers_take_a_whole_machine_only_if_it_was_given(hello, asked, wor
         ({}, 0),
         (SBATCH, 2),
         ({**SBATCH, "SLURM_JOB_NUM_NODES": "1"}, 0),
+        ({**SBATCH, "SLURM_JOB_NUM_NODES": "1", "SLURM_OOM_KILL_STEP": "1"}, 1),
         ({**SALLOC, "SLURM_JOB_NUM_NODES": "1"}, 1),
         ({**SBATCH, "SLURM_STEP_ID": "4294967290"}, 2),
         ({**SBATCH, "SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "1"}, 0),
@@ -93,6 +94,12 @@ def test_without_scontrol_the_step_inherits_the_request_with_a_warning():
     (warning,) = warnings
     assert route.host_count == 2 and not any("gpu" in word for word in route.command[:12])
     assert "may get only some" in warning and "#SBATCH --gpus-per-node=" in warning
+
+
+def test_one_process_that_runs_out_of_memory_does_not_end_the_step():
+    site = LaunchSite("a", "/work", "python", {**SBATCH, "SLURM_OOM_KILL_STEP": "1"})
+    (route,) = choose_routes(site, [], Settings(), print)
+    assert route.environment["SLURM_OOM_KILL_STEP"] == "0"
 
 
 def test_an_array_elements_record_is_told_from_its_siblings():
