@@ -2,8 +2,8 @@
 
 A caller sends the scheduler's messages about jobs, `ControlRequest`, `AskStatus` and `Shutdown`.
 It receives a `Welcome` or a `Refusal`, and then `DeliverResults`, `FailTask`, `AbortJob`,
-`ControlAnswer`, `Status`, `FromTask`, `WorkersLost` and `RunnersEnded`. The last message of a
-connection is `Disconnected`.
+`AskCallersGpus`, `ControlAnswer`, `Status`, `FromTask`, `WorkersLost` and `RunnersEnded`. The last
+message of a connection is `Disconnected`.
 """
 
 import contextlib

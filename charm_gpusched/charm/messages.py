@@ -42,6 +42,8 @@ class Bind(NamedTuple):
     settings: Settings
     pids: frozenset[int]
     """The process ids of the host's PEs."""
+    caller_pid: int | None
+    """The process that runs the plain program or `main()`, if that is on this host."""
     watchdog: WatchdogPlan | None
     """The watchdog to start. Only agents get one, and none in a build without charmrun."""
 

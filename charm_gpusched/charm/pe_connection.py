@@ -18,7 +18,7 @@ from ..api.connection import (
 from ..base.errors import ConfigError
 from ..base.loop import Loop
 from ..base.processes.forks import refuse_forked_child
-from ..scheduler.messages import AbortJob, ControlAnswer, DeliverResults, FailTask
+from ..scheduler.messages import AbortJob, AskCallersGpus, ControlAnswer, DeliverResults, FailTask
 from ..values.blobs import Blob, BlobId, Buffer
 from ..values.transfer.storage import Free, Local, Storage
 from . import pe_runner
@@ -30,7 +30,10 @@ from .router import SCHEDULER_PE, Router
 _YIELD_AFTER = 0.005
 """Seconds for which a coroutine that uses the pool without waiting may keep its PE."""
 _EXIT_POLL_SECONDS = 0.2
-_FOR_CALLER = Refusal, DeliverResults, FailTask, AbortJob, ControlAnswer, Status, FromTask
+_FOR_CALLER = (
+    *(DeliverResults, FailTask, AbortJob, AskCallersGpus),
+    *(Refusal, ControlAnswer, Status, FromTask),
+)
 
 
 class PeConnection(Connection):

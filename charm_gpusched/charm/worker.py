@@ -74,7 +74,7 @@ class Worker:
         router.on(dict.fromkeys(get_args(m.RunnerCommand), self._on_command))
         if device and (gpu := device.gpu):
             os.environ.update(environment.binding((device.cuda_names[gpu.uuid],)))
-            read = partial(usage.read_gpu, gpu, bind.pids)
+            read = partial(usage.read_gpu, gpu, bind.pids, bind.caller_pid)
             why = f"the GPU driver has not answered for {timeout:g} s (host_timeout)"
             on_stuck = partial(self.give_up, why)
             self._monitor = GpuMonitor(loop, device.id, read, self._send, timeout, on_stuck)

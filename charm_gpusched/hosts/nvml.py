@@ -85,16 +85,20 @@ def utilization(uuid: str) -> int | None:
 
 def processes(uuid: str) -> dict[int, int | None] | None:
     """Return the bytes that each process holds, by pid. A container can hide them, or the list."""
-    listed = _ask(pynvml.nvmlDeviceGetComputeRunningProcesses, _handles[uuid])
+    return _by_pid(_ask(pynvml.nvmlDeviceGetComputeRunningProcesses, _handles[uuid]))
+
+
+def graphics_processes(uuid: str) -> dict[int, int | None] | None:
+    """Return the same for the processes that render. Some of those compute as well."""
+    return _by_pid(_ask(pynvml.nvmlDeviceGetGraphicsRunningProcesses, _handles[uuid]))
+
+
+def drives_display(uuid: str) -> bool:
+    return bool(_ask(pynvml.nvmlDeviceGetDisplayActive, _handles[uuid]))
+
+
+def _by_pid(listed: list[Any] | None) -> dict[int, int | None] | None:
     return None if listed is None else {p.pid: p.usedGpuMemory or None for p in listed}
-
-
-def draws_graphics(uuid: str) -> bool:
-    """Return True if a graphical program uses the GPU, or a display does: WSL lists no programs."""
-    return bool(
-        _ask(pynvml.nvmlDeviceGetGraphicsRunningProcesses, _handles[uuid])
-        or _ask(pynvml.nvmlDeviceGetDisplayActive, _handles[uuid])
-    )
 
 
 def _ask(query: Callable[..., Any], *arguments: object) -> Any:

@@ -7,19 +7,23 @@ another user's process.
 import contextlib
 import os
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 
 import psutil
 
 from ..base.model.cluster import Gpu
 from ..base.model.readings import ForeignProcess, GpuReading
+from ..base.processes.mappings import mapped_ranges
 from . import nvml
 from .gpu_locks import is_locked
 
 _FIRST_PID_NAMESPACE = "pid:[4026531836]"  # The kernel's fixed number for it.
+_UVM = "/dev/nvidia-uvm"
+_DRIVERS_OWN = 64 << 20
+"""Bytes that may be listed under no process on any GPU, and are not worth a search."""
 
 
-def read_gpu(gpu: Gpu, pe_pids: Collection[int]) -> GpuReading:
+def read_gpu(gpu: Gpu, pe_pids: Collection[int], caller_pid: int | None = None) -> GpuReading:
     """Read a GPU's state. A process is the run's own if it is one of its PEs, or below one."""
     if fault := nvml.fault(gpu.uuid):
         return GpuReading(fault=fault)
@@ -27,33 +31,55 @@ def read_gpu(gpu: Gpu, pe_pids: Collection[int]) -> GpuReading:
     # Read the free memory before and after listing processes. Otherwise what a runner allocates
     # or frees in between would look like another user's.
     free_before = nvml.free_memory(gpu.uuid)
-    listed = nvml.processes(gpu.uuid)
+    computing, rendering = nvml.processes(gpu.uuid), nvml.graphics_processes(gpu.uuid)
     free_after = nvml.free_memory(gpu.uuid)
-    own: list[int | None] = []
+    free = None if free_before is None else max(free_before, free_after or 0)
+    listed = (rendering or {}) | (computing or {})
+    unlisted = 0
+    if free is not None and None not in (computing or {}).values():
+        unlisted = max(0, gpu.memory - free - sum(filter(None, listed.values())))
     by_runner: Counter[int] = Counter()
-    foreign = []
-    for pid, memory in (listed or {}).items():
-        if (reaper := _branch_of(pid, pe_pids)) is not None:
-            own.append(memory)
-            by_runner[reaper] += memory or 0
-        else:
+    caller, desktop, foreign, are_sizes_known = 0, [], [], []
+    for pid, memory in listed.items():
+        is_callers, reaper = _is_callers(pid, caller_pid), _branch_of(pid, pe_pids)
+        if is_callers or reaper is not None:
+            managed = min(unlisted, _managed_memory(pid)) if unlisted > _DRIVERS_OWN else 0
+            unlisted -= managed
+            are_sizes_known.append(memory is not None)
+            if is_callers or reaper is None:
+                caller += (memory or 0) + managed
+            else:
+                by_runner[reaper] += (memory or 0) + managed
+        elif pid in (computing or ()):
             foreign.append(_describe_foreign(pid, memory))
-    if own:
-        attributed = None not in own
+        else:
+            desktop.append(memory or 0)
+    if are_sizes_known:
+        attributed = all(are_sizes_known)
     else:
         # In a container NVML lists the host's pids, or none at all: these could be our runners.
-        attributed = listed is not None and not _in_container() and all(p.user for p in foreign)
-    free = None if free_before is None else max(free_before, free_after or 0)
+        attributed = computing is not None and not _in_container() and all(p.user for p in foreign)
+    # WSL lists no graphical programs, so what is left counts as the desktop's, if there is one.
+    has_desktop = desktop or (unlisted and nvml.drives_display(gpu.uuid))
     return GpuReading(
         free,
-        sum(memory or 0 for memory in own),
+        by_runner.total(),
         tuple(foreign),
         attributed,
         is_locked(gpu.uuid),
         utilization,
-        graphics=_graphics_memory(gpu, free, listed or {}),
+        graphics=sum(desktop) + unlisted if has_desktop else 0,
         by_runner=by_runner,
+        caller=caller,
     )
+
+
+def _is_callers(pid: int, caller_pid: int | None) -> bool:
+    """Return True for the caller and its children, but for its pools, which start new sessions."""
+    with contextlib.suppress(OSError):
+        if caller_pid and os.getsid(pid) == os.getsid(caller_pid):
+            return _branch_of(pid, [caller_pid]) is not None
+    return False
 
 
 def _branch_of(pid: int, ancestors: Collection[int]) -> int | None:
@@ -73,12 +99,14 @@ def _describe_foreign(pid: int, memory: int | None) -> ForeignProcess:
         return ForeignProcess(pid, None, memory)
 
 
-def _graphics_memory(gpu: Gpu, free: int | None, computing: Mapping[int, int | None]) -> int:
-    """Estimate a desktop's bytes: all that is in use, less what computing processes hold."""
-    if free is None or None in computing.values():
-        return 0
-    rest = gpu.memory - free - sum(filter(None, computing.values()))
-    return rest if rest > 0 and nvml.draws_graphics(gpu.uuid) else 0
+def _managed_memory(pid: int) -> int:
+    """Return the most that a process can hold through cudaMallocManaged.
+
+    NVML lists that under no process, but each such block is a mapping of one device file.
+    """
+    with contextlib.suppress(OSError):
+        return sum(each.end - each.start for each in mapped_ranges(pid) if _UVM in each.name)
+    return 0
 
 
 def largest_child(parents: Collection[int]) -> int:

@@ -9,7 +9,7 @@ from ..base.settings.fields import Settings
 from . import messages as m
 from . import status
 from .placement import dispatch
-from .policy import controls, giving_up, guards, history, losses, outcomes, spares
+from .policy import callers_gpus, controls, giving_up, guards, history, losses, outcomes, spares
 from .state.scheduler_state import SchedulerState
 from .state.tasks import Job
 
@@ -80,6 +80,7 @@ def _on_job_opened(state: SchedulerState, event: m.JobOpened) -> None:
 def _on_tick(state: SchedulerState, _: m.Tick) -> None:
     guards.stop_idle_runners(state)
     spares.stop_unwanted(state)
+    callers_gpus.on_tick(state)
     guards.explain_long_waits(state)
     state.step.needs_pass = True  # A retry's wait for GPU memory may have run out.
 
@@ -120,6 +121,7 @@ _HANDLERS: dict[type, _Handler] = {
     m.TaskSuspended: lambda s, e: s.runners.suspend(s.runners[e.runner]),
     m.TaskWoken: lambda s, e: s.runners.ask_to_resume(s.runners[e.runner]),
     m.GpuObserved: guards.on_gpu_observed,
+    m.CallerOnGpus: callers_gpus.on_answer,
     m.MemoryObserved: guards.on_memory_observed,
     m.PesGone: losses.on_pes_gone,
     m.HostSilent: lambda s, e: s.health.set_silent(e.host, e.is_silent),

@@ -257,6 +257,12 @@ class GpuObserved(NamedTuple):
     seconds: float = 0
 
 
+class CallerOnGpus(NamedTuple):
+    """A caller answers `AskCallersGpus`, with the hex digits of those GPUs' UUIDs."""
+
+    uuids: Sequence[str]
+
+
 # Events about hosts and the whole run.
 
 
@@ -428,6 +434,12 @@ class AbortJob(NamedTuple):
     failure: Failure
 
 
+class AskCallersGpus(NamedTuple):
+    """Ask this job's caller on which GPUs it has a CUDA context, as NVML cannot tell."""
+
+    job: int
+
+
 class ControlAnswer(NamedTuple):
     """Answer a `ControlRequest`. After a `pending` answer, the final one is still to come."""
 
@@ -445,7 +457,9 @@ class Commands:
 
     for_workers: list[tuple[int, RunnerCommand]] = field(default_factory=list)
     """Pairs of a worker's PE and a command for it."""
-    for_callers: list[DeliverResults | FailTask | AbortJob] = field(default_factory=list)
+    for_callers: list[DeliverResults | FailTask | AbortJob | AskCallersGpus] = field(
+        default_factory=list
+    )
     answers: list[ControlAnswer] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
     """Lines to print for the user."""

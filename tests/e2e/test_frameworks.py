@@ -1,11 +1,12 @@
-"""What frameworks raise and return, with the CPU builds of JAX and PyTorch."""
+"""What frameworks raise, return and do to a GPU, with the CPU builds of JAX and PyTorch."""
 
 import re
 from importlib.util import find_spec
 
 import pytest
 
-from support.apps import app, shown
+from support.apps import app, shown, start_in
+from support.cases import FORMS, in_both_forms
 from support.conditions import require
 
 CANNOT_START = """
@@ -27,6 +28,27 @@ CANNOT_START = """
             until(lambda: len(list(Path().glob("failed.*"))) >= 3)
         return number
 """
+
+
+@pytest.fixture(scope="module")
+def checks(local_checks):
+    return local_checks("frameworks.py")
+
+
+@pytest.mark.parametrize(("form", "name"), in_both_forms("frameworks.py"))
+def test_check(checks, form, name):
+    checks[form].verify(name)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_caller_in_a_container_is_not_taken_for_a_stranger(local, form):
+    local.driver.set(1)
+    body = """
+        fake_cuda.allocate(12 * 2**30, kind="contained")
+        show(pool.map(abs, [-1]))
+    """
+    program = start_in(form, local, body).wait(check=True)
+    assert shown(program) == [[1]]
 
 
 @pytest.mark.parametrize("options", ["", "initializer=start_cuda"])

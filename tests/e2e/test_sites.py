@@ -61,7 +61,7 @@ def test_a_reading_tells_graphics_from_computing(local):
     cards = [
         (FakeGpu(**desktop), 900),
         (FakeGpu(**desktop, processes={os.getpid(): 2 * GIB}), 900),
-        (FakeGpu(**desktop, processes={os.getpid(): None}), 0),
+        (FakeGpu(**desktop, processes={os.getpid(): None}), 900),
         (FakeGpu(used=900 * MIB, display_active=True, processes_error=3), 900),
         (FakeGpu(used=900 * MIB), 0),
     ]
@@ -72,6 +72,35 @@ print("SHOWN", [usage.read_gpu(gpu, []).graphics >> 20 for gpu in nvml.list_gpus
 """
     run = local.spawn(sys.executable, "-c", source).wait(check=True)
     assert shown(run) == [[mebibytes for _, mebibytes in cards]]
+
+
+def test_a_reading_tells_whose_the_memory_is(local):
+    """Each card has a desktop, and 1 GiB that a process in another container holds."""
+    local.driver.set([FakeGpu(graphics=900 * MIB, used=GIB)] * 3)
+    source = """
+import json, os, subprocess, sys
+from charm_gpusched.hosts import nvml, usage
+from support import fake_cuda
+
+gpus, me = nvml.list_gpus().gpus, os.getpid()
+for gpu, kind in zip(gpus, ["plain", "managed", "graphics"]):
+    fake_cuda.allocate(8 << 30, gpu.uuid, kind)
+    both = usage.read_gpu(gpu, [me]), usage.read_gpu(gpu, [me], caller_pid=me)
+    print("SHOWN", [[round(n / 2**20) for n in (r.own, r.caller, r.graphics)] for r in both])
+
+hold = "from support.fake_cuda import *; allocate(1 << 30); print(flush=True); input()"
+pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+command = sys.executable, "-c", hold
+children = [subprocess.Popen(command, start_new_session=n, **pipes) for n in (False, True)]
+[child.stdout.readline() for child in children]
+reading = usage.read_gpu(gpus[0], [], caller_pid=me)
+(foreign,) = reading.foreign
+print("SHOWN", json.dumps([reading.caller >> 30, foreign.pid == children[1].pid]))
+[child.communicate(b"\\n") for child in children]
+"""
+    *kinds, with_children = shown(local.spawn(sys.executable, "-c", source).wait(check=True))
+    assert kinds == [[[8192, 0, 1924], [0, 8192, 1924]]] * 3
+    assert with_children == [9, True]  # Another pool of the caller's has a session of its own.
 
 
 def test_a_stopped_run_says_last_what_was_done(local):

@@ -1,9 +1,12 @@
 """For test programs: use the fake driver the way a CUDA library would."""
 
 import ctypes
+import mmap
 import os
 from pathlib import Path
 from uuid import UUID
+
+_managed = []
 
 
 def visible_uuids(prefix: str = "GPU") -> list[str]:
@@ -20,17 +23,26 @@ def visible_uuids(prefix: str = "GPU") -> list[str]:
     return uuids
 
 
-def allocate(size: int, uuid: str | None = None) -> None:
+def allocate(size: int, uuid: str | None = None, kind: str = "plain") -> None:
     """Hold `size` bytes on a GPU, by default CUDA's first, until this process ends.
 
-    It replaces what the process held there before, and never fails for lack of room.
+    It replaces what the process held there before, and never fails for lack of room. NVML lists
+
+    - "managed" memory under no process, though the process has mapped it,
+    - "graphics" memory under a process that only renders,
+    - "contained" memory under a pid of the host's, as it does in a container.
     """
+    _managed.clear()
+    if kind == "managed":
+        with open(os.memfd_create("/dev/nvidia-uvm"), "wb") as device:
+            device.truncate(size)
+            _managed.append(mmap.mmap(device.fileno(), size))
     directory = Path(os.environ["FAKE_GPU_DIRECTORY"])
     owner = f"{uuid or visible_uuids()[0]}_{os.getpid()}"
     if earlier := next(directory.glob(f"{owner}_*"), None):
-        earlier.rename(directory / f"{owner}_{size}")
+        earlier.rename(directory / f"{owner}_{size}_{kind}")
     else:
-        (directory / f"{owner}_{size}").touch()
+        (directory / f"{owner}_{size}_{kind}").touch()
 
 
 def break_context(code: int = 710) -> None:

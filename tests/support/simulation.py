@@ -146,6 +146,9 @@ class Simulation:
             if pe not in self.lost:
                 self.commands[pe].append(command)
         for outcome in out.for_callers:
+            if isinstance(outcome, m.AskCallersGpus):
+                self.answers.append(outcome)
+                continue
             if isinstance(outcome, m.DeliverResults) and outcome.wants_receipt:
                 holders = set().union(
                     *(self._holders.pop((outcome.job, i)) for i in outcome.indices)

@@ -18,6 +18,7 @@ from ...base.notices import say
 from ...caller_state.carrying import Carrier
 from ...caller_state.mirror import FromRunner
 from ...checkpoint.store import CheckpointStore
+from ...hosts.cuda import gpus_in_use
 from ...runs.trials.reports import Question
 from ...scheduler import messages as m
 from ...scheduler.placement.fitting import place, why_never
@@ -229,6 +230,8 @@ class Client:
                 self._from_tasks.take(message.job, message.content)
             elif isinstance(message.content, Question):
                 self.reports.take(message.content)
+        elif isinstance(message, m.AskCallersGpus):
+            self._send(m.CallerOnGpus(gpus_in_use()))
         elif isinstance(message, JobMessage) and self._from_tasks.has_backlog(message.job):
             self._from_tasks.queue(message.job, lambda: self._accept(message))
         elif isinstance(message, Disconnected) and self._from_tasks.has_backlog(None):

@@ -21,7 +21,7 @@ class GpuReading:
     free: int | None = None
     """Free bytes, or None where NVML cannot tell."""
     own: int = 0
-    """Bytes that this run's processes hold."""
+    """Bytes that this run's workers and runners hold."""
     foreign: tuple[ForeignProcess, ...] = ()
     attributed: bool = True
     """False if the foreign processes, or the memory in use, might really be this run's."""
@@ -33,6 +33,8 @@ class GpuReading:
     """Bytes that a desktop and its windows hold, as opposed to programs that compute."""
     by_runner: Mapping[int, int] = field(default_factory=dict)
     """The bytes of `own`, by the pid of each runner's reaper. The PEs' own are under 0."""
+    caller: int = 0
+    """Bytes that the caller and its own children hold."""
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ class Caller(NamedTuple):
     socket_path: str
     argv: list[str]
     settings: Mapping[str, Any]
+    pid: int
 
 
 class Restart(NamedTuple):

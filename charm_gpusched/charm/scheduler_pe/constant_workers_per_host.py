@@ -91,10 +91,12 @@ class ConstantWorkersPerHostPoolScheduler(Chare):  # type: ignore[misc]
         self._driver = SchedulerDriver(pe.loop, pe.router, cluster, settings, about, code, pe.say)
         self._survival = Survival(pe, self._driver, cluster, settings)
         plans = plan_watchdogs(pe, cluster, settings, found)
+        caller_pid = pe.launch.caller.pid if pe.launch.caller else os.getpid()
         for host, pes in zip(cluster.hosts, layout, strict=True):
             pids = frozenset(found[number].process.pid for number in pes)
+            caller = caller_pid if pe.router.pe in pes else None
             for number in pes:
-                self._router.send(number, Bind(host, settings, pids, plans.get(number)))
+                self._router.send(number, Bind(host, settings, pids, caller, plans.get(number)))
         return Welcome(cluster, settings, run_id, first_job=1)
 
     def _on_bound(self, _: Bound) -> None:

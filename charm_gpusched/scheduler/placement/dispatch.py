@@ -98,7 +98,10 @@ def attainable_hints(state: SchedulerState, queue: TaskQueue) -> RetryHints:
         hints = hints._replace(hosts_failing_setup=queue.job.setups.left_out)
     if hints is NO_HINTS:
         return hints
-    if state.now - queue.opened > _MEMORY_WAIT_SECONDS:
+    if hints.free_bytes and (
+        state.now - queue.opened > _MEMORY_WAIT_SECONDS
+        or all(gpu.attainable < hints.free_bytes for gpu in state.health.gpus.values())
+    ):
         hints = hints._replace(free_bytes=0)
     anywhere = hints._replace(avoid_gpus=frozenset())
     for choice in hints, anywhere, anywhere._replace(card_size=0):

@@ -169,5 +169,6 @@ def _why_unavailable(health: GpuHealth, bundles: list[Resources]) -> str | None:
     if health.state is not GpuState.USABLE:
         return f"{name} is {health.state.value} ({health.reason})"
     if any(health.room < bundle.gpu_bytes <= health.size for bundle in bundles):
-        return f"{name} has only {format_size(health.room)} that others do not use"
+        others = "others and the caller" if health.caller else "others"
+        return f"{name} has only {format_size(health.room)} that {others} do not use"
     return None

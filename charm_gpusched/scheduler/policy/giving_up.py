@@ -49,8 +49,12 @@ def fail_if_impossible(state: SchedulerState, queue: TaskQueue) -> None:
         return
     elif not place(ledger, Resources(), hints):
         abort_job(state, job, failure)  # Its setup fails on every host.
+    fail_queue(state, queue, failure)
+
+
+def fail_queue(state: SchedulerState, queue: TaskQueue, failure: Failure) -> None:
     while queue.tasks:
-        fail_task(state, job, queue.tasks[queue.first_index], failure)
+        fail_task(state, queue.job, queue.tasks[queue.first_index], failure)
 
 
 def _abort_if_too_many_failed(state: SchedulerState, job: Job) -> None:

@@ -16,16 +16,14 @@ from ...base.model.attempts import Cause, Failure
 from ...base.text import counted, printable
 from ..placement.fitting import place
 from ..resources import WHOLE
-from ..state.health import GpuHealth
+from ..state.health import NOTICEABLE, GpuHealth
 from ..state.ledger import RetryHints
 from ..state.runner_records import Runner
 from ..state.scheduler_state import SchedulerState
 from ..state.tasks import Job, Task
-from . import bad_gpus, giving_up, setups
+from . import bad_gpus, callers_gpus, giving_up, setups
 
 _RETRIED = (Cause.CRASH, Cause.OUT_OF_MEMORY, Cause.BROKEN_CONTEXT, Cause.RETRY_ON)
-_NOTICEABLE = 0.05
-"""The part of a card that others must hold to be blamed for a lack of memory."""
 
 
 class Retry(NamedTuple):
@@ -41,9 +39,15 @@ def plan(
 ) -> Retry | None:
     """Return how to try the task again, or None if this failure is its last."""
     gpus, hints, cause = state.health.gpus, task.demand.hints, failure.cause
-    cards = [gpus[device.id] for device in runner.grant.devices if device.gpu]
+    cards = _cards_of(state, runner)
     if cause is Cause.STALE or any(card.is_quarantined for card in cards):
         return Retry(hints, costs=False)
+    if cause is Cause.OUT_OF_MEMORY and (crowded := callers_gpus.crowded(cards)):
+        # A move away from the caller is free. Each gains memory, so there are only so many.
+        more = int(min(card.room + card.size * NOTICEABLE for card in crowded))
+        away = hints._replace(free_bytes=more)
+        if more > hints.free_bytes and place(state.idle_ledger, task.demand.request, away):
+            return Retry(away, costs=False)
     spent = sum(not any(gpus[name].is_quarantined for name in names) for names in task.failed_on)
     left = job.spec.retries - spent
     if left <= 0 or not (cause in _RETRIED or (cause is Cause.TIMEOUT and job.spec.retry_timeouts)):
@@ -54,19 +58,24 @@ def plan(
     return Retry(hints._replace(avoid_gpus=avoid, free_bytes=0), costs=True)
 
 
+def _cards_of(state: SchedulerState, runner: Runner) -> list[GpuHealth]:
+    return [state.health.gpus[device.id] for device in runner.grant.devices if device.gpu]
+
+
 def _plan_more_memory(
     state: SchedulerState, runner: Runner, card: GpuHealth, hints: RetryHints, retries_left: int
 ) -> Retry:
     """Give the task a fresh runner and a whole card, and then an emptier or a larger one."""
     roomier = hints._replace(fresh_runner=True, whole_card=True)
-    if card.room < card.size * (1 - _NOTICEABLE):
+    margin = card.size * NOTICEABLE
+    if card.room < card.attainable - margin:
         # The retry is free as long as each wait gains memory, which can happen only so often.
-        more = int(min(card.room + card.size * _NOTICEABLE, card.size * (1 - _NOTICEABLE)))
+        more = int(min(card.room + margin, card.attainable - margin))
         waiting = roomier._replace(free_bytes=max(more, hints.free_bytes))
         return Retry(waiting, costs=more <= hints.free_bytes)
     had_all_of_it = runner.grant.share == WHOLE and runner.tasks_run <= 1
     sizes = [gpu.size for gpu in state.health.gpus.values()]
-    larger = [size for size in sizes if size > card.size * (1 + _NOTICEABLE)]
+    larger = [size for size in sizes if size > card.size + margin]
     if larger and (had_all_of_it or retries_left == 1):
         roomier = roomier._replace(card_size=max(larger) if retries_left == 1 else min(larger))
     return Retry(roomier, costs=True)
@@ -103,7 +112,10 @@ def retry_or_fail(
         return
     if retry is None:
         tries = f" ({counted(task.attempt + 1, 'attempt')})" if task.attempt else ""
-        giving_up.fail_task(state, job, task, replace(failure, message=failure.message + tries))
+        message, crowded = failure.message + tries, callers_gpus.crowded(_cards_of(state, runner))
+        if crowded and failure.cause is Cause.OUT_OF_MEMORY:
+            message += f". {callers_gpus.describe(crowded)}"
+        giving_up.fail_task(state, job, task, replace(failure, message=message))
         return
     if retry.suspect_gpu or (retry.costs and failure.cause is not Cause.OUT_OF_MEMORY):
         bad_gpus.suspect(state, job, task, runner, failure)

@@ -1,7 +1,7 @@
 """Owns what keeps work off a GPU or a host: other users, drains, faults and lack of memory."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ...base.model.cluster import Cluster, Device, Host
 from ...base.model.readings import ForeignProcess, GpuReading, MemoryReading
@@ -10,6 +10,8 @@ from .states import GpuState, transition
 from .step import EngineStep
 
 LOCKING_POLICIES = ("no_own_process", "exclusive")
+NOTICEABLE = 0.05
+"""The part of a card that somebody must hold to be blamed for a lack of memory."""
 
 
 @dataclass(slots=True)
@@ -35,6 +37,11 @@ class GpuHealth:
     latest: GpuReading = field(default_factory=GpuReading)
     room: int = 0
     """Bytes that the pool can have: those that are free, and those it holds already."""
+    caller: int = 0
+    """Bytes that the caller keeps from tasks."""
+    desktop: int = 0
+    has_callers_context: bool = False
+    """True if the caller has said that it uses this GPU. It is asked only if NVML cannot tell."""
     taken: str | None = None
     """The reason why other processes keep every task off the card."""
     too_full: str | None = None
@@ -53,6 +60,11 @@ class GpuHealth:
     @property
     def size(self) -> int:
         return self.device.gpu.memory if self.device.gpu else 0
+
+    @property
+    def attainable(self) -> int:
+        """The `room` once other users have left. No task waits for a desktop or its caller."""
+        return self.size - self.desktop - self.caller
 
     @property
     def is_quarantined(self) -> bool:
@@ -116,7 +128,15 @@ class Health:
         if reading.fault or (pool_is_on_it and not reading.attributed):
             return  # The other processes may be our own runners, so the last verdict stands.
         room = gpu.size if reading.free is None else min(gpu.size, reading.free + reading.own)
+        if gpu.has_callers_context and not reading.attributed and len(reading.foreign) <= 1:
+            # The one process that NVML lists under a pid of the host's must be the caller.
+            gpu.latest = reading = replace(reading, foreign=(), caller=gpu.size - room, graphics=0)
         taken = _why_taken(gpu.device.policy, reading, pool_is_on_it)
+        gpu.caller = reading.caller
+        if reading.caller and gpu.device.gpu and gpu.device.gpu.exclusive_process:
+            gpu.caller, taken = gpu.size, "used by the caller, in exclusive-process mode"
+        # More than a quarter of the card is somebody's rendering job.
+        gpu.desktop = min(reading.graphics, gpu.size // 4, gpu.size - gpu.caller)
         self._step.needs_pass |= room > gpu.room or bool(gpu.taken and not taken)
         gpu.room, gpu.taken = room, taken
         gpu.too_full = _why_too_full(gpu, self._min_free_percent)
@@ -186,9 +206,8 @@ def _why_too_full(gpu: GpuHealth, min_free_percent: float) -> str | None:
     policy, reading = gpu.device.policy, gpu.latest
     # Where NVML cannot name processes, memory in use is the only sign of them.
     goes_by_memory = policy == "free_memory" or (policy == "exclusive" and not reading.attributed)
-    # A desktop never leaves. More than a quarter of the card is somebody's rendering job.
-    attainable = gpu.size - min(reading.graphics, gpu.size // 4)
-    if not goes_by_memory or gpu.room >= attainable * min_free_percent / 100:
+    wanted = (gpu.size - gpu.desktop) * min_free_percent / 100
+    if not goes_by_memory or gpu.room + gpu.caller >= wanted:
         return None
     return (
         f"only {gpu.room / gpu.size:.0%} free, used by {_describe_holders(reading.foreign)}; "

@@ -25,6 +25,8 @@ class RetryHints(NamedTuple):
     unbatched: bool = False
     hosts_failing_setup: frozenset[str] = frozenset()
     """Hosts on which the job's setup keeps failing. Dispatch sets this, and a retry must not."""
+    beside_caller: bool = False
+    """True to count the caller's GPU memory in a ledger that is `at_best`."""
 
 
 NO_HINTS = RetryHints()
@@ -220,6 +222,8 @@ class Ledger:
         if not self._at_best and not health.admits(bool(bundle.gpu_bytes)):
             return False
         room = health.size if self._at_best else health.room
+        if hints.beside_caller and health.caller and (room := room - health.caller) <= 0:
+            return False
         return (
             _share(card, bundle, hints) <= card.free_share
             and (not bundle.gpu_bytes or bundle.gpu_bytes + card.booked_bytes <= room)

@@ -78,7 +78,8 @@ int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *active) {
     load_state();
     *flags = *active = 0;
     const Device *d = named_by(visible[device]);
-    for (int i = 0; d && i < d->process_count; i++) *active |= d->processes[i].pid == getpid();
+    for (int i = 0; d && i < d->process_count; i++)
+        *active |= d->processes[i].pid % BEYOND_ALL_PIDS == getpid();
     return OK;
 }
 

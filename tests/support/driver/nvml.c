@@ -141,15 +141,24 @@ int nvmlDeviceGetUtilizationRates(Handle h, unsigned rates[2]) {
     return d->slice >= 0 || d->slice_count ? NOT_SUPPORTED : OK;
 }
 
-int nvmlDeviceGetComputeRunningProcesses_v3(Handle h, unsigned *count, Process *processes) {
+static int list_processes(Handle h, int rendering, unsigned *count, Process *processes) {
     DEVICE(d, h);
     CHECK(d->traits.processes_error);
+    Process found[MAX_PROCESSES + 1];
     unsigned room = *count;
-    if ((*count = d->process_count) > room) return INSUFFICIENT_SIZE;
+    *count = 0;
+    if (rendering && d->graphics) found[(*count)++] = (Process){1, d->graphics, -1, -1};
     for (int i = 0; i < d->process_count; i++)
-        processes[i] = (Process){d->processes[i].pid, d->processes[i].memory, d->gpu_instance,
-                                 d->compute_instance};
+        if (d->processes[i].only_renders == rendering)
+            found[(*count)++] = (Process){d->processes[i].pid, d->processes[i].memory,
+                                          d->gpu_instance, d->compute_instance};
+    if (*count > room) return INSUFFICIENT_SIZE;
+    for (unsigned i = 0; i < *count; i++) processes[i] = found[i];
     return OK;
+}
+
+int nvmlDeviceGetComputeRunningProcesses_v3(Handle h, unsigned *count, Process *processes) {
+    return list_processes(h, 0, count, processes);
 }
 
 int nvmlDeviceGetComputeRunningProcesses_v2(Handle h, unsigned *count, Process *processes) {
@@ -157,12 +166,7 @@ int nvmlDeviceGetComputeRunningProcesses_v2(Handle h, unsigned *count, Process *
 }
 
 int nvmlDeviceGetGraphicsRunningProcesses_v3(Handle h, unsigned *count, Process *processes) {
-    DEVICE(d, h);
-    CHECK(d->traits.processes_error);
-    unsigned room = *count;
-    if ((*count = d->graphics > 0) > room) return INSUFFICIENT_SIZE;
-    if (*count) processes[0] = (Process){1, d->graphics, -1, -1};
-    return OK;
+    return list_processes(h, 1, count, processes);
 }
 
 int nvmlDeviceGetDisplayActive(Handle h, unsigned *active) {

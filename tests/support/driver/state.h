@@ -14,7 +14,7 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { MAX_DEVICES = 64, MAX_PROCESSES = 64, DRIVER_NOT_LOADED = 9 };
+enum { MAX_DEVICES = 64, MAX_PROCESSES = 64, DRIVER_NOT_LOADED = 9, BEYOND_ALL_PIDS = 1 << 22 };
 
 typedef struct {
     int error, memory_error, processes_error, utilization, compute_mode;
@@ -33,7 +33,7 @@ typedef struct {
     int display_active, delay;
     Traits traits;
     int process_count;
-    struct { int pid; long long memory; } processes[MAX_PROCESSES];
+    struct { int pid, only_renders; long long memory; } processes[MAX_PROCESSES];
 } Device;
 
 static __thread struct {
@@ -41,8 +41,9 @@ static __thread struct {
     Device devices[MAX_DEVICES];
 } state;
 
-static void add_process(Device *device, int pid, long long memory) {
+static void add_process(Device *device, int pid, long long memory, int only_renders) {
     if (device->process_count == MAX_PROCESSES) abort();
+    device->processes[device->process_count].only_renders = only_renders;
     device->processes[device->process_count].pid = pid;
     device->processes[device->process_count++].memory = memory;
     if (memory > 0) device->used += memory;
@@ -58,17 +59,21 @@ static int is_alive(int pid) {
     return name_end && name_end[2] != 'Z' && name_end[2] != 'X';
 }
 
-/* An allocation is an empty file named <uuid>_<pid>_<bytes>. */
+/* An allocation is an empty file named <uuid>_<pid>_<bytes>_<kind>: see fake_cuda.allocate. */
 static void add_allocations(const char *directory) {
     DIR *listing = opendir(directory);
     for (struct dirent *entry; listing && (entry = readdir(listing));) {
-        char uuid[96];
+        char uuid[96], kind[16];
         int pid;
         long long memory;
-        if (sscanf(entry->d_name, "%95[^_]_%d_%lld", uuid, &pid, &memory) != 3) continue;
-        for (int i = 0; i < state.device_count; i++)
-            if (!strcmp(state.devices[i].uuid, uuid) && is_alive(pid))
-                add_process(&state.devices[i], pid, memory);
+        if (sscanf(entry->d_name, "%95[^_]_%d_%lld_%15s", uuid, &pid, &memory, kind) != 4) continue;
+        for (Device *d = state.devices; d < state.devices + state.device_count; d++) {
+            if (strcmp(d->uuid, uuid) || !is_alive(pid)) continue;
+            long long unlisted = strcmp(kind, "managed") ? 0 : memory - 1;
+            int listed_pid = strcmp(kind, "contained") ? pid : pid + BEYOND_ALL_PIDS;
+            add_process(d, listed_pid, memory - unlisted, !strcmp(kind, "graphics"));
+            d->used += unlisted;
+        }
     }
     if (listing) closedir(listing);
 }
@@ -112,7 +117,7 @@ static void load_state(void) {
             int pid;
             long long memory;
             sscanf(rest, "%d %lld", &pid, &memory);
-            add_process(last, pid, memory);
+            add_process(last, pid, memory, 0);
         } else {
             if (state.device_count == MAX_DEVICES) abort();
             last = &state.devices[state.device_count++];

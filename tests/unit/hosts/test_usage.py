@@ -24,6 +24,7 @@ ctypes.CDLL(None).prctl(4, 1)  # PR_SET_DUMPABLE, which setuid has cleared.
 reaper = subprocess.Popen(["sh", "-c", "sleep 60 & echo $!; wait"], stdout=subprocess.PIPE)
 runner, other_program = int(reaper.stdout.readline()), subprocess.Popen(["sleep", "60"]).pid
 usage.is_locked = nvml.fault = nvml.utilization = nvml.free_memory = lambda _: None
+nvml.graphics_processes = lambda _: None
 nvml.processes = lambda _: {runner: 100, other_program: 20, 1: 3}
 reading = usage.read_gpu(Gpu(0, "GPU-0"), {reaper.pid})
 foreign = [(process.memory, process.same_user) for process in reading.foreign]
