@@ -94,4 +94,17 @@ class Dask(Base):
         return self._client.scatter(value, hash=False)
 
 
+class TorchMultiprocessing(Base):
+    """It moves the tensors it sends into shared memory, where tasks see each other's writes."""
+
+    def __init__(self):
+        import torch.multiprocessing
+
+        self._pool = torch.multiprocessing.get_context("spawn").Pool(WORKERS)
+
+    def map(self, function, items):
+        return self._pool.map(function, items, chunksize=1)
+
+
 BY_NAME = {"loky": Loky, "mpi4py.futures": Mpi, "Ray": Ray, "Dask": Dask}
+BY_NAME["torch.multiprocessing"] = TorchMultiprocessing

@@ -6,8 +6,10 @@ from typing import NamedTuple
 
 CHARM, PLAIN, STOCK = "Charm4py", "plain", "charm.pool"
 LOKY, MPI, RAY, DASK = "loky", "mpi4py.futures", "Ray", "Dask"
+TORCH = "torch.multiprocessing"
 OURS = CHARM, PLAIN
 POOLS = *OURS, STOCK, LOKY, MPI, RAY, DASK
+COLUMNS = *POOLS, TORCH
 
 
 Floor = Callable[[float, Mapping[str, float]], bool]
@@ -84,6 +86,15 @@ WARM = [
     Row("apply_growth", "CPU, 5,000 open `apply_async` over 500", OURS, LINEAR),
     Row("map_growth", "CPU, 5,000 open `map_async` over 500", OURS, LINEAR),
     Row("checkpoint_growth", "the same, into one checkpoint", OURS, LINEAR),
+    # These come last, as they leave PyTorch imported.
+    Row("tensor_slices", "256 slices of a 1 GiB tensor (s)", (*OURS, RAY, TORCH), under_ray),
+    Row("tensor_over_numpy", "the same, over NumPy's time", OURS, at_most(1.2)),
+    Row(
+        "model_copies",
+        "`put` of a 500 MB model for every worker: copies beside the caller's",
+        (*OURS, RAY, TORCH),
+        at_most(1.2),
+    ),
 ]
 COLD = [
     ColdRow(

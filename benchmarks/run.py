@@ -19,7 +19,7 @@ HERE = Path(__file__).resolve().parent
 sys.path.insert(0, str(HERE.parent / "tests"))
 
 import core_scaling  # noqa: E402
-from rows import CHARM, COLD, MPI, OURS, PLAIN, POOLS, RAY, STOCK, WARM  # noqa: E402
+from rows import CHARM, COLD, COLUMNS, MPI, OURS, PLAIN, RAY, STOCK, WARM  # noqa: E402
 
 from support.driver import build_libraries  # noqa: E402
 from support.machines import TwoHosts  # noqa: E402
@@ -152,7 +152,7 @@ def missed_floors(figures):
 def main():
     names = ["core", *dict.fromkeys(row.workload for row in WARM + COLD)]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=POOLS, default=POOLS)
+    parser.add_argument("--only", nargs="+", choices=COLUMNS, default=COLUMNS)
     parser.add_argument("--workloads", nargs="+", choices=names, default=names)
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--torch", action="store_true", help="the heavy import is PyTorch")

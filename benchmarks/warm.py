@@ -6,6 +6,7 @@ import sys
 
 import peers
 import tasks
+import tensor_workloads
 import workloads
 
 NAME = sys.argv[1]
@@ -35,8 +36,9 @@ def measure(chosen):
     repeats, *names = (word for word in sys.argv[2:] if not word.startswith("+"))
     chosen.map(tasks.warm_up, list(range(4 * peers.WORKERS)))
     for name in names:
-        runs = 1 if name in workloads.LONG else int(repeats)
-        figures = [getattr(workloads, name)(chosen) for _ in range(runs)]
+        runs = 1 if name in workloads.LONG | tensor_workloads.LONG else int(repeats)
+        workload = getattr(workloads, name, None) or getattr(tensor_workloads, name)
+        figures = [workload(chosen) for _ in range(runs)]
         report(name, statistics.median(figures))
 
 
