@@ -2,6 +2,7 @@
 
     charm-gpusched run optuna_search.py [TRIALS]
     charm-gpusched status    # meanwhile: each GPU's trial, and its accuracy so far
+    charm-gpusched report    # afterwards: the trials' curves, parameters and results
 
 Needs optuna, scikit-learn and torch. The data is scikit-learn's copy of the UCI handwritten digits
 (E. Alpaydin and C. Kaynak).
@@ -37,7 +38,7 @@ def train(width, learning_rate):
         accuracy = (model(images[:300]).argmax(dim=1) == labels[:300]).float().mean()
         if context().report(step=epoch, accuracy=accuracy):  # should_stop has said so
             break
-    return accuracy.item(), epoch
+    return {"accuracy": accuracy.item(), "epochs": epoch}
 
 
 def should_stop(trial, report):
@@ -54,22 +55,20 @@ def main(args):
     trials, epochs_run = {}, 0
 
     def start_trial():
+        # The trial stays here, and only its parameters travel. A task would get a copy of it,
+        # with a copy of the sampler, and so every task would suggest the same values.
         trial = study.ask()
-        width = trial.suggest_int("width", 32, 256, log=True)
-        learning_rate = trial.suggest_float("learning_rate", 1e-5, 1e-1, log=True)
-        future = pool.apply_async(
-            train,
-            (width, learning_rate),
-            label=f"trial {trial.number}: width={width} learning_rate={learning_rate:.2g}",
-            on_report=partial(should_stop, trial),
-        )
+        trial.suggest_int("width", 32, 256, log=True)
+        trial.suggest_float("learning_rate", 1e-5, 1e-1, log=True)
+        future = pool.apply_async(train, (), trial.params, on_report=partial(should_stop, trial))
         trials[future] = trial
         return future
 
     # One trial for each worker and no more, so that each new one learns from all that have ended.
     running = as_completed(start_trial() for _ in range(min(pool.size, budget)))
     for future in running:
-        trial, (accuracy, epochs) = trials[future], future.get()
+        trial, result = trials[future], future.get()
+        accuracy, epochs = result["accuracy"], result["epochs"]
         if epochs < EPOCHS:
             study.tell(trial, state=optuna.trial.TrialState.PRUNED)
         else:

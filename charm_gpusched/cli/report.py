@@ -24,8 +24,7 @@ def _report(args: argparse.Namespace) -> int:
 
     run = find_run(args.name or args.run, prefer_live=False)
     try:
-        timeline = Timeline(run.status(), list(run.events()))
-        content = trace.render(timeline) if args.trace else page.render(timeline, run.log_of)
+        content = (trace.render if args.trace else page.render)(Timeline(run))
     except OSError as error:
         raise ControlError(f"The record of run {run.id} cannot be read: {error}.") from error
     path = args.output or Path(f"gpusched-{run.id}.{'trace.json' if args.trace else 'html'}")

@@ -57,7 +57,7 @@ def test_a_lost_hosts_command_runs_again_and_the_report_says_so(two_hosts, repor
     report.open(two_hosts.state_dir)
     loss = rf"lost at .* Host hostb is lost: .* Out of service: hostb:0 Lost attempts: {task}"
     assert re.fullmatch(loss, report.text("#losses li"))
-    assert report.text("#tasks .gpu, #tasks .badge") == "hosta:0 | done | hosta:0 | done"
+    assert report.text("#tasks .gpu, #tasks .badge") == "done | hosta:0 | done | hosta:0"
     assert (report.text("#setbacks .badge"), report.text("#setbacks .log")) == ("lost", "on hostb")
 
 

@@ -217,6 +217,13 @@ def test_optunas_threads_fill_four_gpus(local):
         study.optimize(objective, n_trials=12, n_jobs=4)
         assert all(trial.value == trial.params["rate"] for trial in study.trials)
         show(sorted(trial.user_attrs["gpu"] for trial in study.trials[:4]))
+
+        # What docs/trials.md says of a trial that is passed to a task.
+        for sampler in study.sampler, optuna.samplers.TPESampler(seed=1):
+            study = optuna.create_study(sampler=sampler)
+            trials = [study.ask() for _ in range(4)]
+            rates = pool.map(lambda trial: trial.suggest_float("rate", 0, 1), trials)
+            assert len(set(rates)) == 1 and not any(trial.params for trial in study.trials)
     """
     assert shown(local.run(app(body), 5)) == [[0, 1, 2, 3]]
 

@@ -27,7 +27,7 @@ def test_lanes_show_tasks_setbacks_drains_and_gaps(report, tmp_path):
     run.die(100)
     report.open()
 
-    assert report.text("h1") == "app.py dead"
+    assert report.text("h1") == "app.py killed"
     assert report.text(".lane:not(.axis)") == "a:0 Fake H100 60% | a:1 Fake H100 50%"
     assert report.hover(0, 0.2).startswith("Task 1.0 · train done after 40.0 s on a:0")
     assert report.hover(0, 0.5) == "a:0 idle for 20.0 s"
@@ -59,13 +59,16 @@ def test_a_killed_run_says_what_was_running(report, tmp_path):
 
 def test_the_slowest_tasks_include_failed_ones_and_each_only_once(report, tmp_path):
     run = MadeUpRun(tmp_path)
-    run.attempt("a:0", 0, 0, 20, "retried")
-    run.attempt("a:0", 0, 20, 50, "failed", attempt=1)
+    run.attempt("a:0", 0, 0, 30, "retried")
+    run.attempt("a:1", 0, 30, 40, "retried", attempt=1)
+    run.attempt("a:1", 0, 40, 50, "failed", attempt=2)
     run.ran(["a:0", "a:1"], {1: (50, 60)})
     run.end(60)
     report.open()
     rows = "1.0 train a:0 failed 30.0 s | 1.1 train a:0, a:1 done 10.0 s"
     assert report.text("#slowest tr") == rows
+    report.click("#slowest .figure")
+    assert report.text("#chosen") == "Task 1.0 · train failed"
 
 
 def test_a_loss_names_its_gpus_and_the_attempts_lost_with_it(report, tmp_path):
@@ -84,7 +87,7 @@ def test_a_loss_names_its_gpus_and_the_attempts_lost_with_it(report, tmp_path):
     ]
     assert report.hover(1, 0.2).endswith(f"lost after 10.0 s on b:0, began at 0.00 s {host}")
     assert report.hover(2, 0.8) == f"b:1 lost for 20.0 s {host}"
-    assert report.text("#tasks tr") == "1.0 a:0 done 10.0 s | 1.1 a:0 done 10.0 s"
+    assert report.text("#tasks tr") == "1.0 done 10.0 s a:0 | 1.1 done 10.0 s a:0"
     report.click("#losses button", "1.1")
     assert f"Attempt 0 on b:1, after 5.00 s: {host}" in report.text("#details")
 
@@ -138,7 +141,7 @@ def test_the_keyboard_reaches_tasks_and_drains(report, tmp_path):
     assert report.text("#chosen") == "Task 1.12 · train done"
 
 
-@pytest.mark.parametrize("width", [390, 768, 1300])
+@pytest.mark.parametrize("width", [320, 768, 1300])
 def test_sixteen_gpus_and_many_failures_fit_the_screen(report, tmp_path, width):
     gpus = [f"a-long-node-name-{n // 8}.cluster.example:{n % 8}" for n in range(16)]
     run, message = MadeUpRun(tmp_path, gpus), f"No such file: {'/directory' * 30}"
@@ -163,12 +166,30 @@ def test_sixteen_gpus_and_many_failures_fit_the_screen(report, tmp_path, width):
     wait_until(lambda: report.text("#chosen").startswith("Task 1.47 "))
     assert message in report.text("#details")
     # Only the table of tasks may scroll sideways, and on a phone not even that.
-    cut_off = report.browser.execute_script(
-        """return [...document.querySelectorAll("html, body *:not(svg *)")]
-            .filter((one) => one.clientWidth && one.scrollWidth > one.clientWidth + 1)
-            .map((one) => one.id || one.className || one.tagName)"""
-    )
-    assert cut_off == [] or (cut_off == ["wide"] and width > 390)
+    cut_off = report.too_wide()
+    assert cut_off == [] or (cut_off == ["wide"] and width > 320)
+
+
+@pytest.mark.parametrize("width", [320, 1300])
+def test_long_names_and_errors_stay_readable(report, tmp_path, width):
+    run, message = MadeUpRun(tmp_path), "\n".join(f"line {n}" for n in range(60))
+    run.labels({0: "a long label " * 15})
+    names = [f"validation/{'per_class_' * 12}accuracy", *(f"metric_{n}" for n in range(5))]
+    run.report(0, 1, 1, **dict.fromkeys(names, 0.12345))
+    run.attempt("a:0", 0, 0, 1, "failed", message)
+    run.end(1)
+    report.open(width=width)
+    assert report.all("#tasks tr")[0].size["height"] < (240 if width == 320 else 80)
+    assert report.all(".message")[0].text.startswith("line 0\nline 1\n")
+    assert report.all(".message")[0].size["height"] < 100
+
+    report.click("#tasks button")
+    is_close_in_sight = """const panel = document.querySelector("#details");
+        const close = panel.querySelector("#close");
+        panel.scrollTop = panel.scrollHeight;
+        const { x, y } = close.getBoundingClientRect();
+        return panel.scrollTop > 0 && document.elementFromPoint(x + 9, y + 9) === close"""
+    assert report.browser.execute_script(is_close_in_sight)
 
 
 def test_a_record_of_format_1_opens(report, tmp_path):

@@ -114,19 +114,18 @@ def test_the_other_host_sees_optunas_trials_beside_their_gpus(two_hosts):
     (run,) = until(lambda: stored_runs(two_hosts.state_dir))
 
     watch = two_hosts.spawn("charm-gpusched", "status", "--watch", host="hostb")
-    trial = r"trial \d+: width=\d+ learning_rate=\S+  step \d+, accuracy=[01]"
+    trial = r"width=\d+, learning_rate=\S+  step \d+, accuracy=[01]"
     for gpu in "hosta:0", "hostb:0":
         until(lambda gpu=gpu: re.search(rf"{gpu} .* busy .* {trial}", watch.output), timeout=150)
     until(lambda: re.search(r"after 1?\d epochs", search.output), timeout=150)
     number, epochs = re.search(r"trial (\d+): \S+ \S+ after (1?\d) epochs", search.output).groups()
 
     def curve():
-        trials = read_trials(run.status(), run.events()).values()
-        points = [t.points for t in trials if t.label.startswith(f"trial {number}:")]
-        return [point.step for point in points[0]] if points else []
+        trial = read_trials(run.status(), run.events()).get(f"1.{number}")
+        return trial and [point.step for point in trial.points]
 
     until(lambda: curve() == list(range(1, int(epochs) + 1)))
-    log = two_hosts.spawn("charm-gpusched", "logs", "trial 0", host="hostb").wait(check=True)
+    log = two_hosts.spawn("charm-gpusched", "logs", "1.0", host="hostb").wait(check=True)
     assert re.fullmatch(r"width \d+\n", log.output)
     two_hosts.kill(search.charmrun)
     watch.wait(check=True)

@@ -4,7 +4,7 @@ import os
 import shutil
 
 from selenium import webdriver
-from selenium.webdriver import ActionChains
+from selenium.webdriver import ActionChains, Keys
 from selenium.webdriver.common.by import By
 
 from charm_gpusched.runs.records.record import stored_runs
@@ -37,9 +37,9 @@ class Report:
         self.browser, self._folder = browser, folder
 
     def open(self, state_dir=None, width=1300):
-        """Open the report of the only run in `state_dir`, which by default is the test's folder."""
-        (run,) = stored_runs(state_dir or self._folder)
-        html = page.render(Timeline(run.status(), list(run.events())), run.log_of)
+        """Open the report of the latest run in `state_dir`, by default the test's folder."""
+        run = stored_runs(state_dir or self._folder)[-1]
+        html = page.render(Timeline(run))
         path = self._folder / "report.html"
         path.write_text(html, encoding="utf-8")
         screen = {"width": width, "height": 900, "deviceScaleFactor": 1, "mobile": False}
@@ -49,8 +49,14 @@ class Report:
     def click(self, selector, text=None):
         """Click the first element that matches, and has that text."""
         found = next(one for one in self.all(selector) if text in (None, one.text))
-        self.browser.execute_script("arguments[0].scrollIntoView({block: 'center'})", found)
+        self.show(found)
         found.click()
+
+    def show(self, element):
+        self.browser.execute_script("arguments[0].scrollIntoView({block: 'center'})", element)
+
+    def search(self, words):
+        self.all("#search")[0].send_keys(Keys.CONTROL, "a", Keys.NULL, words)
 
     def tap(self, element):
         """Touch the middle of an element with a finger."""
@@ -71,11 +77,12 @@ class Report:
         """The ids in the table of tasks."""
         return self.text("#tasks .id").split(" | ")
 
-    def curves(self):
+    def curves(self, selector=".curve"):
         """For each task, the pieces of its line as lists of points. Up is a smaller number."""
         lines = self.browser.execute_script(
-            """return [...document.querySelectorAll(".curve")].map(
-                (curve) => [curve.dataset.task, curve.firstChild.getAttribute("d")])"""
+            """return [...document.querySelectorAll(arguments[0])].map(
+                (curve) => [curve.dataset.task, curve.firstChild.getAttribute("d")])""",
+            selector,
         )
         return {
             task: [
@@ -84,6 +91,22 @@ class Report:
             ]
             for task, path in lines
         }
+
+    def ticks_outside_the_chart(self):
+        return self.browser.execute_script(
+            """const { clientWidth } = document.querySelector("#chart");
+            return [...document.querySelectorAll("#axes text")]
+                .map((one) => one.getBBox())
+                .filter(({ x, width }) => x < 0 || x + width > clientWidth)"""
+        )
+
+    def too_wide(self):
+        """The ids, classes or tags of the elements whose content is wider than they are."""
+        return self.browser.execute_script(
+            """return [...document.querySelectorAll("html, body *:not(svg, svg *)")]
+                .filter((one) => one.clientWidth && one.scrollWidth > one.clientWidth + 1)
+                .map((one) => one.id || one.className || one.tagName)"""
+        )
 
     def all(self, selector):
         return self.browser.find_elements(By.CSS_SELECTOR, selector)

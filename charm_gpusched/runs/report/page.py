@@ -3,30 +3,29 @@
 import base64
 import hashlib
 import json
-from collections.abc import Callable
+import math
 from importlib import resources
 from string import Template
 from typing import Any
 
 from ...base.text import counted
 from ..records.log_text import cut_line, printable_log
-from ..records.task_logs import TaskLog
+from ..records.record import StoredRun
+from ..records.trials import Trial
 from .curves import curves_of
 from .timeline import Bar, Outage, Setback, Timeline
 
-_SLOWEST = 10
 _GRAVEST_FIRST = ["unfinished", "failed", "lost", "retried", "interrupted", "cancelled"]
 _MOST_LOGS = 1000
 _LOG_LINES = 20
 _LONGEST_LOG_LINE = 500
-_SCRIPTS = "text", "tooltip", "tasks", "lanes", "timeline", "curves", "table", "details", "page"
+_SCRIPTS = "text tooltip tasks values lanes timeline curves search table details page"
+_FROM_STATUS = "run script name directory commit state ending tasks"
 
-LogOf = Callable[[str], TaskLog]
 
-
-def render(timeline: Timeline, log_of: LogOf) -> str:
-    script = "\n".join(_asset(f"{name}.js") for name in _SCRIPTS)
-    data = json.dumps(_data(timeline, log_of), separators=(",", ":"))
+def render(timeline: Timeline) -> str:
+    script = "\n".join(_asset(f"{name}.js") for name in _SCRIPTS.split())
+    data = json.dumps(_data(timeline), separators=(",", ":"))
     return Template(_asset("page.html")).substitute(
         style=_asset("page.css"),
         script=script,
@@ -39,7 +38,7 @@ def _asset(name: str) -> str:
     return resources.files(__package__).joinpath(f"assets/{name}").read_text(encoding="utf-8")
 
 
-def _data(timeline: Timeline, log_of: LogOf) -> dict[str, Any]:
+def _data(timeline: Timeline) -> dict[str, Any]:
     """Return what the page's scripts read as `run`. Times count from the run's start."""
 
     def since_start(moment: float) -> float:
@@ -65,8 +64,9 @@ def _data(timeline: Timeline, log_of: LogOf) -> dict[str, Any]:
     setbacks = [*timeline.unfinished, *timeline.setbacks]
     setbacks.sort(key=lambda setback: _GRAVEST_FIRST.index(setback.bar.outcome))
     numbers = {setback.bar: number for number, setback in enumerate(setbacks)}
+    troubled = {setback.bar.task_id for setback in setbacks}
     return {
-        **{key: timeline.status[key] for key in ("run", "script", "state", "tasks")},
+        **{key: timeline.status.get(key) for key in _FROM_STATUS.split()},
         "started": timeline.start,
         "seconds": since_start(timeline.end),
         "notes": _notes(timeline),
@@ -88,10 +88,6 @@ def _data(timeline: Timeline, log_of: LogOf) -> dict[str, Any]:
             {"start": since_start(loss.time), "message": printable_log(loss.message)}
             for loss in timeline.losses
         ],
-        "slowest": [
-            {**relative(bar), "place": ", ".join(dict.fromkeys(places))}
-            for bar, places in timeline.slowest(_SLOWEST)
-        ],
         "setbacks": [
             {
                 **relative(setback.bar),
@@ -99,42 +95,75 @@ def _data(timeline: Timeline, log_of: LogOf) -> dict[str, Any]:
                 "place": setback.place,
                 "message": printable_log(setback.message),
                 "traceback": printable_log(setback.traceback),
-                "log": _end_of_log(setback, log_of) if number < _MOST_LOGS else "",
+                "log": _end_of_log(setback, timeline.run) if number < _MOST_LOGS else "",
             }
             for number, setback in enumerate(setbacks)
         ],
         "trials": {
-            task: {"label": trial.label, "step": trial.step, "metrics": [*trial.metrics.items()]}
+            task: _described(trial)
             for task, trial in timeline.trials.items()
+            if trial.is_described or trial.label or trial.points or task in troubled
         },
         "curves": curves_of(timeline.trials),
     }
 
 
-def _end_of_log(setback: Setback, log_of: LogOf) -> str:
-    lines = printable_log(log_of(setback.bar.task_id).end(_LOG_LINES, setback.attempt)).split("\n")
-    return "\n".join(cut_line(line, _LONGEST_LOG_LINE) for line in lines)
+def _described(trial: Trial) -> dict[str, Any]:
+    """Return what the page shows of a task beside its bars, without what is unknown."""
+    metrics = {f"metric.{name}": value for name, value in trial.metrics.items()}
+    values = trial.parameters | trial.result | metrics
+    fields = {
+        "label": trial.label,
+        "outcome": "stopped" if trial.outcome == "done" and trial.was_stopped else trial.outcome,
+        "error": printable_log(trial.error) or None,
+        "step": trial.step,
+        "seconds": trial.seconds,
+        "place": ", ".join(trial.gpus) or None,
+        "memory": trial.gpu_memory,
+        "savedBy": trial.saved_by,
+        "values": {name: _for_javascript(value) for name, value in values.items()},
+    }
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def _for_javascript(value: object) -> object:
+    """Turn a number into text if JSON cannot hold it, or JavaScript would round it, as a seed."""
+    if isinstance(value, float):
+        return value if math.isfinite(value) else str(value)
+    return str(value) if isinstance(value, int) and abs(value) > 2**53 else value
+
+
+def _end_of_log(setback: Setback, run: StoredRun) -> str:
+    text = printable_log(run.log_of(setback.bar.task_id).end(_LOG_LINES, setback.attempt))
+    return "\n".join(cut_line(line, _LONGEST_LOG_LINE) for line in text.split("\n"))
 
 
 def _notes(timeline: Timeline) -> list[str]:
     """Return the sentences that tell the reader what the page leaves out."""
-    notes = []
-    failed = {one.bar.task_id for one in timeline.setbacks if one.bar.outcome == "failed"}
-    if timeline.status["state"] == "dead":
-        notes.append("This run was killed or crashed. The timeline ends where its record does.")
-    elif timeline.status["state"] == "running":
+    status, trials = timeline.status, timeline.trials.values()
+    notes = [status["ending_reason"]] if status["ending_reason"] else []
+    if status["state"] == "running":
         notes.append("This run was still going when the report was written.")
+    elif status["state"] == "dead":
+        notes[0] += " The timeline ends where its record does."
+    described = sum(one.is_described and one.outcome in ("done", "restored") for one in trials)
+    if 0 < described < status["tasks"]["done"] + status["tasks"].get("restored", 0):
+        notes.append(
+            f"The record has the parameters and results of only {counted(described, 'task')}, "
+            "so the best one may be missing here."
+        )
     if timeline.folded_tasks:
         notes.append(
             f"To keep the log small, the last {counted(timeline.folded_tasks, 'task')} were "
             "recorded in batches. A batch is drawn as one bar, and is not among the slowest tasks."
         )
+    failed = sum(trial.outcome == "failed" for trial in trials)
     if timeline.log_is_full:
         notes.append(
             "The event log reached its size limit, so later tasks and failures are missing "
             "from the timeline, the busy shares and the lists. The counts of tasks are complete."
         )
-    elif (unlisted := timeline.status["tasks"]["failed"] - len(failed)) > 0:
+    elif (unlisted := status["tasks"]["failed"] - failed) > 0:
         notes.append(
             f"{counted(unlisted, 'task')} failed between attempts or before the first, for lack "
             "of a GPU that fits or after too many lost workers. The program's output says which."

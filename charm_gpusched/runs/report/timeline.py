@@ -3,14 +3,13 @@
 import heapq
 import itertools
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ...scheduler.task_names import TaskId
 from ..records.events import Event
-from ..records.record import Status
-from ..records.trials import read_trials
+from ..records.record import StoredRun
+from ..records.trials import load_trials
 
 _ROUNDING = 5e-6  # The log keeps microseconds, so neighbours may seem to overlap by that much.
 
@@ -92,10 +91,11 @@ class Lane:
 class Timeline:
     """Everything that the report shows of a run."""
 
-    def __init__(self, status: Status, events: Sequence[Event]) -> None:
-        self.status = status
-        trials = read_trials(status, events).items()
-        self.trials = {task: trial for task, trial in trials if trial.label or trial.points}
+    def __init__(self, run: StoredRun) -> None:
+        self.run = run
+        self.status = status = run.status()
+        events = list(run.events())
+        self.trials = load_trials(run, status, events)
         self.start: float = status["started"]
         self.end: float = status["time"]
         self.lanes: dict[str, Lane] = {}
@@ -111,18 +111,6 @@ class Timeline:
             self._add(event)
         self._add_unfinished()
         self._settle_bounds()
-
-    def slowest(self, count: int) -> list[tuple[Bar, list[str]]]:
-        """Return the longest tasks: each one's longest attempt, with the lanes that it is in."""
-        longest: dict[tuple[int, int], tuple[Bar, list[str]]] = {}
-        for lane in self.lanes.values():
-            for bar in (bar for bar in lane.bars if bar.tasks == 1):
-                known, places = longest.get((bar.job, bar.item), (bar, []))
-                if bar is known or (bar.start < known.end and known.start < bar.end):
-                    longest[bar.job, bar.item] = max(known, bar, key=_seconds), [*places, lane.id]
-                elif _seconds(bar) > _seconds(known):
-                    longest[bar.job, bar.item] = bar, [lane.id]
-        return heapq.nlargest(count, longest.values(), key=lambda entry: _seconds(entry[0]))
 
     def _lane(self, lane_id: str) -> Lane:
         if lane_id not in self.lanes:
@@ -203,7 +191,3 @@ class Timeline:
 
 def _bar(event: Event, outcome: str, tasks: int = 1) -> Bar:
     return Bar(event["start"], event["end"], event["job"], event["index"], outcome, tasks)
-
-
-def _seconds(bar: Bar) -> float:
-    return bar.end - bar.start

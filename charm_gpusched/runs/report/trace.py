@@ -47,8 +47,8 @@ def _lane_events(timeline: Timeline, lane: Lane) -> Iterator[dict[str, Any]]:
             details: dict[str, object] = {"task": bar.task_id}
             if bar.tasks > 1:
                 details["tasks"] = bar.tasks
-            elif bar.task_id in timeline.trials:
-                details["label"] = timeline.trials[bar.task_id].label
+            elif (trial := timeline.trials.get(bar.task_id)) and trial.label:
+                details["label"] = trial.label
             if bar.outcome != "done":
                 name, details["message"] = f"{name} ({bar.outcome})", messages.get(bar, "")
             yield piece(thread, name, begin, reached, **details)

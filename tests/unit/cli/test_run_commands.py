@@ -127,7 +127,7 @@ def test_the_timeline_stacks_overlaps_and_closes_what_a_kill_left_open(state, ru
     run.running("1.4", ["a:0"], 2)
     run.die(10)
     stored = StoredRun(state, "made-up")
-    timeline = Timeline(stored.status(), list(stored.events()))
+    timeline = Timeline(stored)
 
     assert list(timeline.lanes) == ["a:0", "a:1", "a (no GPU)"]
     first, second, _ = timeline.lanes.values()
@@ -138,8 +138,6 @@ def test_the_timeline_stacks_overlaps_and_closes_what_a_kill_left_open(state, ru
         ("occupied", 1),
         ("drained", 3),
     ]
-    slowest = [(bar.item, places) for bar, places in timeline.slowest(2)]
-    assert slowest == [(2, ["a:0", "a:1"]), (0, ["a:0"])]
 
 
 def test_the_trace_has_a_slice_for_each_attempt_and_outage(run, command):
@@ -185,7 +183,7 @@ def test_the_sample_of_format_1_stays_readable(state, command):
         command("logs", "1.0")
     assert "151 done, 1 failed; retries: 1" in command("status")
     assert "the loss is NaN" in Path(command("report").strip()).read_text()
-    timeline = Timeline(stored.status(), list(stored.events()))
+    timeline = Timeline(stored)
     outcomes = Counter(bar.outcome for lane in timeline.lanes.values() for bar in lane.bars)
     assert outcomes == {"done": 151, "failed": 1, "retried": 1, "interrupted": 1}
     assert [gap.state for gap in timeline.lanes["hostb:0"].outages] == ["drained"]

@@ -11,6 +11,13 @@ function markedAs(subject, entry) {
   return entry;
 }
 
+/** Builds a table's row that chooses its task when it is clicked. */
+function rowOf(task, cells) {
+  const row = markedAs(task, element("tr", "", ...cells));
+  row.onclick = () => choose(task);
+  return row;
+}
+
 /** Builds the message, traceback and log of an attempt that did not succeed. */
 function setbackTexts({ attempt, start, end, place, message, traceback, log }) {
   const heading = `Attempt ${attempt} on ${place}, after ${duration(end - start)}`;
@@ -21,12 +28,18 @@ function setbackTexts({ attempt, start, end, place, message, traceback, log }) {
 }
 
 function aboutTask(task) {
-  const { last, place } = task;
-  const when = `began at ${moment(last.start, Math.min(0.1, last.end - last.start))}`;
+  const { last, place, label, seconds, memory, error, savedBy } = task;
+  const when = last && `, began at ${moment(last.start, Math.min(0.1, secondsOf(last)))}`;
+  const peak = memory ? `, with a peak of ${gibibytes(memory)}` : "";
+  const line = (name, text) => text && element("p", "", element("span", "muted", `${name} `), text);
   return [
-    task.label && element("p", "trial", task.label),
-    element("p", "", `${duration(last.end - last.start)} on ${place}, ${when}`),
-    progressOf(task) && element("p", "", progressOf(task)),
+    task.name && element("p", "trial", task.hasColumns ? task.name : label),
+    line("Returned", listValues(task, allNames.result, exactly)),
+    line("Last report", progressOf(task)),
+    line("All parameters", listValues(task, allNames.item, exactly)),
+    seconds !== undefined && element("p", "", [duration(seconds), place && ` on ${place}`, when, peak].join("")),
+    savedBy && element("p", "", `Computed by run ${savedBy}`),
+    error && !setbacksOf(task).some(({ message }) => error.includes(message)) && element("pre", "", error),
     ...setbacksOf(task).reverse().flatMap(setbackTexts),
   ];
 }
@@ -43,9 +56,10 @@ function showChoice() {
   const panel = byId("details");
   panel.hidden = !choice;
   if (choice) {
-    const title = choice.state ? [describeOutage(choice)] : [titleOf(choice), " ", badge(choice.last.outcome)];
+    const title = choice.state ? [describeOutage(choice)] : [titleOf(choice), " ", badge(choice.outcome)];
     byId("chosen").replaceChildren(...title);
     byId("about").replaceChildren(...(choice.state ? aboutOutage : aboutTask)(choice).filter(Boolean));
+    byId("go-to").hidden = choice.bars?.length === 0;
     panel.scrollTop = 0;
   }
   // This keeps the browser from scrolling anything to a place behind the panel.

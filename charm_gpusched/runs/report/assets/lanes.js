@@ -196,10 +196,11 @@ function nearestInRow(row, time, reach) {
 function describeBar(bar, step) {
   const task = taskOf(bar);
   const took = duration(bar.end - bar.start);
+  const outcome = bar.outcome === "done" && task.outcome === "stopped" ? "stopped" : bar.outcome;
   return [
     titleOf(task),
-    task.label,
-    `${bar.outcome} after ${took} on ${bar.lane}, began at ${moment(bar.start, step)}`,
+    task.name,
+    `${outcome} after ${took} on ${bar.lane}, began at ${moment(bar.start, step)}`,
     progressOf(task).slice(0, 400),
     run.setbacks[bar.setback]?.message.slice(0, 400),
   ];

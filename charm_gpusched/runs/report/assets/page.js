@@ -1,21 +1,21 @@
 // Everything around the timeline: the figures, the legend and the lists.
 
 const ENTRIES_AT_ONCE = 50;
+const SLOWEST = 10;
 const FUNCTIONS_IN_LEGEND = 12;
 const outages = lanes.flatMap((lane) => lane.outages).sort((a, b) => a.start - b.start);
 
 function fillHeader() {
-  const script = run.script.split("/").at(-1) || "Run";
-  document.title = `${script} · ${run.run}`;
-  byId("script").textContent = script;
-  byId("script").title = run.script;
-  byId("state").textContent = run.state;
-  byId("state").classList.add(run.state);
+  const name = run.name || run.script.split("/").at(-1) || "Run";
+  document.title = `${name} · ${run.run}`;
+  byId("title").append(name, " ", badge(run.ending ?? run.state));
   const started = new Date(run.started * 1000).toLocaleString([], {
     dateStyle: "medium",
     timeStyle: "long",
   });
-  byId("subtitle").textContent = `Run ${run.run} · started ${started}`;
+  const commit = run.commit && `commit ${run.commit.replace(/(?<=^\w{10})\w+/, "")}`;
+  const facts = [`Run ${run.run}`, `started ${started}`, run.name && run.script, run.directory && `in ${run.directory}`, commit];
+  byId("subtitle").textContent = facts.filter(Boolean).join(" · ");
   byId("notes").append(...run.notes.map((note) => element("p", "", note)));
 }
 
@@ -68,39 +68,36 @@ function linkTo(subject, piece, text) {
 
 const taskLink = (bar) => linkTo(taskOf(bar), bar, taskId(bar));
 
-/** Builds a row from `cells`, which are pairs of a class and a content. */
-function listRow(subject, ...cells) {
-  return markedAs(subject, element("tr", "", ...cells.map((cell) => element("td", ...cell))));
+/** Builds the row of one attempt in a short list. `remark` is the cell before its duration. */
+function attemptRow(bar, place, remark) {
+  const task = taskOf(bar);
+  return rowOf(task, [
+    element("td", "id", taskLink(bar)),
+    element("td", "text", clamped(task.name || functionOf(bar))),
+    element("td", "", gpusOf({ place })),
+    element("td", "", remark),
+    element("td", "figure", duration(secondsOf(bar))),
+  ]);
 }
 
 function fillUnfinished() {
   const attempts = run.setbacks.filter(({ outcome }) => outcome === "unfinished");
-  const when = { dead: "the run was killed", running: "this was written", ended: "the run ended" };
+  const how = ["killed", "interrupted"].includes(run.ending) ? `was ${run.ending}` : run.ending;
   byId("unfinished-section").hidden = !attempts.length;
-  byId("unfinished-title").textContent = `Running when ${when[run.state]}`;
+  byId("unfinished-title").textContent = `Running when ${how ? `the run ${how}` : "this was written"}`;
   showInPages(byId("unfinished"), byId("more-unfinished"), attempts, ENTRIES_AT_ONCE, (bar) =>
-    listRow(
-      taskOf(bar),
-      ["id", taskLink(bar)],
-      ["text", taskOf(bar).label || functionOf(bar)],
-      ["", gpusOf(bar)],
-      ["wrapping", progressOf(taskOf(bar))],
-      ["figure", duration(bar.end - bar.start)],
-    ),
+    attemptRow(bar, bar.place, clamped(progressOf(taskOf(bar)))),
   );
 }
 
+/** Lists the tasks with the longest attempts, each with how it ended in the end. */
 function fillSlowest() {
-  for (const bar of run.slowest) {
-    const row = listRow(
-      taskOf(bar),
-      ["id", taskLink(bar)],
-      ["text", taskOf(bar).label || functionOf(bar)],
-      ["", gpusOf(bar)],
-      ["", badge(bar.outcome)],
-      ["figure", duration(bar.end - bar.start)],
-    );
-    byId("slowest").append(row);
+  const longest = allTasks
+    .filter((task) => task.last && task.count === 1)
+    .map(({ bars }) => bars.reduce((one, other) => (secondsOf(other) > secondsOf(one) ? other : one)));
+  for (const bar of sortedBy(longest, secondsOf, -1).slice(0, SLOWEST)) {
+    const { bars, outcome } = taskOf(bar);
+    byId("slowest").append(attemptRow(bar, placeOf(bar, bars), badge(outcome)));
   }
 }
 
@@ -136,12 +133,11 @@ function fillLosses() {
 }
 
 function setbackEntry(setback) {
-  const { label } = taskOf(setback);
   const where = `${functionOf(setback)} on ${setback.place}`;
   const words = [
     badge(setback.outcome),
     taskLink(setback),
-    element("span", "trial", label),
+    element("span", "trial", taskOf(setback).name),
     element("span", "muted", where),
     element("div", "message", setback.message),
   ];
@@ -165,7 +161,9 @@ fillTimeline();
 fillLegend();
 fillOutages();
 fillCurves();
-fillTable();
-byId("search").oninput = fillTable;
+fillExtremes();
 fillSlowest();
 fillSetbacks();
+byId("search").oninput = fillTable;
+// After Back, a browser restores the controls only once the scripts have run, and fires no `input`.
+addEventListener("pageshow", fillTable);

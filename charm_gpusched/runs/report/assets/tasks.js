@@ -1,8 +1,6 @@
-// The run's tasks, gathered from their attempts, and the one that the reader has chosen.
+// The run's tasks, gathered from their attempts and records, and the one that the reader has chosen.
 
-const DECIDING_FIRST = ["unfinished", "cancelled", "failed", "done"];
-const NO_TRIAL = { label: "", step: null, metrics: [] };
-const NO_METRICS = new Map();
+const NO_VALUES = new Map();
 
 function barAt(lane, level, position) {
   const row = lane.rows[level];
@@ -22,57 +20,55 @@ function barAt(lane, level, position) {
 const barsOf = (lane) =>
   lane.rows.flatMap((row, level) => row.starts.map((_, at) => barAt(lane, level, at)));
 
-/** Picks the attempt that says how a task ended. A group's ranks may have ended differently. */
-function decidingBar(bars) {
-  const last = bars.reduce((one, other) => (other.start >= one.start ? other : one));
-  const isOver = (bar) => bar.outcome === "done" || bar.end <= last.start;
-  if (last.outcome === "done" && bars.every(isOver)) return last;
-  const found = DECIDING_FIRST.map((outcome) => bars.findLast((bar) => bar.outcome === outcome));
-  return found.find(Boolean) ?? last;
+/** Names the lanes of one attempt, which are several for a group or a task with several GPUs. */
+function placeOf(attempt, bars) {
+  const beside = bars.filter((bar) => bar === attempt || (bar.start < attempt.end && attempt.start < bar.end));
+  return [...new Set(beside.map((bar) => bar.lane))].sort().join(", ");
 }
 
+/** Builds a task. One that never ran here, such as a restored one, has no bars and no `last`. */
 function taskFrom(id, bars) {
-  const last = bars.length > 1 ? decidingBar(bars.sort((a, b) => a.start - b.start)) : bars[0];
-  const beside = bars.filter((bar) => bar === last || (bar.start < last.end && last.start < bar.end));
-  const { label, step, metrics } = (last.tasks === 1 && run.trials[id]) || NO_TRIAL;
+  const last = bars.sort((a, b) => a.start - b.start).at(-1);
+  const [job, item] = id.split(".").map(Number);
+  const count = last?.tasks ?? 1;
+  const { values, ...recorded } = (count === 1 && run.trials[id]) || {};
   return {
     id,
+    job,
+    item,
+    count,
     bars,
     last,
-    label,
-    step,
-    metrics: metrics.length ? new Map(metrics) : NO_METRICS,
-    place: [...new Set(beside.map((bar) => bar.lane))].sort().join(", "),
+    label: "",
+    name: "",
+    outcome: "done",
+    seconds: last && secondsOf(last),
+    place: placeOf(last, bars),
+    values: values ? new Map(Object.entries(values)) : NO_VALUES,
+    ...recorded,
   };
 }
 
 function gatherTasks() {
-  const byTask = new Map();
+  const barsById = new Map(Object.keys(run.trials).map((id) => [id, []]));
   for (const bar of run.lanes.flatMap(barsOf)) {
     const id = taskId(bar);
-    if (byTask.has(id)) byTask.get(id).push(bar);
-    else byTask.set(id, [bar]);
+    if (barsById.has(id)) barsById.get(id).push(bar);
+    else barsById.set(id, [bar]);
   }
-  for (const [id, bars] of byTask) byTask.set(id, taskFrom(id, bars));
-  return byTask;
+  return [...barsById].map(([id, bars]) => taskFrom(id, bars));
 }
 
 for (const lane of run.lanes) for (const outage of lane.outages) outage.lane = lane.id;
-const tasksById = gatherTasks();
+const allTasks = gatherTasks().sort((a, b) => a.job - b.job || a.item - b.item);
+const tasksById = new Map(allTasks.map((task) => [task.id, task]));
 const taskOf = (bar) => tasksById.get(taskId(bar));
 
 /** Returns a task's unsuccessful attempts, each once even if it has a bar on several GPUs. */
 const setbacksOf = ({ bars }) => [...new Set(bars.flatMap((bar) => run.setbacks[bar.setback] ?? []))];
 
-function titleOf({ id, last }) {
-  const what = last.tasks > 1 ? `${number(last.tasks)} tasks from` : "Task";
-  return `${what} ${id} · ${functionOf(last)}`;
-}
-
-function progressOf({ step, metrics }) {
-  const pairs = [...(step === null ? [] : [["step", step]]), ...metrics];
-  return pairs.map(([name, value]) => `${name}=${figure(value)}`).join(", ");
-}
+const titleOf = (task) =>
+  `${task.count > 1 ? `${number(task.count)} tasks from` : "Task"} ${task.id} · ${functionOf(task)}`;
 
 const describeOutage = ({ lane, state, start, end }) =>
   `${lane} ${state} for ${duration(end - start)}`;

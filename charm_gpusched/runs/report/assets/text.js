@@ -15,6 +15,8 @@ function element(tag, className, ...children) {
 const number = (value) => value.toLocaleString("en");
 const percent = (share) => `${Math.round(100 * share)}%`;
 const taskId = (bar) => `${bar.job}.${bar.item}`;
+const secondsOf = ({ start, end }) => end - start;
+const gibibytes = (bytes) => `${(bytes / 2 ** 30).toFixed(1)} GiB`;
 const functionOf = (bar) => run.functions[bar.job] ?? "";
 
 const badge = (word) => element("span", `badge ${word}`, word);
@@ -29,11 +31,25 @@ function button(className, text, onclick) {
   return Object.assign(element("button", className, text), { onclick });
 }
 
-/** Formats a metric's value. Whole numbers are exact, and others have five digits. */
-function figure(value) {
-  if (typeof value !== "number") return String(value ?? "");
-  if (Number.isSafeInteger(value)) return String(value);
-  const rounded = Number(value.toPrecision(5));
+/** Wraps text that is cut off after a few lines, and is whole in its tooltip. */
+function clamped(text) {
+  const made = element("span", "clamped", text);
+  made.title = made.textContent;
+  return made;
+}
+
+/** Lets a name such as `validation/mean_loss` break between its parts. */
+const breakable = (name) =>
+  element("span", "", ...name.split(/(?<=[._/])/).flatMap((part) => [part, element("wbr", "")]));
+
+/** Formats a value with all its digits, and with Python's names for constants. */
+const exactly = (value) =>
+  value === null ? "None" : value === true ? "True" : value === false ? "False" : String(value);
+
+/** Formats a value. Whole numbers are exact, and others are rounded. */
+function figure(value, digits = 5) {
+  if (typeof value !== "number" || Number.isSafeInteger(value)) return exactly(value);
+  const rounded = Number(value.toPrecision(digits));
   const isHandy = Math.abs(rounded) >= 1e-4 && Math.abs(rounded) < 1e6;
   return isHandy ? String(rounded) : rounded.toExponential();
 }
