@@ -13,6 +13,8 @@ from typing import Any, BinaryIO
 
 from .errors import ConfigError
 
+_ENCODER = json.JSONEncoder(separators=(",", ":"), default=str)
+
 
 class UntrustedFileError(OSError):
     """Another user could have written this file, or it is no ordinary file."""
@@ -118,7 +120,7 @@ def remove(path: Path) -> None:
 
 
 def encode_json(value: object) -> bytes:
-    return json.dumps(value, separators=(",", ":"), default=str).encode() + b"\n"
+    return _ENCODER.encode(value).encode() + b"\n"
 
 
 def write_json(path: Path, value: object) -> None:

@@ -56,10 +56,15 @@ class Engine:
         controls.answer_finished(state)
         return step.out
 
-    def status(self, now: float, most_jobs: int | None = None) -> dict[str, Any]:
-        """Describe the run as plain data. `most_jobs` bounds the list of jobs, and so the cost."""
+    def status(
+        self, now: float, most_jobs: int | None = None, is_last: bool = False
+    ) -> dict[str, Any]:
+        """Describe the run as plain data. `most_jobs` bounds the list of jobs, and so the cost.
+
+        A run's last status leaves out the cancelled tasks that are still being stopped.
+        """
         self._state.step.now = now
-        return status.describe(self._state, most_jobs)
+        return status.describe(self._state, most_jobs, is_last)
 
 
 def _if_job_exists(handler: Callable[[SchedulerState, Job, Any], None]) -> _Handler:

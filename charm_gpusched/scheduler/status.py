@@ -18,8 +18,10 @@ _REASONS_PER_JOB = 3
 Row = dict[str, Any]
 
 
-def describe(state: SchedulerState, most_jobs: int | None) -> Row:
+def describe(state: SchedulerState, most_jobs: int | None, is_last: bool) -> Row:
     running, per_job = _running_tasks(state)
+    if is_last:
+        running = [row for row in running if not row["cancelled"]]
     tasks_on: defaultdict[str, list[Row]] = defaultdict(list)
     for row in running:
         for name in row["gpus"]:

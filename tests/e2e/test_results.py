@@ -81,8 +81,9 @@ def test_how_a_plain_program_ended_with_counts_that_add_up(local, number, body, 
     wait_until(lambda: len(started(local)) == 2)
     local.send_signal(program, number)
     local.wait_until_no_process_is_left()
-    heading, _, tasks, *_ = local.cli("status").output.splitlines()
+    heading, _, tasks, *gpus = local.cli("status").output.splitlines()
     assert f"  {ending}  " in heading and re.match(f"Tasks: {counts}", tasks)
+    assert " ".join(gpus).count(" busy ") == (0 if "cancelled" in counts else 2)
     outcome = "cancelled" if "cancelled" in counts else "unfinished"
     assert [row["outcome"] for row in listed(local, "results")] == [outcome] * 10
 

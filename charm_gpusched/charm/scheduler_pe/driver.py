@@ -82,9 +82,8 @@ class SchedulerDriver:
     def shut_down(self, ending: Ending, then: Callable[[], None]) -> None:
         """Stop the runners, and call `then` once they have gone and their GPUs are free."""
         self._decide()
-        self._is_shutting_down, status = True, self._status()
+        self._is_shutting_down, status = True, self._status(is_last=True)
         status |= ending.fields()
-        status["running"] = [row for row in status["running"] if not row["cancelled"]]
         self.on_event(m.Shutdown())
         deadline = time.monotonic() + _EXIT_SECONDS
 
@@ -150,8 +149,10 @@ class SchedulerDriver:
             self._say(notice)
         self._recorder.log(commands.log)
 
-    def _status(self, most_jobs: int | None = _JOBS_PUBLISHED) -> dict[str, Any]:
-        status = self._engine.status(time.monotonic(), most_jobs)
+    def _status(
+        self, most_jobs: int | None = _JOBS_PUBLISHED, is_last: bool = False
+    ) -> dict[str, Any]:
+        status = self._engine.status(time.monotonic(), most_jobs, is_last)
         return {**self._about, "time": time.time(), **status}
 
     def _on_ask_status(self, question: AskStatus) -> None:

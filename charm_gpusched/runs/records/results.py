@@ -1,5 +1,6 @@
 """`read_results()`: a run's tasks as the rows of a table."""
 
+import time
 from typing import Any
 
 from ...base.errors import ControlError
@@ -8,10 +9,13 @@ from ...scheduler.task_names import TaskId
 from ..trials.summaries import DESCRIBED_TASKS
 from .events import Event
 from .lookup import find_run
-from .record import Status
+from .record import Status, StoredRun
 from .trials import Trial, load_trials
 
 Row = dict[str, Any]
+
+_PATIENCE_SECONDS = 2
+_POLL_SECONDS = 0.05
 
 
 def read_results(run: str | None = None) -> list[Row]:
@@ -20,7 +24,7 @@ def read_results(run: str | None = None) -> list[Row]:
     `pandas.DataFrame` takes the list. Nothing is unpickled. docs/results.md lists the keys.
     """
     stored = find_run(run, prefer_live=False)
-    status = stored.status()
+    status = _fresh_status(stored)
     try:
         events = list(stored.events())
     except OSError as error:
@@ -29,6 +33,18 @@ def read_results(run: str | None = None) -> list[Row]:
     if gap := _describe_gap(status, events, trials):
         say(f"Run {stored.id} {gap}")
     return [_row(task, trial) for task, trial in trials.items()]
+
+
+def _fresh_status(run: StoredRun) -> Status:
+    """Wait until a live run has written down all that has happened, such as a map's last result."""
+    status, deadline = run.status(), time.monotonic() + _PATIENCE_SECONDS
+    seen = {status["time"]}
+    # The very next status may have been on its way to the disk already.
+    while status["state"] == "running" and len(seen) < 3 and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)
+        status = run.status()
+        seen.add(status["time"])
+    return status
 
 
 def _row(task: str, trial: Trial) -> Row:

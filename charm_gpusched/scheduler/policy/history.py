@@ -40,7 +40,7 @@ def log_attempt(
 ) -> None:
     """Record an attempt that did not succeed, with its failure, or its stack if it was stopped."""
     if isinstance(failure, str):
-        failure = Failure(Cause.CANCELLED, runner.stop_reason, failure)
+        failure = Failure(Cause.CANCELLED, runner.stop_reason or "the task was cancelled", failure)
     _log_labels(state, runner.job, [task])
     state.step.out.log.append(
         {

@@ -89,6 +89,11 @@ def check_a_label_keeps_items_and_results_out_of_the_record():
     assert not any("hunter2" in path.read_text() for path in records)
 
 
+def check_the_table_is_whole_as_soon_as_a_map_returns():
+    pool.map(round, [0.6] * 50)
+    assert columns(read_results()[-50:], "outcome", "result") == [("done", 1)] * 50
+
+
 def by_rank(_):
     return {"rank": context().rank}
 

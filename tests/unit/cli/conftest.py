@@ -12,6 +12,7 @@ def state(tmp_path, monkeypatch):
     monkeypatch.setenv("CHARM_GPUSCHED_STATE_DIR", str(tmp_path / "state"))
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
     monkeypatch.setattr(record, "STALE_SECONDS", 600)  # These runs do not keep publishing.
+    monkeypatch.setattr("charm_gpusched.runs.records.results._PATIENCE_SECONDS", 0)
     monkeypatch.chdir(tmp_path)
     return tmp_path / "state"
 

@@ -205,3 +205,19 @@ def test_the_sample_of_format_2_stays_readable(state, command):
     (rerun,) = (task for task, trial in trials.items() if trial.points[-1].attempt)
     assert command("logs", rerun) == "training on hostb\ntraining on hosta\n"
     assert "attempt 0 lost: Host hostb is lost" in command.notes
+
+
+def test_the_sample_of_format_3_stays_readable(state, command):
+    copy_sample(state, "run-format-3")
+    keys = "outcome", "item.lr", "item.optimizer.name", "result.score", "peak_gpu_memory"
+    assert [tuple(map(row.get, keys)) for row in json.loads(command("results", "--json"))] == [
+        ("restored", 0.5, "adam", 0.5, None),
+        ("done", 0.25, "adam", 0.75, 2 << 28),
+        ("failed", 2, "adam", None, 1 << 28),
+        ("cancelled", 0.125, "adam", None, 3 << 28),
+        ("done", 0.75, "adam", 0.25, 4 << 28),
+    ]
+    assert "2 done, 1 restored, 1 failed, 1 cancelled" in command("runs", "sweep")
+    assert "(sweep)  app.py  ended" in command("status")
+    assert "the loss is NaN" in Path(command("report").strip()).read_text()
+    assert "step 2" in command("logs", "0.125") and "in hold" in command.notes
