@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 from joblib.parallel import ParallelBackendBase
 
 from ..base.errors import ConfigError
+from ..runs.trials.summaries import named_arguments
 from ..scheduler.resources import PlacementGroup
 from . import default
 from .calls.futures import TaskFuture
@@ -124,4 +126,14 @@ class JoblibBackend(ParallelBackendBase):  # type: ignore[misc]
         request = work.options.request_for(function, args)
         if isinstance(request, PlacementGroup):
             raise ConfigError("joblib expects one result a call: use pool.map for a group.")
+        work = dataclasses.replace(work, wrapped_call=_as_one_call(batch.items))
         return self._pool._submitter.submit(work, work.checked(request), ((batch,), {}))
+
+
+def _as_one_call(calls: list[tuple[Any, Any, Any]]) -> tuple[Any, Any]:
+    """Return a batch's function and input. Several calls become one, with an argument for each."""
+    if len(calls) == 1:
+        function, args, keywords = calls[0]
+        return function, (args, keywords)
+    each = (named_arguments((args, keywords), "apply", f) for f, args, keywords in calls)
+    return None, (tuple(each), {})

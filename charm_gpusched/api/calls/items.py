@@ -138,8 +138,9 @@ class ItemPacker:
     def _describe(self, item: PackedItem, value: Any) -> None:
         work, label = self._work, self._work.options.label
         is_small = item.size <= INLINE_BYTES and not isinstance(item.payload, Exception)
+        function, value = work.wrapped_call or (work.function, value)
         item.label = label_for(value, work.style, is_small, label, work.client.say_once)
-        arguments = named_arguments(value, work.style, work.function)
+        arguments = named_arguments(value, work.style, function)
         item.parameters = self._summarizer.of(item.index, arguments, is_small)
 
     def _pack(self, value: Any, index: int, request: Request) -> PackedItem:

@@ -48,6 +48,8 @@ class Work:
     seeds: Seeds
     tasks: Iterator[int] = field(default_factory=count)
     """Numbers the single tasks that are made of it."""
+    wrapped_call: tuple[Any, Any] | None = None
+    """The user's function and its input, for the record, if `function` only passes a call on."""
 
     @classmethod
     def of(

@@ -55,6 +55,32 @@ def test_options_and_declarations_reach_the_scheduler(pool, connection):
     assert submitted.request == Resources(gpus=0)
 
 
+def fit(data, lr):
+    return lr
+
+
+@pytest.mark.parametrize(
+    ("batch_size", "options", "label", "parameters"),
+    [
+        (1, {}, "'iris', lr=1", {"data": "iris", "lr": 1}),
+        (1, {"label": lambda args: args[0]}, "iris", None),
+        (
+            2,
+            {},
+            "{'data': 'iris', 'lr': 1}, {'data': 'iris', 'lr': 2}",
+            {"0.data": "iris", "0.lr": 1, "1.data": "iris", "1.lr": 2},
+        ),
+    ],
+)
+def test_tasks_are_told_apart_by_their_arguments(
+    pool, connection, batch_size, options, label, parameters
+):
+    with parallel_config(backend="charm_gpusched", pool=pool, **options):
+        Parallel(batch_size=batch_size)(delayed(fit)("iris", lr=lr) for lr in range(1, 9))
+    first = next(e for e in connection.sent if isinstance(e, m.TasksSubmitted))
+    assert (first.labels[0], first.record["parameters"][0]) == (label, parameters)
+
+
 def state():
     return context().state
 
