@@ -263,7 +263,7 @@ def test_a_long_run_says_what_its_log_left_out(report, tmp_path, monkeypatch):
     run = MadeUpRun(tmp_path)
     run.ran(["a:0"], {index: (index, index + 1) for index in range(1000)})
     for index in range(1000):
-        run.attempt("a:1", index, index, index + 1, "retried")
+        run.attempt("a:1", 1000 + index, index, index + 1, "retried")
     run.end(1000)
     report.open()
     assert "1,000 tasks were recorded in batches" in report.text("#notes")

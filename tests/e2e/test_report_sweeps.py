@@ -3,10 +3,12 @@
 import re
 import signal
 
-from support.apps import script, started
+from support import roles
+from support.apps import held, script, started
 from support.conditions import wait_until
 from support.driver import GPU_IS_LOST
 from support.records import MadeUpRun
+from support.simulation import Simulation
 
 
 def test_only_parameters_that_differ_get_columns_and_name_the_tasks(report, tmp_path):
@@ -132,6 +134,43 @@ def test_a_killed_plain_program_and_its_resume(local, report):
     assert report.text("#tasks .badge") == "restored | restored | done | done"
     assert report.text("#extremes tr").startswith("result.score 0.6 lr=0.4 0.9 lr=0.1 | loss")
     assert [len(line) for (line,) in report.curves().values()] == [3] * 4
+
+
+def test_a_killed_worker_and_the_attempt_that_was_lost_with_it(local, report):
+    local.driver.set(2)
+    program = local.start_plain(script("pool.map(hold, ['lost', 'spared'])"))
+    wait_until(lambda: len(started(local)) == 2)
+    local.kill(roles.worker_of(*held(local, "lost.*")))
+    program.wait_for_output("is lost")
+    local.write("release", "")
+    program.wait(check=True)
+
+    report.open(local.state_dir)
+    loss = r"lost at .* is lost: .* Out of service: (\S+) Lost attempts: 1\.0"
+    (gpu,) = re.fullmatch(loss, report.text("#losses li")).groups()
+    assert report.hover(int(gpu[-1]), 0.999).startswith(f"{gpu} lost for ")
+    assert report.text("#tasks .badge") == "done | done" and gpu not in report.text("#tasks")
+    report.click("#losses button", "1.0")
+    assert f"Attempt 0 on {gpu}" in report.text("#about")
+
+
+def test_a_lost_host_as_the_scheduler_records_it(report, tmp_path):
+    simulation = Simulation({"a": 1, "b": 2})
+    simulation.submit(3)
+    simulation.settle()
+    on_b = [f"1.{n}" for n in range(3) if simulation.devices_of(1, n)[0].startswith("b")]
+    simulation.lose(2, 3, 4)
+    simulation.run()
+    run = MadeUpRun(tmp_path, gpus=["a:0", "b:0", "b:1"])
+    run.replay(simulation.log)
+    run.end(3)
+    report.open()
+    message = "Host b is lost: it was unplugged"
+    assert report.text("#losses li") == (
+        f"lost at 0.0 s {message} Out of service: b:0 b:1 Lost attempts: {' '.join(on_b)}"
+    )
+    assert report.hover(2, 0.8) == f"b:1 lost for 3.00 s {message}"
+    assert report.text("#tasks .badge, #tasks .gpu") == " | ".join(["done | a:0"] * 3)
 
 
 def test_groups_and_a_quarantine_among_thirteen_gpus(local, report):

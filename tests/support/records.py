@@ -68,6 +68,14 @@ class MadeUpRun:
         for gpu in gpus:
             self.gpu(gpu, time, "lost", message)
 
+    def replay(self, events) -> None:
+        """Add the events of a simulated scheduler, whose clock starts at 0."""
+        for event in ({"time": 0, **event} for event in events):
+            event |= {key: START + event[key] for key in event.keys() & {"time", "start", "end"}}
+            for key in event.keys() & {"starts", "ends"}:
+                event[key] = [START + time for time in event[key]]
+            self._log(**event)
+
     def labels(self, labels: dict[int, str]) -> None:
         self._log("labels", job=1, indices=list(labels), labels=list(labels.values()))
 

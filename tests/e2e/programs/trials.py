@@ -23,6 +23,7 @@ from charm_gpusched import (
     context,
     pool,
 )
+from charm_gpusched.base.text import printable
 from charm_gpusched.runs.records.lookup import find_run
 from charm_gpusched.runs.records.trials import read_trials
 from support.cases import meet, raises, until
@@ -254,7 +255,7 @@ def print_and_hold(name):
 
 def check_users_text_stays_text():
     future = pool.apply_async(print_and_hold, ["text"], label=HOSTILE, return_exceptions=True)
-    wait_until(lambda: [row for row in connect().status()["running"] if row["metrics"]])
+    wait_until(lambda: running(printable(HOSTILE)))
     shown = [command("status"), command("status", HOSTILE)]
     Path("release.text").touch()
     future.get()
