@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 from ..values.blobs import Buffer
 from ..values.serialize import Packed, Shared
 from . import random_streams
-from .globals.groups import groups_of
+from .globals.linking import GlobalObjects
 from .globals.pickling import FUNCTION, CallPickler, Link, LinkingPickler
 from .globals.search import Search
 from .globals.sending import GlobalsSender
@@ -89,6 +89,8 @@ class CallState:
 
     def __init__(self, carrier: Carrier, setup: tuple[Any, ...] | None) -> None:
         """`setup` is the initializer with its arguments."""
+        self.has_late_items = False
+        """True if the caller's own code runs between the snapshot and the pickling of an item."""
         self._carrier, self._setup = carrier, setup
         self._surroundings = None if carrier.is_in_process else carrier.surroundings.read()
         self._stages: list[Sequence[Any]] = []
@@ -138,9 +140,7 @@ class CallState:
     def _snapshot(self, memmaps: Sequence[Any]) -> Carried:
         search, (data, code_handles, code_key) = self._search, self._surroundings or (None, (), "")
         sent = self._carrier.sender.send(search)
-        self._keys = sent.keys
-        vars(self).pop("_in_globals", None)
-        vars(self).pop("_places", None)
+        self._in_globals = GlobalObjects(search, sent.keys)
         return Carried(
             pickle.dumps((data, *sent.globals), 5),
             [*sent.handles, *code_handles],
@@ -158,27 +158,11 @@ class CallState:
                 key: (FUNCTION, self._in_function[key][0])
                 for key in objects.keys() & self._in_function.keys()
             }
-        if shared := objects.keys() & self._in_globals.keys():
-            links |= {key: self._places[key][0] for key in shared if key in self._places}
-        return links
+        return links | self._in_globals.links_to(objects.keys(), self.has_late_items)
 
     @functools.cached_property
     def _in_function(self) -> dict[int, tuple[int, Any]]:
         return self._function.objects() if self._function else {}
-
-    @functools.cached_property
-    def _in_globals(self) -> dict[int, Any]:
-        return dict(self._search.pickler.memo.copy())
-
-    @functools.cached_property
-    def _places(self) -> dict[int, tuple[Link, Any]]:
-        """The link to each object in the globals, if its group is still as it was sent."""
-        return {
-            identity: ((each.group.key, place), value)
-            for each in groups_of(self._search.references)
-            if each.group.key in self._keys
-            for identity, (place, value) in each.pickled.objects.items()
-        }
 
 
 def pickle_alone(value: object, is_for_one_task: bool) -> Pickled:

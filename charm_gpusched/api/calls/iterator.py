@@ -27,6 +27,7 @@ class ResultIterator(Generic[T]):
     """Yields a call's results, and can be read on after an exception. Dropping it cancels."""
 
     def __init__(self, work: Work, items: Iterable[Any], ordered: bool) -> None:
+        work.state.has_late_items = True
         tasks, total = work.with_requests(items), len(items) if isinstance(items, Sized) else None
         with open_call(work, ResultStream(work.progress_bar(total), total), total) as call:
             # The call refers to the feeder, so only this object can notice being dropped.

@@ -119,7 +119,8 @@ def groups_of(references: Sequence[Reference]) -> list[PickledGroup]:
 
     def leader(at: int) -> int:
         while leaders[at] != at:
-            at = leaders[at] = leaders[leaders[at]]
+            leaders[at] = leaders[leaders[at]]
+            at = leaders[at]
         return at
 
     holders: dict[object, int] = {}

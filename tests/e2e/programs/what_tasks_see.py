@@ -438,6 +438,25 @@ def check_a_function_and_its_item_share_what_they_did():
     assert pool.map(grow, layers) == [[[0, 1], [0]], [[0], [0, 1]]]
 
 
+def check_an_item_that_changes_as_it_is_drawn_arrives_as_it_was_then():
+    global SWEPT
+    SWEPT = {"rates": [0], "weights": np.zeros(2)}
+
+    def by_rate():
+        for SWEPT["rates"][0] in range(3):
+            yield SWEPT
+
+    def by_weight():
+        for SWEPT["weights"][0] in range(3):
+            yield SWEPT
+
+    def read(item):
+        return item["rates"][0] + item["weights"][0], item is SWEPT
+
+    assert list(pool.imap(read, by_rate())) == [(0, True), (1, False), (2, False)]
+    assert list(pool.imap(read, by_weight())) == [(2, True), (3, False), (4, False)]
+
+
 def check_views_of_one_array_stay_joined():
     def write(whole, part):
         part[0] = 1
