@@ -3,12 +3,17 @@
 import json
 import os
 import re
+import shutil
 import signal
+import subprocess
+from pathlib import Path
 
+from charm_gpusched import read_checkpoint
 from charm_gpusched.runs.records.record import stored_runs
 from support.conditions import wait_until
 from support.driver import GIB, FakeGpu
 
+DATA = Path(__file__).parents[1] / "data"
 WAIT_FOR = "until [ -e {} ]; do sleep 0.05; done".format
 
 
@@ -114,13 +119,14 @@ def test_standard_input_is_run_as_it_comes_until_a_bad_line(local):
     with open(local.directory / "queue", "w", buffering=1) as lines:
         print(f"echo one; {WAIT_FOR('go')}; echo late", file=lines)
         queue.wait_for_output("] one")
-        print("cat; echo two\necho three\necho four", file=lines)
-        queue.wait_for_output("] four")
-        print("for x in 1 2; do\n  touch body\ndone", file=lines)
-        queue.wait_for_output("Line 5 (for x in 1 2; do) is not a whole command")
+        print("cat; echo it's two\nfor x in 3 4; do\n  /bin/echo $x\ndone", file=lines)
+        queue.wait_for_output("Line 2 (cat; echo it's two) is not a whole command")
+        queue.wait_for_output("] 4")
+        print("cd nowhere\ntouch body", file=lines)
+        queue.wait_for_output("Line 6 (cd nowhere) has failed")
         local.write("go", "")
         assert queue.wait().returncode == 1
-    assert "] late" in queue.output and "4 tasks done, 0 failed" in queue.output
+    assert "] late" in queue.output and "3 tasks done, 0 failed" in queue.output
     assert not (local.directory / "body").exists()
 
 
@@ -145,9 +151,11 @@ def test_ctrl_c_ends_the_commands_and_still_lists_failures(local, report):
 
 def test_a_bad_file_or_option_starts_nothing(local):
     local.write("sweep.txt", "touch ran\necho 'open")
+    local.write("lost.txt", "touch ran\ncd nowhere")
     local.write("good.txt", "touch ran")
     for arguments, complaint in [
         (["sweep.txt"], "Line 2 (echo 'open) is not a whole command"),
+        (["lost.txt"], "Line 2 (cd nowhere) has failed"),
         (["missing.txt"], "missing.txt cannot be read"),
         (["--retries", "-1", "good.txt"], "retries"),
         (["--gpu-memory", "lots", "good.txt"], "lots"),
@@ -170,18 +178,82 @@ def test_a_command_keeps_its_bytes_in_any_locale(local):
     local.cli("report", env=env)
 
 
-def test_what_a_command_leaves_in_the_background_is_killed(local):
+def test_a_leftover_keeps_the_gpu_and_status_says_so_and_a_kill_is_no_success(local):
     local.driver.set(1)
-    local.write("sweep.txt", "{ flock 9; sleep 600 & } 9> card\nflock card echo next")
-    output = local.cli("exec", "sweep.txt").output
-    assert "killing what it left in the background" in output and "] next" in output
+    local.write("sweep.txt", "sleep 600 & true\ntouch next")
+    run = local.spawn("charm-gpusched", "exec", "--checkpoint", "saved", "sweep.txt")
+    run.wait_for_output("it keeps its GPU until these have ended: sleep (pid")
+    wait_until(lambda: "only_leftovers_remain=sleep" in local.cli("status").output)
+    assert not (local.directory / "next").exists()
+    local.cli("cancel", "sleep")
+    assert run.wait().returncode == 1 and (local.directory / "next").exists()
+    local.wait_until_no_process_is_left()
+    assert len(read_checkpoint(local.directory / "saved")) == 1
+
+
+def test_a_sweep_script_runs_again_only_where_something_has_changed(local):
+    def newly_run(rates="1 2", name="sweep.sh"):
+        local.write(name, script.replace("RATES", rates))
+        local.write("ran", "")
+        output = local.cli("exec", "--checkpoint", "saved", name).output
+        return sorted((local.directory / "ran").read_text().split()), output
+
+    local.driver.set(2)
+    script = f"""
+        RAN={local.directory}/ran STARTED=$(date +%N)
+        export SEED=1
+        rates="RATES"
+        cd "$(dirname "$0")"
+        for rate in $rates; do
+            sh train.sh --config=$rate.yaml $rate.json >> $RAN &
+        done
+        wait
+        cat *.json > all; echo summary >> $RAN
+        """
+    for folder in ".", "other":
+        local.write(f"{folder}/train.sh", "sleep 0.2; date +%N > $2; echo $2")
+    local.write("1.yaml", "a: 1")
+    assert newly_run()[0] == ["1.json", "2.json", "summary"]
+    assert len((local.directory / "all").read_text().split()) == 2
+    assert newly_run() == ([], "charm_gpusched: The checkpoint had 3 commands done already.\n")
+
+    local.write("1.yaml", "a: 2")
+    ran, output = newly_run("1 2 3")
+    assert ran == ["1.json", "3.json", "summary"] and "1.yaml is not as it was" in output
+    local.write("train.sh", "date +%N > $2; echo $2")
+    assert newly_run("2")[0] == ["2.json", "summary"]
+    assert newly_run("2", "other/sweep.sh")[0] == ["2.json", "summary"]
+    script = script.replace("SEED=1", "SEED=2")
+    ran, output = newly_run("2")
+    assert ran == ["2.json", "summary"] and "$SEED is not as it was" in output
+
+
+def test_what_release_0_2_0_has_saved_stays_done(local):
+    local.driver.set(1)
+    shutil.copytree(DATA / "checkpoint-exec-0.2.0", local.directory / "saved")
+    subprocess.run(["chmod", "-R", "go-w", local.directory / "saved"], check=True)
+    local.write("sweep.txt", "echo a >> ran\ntrue &&\n  echo \\\n  b >> ran\necho a >> ran")
+    for _ in range(2):
+        local.cli("exec", "--checkpoint", "saved", "sweep.txt")
+    assert (local.directory / "ran").read_text() == "a\n"
+
+
+def test_a_second_run_takes_the_gpu_that_the_first_has_not(local):
+    local.driver.set(2)
+    local.write("sweep.txt", f"echo on $CUDA_VISIBLE_DEVICES; {WAIT_FOR('go')}")
+    first = local.spawn("charm-gpusched", "exec", "sweep.txt")
+    first.wait_for_output("] on 0")
+    second = local.spawn("charm-gpusched", "exec", "sweep.txt")
+    second.wait_for_output("] on ")
+    local.write("go", "")
+    assert "] on 1" in second.wait(check=True).output and first.wait(check=True)
 
 
 def test_sigterm_lists_failures_with_the_error_behind_a_burst_of_output(local):
     local.driver.set(1)
-    lines = "seq 30000; echo THE ERROR >&2; exit 1", "sleep 600 >/dev/null 2>&1 & true", "sleep 600"
+    lines = "seq 30000; echo THE ERROR >&2; exit 1", "echo up; sleep 600", "sleep 600"
     queue = local.spawn("charm-gpusched", "exec", local.write("sweep.txt", "\n".join(lines)))
-    queue.wait_for_output("killing what it left in the background")
+    queue.wait_for_output("] up")
     assert "job 1 has 3" in local.cli("logs", "1.3", "--follow", check=False).output
     local.send_signal(queue, signal.SIGTERM)
     assert queue.wait().returncode == 128 + signal.SIGTERM

@@ -1,4 +1,4 @@
-"""Declares the options of the `exec` command, and hands them to `command_queue`."""
+"""Declares the options of the `exec` command, and hands them to `file_run`."""
 
 import argparse
 from typing import Any
@@ -14,10 +14,19 @@ def add_commands(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser
     parser = subparsers.add_parser("exec", help=purpose, description=purpose, usage=usage)
     add = parser.add_argument
     add("file", metavar="FILE", help="- reads commands from standard input, as they come")
-    add("--gpus", metavar="N", type=float, help="for each command: 0, a share as 0.5, or cards")
-    add("--gpu-memory", metavar="SIZE", help="what each command needs of a card, such as 10G")
-    add("--cpus", metavar="N", type=float, help="cores for each command")
-    add("--memory", metavar="SIZE", help="host memory for each command")
+    add_options_of_a_command(parser)
+    add("--checkpoint", metavar="DIR", help="note successes here, and skip those that it has")
+    hosts.add_options(parser)
+    add("--dry-run", action="store_true", help="print the commands as they are read, and run none")
+    parser.set_defaults(handler=_exec)
+
+
+def add_options_of_a_command(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--gpus", metavar="N", type=float, help="for a command: 0, a share as 0.5, or cards")
+    add("--gpu-memory", metavar="SIZE", help="what a command needs of a card, such as 10G")
+    add("--cpus", metavar="N", type=float, help="cores for a command")
+    add("--memory", metavar="SIZE", help="host memory for a command")
     add(
         "--timeout",
         metavar="TIME",
@@ -30,22 +39,19 @@ def add_commands(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser
         type=int,
         help="run a failed command again up to N times (default: 2, and only after a GPU error)",
     )
-    add("--checkpoint", metavar="DIR", help="note successes here, and skip those that it has")
-    hosts.add_options(parser)
-    add("--dry-run", action="store_true", help="print the commands as they are read, and run none")
-    parser.set_defaults(handler=_exec)
+
+
+def options_of_a_command(given: dict[str, Any]) -> dict[str, Any]:
+    """Turn the values of those options into the keywords of a call."""
+    resources = Resources(given["gpus"], given["gpu_memory"], given["cpus"], given["memory"])
+    others = {name: given.get(name) for name in ("timeout", "retries", "checkpoint")}
+    return {"resources": resources, **{k: v for k, v in others.items() if v is not None}}
 
 
 def _exec(args: argparse.Namespace) -> int:
-    from . import command_queue
+    from . import file_run
 
-    options: dict[str, Any] = {
-        "resources": Resources(args.gpus, args.gpu_memory, args.cpus, args.memory),
-        "timeout": args.timeout,
-        "retries": args.retries,
-        "checkpoint": args.checkpoint,
-    }
-    given = {name: value for name, value in options.items() if value is not None}
+    options = options_of_a_command(vars(args))
     hosts.read_settings(args)
     hosts.pass_on_to_pools(args)
-    return command_queue.run(args.file, given, args.dry_run)
+    return file_run.run(args.file, options, args.dry_run)

@@ -1,83 +1,186 @@
-"""Runs one shell command. This is the task behind `charm-gpusched exec`."""
+"""Runs one command until all that it has started has ended: the task behind `exec` and `add`."""
 
+import contextlib
+import operator
 import os
 import selectors
 import shutil
+import signal
 import subprocess
 import sys
+import tempfile
 import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
 
-from ...base.processes.sessions import has_exited, kill_session, session_members
+import psutil
+
+from ...base.errors import ConfigError, TaskTimeoutError
+from ...base.processes import reaper
 from ...base.text import describe_exit
+from ...runs.trials.context import context
 from ...values.blobs import write_all
+from .named_files import NamedFiles
 
 _OUTPUT_KEPT = 64 << 10
 """Enough to hold an out-of-memory error and all that a launcher such as torchrun adds to it."""
 _POLL_SECONDS = 0.1
 _GRACE_SECONDS = 3
-"""How long background processes may outlast the shell, as a `>(tee log)` does."""
+"""How long a program's helpers may take to end after it, as a `>(tee log)` does."""
+_HELPERS = Path(__file__).with_name("command.bash").read_text()
+_MOST_NAMED = 3
 
 
 class CommandError(subprocess.CalledProcessError):
     """A command has failed. The pool looks for GPU errors in its `stdout` and `stderr`."""
 
     def __str__(self) -> str:
-        return f"the command {describe_exit(self.returncode)}"
+        return f"{self.cmd} {describe_exit(self.returncode)}"
 
 
-def find_shell() -> str:
-    return shutil.which("bash") or "/bin/sh"
+class ShellScript(NamedTuple):
+    """A command of a file, with the state in which the lines before it have left the shell."""
+
+    file: str
+    number: int
+    text: str
+    directory: str
+    definitions: str
+    options: str
 
 
-def as_bytes(line: str) -> bytes:
-    """Return the bytes that the line had in its file, whatever this host's locale is."""
-    return line.encode("utf-8", "surrogateescape")
+def call_options(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Complete the options of a call whose tasks run commands, and take their label first."""
+    options = {**given, "return_exceptions": True, "label": operator.itemgetter(0)}
+    options["chunksize"] = 1  # No worker holds a command in advance, so that the order is exact.
+    if "retries" in given:
+        options["retry_on"] = CommandError, TaskTimeoutError
+    return options
 
 
-def command(line: str) -> None:
-    """Run a command line, and raise if it fails. Stored checkpoints know this function's name."""
+def find_bash() -> str:
+    if not (path := shutil.which("bash")):
+        raise ConfigError("A command file needs bash, and there is none on PATH. Install it.")
+    return path
+
+
+def as_bytes(text: str) -> bytes:
+    """Return the bytes that the text had in its file, whatever this host's locale is."""
+    return text.encode("utf-8", "surrogateescape")
+
+
+def command(_label: str, script: ShellScript, note: dict[str, Any] | None) -> dict[str, Any] | None:
+    """Run a file's command, and complete its `note` for the checkpoint, which knows this name."""
+    # Blank lines make bash's messages name the right line.
+    text = "\n" * (script.number - 2) + script.text.replace("'", "'\\''")
+    code = [script.definitions, _HELPERS, f"_gpusched_text='{text}'", "set -o pipefail"]
+    files = NamedFiles(shows_trace="set -o xtrace" in script.options)
+    code += script.options, files.START_TRACE if note else ""
+    notes, its_end = os.pipe()
+    # The code may hold secrets, which every user could read in the shell's arguments.
+    with tempfile.TemporaryFile() as source, open(notes, "rb"), open(its_end, "wb"):
+        write_all(source.fileno(), as_bytes("\n".join(code)))
+        start = '. /dev/stdin; eval "$_gpusched_text"'
+        words = [find_bash(), "-c", start, script.file, str(its_end)]
+        options = {"stdin": source, "pass_fds": [its_end]}
+        run(words, as_bytes(script.directory), os.environ, {notes: files.read_trace}, **options)
+    return note and {**note, "files": files.inputs(), "ended": time.time()}
+
+
+def run(
+    words: Sequence[str],
+    directory: str | bytes,
+    variables: Mapping[str, str],
+    notes: Mapping[int, Callable[[bytes], bool]] = {},
+    **options: Any,
+) -> None:
+    """Run a program, pass its output on, and raise CommandError if any part of it fails.
+
+    `notes` has a reader for each further pipe, which returns True once only leftovers remain.
+    If the task is killed, the runner's reaper ends all of its processes.
+    """
+    reaper.adopt_orphans()
     with subprocess.Popen(
-        [find_shell(), "-c", "--", as_bytes(line)],
-        # Without this, Python would buffer the command's output, and lose it when killed.
-        env={"PYTHONUNBUFFERED": "1", **os.environ},
-        stdin=subprocess.DEVNULL,
+        words,
+        cwd=directory,
+        env=variables,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         start_new_session=True,
-    ) as shell:
-        try:
-            outputs = _pass_output_on(shell)
-        finally:
-            # What it has left in the background would share the GPU with the next command.
-            kill_session(shell)
-    if shell.returncode:
-        raise CommandError(
-            shell.returncode, line, *(end.decode(errors="replace") for end in outputs)
-        )
+        **{"stdin": subprocess.DEVNULL, **options},
+    ) as process:
+        family = _Family(process.pid)
+        outputs = _pass_output_on(process, family, notes)
+        process.returncode = family.codes[process.pid]
+    if code := process.returncode or family.failure_of_leftover():
+        who = "the command" if process.returncode else "a process that it left in the background"
+        raise CommandError(code, who, *(end.decode(errors="replace") for end in outputs))
 
 
-def _pass_output_on(shell: "subprocess.Popen[bytes]") -> list[bytes]:
+class _Family:
+    """Reaps a command's first process and the orphans of the others, and notes how each ended."""
+
+    def __init__(self, first: int) -> None:
+        self.codes: dict[int, int] = {}
+        self.first_ended: float | None = None
+        self._first, self._started = first, time.monotonic()
+        self._ended: dict[int, float] = {}
+        self._has_said = False
+
+    def is_alive(self) -> bool:
+        is_alive, now = reaper.reap(self.codes), time.monotonic()
+        self._ended |= dict.fromkeys(self.codes.keys() - self._ended.keys(), now)
+        self.first_ended = self.first_ended or self._ended.get(self._first)
+        if is_alive and not self._has_said and now > (self.first_ended or now) + _GRACE_SECONDS:
+            self._has_said = True
+            self._say_what_is_left()
+        return is_alive
+
+    def failure_of_leftover(self) -> int:
+        """Return the code of an orphan that has failed, or 0.
+
+        The helpers of a long program, such as Ray's workers, often end badly along with it.
+        """
+        assert self.first_ended is not None
+        was_long = self.first_ended > self._started + _GRACE_SECONDS
+        since = self.first_ended + _GRACE_SECONDS if was_long else 0
+        codes = (code for pid, code in self.codes.items() if self._ended[pid] > since)
+        return next((code for code in codes if code not in (0, -signal.SIGPIPE)), 0)
+
+    def _say_what_is_left(self) -> None:
+        names = []
+        for process in psutil.Process().children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                if process.pid != self._first:
+                    names.append(f"{process.name()} (pid {process.pid})")
+        left = ", ".join(names[:_MOST_NAMED]) + ", ..." * (len(names) > _MOST_NAMED)
+        context().report(only_leftovers_remain=left)
+        print(f"charm-gpusched: it keeps its GPU until these have ended: {left}", file=sys.stderr)
+
+
+def _pass_output_on(
+    process: "subprocess.Popen[bytes]",
+    family: _Family,
+    notes: Mapping[int, Callable[[bytes], bool]],
+) -> list[bytes]:
     """Copy the command's output until it ends, and return the last part of each stream."""
-    assert shell.stdout and shell.stderr
-    kept, last_seen = {1: b"", 2: b""}, time.monotonic()
+    assert process.stdout and process.stderr
+    streams, kept = {process.stdout.fileno(): 1, process.stderr.fileno(): 2}, {1: b"", 2: b""}
     with selectors.DefaultSelector() as pipes:
-        pipes.register(shell.stdout, selectors.EVENT_READ, 1)
-        pipes.register(shell.stderr, selectors.EVENT_READ, 2)
-        while pipes.get_map() or _has_processes(shell):
-            if not has_exited(shell):
-                last_seen = time.monotonic()
-            is_last_round = time.monotonic() > last_seen + _GRACE_SECONDS
-            for pipe, _ in pipes.select(_POLL_SECONDS if pipes.get_map() else _POLL_SECONDS / 20):
-                if data := os.read(pipe.fd, 1 << 20):
-                    write_all(pipe.data, data)
-                    kept[pipe.data] = (kept[pipe.data] + data)[-_OUTPUT_KEPT:]
-                else:
-                    pipes.unregister(pipe.fileobj)
-            if is_last_round and (pipes.get_map() or _has_processes(shell)):
-                print("charm-gpusched: killing what it left in the background", file=sys.stderr)
-                break
+        for descriptor in *streams, *notes:
+            pipes.register(descriptor, selectors.EVENT_READ)
+        pause = _POLL_SECONDS
+        # A server outside may hold a pipe for ever, so its end is not waited for.
+        while (is_alive := family.is_alive()) or pipes.select(0):
+            pause = min(2 * pause, _POLL_SECONDS)
+            for pipe, _ in pipes.select(pause if is_alive else 0):
+                if not (data := os.read(pipe.fd, 1 << 20)):
+                    pipes.unregister(pipe.fd)
+                    pause = _POLL_SECONDS / 200  # The process is about to end.
+                elif stream := streams.get(pipe.fd):
+                    write_all(stream, data)
+                    kept[stream] = (kept[stream] + data)[-_OUTPUT_KEPT:]
+                elif notes[pipe.fd](data):
+                    family.first_ended = time.monotonic()
     return list(kept.values())
-
-
-def _has_processes(shell: "subprocess.Popen[bytes]") -> bool:
-    return not has_exited(shell) or bool(session_members(shell))
