@@ -23,7 +23,7 @@ VERSION = "1"
 _BEFORE_WAIT = "what came before its `wait`"
 
 Note = dict[str, Any]
-"""A command's `text`, and digests of its `uses`. A saved one adds `files` and when it `ended`."""
+"""A command's `text`, `label` and digests of its `uses`. Its task adds `files` and `ended`."""
 
 
 class Successes:
@@ -38,10 +38,10 @@ class Successes:
         saved: list[Note | None] = self._read() if has_results else []
         self._has_bare_results = None in saved
         self._bare_asked: Counter[str] = Counter()
-        self._notes: defaultdict[str, list[Note]] = defaultdict(list)
+        notes = sorted(filter(None, saved), key=lambda note: note["ended"])
+        self._latest = {note["label"]: note for note in notes}
         self._unused: defaultdict[str, list[Note]] = defaultdict(list)
-        for note in sorted(filter(None, saved), key=lambda note: -note["ended"]):
-            self._notes[note["text"]].append(note)
+        for note in reversed(notes):
             self._unused[_identity(note)].append(note)
         self._saved = Counter({identity: len(notes) for identity, notes in self._unused.items()})
         self._asked: Counter[str] = Counter()
@@ -54,20 +54,22 @@ class Successes:
         """Yield the commands that must run, each with the note that its success is to complete."""
         has_bare_result = self._bare_results(commands)
         for index, command in enumerate(commands):
+            if index in has_bare_result and not command.script.definitions:
+                self.count += 1
+                continue
             uses = {**command.uses, _BEFORE_WAIT: self._before_wait}
             uses = {name: _digest(code) for name, code in uses.items()}
-            note: Note = {"text": command.line.joined, "uses": uses}
+            note: Note = {"text": command.line.joined, "label": command.label, "uses": uses}
             unused = self._unused[identity := _identity(note)]
             if valid := next((old for old in unused if not self._changed_files(old)), None):
                 unused.remove(valid)
                 self.add(valid)
-            if valid or (index in has_bare_result and not command.script.definitions):
                 self.count += 1
-            else:
-                self._say_why(note)
-                self._asked[identity] += 1
-                # This makes the item a new one to the pool, which would restore an outdated note.
-                yield command, {**note, "turn": (self._saved[identity], self._asked[identity])}
+                continue
+            self._say_why(note)
+            self._asked[identity] += 1
+            # This makes the item a new one to the pool, which would restore an outdated note.
+            yield command, {**note, "turn": (self._saved[identity], self._asked[identity])}
 
     def add(self, note: Note) -> None:
         self._ended.append(note["ended"])
@@ -81,14 +83,9 @@ class Successes:
         return [path for path, digest in note["files"].items() if digest != self._digest_of(path)]
 
     def _say_why(self, note: Note) -> None:
-        if alike := self._unused[_identity(note)]:
-            changed = self._changed_files(alike[0])
-        else:
-            earlier = [old["uses"] for old in self._notes[note["text"]][:1]]
-            changed = sorted(
-                name for old in earlier for name, _ in old.items() ^ note["uses"].items()
-            )
-        for name in {*changed} - self._said:
+        old = self._latest.get(note["label"], {**note, "files": {}})
+        changed = {name for name, _ in old["uses"].items() ^ note["uses"].items()}
+        for name in sorted(changed.union(self._changed_files(old)) - self._said):
             self._said.add(name)
             say(f"Commands run anew where {printable(name)} is not as it was in the checkpoint.")
 

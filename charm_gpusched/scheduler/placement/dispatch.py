@@ -185,6 +185,10 @@ def _place_at_ready_runners_first(state: SchedulerState, queue: TaskQueue) -> li
         for runner in islice(newest_first, _WARM_CANDIDATES):
             if same := place_as_before(ledger, request, if_warm, [runner.grant]):
                 return same
+    if shared := state.health.used_by_other_runs:
+        apart = hints._replace(avoid_gpus=hints.avoid_gpus | shared)
+        if grants := place(ledger, request, apart):
+            return grants
     return place(ledger, request, hints)
 
 

@@ -117,6 +117,8 @@ class Health:
         self.gpus = {device.id: GpuHealth(device) for device in cluster.devices}
         self.hosts = {host.name: HostHealth() for host in cluster.hosts}
         self.gpu_changes = 0
+        self.used_by_other_runs: frozenset[str] = frozenset()
+        """The GPUs on which the same user has another run, as far as the pool can tell."""
         self.losses: list[dict[str, object]] = []
         self._min_free_percent = min_free_percent
         self._step = step
@@ -125,6 +127,8 @@ class Health:
     def observe_gpu(self, gpu: GpuHealth, reading: GpuReading, pool_is_on_it: bool) -> None:
         """Decide by `gpu_policy` whether other processes now keep tasks off this GPU."""
         gpu.latest = reading
+        if not pool_is_on_it and reading.other_run != (gpu.device.id in self.used_by_other_runs):
+            self.used_by_other_runs ^= {gpu.device.id}  # Our own runners hold the lock too.
         if reading.fault or (pool_is_on_it and not reading.attributed):
             return  # The other processes may be our own runners, so the last verdict stands.
         room = gpu.size if reading.free is None else min(gpu.size, reading.free + reading.own)

@@ -126,6 +126,16 @@ def test_a_slow_reading_does_not_take_a_runner_that_has_left_for_a_stranger():
     assert sim.engine.status(sim.now)["gpus"][0]["state"] == "idle"
 
 
+def test_gpus_that_another_run_of_the_user_has_are_taken_last():
+    sim = Simulation({"a": 2, "b": 2})
+    for name in "a:0", "a:1", "b:0":
+        sim.tell(m.GpuObserved(name, GpuReading(16 * GIB, other_run=True)))
+    sim.submit(4)
+    sim.settle()
+    first_devices = {index: devices for _, index, _, devices in sim.starts}
+    assert len(first_devices) == 4 and first_devices[0] == ("b:1",)
+
+
 def test_a_throttled_job_starts_only_what_its_caller_waits_for():
     sim = Simulation({"a": 2})
     job = sim.submit(50, lambda index: Resources(gpus=0.5 if index % 3 else 1))
