@@ -11,6 +11,7 @@ from ..base.errors import GpuSchedError
 from . import control, jobscript, report, results, run, runs
 from .doctor import command as doctor
 from .exec import command as execute
+from .queue import command as queue
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -22,7 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     subparsers = parser.add_subparsers(
         title="commands", metavar="COMMAND", required=True, parser_class=exact
     )  # type: ignore[call-overload]
-    for module in run, execute, doctor, jobscript, control, runs, results, report:
+    for module in run, execute, doctor, jobscript, control, runs, results, report, queue:
         module.add_commands(subparsers)
     args = parser.parse_args(argv)
     if isinstance(sys.stdout, io.TextIOWrapper):  # Labels and logs may not fit the locale.

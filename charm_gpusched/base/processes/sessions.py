@@ -12,14 +12,6 @@ import subprocess
 import psutil
 
 
-def has_exited(child: "subprocess.Popen[bytes]") -> bool:
-    """Return True if the child has exited. Unlike `poll`, this does not reap it."""
-    try:
-        return os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
-    except ChildProcessError:  # The program ignores SIGCHLD, so the kernel has reaped it.
-        return True
-
-
 def session_members(leader: "subprocess.Popen[bytes]") -> list[psutil.Process]:
     """Return the live processes of the leader's session."""
     members = []

@@ -13,6 +13,7 @@ _gpusched_writer() {
 }
 
 # Bash's own `wait` forgets the failures of all jobs but the last that it is given.
+# shellcheck disable=SC2120  # The command gives it arguments.
 wait() {
     local job status=0
     if [[ $* == *[-%]* ]]; then
@@ -41,6 +42,7 @@ disown() { :; }
 _gpusched_finish() {
     local status=$?
     echo ended >&"$_gpusched_notes"
+    # shellcheck disable=SC2119
     wait || :
     exit $((status ? status : _gpusched_failure))
 }

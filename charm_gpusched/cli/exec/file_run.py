@@ -181,7 +181,8 @@ class _FileRun:
 
         def read_and_tell() -> None:
             try:
-                outcome.set_result(read())
+                read()
+                outcome.set_result(None)
             except Exception as error:
                 outcome.set_exception(error)
 

@@ -54,7 +54,7 @@ class InnerLine(NamedTuple):
 def read_lines(file: Iterable[str], is_stream: bool) -> Iterator[Line]:
     """Yield each line as soon as it is whole, or is known to be wrong."""
     gathered: list[str] = []
-    closes: Callable[[str], object] = lambda _: True  # noqa: E731
+    closes: Callable[[str], object] = bool
     may_be_whole = False
     for number, (row, goes_on) in enumerate(_rows(file), 1):
         if not gathered:
@@ -185,9 +185,8 @@ def _bodies(block: Node) -> Iterator[list[Node]]:
     for child in block.children:
         if child.type in ("do", "then", "else", ")"):
             body = []
-        elif body is not None and child not in clauses:
-            if child.is_named or child.type in ("&", ";"):
-                body.append(child)
+        elif body is not None and (child.is_named or child.type in ("&", ";")):
+            body += [] if child in clauses else [child]
     yield body or []
     for clause in clauses:
         yield from _bodies(clause)

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import itertools
 import os
 import shlex
 import sys
@@ -65,7 +66,7 @@ def _file_names(text: str) -> list[str]:
     except ValueError:  # A quoted text goes on in the next line.
         words = text.split()
     names = [word.rpartition("=")[2] for word in words]
-    for option, word in zip(words, words[1:], strict=False):
+    for option, word in itertools.pairwise(words):
         if option == "-m":
             names += (word.replace(".", "/") + end for end in (".py", "/__main__.py"))
     return names

@@ -49,5 +49,6 @@ exit() {
 
 while _gpusched_ask next 0 "$@"; do
     # The inner loop catches a stray `break`.
+    # shellcheck disable=SC2043
     for _gpusched_once in 1; do eval "$_gpusched_reply"; done
 done

@@ -63,7 +63,7 @@ class ScriptReader(contextlib.AbstractContextManager["ScriptReader"]):
     """Goes through the lines of one file. `wait` is its barrier: True if no command has failed."""
 
     def __init__(
-        self, name: str, start: Callable[[ShellCommand], None], wait: Callable[[], bool]
+        self, name: str, start: Callable[[ShellCommand], object], wait: Callable[[], bool]
     ) -> None:
         self._name, self._start, self._wait = name, start, wait
         (its_input, replies), (questions, its_output) = os.pipe(), os.pipe()

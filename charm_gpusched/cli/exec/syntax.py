@@ -30,6 +30,12 @@ _LOADING_VERBS = {"activate", "load", "add", "use", "shell", "env"}
 _TESTS = {"test", "[", "true", "false", "which", "type", "grep"}
 _WRAPPERS = {"builtin", "command", "time", "exec", "env", "nohup", "setsid", "nice", "sudo"}
 _SUBSTITUTIONS = {"command_substitution", "process_substitution"}
+_DEFINITIONS = {
+    "variable_assignment",
+    "declaration_command",
+    "unset_command",
+    "function_definition",
+}
 _WHOLE_STEPS = {"command", "function_definition", "subshell", "test_command", *_SUBSTITUTIONS}
 
 
@@ -127,9 +133,7 @@ def effects(text: str, functions: Functions) -> list[Effect]:
             found += _effects_of_command(node, functions)
         elif node.type == "export":
             found.append(Effect.LOAD)
-        elif node.type in ("declaration_command", "unset_command", "function_definition"):
-            found.append(Effect.CHANGE)
-        elif node.type == "variable_assignment" and found[-1:] != [Effect.LOAD]:
+        elif node.type in _DEFINITIONS:
             found.append(Effect.CHANGE)
         elif node.type == "((":
             found += Effect.CHANGE, Effect.TEST
@@ -178,13 +182,14 @@ def instrumented(text: str) -> str:
     for node in () if parse(text).has_error else nodes(text):
         if node.type == "variable_name" and node.text == b"BASH_SOURCE":
             inserts.append((node.start_byte, "_gpusched_"))
-        for before, token in zip(node.children, node.children[1:], strict=False):
+        for before, token in itertools.pairwise(node.children):
             if token.type == "&" and node.type != "binary_expression":
                 inserts.append((token.end_byte, " _gpusched_jobs[$!]=$BASHPID;"))
             elif token.type in ("|", "|&") and node.type == "pipeline":
                 inserts.append((_writer(before).start_byte, "{ _gpusched_writer $? && :; "))
                 inserts.append((token.start_byte, "; } "))
-    pieces, start = [], 0
+    pieces: list[str] = []
+    start = 0
     for offset, insert in sorted(inserts, key=lambda pair: pair[0]):
         pieces += text[start:offset], insert
         start = offset

@@ -130,7 +130,8 @@ def test_where_a_command_ends(content, expected):
         "run() {\n  say $1 $N\n}\nN=1\nrun a\nN=2\nrun b",
         "for a in 1 2 3\ndo\n  [ $a = 2 ] && continue\n  for ((b=0; b<2; b++)); do\n"
         "    n=$a$b  # both\n    say $n \\\n      on &\n    wait\n  done\ndone",
-        "while read -r x; do\n  say $x\ndone < env.sh\nwhile ((i < 2)); do\n say $i\n ((i++))\ndone",
+        "while read -r x; do\n  say $x\ndone < env.sh\n"
+        "while ((i < 2)); do\n say $i\n ((i++))\ndone",
         "if [ -z $A ]; then\n A=1\nelif true; then A=2\nelse\n say no\nfi\n"
         "case $A in\n 1) say one;;\n *)\n say other\n ;;\nesac\nif [ $A = 1 ]; then say a\nfi",
         "for x in a b; do\n  cat >> $LOG <<END\n$x |\nEND\n  say $x; say again\ndone",

@@ -38,7 +38,7 @@ def test_a_session_is_killed_only_while_its_leader_is_held(is_reaped):
     command = ["sh", "-c", "sleep 60 & echo $!"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, start_new_session=True) as leader:
         sleeper = psutil.Process(int(leader.stdout.readline()))
-        until(lambda: sessions.has_exited(leader))
+        os.waitid(os.P_PID, leader.pid, os.WEXITED | os.WNOWAIT)
         if is_reaped:
             leader.wait()
         assert sessions.session_members(leader) == ([] if is_reaped else [sleeper])

@@ -1,0 +1,83 @@
+"""Waits for a command of the queue, a task of any run, or all of them, and gives an exit status."""
+
+import re
+import signal
+import time
+
+from ...base.errors import ControlError
+from ...base.text import counted, printable
+from ...runs.records.record import StoredRun
+from ...runs.records.trials import read_trials
+from ...scheduler.task_names import matching, only_match, parse_id
+from ..hosts import tell
+from .adding import say_what_is_stranded
+from .store import ACTIVE, QueuedCommand, QueueStore
+
+_PAUSE_SECONDS = 0.1
+
+
+def wait_for_command(store: QueueStore, number: int) -> int:
+    def ended() -> QueuedCommand | None:
+        command = store.get(number)
+        _require_way_on(store, command)
+        return None if command.state in ACTIVE else command
+
+    command = store.wait_for(ended, _PAUSE_SECONDS)
+    return 0 if command.state == "done" else _explain(command.id, command.reason or "")
+
+
+def wait_for_queue(store: QueueStore) -> int:
+    """Wait until no command can run any more. Those since the server's start decide the status."""
+    store.wait_for(lambda: not store.has_work(), _PAUSE_SECONDS)
+    with store.transaction():
+        say_what_is_stranded(store)
+        recent = "number > (SELECT last_before FROM server) OR run = (SELECT run FROM server)"
+        bad = store.select(f"state != 'done' AND (state = 'stranded' OR {recent})")
+    if bad:
+        tell(f"{counted(len(bad), 'command')} did not succeed, of which the last is {bad[-1].id}.")
+    return 1 if bad else 0
+
+
+def wait_for_run(run: StoredRun) -> int:
+    while (status := run.status())["state"] == "running":
+        time.sleep(_PAUSE_SECONDS)
+    counts = status["tasks"]
+    bad = sum(counts.get(name, 0) for name in ("failed", "cancelled", "queued", "running"))
+    if bad or status["state"] == "dead":
+        tell(f"Run {run.id} is {status['state']}, and {counted(bad, 'task')} did not succeed.")
+        return 1
+    return 0
+
+
+def wait_for_task(run: StoredRun, name: str) -> int:
+    while True:
+        began, status = time.monotonic(), run.status()
+        trials = read_trials(status, run.events())
+        labels = ((task, trial.label) for task, trial in trials.items())
+        name = str(parse_id(name) or only_match(name, matching(name, labels), "task"))
+        trial = trials.get(name)
+        if trial and trial.outcome in ("done", "restored"):
+            return 0
+        if trial and trial.outcome in ("failed", "cancelled"):
+            return _explain(f"Task {name}", trial.error)
+        if status["state"] != "running":
+            raise ControlError(f"Run {run.id} is over, and has no end of a task {name} on record.")
+        time.sleep(_PAUSE_SECONDS + 4 * (time.monotonic() - began))  # A long record takes time.
+
+
+def _require_way_on(store: QueueStore, command: QueuedCommand) -> None:
+    if command.state == "stranded" or (command.state == "held" and not store.has_work()):
+        raise ControlError(
+            f"{command.id} will not run until `charm-gpusched queue --resume` takes up what was "
+            "unfinished when the queue stopped."
+        )
+
+
+def _explain(who: str, reason: str) -> int:
+    """Say why a task has not succeeded, and return the status that a shell would give for it."""
+    tell(printable(f"{who}: {reason}"))
+    if found := re.search(r"exited with code (\d+)", reason):
+        return int(found[1]) or 1
+    if found := re.search(r"was killed by (SIG\w+)", reason):
+        return 128 + getattr(signal, found[1], 0)
+    return 124 if "was killed after" in reason else 1
