@@ -43,7 +43,7 @@ class Carried(NamedTuple):
     inputs: Sequence[Reference]
     """The globals and the attributes of classes that the code only reads."""
     definitions: Sequence[Any]
-    """All of the user's functions and classes that the code can reach."""
+    """All of the user's functions and classes that the code can reach. Later items add to them."""
     memmaps: Sequence[Any]
 
 
@@ -147,7 +147,7 @@ class CallState:
             sent.is_small,
             sent.globals.setup_key + code_key,
             search.inputs(),
-            list(search.definitions),
+            search.definitions,
             [*memmaps, *search.pickler.memmaps],
         )
 

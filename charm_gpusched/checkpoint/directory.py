@@ -3,11 +3,12 @@
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from ..base import files
 from ..base.errors import CheckpointError
+from .changes.refusal import Dependency
 from .claim_log import OtherClaims
 from .claims import Claims
 from .segments import Segments
@@ -15,7 +16,7 @@ from .signature import Signature
 from .syncer import Syncer
 from .versions import Version, Versions
 
-FORMAT = 1
+FORMAT = 2
 _FORMAT_FILE = "checkpoint-format.json"
 
 
@@ -43,13 +44,15 @@ class CheckpointDirectory:
         self._versions = Versions(path, run_id, syncer, notify)
         self._segments: dict[Path, Segments] = {}
 
-    def open(self, call: Signature) -> tuple[Claims, Version, Segments]:
+    def open(
+        self, call: Signature, dependencies: Iterable[Dependency], is_busy: Callable[[Path], bool]
+    ) -> tuple[Claims, Version, Segments]:
         """Open the call's version, with an up-to-date index. The caller must `leave` later."""
         with self._lock:
             claims = self._current_claims()
             self._open_calls[claims] += 1
             try:
-                version = self._versions.open(call)
+                version = self._versions.open(call, dependencies, is_busy)
                 return claims, version, self._current_segments(version.folder)
             except BaseException:
                 self.leave(claims)
@@ -65,7 +68,7 @@ class CheckpointDirectory:
     def _current_claims(self) -> Claims:
         if self._claims and self._claims in self._open_calls and self._claims.has_lease:
             return self._claims
-        if not has_format(files.private_folder(self.path)):
+        if not format_of(files.private_folder(self.path)):
             files.write_json(self.path / _FORMAT_FILE, {"format": FORMAT})
             self._syncer.add(self.path / _FORMAT_FILE)
         is_first = self._claims is None
@@ -82,13 +85,14 @@ class CheckpointDirectory:
         return segments
 
 
-def has_format(directory: Path) -> bool:
-    """Return False for a new directory. Raise CheckpointError for a format that is not ours."""
-    note = files.read_note(directory / _FORMAT_FILE)
-    if note is not None and note.get("format") != FORMAT:
+def format_of(directory: Path) -> int | None:
+    """Return None for a new directory. Raise CheckpointError for a format that is not ours."""
+    if (note := files.read_note(directory / _FORMAT_FILE)) is None:
+        return None
+    if note.get("format") not in range(1, FORMAT + 1):
         raise CheckpointError(
             f"The checkpoint in {directory} has format {note.get('format')!r}, and this "
-            f"charm_gpusched reads format {FORMAT}. Upgrade charm_gpusched, or give another "
+            f"charm_gpusched reads formats up to {FORMAT}. Upgrade charm_gpusched, or give another "
             "directory."
         )
-    return note is not None
+    return int(note["format"])

@@ -13,7 +13,7 @@ from ..base.notices import say
 from ..base.settings.loading import load_settings
 from ..base.text import printable
 from ..values.identity.fingerprint import digest, fingerprint
-from .directory import has_format
+from .directory import format_of
 from .segments import Segments, holds_results, key_of
 from .signature import BOUND, SOURCE, WAY_OF_CALLING, Signature
 from .store import explained
@@ -102,7 +102,8 @@ def _choose(path: Path, function: Function, label: Label) -> _SavedVersion | Non
     """Return the one version that is meant, or None if it has no result yet."""
     versions = _versions_in(path)
     meant = [version for version in versions if label is None or version.label == str(label)]
-    call = Signature.of(function, None, (), "", False) if callable(function) else None
+    is_old = format_of(path) == 1
+    call = Signature.of(function, None, (), "", False, is_old) if callable(function) else None
     if function is not None:
         name = call.name if call else str(function)
         meant = [v for v in meant if v.folder.parent.name in (name, family_name(name))]
@@ -127,7 +128,7 @@ def _choose(path: Path, function: Function, label: Label) -> _SavedVersion | Non
 def _versions_in(path: Path) -> list[_SavedVersion]:
     if path.is_dir():
         files.require_private(path, path.stat())
-    is_marked, versions = path.is_dir() and has_format(path), []
+    is_marked, versions = path.is_dir() and format_of(path), []
     for file in sorted(path.glob(f"*/*/{DESCRIPTION}")):
         for folder in file.parents[0], file.parents[1]:
             files.require_private(folder, folder.stat())

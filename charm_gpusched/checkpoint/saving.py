@@ -10,6 +10,7 @@ from ..base.errors import CheckpointError
 from ..base.notices import say
 from ..base.text import printable
 from ..values.serialize import pack, parts_of, unpack
+from .changes.inputs import joint_trailer
 from .store import Checkpoint
 
 
@@ -83,6 +84,6 @@ class Saver:
 def _as_one_value(by_rank: list[Any]) -> bytes | None:
     """Pack the results of a group's members as the one list that the caller gets."""
     try:
-        return b"".join(parts_of(pack(list(map(unpack, by_rank)))))
+        return b"".join([*parts_of(pack(list(map(unpack, by_rank)))), joint_trailer(by_rank)])
     except Exception:
         return None  # It will fail the task when the caller unpacks it.

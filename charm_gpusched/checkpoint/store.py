@@ -5,6 +5,7 @@ Any thread may call any method. While results are being written, no lock is held
 """
 
 import contextlib
+import functools
 import os
 import shlex
 import tempfile
@@ -17,11 +18,13 @@ from ..base import files
 from ..base.errors import CheckpointError
 from ..base.text import printable
 from ..values.identity.fingerprint import fingerprint
-from .directory import CheckpointDirectory, has_format
+from .changes.inputs import Environment
+from .changes.refusal import Dependency, check_inputs
+from .directory import CheckpointDirectory, format_of
 from .segments import key_of, parts_of_key
 from .signature import Signature
 from .syncer import Syncer
-from .versions import Dependencies
+from .versions import class_dependencies
 
 
 class CheckpointStore:
@@ -51,19 +54,21 @@ class CheckpointStore:
         version: object = None,
         star: bool = False,
         occurrences: dict[bytes, int] | None = None,
-        dependencies: Dependencies | None = None,
+        dependencies: Iterable[Dependency] = (),
+        environment: Environment | None = None,
     ) -> "Checkpoint":
-        """Open a call's checkpoint. Calls that share `occurrences` count equal items together."""
-        call = Signature.of(function, initializer, initargs, version, star)
+        """Open a call's checkpoint. Calls that share `occurrences` count equal items together.
+
+        With an `environment`, a saved result is refused if what its task has read has changed.
+        """
         with explained(directory):
             path = files.with_trust(directory, self._trusted_folders)
+            is_old = path.is_dir() and format_of(files.private_folder(path)) == 1
+        call = Signature.of(function, initializer, initargs, version, star, is_old)
         with explained(path), contextlib.ExitStack() as on_error:
-            checkpoint = Checkpoint(self, self._directory(path), call, occurrences)
+            shared = self._directory(path)
+            checkpoint = Checkpoint(self, shared, call, occurrences, dependencies, environment)
             on_error.callback(checkpoint.close)
-            if dependencies:
-                checkpoint.version.check_dependencies(
-                    dependencies, lambda: self._is_busy(checkpoint)
-                )
             with self._lock:
                 self._refuse_if_closed(path)
                 self._open.add(checkpoint)
@@ -94,9 +99,8 @@ class CheckpointStore:
                 f"The checkpoint in {path} cannot be opened: its pool has closed."
             )
 
-    def _is_busy(self, checkpoint: "Checkpoint") -> bool:
-        """Return whether another call is computing results for the same version."""
-        folder = checkpoint.version.folder
+    def _is_busy(self, folder: Path) -> bool:
+        """Return whether a call is computing results for this version."""
         with self._lock:
             return any(other.claimed and other.version.folder == folder for other in self._open)
 
@@ -110,8 +114,14 @@ class Checkpoint:
         directory: CheckpointDirectory,
         call: Signature,
         occurrences: dict[bytes, int] | None,
+        dependencies: Iterable[Dependency],
+        environment: Environment | None,
     ) -> None:
-        self._claims, self.version, self._segments = directory.open(call)
+        dependencies = list(dependencies)
+        opened = directory.open(call, dependencies, store._is_busy)
+        self._claims, self.version, self._segments = opened
+        self.environment = environment
+        self._checked = {(each.name, each.state) for each in dependencies}
         self.tasks_folder = str(self.version.tasks)
         """The folder of the tasks' own directories, each of which is named by its item's key."""
         self.claimed: set[str] = set()
@@ -121,13 +131,25 @@ class Checkpoint:
         self._lock = store._lock  # Calls may share `occurrences`.
         self._has_failed = self._is_closed = False
 
+    def check(self, dependencies: Iterable[Dependency]) -> None:
+        """Refuse a change in what items use."""
+        new = [each for each in dependencies if (each.name, each.state) not in self._checked]
+        if not new:
+            return
+        is_busy = functools.partial(self._store._is_busy, self.version.folder)
+        # If the folder has been deleted, `save` says so.
+        with explained(self._directory.path), contextlib.suppress(FileNotFoundError):
+            self.version.check(new, is_busy)
+        self._checked.update((each.name, each.state) for each in new)
+
     def key(self, item: object) -> str:
-        """Name the item by its content, and by how many equal items came before it."""
+        """Name the item by its content, and by how many equal items came before it.
+
+        Refuse a change in its classes, of which a key has only names.
+        """
         digests, classes = fingerprint(item)
-        if classes:
-            # If the folder has been deleted, `save` says so.
-            with explained(self._directory.path), contextlib.suppress(FileNotFoundError):
-                self.version.check_classes(classes)
+        if classes and self.version.call.label is None:
+            self.check(class_dependencies(classes))
         content = digests[0][:16]
         for former in digests[1:]:
             if key_of(former[:16], 0) in self._segments:
@@ -142,7 +164,11 @@ class Checkpoint:
         if key not in self._segments:
             return None
         with explained(self._directory.path):
-            return self._segments.load(key)
+            saved, version = self._segments.load(key), self.version
+            if saved and self.environment:
+                name = version.call.name
+                check_inputs(saved, self.environment, self._segments, name, version.folder)
+            return saved
 
     def saved_by(self, key: str) -> str:
         """Return the id of the run that saved this result."""
@@ -222,7 +248,7 @@ def check_folder(path: str | os.PathLike[str], trusted_folders: Sequence[str]) -
         folder = files.with_trust(path, files.resolved(trusted_folders))
         nearest = next(place for place in (folder, *folder.parents) if os.path.lexists(place))
         if nearest == folder:
-            has_format(files.private_folder(folder))
+            format_of(files.private_folder(folder))
         # Some file systems ignore the mode or the owner that a new file is given.
         with tempfile.TemporaryDirectory(prefix=".", dir=nearest) as name:
             probe = type(folder)(name, "probe")

@@ -7,17 +7,17 @@ import errno
 import json
 import os
 import re
-import shlex
 import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from ..base import files
 from ..base.errors import CheckpointError
-from ..base.text import printable
-from ..values.identity.fingerprint import code_digests, digest
+from ..values.identity.fingerprint import digest
 from ..values.identity.own_code import stored_name
+from .changes.inputs import Change
+from .changes.refusal import Dependency, compare, require_acceptance
 from .segments import holds_results
 from .signature import SOURCE, Signature
 from .syncer import Syncer
@@ -25,9 +25,7 @@ from .syncer import Syncer
 DESCRIPTION = "variant.json"
 _DEPENDENCIES = "dependencies.json"
 _PYTHON = "Python version"
-
-Dependencies = Mapping[str, Sequence[str]]
-"""The `code_digests` of each global and module that a call uses, keyed as in "global RATE"."""
+_PYTHON_AND_SOURCE = f"{_PYTHON} (and perhaps the source)"
 
 
 class Version:
@@ -35,13 +33,12 @@ class Version:
 
     def __init__(self, folder: Path, call: Signature, syncer: Syncer) -> None:
         self.folder = folder
+        self.call = call
         self.tasks = folder / "tasks"
         self.id = digest(folder.parts[-2:]).hex()[:16]
         """A short name for claims, unique among the versions of all functions."""
         self._description = folder / DESCRIPTION
-        self._call = call
         self._syncer = syncer
-        self._checked_classes: set[type] = set()
 
     def exists(self) -> bool:
         # The folder itself proves nothing: a task makes it again along with its own directory.
@@ -51,38 +48,47 @@ class Version:
         if not self.exists():
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(self.folder))
 
-    def check_dependencies(self, current: Dependencies, is_at_work: Callable[[], bool]) -> None:
-        """Refuse a changed global or module if results exist or are coming. Record new ones."""
-        path = self.folder / _DEPENDENCIES
-        recorded = files.read_note(path) or {}
-        news = {name: each[0] for name, each in current.items() if recorded.get(name) not in each}
-        changed = [name for name in news if name in recorded]
-        if changed and (_holds_work(self.folder) or is_at_work()):
-            what = f"The {' and the '.join(changed)}, which {self._call.name} uses,"
-            raise _changed_error(printable(what), self._call.version, self.folder)
+    def open(
+        self, dependencies: Iterable[Dependency], is_busy: Callable[[], bool], rest: Sequence[Path]
+    ) -> None:
+        """Create the folder, or `check` the one that is there. `rest` are similar versions."""
+        files.private_folder(self.folder)
+        files.private_folder(self.tasks)
+        call, note = self.call, files.read_note(self._description)
+        known = note or {"version": self.folder.name if call.label is None else call.label}
+        differences = _differences(call, known) if call.label is None else []
+        self.check(dependencies, is_busy, differences, rest)
+        if note is None or differences:
+            # After an accepted change the folder keeps its name, as results may hold paths in it.
+            known |= {"fingerprint": call.fingerprint} if differences else {}
+            self._write(self._description, known | {"parts": call.parts, _PYTHON: _python()})
+
+    def check(
+        self,
+        dependencies: Iterable[Dependency],
+        is_busy: Callable[[], bool],
+        differences: Sequence[Change] = (),
+        rest: Sequence[Path] = (),
+    ) -> None:
+        """Refuse a change if results exist or are coming. Record what is new or accepted."""
+        if not (dependencies := list(dependencies)) and not differences:
+            return
+        recorded = self._recorded()
+        changes, news = compare(dependencies, recorded)
+        if (changes or differences) and (_holds_work(self.folder) or is_busy()):
+            whose = f" of {self.call.name}" if differences else f", which {self.call.name} uses,"
+            require_acceptance([*differences, *changes], whose, self.folder, rest)
         if news:
-            files.write_json(path, recorded | news)
-            self._syncer.add(path)
+            self._write(self.folder / _DEPENDENCIES, recorded | news)
 
-    def check_classes(self, classes: Iterable[type]) -> None:
-        """Refuse a changed class of an item. The item's key holds only the class's name."""
-        if self._call.label is not None:
-            return
-        for cls in set(classes) - self._checked_classes:
-            if "<locals>" not in cls.__qualname__:  # Those are part of the item's own digest.
-                self._check_class(cls)
-            self._checked_classes.add(cls)
+    def _recorded(self) -> dict[str, Any]:
+        # Format 1 has a file for each class.
+        notes = {p.name: files.read_note(p) for p in self.folder.glob("classes/[!.]*")}
+        classes = {f"class {name}": note.get("digest") for name, note in notes.items() if note}
+        return classes | (files.read_note(self.folder / _DEPENDENCIES) or {})
 
-    def _check_class(self, cls: type) -> None:
-        self.check_exists()
-        path = files.private_folder(self.folder / "classes") / _file_name(stored_name(cls))
-        digests, note = code_digests(cls), files.read_note(path)
-        if note is not None and note.get("digest") in digests:
-            return
-        if note is not None and _holds_work(self.folder):
-            what = f"The source of {cls.__qualname__}, a class in the items,"
-            raise _changed_error(what, self._call.version, self.folder)
-        files.write_json(path, {"digest": digests[0]})
+    def _write(self, path: Path, note: object) -> None:
+        files.write_json(path, note)
         self._syncer.add(path)
 
 
@@ -99,36 +105,32 @@ class Versions:
         self._unchecked: dict[Path, list[Path]] = {}
         """For each function's folder, the versions that may still be unused. Listed only once."""
 
-    def open(self, call: Signature) -> Version:
+    def open(
+        self, call: Signature, dependencies: Iterable[Dependency], is_busy: Callable[[Path], bool]
+    ) -> Version:
         """Open or create the call's version.
 
-        A new version is refused if the function has one with results that this run has not
-        opened, since the call has then probably changed. A label overrides that.
+        A call without one is taken for a changed call if the function has a version with results
+        that this run has not opened. A label overrides that.
         """
         family = files.private_folder(self._directory / family_name(call.name))
-        known = (each for each in (call, *call.former) if _is_version(family, each.version))
-        call = next(known, call)
-        version = Version(family / _file_name(call.version), call, self._syncer)
-        folder, description = version.folder, version.folder / DESCRIPTION
-        if not version.exists() and self._has_unused(family):
+        named = [family / _file_name(each.version) for each in (call, *call.former)]
+        alias = family / f".{named[0].name}"
+        known = [family / note["folder"], *named] if (note := files.read_note(alias)) else named
+        folder, rest = next((each for each in known if (each / DESCRIPTION).exists()), None), []
+        if folder is None and self._has_unused(family):
             if call.label is not None:
                 self._notify(
                     f"{_option(call.version)} is new for {call.name}, so it starts afresh. "
                     f"The results of other versions stay in {family}."
                 )
-            else:
-                others = list(filter(self._is_unused, files.published(family)))
-                # Our own folder is among them if a run that started with us has just made it.
-                if others and folder not in others:
-                    raise _refusal(call, others)
-        files.private_folder(folder)
-        files.private_folder(version.tasks)
-        if files.read_note(description) is None:
-            files.write_json(
-                description, {"version": call.version, "parts": call.parts, _PYTHON: _python()}
-            )
-            self._syncer.add(description)
-        self._note_use(folder, call)
+            elif others := list(filter(self._is_unused, files.published(family))):
+                folder, *rest = _nearest_first(call, others)
+        version = Version(folder or named[0], call, self._syncer)
+        version.open(dependencies, lambda: is_busy(version.folder), rest)
+        self._note_use(version.folder, call)
+        if version.folder not in known:
+            files.write_json(alias, {"folder": version.folder.name})
         return version
 
     def _note_use(self, folder: Path, call: Signature) -> None:
@@ -160,46 +162,33 @@ class Versions:
         )
 
 
-def _is_version(family: Path, version: str) -> bool:
-    return (family / _file_name(version) / DESCRIPTION).exists()
+def class_dependencies(classes: Iterable[type]) -> list[Dependency]:
+    """Leave out local classes, whose code is part of any digest that has their name."""
+    named = (cls for cls in classes if "<locals>" not in cls.__qualname__)
+    return [Dependency(f"class {_file_name(stored_name(cls))}", cls) for cls in named]
 
 
-def _refusal(call: Signature, others: list[Path]) -> CheckpointError:
-    """Explain how the call differs from the most similar of the other versions."""
-    others = sorted(others, key=lambda folder: folder.stat().st_mtime, reverse=True)
-    described = {folder: files.read_note(folder / DESCRIPTION) or {} for folder in others}
-    nearest = min(others, key=lambda folder: len(_differences(call, described[folder])))
-    version = str(described[nearest].get("version", nearest.name))
-    changes = " and the ".join(_differences(call, described[nearest])) or "checkpoint_version"
-    rest = [folder for folder in others if folder != nearest]
-    return _changed_error(f"The {changes} of {call.name}", version, nearest, rest)
+def _nearest_first(call: Signature, versions: list[Path]) -> list[Path]:
+    def distance(folder: Path) -> tuple[int, float]:
+        note = files.read_note(folder / DESCRIPTION) or {}
+        return len(_differences(call, note)), -folder.stat().st_mtime
+
+    return sorted(versions, key=distance)
 
 
-def _differences(call: Signature, description: dict[str, Any]) -> list[str]:
+def _differences(call: Signature, description: dict[str, Any]) -> list[Change]:
+    """Return how a call without a label differs from the one that a version is for."""
+    version = str(description.get("fingerprint", description.get("version")))
+    if any(each.fingerprint == version for each in (call, *call.former)):
+        return []
     old = description.get("parts", {})
-    changed = [part for part, new in call.parts.items() if old.get(part, new) != new]
-    if SOURCE in changed and description.get(_PYTHON) != _python():
-        changed[changed.index(SOURCE)] = f"{_PYTHON} (and perhaps the source)"
-    return changed
-
-
-def _changed_error(
-    what: str, version: str, folder: Path, rest: Sequence[Path] = ()
-) -> CheckpointError:
-    message = (
-        f"{what} changed since results were saved in {folder}.\n"
-        f"  To keep using those results, pass {_option(version)}.\n"
-        f"  To discard them, run: rm -r {shlex.quote(str(folder))}\n"
-        "  To start afresh beside them, pass a new label as checkpoint_version."
-    )
-    if rest:
-        # Not offered for deletion: they may belong to calls that this program has yet to make.
-        names = ", ".join(other.name for other in rest[:5]) + (", ..." if len(rest) > 5 else "")
-        message += (
-            f"\n  That is only the nearest version. Results that this run has not used are also "
-            f"in {names} beside it. If they are still wanted, give this call a label."
-        )
-    return CheckpointError(message)
+    names = {} if description.get(_PYTHON) == _python() else {SOURCE: _PYTHON_AND_SOURCE}
+    changes = [
+        Change(names.get(part, part), old[part], new)
+        for part, new in call.parts.items()
+        if old.get(part, new) != new
+    ]
+    return changes or [Change("checkpoint_version", version, call.fingerprint)]
 
 
 def _option(version: str) -> str:

@@ -1,5 +1,6 @@
 """Loads a job's function and calls it on items. Every kind of runner does that through here."""
 
+import contextlib
 import functools
 import math
 import sys
@@ -15,6 +16,8 @@ from ..caller_state.globals.loading import TaskInputs, holds_nothing
 from ..caller_state.globals.placing import StaleRunnerError
 from ..caller_state.mirror import Mirror
 from ..caller_state.random_streams import Seeds
+from ..checkpoint.changes.inputs import Environment
+from ..checkpoint.changes.watching import Recording, Watcher
 from ..runs.trials import context
 from ..runs.trials.context import Context, RunningTask
 from ..runs.trials.reports import Reporter
@@ -25,6 +28,8 @@ from . import failures
 
 TaskEntry = tuple[int, int, Payload]
 """A task's index, its attempt and its packed item, as the scheduler sends them."""
+
+_UNWATCHED = contextlib.nullcontext()
 
 
 @dataclass(frozen=True)
@@ -48,6 +53,8 @@ class Program:
     """True if a task's `report` waits for the caller's `on_report`."""
     records_results: bool = False
     """True if the run's record is to have a summary of each result."""
+    watched: Environment | None = None
+    """The caller's environment, if a checkpoint is to know what each task has read."""
 
 
 class _Function(NamedTuple):
@@ -93,6 +100,7 @@ class TaskExecutor:
         self._common: _Function | None = None
         """The job's function, if tasks need no copies of it."""
         self._began = self._seconds_copying = 0.0
+        self._watcher = Watcher()
 
     def load_function(self, job: int, program: Program) -> Failure | None:
         """Begin a job: take on its caller's state, and import what its function needs."""
@@ -101,6 +109,8 @@ class TaskExecutor:
         self._job, self._program, self.state, self._common = job, program, program.function, None
         self._summarizer = Summarizer(program.records_results)
         self._is_ready, self._began, self._seconds_copying = False, time.monotonic(), 0
+        if program.watched:
+            self._watcher.begin_job(program.watched)
         try:
             if program.setup_seeds and program.setup_key != self.mirror.globals.setup_key:
                 self.mirror.globals.drop_setup()
@@ -132,8 +142,9 @@ class TaskExecutor:
             self._is_seeded = program.is_one_off
             seeds = self._seeds_for(index, payload) if program.is_one_off else program.setup_seeds
             self.mirror.seeder.seed(seeds, runner_globals.generators)
+            recording = program.watched and Recording(self._watcher, is_setup=True)
             try:
-                with self.mirror.initializing(program.setup_key):
+                with self.mirror.initializing(program.setup_key), recording or _UNWATCHED:
                     runner_globals.state = initializer(*arguments)
             except BaseException as error:
                 return self._failure_for(error, Cause.SETUP, "the initializer failed: ")
@@ -155,8 +166,9 @@ class TaskExecutor:
             function, item = self._load_task(index, payload)
         except Exception as error:
             return _wrapped(error, SerializationError(f"item {index} cannot be unpickled: {error}"))
+        recording = self._program.watched and Recording(self._watcher)
         try:
-            result = function.call(item)
+            result = recording.call(function.call, item) if recording else function.call(item)
         except BaseException as error:
             cause = Cause.RETRY_ON if isinstance(error, function.retry_on) else Cause.ERROR
             if isinstance(error, SystemExit):
@@ -171,7 +183,7 @@ class TaskExecutor:
             what = f"the result of item {index} ({type(result).__name__})"
             return _wrapped(error, SerializationError(f"{what} cannot be pickled: {error}"))
         self.summary = self._summarizer.of(index, result, type(packed) is bytes)
-        return packed
+        return recording.attach_to(packed) if recording else packed
 
     def follow_caller(self) -> None:
         """Give this process the caller's globals and surroundings, as of the current task."""

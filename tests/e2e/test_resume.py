@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from support.apps import app, shown, started
+from support.cases import in_both_forms
 from support.conditions import wait_until
 
 TASK = """
@@ -36,6 +37,16 @@ CALLS = """
 """
 
 
+@pytest.fixture(scope="module")
+def checks(local_checks):
+    return local_checks("checkpoint_changes.py")
+
+
+@pytest.mark.parametrize(("form", "name"), in_both_forms("checkpoint_changes.py"))
+def test_check(checks, form, name):
+    checks[form].verify(name)
+
+
 def test_a_rerun_runs_only_what_is_missing_failed_or_new(local):
     def run(items, pes, seed, factor="2"):
         local.write("ran", "")
@@ -53,7 +64,7 @@ def test_a_rerun_runs_only_what_is_missing_failed_or_new(local):
     assert "8 taken from a checkpoint" in program.output
 
     program, ran = run("[1]", 2, seed=2, factor="3")
-    assert program.returncode == 1 and not ran and "checkpoint_version=" in program.output
+    assert program.returncode == 1 and not ran and "accept this one change" in program.output
 
 
 def test_a_changed_global_is_refused_in_the_charm4py_form(local):

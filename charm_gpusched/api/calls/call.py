@@ -67,7 +67,7 @@ class Call:
         except BaseException:
             parcels.free_all()
             raise
-        spec = work.job_spec(function, total, prefetch)
+        spec = work.job_spec(function, total, prefetch, checkpoint)
         with client.lock:
             self.id = client.open_job(spec, self._receive)
             self._saver = Saver(checkpoint, client.writer, self.id) if checkpoint else None

@@ -5,79 +5,120 @@ import contextlib
 import functools
 import hashlib
 import os
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from types import FunctionType, ModuleType
 from typing import Any
 
-from ...base.errors import CheckpointError
 from ...base.program.bytecode import absolute_import, imports_of, names_in
 from ...base.program.callables import innermost
+from ...base.program.pinning import source_of
 from ...caller_state.carrying import Carried
-from ...checkpoint.versions import Dependencies
+from ...checkpoint.changes.refusal import Dependency
+from ...checkpoint.changes.watching import may_keep
+from ...checkpoint.versions import class_dependencies
 from ...values import origins
-from ...values.identity.fingerprint import code_digests
-from ...values.identity.own_code import STORED_MODULES, is_own
+from ...values.checksum import checksum
+from ...values.identity.fields import fields_of_global
+from ...values.identity.own_code import STORED_MODULES, is_own, stored_name
+from ...values.reducers import has_own_name
 from ...values.serialize import Shared
 
 _HAVE_DOCSTRINGS = ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef
 
 
-def dependencies_of(function: object, carried: Carried) -> Dependencies:
-    digests = {}
-    for name, _, value in carried.inputs:
-        if _is_data(value) and not name.path.startswith("__"):
-            with contextlib.suppress(CheckpointError):  # Such as a lock, which has no content.
-                digests[f"global {name}"] = code_digests(value)
-    # In the script and in the function's own module, only what the function names counts.
-    seen = {"__main__", getattr(innermost(function), "__module__", None)}
-    waiting = list(_modules_named(carried))
+def dependencies_of(
+    function: object, carried: Carried, handles: Iterable[Shared]
+) -> Iterator[Dependency]:
+    """Yield what a call uses beyond its signature. `handles` are its function's or an item's."""
+    state = checksum([carried.snapshot])
+    for dependency in chain(_globals(function, carried), _modules(function, carried)):
+        yield dependency._replace(state=state)
+    # The digest of a value from `pool.put` has only the names of its classes.
+    shared = (each for handle in (*handles, *carried.handles) for each in handle.definitions)
+    yield from class_dependencies(each for each in shared if isinstance(each, type))
+
+
+def _counted_in_part(function: object) -> set[Any]:
+    """Return the script and the function's module, of which only what the code names counts."""
+    return {"__main__", getattr(innermost(function), "__module__", None)}
+
+
+def _globals(function: object, carried: Carried) -> Iterator[Dependency]:
+    in_part, functions = _counted_in_part(function), _functions(carried)
+    named = {(_module_of(f), name) for f in functions for name in names_in(f.__code__).read}
+    for reference in carried.inputs:
+        name, module, value = reference.name, reference.name.origin.module, reference.value
+        whole = Dependency(f"global {name}", value)
+        if name.path.startswith("__") or _is_pool(value):
+            continue
+        if isinstance(value, FunctionType | type):
+            home = getattr(innermost(value), "__module__", None)
+            if home not in in_part and has_own_name(value):
+                yield whole._replace(value=stored_name(value))
+            elif home != module or (module, name.path) not in named:
+                yield whole  # Otherwise it counts with the function that names it.
+        elif fields := fields_of_global(value, name.path, module, functions):
+            for field, each in fields.items():
+                yield Dependency(f"field {name}{field}", each, whole=whole)
+        else:
+            yield whole
+
+
+def _modules(function: object, carried: Carried) -> Iterator[Dependency]:
+    seen, waiting = _counted_in_part(function), list(_modules_named(carried))
     while waiting:
-        module = waiting.pop()
-        if module not in seen:
+        if (module := waiting.pop()) not in seen:
             seen.add(module)
             if summary := _summary(module):
                 digest, imports = summary
-                digests[f"module {module}"] = [digest]
+                yield Dependency(f"module {module}", digest=digest)
                 waiting += imports
-    return dict(sorted(digests.items()))
 
 
-def _is_data(value: object) -> bool:
-    """Return False for code, which counts with the function or its module, and for the pool."""
+def _functions(carried: Carried) -> set[FunctionType]:
+    functions = (each for each in carried.definitions if type(each) is FunctionType)
+    return {each for each in functions if origins.is_users(each.__globals__)}
+
+
+def _module_of(function: FunctionType) -> object:
+    return function.__globals__.get("__name__")
+
+
+def _is_pool(value: object) -> bool:
+    """Return True for the pool and whatever else of this package's is no data."""
     kind = type(value)
-    if is_own(kind.__module__):
-        return kind is Shared or kind.__qualname__ in STORED_MODULES
-    return not isinstance(value, FunctionType | type | ModuleType)
+    is_data = kind is Shared or kind.__qualname__ in STORED_MODULES
+    return is_own(kind.__module__) and not is_data
+
+
+def keeps_state(initializer: object, carried: Carried) -> bool:
+    """Return whether a call's tasks may use what their runner has read before them."""
+    code = (may_keep(each.__code__, each.__globals__) for each in _functions(carried))
+    return initializer is not None or any(code)
 
 
 def _modules_named(carried: Carried) -> Iterator[Any]:
-    for name, _, value in carried.inputs:
-        yield name.origin.module
-        if isinstance(value, ModuleType):
-            yield value.__name__
+    for reference in carried.inputs:
+        yield reference.name.origin.module
+        if isinstance(reference.value, ModuleType):
+            yield reference.value.__name__
     for definition in carried.definitions:
         yield getattr(definition, "__module__", "__main__")
         if type(definition) is FunctionType and origins.is_users(definition.__globals__):
             for module in imports_of(definition):
                 yield module
-                if (file := _users_file(module)) and file.endswith("__init__.py"):
+                if (source := source_of(module)) and source.file.endswith("__init__.py"):
                     yield from (f"{module}.{word}" for word in names_in(definition.__code__).words)
 
 
-def _users_file(module: str) -> str | None:
-    """Return the module's file if it is the user's, even if only tasks import it."""
-    from ...base.program.pinning import source_of
-
-    return (source := source_of(module)) and source.file
-
-
 def _summary(module: str) -> tuple[str, list[str]] | None:
-    if file := _users_file(module):
-        with contextlib.suppress(OSError, SyntaxError, ValueError):
-            is_package = os.path.basename(file) == "__init__.py"
+    """Summarise the text that tasks get of a module, which may differ from the file's by now."""
+    if source := source_of(module):
+        with contextlib.suppress(SyntaxError, ValueError):
+            is_package = os.path.basename(source.file) == "__init__.py"
             package = module if is_package else module.rpartition(".")[0]
-            return _summarise(Path(file).read_bytes(), package)
+            return _summarise(source.text, package)
     return None
 
 

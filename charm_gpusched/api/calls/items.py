@@ -17,6 +17,7 @@ from ...scheduler.resources import Request
 from ...values.blobs import Blob
 from ...values.serialize import INLINE_BYTES, SCALARS, Packed, Parcel, Payload, blobs_in
 from ..connection import Connection
+from .dependencies import dependencies_of
 from .on_report import ReportHandler
 from .results import Unpacked
 from .work import Work, handles_in
@@ -120,6 +121,7 @@ class ItemPacker:
         self._parcels = parcels
         self._checkpoint = checkpoint
         self._summarizer = Summarizer(is_wanted=work.options.label is None)
+        self._checked: object = None
 
     def pack_each(self, tasks: Iterable[tuple[Any, Request]], start: int) -> Iterator[PackedItem]:
         work, options = self._work, self._work.options
@@ -160,6 +162,8 @@ class ItemPacker:
         size = len(packed) if isinstance(packed, bytes) else packed.size
         key = directory = seeds = None
         if checkpoint:
+            if pickled.pickler.definitions and checkpoint.environment:
+                self._check_code(checkpoint, packed)
             key = checkpoint.key(value)
             if saved := _restore(checkpoint, key, index):
                 result = self._summarizer.of(index, saved.value, saved.size <= INLINE_BYTES)
@@ -175,6 +179,13 @@ class ItemPacker:
             item.size += len(payload.snapshot or b"")
             item.handles = handles_in(packed, carried)
         return item
+
+    def _check_code(self, checkpoint: Checkpoint, item: bytes | Packed) -> None:
+        """Refuse a change in what an item's code uses, unless earlier items have brought it all."""
+        carried, handles = self._work.state.carried, handles_in(item)
+        if self._checked != (reach := (len(carried.definitions), len(carried.inputs), handles)):
+            checkpoint.check(dependencies_of(self._work.function, carried, handles))
+            self._checked = reach
 
 
 def _restore(checkpoint: Checkpoint, key: str, index: int) -> Unpacked | None:

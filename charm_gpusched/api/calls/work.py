@@ -13,6 +13,7 @@ from ...base.text import printable
 from ...caller_state import random_streams
 from ...caller_state.carrying import CallState, Carried, Pickled, pickle_alone
 from ...caller_state.random_streams import Seeds
+from ...checkpoint.changes.inputs import Environment
 from ...checkpoint.store import Checkpoint
 from ...scheduler.messages import JobSpec
 from ...scheduler.resources import PlacementGroup, Request
@@ -21,7 +22,7 @@ from ...values.serialize import Packed, Payload, Shared, parts_of
 from ...worker.execution import Program
 from .. import notebook
 from .client import Client
-from .dependencies import dependencies_of
+from .dependencies import dependencies_of, keeps_state
 from .options import Options, check_keywords, declaration, name_of, resolve
 
 _JOB_OPTIONS = [option.name for option in fields(JobOptions)]
@@ -84,6 +85,8 @@ class Work:
             ) from error
         carried = state.carry(alone)
         pickled, setup_key = state.link(pair, alone, function, is_function=True), carried.setup_key
+        if _is_checked(options, client) and keeps_state(options.initializer, carried):
+            setup_key += "watched"  # Nobody knows what the runners of other calls have read.
         seeds = Seeds(_next_key(client, function), random_streams.read_states())
         return cls(client, function, style, options, pickled, state, carried, setup_key, seeds)
 
@@ -133,12 +136,11 @@ class Work:
         if options.checkpoint is None:
             return None
         setup, version = (options.initializer, options.initargs), options.checkpoint_version
-        is_star, uses = self.style != "item", None
-        if version is None and not self.client.connection.is_in_process:
-            uses = dependencies_of(self.function, self.carried)
-        return self.client.checkpoints.open(
-            options.checkpoint, self.function, *setup, version, is_star, occurrences, uses
-        )
+        call = options.checkpoint, self.function, *setup, version, self.style != "item", occurrences
+        if not _is_checked(options, self.client):
+            return self.client.checkpoints.open(*call)
+        uses = dependencies_of(self.function, self.carried, handles_in(self.pickled.packed))
+        return self.client.checkpoints.open(*call, uses, Environment.read(options.checkpoint))
 
     def seeds_under(self, checkpoint: Checkpoint) -> Seeds:
         """Return the seeds for a checkpoint's items, which are the same when a run is resumed."""
@@ -146,7 +148,9 @@ class Work:
             key=_next_key(self.client, self.function, checkpoint.tasks_folder)
         )
 
-    def job_spec(self, function: Payload, total: int | None, prefetch: bool) -> JobSpec:
+    def job_spec(
+        self, function: Payload, total: int | None, prefetch: bool, checkpoint: Checkpoint | None
+    ) -> JobSpec:
         options, nesting = self.options, self.client.connection.nesting()
         program = Program(
             function,
@@ -159,6 +163,7 @@ class Work:
             options.timeout,
             asks_caller=options.on_report is not None,
             records_results=options.label is None,
+            watched=checkpoint.environment if checkpoint else None,
         )
         chosen = {name: getattr(options, name) for name in _JOB_OPTIONS}
         chosen["progress"] &= not nesting
@@ -186,6 +191,12 @@ def handles_in(*parts: bytes | Packed | Carried | None) -> list[Shared]:
         if isinstance(part, Packed | Carried):
             handles += part.shared if isinstance(part, Packed) else part.handles
     return handles
+
+
+def _is_checked(options: Options, client: Client) -> bool:
+    """Return whether the call has a checkpoint that refuses a change in what tasks use."""
+    has_label, is_debug = options.checkpoint_version is not None, client.connection.is_in_process
+    return not (options.checkpoint is None or has_label or is_debug)
 
 
 def _next_key(client: Client, function: object, checkpoint: str | None = None) -> bytes:

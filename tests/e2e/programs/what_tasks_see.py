@@ -644,7 +644,7 @@ def rated(x):
     return Point(own_module.double(x) * RATE)
 
 
-def check_checkpoints_see_a_changed_global_and_an_edited_module():
+def check_checkpoints_see_a_changed_global_and_the_module_that_tasks_get():
     global RATE
 
     def resume(*words):
@@ -665,7 +665,7 @@ def check_checkpoints_see_a_changed_global_and_an_edited_module():
     assert pool.map(rated, [1], checkpoint="saved", checkpoint_version="2") == [Point(4)]
     RATE = 1
     source.write_text(text.replace("2 * x", "3 * x"))
-    resume("module own_module")
+    resume()  # Tasks still get the text that this run has loaded.
     source.write_text(text)
     resume()
 

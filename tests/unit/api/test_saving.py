@@ -1,5 +1,6 @@
 """Calls with a checkpoint, over a connection in memory."""
 
+import errno
 import threading
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 
 from charm_gpusched import CheckpointError, context
+from charm_gpusched.checkpoint.segments import Segments
 from charm_gpusched.checkpoint.store import Checkpoint
 from charm_gpusched.scheduler import messages as m
 from support.checkpoints import claim, fill, opened
@@ -82,6 +84,15 @@ def test_what_arrives_during_a_write_is_saved_in_the_next(pool, connection, fold
     finally:
         disk.set()
     assert future.get() == list(range(200)) and len(writes) <= 2
+
+
+def test_a_full_disk_is_one_message_and_costs_no_result(pool, folder, monkeypatch, capfd):
+    def refuse(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(Segments, "append", refuse)
+    assert pool.map(abs, range(100), checkpoint=folder) == list(range(100))
+    assert "".join(capfd.readouterr()).count("No space left on device") == 1
 
 
 def test_a_stuck_claim_holds_up_no_task_that_was_sent(pool, connection, folder, monkeypatch):

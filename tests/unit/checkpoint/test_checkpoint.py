@@ -37,6 +37,11 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+def follow(message, command):
+    """Run the command that an error offers."""
+    subprocess.run(shlex.split(re.search(f"{command} .*", message)[0]), check=True, timeout=30)
+
+
 def only_segment(folder):
     (segment,) = folder.rglob("*.results")
     return segment
@@ -113,17 +118,40 @@ def test_records_inside_a_damaged_value_are_not_taken_for_results(folder, tmp_pa
         ),
     ],
 )
-def test_a_change_is_refused_and_both_ways_out_work(folder, before, after, change):
+def test_a_change_is_refused_and_the_ways_out_work(folder, before, after, change):
     fill(folder, {1: b"old"}, **before)
     saved = contents(folder)
     message = refusal(folder, **after)
     assert message.startswith(f"The {change} of ")
     assert contents(folder) == saved
 
-    label = eval(re.search(r'checkpoint_version=(".*")', message)[1])
-    assert read(folder, [1], version=label, **after) == [b"old"]
-    subprocess.run(shlex.split(re.search("rm -r .*", message)[0]), check=True, timeout=30)
+    follow(message, "touch")
+    for run in "first", "first", "second":
+        assert read(folder, [1], run=run, **after) == [b"old"]
+    assert "changed" in refusal(folder, **after | {"initargs": ["a later change"]})
+    if "version" not in before:
+        assert refusal(folder, **before).startswith(f"The {change} of ")
+    follow(message, "rm -r")
     assert read(folder, [1], **after) == [None]
+
+
+def epochs_of(args, item=None):
+    return args.epochs
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda args: {"function": partial(epochs_of, args)},
+        lambda args: {"function": partial(epochs_of, args=args)},
+        lambda args: {"function": lambda item: epochs_of(args, item)},
+        lambda args: {"initializer": epochs_of, "initargs": [args]},
+    ],
+)
+def test_of_a_bound_object_only_the_fields_that_are_read_count(folder, call):
+    fill(folder, {1: b"old"}, **call(Namespace(epochs=1, n=3, lock=threading.Lock())))
+    assert read(folder, [1], **call(Namespace(epochs=1, n=4))) == [b"old"]
+    assert "field args.epochs" in refusal(folder, **call(Namespace(epochs=2, n=3)))
 
 
 def test_a_change_in_the_class_of_an_item_is_refused(folder):
@@ -134,9 +162,12 @@ def test_a_change_in_the_class_of_an_item_is_refused(folder):
     fill(folder, {item(1): b"old"})
     assert read(folder, [item(1)]) == [b"old"]
     message = refusal(folder, items=[item(2)])
-    assert message.startswith("The source of Job, a class in the items, changed")
-    label = re.search(r'checkpoint_version="(.*)"', message)[1]
+    assert message.startswith("The class script.Job, which abs uses, changed")
+    label = only_segment(folder).parent.name
     assert read(folder, [item(2)], version=label) == [b"old"]
+    follow(message, "touch")
+    assert read(folder, [item(2)]) == [b"old"]
+    assert "class script.Job" in refusal(folder, items=[item(3)])
 
 
 def test_a_change_is_free_until_something_is_saved_even_by_a_task(folder):
@@ -164,10 +195,17 @@ def test_of_several_versions_only_the_nearest_is_offered(folder):
         fill(folder, {0: b"%d" % bound}, partial(version(1), bound), run="first")
     edited = partial(version(2), 2)
     message = refusal(folder, edited)
-    label = re.search(r'checkpoint_version="(.*)"', message)[1]
-    assert read(folder, [0], edited, version=label) == [b"2"]
-    assert shlex.split(re.search("rm -r (.*)", message)[1]) == [str(folder / "train" / label)]
+    (nearest,) = shlex.split(re.search("rm -r (.*)", message)[1])
+    assert read(folder, [0], edited, version=Path(nearest).name) == [b"2"]
     assert all(variant.name in message for variant in (folder / "train").iterdir())
+
+
+def test_one_acceptance_serves_every_version_that_a_loop_has_made(folder):
+    for bound in 1, 2, 3:
+        fill(folder, {0: b"%d" % bound}, partial(version(1), bound), run="first")
+    follow(refusal(folder, partial(version(2), 1)), "touch")
+    found = [read(folder, [0], partial(version(2), bound), run="second") for bound in (1, 2, 3, 4)]
+    assert found == [[b"1"], [b"2"], [b"3"], [None]]
 
 
 def test_a_new_label_starts_afresh_beside_the_old_results(folder):
@@ -220,9 +258,9 @@ def test_another_users_file_is_refused(folder):
 
 def test_a_newer_format_is_refused_untouched(folder):
     fill(folder, {1: b"one"})
-    (folder / "checkpoint-format.json").write_text('{"format": 2}')
+    (folder / "checkpoint-format.json").write_text('{"format": 3}')
     saved = contents(folder)
-    assert "has format 2" in refusal(folder)
+    assert "has format 3" in refusal(folder)
     assert contents(folder) == saved
 
 
@@ -340,8 +378,8 @@ def test_checking_a_folder_changes_nothing(folder, tmp_path):
     fill(folder, {1: b"one"})
     before = sorted(folder.rglob("*"))
     assert check_folder(folder, []) is None and sorted(folder.rglob("*")) == before
-    (folder / "checkpoint-format.json").write_text('{"format": 2}')
-    assert "has format 2" in check_folder(folder, [])
+    (folder / "checkpoint-format.json").write_text('{"format": 3}')
+    assert "has format 3" in check_folder(folder, [])
     assert "Not a directory" in check_folder(only_segment(folder) / "below", [])
 
 
