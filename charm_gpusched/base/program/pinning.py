@@ -132,7 +132,7 @@ def _add_package(folders: dict[str, tuple[Sequence[str], set[str]]], name: str, 
     folder, base = os.path.split(file)
     if base == "__init__.py":
         with contextlib.suppress(OSError):
-            entries = (entry.removesuffix(".py") for entry in os.listdir(folder))
+            entries = {entry.removesuffix(".py") for entry in os.listdir(folder)} - {"__init__"}
             folders[f"{name}."] = [folder], set(filter(str.isidentifier, entries))
 
 

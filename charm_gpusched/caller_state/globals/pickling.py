@@ -132,6 +132,9 @@ class CallPickler(ValuePickler):
         return super().reducer_override(value)
 
     def _reduce_function(self, function: FunctionType) -> Any:
+        if function is _function_by_token:  # Every call has it, and cloudpickle's test is slow.
+            self._by_name.add(id(function))
+            return NotImplemented
         if not origins.is_users(function.__globals__):
             if "__wrapped__" in vars(function) and (reduced := self._reduce_wrapper(function)):
                 return reduced

@@ -26,7 +26,8 @@ class ProcessState:
     """Remembers how the process is at this moment, and can put that back."""
 
     def __init__(self) -> None:
-        self._values, self._umask, self._outputs = table.read(), _read_umask(), _copy_outputs()
+        self._settings = table.Reading(table.read())
+        self._umask, self._outputs = _read_umask(), _copy_outputs()
         _states.add(self)
         watch_imports()
 
@@ -37,7 +38,7 @@ class ProcessState:
             os.umask(self._umask)
         for descriptor, copy in self._outputs:
             os.dup2(copy, descriptor)
-        return None if table.read() == self._values else table.write(self._values)
+        return None if self._settings.is_current() else table.write(self._settings.values)
 
 
 def watch_imports() -> None:
@@ -61,7 +62,8 @@ def _import_and_keep_changes(name: str, *arguments: Any) -> Any:
         table.write({"warnings": {"filters": added + filters}})
         after, umask_after = table.read(), _read_umask()
         for state in list(_states):
-            state._values = table.with_change(state._values, before, after)
+            kept = table.with_change(state._settings.values, before, after)
+            state._settings = table.Reading(kept)
             if None not in (umask_before, umask_after):
                 state._umask = table.with_change(state._umask, umask_before, umask_after)
             if _output_inodes() != outputs_before:

@@ -10,13 +10,15 @@ import resource
 import signal
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from operator import attrgetter
+from operator import attrgetter, methodcaller
 from typing import Any, NamedTuple
 
 from ...base.processes import environment
 
 Values = dict[str, dict[str, Any]]
 """Settings by library and name. A dict or list among them changes entry by entry."""
+_UNREADABLE = AttributeError, TypeError, RuntimeError
+"""What a setting raises if this version lacks it, or PyTorch has replaced it by a later one."""
 
 
 class Setting(NamedTuple):
@@ -40,7 +42,8 @@ def _attribute(path: str) -> Setting:
 def _functions(getter: str, setter: str, *key: object, travels: bool = True) -> Setting:
     get, put = attrgetter(getter), attrgetter(setter)
     name = f"{getter}({', '.join(map(repr, key))})"
-    return Setting(name, lambda m: get(m)(*key), lambda m, new: put(m)(*key, new), travels)
+    read = (lambda m: get(m)(*key)) if "." in getter else methodcaller(getter, *key)
+    return Setting(name, read, lambda m, new: put(m)(*key, new), travels)
 
 
 def _options(
@@ -231,9 +234,32 @@ def read(table: Mapping[str, Iterable[Setting]] = TABLE) -> Values:
             for name, read_one, _, _ in settings:
                 try:  # noqa: SIM105, as `suppress` takes longer than most readings.
                     found[name] = read_one(module)
-                except (AttributeError, TypeError, RuntimeError):
-                    pass  # This version lacks it, or PyTorch has replaced it by a later one.
+                except _UNREADABLE:
+                    pass
     return values
+
+
+class Reading:
+    """Holds some settings' values, and tells whether they have changed faster than `read` would."""
+
+    def __init__(self, values: Values) -> None:
+        self.values = values
+        self._rows = [
+            (setting.read, module, values[library][setting.name])
+            for library in values
+            if (module := sys.modules.get(library))
+            for setting in TABLE[library]
+            if setting.name in values[library]
+        ]
+
+    def is_current(self) -> bool:
+        try:
+            for read_one, module, value in self._rows:
+                if read_one(module) != value:
+                    return False
+        except _UNREADABLE:
+            return False
+        return True
 
 
 def write(wanted: Values) -> str | None:

@@ -12,7 +12,7 @@ WAYS = "map", "apply_async", "executor", "joblib"
 _IMPORTS = """
 import dataclasses, functools, threading
 import numpy as np
-import support.generated.faults
+import generated.faults
 """
 
 
