@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from ..base.notices import say
+from ..base.program import sources
 from ..values.serialize import Contents, Parcel
 from .globals.placing import RunnerGlobals
 from .globals.sending import Globals
@@ -47,8 +48,13 @@ class Mirror:
         self.seeder = Seeder(makes_calls=not is_replaceable)
         self.warn: Callable[[str], None] = (lambda text: send(TaskNotice(text))) if send else say
         self.surroundings = send and SurroundingsFollower(
-            lambda entry: send(entry._replace(attempt=running_attempt())), self.warn, on_script
+            lambda entry: send(entry._replace(attempt=running_attempt())),
+            self.warn,
+            on_script,
+            is_replaceable,
         )
+        if is_replaceable:
+            sources.importing = self.seeder.importing
 
     def follow(self, parcel: Parcel) -> None:
         """Apply the snapshot that has come with a function or an item."""

@@ -4,11 +4,13 @@ Before a task, each generator is seeded with a hash of its state in the caller, 
 item. Nothing depends on the runner, and the caller's generators are only read.
 """
 
+import contextlib
 import functools
 import hashlib
 import os
 import pickle
 import sys
+import threading
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from types import FunctionType, ModuleType
@@ -177,10 +179,17 @@ def _seeder(kind: type) -> Callable[[Any, bytes], object] | None:
         return _seed_torch_generator
     if ("numpy", "Generator") in bases:
         return lambda generator, seed: generator.bit_generator.__init__(_words(seed))
+    if ("numpy", "SeedSequence") in bases:
+        return _skip_children
     # Constructing it again also renews what `spawn` starts from.
     if base := bases.get(("numpy", "RandomState")) or (("numpy", "BitGenerator") in bases and kind):
         return lambda generator, seed: base.__init__(generator, _words(seed))  # type: ignore[misc]
     return None
+
+
+def _skip_children(sequence: Any, seed: bytes) -> None:
+    """Have a `SeedSequence` spawn other children. What it seeds directly stays the same."""
+    sequence.__init__(**sequence.state | {"n_children_spawned": _words(seed)[0] >> 1})
 
 
 # In the runner.
@@ -234,10 +243,17 @@ class Seeder:
         self._makes_calls = makes_calls
         self._seeds = Seeds()
         self._awaited: set[str] = set()
+        self._generators: Iterable[TaskGenerator] = ()
+        self._of_modules: list[TaskGenerator] = []
+        """The generators in the modules that only tasks import."""
+        self._after_imports: dict[str, bytes] = {}
+        """The digests after the first of those imports, for libraries that the caller lacks."""
+        self._resume_imports: Callable[[], None] | None = None
+        self._being_imported: list[ModuleType] | None = None
 
     def seed(self, seeds: Seeds, generators: Iterable[TaskGenerator]) -> None:
         global calls
-        self._seeds = seeds
+        self._seeds, self._generators = seeds, generators
         if self._makes_calls:
             calls = CallCounter(seeds.key)
         for name in _LIBRARIES:
@@ -246,10 +262,57 @@ class Seeder:
             elif name in seeds.states and name not in self._awaited:
                 self._awaited.add(name)
                 after_import(name, self._seed_library)
+        self._seed_objects(generators)
+        self._seed_objects(self._of_modules)
+
+    @contextlib.contextmanager
+    def importing(self, module: ModuleType, is_repeat: bool) -> Iterator[None]:
+        """Run a module's top level on a stream that all top levels share, and no task does.
+
+        Otherwise a seed in it would give the first task of each runner the same numbers.
+        """
+        own = [] if is_repeat else [module]
+        if self._being_imported is not None:
+            self._being_imported += own
+            yield
+        elif threading.current_thread() is not threading.main_thread():
+            yield  # The task may be drawing meanwhile.
+        else:
+            self._being_imported = own
+            try:
+                with self._stream_of_imports():
+                    yield
+            finally:
+                self._being_imported = None
+            known = {id(each.generator) for each in (*self._generators, *self._of_modules)}
+            found = generators_in(value for each in own for value in vars(each).values())
+            self._seed_objects(new := [each for each in found if id(each.generator) not in known])
+            self._of_modules += new
+
+    @contextlib.contextmanager
+    def _stream_of_imports(self) -> Iterator[None]:
+        resume_task, imported = saved_states(), {name for name, _, _ in _imported()}
+        if self._resume_imports:
+            self._resume_imports()
+        else:
+            states = self._seeds.states
+            for name, library, module in _imported():
+                library.seed(module, states.get(name) or states.get("random") or os.urandom(16))
+        try:
+            yield
+        finally:
+            self._resume_imports = saved_states()
+            self._after_imports = read_states() | self._after_imports
+            resume_task()
+            for name, _, module in _imported():
+                if name not in imported:
+                    self._seed_library(module)
+
+    def _seed_objects(self, generators: Iterable[TaskGenerator]) -> None:
         for generator, digest in generators:
-            _seeder(type(generator))(generator, _hash(digest + seeds.key))  # type: ignore[misc, arg-type]
+            _seeder(type(generator))(generator, _hash(digest + self._seeds.key))  # type: ignore[misc, arg-type]
 
     def _seed_library(self, module: ModuleType) -> None:
         name = module.__name__
-        state = self._seeds.states.get(name) or os.urandom(16)
+        state = self._seeds.states.get(name) or self._after_imports.get(name) or os.urandom(16)
         _LIBRARIES[name].seed(module, _hash(state + self._seeds.key))

@@ -37,12 +37,12 @@ def _start(
 ) -> None:
     from .internals import hooks
 
-    if _is_multiprocessing_child():
-        return
     if script.instead_of_start:
         for name in modules:
             importlib.import_module(name)
         script.instead_of_start()
+    if _is_multiprocessing_child():
+        return
     if not hooks.has_started():
         from .internals.check import require_supported_charm4py
 

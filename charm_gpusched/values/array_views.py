@@ -6,6 +6,7 @@ import sys
 from typing import Any
 
 from ..base.errors import SerializationError
+from .tensors import refuse_if_shared
 
 _REFUSAL = (
     "it holds an array in shared memory that tasks cannot open by a file's name, and what they "
@@ -29,6 +30,11 @@ def mapping_of(value: Any) -> Any:
         base := owner.obj if type(owner) is memoryview else getattr(owner, "base", None)
     ) is not None:
         root, owner = owner, base
+    if (
+        issubclass(type(owner), getattr(sys.modules.get("torch"), "Tensor", ()))
+        and owner.is_shared()
+    ):
+        refuse_if_shared(owner.untyped_storage())
     if type(owner) is not mmap.mmap or "ACCESS_COPY" in repr(owner):
         return None
     if isinstance(root, numpy.memmap) and root.filename and os.path.exists(root.filename):

@@ -134,7 +134,7 @@ class TensorReducer:
         key = storage.data_ptr(), storage.nbytes()
         if key not in self.storages:
             if not self._to_cpu:
-                _refuse_if_shared(storage)
+                refuse_if_shared(storage)
             self.storages[key] = storage
         if view not in (views := self._views[key]):
             if view.end - view.start > view.size:  # Other elements lie between its own.
@@ -198,7 +198,7 @@ def _gpu_of(storage: Any) -> int | None:
     return storage.device.index if storage.is_cuda else None
 
 
-def _refuse_if_shared(storage: Any) -> None:
+def refuse_if_shared(storage: Any) -> None:
     """Raise if the storage is memory through which the caller expects to see others' writes."""
     is_private = storage.resizable() or hasattr(storage, "_is_rebuilt")
     if storage.is_cuda or not storage.nbytes() or (is_private and not storage.is_shared()):

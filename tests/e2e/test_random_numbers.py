@@ -1,5 +1,6 @@
 """A seeded program repeats, and no two of its tasks draw the same numbers."""
 
+import numpy as np
 import pytest
 
 from support.apps import shown, start_in, started
@@ -14,14 +15,15 @@ TOP = """
     SEED = json.loads(os.environ["SEED"])
     random.seed(SEED), np.random.seed(SEED)
     RNG, OLD_STYLE = np.random.default_rng(SEED), np.random.RandomState(SEED)
-    OWN = random.Random(SEED)
+    OWN, SEQUENCE = random.Random(SEED), np.random.SeedSequence(SEED)
 
     def draw(item, bound=None):
         if item == 1 and os.environ.get("CRASH") and context().attempt == 0:
             os._exit(1)
         own = [each.random() for each in (bound, context().state) if each]
         child = RNG.spawn(1)[0]
-        generators = np.random, RNG, OLD_STYLE, OWN, child
+        spawned = np.random.default_rng(SEQUENCE.spawn(1)[0])
+        generators = np.random, RNG, OLD_STYLE, OWN, child, spawned
         return [uniform(), *(each.random() for each in generators), *own, sampling.draw(SEED)]
 
     def make_generator():
@@ -59,6 +61,8 @@ BODY = """
     if os.environ.get("CRASH"):  # An earlier run has got through some of the items.
         pool.map(draw, [3, 2], checkpoint=saved)
     rows += pool.map(draw, [0, 2, 2, 3], checkpoint=saved)
+    first = np.random.default_rng(SEQUENCE).random()
+    assert pool.apply(lambda: np.random.default_rng(SEQUENCE).random()) == first
     own = [np.random.default_rng(seed) for seed in range(3)]
     assert pool.map(lambda rng: rng.random(), own) == [rng.random() for rng in own]
     assert before == (random.getstate(), np.random.get_state()[1].tolist(), RNG.bit_generator.state)
@@ -86,6 +90,29 @@ def test_a_seeded_program_repeats_on_any_number_of_gpus_and_through_retries(loca
 def test_another_seed_or_none_gives_other_numbers(local):
     first, *others = (set(numbers(local, "plain", 1, seed)) for seed in ("null", "null", "8"))
     assert all(first.isdisjoint(other) for other in others)
+
+
+def test_seeds_in_modules_that_only_tasks_import(local):
+    local.write("seeding.py", "import numpy as np\nnp.random.seed(5)")
+    local.write(
+        "model.py", "import numpy as np\nW, RNG = np.random.rand(), np.random.default_rng(0)"
+    )
+    top = """
+        import random
+        random.seed(1)
+
+        def draw(_):
+            import seeding, model, numpy as np
+            return model.W, np.random.rand(), model.RNG.random(), random.random()
+    """
+    runs = []
+    for gpus in 1, 3:
+        local.driver.set(gpus)
+        body = "show(pool.map(draw, range(3), maxtasksperchild=1) + pool.map(draw, range(6)))"
+        runs += shown(start_in("plain", local, body, top).wait(60, check=True))
+    assert runs[0] == runs[1]
+    assert {weight for weight, *_ in runs[0]} == {np.random.RandomState(5).rand()}
+    assert len({number for row in runs[0] for number in row}) == 1 + 9 * 3
 
 
 def test_a_lost_host_changes_no_number(two_hosts):

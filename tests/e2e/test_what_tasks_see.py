@@ -10,13 +10,19 @@ from support.cases import in_both_forms
 from support.conditions import require
 
 OWN_MODULE = """
-    import functools, multiprocessing, threading
+    import contextvars, functools, multiprocessing, sqlite3, threading
+    MODE = contextvars.ContextVar("mode", default="fast")
+    LINES = open(__file__)
+    SCORES = sqlite3.connect(":memory:", isolation_level=None)
+    SCORES.execute("CREATE TABLE scores (score)")
     RATE = 1
     TOTAL = multiprocessing.RawValue("i")
     class Store:
         def __init__(self): self.lock, self.count = threading.Lock(), 0
     STORE = Store()
-    class Box: pass
+    class Box:
+        @functools.cached_property
+        def rate(self): return RATE
     def rate(): return RATE
     @functools.cache
     def cached_rate(): return rate()
@@ -38,6 +44,51 @@ def checks(local_checks):
 @pytest.mark.parametrize(("form", "name"), in_both_forms("what_tasks_see.py"))
 def test_check(checks, form, name):
     checks[form].verify(name)
+
+
+@pytest.fixture(scope="module")
+def torch_checks(local_checks):
+    require(find_spec("torch"), "this test needs torch")
+    return local_checks("torch_habits.py")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("form", "name"), in_both_forms("torch_habits.py"))
+def test_torch_check(torch_checks, form, name):
+    torch_checks[form].verify(name)
+
+
+@pytest.mark.parametrize("form", ["plain", "charmrun"])
+def test_logurus_records_reach_the_callers_sinks_once(local, form):
+    require(find_spec("loguru"), "this test needs loguru")
+    local.driver.set(2)
+    helper = """
+        from loguru import logger
+        logger.add("helper.log", format="{message}")
+        def log(number): logger.bind(number=number).info("{{task}} {}", number)
+    """
+    local.write("helper.py", helper)
+    top = """
+        from loguru import logger
+        logger.add("top.log", format="{message}", level="INFO")
+
+        def fail():
+            logger.debug("fine")
+            with logger.catch(message="caught"):
+                1 / 0
+    """
+    body = """
+        import helper
+        logger.add("main.log", format="{name}.{function} {extra}")
+        pool.map(helper.log, range(3), maxtasksperchild=1)
+        show([sorted(Path(f"{n}.log").read_text().splitlines()) for n in ("top", "helper", "main")])
+        pool.apply(fail)
+    """
+    ((top_log, helpers, mains),) = shown(start_in(form, local, body, top).wait(90, check=True))
+    assert top_log == helpers == [f"{{task}} {number}" for number in range(3)]
+    assert mains == [f"helper.log {{'number': {number}}}" for number in range(3)]
+    top_log, helpers = ((local.directory / f"{n}.log").read_text() for n in ("top", "helper"))
+    assert "ZeroDivisionError" in top_log and "fine\n" not in top_log and "fine\n" in helpers
 
 
 @pytest.mark.parametrize("form", ["plain", "Charm4py"])

@@ -96,6 +96,8 @@ def for_runner(inherited: Mapping[str, str], spec: RunnerSpec) -> dict[str, str]
         if not (spec.cuda_names and keeps_jax_off_gpus(name, value))
     }
     environment |= binding(spec.cuda_names) | {"PYTHONUNBUFFERED": "1"}
+    # Otherwise each runner would hash strings differently, and so order the same set differently.
+    environment.setdefault("PYTHONHASHSEED", "0")
     # The others fall back on OMP_NUM_THREADS or override it, so they follow the user's value.
     threads = inherited.get("OMP_NUM_THREADS", "").partition(",")[0] or str(spec.threads)
     for library in _THREADS:

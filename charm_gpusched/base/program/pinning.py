@@ -6,7 +6,7 @@ import linecache
 import os
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from importlib.machinery import PathFinder
 
 from ..processes import environment
@@ -48,7 +48,9 @@ class CodePinner:
             _first_read.clear()
         old, new = self.code, loaded_code()
         inputs = new, list(sys.path), environment.directory()
-        named = old.named if inputs == self._found_for else named_in(new, sys.path)
+        named = old.named
+        if inputs != self._found_for:
+            named = named_in(new, sys.path, old.named if self._found_for else {})
         self._found_for, sources.for_results = inputs, named
         loaders = {name: sys.modules[name].__loader__ for name in new.loaded}
         reloaded = {
@@ -77,13 +79,19 @@ def loaded_code() -> Code:
     return Code(loaded, {}, quoted)
 
 
-def named_in(code: Code, path: Sequence[str]) -> dict[str, Source]:
+def named_in(
+    code: Code, path: Sequence[str], earlier: Mapping[str, Source] = {}
+) -> dict[str, Source]:
     """Return the further modules that the code's imports name, with all of their packages.
 
     Any word of an import counts as a name, in any package. One that is too many does no harm.
+    Those of the `earlier` modules whose files have gone, as on another branch, stay as they were.
     """
-    words = set().union(*(_words(each.text) for each in (*code.loaded.values(), *code.quoted)))
-    named = {name: each for name, each in sources.served.named.items() if name not in code.loaded}
+    gone = {name: each for name, each in earlier.items() if not os.path.exists(each.file)}
+    texts = *code.loaded.values(), *code.quoted, *gone.values()
+    words = set().union(*(_words(each.text) for each in texts))
+    kept = {**gone, **sources.served.named}
+    named = {name: each for name, each in kept.items() if name not in code.loaded}
     folders: dict[str, tuple[Sequence[str], set[str]]] = {"": (path, set())}
     """For each package's prefix, where its modules are, and those to take even if not named."""
     for name, source in code.loaded.items():

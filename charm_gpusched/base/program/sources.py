@@ -47,6 +47,9 @@ loads = 0
 """How often this process has loaded a file of the user's."""
 repeating: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
 """The context in which this process imports a module that its caller has imported before."""
+importing: Callable[[ModuleType, bool], contextlib.AbstractContextManager[object]]
+importing = lambda module, is_repeat: contextlib.nullcontext()  # noqa: E731
+"""The context in which it imports any served module."""
 
 _EDITED = "{} was edited at {}, after the program had imported it. Reload it, or start again."
 _stock_get_code = SourceFileLoader.get_code
@@ -142,7 +145,8 @@ class _PinnedLoader(SourceFileLoader):
         self.source = source
 
     def exec_module(self, module: ModuleType) -> None:
-        with repeating() if self.name in served.loaded else contextlib.nullcontext():
+        is_repeat = self.name in served.loaded
+        with importing(module, is_repeat), repeating() if is_repeat else contextlib.nullcontext():
             super().exec_module(module)
 
 

@@ -61,7 +61,7 @@ def _of_code(names: UsedNames, namespace: Namespace, importers: set[str] | None 
         value = namespace.get(name, ABSENT)
         if _is_carried(name, namespace) and (value is not ABSENT or name not in vars(builtins)):
             yield Reference(Slot(origin, name), True, value)
-            if issubclass(type(value), ModuleType):
+            if issubclass(type(value), ModuleType) or _is_librarys_class(value):
                 modules.append((name, value))
     for name, dots in names.imports:
         name = absolute_import(name, dots, namespace.get("__package__") or "")
@@ -86,6 +86,10 @@ def _of_code(names: UsedNames, namespace: Namespace, importers: set[str] | None 
         for name, other in sources.users_modules():
             if name != "__main__" or other is namespace:
                 yield Whole(other)
+
+
+def _is_librarys_class(value: Any) -> bool:
+    return issubclass(type(value), type) and not origins.is_users_class(value)
 
 
 def _names_in_module(name: str) -> tuple[UsedNames, str] | None:

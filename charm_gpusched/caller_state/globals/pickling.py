@@ -27,6 +27,7 @@ from ...base.program.callables import innermost, wrapped_by
 from ...base.program.user_code import is_library_class
 from ...values import array_views, origins, reducers
 from ...values.blobs import Buffer
+from ...values.identity.fingerprint import visible_state
 from ...values.origins import Namespace
 from ...values.serialize import Shared, ValuePickler
 from .. import random_streams
@@ -182,6 +183,9 @@ class CallPickler(ValuePickler):
             return _rebuild_noted, ("generators", *value.__reduce_ex__(5)[:3])
         if kind is io.TextIOWrapper and value not in (sys.stdout, sys.stderr):
             raise TypeError("it holds an open file")  # cloudpickle would send its text instead.
+        if kind.__module__ == "multiprocessing.shared_memory":
+            # Other hosts lack it, and a runner that has opened it removes it when it ends.
+            raise SerializationError("it holds a block of shared memory. Use a numpy.memmap")
         if kind is threading.local:
             return threading.local, (), dict(vars(value)) or None
         return None if wrapped_by(value) is None else self._reduce_wrapper(value)
@@ -210,7 +214,7 @@ class GlobalsPickler(CallPickler):
             self.errors.append(
                 SerializationError(str(error)) if is_unique else error.with_traceback(None)
             )
-            return str, (kind.__qualname__,)
+            return tuple, ([kind.__qualname__, visible_state(value)],)
         if type(reduced) is str:  # Such as a compiled function, of which a process has only one.
             self._by_name.add(id(value))
         return reduced

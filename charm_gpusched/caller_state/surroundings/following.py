@@ -13,7 +13,7 @@ from ...base.processes import environment
 from ...base.program import script, sources
 from ...base.program.interpreter import after_import
 from ...values.blobs import BlobId
-from . import process_state, table
+from . import loguru_forwarding, process_state, table
 from .log_forwarding import LogEntry, RunnerLogging
 from .reading import Surroundings
 
@@ -32,11 +32,17 @@ class SurroundingsFollower:
         send: Callable[[LogEntry], None],
         warn: Callable[[str], None],
         on_script: Callable[[str], None] = lambda path: None,
+        is_runner: bool = False,
     ) -> None:
+        """`is_runner` is False in a process that also logs for itself, such as a PE."""
         self.own_variables: set[str] = set()
         """The environment variables that no caller may change."""
         self._warn, self._on_script = warn, on_script
         self._logging = RunnerLogging(send)
+        self._loguru = loguru_forwarding.RunnerLoguru(
+            lambda record: send(LogEntry(loguru_forwarding.LOGGER, (), record))
+        )
+        self._is_runner = is_runner
         self._data: bytes | None = None
         self._caller = Surroundings({})
         self._code: object = None
@@ -72,6 +78,7 @@ class SurroundingsFollower:
         if caller.script != before.script:
             self._on_script(caller.script)
         self._logging.follow(caller.loggers, caller.disabled_level)
+        self._loguru.follow(caller.loguru_level if self._is_runner else None)
         importlib.invalidate_caches()
         self._data = data
 
@@ -119,9 +126,11 @@ class SurroundingsFollower:
         if repeats.is_under_way():
             yield
             return
-        before = table.read(table.TRAVELLING)
+        before, sinks = table.read(table.TRAVELLING), self._loguru.sinks()
         with repeats.sparing_files():
             yield
+        if self._loguru.sinks() != sinks:
+            self._loguru.forward()
         for name, value in os.environb.items():
             if not environment.may_travel(os.fsdecode(name)):
                 before["os"]["environ"][name] = value

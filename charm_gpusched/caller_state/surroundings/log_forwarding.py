@@ -8,6 +8,8 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from . import loguru_forwarding
+
 _SIMPLE = frozenset({str, int, float, bool, type(None)})
 _LONGEST_MESSAGE = 1 << 20
 
@@ -42,6 +44,9 @@ def read_loggers() -> list[LoggerState]:
 
 def handle(entry: LogEntry) -> None:
     """Pass a task's record to the caller's handlers."""
+    if entry.logger == loguru_forwarding.LOGGER:
+        loguru_forwarding.handle(entry.record)
+        return
     record = logging.makeLogRecord(entry.record)
     source = logging.getLogger(record.name)
     if not source.disabled and source.filter(record):

@@ -17,7 +17,7 @@ from ...base.program import script, sources
 from ...base.program.pinning import CodePinner
 from ...values.blobs import BlobId, Buffer
 from ...values.serialize import Shared
-from . import table
+from . import loguru_forwarding, table
 from .log_forwarding import LoggerState, read_loggers
 
 _LARGE = 16 << 10
@@ -36,6 +36,7 @@ class Surroundings(NamedTuple):
     script: str = ""
     loggers: Sequence[LoggerState] = ()
     disabled_level: int = 0
+    loguru_level: int | None = None
 
 
 class PackedSurroundings(NamedTuple):
@@ -61,7 +62,7 @@ class SurroundingsReader:
 
     def read(self) -> PackedSurroundings:
         values, latest = table.read(table.TRAVELLING), self._latest
-        logs = read_loggers(), logging.root.manager.disable
+        logs = read_loggers(), logging.root.manager.disable, loguru_forwarding.read_level()
         state = values, logs, self.pinner.signs()
         if latest is None or latest[0] != state:
             working_directory()  # It raises if that has been deleted.

@@ -153,6 +153,9 @@ TABLE: dict[str, list[Setting]] = {
             travels=False,
         )
     ],
+    # The variable TZ has been written by then.
+    "time": [Setting("tzset()", lambda m: (m.timezone, m.tzname), lambda m, _: m.tzset())],
+    "csv": [_functions("field_size_limit", "field_size_limit")],
     "warnings": [Setting("filters", lambda warnings: list(warnings.filters), _set_filters)],
     "decimal": [
         Setting(

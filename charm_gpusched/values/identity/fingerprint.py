@@ -5,13 +5,17 @@ object, and on an array's layout. The encoding here is part of the checkpoint fo
 orphans every saved result.
 """
 
+import contextlib
 import copyreg
 import enum
 import functools
 import hashlib
+import io
+import os
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextvars import ContextVar
 from pathlib import PurePath
 from types import CellType, CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any, NamedTuple
@@ -350,7 +354,7 @@ def _unidentifiable(value: object, reason: str) -> CheckpointError:
 
 
 def likeness(value: object) -> bytes:
-    """Return a digest in which a lock, a file or the like counts only by its class and its name."""
+    """Return a digest in which a lock, a file or the like counts by its class, name and state."""
     return _LenientHasher(False, (), "__main__", {}).digest(value)
 
 
@@ -360,4 +364,19 @@ class _LenientHasher(_Hasher):
             return super()._object(value)
         except CheckpointError:
             name = getattr(value, "name", None)
-            return self._record("opaque", name if isinstance(name, str) else None)
+            return self._record(
+                "opaque", (name if isinstance(name, str) else None, visible_state(value))
+            )
+
+
+def visible_state(value: Any) -> object:
+    """Return what an object that cannot be pickled shows of the state that a task would read."""
+    if isinstance(value, ContextVar):
+        return value.get(None)
+    with contextlib.suppress(Exception):  # It is closed, or belongs to another thread.
+        if isinstance(value, io.TextIOBase):  # Binary files are mostly read after a seek.
+            return None if value.writable() else os.lseek(value.fileno(), 0, os.SEEK_CUR)
+        if type(value).__module__ == "sqlite3":
+            ((_, _, file), *_) = value.execute("PRAGMA database_list")
+            return value.in_transaction, file or value.total_changes
+    return None

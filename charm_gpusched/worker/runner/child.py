@@ -102,7 +102,6 @@ class ChildRunner:
         else:
             sys.modules["__main__"] = ModuleType("__main__")  # Without the names that started us.
             vars(sys.modules["__main__"])["__builtins__"] = builtins
-            spawning.pass_globals_on(lambda: self._executor.state)
         self._serve()
 
     def _serve(self) -> NoReturn:
@@ -121,6 +120,7 @@ class ChildRunner:
         assert mirror.surroundings
         mirror.surroundings.own_variables |= environment.fixed_for(self._boot.spec)
         self._executor.mirror = mirror
+        spawning.pass_globals_on(self._boot.script, lambda: self._executor.state)
         self._link.end_step(RunnerStep.TOP_LEVEL_RAN)
         if self._member and not self._member.joins_before_script:
             self._join_group(self._member)

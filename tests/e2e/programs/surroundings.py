@@ -1,6 +1,7 @@
 """What a task gets of its caller apart from globals: its settings, and the text of its code."""
 
 import contextlib
+import csv
 import decimal
 import importlib
 import importlib.util
@@ -9,6 +10,7 @@ import logging
 import os
 import shutil
 import sys
+import time
 import warnings
 from pathlib import Path
 
@@ -66,6 +68,13 @@ def check_a_tasks_settings_are_undone_and_the_callers_are_followed():
     sys.setrecursionlimit(usual[-1])
     for options in EVERYWHERE:
         assert pool.map(settings, range(4), **options) == [usual] * 4
+
+
+def check_the_time_zone_and_the_size_of_csv_fields():
+    os.environ["TZ"] = "EAST-9"
+    time.tzset()
+    csv.field_size_limit(10**7)
+    assert pool.apply(lambda: (time.localtime(0).tm_hour, csv.field_size_limit())) == (9, 10**7)
 
 
 def check_the_initializers_settings_outlast_the_callers():
@@ -127,6 +136,27 @@ def check_edits_in_mid_run_change_nothing():
     assert "return 1" in pool.apply(inspect.getsource, [edited.version], **FRESH)
     with raises(ZeroDivisionError, "return 1 / 0  # As it was."):
         pool.apply(edited.fail, **FRESH)
+
+
+def check_another_branch_with_another_layout_changes_nothing():
+    def read():
+        import layers
+        import losses
+
+        return layers.VERSION, losses.VERSION
+
+    write("layers/__init__.py", "from .dense import VERSION")
+    write("layers/dense.py", "VERSION = 1")
+    write("losses.py", "VERSION = 1")
+    write("before.py", "")
+    importlib.import_module("before")
+    assert pool.apply(read, **FRESH) == (1, 1)
+    shutil.rmtree("layers")
+    os.remove("losses.py")
+    for name in "layers.py", "losses/__init__.py", "after.py":
+        write(name, "VERSION = 2")
+    importlib.import_module("after")  # With that, the pool looks for modules again.
+    assert pool.apply(read, **FRESH) == (1, 1)
 
 
 def check_a_result_whose_class_only_tasks_have_imported():

@@ -15,6 +15,8 @@ import sys
 import threading
 import time
 import xml.dom.minidom
+from fractions import Fraction
+from multiprocessing.shared_memory import SharedMemory
 from pathlib import Path
 
 import numpy as np
@@ -350,6 +352,10 @@ def check_other_shared_memory_is_refused():
     with raises(SerializationError, "own_module.TOTAL"):
         pool.apply(lambda: own_module.TOTAL.value)
     assert pool.apply(np.sum, [array.copy()]) == 0
+    block = SharedMemory(create=True, size=8)
+    with raises(SerializationError, "shared memory", "memmap"):
+        pool.apply(lambda: block.buf[0])
+    block.unlink()
 
 
 @functools.singledispatch
@@ -398,6 +404,38 @@ def check_a_modules_own_object_serves_while_it_is_like_the_callers():
     with raises(SerializationError, "own_module.STORE", "differs"):
         pool.apply(count, [0])
     table.count = 0
+
+
+def check_a_modules_own_object_does_not_serve_once_it_shows_another_state():
+    mode, lines, scores = own_module.MODE, own_module.LINES, own_module.SCORES
+    for read, change in (
+        (lambda: own_module.MODE.get(), lambda: mode.set("exact")),
+        (lambda: own_module.LINES.tell(), lines.readline),
+        (
+            lambda: own_module.SCORES.execute("SELECT * FROM scores").fetchall(),
+            lambda: scores.execute("INSERT INTO scores VALUES (1)"),
+        ),
+    ):
+        assert pool.apply(read) == read()
+        change()
+        with raises(SerializationError, "own_module.", "differs"):
+            pool.apply(read)
+
+
+def check_a_cached_property_comes_as_the_caller_has_it():
+    class Local:
+        rate = functools.cached_property(lambda _: own_module.RATE)
+
+    used = [Local(), own_module.Box()]
+    assert [each.rate for each in used] == [1, 1]
+    own_module.RATE = 2
+    assert pool.map(lambda each: each.rate, [*used, Local(), own_module.Box()]) == [1, 1, 2, 2]
+    own_module.RATE = 1
+
+
+def check_all_runners_order_a_set_alike():
+    orders = pool.map(lambda _: "".join(set("abcdefghijkl")), range(3), maxtasksperchild=1)
+    assert len(set(orders)) == 1
 
 
 def check_a_folder_named_by_the_time():
@@ -497,6 +535,34 @@ def check_a_member_of_a_library_that_the_caller_has_replaced():
     finally:
         xml.dom.minidom.parse, np.cos, np.pi = stock
     assert pool.apply(lambda: (np.cos(0), np.pi), resources=Resources(device=0)) == (1, np.pi)
+
+
+def check_a_method_of_a_librarys_class_that_the_caller_has_replaced():
+    def ask(_):
+        return Fraction(1).limit_denominator()
+
+    stock, Fraction.limit_denominator = Fraction.limit_denominator, lambda _: 5
+    try:
+        assert pool.map(ask, range(4)) == [5] * 4
+    finally:
+        Fraction.limit_denominator = stock
+    assert pool.map(ask, range(4)) == [1] * 4
+
+
+def shifted(x):
+    return x + SCALE
+
+
+def check_a_tasks_own_children_see_the_callers_globals():
+    def in_child(method):
+        with multiprocessing.get_context(method).Pool(1) as children:
+            return children.apply(shifted, [1])
+
+    global SCALE
+    SCALE = 10
+    found = pool.map(in_child, ["fork", "spawn", "forkserver"])
+    SCALE = 1
+    assert found == [11] * 3
 
 
 def check_a_module_that_only_tasks_import_sees_the_callers_other_modules():
