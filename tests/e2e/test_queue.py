@@ -53,7 +53,7 @@ def test_a_day_with_the_queue(local):
     local.cli("priority", "q7", "3")
     local.cli("priority", "q5", "-1")
     local.cli("cancel", "q8")
-    local.cli("cancel", "q9")
+    local.cli("cancel", "q9", "--run", "queue")
     assert ", ".join(listed(local)) == (
         "q8 cancelled, q9 cancelled, q1 running, q7 waiting, q6 waiting, q2 waiting, q3 waiting, "
         "q4 held, q5 held"
@@ -74,6 +74,10 @@ def test_a_day_with_the_queue(local):
 
     assert "can never run" in refusal(local, "add", "--gpus", "2", "true")
     assert "No shell reads" in refusal(local, "add", "echo a > b")
+    script = local.write("run.sh", "#!/bin/sh\r\ntrue\r\n")
+    assert "is a file, but no program" in refusal(local, "add", script)
+    script.chmod(0o700)
+    assert "Unix line ends" in refusal(local, "wait", add(local, script))
     assert "server of tmux" in refusal(local, "add", "tmux", "new", "-d")
     assert "no command q99" in refusal(local, "add", "--after", "q99", "true")
     assert "chooses each" in refusal(local, "add", "true", env={"CUDA_VISIBLE_DEVICES": 0})

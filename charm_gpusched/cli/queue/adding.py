@@ -20,6 +20,7 @@ from ..hosts import tell
 from .store import INSIDE_QUEUE, QueuedCommand, QueueStore, number_in, queue_folder
 
 _PATIENCE_SECONDS = 60
+_MOST_WAITED_BEHIND = 100
 _MOST_NAMED = 5
 _GPU_CHOICES = GPU_LIST, "CHARM_GPUSCHED_DEVICES", "CHARM_GPUSCHED_EXCLUDE_DEVICES"
 
@@ -30,6 +31,11 @@ def add(words: list[str], priority: int, after: Sequence[str], options: dict[str
     if fault := fault_of(shlex.join(words), {}):
         raise ConfigError(f"{label} {fault}")
     if not after and not shutil.which(words[0]):
+        if os.path.isfile(words[0]):
+            raise ConfigError(
+                f"{words[0]!r} is a file, but no program. Put `python` or `bash` before it, or "
+                "make it executable and give its path, as in ./run.sh."
+            )
         raise ConfigError(
             f"There is no program {words[0]!r} that can be run. No shell reads the words, so for "
             "a pipe, a redirection or NAME=value, write: add -- bash -c '...'"
@@ -49,6 +55,9 @@ def add(words: list[str], priority: int, after: Sequence[str], options: dict[str
         ).lastrowid
         assert number is not None
         say_what_is_stranded(store)
+        # After a large `queue --resume`, it would take long until the server comes to this one.
+        if store.select("state = 'new' LIMIT 1 OFFSET ?", _MOST_WAITED_BEHIND):
+            return store.get(number).id
     return _once_taken(store, number).id
 
 

@@ -80,9 +80,9 @@ def _queue(args: argparse.Namespace) -> int:
 def _wait(args: argparse.Namespace) -> int:
     from ...runs.records.lookup import find_run
     from . import waiting
-    from .store import QueueStore, number_in, queue_folder
+    from .store import QueueStore, queue_folder
 
-    if args.task and not args.run and (number := number_in(args.task)):
+    if number := _queue_number(args):
         return waiting.wait_for_command(QueueStore(queue_folder()), number)
     if args.task:
         return waiting.wait_for_task(find_run(args.run), args.task)
@@ -90,28 +90,35 @@ def _wait(args: argparse.Namespace) -> int:
     return waiting.wait_for_queue(store) if store else waiting.wait_for_run(find_run(args.run))
 
 
+def _queue_number(args: argparse.Namespace) -> int | None:
+    """Return the number of the queue's command that TASK names. In another run, q7 is a label."""
+    from .store import RUN_NAME, number_in
+
+    return number_in(args.task or "") if args.run in (None, RUN_NAME) else None
+
+
 def _queue_if_meant(args: argparse.Namespace) -> "QueueStore | None":
     """Return the queue, unless it is over and another run has been started since, or is live."""
     from ...runs.records.lookup import find_run
-    from .store import QueueStore, queue_folder
+    from .store import RUN_NAME, QueueStore, queue_folder
 
-    if args.run or not (folder := queue_folder()).exists():
+    if args.run not in (None, RUN_NAME) or not (folder := queue_folder()).exists():
         return None
     store = QueueStore(folder)
     with store.transaction():
         if store.has_server() or store.select("state = 'stranded' LIMIT 1"):
             return store
         (own,) = store.execute("SELECT run FROM server").fetchone()
-    return store if not own or find_run(None).id == own else None
+    return store if args.run or not own or find_run(None).id == own else None
 
 
 def _with_queue_id(
     verb: str, handler: Callable[[argparse.Namespace], int], args: argparse.Namespace
 ) -> int:
     """Run a command such as `cancel`, for which an id such as q7 stands for a run and a task."""
-    from .store import QueueStore, number_in, queue_folder
+    from .store import QueueStore, queue_folder
 
-    number = None if args.run else number_in(args.task or "")
+    number = _queue_number(args)
     if not number or not (folder := queue_folder()).exists():
         return handler(args)
     store = QueueStore(folder)

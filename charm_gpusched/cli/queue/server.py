@@ -14,8 +14,8 @@ from ...base.settings.loading import load_settings
 from ...base.text import printable
 from ..exec import shell
 from ..exec.command import options_of_a_command
-from .program import queued
-from .store import ENDED, POLL_SECONDS, QueuedCommand, QueueStore, queue_folder
+from . import program
+from .store import ENDED, POLL_SECONDS, RUN_NAME, QueuedCommand, QueueStore, queue_folder
 
 _MOST_AT_ONCE = 50
 """The number of commands that one transaction submits, while `add` and `queue` wait for it."""
@@ -26,7 +26,7 @@ def main() -> int:
     try:
         store, (settings, origins) = QueueStore(queue_folder()), load_settings()
         given = {name: getattr(settings, name) for name in origins if origins[name] != "default"}
-        given |= {"state_dir": settings.state_dir, "name": "queue", "debug": False}
+        given |= {"state_dir": settings.state_dir, "name": RUN_NAME, "debug": False}
         os.chdir("/")  # The directory of the first `add` may be deleted.
         sys.argv, claim = ["queue"], int(sys.argv[1])
         # The commands' output is in their logs, and would make the server's own grow for ever.
@@ -69,7 +69,7 @@ class _Server:
         """Record what has ended, and take some of what is due. Return True if any was due."""
         while self._ended:
             self._record(*self._ended.pop(0))
-        due = list(itertools.islice(self._store.due(), _MOST_AT_ONCE))
+        due = list(itertools.islice(self._store.due(_MOST_AT_ONCE), _MOST_AT_ONCE))
         for command in due:
             try:
                 self._take(command)
@@ -95,7 +95,8 @@ class _Server:
             changes = {n: variables.get(n) for n, _ in variables.items() ^ os.environ.items()}
             label = f"{command.id} {command.label}"
             item = label, launch["words"], launch["directory"], changes, launch["umask"]
-            future = self._pool.apply_async(queued, item, priority=command.priority, **options)
+            options["priority"] = command.priority
+            future = self._pool.apply_async(program.command, item, **options)
 
             def on_ended(error: BaseException | None) -> None:
                 self._ended.append((number, future, error))

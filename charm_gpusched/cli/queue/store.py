@@ -22,6 +22,7 @@ from ...base.text import printable
 T = TypeVar("T")
 
 FORMAT = 1
+RUN_NAME = "queue"
 ACTIVE = "new", "held", "submitted"
 """The states of a command that the server has yet to take, holds for `--after`, or has started."""
 ENDED = "done", "failed", "cancelled"
@@ -131,16 +132,16 @@ class QueueStore:
     def earlier_than(self, command: QueuedCommand) -> list[QueuedCommand]:
         return [self.get(int(number)) for number in command.after.split()]
 
-    def due(self) -> Iterator[QueuedCommand]:
-        """Yield the commands that the server is to submit, hold or cancel now."""
-        yield from self.select("state = 'new' ORDER BY priority DESC, number")
+    def due(self, most: int) -> Iterator[QueuedCommand]:
+        """Yield up to `most` new commands, and then the held ones whose turn has come."""
+        yield from self.select("state = 'new' ORDER BY priority DESC, number LIMIT ?", most)
         for command in self.select("state = 'held' ORDER BY number"):
             states = {earlier.state for earlier in self.earlier_than(command)}
             if states == {"done"} or states & {"failed", "cancelled"}:
                 yield command
 
     def has_work(self) -> bool:
-        return bool(self.select("state = 'submitted' LIMIT 1") or next(self.due(), None))
+        return bool(self.select("state = 'submitted' LIMIT 1") or next(self.due(1), None))
 
     def update(self, number: int, **columns: Any) -> None:
         if columns.get("state") in ENDED:
