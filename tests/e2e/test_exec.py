@@ -132,7 +132,7 @@ def test_standard_input_is_run_as_it_comes_until_a_bad_line(local):
 
 def test_ctrl_c_ends_the_commands_and_still_lists_failures(local, report):
     local.driver.set(1)
-    local.write("sweep.txt", "echo why; false\nsleep 600 & echo up; sleep 600\ntouch never")
+    local.write("sweep.txt", "echo why; false\nsleep 600 & echo up; sleep 600\ntouch never &")
     queue = local.spawn("env", "--default-signal=INT", "charm-gpusched", "exec", "sweep.txt")
     queue.wait_for_output("] up")
     queue.wait_for_output("exited with code 1")
@@ -151,7 +151,7 @@ def test_ctrl_c_ends_the_commands_and_still_lists_failures(local, report):
 
 def test_a_bad_file_or_option_starts_nothing(local):
     local.write("sweep.txt", "touch ran\necho 'open")
-    local.write("lost.txt", "touch ran\ncd nowhere")
+    local.write("lost.txt", "sh -c 'touch ran'\ncd nowhere")
     local.write("good.txt", "touch ran")
     for arguments, complaint in [
         (["sweep.txt"], "Line 2 (echo 'open) is not a whole command"),
@@ -163,7 +163,7 @@ def test_a_bad_file_or_option_starts_nothing(local):
         refused = local.cli("exec", *arguments, check=False)
         assert refused.returncode == 1 and complaint in refused.output
         assert "Traceback" not in refused.output
-    assert local.cli("exec", "--dry-run", "good.txt").output == "touch ran\n"
+    assert local.cli("exec", "--dry-run", "good.txt").output == "wait\ntouch ran\nwait\n"
     assert not stored_runs(local.state_dir) and not (local.directory / "ran").exists()
 
 
@@ -180,7 +180,7 @@ def test_a_command_keeps_its_bytes_in_any_locale(local):
 
 def test_a_leftover_keeps_the_gpu_and_status_says_so_and_a_kill_is_no_success(local):
     local.driver.set(1)
-    local.write("sweep.txt", "sleep 600 & true\ntouch next")
+    local.write("sweep.txt", "sleep 600 & true\ntouch next &")
     run = local.spawn("charm-gpusched", "exec", "--checkpoint", "saved", "sweep.txt")
     run.wait_for_output("it keeps its GPU until these have ended: sleep (pid")
     wait_until(lambda: "only_leftovers_remain=sleep" in local.cli("status").output)
@@ -226,6 +226,27 @@ def test_a_sweep_script_runs_again_only_where_something_has_changed(local):
     script = script.replace("SEED=1", "SEED=2")
     ran, output = newly_run("2")
     assert ran == ["2.json", "summary"] and "$SEED is not as it was" in output
+
+
+def test_lines_that_handle_files_keep_their_place_also_in_a_rerun(local):
+    local.driver.set(2)
+    local.write("out/old", "")
+    local.write("train.sh", "sleep 0.2; [ -e fixed -o $1 = 1 ] && cp rate.yaml out/$1")
+    script = """
+        rm -r out
+        mkdir out
+        for rate in 1 2 3; do
+            echo $rate > rate.yaml
+            sh train.sh $rate rate.yaml
+        done
+        """
+    command = "exec", "--checkpoint", "saved", local.write("sweep.sh", script)
+    output = local.cli(*command, check=False).output
+    assert output.count("Line 4 (echo $rate > rate.yaml) handles files") == 1
+    local.write("fixed", "")
+    local.cli(*command)
+    written = {path.name: path.read_text() for path in (local.directory / "out").iterdir()}
+    assert written == {rate: f"{rate}\n" for rate in "123"}
 
 
 def test_what_release_0_2_0_has_saved_stays_done(local):

@@ -250,7 +250,7 @@ def _failure_summary(run: _FileRun) -> Iterator[str]:
         lines = f"lines {named}" if numbers[1:] else f"line {named}"
         yield f"\n{counted(len(numbers), 'command')} did not run to the end ({lines}): {reason}"
     if run.successes:
-        yield "\nThe same command line runs only these again."
+        yield "\nThe same command line runs only these again, and what has waited for them."
     else:
         yield "\nWith --checkpoint DIR, a rerun leaves out what has succeeded."
 

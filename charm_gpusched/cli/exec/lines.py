@@ -13,7 +13,7 @@ from tree_sitter import Node
 from ...base.errors import ConfigError
 from ...base.text import printable, shortened
 from . import syntax
-from .shell import as_bytes, find_bash
+from .bash import as_bytes, find_bash
 
 _BLANKS = " \t\n"
 _BLOCKS = {"for_statement", "c_style_for_statement", "while_statement"}
@@ -29,6 +29,7 @@ class Line(NamedTuple):
     number: int
     text: str
     syntax_error: str = ""
+    in_background: bool = False
 
     @property
     def joined(self) -> str:
@@ -39,8 +40,12 @@ class Line(NamedTuple):
         code = syntax.without_comments(self.text) if "\n" in self.text else self.text
         return " ".join(code.replace("\\\n", "").split())
 
+    @property
+    def title(self) -> str:
+        return f"Line {self.number} ({printable(shortened(self.label))})"
+
     def refusal(self, reason: str) -> ConfigError:
-        return ConfigError(f"Line {self.number} ({printable(shortened(self.label))}) {reason}")
+        return ConfigError(f"{self.title} {reason}")
 
 
 class InnerLine(NamedTuple):
@@ -173,8 +178,10 @@ def _lines_of(statements: Iterable[Node], within: Line) -> Iterator[InnerLine]:
     for group in groups:
         code = [node for node in group if node.type != "comment"]
         start, end = group[0].start_byte, group[-1].end_byte
-        text = within.text[start : code[-1].start_byte if code[-1].type == "&" else end]
-        line = Line(within.number + group[0].start_point[0], text.rstrip(_BLANKS))
+        is_job = code[-1].type == "&"
+        text = within.text[start : code[-1].start_byte if is_job else end].rstrip(_BLANKS)
+        number = within.number + group[0].start_point[0]
+        line = Line(number, text, in_background=is_job or within.in_background)
         yield InnerLine(line, start, code[-1].end_byte - (code[-1].type == ";"))
 
 

@@ -49,6 +49,9 @@ class NamedFiles:
             if digest and not (path.endswith(".json") and digest != digest_of(path))
         }
 
+    def as_they_are_now(self) -> dict[str, str]:
+        return {path: digest for path in self._digests if (digest := digest_of(path))}
+
 
 def digest_of(path: str) -> str | None:
     """Identify a file by its content, or a large one by its size and time. None if it has none."""

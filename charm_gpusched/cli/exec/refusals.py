@@ -2,6 +2,8 @@
 
 import unicodedata
 
+from tree_sitter import Node
+
 from . import syntax
 from .lines import Line, inner_lines
 from .syntax import GPU_LIST, Effect
@@ -10,9 +12,11 @@ _LOOK_ALIKES = "\u2018\u2019\u201c\u201d\u2013\u2014\u2212"
 """The quotes and dashes that word processors and web pages put in place of the shell's."""
 _QUOTED = {"string", "string_content", "raw_string", "ansi_c_string", "comment"}
 _QUOTED |= {"heredoc_body", "heredoc_content"}
-_HANDING_OVER = {"tmux", "sbatch", "qsub", "bsub", "tsp", "pueue", "at", "batch", "systemd-run"}
-_HANDING_OVER_WITH = {"docker": "-d", "podman": "-d", "screen": "-X"}
+_HANDING_OVER = {"tmux", "screen", "sbatch", "qsub", "bsub", "tsp", "pueue", "at", "batch"}
+_HANDING_OVER |= {"systemd-run"}
+_DETACHING = {"--detach", "-dit", "-itd", "-dt", "-td"}
 _FIRST_OPTIONS = 4
+"""A later `-d` may be an option of the program in the container."""
 _STEPS = "command", "variable_assignment"
 
 
@@ -54,14 +58,12 @@ class LineChecker:
             if not name or name in seen or node.start_byte >= end:
                 continue
             seen.add(name)
-            before, after = text[: node.start_byte], text[node.end_byte :]
             if name in "?!" and node.end_byte <= first_step:
                 raise line.refusal(
                     f"asks for ${name} of the line before it, which runs in another shell. Join "
                     "the two on one line. To wait for all lines before it, write `wait`."
                 )
-            is_set = (after[:1] == "=" and after[:4] != "=$((") or before.endswith("for ")
-            if name in self._set_by_commands and not is_set:
+            if name in self._set_by_commands and not _is_set_anew(node):
                 raise line.refusal(
                     f"reads ${name}, which line {self._set_by_commands[name]} sets only for its "
                     "own command. Set it on a line of its own."
@@ -81,8 +83,10 @@ def fault_of(text: str, functions: syntax.Functions) -> str | None:
     code, commands = syntax.without_comments(text), syntax.commands(text)
     if _chooses_gpu(code):
         return f"would run on another GPU than it is given. Leave {GPU_LIST} out."
-    for name, *arguments in commands:
-        if name in _HANDING_OVER or _HANDING_OVER_WITH.get(name) in arguments[:_FIRST_OPTIONS]:
+    for place, (name, *arguments) in enumerate(commands):
+        detaches = "-d" in arguments[:_FIRST_OPTIONS] or _DETACHING.intersection(arguments)
+        is_spooler = name == "ts" and place == 0  # After a pipe, `ts` only adds the time.
+        if name in _HANDING_OVER or is_spooler or (name in ("docker", "podman") and detaches):
             return (
                 f"hands its work to a server of {name}, where it would have neither its GPU nor an "
                 "exit status. Give the command itself, in the foreground."
@@ -100,9 +104,20 @@ def fault_of(text: str, functions: syntax.Functions) -> str | None:
             "runs a program, so the environment that it then sets up would not reach the other "
             "lines. Set that up on a line of its own, after a `wait` if the program must be first."
         )
+    names = [syntax.words(node)[0] for node in syntax.steps(text) if node.type == "command"]
+    if Effect.WORK in effects and names[-1:] == ["cd"] and names.count("cd") == 1:
+        return "runs a program, so its `cd` would not reach the other lines. Move it to its own."
     if commands and commands[0][0].startswith("--"):
         return "begins with an option. End the line before it with a backslash."
     return None
+
+
+def _is_set_anew(name: Node) -> bool:
+    """Return True if a variable is given a value here that does not depend on its old one."""
+    if not name.parent or not name.next_sibling or name.next_sibling.type not in ("=", "in"):
+        return False
+    value = name.parent.child_by_field_name("value")
+    return not value or all(part.text != name.text for part in syntax.walk(value))
 
 
 def _chooses_gpu(code: str) -> bool:

@@ -14,14 +14,17 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...base.files import working_directory
+from ...base.notices import say
 from ...base.processes.sessions import kill_session
-from . import refusals, syntax
+from . import chores, refusals, syntax
+from .bash import as_bytes, find_bash
 from .lines import Line, inner_lines, statements, with_replaced
-from .shell import ShellScript, as_bytes, find_bash
+from .shell import ShellScript
 
 _BASHS_OWN = {"_", "RANDOM", "SRANDOM", "SECONDS", "LINENO", "FUNCNAME", "PIPESTATUS", "HISTCMD"}
 _BASHS_OWN |= {"SHELLOPTS", "DIRSTACK", "GROUPS", "COLUMNS", "LINES"}
 _BASHS_OWN_PREFIXES = "BASH", "EPOCH", "_gpusched_"
+_DEPENDED_ON = "and the lines after it depend on it. If they do not, add `|| true`."
 _EXIT_SECONDS = 3
 """How long the file's trap on EXIT may take after Ctrl-C."""
 
@@ -81,6 +84,9 @@ class ScriptReader(contextlib.AbstractContextManager["ScriptReader"]):
         self._replies, self._fields = open(replies, "wb"), _fields(questions)  # noqa: SIM115
         self._line = Line(0, "")
         self._inner: list[tuple[Line, bool]] = []
+        self._chore: Line | None = None
+        """The last command, if that was a chore."""
+        self._has_begun_work = self._has_explained_chores = False
         self._receive()
         self._at_start = self._before_line = self._state
 
@@ -109,10 +115,7 @@ class ScriptReader(contextlib.AbstractContextManager["ScriptReader"]):
             elif status == "0":
                 raise EndOfScript
             elif question == "failed":
-                raise self._line.refusal(
-                    f"has failed with status {status}, and the lines after it depend on it. If "
-                    "they do not, add `|| true`."
-                )
+                raise self._line.refusal(f"has failed with status {status}, {_DEPENDED_ON}")
             else:
                 raise self._line.refusal(f"has ended the script with status {status}.")
 
@@ -132,10 +135,34 @@ class ScriptReader(contextlib.AbstractContextManager["ScriptReader"]):
         calls_function = any(words[0] in functions for words in syntax.commands(line.text))
         if calls_function and (fault := refusals.fault_of(line.text, functions)):
             raise line.refusal(fault)
-        self._start(self._command(line, functions))
+        if not line.in_background and chores.is_chore(line.text, functions, bool(self._chore)):
+            self._run_chore(self._command(line, functions, is_chore=True))
+        else:
+            self._start_work(self._command(line, functions, is_chore=False))
         return None
 
-    def _command(self, line: Line, functions: syntax.Functions) -> ShellCommand:
+    def _start_work(self, command: ShellCommand) -> None:
+        if self._chore and self._has_begun_work and not self._has_explained_chores:
+            self._has_explained_chores = True
+            say(
+                f"{self._chore.title} handles files, so no command runs beside it. To keep the "
+                "GPUs busy, join it to the command that it serves with `&&`, or end it with `&`."
+            )
+        self._start(command)
+        self._chore, self._has_begun_work = None, True
+
+    def _run_chore(self, chore: ShellCommand) -> None:
+        """Run a chore as if there were a `wait` before and after it."""
+        stops_at_failure = "set -o errexit" in self._state.options
+        if not self._wait() and stops_at_failure:
+            raise chore.line.refusal("follows a command that has failed, under `set -e`.")
+        self._start(chore)
+        self._chore = chore.line
+        # A first `rm -r out` that failed would be tried again by a rerun, and remove the results.
+        if not self._wait() and (stops_at_failure or not self._has_begun_work):
+            raise chore.line.refusal(f"has failed, {_DEPENDED_ON}")
+
+    def _command(self, line: Line, functions: syntax.Functions, is_chore: bool) -> ShellCommand:
         now, then = self._state, self._at_start
         names = sorted({name for name, _ in now.variables.items() ^ then.variables.items()})
         changed = {name: now.variables.get(name, "") for name in names}
@@ -151,10 +178,11 @@ class ScriptReader(contextlib.AbstractContextManager["ScriptReader"]):
         script = ShellScript(
             self._name,
             line.number,
-            syntax.instrumented(line.text),
+            syntax.instrumented(chores.naming_its_files(line.text) if is_chore else line.text),
             now.directory,
             "\n".join([*definitions, now.aliases]).strip(),
             "\n".join(options),
+            is_chore,
         )
         own_functions = dict(functions.items() - _functions_in(then.functions).items())
         uses = _used_by(line.text, changed, own_functions)

@@ -4,7 +4,6 @@ import contextlib
 import operator
 import os
 import selectors
-import shutil
 import signal
 import subprocess
 import sys
@@ -16,11 +15,12 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from ...base.errors import ConfigError, TaskTimeoutError
+from ...base.errors import TaskTimeoutError
 from ...base.processes import reaper
 from ...base.text import describe_exit
 from ...runs.trials.context import context
 from ...values.blobs import write_all
+from .bash import as_bytes, find_bash
 from .named_files import NamedFiles
 
 _OUTPUT_KEPT = 64 << 10
@@ -48,6 +48,7 @@ class ShellScript(NamedTuple):
     directory: str
     definitions: str
     options: str
+    is_chore: bool
 
 
 def call_options(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -57,17 +58,6 @@ def call_options(given: Mapping[str, Any]) -> dict[str, Any]:
     if "retries" in given:
         options["retry_on"] = CommandError, TaskTimeoutError
     return options
-
-
-def find_bash() -> str:
-    if not (path := shutil.which("bash")):
-        raise ConfigError("A command file needs bash, and there is none on PATH. Install it.")
-    return path
-
-
-def as_bytes(text: str) -> bytes:
-    """Return the bytes that the text had in its file, whatever this host's locale is."""
-    return text.encode("utf-8", "surrogateescape")
 
 
 def command(_label: str, script: ShellScript, note: dict[str, Any] | None) -> dict[str, Any] | None:
@@ -85,7 +75,10 @@ def command(_label: str, script: ShellScript, note: dict[str, Any] | None) -> di
         words = [find_bash(), "-c", start, script.file, str(its_end)]
         options = {"stdin": source, "pass_fds": [its_end]}
         run(words, as_bytes(script.directory), os.environ, {notes: files.read_trace}, **options)
-    return note and {**note, "files": files.inputs(), "ended": time.time()}
+    if note is None:
+        return None
+    digests = files.as_they_are_now() if script.is_chore else files.inputs()
+    return {**note, "files": digests, "ended": time.time()}
 
 
 def run(

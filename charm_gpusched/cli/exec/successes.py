@@ -14,9 +14,9 @@ from typing import Any
 from ...base.notices import say
 from ...base.text import printable
 from ...checkpoint.reading import read_checkpoint
+from .bash import as_bytes
 from .named_files import digest_of
 from .script import ShellCommand
-from .shell import as_bytes
 
 VERSION = "1"
 """The fixed `checkpoint_version`, so that an upgrade runs no finished command again."""

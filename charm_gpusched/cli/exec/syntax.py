@@ -130,7 +130,7 @@ def effects(text: str, functions: Functions) -> list[Effect]:
     found: list[Effect] = []
     for node in steps(text):
         if node.type == "command":
-            found += _effects_of_command(node, functions)
+            found += effects_of_command(node, functions)
         elif node.type == "export":
             found.append(Effect.LOAD)
         elif node.type in _DEFINITIONS:
@@ -139,7 +139,7 @@ def effects(text: str, functions: Functions) -> list[Effect]:
             found += Effect.CHANGE, Effect.TEST
         elif node.type == "test_command":
             found.append(Effect.TEST)
-        elif node.type == "subshell" or (_writes_file(node) and Effect.PRINT in found):
+        elif node.type == "subshell" or (writes_file(node) and Effect.PRINT in found):
             found.append(Effect.WORK)
     is_definition = parse(text).children[:1] and parse(text).children[0].type.startswith("function")
     if GPU_LIST in without_comments(text) and not is_definition:
@@ -147,7 +147,7 @@ def effects(text: str, functions: Functions) -> list[Effect]:
     return found
 
 
-def _effects_of_command(command: Node, functions: Functions) -> list[Effect]:
+def effects_of_command(command: Node, functions: Functions) -> list[Effect]:
     name, verb, *rest = *words(command), ""
     if name in _MANAGERS and verb in _LOADING_VERBS:
         # Of the commands `conda env ...` and `spack env ...`, only `spack env activate` is meant.
@@ -165,7 +165,7 @@ def _effects_of_command(command: Node, functions: Functions) -> list[Effect]:
     return [Effect.TEST if name in _TESTS else Effect.WORK]
 
 
-def _writes_file(node: Node) -> bool:
+def writes_file(node: Node) -> bool:
     operators = {child.type for child in node.children} if node.type == "file_redirect" else set()
     is_output = operators & {">", ">>", ">|", "&>", "&>>"}
     return bool(is_output) and not text_of(node.children[-1]).startswith("/dev/")

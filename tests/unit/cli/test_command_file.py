@@ -1,5 +1,6 @@
 """Files of commands as people write and save them. Their commands run in bash, without a pool."""
 
+import itertools
 import multiprocessing
 import os
 import subprocess
@@ -104,6 +105,7 @@ def test_encodings_and_line_ends(encoding, line_end):
         ("until a; do\n sleep 1\ndone", ["until a; do sleep 1 done"]),
         ("while [ ! -e x ]; do\n sleep 1\ndone", ["while [ ! -e x ]; do sleep 1 done"]),
         ("a\nexit 0\nb", ["a"]),
+        ("for i in 1; do\n n=$((i*2)); a $n | ts\ndone", ["n=$((i*2)); a $n | ts  # i=1"]),
     ],
 )
 def test_where_a_command_ends(content, expected):
@@ -168,6 +170,51 @@ def test_under_set_e_a_failure_before_wait_ends_the_file():
 
 
 @pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ("a\nrm -rf $OUT\nb", "a [ rm ] b"),
+        (
+            "cp a b_$(date +%F)\necho x >> b\nc\necho y >> log\necho z | tee -a log",
+            "[ cp ] [ echo ] c echo echo",
+        ),
+        (
+            "cat > c.yaml <<END\nlr: 1\nEND\nprintf x > y\ngrep a *.log | sort",
+            "[ cat ] [ printf ] [ grep ]",
+        ),
+        ("clean() { (cd x && rm y); }\nclean\n[ -d x ] && rm -r x", "[ clean ] [ [ ]"),
+        (
+            "rm x &\ncp x y && a\na > log\ncat x | a\necho x >&2\necho x > /dev/null",
+            "rm cp a cat echo echo",
+        ),
+    ],
+)
+def test_a_line_that_only_handles_files_runs_alone(content, expected):
+    events, brackets = [], itertools.cycle("[]")
+
+    def wait():
+        events.append(next(brackets))
+        return True
+
+    read(content, lambda command: events.append(command.label.split()[0]), wait)
+    assert " ".join(events) == expected
+
+
+def test_under_set_e_nothing_is_removed_after_a_failure():
+    started = []
+    with pytest.raises(
+        ConfigError, match=r"Line 3 \(rm -r raw\) follows a command that has failed"
+    ):
+        read("set -e\na\nrm -r raw", started.append, lambda: False)
+    assert len(started) == 1
+
+
+def test_only_a_failure_to_prepare_the_first_command_ends_the_file():
+    assert len(read("a\ncp x y\nb", wait=lambda: False)) == 3
+    with pytest.raises(ConfigError, match=r"Line 1 \(rm -r out\) has failed"):
+        read("rm -r out\na", wait=lambda: False)
+
+
+@pytest.mark.parametrize(
     ("content", "status"),
     [
         ("sh -c 'exit 3' | tee log", 3),
@@ -191,6 +238,7 @@ def test_under_set_e_a_failure_before_wait_ends_the_file():
         ("setsid -f sh -c 'exit 3' >/dev/null 2>&1", 3),
         ("sleep 60 & true; kill $!", 0),
         ("sleep 0 & sleep 0 & wait", 0),
+        ("cat none > x  # a chore", 1),
     ],
 )
 def test_a_failure_of_any_part_counts(runner, content, status):
@@ -239,6 +287,11 @@ def test_secrets_stay_out_of_the_shells_arguments(runner):
         ("tmux new -d 'python a.py'", "Line 1.*server of tmux"),
         ("run() { nohup /usr/bin/sbatch a; }", "Line 1.*server of sbatch"),
         ("docker run -d a", "server of docker"),
+        ("docker run --rm --gpus all --name x -itd a", "server of docker"),
+        ("screen -dmS x a", "server of screen"),
+        ("ts -G 1 a", "server of ts"),
+        ("git clone x && cd x\na", "Line 1.*`cd` would not reach"),
+        ("for x in 1 2; do\n  s=$s,$x; a $s\ndone", r"Line 2.*\$s, which line 2"),
         ("CUDA_VISIBLE_DEVICES=$G a", "Line 1.*another GPU"),
         ("a\nexport CUDA_VISIBLE_DEVICES=1", "Line 2.*another GPU"),
         (
