@@ -29,6 +29,20 @@ CANNOT_START = """
         return number
 """
 
+MODELS = """
+    import torch
+
+    WIDTH = 512
+
+    class Model(torch.nn.Sequential):
+        def __init__(self, weights):
+            super().__init__(*(torch.nn.Linear(WIDTH, WIDTH) for _ in range(3)))
+            for weight in self.parameters() if weights == "loaded" else ():
+                torch.nn.init.ones_(weight)
+
+    LOADED, RANDOM, IMPORTED = Model("loaded"), Model("random"), Model("random")
+"""
+
 
 @pytest.fixture(scope="module")
 def checks(local_checks):
@@ -38,6 +52,17 @@ def checks(local_checks):
 @pytest.mark.parametrize(("form", "name"), in_both_forms("frameworks.py"))
 def test_check(checks, form, name):
     checks[form].verify(name)
+
+
+@pytest.fixture(scope="module")
+def tensor_checks(local_checks):
+    require(find_spec("torch"), "this test needs torch")
+    return local_checks("tensors.py", {"models.py": MODELS})
+
+
+@pytest.mark.parametrize(("form", "name"), in_both_forms("tensors.py"))
+def test_tensors(tensor_checks, form, name):
+    tensor_checks[form].verify(name)
 
 
 @pytest.mark.parametrize("form", FORMS)

@@ -151,17 +151,15 @@ def _home_of(reference: Reference) -> Slot | None:
         return slot if reducers.is_found_by_name(holder) else None
     if slot == SETUP:
         return None
-    if holder.module == "__main__":
-        if script.top_level and script.top_level.get(slot.name) is value:
-            return slot
-    elif not holder.file:
+    if holder.module != "__main__" and not holder.file:
         return slot
     for _, namespace in sources.users_modules():  # As after `from lib import value`.
         if namespace["__name__"] != "__main__" and not origins.travels(namespace):
             for name, other in list(namespace.items()):
                 if other is value:
                     return Slot(origins.origin_of(namespace), name)
-    return None
+    at_start = script.top_level if holder.module == "__main__" else None
+    return slot if at_start and at_start.get(slot.name) is value else None
 
 
 def _explain(slots: Sequence[Slot], error: Exception, has_home: bool) -> str:

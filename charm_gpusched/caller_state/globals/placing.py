@@ -13,8 +13,10 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from ...base.errors import SerializationError
+from ...base.program import script
 from ...base.program.callables import wrapped_by
 from ...values.checksum import checksum
+from ...values.origins import Origin
 from ...values.serialize import Contents, split, unpack
 from .. import random_streams
 from ..random_streams import TaskGenerator
@@ -239,9 +241,17 @@ class RunnerGlobals:
         for slot, value in zip(slots, held.values, strict=False):
             self._write(slot, value)
         if homes and held.memo is not None and type(held.memo) is not dict and self._is_replaceable:
-            for slot in set(slots) & set(homes):
-                self._originals[slot] = ABSENT  # It is large, and of no more use.
+            self._release_own(held, homes)
         return True
+
+    def _release_own(self, held: _Held, homes: tuple[Slot, ...]) -> None:
+        """Let go of this process's own large values, now that it has the caller's instead."""
+        for slot, home, value in zip(held.slots, homes, held.values, strict=True):
+            self._originals[slot] = ABSENT
+            if home not in self._originals:
+                home.write(value)
+            if script.top_level and slot.holder == Origin("__main__"):
+                script.top_level.pop(slot.name, None)
 
     def _take_own(self, held: _Held, homes: tuple[Slot, ...]) -> bool:
         """Use the values that this process has made itself, if they are like the caller's."""
