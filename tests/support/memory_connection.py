@@ -34,7 +34,7 @@ class MemoryConnection(Connection):
     runs_script = True
     is_in_process = True
 
-    def __init__(self, receive, gpus=2, run_id="in-memory"):
+    def __init__(self, receive, gpus=2, run_id="in-memory", other_hosts=None):
         self.sent, self.kept, self.ran = [], {}, []
         self.holds = lambda job, index: False
         self.held_fetches = None
@@ -45,7 +45,7 @@ class MemoryConnection(Connection):
         self._inbox, self._waiter = queue.SimpleQueue(), ThreadWaiter()
         self._executors, self._loads, self._tasks = {}, {}, defaultdict(deque)
         settings = Settings()
-        cluster, _ = bind(surveys({"a": gpus}), settings)
+        cluster, _ = bind(surveys({"a": gpus, **(other_hosts or {})}), settings)
         self._engine = Engine(cluster, settings, time.monotonic())
         self._thread = threading.Thread(
             target=self._serve, args=[Welcome(cluster, settings, run_id, 1)], name="scheduler"

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, fields
+from functools import cached_property
 from itertools import count, repeat
 from operator import attrgetter
 from typing import Any
@@ -12,6 +13,7 @@ from ...base.settings.call_options import JobOptions
 from ...base.text import printable
 from ...caller_state import random_streams
 from ...caller_state.carrying import CallState, Carried, Pickled, pickle_alone
+from ...caller_state.cpu_choice import cpu_choice_notice
 from ...caller_state.random_streams import Seeds
 from ...checkpoint.changes.inputs import Environment
 from ...checkpoint.store import Checkpoint
@@ -113,12 +115,18 @@ class Work:
         # Under `debug` a task runs whatever it asks for, so it can be tested without a GPU.
         if not self.client.connection.is_debug:
             self.client.refuse_if_impossible(request)
+            if self._cpu_choice_notice and any(bundle.cards for bundle in request.bundles):
+                self.client.say_once(self._cpu_choice_notice)
         elif isinstance(request, PlacementGroup):
             raise ConfigError(
                 "A PlacementGroup's ranks run together, and under the setting debug tasks run one "
                 "at a time. Turn debug off, or debug one rank with resources=Resources()."
             )
         return request
+
+    @cached_property
+    def _cpu_choice_notice(self) -> str | None:
+        return cpu_choice_notice(self.client.welcome.cluster, self.carried.inputs)
 
     def with_requests(self, items: Iterable[Any]) -> Iterator[tuple[Any, Request]]:
         if self.style == "pair" or callable(self.options.resources or declaration(self.function)):
