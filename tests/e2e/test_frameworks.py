@@ -144,6 +144,28 @@ def test_jax_results_do_not_start_jax_in_the_caller(local):
     assert shown(local.run(app(body, top), 2, timeout=120)) == [arrays, arrays, False]
 
 
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("place", ["shell", "module"])
+def test_jax_platforms_keeps_only_the_caller_on_the_cpu(local, form, place):
+    require(find_spec("jax"), "this test needs jax")
+    local.driver.set(1)
+    local.environment["JAX_PLATFORMS"] = "cpu" if place == "shell" else None
+    module = """
+        import os
+
+        os.environ.setdefault("JAX_PLATFORMS", "cpu")
+
+        import jax
+
+        def platforms(_):
+            return jax.config.jax_platforms, jax.numpy.ones(2).sum().item()
+    """
+    local.write("model.py", module)
+    body = "show([model.platforms(0), *pool.map(model.platforms, [0])])"
+    program = start_in(form, local, body, "import model").wait(120, check=True)
+    assert shown(program) == [[["cpu", 2], ["", 2]]]
+
+
 def test_torch_results_on_the_cpu_arrive_as_they_are(local):
     require(find_spec("torch"), "this test needs torch")
     local.driver.set(1)

@@ -72,9 +72,9 @@ def may_travel(name: str) -> bool:
     return not (_LAUNCHER.fullmatch(name) or _GPU_LISTS.fullmatch(name) or name in OPENMP_BINDING)
 
 
-def keeps_jax_off_gpus(name: str, value: str | None) -> bool:
+def keeps_jax_off_gpus(name: str, value: str) -> bool:
     """Return True for a variable by which a caller leaves the GPUs to its tasks."""
-    return name in JAX_PLATFORMS and (value or "").lower().startswith("cpu")
+    return name in JAX_PLATFORMS and value.lower().startswith("cpu")
 
 
 def fixed_for(spec: RunnerSpec) -> set[str]:
@@ -90,10 +90,9 @@ def fixed_for(spec: RunnerSpec) -> set[str]:
 def for_runner(inherited: Mapping[str, str], spec: RunnerSpec) -> dict[str, str]:
     """Return the environment of a runner whose worker has the environment `inherited`."""
     environment = {
-        name: value
+        name: "" if spec.cuda_names and keeps_jax_off_gpus(name, value) else value
         for name, value in inherited.items()
         if not _LAUNCHER.fullmatch(name) and name not in OPENMP_BINDING
-        if not (spec.cuda_names and keeps_jax_off_gpus(name, value))
     }
     environment |= binding(spec.cuda_names) | {"PYTHONUNBUFFERED": "1"}
     # Otherwise each runner would hash strings differently, and so order the same set differently.

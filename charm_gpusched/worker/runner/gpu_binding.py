@@ -25,8 +25,9 @@ def protected(warn: Callable[[str], None]) -> Iterator[None]:
         if gpus and keeps_jax_off_gpus(name, value):
             from ...base.program import repeats  # Most runners start sooner without it.
 
-            # A top level that the caller has run too has set it for the caller.
-            return None if repeats.is_under_way() else value
+            # A top level that the caller has run too has set it for the caller. JAX takes an
+            # empty value for none, and the code can still read it back, as `setdefault` does.
+            return "" if repeats.is_under_way() else value
         if name not in fixed or value == fixed[name]:
             return value
         if name == _VISIBLE and os.getpid() != pid and (part := _among(gpus, value)) is not None:

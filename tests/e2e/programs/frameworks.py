@@ -3,7 +3,7 @@
 import multiprocessing
 import os
 
-os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
 
 from charm_gpusched import Resources, context, pool
 from support import fake_cuda
@@ -19,13 +19,13 @@ def wait_for_reading(gpu, used):
 
 
 def platforms(_):
-    return os.environ.get("JAX_PLATFORMS"), os.environ.get("JAX_PLATFORM_NAME")
+    return os.environ["JAX_PLATFORMS"], os.environ.get("JAX_PLATFORM_NAME")
 
 
 def check_what_keeps_the_caller_off_the_gpus_reaches_only_tasks_without_one():
-    assert pool.map(platforms, [0]) == [(None, None)]
+    assert pool.map(platforms, [0]) == [("", None)]
     os.environ["JAX_PLATFORM_NAME"] = "cpu"
-    assert pool.map(platforms, [0]) == [(None, None)]
+    assert pool.map(platforms, [0]) == [("", None)]
     assert pool.map(platforms, [0], resources=Resources(gpus=0)) == [("cpu", "cpu")]
 
 
