@@ -1,11 +1,12 @@
 """What frameworks raise, return and do to a GPU, with the CPU builds of JAX and PyTorch."""
 
 import re
+import sys
 from importlib.util import find_spec
 
 import pytest
 
-from support.apps import app, shown, start_in
+from support.apps import app, script, shown, start_in
 from support.cases import FORMS, in_both_forms
 from support.conditions import require
 
@@ -74,6 +75,26 @@ def test_a_caller_in_a_container_is_not_taken_for_a_stranger(local, form):
     """
     program = start_in(form, local, body).wait(check=True)
     assert shown(program) == [[1]]
+
+
+def test_a_caller_that_starts_its_own_pool_is_told_from_its_runners(local):
+    local.driver.set(1)
+    body = """
+        def take(_):
+            fake_cuda.allocate(2 * 2**30)
+            until(lambda: Path("release").exists())
+
+        fake_cuda.allocate(12 * 2**30)
+        with Pool(gpu_policy="exclusive") as pool:
+            taking = pool.apply_async(take, [0])
+            until(lambda: pool.status()["gpus"][0]["memory_used"] == 14 * 2**30)
+            with raises(UnschedulableError, "calls the pool holds 12GiB of the 16GiB"):
+                pool.apply(abs, [0], resources=Resources(gpu_memory="8GiB"))
+            Path("release").touch()
+            show(taking.get())
+    """
+    local.write("own.py", script(body))
+    assert shown(local.spawn(sys.executable, "own.py").wait(check=True)) == [None]
 
 
 @pytest.mark.parametrize("options", ["", "initializer=start_cuda"])

@@ -31,7 +31,7 @@ def check_a_slice_takes_only_its_own_elements():
 def files_behind(model):
     meet("both", os.getpid(), 2)
     addresses = [layer.weight.data_ptr() for layer in model]
-    return {each.name for each in mapped_ranges() for at in addresses if each.start <= at < each.end}
+    return {next(each.name for each in mapped_ranges() if at < each.end) for at in addresses}
 
 
 def check_the_workers_map_a_shared_model_instead_of_copying_it():
