@@ -109,6 +109,8 @@ def _cell(column: str, value: Any) -> str:
         return ""
     if column == "seconds":
         return format_duration(value)
+    if column == "error":
+        return shortened(value.partition("\n")[0])
     if column == "peak_gpu_memory":
         return format_size(value)
     return f"{value:.6g}" if isinstance(value, float) else shortened(str(value))

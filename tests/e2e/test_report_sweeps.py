@@ -68,9 +68,26 @@ def test_the_best_is_one_click_away_and_is_a_task_that_succeeded(report, tmp_pat
     assert report.listed()[:4] == ["1.0", "1.2", "1.1", "1.3"]
     assert (report.text("#chosen"), report.text("#go-to")) == ("Task 1.0 · train restored", "")
     assert report.text("#tasks tr").endswith("1.5 failed 0.6 | 1.6 unfinished 0.7")
+    assert "times of 1 restored task are missing" in report.text("#notes")
     report.search("large")
     report.click("#tasks button")
     assert "no GPU is large enough" in report.text("#about")
+
+
+def test_a_stopped_trial_is_still_marked_after_a_resume(report, tmp_path):
+    earlier, run = MadeUpRun(tmp_path, run_id="earlier"), MadeUpRun(tmp_path)
+    earlier.submitted({0: "good", 1: "bad"})
+    for index in 0, 1:
+        earlier.report(index, 0, 3, loss=index)
+    earlier.told_to_stop(1, step=3)
+    earlier.ran(["a:0"], {0: (0, 1), 1: (1, 2)})
+    earlier.end(2)
+    run.restored({0: ("good", 0), 1: ("bad", 1)}, saved_by="earlier")
+    run.end(1)
+    report.open()
+    assert report.text("#tasks .badge") == "restored | restored | stopped"
+    report.search("stopped")
+    assert report.listed() == list(report.curves(".curve.stopped")) == ["1.1"]
 
 
 def test_a_note_says_when_the_best_may_be_missing(report, tmp_path):

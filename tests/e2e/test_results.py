@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from support.apps import app, script, start_in, started
+from support.apps import app, script, shown, start_in, started
 from support.cases import FORMS, in_both_forms
 from support.conditions import wait_until
 from support.records import MadeUpRun
@@ -57,6 +57,23 @@ def test_a_resumed_sweep_is_found_by_its_name_and_is_whole(local, form):
     (run,) = listed(local, "runs", "night")
     assert (run["ending"], run["commit"]) == ("ended", f"{commit}+")
     assert run["directory"] == str(local.directory) and len(listed(local, "runs")) == 3
+
+
+def test_a_program_reads_its_own_results_though_another_has_started_since(local):
+    local.driver.set(1)
+    MadeUpRun(local.state_dir, run_id="999999-later").end(1)
+    body = """
+        show(read_results())
+        for settings in {}, {"state_dir": "elsewhere"}:
+            with Pool(**settings) as own:
+                own.map(len, [settings])
+            show([row["result"] for row in read_results()])
+        with Pool(debug=True) as own:
+            own.map(abs, [1])
+        with raises(ControlError, "no record: debug is set"):
+            read_results()
+    """
+    assert shown(local.start_plain(script(body)).wait(check=True)) == [[], [0], [1]]
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,8 @@ from ...caller_state.carrying import Carrier
 from ...caller_state.mirror import FromRunner
 from ...checkpoint.store import CheckpointStore
 from ...hosts.cuda import gpus_in_use
+from ...runs.records.record import StoredRun
+from ...runs.records.results import set_own_run
 from ...runs.trials.reports import Question
 from ...scheduler import messages as m
 from ...scheduler.placement.fitting import place, why_never
@@ -282,6 +284,7 @@ class Client:
             self.workers = len(greeting.cluster.devices)
             trusted = greeting.settings.trusted_folders
             self.checkpoints = CheckpointStore(greeting.run_id, say, trusted)
+            set_own_run(StoredRun(greeting.settings.state_dir, greeting.run_id))
         self._greeting = greeting
 
 

@@ -10,20 +10,34 @@ from ..trials.summaries import DESCRIBED_TASKS
 from .events import Event
 from .lookup import find_run
 from .record import Status, StoredRun
-from .trials import Trial, load_trials
+from .trials import Trial, describe_lost_origins, load_trials
 
 Row = dict[str, Any]
 
 _PATIENCE_SECONDS = 2
 _POLL_SECONDS = 0.05
 
+_own_run: StoredRun | None = None
+
+
+def set_own_run(run: StoredRun) -> None:
+    """Make this run the default of `read_results`, as the latest may be another program's."""
+    global _own_run
+    _own_run = run
+
 
 def read_results(run: str | None = None) -> list[Row]:
-    """Return a dict for each task of the run with this id or name, by default of the latest.
+    """Return a dict for each task of the run with this id or name.
 
+    The default is this program's last run, or if it has started none, the latest of all.
     `pandas.DataFrame` takes the list. Nothing is unpickled. docs/results.md lists the keys.
     """
-    stored = find_run(run, prefer_live=False)
+    stored = _own_run if run is None and _own_run else find_run(run, prefer_live=False)
+    if not stored.folder.exists():
+        raise ControlError(
+            f"This program's run {stored.id} has no record: debug is set, or state_dir cannot be "
+            "written. To read another run, give its name or id."
+        )
     status = _fresh_status(stored)
     try:
         events = list(stored.events())
@@ -32,6 +46,8 @@ def read_results(run: str | None = None) -> list[Row]:
     trials = load_trials(stored, status, events)
     if gap := _describe_gap(status, events, trials):
         say(f"Run {stored.id} {gap}")
+    if lost := describe_lost_origins(trials.values()):
+        say(lost)
     return [_row(task, trial) for task, trial in trials.items()]
 
 

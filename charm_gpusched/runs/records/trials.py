@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from ...base.text import counted
 from ...scheduler.task_names import TaskId
 from ..trials.summaries import Summary
 from .events import Event
@@ -140,6 +141,16 @@ def load_trials(run: StoredRun, status: Status, events: Iterable[Event]) -> dict
                 trial.points, trial.step = earlier.points, earlier.step
                 trial.metrics = earlier.metrics
     return trials
+
+
+def describe_lost_origins(trials: Iterable[Trial]) -> str | None:
+    """Say how many restored tasks `load_trials` has found in no earlier record, if any."""
+    if count := sum(trial.outcome == "restored" and not trial.ranks for trial in trials):
+        return (
+            f"The metrics and times of {counted(count, 'restored task')} are missing, as the "
+            "record of the run that computed the results is deleted, or of an older format."
+        )
+    return None
 
 
 def _computed_by(run: StoredRun) -> Iterator[Trial]:

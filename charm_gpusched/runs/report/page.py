@@ -11,7 +11,7 @@ from typing import Any
 from ...base.text import counted
 from ..records.log_text import cut_line, printable_log
 from ..records.record import StoredRun
-from ..records.trials import Trial
+from ..records.trials import Trial, describe_lost_origins
 from .curves import curves_of
 from .timeline import Bar, Outage, Setback, Timeline
 
@@ -121,6 +121,7 @@ def _described(trial: Trial) -> dict[str, Any]:
         "place": ", ".join(trial.gpus) or None,
         "memory": trial.gpu_memory,
         "savedBy": trial.saved_by,
+        "wasStopped": (trial.outcome == "restored" and trial.was_stopped) or None,
         "values": {name: _for_javascript(value) for name, value in values.items()},
     }
     return {name: value for name, value in fields.items() if value is not None}
@@ -152,6 +153,8 @@ def _notes(timeline: Timeline) -> list[str]:
             f"The record has the parameters and results of only {counted(described, 'task')}, "
             "so the best one may be missing here."
         )
+    if lost := describe_lost_origins(trials):
+        notes.append(lost)
     if timeline.folded_tasks:
         notes.append(
             f"To keep the log small, the last {counted(timeline.folded_tasks, 'task')} were "

@@ -27,15 +27,14 @@ def label_for(
     warn: Callable[[str], None],
 ) -> str:
     """Return an item's label, and never raise. With `is_small`, any `repr` of it is quick."""
-    if option is not None:
-        try:
-            return _one_line(str(option(users_item(value, style)) if callable(option) else option))
-        except Exception as error:
-            kind = type(error).__name__
-            warn(f"The label function has raised {kind}, so such items get their repr as a label.")
     try:
-        return _one_line(_default(value, style, is_small))
-    except Exception:
+        if option is None:
+            return _one_line(_default(value, style, is_small))
+        return _one_line(str(option(users_item(value, style)) if callable(option) else option))
+    except Exception as error:
+        if option is not None:  # The default is no way out, as the item may hold a secret.
+            kind = type(error).__name__
+            warn(f"The label function has raised {kind}, so such items get their type as a label.")
         return f"<{type(users_item(value, style)).__name__}>"
 
 

@@ -82,7 +82,7 @@ def test_labels_stay_with_their_items_past_a_checkpoint(pool, connection, tmp_pa
 
 def test_a_label_function_that_raises_costs_no_task(pool, connection, capfd):
     assert pool.map(abs, [0, 1, 0], label=lambda n: 1 / n) == [0, 1, 0]
-    assert labels(connection) == ["0", "1.0", "0"]
+    assert labels(connection) == ["<int>", "1.0", "<int>"]
     assert capfd.readouterr().err.count("label function has raised ZeroDivisionError") == 1
 
 

@@ -13,6 +13,7 @@ def state(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
     monkeypatch.setattr(record, "STALE_SECONDS", 600)  # These runs do not keep publishing.
     monkeypatch.setattr("charm_gpusched.runs.records.results._PATIENCE_SECONDS", 0)
+    monkeypatch.setattr("charm_gpusched.runs.records.results._own_run", None)
     monkeypatch.chdir(tmp_path)
     return tmp_path / "state"
 

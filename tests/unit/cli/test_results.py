@@ -20,7 +20,7 @@ def sweep(run):
     run.report(0, 1, 9, loss=0.25)
     run.ran(["a:0"], {0: (0, 2)}, [{"score": 1}], gpu_memory=2**30)
     run.ran(["a:1"], {1: (0, 1)}, [{"score": math.nan}])
-    run.attempt("a:1", 2, 1, 4, "failed", "ValueError: no")
+    run.attempt("a:1", 2, 1, 4, "failed", "ValueError: no\nand why not")
     run.running("1.3", ["a:0"], 3, "the fourth")
     run.die(5)
 
@@ -40,7 +40,7 @@ def test_the_table_shows_what_tells_the_tasks_apart(sweep, command):
         "1.3   unfinished  0.4                                       3.0s     a:0",
         "1.4   restored    0.5                         2",
     ]
-    assert command.notes == ""
+    assert "times of 1 restored task are missing" in command.notes
 
 
 def test_sorting_puts_what_is_missing_or_nan_last(sweep, command):
@@ -74,7 +74,7 @@ def test_users_text_stays_text(run, command):
     assert column("item.text", json.loads(command("results", "--json"))) == texts
 
 
-def test_a_restored_task_has_the_metrics_of_the_run_that_computed_it(state, run):
+def test_a_restored_task_has_the_metrics_of_the_run_that_computed_it(state, run, capsys):
     earlier = MadeUpRun(state, run_id="earlier")
     earlier.submitted({0: "a", 1: "b"})
     earlier.report(1, 1, 5, loss=0.5)
@@ -84,6 +84,7 @@ def test_a_restored_task_has_the_metrics_of_the_run_that_computed_it(state, run)
     run.end(1)
     (row,) = read_results()
     assert row.items() >= {"outcome": "restored", "seconds": 7, "metric.loss": 0.5}.items()
+    assert capsys.readouterr().err == ""
 
 
 def test_the_callers_view_decides_an_outcome(run):

@@ -67,7 +67,7 @@ function drawLine({ task, points }, className) {
   const dots = points.filter((point, n) => point && !points[n + 1]);
   return shape(
     "g",
-    { class: `${className} ${task.outcome}`, "data-task": task.id, style: `--tone: ${lineTones.get(task.id)}` },
+    { class: [className, ...outcomesOf(task)].join(" "), "data-task": task.id, style: `--tone: ${lineTones.get(task.id)}` },
     shape("path", { d: path.filter(Boolean).join("") }),
     ...dots.map(({ left, top }) => shape("circle", { cx: left, cy: top, r: 2.5 })),
   );

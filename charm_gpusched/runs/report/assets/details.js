@@ -56,7 +56,7 @@ function showChoice() {
   const panel = byId("details");
   panel.hidden = !choice;
   if (choice) {
-    const title = choice.state ? [describeOutage(choice)] : [titleOf(choice), " ", badge(choice.outcome)];
+    const title = choice.state ? [describeOutage(choice)] : [titleOf(choice), " ", badgesOf(choice)];
     byId("chosen").replaceChildren(...title);
     byId("about").replaceChildren(...(choice.state ? aboutOutage : aboutTask)(choice).filter(Boolean));
     byId("go-to").hidden = choice.bars?.length === 0;

@@ -23,7 +23,7 @@ function pairsIn(word) {
 function searchTexts(task) {
   const words = wordsOf(
     [
-      ...[task.label, functionOf(task), task.place, task.outcome, task.error, progressOf(task)],
+      ...[task.label, functionOf(task), task.place, ...outcomesOf(task), task.error, progressOf(task)],
       ...[...task.values].map(([name, value]) => `${name}=${exactly(value)} ${name}=${figure(value)}`),
       ...setbacksOf(task).map(({ message }) => message),
     ].join(" "),

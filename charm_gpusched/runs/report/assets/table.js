@@ -20,7 +20,7 @@ function tableColumns() {
   const label = (task) => (task.hasColumns ? undefined : task.name || undefined);
   return [
     { key: "task", name: "Task", kind: "id", cell: taskCell, value: ({ job, item }) => job * IDS_IN_A_JOB + item },
-    { key: "outcome", name: "Outcome", cell: (task) => badge(task.outcome), value: (task) => task.outcome },
+    { key: "outcome", name: "Outcome", cell: badgesOf, value: (task) => task.outcome },
     functionNames.length > 1 && { key: "function", name: "Function", value: functionOf },
     { key: "label", name: "Label", kind: "text", value: label },
     ...sweptNames.map(ofValue("figure named")),

@@ -67,6 +67,10 @@ const taskOf = (bar) => tasksById.get(taskId(bar));
 /** Returns a task's unsuccessful attempts, each once even if it has a bar on several GPUs. */
 const setbacksOf = ({ bars }) => [...new Set(bars.flatMap((bar) => run.setbacks[bar.setback] ?? []))];
 
+/** Returns a task's outcome, and for a restored one also whether it had been stopped. */
+const outcomesOf = (task) => (task.wasStopped ? [task.outcome, "stopped"] : [task.outcome]);
+const badgesOf = (task) => element("span", "", ...spaced(outcomesOf(task).map(badge)));
+
 const titleOf = (task) =>
   `${task.count > 1 ? `${number(task.count)} tasks from` : "Task"} ${task.id} · ${functionOf(task)}`;
 
