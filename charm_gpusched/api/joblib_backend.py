@@ -26,6 +26,9 @@ _FOR_OTHER_BACKENDS = frozenset(
 )
 """The keywords that `Parallel` passes to every backend, or that only tune loky."""
 
+_NAMING_A_FIT = "parameters", "split_progress"
+"""Of the keywords that scikit-learn's searches pass to each fit, the few that tell it apart."""
+
 
 class _RunBatch:
     """Runs one of joblib's batches, under the name of the user's function.
@@ -134,6 +137,8 @@ def _as_one_call(calls: list[tuple[Any, Any, Any]]) -> tuple[Any, Any]:
     """Return a batch's function and input. Several calls become one, with an argument for each."""
     if len(calls) == 1:
         function, args, keywords = calls[0]
+        if all(name in keywords for name in _NAMING_A_FIT):
+            args, keywords = args[:1], {name: keywords[name] for name in _NAMING_A_FIT}
         return function, (args, keywords)
     each = (named_arguments((args, keywords), "apply", f) for f, args, keywords in calls)
     return None, (tuple(each), {})

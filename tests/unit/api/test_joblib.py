@@ -1,6 +1,7 @@
 """The joblib backend, over a connection in memory."""
 
 import threading
+from importlib.util import find_spec
 from multiprocessing import TimeoutError
 
 import pytest
@@ -16,7 +17,7 @@ from charm_gpusched import (
     requires,
 )
 from charm_gpusched.scheduler import messages as m
-from support.conditions import wait_until
+from support.conditions import require, wait_until
 
 register_joblib()
 
@@ -79,6 +80,20 @@ def test_tasks_are_told_apart_by_their_arguments(
         Parallel(batch_size=batch_size)(delayed(fit)("iris", lr=lr) for lr in range(1, 9))
     first = next(e for e in connection.sent if isinstance(e, m.TasksSubmitted))
     assert (first.labels[0], first.record["parameters"][0]) == (label, parameters)
+
+
+def test_the_fits_of_a_grid_search_are_named_by_their_parameters_and_split(pool, connection):
+    require(find_spec("sklearn"), "needs sklearn")
+    from sklearn.model_selection import GridSearchCV
+    from sklearn.svm import SVC
+
+    with parallel_config(backend="charm_gpusched", pool=pool):
+        GridSearchCV(SVC(), {"C": [1, 2], "gamma": [3]}, cv=2).fit([[0], [1]] * 2, [0, 1] * 2)
+    assert [e.labels[0] for e in connection.sent if isinstance(e, m.TasksSubmitted)] == [
+        f"SVC(), parameters={{'C': {c}, 'gamma': 3}}, split_progress=({split}, 2)"
+        for c in (1, 2)
+        for split in (0, 1)
+    ]
 
 
 def state():
