@@ -56,7 +56,7 @@ def main(args):
 
     def start_trial():
         # The trial stays here, and only its parameters travel. A task would get a copy of it,
-        # with a copy of the sampler, and so every task would suggest the same values.
+        # and what it suggested or reported would never reach this study.
         trial = study.ask()
         trial.suggest_int("width", 32, 256, log=True)
         trial.suggest_float("learning_rate", 1e-5, 1e-1, log=True)

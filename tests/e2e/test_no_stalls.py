@@ -223,7 +223,7 @@ def test_optunas_threads_fill_four_gpus(local):
             study = optuna.create_study(sampler=sampler)
             trials = [study.ask() for _ in range(4)]
             rates = pool.map(lambda trial: trial.suggest_float("rate", 0, 1), trials)
-            assert len(set(rates)) == 1 and not any(trial.params for trial in study.trials)
+            assert len(set(rates)) == 4 and not any(trial.params for trial in study.trials)
     """
     assert shown(local.run(app(body), 5)) == [[0, 1, 2, 3]]
 
