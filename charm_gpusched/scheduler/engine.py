@@ -9,7 +9,17 @@ from ..base.settings.fields import Settings
 from . import messages as m
 from . import status
 from .placement import dispatch
-from .policy import callers_gpus, controls, giving_up, guards, history, losses, outcomes, spares
+from .policy import (
+    callers_gpus,
+    controls,
+    giving_up,
+    guards,
+    history,
+    losses,
+    outcomes,
+    spares,
+    stages,
+)
 from .state.scheduler_state import SchedulerState
 from .state.tasks import Job
 
@@ -86,6 +96,7 @@ def _on_tick(state: SchedulerState, _: m.Tick) -> None:
     guards.stop_idle_runners(state)
     spares.stop_unwanted(state)
     callers_gpus.on_tick(state)
+    stages.start_if_overdue(state)
     guards.explain_long_waits(state)
     state.step.needs_pass = True  # A retry's wait for GPU memory may have run out.
 
@@ -108,6 +119,9 @@ _HANDLERS: dict[type, _Handler] = {
     m.JobClosed: _if_job_exists(lambda s, job, _: s.jobs.close(job)),
     m.JobCancelled: _if_job_exists(giving_up.on_job_cancelled),
     m.JobThrottled: _if_job_exists(guards.on_job_throttled),
+    m.TasksExpected: _if_job_exists(lambda s, job, e: s.jobs.expect(job, e.tasks)),
+    m.StageOpened: _if_job_exists(stages.on_opened),
+    m.StageAwaited: lambda s, _: stages.start_all(s),
     m.ResultsReceived: _if_job_exists(lambda s, job, e: s.jobs.confirm_delivery(job, e.indices)),
     m.ResultsLost: _if_job_exists(losses.on_results_lost),
     m.OutputHandled: lambda s, e: s.runners.forward(m.ResumeOutput(e.runner)),
@@ -122,6 +136,7 @@ _HANDLERS: dict[type, _Handler] = {
     m.StackDumped: controls.on_stack_dumped,
     m.NoRoomForRunner: guards.on_no_room,
     m.RunnerReady: spares.on_runner_ready,
+    m.RunnerLoaded: lambda s, e: s.runners.note_loaded(s.runners[e.runner], e.seconds),
     m.RankReady: lambda s, e: s.runners.add_offer(s.runners[e.runner], e.offer),
     m.TaskSuspended: lambda s, e: s.runners.suspend(s.runners[e.runner]),
     m.TaskWoken: lambda s, e: s.runners.ask_to_resume(s.runners[e.runner]),

@@ -94,6 +94,25 @@ class JobThrottled(NamedTuple):
     below: int | None
 
 
+class TasksExpected(NamedTuple):
+    """A caller that reads its items lazily guesses how many tasks the job will have in all."""
+
+    job: int
+    tasks: int
+
+
+class StageOpened(NamedTuple):
+    """A caller has begun an `imap` with an initializer, which may turn out to feed another."""
+
+    job: int
+    request: Request | None
+    """What each task will ask for, or None if that depends on the item."""
+
+
+class StageAwaited(NamedTuple):
+    """A caller waits for a stage's first result, so it has opened all the stages."""
+
+
 class ResultsReceived(NamedTuple):
     """A caller has fetched the results of a `DeliverResults` that wanted a receipt."""
 
@@ -230,6 +249,13 @@ class RunnerReady(NamedTuple):
     """The pid under which a `GpuReading` lists the runner's memory."""
 
 
+class RunnerLoaded(NamedTuple):
+    """A worker reports that a runner's initializer has returned. Without one, `seconds` is 0."""
+
+    runner: int
+    seconds: float
+
+
 class RankReady(NamedTuple):
     """A worker offers the address at which the other ranks of a group can meet this runner."""
 
@@ -328,6 +354,8 @@ class LoadJob(NamedTuple):
     job: int
     program: object
     cores: tuple[int, ...]
+    at_once: bool = False
+    """True if it is to run the initializer without waiting for a task."""
 
 
 class RunTasks(NamedTuple):

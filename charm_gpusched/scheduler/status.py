@@ -27,7 +27,8 @@ def describe(state: SchedulerState, most_jobs: int | None, is_last: bool) -> Row
         for name in row["gpus"]:
             tasks_on[name].append(row)
     listed = list(islice((job for job in state.jobs if job.tasks), most_jobs))
-    counts, elapsed = state.jobs.counts, max(state.now - state.started, 1e-9)
+    counts, runners = state.jobs.counts, state.runners
+    elapsed = max(state.now - state.started, 1e-9)
     ended = "done", "restored", "failed", "cancelled", "retries"
     return {
         "tasks": {
@@ -40,6 +41,12 @@ def describe(state: SchedulerState, most_jobs: int | None, is_last: bool) -> Row
         "jobs": [_job_row(job, per_job[job.id], state.now) for job in listed],
         "more_jobs": len(state.jobs) - len(listed) if len(listed) == most_jobs else 0,
         "waiting": list(_waiting_rows(state, listed)),
+        "initializers": {
+            "calls": runners.initializers,
+            "seconds": runners.initializer_seconds,
+            "share": min(1, runners.initializer_seconds / elapsed / max(runners.most_at_once, 1)),
+            "runners": runners.most_at_once,
+        },
         "lost": list(state.health.losses),
     }
 

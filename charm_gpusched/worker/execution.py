@@ -85,6 +85,8 @@ class TaskExecutor:
         """The part of `context()` that is the same for all tasks."""
         self.mirror = mirror or Mirror()
         self.reporter = Reporter(lambda _: None)
+        self.on_initialized: Callable[[float], None] = lambda _: None
+        """Is called with the seconds that an initializer took, once that has returned."""
         self.summary: Summary = None
         """What the record is to keep of the result that `run` has last returned."""
         self._summarizer = Summarizer(is_wanted=False)
@@ -143,11 +145,13 @@ class TaskExecutor:
             seeds = self._seeds_for(index, payload) if program.is_one_off else program.setup_seeds
             self.mirror.seeder.seed(seeds, runner_globals.generators)
             recording = program.watched and Recording(self._watcher, is_setup=True)
+            began = time.monotonic()
             try:
                 with self.mirror.initializing(program.setup_key), recording or _UNWATCHED:
                     runner_globals.state = initializer(*arguments)
             except BaseException as error:
                 return self._failure_for(error, Cause.SETUP, "the initializer failed: ")
+            self.on_initialized(time.monotonic() - began)
         if self.base.state is not runner_globals.state:
             self.base = replace(self.base, state=runner_globals.state)
         return None

@@ -146,7 +146,8 @@ class RunnerHandle:
     def _send(self, shipment: _Shipment, payloads: list[Payload]) -> None:
         if load := shipment.load:
             program = replace(cast(Program, load.program), function=payloads[0])
-            self.send_order(protocol.LoadProgram(load.job, program, load.cores, self._awaits_gpus))
+            order = protocol.LoadProgram(load.job, program, load.cores, self._awaits_gpus)
+            self.send_order(order._replace(initializes_at_once=load.at_once))
             return
         if not self._sent:
             self._began = self._now()
@@ -302,6 +303,8 @@ class RunnerHandle:
                 self._forwarder.batcher.report(reply)
             case protocol.StartupCost():
                 self._worker.tell_scheduler(m.RunnerReady(self._id, *reply, self._process.pid))
+            case protocol.InitializerCost():
+                self._worker.tell_scheduler(m.RunnerLoaded(self._id, reply.seconds))
             case protocol.RankAddress():
                 self._worker.tell_scheduler(m.RankReady(self._id, reply))
             case protocol.FailureReply() if self._sent:

@@ -52,6 +52,7 @@ class InProcessRunner(ABC):
         self._answers = AnswerQueue()
         self._reporter = Reporter(lambda report: self._answers.ask(report, self._batcher.report))
         executor.reporter = self._reporter
+        executor.on_initialized = lambda took: self._report_soon(m.RunnerLoaded(self.id, took))
         self._to_load: Program | None = None
         self._held_task: int | None = None
         """The index of the task that the runner has been given and has not yet answered for."""

@@ -76,6 +76,8 @@ class LoadProgram(NamedTuple):
     cores: tuple[int, ...]
     at_once: bool = False
     """True for a spare, which loads the function without waiting for a task."""
+    initializes_at_once: bool = False
+    """True for a later stage of a pipeline, which does not let even its initializer wait."""
 
 
 class TaskBatch(NamedTuple):
@@ -132,6 +134,12 @@ class StartupCost(NamedTuple):
     seconds: float
     memory: int
     is_on_gpu: bool
+
+
+class InitializerCost(NamedTuple):
+    """The seconds that this runner's initializer took, or 0 if it has none."""
+
+    seconds: float
 
 
 class RankAddress(NamedTuple):

@@ -1,5 +1,6 @@
 """Runs each example as its docstring says. The GPUs are fake, so torch computes on the CPU."""
 
+import os
 import re
 import sys
 from importlib.util import find_spec
@@ -22,6 +23,12 @@ def require_modules(*names):
 def run_example(machines, name, *args, gpus):
     machines.driver.set(gpus)
     return machines.cli("run", EXAMPLES / name, *args, timeout=240).output
+
+
+def hub_environment():
+    """The variables by which Hugging Face's client finds its hub, and trusts it."""
+    wanted = r"HF_\w+|SSL_CERT_\w+|\w+_CA_BUNDLE|\w+_PROXY"
+    return {name: os.environ[name] for name in os.environ if re.fullmatch(wanted, name, re.I)}
 
 
 def test_quickstart_uses_the_gpus_of_both_hosts_under_plain_charmrun(two_hosts):
@@ -57,6 +64,21 @@ def test_batch_inference_loads_its_model_once_for_all_batches(local):
     assert output.count("model loaded") == 1, output
     assert "20 tasks done" in output
     assert float(re.search(r"100000 samples, accuracy (\S+)", output)[1]) > 0.95
+
+
+def test_two_stages_find_the_answers_with_real_models(local):
+    require_modules("torch", "transformers")
+    local.driver.set(2)
+    program = local.spawn(sys.executable, EXAMPLES / "two_stages.py", env=hub_environment())
+    output = program.wait(300, check=True).output
+
+    answers = re.findall(r"^[A-Z][\w ]+\? (\w+ \w+ \w+ \w+)", output, re.MULTILINE)
+    assert answers == [
+        "Jupiter is the largest",
+        "Mercury is the only",
+        "Water boils at 100",
+        "Bees make honey from",
+    ], output
 
 
 def test_ensemble_computes_only_the_members_that_are_missing(local):

@@ -199,15 +199,15 @@ class Simulation:
             return
         if isinstance(command, m.LoadJob):
             process.job = command.job
+            if command.at_once:
+                self._load(runner, process)
         elif isinstance(command, m.ActivateSpare):
             process.is_spare = False
         elif isinstance(command, m.ResumeTask):
             process.suspended = False
         elif isinstance(command, m.RunTasks):
             assert not process.is_spare, "a spare was given a task"
-            if process.spec.isolate and not process.is_ready:
-                process.is_ready = True
-                self._report(runner, m.RunnerReady(runner, **self.start_up))
+            self._load(runner, process)
             was_idle = not process.tasks
             process.tasks += command.tasks
             if was_idle:
@@ -363,6 +363,16 @@ class Simulation:
                 if entry["state"] in ("drained", "quarantined", "lost"):
                     self.out_of_service.add(entry["gpu"])
                 self.quarantines += entry["state"] == "quarantined"
+
+    def _load(self, runner, process):
+        if not process.is_ready:
+            process.is_ready = True
+            if process.spec.isolate:
+                self._report(runner, m.RunnerReady(runner, **self.start_up))
+            self._initialize(runner)
+
+    def _initialize(self, runner):
+        self._report(runner, m.RunnerLoaded(runner, 0))
 
     def _begin(self, process):
         if process.tasks:

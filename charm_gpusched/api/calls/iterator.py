@@ -5,8 +5,10 @@ import threading
 import time
 import weakref
 from collections.abc import Iterable, Sized
+from contextvars import ContextVar
 from typing import Any, Generic, NoReturn, TypeVar, cast
 
+from ...scheduler import messages as m
 from ..connection import Condition
 from .call import Call
 from .futures import TimeoutError
@@ -21,6 +23,8 @@ T = TypeVar("T")
 MOST_RESULTS_HELD = 10_000
 MOST_BYTES_HELD = 1 << 30
 _WORTHWHILE_BATCH = 1000
+_reader: "ContextVar[_Feeder | None]" = ContextVar("reader", default=None)
+"""The feeder that is reading its items just now. An `imap` that is read meanwhile feeds it."""
 
 
 class ResultIterator(Generic[T]):
@@ -32,9 +36,12 @@ class ResultIterator(Generic[T]):
         with open_call(work, ResultStream(work.progress_bar(total), total), total) as call:
             # The call refers to the feeder, so only this object can notice being dropped.
             weakref.finalize(self, call.cancel).atexit = False
-            self._feeder = _Feeder(call, work, tasks, _is_in_memory(items))
+            self._feeder = _Feeder(call, work, tasks, total, ordered, _is_in_memory(items))
+            if isinstance(items, ResultIterator) and items._call.client is call.client:
+                self._feeder.follow(items._feeder, is_piped=True)
             self._feeder.read_ahead()
-        self._call, self._ordered = call, ordered
+        self._call: Call = call
+        self._ordered = ordered
         self._return_exceptions = work.options.return_exceptions
         self._is_closed = self._has_raised_abort = False
 
@@ -48,6 +55,8 @@ class ResultIterator(Generic[T]):
         """Return the next result. After `timeout` seconds, raise TimeoutError."""
         if self._is_closed:
             raise StopIteration
+        if (reader := _reader.get()) and not reader.upstream:
+            reader.follow(self._feeder)
         deadline = None if timeout is None else time.monotonic() + timeout
         try:
             self._call.client.connection.yield_to_loop()
@@ -68,8 +77,7 @@ class ResultIterator(Generic[T]):
         self._call.client.connection.flush()
 
     def _has_next(self) -> bool:
-        arrived = self._call.results.arrived
-        return self._feeder.yielded in arrived if self._ordered else bool(arrived)
+        return self._feeder.count_arrived(1) > 0
 
     def _take(self) -> tuple[int, Arrived] | None:
         arrived = self._call.results.arrived
@@ -86,13 +94,15 @@ class ResultIterator(Generic[T]):
         refuse_to_wait_in_on_report()
         feeder, results = self._feeder, self._call.results
         left = None if deadline is None else deadline - time.monotonic()
+        feeder.start_stages()
         if not feeder.changed.wait_for(
-            lambda: self._has_next() or results.is_over or feeder.wanted(is_waiting=True), left
+            lambda: self._has_next() or results.is_over or feeder.next_to_read(), left
         ):
             return False
         if results.is_over and not self._has_next():
             self._finish()
-        feeder.read(feeder.wanted(is_waiting=True))
+        if stage := feeder.next_to_read():
+            stage.read(stage.wanted(is_waiting=True))
         return True
 
     def _raise_or_return(self, failed: FailedResult) -> BaseException:
@@ -142,20 +152,70 @@ class _Feeder:
     pickled far ahead, and each arriving result sends more of it, even while the reader is away.
     """
 
-    def __init__(self, call: Call, work: Work, tasks: Iterable[Any], is_in_memory: bool) -> None:
+    def __init__(
+        self,
+        call: Call,
+        work: Work,
+        tasks: Iterable[Any],
+        total: int | None,
+        ordered: bool,
+        is_in_memory: bool,
+    ) -> None:
         self.changed = Condition(call.client.connection)
         self.yielded = self._bytes_yielded = 0
         self.source_error: Exception | None = None
         """What reading the items has raised. It is raised after the results before it."""
+        self.upstream: _Feeder | None = None
+        """The feeder of the `imap` whose results become the items, perhaps through a generator."""
+        self._is_piped = False
+        """True if no generator is between, so that reading an item need never wait."""
+        self._ordered = ordered
+        self._total, self._guess = total, 0
         self._call = call
         self._source = call.pack_each(work, tasks)
         self._is_in_memory = is_in_memory
         self._is_bounded = True
         self._reading = threading.Lock()
+        connection, options = call.client.connection, work.options
+        self._is_held = bool(options.initializer and options.isolate and not connection.is_debug)
+        if self._is_held:
+            request = None if work.has_request_per_item else work.request_for(None)
+            connection.send(m.StageOpened(call.id, request))
         with call.client.lock:
             call.results.watch(self._on_progress)
             if not call.results.is_over:
                 call.client.lazy_jobs[call.id] = self._submit_all
+
+    def follow(self, upstream: "_Feeder", is_piped: bool = False) -> None:
+        """Note that the items come from another `imap`, unless that is fed by this one."""
+        if self not in upstream._stages():
+            self.upstream, self._is_piped = upstream, is_piped
+            if is_piped:
+                self.changed = upstream.changed
+            self._send_guess()
+
+    def start_stages(self) -> None:
+        """Let this call and those that feed it start their runners, which `StageOpened` delays."""
+        for stage in self._stages():
+            if stage._is_held:
+                stage._is_held = False
+                stage._call.client.connection.send(m.StageAwaited())
+
+    def next_to_read(self) -> "_Feeder | None":
+        """Return the feeder that has items to read for a waiting reader: this, or one before it."""
+        if self.wanted(is_waiting=True):
+            return self
+        return self.upstream.next_to_read() if self.upstream and self._is_piped else None
+
+    def count_arrived(self, most: int) -> int:
+        """Return how many results can be yielded without a wait, up to `most`."""
+        arrived = self._call.results.arrived
+        if not self._ordered:
+            return min(most, len(arrived))
+        count = 0
+        while count < most and self.yielded + count in arrived:
+            count += 1
+        return count
 
     def note_yielded(self, size: int) -> None:
         was_full = self._free_bytes() <= 0
@@ -173,8 +233,12 @@ class _Feeder:
             count = min(count, call.read_ahead - (unfinished if is_waiting else ahead))
         if not self._is_worth_sending(count, unfinished):
             return 0
-        can_read = call.has_room and self._free_bytes() > 0 and not self._reading.locked()
-        return count if can_read else 0
+        if not call.has_room or self._free_bytes() <= 0 or self._reading.locked():
+            return 0
+        if not self.upstream or self.upstream._call.results.is_over:
+            return count
+        # To wait for its next result would hold back this call's. But a generator may have more.
+        return self.upstream.count_arrived(count) or int(is_waiting and not self._is_piped)
 
     def read_ahead(self) -> None:
         while self.read(self.wanted()) and self._is_in_memory:
@@ -184,18 +248,42 @@ class _Feeder:
         """Pickle up to `most` items. Return False if another thread or coroutine is doing that."""
         if not most or not self._reading.acquire(blocking=False):
             return False
+        outer = _reader.set(self)
         try:
             if not self._call.add(self._source, most):
                 self._call.close()
+            self._send_guess()
         except Exception as error:
             self.source_error = error
             self._call.close()
         finally:
+            _reader.reset(outer)
             self._reading.release()
             with self._call.client.lock:
                 self._on_progress()
         self._call.client.connection.flush()
         return True
+
+    def _stages(self) -> list["_Feeder"]:
+        return [self, *self.upstream._stages()] if self.upstream else [self]
+
+    def _expected_total(self) -> int:
+        if self._total is not None:
+            return self._total
+        if self._call.is_closed:
+            return self._call.added
+        if (upstream := self.upstream) and (total := upstream._expected_total()) > upstream.yielded:
+            # A generator between the two may drop results, or join them.
+            return total * (self._call.added + 1) // (upstream.yielded + 1)
+        return 2 * self._call.added  # Without a length, the best guess is that half is done.
+
+    def _send_guess(self) -> None:
+        """Tell the scheduler how many tasks to expect, by which it divides GPUs between models."""
+        if self._total is None and not self._call.is_closed:
+            guess = self._expected_total()
+            if abs(guess - self._guess) > self._guess / 20:
+                self._guess = guess
+                self._call.client.connection.send(m.TasksExpected(self._call.id, guess))
 
     def _is_worth_sending(self, count: int, unfinished: int) -> bool:
         # A small batch is worth its messages only when the workers are about to run short.
@@ -223,6 +311,7 @@ class _Feeder:
     def _submit_all(self) -> None:
         """Read all remaining items regardless of the bounds, for a pool that is being joined."""
         call = self._call
+        self.start_stages()
         with call.client.lock:
             self._is_bounded = False
             self._on_progress()

@@ -128,8 +128,13 @@ class Work:
     def _cpu_choice_notice(self) -> str | None:
         return cpu_choice_notice(self.client.welcome.cluster, self.carried.inputs)
 
+    @property
+    def has_request_per_item(self) -> bool:
+        source = self.options.resources or declaration(self.function)
+        return self.style == "pair" or callable(source)
+
     def with_requests(self, items: Iterable[Any]) -> Iterator[tuple[Any, Request]]:
-        if self.style == "pair" or callable(self.options.resources or declaration(self.function)):
+        if self.has_request_per_item:
             return ((item, self.request_for(item)) for item in items)
         return zip(items, repeat(self.request_for(None)))
 

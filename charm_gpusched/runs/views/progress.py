@@ -91,4 +91,13 @@ def summary_lines(status: Status) -> list[str]:
     ]
     shares = [f"{gpu['id']} {gpu['busy_share']:.0%}" for gpu in status["gpus"]]
     lines += ["Time in tasks: " + ", ".join(shares[at : at + 8]) for at in range(0, len(shares), 8)]
+    if (loads := status.get("initializers")) and loads["share"] > 1 / 5:
+        calls = counted(loads["calls"], "load")
+        line = f"Initializers took {loads['share']:.0%} of the run, in {calls}."
+        if loads["calls"] > loads["runners"]:
+            line += (
+                " A model stays loaded while other calls fit beside it, as with "
+                "Resources(gpus=0.5) for each of two, unless maxtasksperchild is set."
+            )
+        lines.append(line)
     return lines

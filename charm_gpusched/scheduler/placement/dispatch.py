@@ -19,7 +19,7 @@ from ..state.runner_records import Runner
 from ..state.scheduler_state import Reservation, SchedulerState
 from ..state.states import RunnerState
 from ..state.tasks import Job, TaskQueue
-from . import starting
+from . import balance, starting
 from .fitting import place, place_as_before
 
 LOOK_AHEAD = 32
@@ -81,6 +81,9 @@ def refill(state: SchedulerState, runner: Runner) -> None:
         state.runners.move(runner, RunnerState.IDLE)
         if allowed <= 0 or not gpus_admit(state, runner) or state.health.hosts[host].is_short:
             state.runners.stop(runner, kill=False)
+        elif queue.tasks and (taker := _other_model_due(state, runner)):
+            # A pass would give the runner back to its queue, if that has the fewer runners.
+            _try_to_start(state, taker)
 
 
 def gpus_admit(state: SchedulerState, runner: Runner) -> bool:
@@ -140,17 +143,20 @@ def _start_next(state: SchedulerState, blocked: dict[TaskQueue, bool], most: int
     has_tried_to_reserve: set[Job] = set()  # Only a job's first servable queue may.
     for queue in _waiting_queues(state, most):
         if queue not in blocked:
-            if grants := _find_room(state, queue):
-                _start(state, queue, grants)
+            if grants := _try_to_start(state, queue):
                 return True
-            blocked[queue] = queue.job not in has_tried_to_reserve and not _reserve(state, queue)
+            may_reserve = grants is None and queue.job not in has_tried_to_reserve
+            blocked[queue] = may_reserve and not _reserve(state, queue)
         if not blocked[queue]:
             has_tried_to_reserve.add(queue.job)
     return False
 
 
 def _find_room(state: SchedulerState, queue: TaskQueue) -> list[Grant] | None:
-    """Place a queue's request, leaving free what is reserved or owed to a resuming task."""
+    """Place a queue's request, leaving free what is reserved or owed to a resuming task.
+
+    Return None if there is no room, and no grants if it is better not to use what there is.
+    """
     ledger, request = state.ledger, queue.demand.request
     if isinstance(request, Resources) and not ledger.candidates(request):
         return None
@@ -181,15 +187,16 @@ def _place_at_ready_runners_first(state: SchedulerState, queue: TaskQueue) -> li
     if isinstance(request, Resources):
         # A warm runner has done its setup, so it may be on a host where new ones fail.
         if_warm = hints._replace(hosts_failing_setup=frozenset())
-        newest_first = reversed(state.runners.idle_by_setup[queue.job.spec.setup_key])
+        newest_first = reversed(state.runners.idle_by_model[queue.job.model])
         for runner in islice(newest_first, _WARM_CANDIDATES):
-            if same := place_as_before(ledger, request, if_warm, [runner.grant]):
+            same = place_as_before(ledger, request, if_warm, [runner.grant])
+            if same and starting.can_reuse(runner, queue, same[0]):
                 return same
-    if shared := state.health.used_by_other_runs:
-        apart = hints._replace(avoid_gpus=hints.avoid_gpus | shared)
-        if grants := place(ledger, request, apart):
-            return grants
-    return place(ledger, request, hints)
+    if queue.job in state.held_stages:
+        return []
+    return starting.place_new(
+        state, request, hints, lambda idle: balance.may_replace(state, idle, queue)
+    )
 
 
 def _reserve(state: SchedulerState, queue: TaskQueue) -> bool:
@@ -224,9 +231,18 @@ def _holder(reservation: Reservation | None) -> TaskQueue | None:
     return reservation.queue if reservation else None
 
 
+def _try_to_start(state: SchedulerState, queue: TaskQueue) -> list[Grant] | None:
+    """Start a queue's first task if there is room, and return what `_find_room` did."""
+    grants = _find_room(state, queue)
+    if grants is not None and _holder(state.reservation) is queue:
+        # Even if it has passed up the room, as it would take the reservation back without end.
+        state.reservation, queue.unserved_since = None, state.now
+    if grants:
+        _start(state, queue, grants)
+    return grants
+
+
 def _start(state: SchedulerState, queue: TaskQueue, grants: list[Grant]) -> None:
-    if _holder(state.reservation) is queue:
-        state.reservation = None
     if isinstance(queue.demand.request, PlacementGroup):
         starting.start_group(state, queue, grants)
     else:
@@ -288,21 +304,27 @@ def _may_stay(state: SchedulerState, runner: Runner, queue: TaskQueue) -> bool:
         return False  # An earlier task of the same job waits.
     if turn < _TURN_SECONDS or not state.jobs.waiting.has_others_than(job):
         return True
-    others = (other for other in _waiting_jobs(state, LOOK_AHEAD) if other is not job)
-    return not any(_should_yield(state, runner, other, turn) for other in others)
+    return not _has_rival(state, runner) and not _other_model_due(state, runner)
 
 
-def _should_yield(state: SchedulerState, runner: Runner, other: Job, turn: float) -> bool:
-    """Return True if a waiting job should get this runner's resources."""
+def _has_rival(state: SchedulerState, runner: Runner) -> bool:
+    """Return True if it is the turn of another job with the runner's model."""
     job, held = runner.job, state.reservation
-    if runner.queue and other.next_queues()[0].precedence > runner.queue.precedence:
-        return False
-    is_starved = not other.active or (
-        held is not None
-        and held.queue.job is other
-        and any(grant.host == runner.grant.host for grant in held.grants)
+    is_reserved = held and any(grant.host == runner.grant.host for grant in held.grants)
+    return any(
+        other.active < job.active or (is_reserved and held and held.queue.job is other)
+        for other in _waiting_jobs(state, LOOK_AHEAD)
+        if other.model is job.model and other is not job
+        if other.next_queues()[0].precedence <= runner.precedence
     )
-    if other.spec.setup_key == job.spec.setup_key:
-        return is_starved or other.active < job.active
-    # Another initializer needs another runner, so change seldom, and only if it helps.
-    return (is_starved or other.active + 1 < job.active) and turn >= 5 * runner.warm_up_seconds
+
+
+def _other_model_due(state: SchedulerState, runner: Runner) -> TaskQueue | None:
+    """Return a queue of another model that should get this runner's resources."""
+    for job in _waiting_jobs(state, LOOK_AHEAD):
+        if job.model is not runner.model and job not in state.held_stages:
+            queue = job.next_queues()[0]
+            is_next = not state.jobs.waiting.has_any_before(queue)
+            if is_next and balance.may_replace(state, runner, queue):
+                return queue
+    return None

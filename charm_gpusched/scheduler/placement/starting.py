@@ -1,26 +1,65 @@
 """Finds a runner for resources that a queue was granted: a warm one, a spare, or a new one.
 
-An idle runner books nothing, but its process may still hold memory. So a new runner stays pending
-until the idle ones in its way have really exited.
+An idle runner books nothing, but its process still holds what it asked for. It stays while new
+runners fit beside it. Otherwise a new one stays pending until it has really exited.
 """
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
 
 from ...base.model.attempts import Place, Rank, RunnerSpec
 from ..messages import ActivateSpare
-from ..resources import WHOLE, PlacementGroup
+from ..resources import WHOLE, PlacementGroup, Request, units
 from ..state.health import LOCKING_POLICIES
-from ..state.ledger import Grant
+from ..state.ledger import Grant, RetryHints
 from ..state.runner_records import GroupAttempt, Runner, Spare
 from ..state.scheduler_state import SchedulerState
 from ..state.states import RunnerState
 from ..state.tasks import TaskQueue
+from .fitting import place
+
+_PLACES_COMPARED = 32
+
+
+def place_new(
+    state: SchedulerState, request: Request, hints: RetryHints, may_stop: Callable[[Runner], bool]
+) -> list[Grant] | None:
+    """Place new runners beside the idle ones, or else in the place of those idle for longest.
+
+    Return None if there is no room, and no grants if all room is taken by runners that must stay.
+    """
+    if shared := state.health.used_by_other_runs - hints.avoid_gpus:
+        apart = hints._replace(avoid_gpus=hints.avoid_gpus | shared)
+        if grants := place_new(state, request, apart, may_stop):
+            return grants
+    choices = []
+    for grants in islice(_places(state, request, hints), _PLACES_COMPARED):
+        if not (idle := [runner for grant in grants for runner in _in_the_way(state, grant)]):
+            return grants
+        choices.append((grants, idle))
+    choices.sort(key=lambda choice: max(runner.since for runner in choice[1]))
+    allowed = (grants for grants, idle in choices if all(map(may_stop, idle)))
+    return next(allowed, []) if choices else None
+
+
+def _places(state: SchedulerState, request: Request, hints: RetryHints) -> Iterator[list[Grant]]:
+    """Yield the ledger's own choice, and then for a single runner each other card that would do."""
+    ledger = state.ledger
+    if grants := place(ledger, request, hints):
+        yield grants
+    if grants and not isinstance(request, PlacementGroup):
+        for account in ledger.candidates(request):
+            for name in [card.device.id for card in account.cards if request.cards] or [""]:
+                grant = ledger.fit(account, request, hints, [name])
+                if isinstance(grant, Grant) and name in (*grant.device_ids, ""):
+                    yield [grant]
 
 
 def start_task(state: SchedulerState, queue: TaskQueue, grant: Grant) -> Runner:
     """Give a queue's first task to a runner, and return that runner."""
     runners, job = state.runners, queue.job
-    warm = next((r for r in runners.on_host(grant.host) if _can_reuse(r, queue, grant)), None)
+    warm = next((r for r in runners.on_host(grant.host) if can_reuse(r, queue, grant)), None)
     (runner,) = [warm] if warm else _fresh_runners(state, queue, [grant])
     is_loaded = runner.loaded_job == job.id and runner.grant.cores == grant.cores
     runners.attach(runner, queue, grant)
@@ -46,6 +85,14 @@ def start_group(state: SchedulerState, queue: TaskQueue, grants: Sequence[Grant]
         _clear_way_and_launch(state, runner)
 
 
+def start_idle(state: SchedulerState, queue: TaskQueue, grant: Grant) -> None:
+    """Start a runner that loads its model for tasks that are still to come."""
+    (runner,) = _create(state, queue, [grant], is_spare=False)
+    runner.since = state.now
+    _clear_way_and_launch(state, runner)
+    state.runners.load(runner, queue.job)
+
+
 def start_spare(state: SchedulerState, follows: Runner) -> None:
     """Start a successor for a runner, or for its whole group, on the same GPUs."""
     queue = follows.queue
@@ -61,12 +108,14 @@ def start_spare(state: SchedulerState, follows: Runner) -> None:
             state.runners.load(runner, queue.job)
 
 
-def _can_reuse(runner: Runner, queue: TaskQueue, grant: Grant) -> bool:
+def can_reuse(runner: Runner, queue: TaskQueue, grant: Grant) -> bool:
     spec = queue.job.spec
     return (
         runner.state is RunnerState.IDLE
         and not queue.demand.hints.fresh_runner
-        and (runner.setup_key, runner.spec.isolate) == (spec.setup_key, spec.isolate)
+        and (runner.model, runner.spec.isolate) == (queue.job.model, spec.isolate)
+        # If it has failed to load another job, this one's task would get that failure.
+        and (not runner.is_loading or runner.loaded_job == queue.job.id)
         and _is_same_place(runner.grant, grant)
         and (spec.maxtasksperchild is None or runner.tasks_run < spec.maxtasksperchild)
     )
@@ -129,23 +178,49 @@ def _spec_for(queue: TaskQueue, grant: Grant, rank: Rank | None = None) -> Runne
 def _clear_way_and_launch(state: SchedulerState, runner: Runner) -> None:
     """Stop the idle runners that hold what this one needs. It goes ahead once they have exited."""
     grant = runner.grant
-    others = [other for other in state.runners.on_host(grant.host) if other.queue is None]
-    held = sum(other.grant.host_bytes for other in others if not other.spare)
-    lacks_memory = held > state.ledger.hosts[grant.host].free_bytes
-    for other in others:
-        if not _is_in_the_way(other.grant, grant, lacks_memory):
-            continue
-        if not other.spare:
-            runner.blockers.add(other)
-            state.runners.stop(other, kill=False)
-        elif not runner.started_ahead_for and not other.spare.follows.queue:
+    for idle in _in_the_way(state, grant, runner):
+        runner.blockers.add(idle)
+        state.runners.stop(idle, kill=False)
+        if not state.runners.by_model[idle.model]:
+            for job in islice(idle.model.jobs, _PLACES_COMPARED):
+                job.takes_turns = True
+    for other in () if runner.started_ahead_for else state.runners.on_host(grant.host):
+        is_due = other.spare and not other.spare.follows.queue
+        if is_due and _holdings(other.grant).keys() & _holdings(grant).keys() - {"memory"}:
             state.runners.interrupt(other, "another call has taken its place")
     state.runners.launch(runner)
 
 
-def _is_in_the_way(idle: Grant, new: Grant, host_lacks_memory: bool) -> bool:
-    if host_lacks_memory and idle.host_bytes:
-        return True
-    if not idle.devices and not new.devices:
-        return True  # Otherwise runners without a GPU would pile up, one for each kind of request.
-    return not set(idle.device_ids).isdisjoint(new.device_ids)
+def _in_the_way(state: SchedulerState, grant: Grant, new: Runner | None = None) -> list[Runner]:
+    """Return the idle runners that must go for a grant to fit, those idle for longest first."""
+    others = [r for r in state.runners.on_host(grant.host) if r is not new and not r.spare]
+    idle = [runner for runner in others if not runner.queue]
+    if not idle:
+        return []
+    host, excess = state.ledger.hosts[grant.host].host, _holdings(grant)
+    needed = set(excess)
+    excess.subtract({"memory": host.memory, "cpus": units(host.cpus)})
+    for name in grant.device_ids:
+        excess.subtract({name: WHOLE, (name, "bytes"): state.health.gpus[name].room})
+    for runner in others:
+        if runner.state not in (RunnerState.SUSPENDED, RunnerState.RESUMING):
+            excess.update(_holdings(runner.grant))
+    chosen = []
+    for runner in sorted(idle, key=lambda r: (r.state is not RunnerState.STOPPING, r.since)):
+        held = _holdings(runner.grant)
+        if any(excess[kind] > 0 for kind in needed & held.keys()):
+            chosen.append(runner)
+            excess.subtract(held)
+    return chosen
+
+
+def _holdings(grant: Grant) -> Counter[object]:
+    """Return what an idle runner with this grant keeps from others.
+
+    Cores count only for a runner without a GPU, because nothing else would limit their number.
+    """
+    held: Counter[object] = Counter()
+    held["memory"], held["cpus"] = grant.host_bytes, 0 if grant.devices else grant.cpu_units
+    for name in grant.device_ids:
+        held[name], held[name, "bytes"] = grant.share, grant.gpu_bytes
+    return +held

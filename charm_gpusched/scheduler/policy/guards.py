@@ -77,8 +77,8 @@ def on_job_throttled(state: SchedulerState, job: Job, event: JobThrottled) -> No
 
 
 def stop_idle_runners(state: SchedulerState) -> None:
-    idle = state.runners.idle_by_setup
-    for runner in [runner for setup in idle for runner in idle[setup]]:
+    idle = state.runners.idle_by_model
+    for runner in [runner for model in idle for runner in idle[model]]:
         if runner.since <= state.now - state.settings.idle_timeout:
             state.runners.stop(runner, kill=False)
 

@@ -19,7 +19,8 @@ def on_finished(state: SchedulerState, event: TasksFinished) -> None:
     setups.note_success(state, runner)
     bad_gpus.clear_evidence(state, runner)
     tasks = _take_ended(state, runner, event.indices, seconds)
-    job.pace.add_duration(seconds / len(tasks))
+    job.pace.add_durations(seconds / len(tasks), len(tasks))
+    job.model.task_seconds = job.pace.mean_seconds
     history.log_successes(state, runner, tasks, event)
     if group := runner.group:
         group.results[runner] = event.values[0]
@@ -146,8 +147,6 @@ def _take_ended(
     """Take tasks from the runner in which their attempts have ended, after `seconds` in all."""
     for name in runner.place.devices:
         state.health.gpus[name].busy_seconds += seconds * runner.spec.gpu_fraction
-    if not runner.tasks_run:
-        runner.warm_up_seconds = state.now - runner.started - seconds
     runner.tasks_run += len(indices)
-    runner.since, runner.may_prefetch = state.now, True
+    runner.since, runner.may_prefetch, runner.is_loading = state.now, True, False
     return state.runners.take(runner, indices)

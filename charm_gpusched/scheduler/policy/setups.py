@@ -17,15 +17,14 @@ def note_success(state: SchedulerState, runner: Runner) -> None:
     """Note that a runner has got as far as a task. Call this before that task is counted."""
     job = runner.job
     job.setups.has_worked = True
-    if job.spec.setup_key:
-        state.jobs.working_setups.add(job.spec.setup_key)
+    job.model.has_worked = bool(job.spec.setup_key)
     if not runner.tasks_run and job.setups.failed_tries.pop(runner.grant.host, 0):
         state.jobs.mark_changed(job)
 
 
 def may_try_again(state: SchedulerState, job: Job, runner: Runner) -> bool:
     """Return True if the setup has worked, or may yet in another of the job's first runners."""
-    return _has_worked(state, job) or any(
+    return _has_worked(job) or any(
         other.tasks and other.setup_try == 1 and other is not runner
         for other in state.runners.of_job(job)
         if other.state is not RunnerState.STOPPING
@@ -45,9 +44,9 @@ def on_failure(
     if host in job.setups.left_out:
         notice = f"{host} is left out of this call, after {len(SETUP_DELAYS)} tries: {why}"
         state.jobs.say_once(job, f"left out {host}", notice)
-    elif runner.setup_try > 1 or _has_worked(state, job):
+    elif runner.setup_try > 1 or _has_worked(job):
         state.jobs.say_once(job, "setup", f"trying again on {host}, where {why}")
 
 
-def _has_worked(state: SchedulerState, job: Job) -> bool:
-    return job.setups.has_worked or job.spec.setup_key in state.jobs.working_setups
+def _has_worked(job: Job) -> bool:
+    return job.setups.has_worked or job.model.has_worked

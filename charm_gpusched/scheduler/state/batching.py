@@ -6,11 +6,14 @@ from .tasks import Job, TaskQueue
 
 LONG_TASK_SECONDS = 0.04
 """Seconds from which a task is long compared with a round trip, and is not batched."""
+LOADS_PER_TURN = 5
+"""Models that must take turns on a GPU keep it for this many times as long as their load took."""
 _MAX_BYTES = 1 << 20
 """Bytes of items that a runner holds."""
 _SECONDS_HELD = 0.1
 """Seconds of short tasks that a runner holds: few refills, and too short for people to notice."""
 _MAX_DEPTH = 1000
+_MOST_TASKS_PER_TURN = 10_000
 _LEAST_LARGE_ITEMS = 3
 """With large items and short tasks, one runs, the next is there, and a third is being fetched."""
 
@@ -45,4 +48,8 @@ def return_after(job: Job) -> float:
 def read_ahead(job: Job, workers: int) -> int:
     """Return how many unfinished tasks keep a job's runners busy. It grows like TCP's window."""
     width = max(job.active, workers) + 1
-    return min(2 * width * (depth(job) + 1), 4 * width + job.counts.succeeded)
+    usual = min(2 * width * (depth(job) + 1), 4 * width + job.counts.succeeded)
+    if job.takes_turns and job.model.load_seconds and job.pace.mean_seconds:
+        per_turn = LOADS_PER_TURN * job.model.load_seconds / job.pace.mean_seconds
+        return max(usual, int(min(per_turn, _MOST_TASKS_PER_TURN)))
+    return usual

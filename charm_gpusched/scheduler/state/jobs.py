@@ -1,7 +1,7 @@
 """Owns the jobs, their queues and their tasks. Each task ends here once, and its caller is told."""
 
 from bisect import bisect_left, insort
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby, repeat
 from operator import attrgetter
@@ -12,7 +12,7 @@ from . import batching
 from .priority import WaitingJobs
 from .states import TaskState, transition
 from .step import EngineStep
-from .tasks import MAX_WAITING_QUEUES, Demand, Job, Task, TaskCounts, TaskQueue
+from .tasks import MAX_WAITING_QUEUES, Demand, Job, Model, Task, TaskCounts, TaskQueue
 
 EARLY_FAILURES = 8
 """The number of first tasks that must all fail for a job with `stop_early` to be cancelled."""
@@ -25,8 +25,7 @@ class Jobs:
         self.ended = 0
         self.counts = TaskCounts()
         """The counts of the whole run."""
-        self.working_setups: set[str] = set()
-        """The keys of the initializers that have worked, in any job."""
+        self._models: defaultdict[str, Model] = defaultdict(Model)
         self._workers = workers
         self._step = step
         self._jobs: dict[int, Job] = {}
@@ -57,7 +56,9 @@ class Jobs:
     # Tasks come from the caller.
 
     def open(self, job_id: int, spec: JobSpec) -> None:
-        job = self._jobs[job_id] = Job(job_id, spec, self._step.now, spec.total or 0)
+        model = self._models[spec.setup_key]
+        job = self._jobs[job_id] = Job(job_id, spec, model, self._step.now, spec.total or 0)
+        model.jobs[job] = None
         self.count(job, "expected", job.unsubmitted)
         self._step.out.log.append({"event": "job", "job": job_id, "function": spec.function_name})
 
@@ -72,6 +73,9 @@ class Jobs:
             job.tasks[task.index] = queue.tasks[task.index] = task
         self._reorder(queue)
         self.mark_changed(job)
+
+    def expect(self, job: Job, tasks: int) -> None:
+        job.guessed_total = tasks
 
     def add_restored(self, job: Job, number: int) -> None:
         self._count_submitted(job, number)
@@ -222,9 +226,10 @@ class Jobs:
 
     def _remove_if_over(self, job: Job) -> None:
         if job.closed and not job.tasks and not job.delivering and job.id in self._jobs:
-            del self._jobs[job.id]
+            del self._jobs[job.id], job.model.jobs[job]
             self.count(job, "expected", -job.unsubmitted)
             self.ended += 1
+            self._step.needs_pass = True  # Its model's idle runners may have been kept for it.
 
     def _queue_for(self, job: Job, demand: Demand) -> TaskQueue:
         queue = job.queues.get(demand)

@@ -11,14 +11,19 @@ class Pace:
     """
 
     task_seconds: float | None = None
-    """The scheduler's one estimate of a task's duration, or None before the first success."""
+    """A cautious estimate of the next task's duration, or None before the first success."""
+    mean_seconds: float | None = None
+    _timed: int = 0
     _since: float | None = None
     _uncounted: int = 0
     """The number of ended tasks that began before `_since`."""
     _is_warm: bool = False
 
-    def add_duration(self, seconds: float) -> None:
-        """Believe a slower time at once and a faster one by halves: large batches are the risk."""
+    def add_durations(self, seconds: float, count: int) -> None:
+        """Note that `count` tasks have taken `seconds` each."""
+        mean, self._timed = self.mean_seconds or 0, self._timed + count
+        self.mean_seconds = mean + (seconds - mean) * count / self._timed
+        # A slower time is believed at once and a faster one by halves: large batches are the risk.
         self.task_seconds = max(seconds, ((self.task_seconds or 0) + seconds) / 2)
 
     def add_successes(self, count: int, began: float, were_first: bool, ended_before: int) -> None:

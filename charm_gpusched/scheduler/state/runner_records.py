@@ -9,7 +9,7 @@ from ..messages import RunnerCommand, RunnerReady
 from ..resources import Request
 from .ledger import Grant
 from .states import RunnerState
-from .tasks import Job, Task, TaskQueue
+from .tasks import Job, Model, Task, TaskQueue
 
 
 @dataclass(eq=False, repr=False, slots=True)
@@ -21,8 +21,7 @@ class Runner:
     """The PE of the worker that supervises it."""
     grant: Grant
     spec: RunnerSpec
-    setup_key: str
-    """The `JobSpec.setup` of the jobs that it can serve."""
+    model: Model
     started: float
     state: RunnerState = RunnerState.PENDING
     queue: TaskQueue | None = None
@@ -37,7 +36,10 @@ class Runner:
     """The time at which it took on its queue."""
     tasks_run: int = 0
     tasks_run_before_job: int = 0
-    warm_up_seconds: float = 0
+    is_loading: bool = True
+    """True until its initializer has returned."""
+    precedence: tuple[int, int] = (0, 0)
+    """That of the queue that it serves, or served last."""
     setup_try: int = 1
     """The number of the try at its job's setup on this host that it belongs to."""
     may_prefetch: bool = False

@@ -12,7 +12,7 @@ from .multimap import MultiMap
 from .runner_records import GroupAttempt, Runner, Spare
 from .states import RunnerState, transition
 from .step import EngineStep
-from .tasks import Job, Task, TaskQueue
+from .tasks import Job, Model, Task, TaskQueue
 
 
 class Runners:
@@ -20,7 +20,12 @@ class Runners:
         self.resuming: list[Runner] = []
         self.with_backlog: MultiMap[TaskQueue, Runner] = MultiMap()
         """The runners that hold prefetched tasks, and have not been asked to return them."""
-        self.idle_by_setup: MultiMap[str, Runner] = MultiMap()
+        self.by_model: MultiMap[Model, Runner] = MultiMap()
+        """The runners that have each model or are about to, without spares and stopped ones."""
+        self.idle_by_model: MultiMap[Model, Runner] = MultiMap()
+        self.most_at_once = self.initializers = 0
+        self.initializer_seconds = 0.0
+        self._at_work = 0
         self.spares: MultiMap[Job, Spare] = MultiMap()
         self._never_started: list[Runner] = []
         self._ledger = ledger
@@ -64,12 +69,16 @@ class Runners:
 
     def move(self, runner: Runner, state: RunnerState) -> None:
         if runner.state is RunnerState.IDLE:
-            self.idle_by_setup.discard(runner.setup_key, runner)
+            self.idle_by_model.discard(runner.model, runner)
         elif runner.state is RunnerState.SPARE and runner.spare:
             self.spares.discard(runner.spare.job, runner.spare)
         transition([runner], state)
         if state is RunnerState.IDLE:
-            self.idle_by_setup.add(runner.setup_key, runner)
+            self.idle_by_model.add(runner.model, runner)
+        if state in (RunnerState.SPARE, RunnerState.STOPPING, RunnerState.EXITED):
+            self.by_model.discard(runner.model, runner)
+        else:
+            self.by_model.add(runner.model, runner)
         self._step.needs_pass = True
 
     # A runner starts.
@@ -81,17 +90,19 @@ class Runners:
         else:
             taken = [runner.worker for runner in self._by_host[grant.host]]
             worker = min(reversed(self._ledger.hosts[grant.host].workers), key=taken.count)
-        runner = Runner(next(self._ids), worker, grant, spec, job.spec.setup_key, self._step.now)
+        runner = Runner(next(self._ids), worker, grant, spec, job.model, self._step.now)
         runner.held_commands.append(m.StartRunner(runner.id, spec, is_spare))
         self._by_id[runner.id] = runner
         self._by_host.add(grant.host, runner)
+        self.by_model.add(job.model, runner)
         return runner
 
     def launch(self, runner: Runner) -> None:
         """Send a pending runner's held commands, unless another runner is still in its way."""
         if runner.blockers:
             return
-        self.move(runner, RunnerState.SPARE if runner.spare else RunnerState.BUSY)
+        state = RunnerState.BUSY if runner.queue else RunnerState.IDLE
+        self.move(runner, RunnerState.SPARE if runner.spare else state)
         self._step.out.for_workers += [(runner.worker, held) for held in runner.held_commands]
         runner.held_commands.clear()
         runner.has_process = True
@@ -103,7 +114,17 @@ class Runners:
             if runner.loaded_job is not None:
                 runner.start_up = None  # It says nothing of this job's imports.
             runner.loaded_job, runner.tasks_run_before_job = job.id, runner.tasks_run
-        self.send(runner, m.LoadJob(runner.id, job.id, job.spec.program, runner.grant.cores))
+        at_once = not runner.queue and not runner.spare
+        self.send(
+            runner, m.LoadJob(runner.id, job.id, job.spec.program, runner.grant.cores, at_once)
+        )
+
+    def note_loaded(self, runner: Runner, seconds: float) -> None:
+        """Note that a runner's initializer has returned, after this many seconds."""
+        runner.is_loading, runner.since = False, self._step.now
+        runner.model.load_seconds = seconds + (runner.start_up.seconds if runner.start_up else 0)
+        self.initializers += seconds > 0
+        self.initializer_seconds += seconds
 
     def add_offer(self, runner: Runner, offer: object) -> None:
         assert runner.group is not None
@@ -132,7 +153,7 @@ class Runners:
 
     def attach(self, runner: Runner, queue: TaskQueue, grant: Grant) -> None:
         """Book the grant for a runner, which from now on serves this queue."""
-        runner.queue, runner.grant = queue, grant
+        runner.queue, runner.grant, runner.precedence = queue, grant, queue.precedence
         runner.turn_began = runner.since = self._step.now
         runner.setup_try = queue.job.setups.failed_tries.get(grant.host, 0) + 1
         self._by_job.add(queue.job, runner)
@@ -166,6 +187,8 @@ class Runners:
         """Take (1) or free (-1) a runner's resources. A group counts once against `ncores`."""
         self._ledger.change(runner.grant, sign)
         self._ledger.hosts[runner.grant.host].runners += sign
+        self._at_work += sign
+        self.most_at_once = max(self.most_at_once, self._at_work)
         self._jobs.count_active(runner.job, sign if runner.is_only_booked_rank else 0)
 
     # A runner gets tasks, and gives them up.

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from ...base.model.cluster import Cluster
 from ...base.settings.fields import Settings
+from ..resources import Request
 from .health import GpuHealth, Health
 from .jobs import Jobs
 from .ledger import Grant, Ledger
@@ -16,7 +17,7 @@ from .multimap import MultiMap
 from .runner_records import Runner
 from .runners import Runners
 from .step import EngineStep
-from .tasks import TaskQueue
+from .tasks import Job, TaskQueue
 
 
 class Reservation(NamedTuple):
@@ -56,6 +57,8 @@ class SchedulerState:
         self.reservation: Reservation | None = None
         self.underfilled: MultiMap[TaskQueue, Runner] = MultiMap()
         """Runners with room for more tasks, which they get at the end of a pass."""
+        self.held_stages: dict[Job, Request | None] = {}
+        """The jobs that start no runner until `policy.stages` lets them."""
         self.next_full_pass = 0.0
         self.pending_controls: list[PendingControl] = []
         self.watches_for_untouched_gpus = True

@@ -56,7 +56,7 @@ TRANSITIONS: dict[State, set[State]] = {
     _T.DONE: set(),
     _T.FAILED: set(),
     _T.CANCELLED: set(),
-    _R.PENDING: {_R.BUSY, _R.SPARE, _R.STOPPING, _R.EXITED},
+    _R.PENDING: {_R.BUSY, _R.IDLE, _R.SPARE, _R.STOPPING, _R.EXITED},
     _R.SPARE: {_R.PENDING, _R.STOPPING, _R.EXITED},
     _R.BUSY: {_R.IDLE, _R.SUSPENDED, _R.STOPPING, _R.EXITED},
     _R.IDLE: {_R.BUSY, _R.STOPPING, _R.EXITED},

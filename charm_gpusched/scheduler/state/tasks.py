@@ -129,15 +129,33 @@ class SetupRecord:
 
 
 @dataclass(eq=False, slots=True)
+class Model:
+    """What one initializer loads. Jobs with the same `JobSpec.setup_key` share it, and runners."""
+
+    jobs: OrderedDict[Job, None] = field(default_factory=OrderedDict, repr=False)
+    load_seconds: float | None = None
+    """What the imports and the initializer took in its latest runner."""
+    task_seconds: float | None = None
+    """The mean duration of a task, in the job that had the latest success."""
+    has_worked: bool = False
+    """True once an initializer has worked, in any job."""
+
+
+@dataclass(eq=False, slots=True)
 class Job:
     """One call to the pool."""
 
     id: int
     spec: JobSpec
+    model: Model
     opened: float
     unsubmitted: int
     """The number of tasks that `spec.total` has announced and the caller has yet to submit."""
     closed: bool = False
+    guessed_total: int = 0
+    """The latest `TasksExpected.tasks`."""
+    takes_turns: bool = False
+    """True once another model has replaced its last runner."""
     tasks: dict[int, Task] = field(default_factory=dict)
     """The tasks that have not ended, by index."""
     delivering: dict[int, Task] = field(default_factory=dict)
@@ -164,6 +182,12 @@ class Job:
     @property
     def is_below_ncores(self) -> bool:
         return self.spec.ncores is None or self.active < self.spec.ncores
+
+    @property
+    def tasks_to_come(self) -> int:
+        """The number of its unfinished tasks, with those that its caller expects to add."""
+        unannounced = 0 if self.closed else self.guessed_total - self.counts["expected"]
+        return self.counts.left + max(0, unannounced)
 
     @property
     def wants_runners(self) -> bool:

@@ -59,6 +59,7 @@ class ChildRunner:
         base = Context(spec.place.host, self._boot.pe, [*spec.place.gpu_ids], [*spec.gpu_uuids])
         self._executor = TaskExecutor(base, spec.gpu_fraction)
         self._executor.reporter = Reporter(self._link.send_report)
+        self._executor.on_initialized = lambda took: self._link.send(protocol.InitializerCost(took))
         self._member: GroupMember | None = None
         if spec.rank:
             from ..groups import group  # Most runners start sooner without it.
@@ -131,7 +132,9 @@ class ChildRunner:
                 case protocol.LoadProgram():
                     self._to_load = order
                     self._pin_to_cores(order.cores)
-                    if order.at_once:
+                    if order.initializes_at_once:
+                        self._load(order, index=-1, payload=b"")
+                    elif order.at_once:
                         self._load_function(order)
                         self._exit_if_unfit_as_spare()
                 case protocol.ForgetShared():
@@ -167,6 +170,8 @@ class ChildRunner:
             self._has_sent_startup_cost = True
             cost = protocol.StartupCost(self._startup_seconds, _own_memory(), has_cuda_context())
             self._link.send(cost)
+            if not order.program.setup_seeds:
+                self._executor.on_initialized(0)
         if not self._setup_failure:
             self._setup_failure = self._executor.initialize(index, payload)
         self._link.end_step(RunnerStep.JOB_LOADED)

@@ -1,4 +1,5 @@
 import itertools
+import statistics
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -122,3 +123,53 @@ def test_a_finished_one_keeps_no_handle(pool, connection):
     results = pool.imap(len, [pool.put(bytes(100_000))])
     assert list(results) == [100_000]
     wait_until(lambda: not connection.kept)
+
+
+def sent_of(connection, kind):
+    return [sent for sent in connection.sent if isinstance(sent, kind)]
+
+
+def test_results_flow_while_the_imap_that_feeds_it_is_held_up(pool, connection):
+    connection.holds = lambda job, index: (job, index) == (1, 3)
+    results = pool.imap(str, pool.imap(abs, pool.imap(int, iter(range(100)))))
+    assert [results.next(30) for _ in range(3)] == ["0", "1", "2"]
+    with pytest.raises(TimeoutError):
+        results.next(0.05)
+    connection.holds = lambda *_: False
+    assert list(results) == [str(n) for n in range(3, 100)]
+
+
+def test_a_failure_in_the_first_stage_is_raised_after_the_results_before_it(pool):
+    results = pool.imap(str, pool.imap(lambda n: 1 // n, [1, 1, 0, 1]))
+    assert list(itertools.islice(results, 2)) == ["1", "1"]
+    with pytest.raises(ZeroDivisionError):
+        next(results)
+
+
+def test_dropping_the_last_stage_cancels_the_first(pool, connection):
+    connection.holds = lambda _, index: index > 0
+    results = pool.imap(abs, pool.imap(abs, itertools.count(), ncores=1))
+    assert next(results) == 0
+    del results
+    wait_until(lambda: not pool.status()["jobs"])
+
+
+@pytest.mark.parametrize(
+    ("between", "tasks"),
+    [
+        (lambda results: results, 400),
+        (lambda results: (n for n in results if n % 4 == 0), 100),
+        (lambda results: (n for n in results for _ in range(3)), 1200),
+    ],
+)
+def test_two_stages_load_on_half_of_the_gpus_each_and_their_sizes_are_guessed(
+    new_pool, between, tasks
+):
+    pool = new_pool(gpus=4)
+    connection = pool._client().connection
+    first = pool.imap(abs, range(400), initializer=int)
+    results = list(pool.imap(abs, between(first), initializer=float))
+    assert results == list(between(range(400)))
+    assert [job for job, _ in connection._loads.values()][:4] == [2, 2, 1, 1]
+    guesses = [sent.tasks for sent in sent_of(connection, m.TasksExpected)]
+    assert guesses[0] == 400 and statistics.median(guesses[-5:]) == pytest.approx(tasks, rel=0.5)

@@ -25,6 +25,7 @@ from charm_gpusched.base.model.attempts import Cause, Failure
 from charm_gpusched.base.model.readings import GpuReading, MemoryReading
 from charm_gpusched.scheduler import engine, resources
 from charm_gpusched.scheduler import messages as m
+from charm_gpusched.scheduler.placement import balance, starting
 from charm_gpusched.scheduler.placement.fitting import why_never
 from charm_gpusched.scheduler.policy import losses, retries
 from charm_gpusched.scheduler.resources import STRATEGIES, WHOLE, PlacementGroup, Resources
@@ -128,6 +129,15 @@ class Pool(RuleBasedStateMachine):
         self.sim.add(job, count, self.requests[job])
         if close:
             self.sim.close(job)
+
+    @running()
+    @rule(call=in_runners, count=counts, expected=counts, is_awaited=st.booleans())
+    def open_a_stage(self, call, count, expected, is_awaited):
+        job = self.submit(call, 0, closed=False)
+        self.sim.tell(m.StageOpened(job, self.requests[job](0)), m.TasksExpected(job, expected))
+        self.sim.add(job, count // 6, self.requests[job])
+        if is_awaited:
+            self.sim.tell(m.StageAwaited())
 
     @running(lambda self: self.in_pes())
     @rule(which=picks, call=calls, count=counts)
@@ -328,6 +338,7 @@ class Pool(RuleBasedStateMachine):
             return
         for host in sim.cluster.hosts:
             sim.tell(m.HostSilent(host.name, False))
+        sim.tell(m.StageAwaited())
         for job in sorted(sim.open_jobs):
             sim.close(job)
         for device in sim.cluster.devices:
@@ -398,7 +409,7 @@ def ignore_ncores(patch):
 
 
 def start_on_drained_gpus(patch):
-    patch(health.GpuHealth, "admits", lambda self, _: not self.is_quarantined)
+    patch(health.GpuHealth, "admits", lambda self, declares_memory: not self.is_quarantined)
 
 
 def retry_for_ever(patch):
@@ -431,6 +442,14 @@ def forget_lost_results(patch):
     patch(engine, "_HANDLERS", {**engine._HANDLERS, m.ResultsLost: lambda *_: None})
 
 
+def keep_every_idle_runner(patch):
+    patch(starting, "_in_the_way", lambda *_: [])
+
+
+def never_replace_a_model(patch):
+    patch(balance, "may_replace", lambda state, runner, queue: runner.model is queue.job.model)
+
+
 @pytest.mark.parametrize(
     ("fault", "words"),
     [
@@ -441,6 +460,8 @@ def forget_lost_results(patch):
         (forget_gpu_bytes, "GPU bytes"),
         (blame_tasks_for_one_loss, "had no cause"),
         (forget_lost_results, "left waiting"),
+        (keep_every_idle_runner, "two owners"),
+        (never_replace_a_model, "left waiting"),
     ],
 )
 def test_it_finds_a_broken_scheduler(monkeypatch, fault, words):
