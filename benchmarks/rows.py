@@ -86,6 +86,15 @@ WARM = [
     Row("apply_growth", "CPU, 5,000 open `apply_async` over 500", OURS, LINEAR),
     Row("map_growth", "CPU, 5,000 open `map_async` over 500", OURS, LINEAR),
     Row("checkpoint_growth", "the same, into one checkpoint", OURS, LINEAR),
+    Row(
+        "equal_stages",
+        "two stages of 200 ms that load for 3 s: busy share after the first loads (%)",
+        (*OURS, RAY, TORCH),
+        lambda ours, peers: ours >= max(95, peers.get(RAY, 0)),
+    ),
+    Row("equal_stages_by_ray_data", "the same, by Ray Data", (RAY,)),
+    Row("unequal_stages", "two stages of 100 and 300 ms (%)", (*OURS, RAY, TORCH), at_least(90)),
+    Row("unequal_stages_by_ray_data", "the same, by Ray Data", (RAY,)),
     # These come last, as they leave PyTorch imported.
     Row("tensor_slices", "256 slices of a 1 GiB tensor (s)", (*OURS, RAY, TORCH), under_ray),
     Row("tensor_over_numpy", "the same, over NumPy's time", OURS, at_most(1.2)),

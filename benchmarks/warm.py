@@ -5,11 +5,13 @@ import statistics
 import sys
 
 import peers
+import stage_workloads
 import tasks
 import tensor_workloads
 import workloads
 
 NAME = sys.argv[1]
+MODULES = workloads, tensor_workloads, stage_workloads
 
 
 class Stock(peers.Base):
@@ -36,9 +38,9 @@ def measure(chosen):
     repeats, *names = (word for word in sys.argv[2:] if not word.startswith("+"))
     chosen.map(tasks.warm_up, list(range(4 * peers.WORKERS)))
     for name in names:
-        runs = 1 if name in workloads.LONG | tensor_workloads.LONG else int(repeats)
-        workload = getattr(workloads, name, None) or getattr(tensor_workloads, name)
-        figures = [workload(chosen) for _ in range(runs)]
+        module = next(module for module in MODULES if hasattr(module, name))
+        runs = 1 if name in module.LONG else int(repeats)
+        figures = [getattr(module, name)(chosen) for _ in range(runs)]
         report(name, statistics.median(figures))
 
 
