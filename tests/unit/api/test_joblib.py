@@ -37,6 +37,8 @@ def test_results_and_errors(pool, return_as):
         parallel = Parallel(return_as=return_as, batch_size=3)
         with pytest.raises(ZeroDivisionError):
             list(parallel(delayed(divmod)(1, n) for n in range(30, -30, -1)))
+        # After an error, joblib would run the batches that the old one has left over.
+        parallel = Parallel(return_as=return_as, batch_size=3)
         assert sorted(parallel(delayed(abs)(-n) for n in range(50))) == list(range(50))
 
 
