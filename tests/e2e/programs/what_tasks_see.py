@@ -186,6 +186,28 @@ def check_each_call_sees_the_values_of_its_own_submission():
     gate.get()
 
 
+class Trainer:
+    steps = 0
+
+    def fit(self, steps):
+        self.steps += steps
+        return self.steps * SCALE
+
+
+def check_each_task_has_its_own_copy_of_what_is_bound():
+    global SCALE
+    trainer = Trainer()
+    with pool.executor() as executor:
+        for fit in trainer.fit, functools.partial(Trainer.fit, trainer), lambda n: trainer.fit(n):
+            found = [pool.apply(fit, [8]) for _ in range(3)] + pool.map(fit, [8] * 3)
+            assert found + [executor.submit(fit, 8).result() for _ in range(3)] == [8] * 9
+        futures = []
+        for SCALE in range(8):  # noqa: B007
+            futures.append(executor.submit(lambda each: each.fit(1), Trainer()))
+    SCALE = 1
+    assert [future.result() for future in futures] == list(range(8))
+
+
 def check_a_large_global_is_sent_once_and_again_when_it_changes():
     def read(_):
         LARGE[1] = 5  # It is writable, and the runner's own copy.
