@@ -233,6 +233,7 @@ def test_lines_that_handle_files_keep_their_place_also_in_a_rerun(local):
     local.write("out/old", "")
     local.write("train.sh", "sleep 0.2; [ -e fixed -o $1 = 1 ] && cp rate.yaml out/$1")
     script = """
+        [ -d none ] && rm -r none
         rm -r out
         mkdir out
         for rate in 1 2 3; do
@@ -242,7 +243,7 @@ def test_lines_that_handle_files_keep_their_place_also_in_a_rerun(local):
         """
     command = "exec", "--checkpoint", "saved", local.write("sweep.sh", script)
     output = local.cli(*command, check=False).output
-    assert output.count("Line 4 (echo $rate > rate.yaml) handles files") == 1
+    assert output.count("Line 5 (echo $rate > rate.yaml) handles files") == 1
     local.write("fixed", "")
     local.cli(*command)
     written = {path.name: path.read_text() for path in (local.directory / "out").iterdir()}

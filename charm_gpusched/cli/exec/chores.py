@@ -17,6 +17,7 @@ _FILE_TOOLS = {
 }
 _PRINTERS = {"tee", "date"}
 _REPLACING = {">", ">|", "&>"}
+_APPENDING = {">>", "&>>"}
 
 
 def is_chore(text: str, functions: Functions, follows_chore: bool) -> bool:
@@ -24,17 +25,23 @@ def is_chore(text: str, functions: Functions, follows_chore: bool) -> bool:
 
     To append a text, as to a log, is a chore only after another, which may have begun that file.
     """
-    has_chore = False
-    for node in _steps(text, functions):
-        if node.type == "command":
-            name = syntax.words(node)[0]
-            is_work = Effect.WORK in syntax.effects_of_command(node, {})
-            if is_work and name not in _FILE_TOOLS | _PRINTERS:
-                return False
-            has_chore |= name in _FILE_TOOLS
-        elif syntax.writes_file(node):
-            has_chore |= follows_chore or any(part.type in _REPLACING for part in node.children)
-    return has_chore and syntax.GPU_LIST not in text
+    if runs_other_program(text, functions):
+        return False
+    operators = _REPLACING | _APPENDING if follows_chore else _REPLACING
+    return any(
+        (node.type == "command" and syntax.words(node)[0] in _FILE_TOOLS)
+        or (syntax.writes_file(node) and any(part.type in operators for part in node.children))
+        for node in _steps(text, functions)
+    )
+
+
+def runs_other_program(text: str, functions: Functions) -> bool:
+    """Return True if a command does more than to test, print and handle files."""
+    return syntax.GPU_LIST in text or any(
+        Effect.WORK in syntax.effects_of_command(node, {})
+        for node in _steps(text, functions)
+        if node.type == "command" and syntax.words(node)[0] not in _FILE_TOOLS | _PRINTERS
+    )
 
 
 def naming_its_files(text: str) -> str:
@@ -42,6 +49,19 @@ def naming_its_files(text: str) -> str:
     names = [node.children[-1] for node in syntax.steps(text) if syntax.writes_file(node)]
     words = " ".join(text[name.start_byte : name.end_byte] for name in names)
     return f"{text}\n(exit $?) && : {words}"
+
+
+def without_failing_if_needless(text: str) -> str:
+    """Make a line such as `[ -d out ] && rm -r out` succeed where its test says no."""
+    statements = [node for node in syntax.parse(text).named_children if node.type != "comment"]
+    steps = list(syntax.steps(text))
+    test = next((node for node in steps if node.type in ("command", "test_command")), None)
+    if not test or statements[1:] or any(node.type in ("||", ";") for node in steps):
+        return text
+    is_test = syntax.effects(syntax.text_of(test), {}) == [Effect.TEST]
+    if not (is_test and test.next_sibling and test.next_sibling.type == "&&"):
+        return text
+    return f"{text[: test.end_byte]} || exit 0{text[test.end_byte :]}"
 
 
 def _steps(text: str, functions: Functions) -> Iterator[Node]:

@@ -114,7 +114,7 @@ def fault_of(text: str, functions: syntax.Functions) -> str | None:
 
 def _is_set_anew(name: Node) -> bool:
     """Return True if a variable is given a value here that does not depend on its old one."""
-    if not name.parent or not name.next_sibling or name.next_sibling.type not in ("=", "in"):
+    if not name.parent or not name.next_sibling or name.next_sibling.type not in ("=", ":=", "in"):
         return False
     value = name.parent.child_by_field_name("value")
     return not value or all(part.text != name.text for part in syntax.walk(value))

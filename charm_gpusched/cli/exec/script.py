@@ -175,10 +175,13 @@ class ScriptReader(contextlib.AbstractContextManager["ScriptReader"]):
         if now.functions != then.functions:
             definitions += _instrumented(now.functions), "unset -f exit"
         options = [option for option in now.options if option not in then.options]
+        text = line.text
+        if not chores.runs_other_program(text, functions):
+            text = chores.without_failing_if_needless(text)
         script = ShellScript(
             self._name,
             line.number,
-            syntax.instrumented(chores.naming_its_files(line.text) if is_chore else line.text),
+            syntax.instrumented(chores.naming_its_files(text) if is_chore else text),
             now.directory,
             "\n".join([*definitions, now.aliases]).strip(),
             "\n".join(options),

@@ -103,7 +103,9 @@ def assigned(node: Node) -> set[str]:
     """Return the names of the variables that a statement sets in the shell that runs it."""
     setters = "variable_assignment", "for_statement"
     found = [step for step in walk(node, _WHOLE_STEPS) if step.type in setters]
-    found += (each for each in walk(node, _SUBSTITUTIONS) if each.type == "postfix_expression")
+    for each in walk(node, _SUBSTITUTIONS):
+        if each.type == "postfix_expression" or any(part.type == ":=" for part in each.children):
+            found.append(each)
     return {text_of(step.named_children[0]).partition("[")[0] for step in found}
 
 

@@ -82,6 +82,7 @@ class QueueStore:
                 files.create(path).close()  # The commands' variables may hold secrets.
             self._database = sqlite3.connect(path, _BUSY_SECONDS, isolation_level=None)
             self.execute = self._database.execute
+            self.execute("PRAGMA secure_delete = ON")
 
     @contextlib.contextmanager
     def transaction(self) -> Iterator[None]:

@@ -239,6 +239,10 @@ def test_only_a_failure_to_prepare_the_first_command_ends_the_file():
         ("sleep 60 & true; kill $!", 0),
         ("sleep 0 & sleep 0 & wait", 0),
         ("cat none > x  # a chore", 1),
+        ("[ -d none ] && rm -r none", 0),
+        ("test -d none && echo found >> log", 0),
+        ("[ -d . ] && rm -r none", 1),
+        ("[ -d none ] && sh -c 'exit 3'", 1),
     ],
 )
 def test_a_failure_of_any_part_counts(runner, content, status):
@@ -289,6 +293,7 @@ def test_secrets_stay_out_of_the_shells_arguments(runner):
         ("docker run -d a", "server of docker"),
         ("docker run --rm --gpus all --name x -itd a", "server of docker"),
         ("screen -dmS x a", "server of screen"),
+        ("a ${N:=1}\na ${N:=2}\nb $N", r"Line 3.*\$N, which line 2"),
         ("ts -G 1 a", "server of ts"),
         ("git clone x && cd x\na", "Line 1.*`cd` would not reach"),
         ("for x in 1 2; do\n  s=$s,$x; a $s\ndone", r"Line 2.*\$s, which line 2"),
