@@ -23,11 +23,12 @@ def put(client: Client, value: object) -> Shared:
         )
 
     @functools.cache
-    def content_digest(blob: Blob) -> bytes:
+    def content_digest(blob: Blob, reads_memmaps: bool) -> bytes:
         # Of the copy, because the caller may have changed the value since.
-        return digest(unpack(connection.read(blob)))
+        return digest(unpack(connection.read(blob)), reads_memmaps)
 
     def make_handle(blob: Blob) -> Shared:
-        return Shared(blob, functools.partial(content_digest, blob), pickler.definitions)
+        own_digest = functools.partial(content_digest, blob)
+        return Shared(blob, own_digest, pickler.definitions, pickler.memmaps)
 
     return connection.share(parts_of(packed), make_handle)

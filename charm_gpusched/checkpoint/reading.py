@@ -150,21 +150,22 @@ def _listed(versions: list[_SavedVersion]) -> str:
 def _keys_of(items: Iterable[Any], version: _SavedVersion, saved: Segments) -> Iterator[str | None]:
     """Yield the key of each item's result, or None if it has none."""
     is_star = version.parts.get(WAY_OF_CALLING) == digest(True).hex()
+    is_old = format_of(version.folder.parents[1]) == 1
     occurrences: Counter[bytes] = Counter()
     for item in items:
         forms = _as_arguments(item) if is_star else [item]
-        contents = dict.fromkeys(content[:16] for form in forms for content in _digests(form))
+        contents = dict.fromkeys(each[:16] for form in forms for each in _digests(form, is_old))
         keys = [key_of(content, occurrences[content]) for content in contents]
         occurrences.update(list(contents))
         yield next((key for key in keys if key in saved), None)
 
 
-def _digests(item: object) -> Iterator[bytes]:
+def _digests(item: object, is_format_1: bool) -> Iterator[bytes]:
     """Yield the item's possible digests: a module of its classes may have been the run's script."""
-    digests, classes = fingerprint(item)
+    digests, classes = fingerprint(item, is_format_1=is_format_1)
     yield from digests
     for module in sorted({cls.__module__ for cls in classes}):
-        yield from fingerprint(item, script=module).digests
+        yield from fingerprint(item, script=module, is_format_1=is_format_1).digests
 
 
 def _as_arguments(item: Any) -> list[object]:

@@ -56,7 +56,8 @@ class Signature:
             digests = {}
             for part, value in (values | narrow.fields).items():
                 try:
-                    digests[part] = code_digests(value, cells if part == SOURCE else ())
+                    ignored = cells if part == SOURCE else ()
+                    digests[part] = code_digests(value, ignored, is_format_1=not narrow.is_on)
                 except CheckpointError as error:
                     if label is None and narrow.is_on:
                         raise CheckpointError(

@@ -21,6 +21,7 @@ from ..values.identity.fingerprint import fingerprint
 from .changes.inputs import Environment
 from .changes.refusal import Dependency, check_inputs
 from .directory import CheckpointDirectory, format_of
+from .memmaps import Memmaps
 from .segments import key_of, parts_of_key
 from .signature import Signature
 from .syncer import Syncer
@@ -121,6 +122,7 @@ class Checkpoint:
         opened = directory.open(call, dependencies, store._is_busy)
         self._claims, self.version, self._segments = opened
         self.environment = environment
+        self._memmaps = Memmaps(self.version, checks_inputs=environment is not None)
         self._checked = {(each.name, each.state) for each in dependencies}
         self.tasks_folder = str(self.version.tasks)
         """The folder of the tasks' own directories, each of which is named by its item's key."""
@@ -131,25 +133,19 @@ class Checkpoint:
         self._lock = store._lock  # Calls may share `occurrences`.
         self._has_failed = self._is_closed = False
 
-    def check(self, dependencies: Iterable[Dependency]) -> None:
-        """Refuse a change in what items use."""
-        new = [each for each in dependencies if (each.name, each.state) not in self._checked]
-        if not new:
-            return
-        is_busy = functools.partial(self._store._is_busy, self.version.folder)
-        # If the folder has been deleted, `save` says so.
+    def watch(self, memmaps: Iterable[Any]) -> None:
+        """Have saved results depend on the files behind those of these arrays that are writable."""
         with explained(self._directory.path), contextlib.suppress(FileNotFoundError):
-            self.version.check(new, is_busy)
-        self._checked.update((each.name, each.state) for each in new)
+            self._memmaps.add(memmaps)
 
-    def key(self, item: object) -> str:
+    def key(self, item: object, dependencies: Iterable[Dependency] = ()) -> str:
         """Name the item by its content, and by how many equal items came before it.
 
-        Refuse a change in its classes, of which a key has only names.
+        Refuse a change in its `dependencies`, or in its classes, of which a key has only names.
         """
-        digests, classes = fingerprint(item)
-        if classes and self.version.call.label is None:
-            self.check(class_dependencies(classes))
+        digests, classes = fingerprint(item, is_format_1=bool(self.version.call.former))
+        if (classes or dependencies) and self.version.call.label is None:
+            self._check([*dependencies, *class_dependencies(classes)])
         content = digests[0][:16]
         for former in digests[1:]:
             if key_of(former[:16], 0) in self._segments:
@@ -164,6 +160,7 @@ class Checkpoint:
         if key not in self._segments:
             return None
         with explained(self._directory.path):
+            self._memmaps.refuse_if_emptied()
             saved, version = self._segments.load(key), self.version
             if saved and self.environment:
                 name = version.call.name
@@ -200,6 +197,7 @@ class Checkpoint:
         if results and not (self._has_failed or self._is_closed):
             try:
                 self.version.check_exists()
+                self._memmaps.note_writes()
                 self._segments.append(results)
             except OSError as error:
                 self._has_failed = True
@@ -216,6 +214,17 @@ class Checkpoint:
             self._store._open.discard(self)
         self._release(self.claimed)
         self._directory.leave(self._claims)
+
+    def _check(self, dependencies: Iterable[Dependency]) -> None:
+        """Refuse a change in what items use."""
+        new = [each for each in dependencies if (each.name, each.state) not in self._checked]
+        if not new:
+            return
+        is_busy = functools.partial(self._store._is_busy, self.version.folder)
+        # If the folder has been deleted, `save` says so.
+        with explained(self._directory.path), contextlib.suppress(FileNotFoundError):
+            self.version.check(new, is_busy)
+        self._checked.update((each.name, each.state) for each in new)
 
     def _release(self, keys: Collection[str]) -> None:
         with self._lock:

@@ -61,7 +61,7 @@ class Version:
         if note is None or differences:
             # After an accepted change the folder keeps its name, as results may hold paths in it.
             known |= {"fingerprint": call.fingerprint} if differences else {}
-            self._write(self._description, known | {"parts": call.parts, _PYTHON: _python()})
+            self.write(self._description, known | {"parts": call.parts, _PYTHON: _python()})
 
     def check(
         self,
@@ -74,12 +74,12 @@ class Version:
         if not (dependencies := list(dependencies)) and not differences:
             return
         recorded = self._recorded()
-        changes, news = compare(dependencies, recorded)
+        changes, news = compare(dependencies, recorded, bool(self.call.former))
         if (changes or differences) and (_holds_work(self.folder) or is_busy()):
             whose = f" of {self.call.name}" if differences else f", which {self.call.name} uses,"
-            require_acceptance([*differences, *changes], whose, self.folder, rest)
+            require_acceptance([*differences, *changes], whose, self.folder, rest=rest)
         if news:
-            self._write(self.folder / _DEPENDENCIES, recorded | news)
+            self.write(self.folder / _DEPENDENCIES, recorded | news)
 
     def _recorded(self) -> dict[str, Any]:
         # Format 1 has a file for each class.
@@ -87,7 +87,7 @@ class Version:
         classes = {f"class {name}": note.get("digest") for name, note in notes.items() if note}
         return classes | (files.read_note(self.folder / _DEPENDENCIES) or {})
 
-    def _write(self, path: Path, note: object) -> None:
+    def write(self, path: Path, note: object) -> None:
         files.write_json(path, note)
         self._syncer.add(path)
 

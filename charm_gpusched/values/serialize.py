@@ -34,11 +34,16 @@ class Shared:
     """The handle that `pool.put` returns. Anywhere in a task's input, it arrives as the value."""
 
     def __init__(
-        self, blob: Blob, digest: Callable[[], bytes] | None = None, definitions: Sequence[Any] = ()
+        self,
+        blob: Blob,
+        digest: Callable[[bool], bytes] | None = None,
+        definitions: Sequence[Any] = (),
+        memmaps: Sequence[Any] = (),
     ) -> None:
         self.blob = blob
         self.definitions = definitions
         """The user's functions and classes in the value."""
+        self.memmaps = memmaps
         self._digest = digest
 
     def __repr__(self) -> str:
@@ -51,11 +56,11 @@ class Shared:
         """Let messages between chares carry a copy, which is valid while the original lives."""
         return Shared, (self.blob,)
 
-    def __content_digest__(self) -> bytes:
+    def __content_digest__(self, reads_memmaps: bool) -> bytes:
         """Return the digest of the value, which stands for the handle in a fingerprint."""
         if self._digest is None:
             raise SerializationError("a checkpoint needs the handle that pool.put itself returned")
-        return self._digest()
+        return self._digest(reads_memmaps)
 
 
 class Packed(NamedTuple):

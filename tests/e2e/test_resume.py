@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from support.apps import app, shown, started
+from support.apps import app, shown, start_in, started
 from support.cases import in_both_forms
 from support.conditions import wait_until
 
@@ -74,6 +74,71 @@ def test_a_changed_global_is_refused_in_the_charm4py_form(local):
     program = local.run(source, 2, args=["3"], check=False)
     assert program.returncode == 1 and not shown(program)
     assert "The global RATE, which scale uses, changed" in program.output
+
+
+@pytest.mark.parametrize("form", ["plain", "Charm4py"])
+def test_what_the_users_modules_hold(local, form):
+    top = """
+        import helper
+
+        def task(_):
+            import late
+            return helper.rate(), late.SETTINGS
+    """
+    body = """
+        pool.map(task, [0])  # Its runner reads the file, and nobody watches.
+        for _ in range(2):
+            show(pool.map(task, [0], checkpoint="saved"))
+            if Path("fix").exists():
+                os.rename("fix", "helper.py")
+    """
+    helper = "def rate(default=open('rate').read()): return default * 1"
+
+    def run(**files):
+        for name, text in files.items():
+            local.write(name, text)
+        return start_in(form, local, body, top).wait(60)
+
+    local.driver.set(1)
+    local.write("helper.py", helper)
+    local.write("late.py", "SETTINGS = open('settings').read()")
+    results = [[["a", "old"]]] * 2
+    assert shown(run(rate="a", settings="old", fix=helper.replace("* 1", "* 2"))) == results
+    assert "The module helper, which task uses, changed" in run().output
+    local.write("helper.py", f'"""Documented."""\n{helper}')
+    assert "2 taken from a checkpoint" in run().output
+    assert "The defaults of helper.rate, which task uses, changed" in run(rate="b").output
+    assert "The file settings, which task reads, changed" in run(rate="a", settings="new").output
+
+
+@pytest.mark.parametrize("form", ["plain", "Charm4py"])
+def test_a_fixed_helper_under_joblib_is_refused(local, form):
+    top = "import helper, joblib\ndef fit(x): return helper.scale(x)"
+    body = """
+        register_joblib()
+        with joblib.parallel_config("charm_gpusched", checkpoint="saved"):
+            show(joblib.Parallel()([joblib.delayed(fit)(1)]))
+    """
+    local.driver.set(1)
+    local.write("helper.py", "def scale(x): return 2 * x")
+    assert shown(start_in(form, local, body, top).wait(60)) == [[2]]
+    local.write("helper.py", "def scale(x): return 30 * x")
+    assert "The module helper, which fit uses," in start_in(form, local, body, top).wait(60).output
+
+
+@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="the sample holds Python 3.11's code")
+def test_the_sample_of_format_2_resumes_and_knows_its_inputs(local):
+    sample = Path(__file__).parents[1] / "data/checkpoint-format-2"
+    shutil.copytree(sample, local.directory, dirs_exist_ok=True)
+    subprocess.run(["chmod", "-R", "go-w", local.directory / "saved"], check=True, timeout=30)
+
+    def run(model="small", mode="r+"):
+        return local.spawn(sys.executable, "app.py", mode, env={"MODEL": model}).wait().output
+
+    assert "all is right" in run() and not (local.directory / "ran").exists()
+    local.write("rate.txt", "3")
+    assert "The file rate.txt and the variable MODEL, which train reads," in run("large")
+    assert "The memmap rows.dat," in run(mode="w+")
 
 
 @pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="the sample holds Python 3.11's code")

@@ -5,6 +5,7 @@ import contextlib
 import functools
 import hashlib
 import os
+import sys
 from collections.abc import Iterable, Iterator
 from itertools import chain
 from types import FunctionType, ModuleType
@@ -19,6 +20,7 @@ from ...checkpoint.changes.watching import may_keep
 from ...checkpoint.versions import class_dependencies
 from ...values import origins
 from ...values.checksum import checksum
+from ...values.identity.definitions import is_constant
 from ...values.identity.fields import fields_of_global
 from ...values.identity.own_code import STORED_MODULES, is_own, stored_name
 from ...values.reducers import has_own_name
@@ -28,11 +30,17 @@ _HAVE_DOCSTRINGS = ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionD
 
 
 def dependencies_of(
-    function: object, carried: Carried, handles: Iterable[Shared]
+    function: object, carried: Carried, given: Iterable[object], handles: Iterable[Shared]
 ) -> Iterator[Dependency]:
-    """Yield what a call uses beyond its signature. `handles` are its function's or an item's."""
+    """Yield what a call uses beyond its signature and its items' keys.
+
+    Those cover the `given` definitions, but not the classes of the values behind the `handles`.
+    """
+    covered = set(map(id, given))
+    inputs = [each for each in carried.inputs if each.is_named or id(each.value) not in covered]
+    carried = carried._replace(inputs=inputs)
     state = checksum([carried.snapshot])
-    for dependency in chain(_globals(function, carried), _modules(function, carried)):
+    for dependency in chain(*(find(function, carried) for find in (_globals, _bound, _modules))):
         yield dependency._replace(state=state)
     # The digest of a value from `pool.put` has only the names of its classes.
     shared = (each for handle in (*handles, *carried.handles) for each in handle.definitions)
@@ -47,10 +55,15 @@ def _counted_in_part(function: object) -> set[Any]:
 def _globals(function: object, carried: Carried) -> Iterator[Dependency]:
     in_part, functions = _counted_in_part(function), _functions(carried)
     named = {(_module_of(f), name) for f in functions for name in names_in(f.__code__).read}
+    only_read = _only_read(functions)
     for reference in carried.inputs:
         name, module, value = reference.name, reference.name.origin.module, reference.value
         whole = Dependency(f"global {name}", value)
         if name.path.startswith("__") or _is_pool(value):
+            continue
+        # Python and libraries cache things under a class's private names, when they like.
+        is_private = type(name.holder) is not origins.Origin and name.name.startswith("_")
+        if is_private and not (name.name in only_read and is_constant(value)):
             continue
         if isinstance(value, FunctionType | type):
             home = getattr(innermost(value), "__module__", None)
@@ -63,6 +76,29 @@ def _globals(function: object, carried: Carried) -> Iterator[Dependency]:
                 yield Dependency(f"field {name}{field}", each, whole=whole)
         else:
             yield whole
+            # Saved items whose code reads only these fields may be on record with nothing else.
+            for reader in functions:
+                fields = fields_of_global(value, name.path, module, [reader]) or {}
+                yield from (Dependency(f"field {name}{key}", each) for key, each in fields.items())
+
+
+def _bound(function: object, carried: Carried) -> Iterator[Dependency]:
+    """Yield the attributes and defaults of named functions, which their text may not decide."""
+    in_part, functions = _counted_in_part(function), _functions(carried)
+    only_read = _only_read(functions)
+    for each in filter(has_own_name, functions):
+        name = stored_name(each)
+        for word in only_read.intersection(vars(each)) - {"__wrapped__"}:
+            yield Dependency(f"attribute {name}.{word}", vars(each)[word])
+        # The others count with the function that names them.
+        if each.__module__ not in in_part and (each.__defaults__ or each.__kwdefaults__):
+            yield Dependency(f"defaults of {name}", (each.__defaults__, each.__kwdefaults__))
+
+
+def _only_read(functions: set[FunctionType]) -> set[str]:
+    """Return the names that the code uses, without the attributes that it assigns."""
+    names = [names_in(each.__code__) for each in functions]
+    return {word for each in names for word in each.words}.difference(*(n.stored for n in names))
 
 
 def _modules(function: object, carried: Carried) -> Iterator[Dependency]:
@@ -94,8 +130,11 @@ def _is_pool(value: object) -> bool:
 
 def keeps_state(initializer: object, carried: Carried) -> bool:
     """Return whether a call's tasks may use what their runner has read before them."""
-    code = (may_keep(each.__code__, each.__globals__) for each in _functions(carried))
-    return initializer is not None or any(code)
+    functions = _functions(carried)
+    code = (may_keep(each.__code__, each.__globals__) for each in functions)
+    # What a module reads at its top level does not travel if only tasks import it.
+    unloaded = (name for each in functions for name in imports_of(each) if name not in sys.modules)
+    return initializer is not None or any(code) or any(map(source_of, unloaded))
 
 
 def _modules_named(carried: Carried) -> Iterator[Any]:

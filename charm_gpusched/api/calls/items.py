@@ -9,6 +9,7 @@ from ...base.errors import SerializationError
 from ...base.notices import say
 from ...caller_state.carrying import Carried, Pickled, pickle_alone
 from ...caller_state.random_streams import Seeds
+from ...checkpoint.changes.refusal import Dependency
 from ...checkpoint.store import Checkpoint
 from ...checkpoint.stored_names import unpack_saved
 from ...runs.trials.labels import label_for, users_item
@@ -122,6 +123,7 @@ class ItemPacker:
         self._checkpoint = checkpoint
         self._summarizer = Summarizer(is_wanted=work.options.label is None)
         self._checked: object = None
+        self._given: list[object] = []
 
     def pack_each(self, tasks: Iterable[tuple[Any, Request]], start: int) -> Iterator[PackedItem]:
         work, options = self._work, self._work.options
@@ -162,9 +164,10 @@ class ItemPacker:
         size = len(packed) if isinstance(packed, bytes) else packed.size
         key = directory = seeds = None
         if checkpoint:
-            if pickled.pickler.definitions and checkpoint.environment:
-                self._check_code(checkpoint, packed)
-            key = checkpoint.key(value)
+            if memmaps := [*work.state.carried.memmaps, *pickled.pickler.memmaps]:
+                checkpoint.watch(memmaps)
+            uses = self._dependencies(pickled) if checkpoint.environment else ()
+            key = checkpoint.key(value, uses)
             if saved := _restore(checkpoint, key, index):
                 result = self._summarizer.of(index, saved.value, saved.size <= INLINE_BYTES)
                 restored = _Restored(key, checkpoint.saved_by(key), result)
@@ -180,12 +183,16 @@ class ItemPacker:
             item.handles = handles_in(packed, carried)
         return item
 
-    def _check_code(self, checkpoint: Checkpoint, item: bytes | Packed) -> None:
-        """Refuse a change in what an item's code uses, unless earlier items have brought it all."""
-        carried, handles = self._work.state.carried, handles_in(item)
-        if self._checked != (reach := (len(carried.definitions), len(carried.inputs), handles)):
-            checkpoint.check(dependencies_of(self._work.function, carried, handles))
-            self._checked = reach
+    def _dependencies(self, item: Pickled) -> Iterable[Dependency]:
+        """Return what an item's code uses, unless earlier items have brought it all."""
+        if not item.pickler.definitions:
+            return ()
+        work, carried, handles = self._work, self._work.state.carried, handles_in(item.packed)
+        if self._checked == (reach := (len(carried.definitions), len(carried.inputs), handles)):
+            return ()
+        self._checked = reach
+        self._given += item.pickler.definitions
+        return dependencies_of(work.function, carried, [*work.given, *self._given], handles)
 
 
 def _restore(checkpoint: Checkpoint, key: str, index: int) -> Unpacked | None:

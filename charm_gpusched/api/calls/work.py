@@ -98,6 +98,11 @@ class Work:
         return isinstance(self.pickled.packed, bytes) and self.carried.is_small
 
     @property
+    def given(self) -> list[object]:
+        """The user's functions and classes that were passed to the call, apart from its items."""
+        return [*self.pickled.pickler.definitions, self.options.initializer or self.function]
+
+    @property
     def identity(self) -> object:
         """A key that is equal for calls that differ only in what each task can bring itself."""
         options, function = (
@@ -152,7 +157,8 @@ class Work:
         call = options.checkpoint, self.function, *setup, version, self.style != "item", occurrences
         if not _is_checked(options, self.client):
             return self.client.checkpoints.open(*call)
-        uses = dependencies_of(self.function, self.carried, handles_in(self.pickled.packed))
+        handles = handles_in(self.pickled.packed)
+        uses = dependencies_of(self.function, self.carried, self.given, handles)
         return self.client.checkpoints.open(*call, uses, Environment.read(options.checkpoint))
 
     def seeds_under(self, checkpoint: Checkpoint) -> Seeds:

@@ -122,6 +122,7 @@ class CallPickler(ValuePickler):
             return reducers.reduce_module(value.module)
         elif kind is Shared:
             self.definitions += value.definitions
+            self.memmaps += value.memmaps
         elif issubclass(kind, ModuleType):
             if origins.is_users(namespace := object.__getattribute__(value, "__dict__")):
                 self.definitions.append(Whole(namespace))

@@ -63,15 +63,13 @@ class Search:
         return len(self._known) + len(self.imports) > found_before
 
     def inputs(self) -> list[Reference]:
-        """Return the globals that the code only reads, and the public attributes of classes."""
+        """Return the globals that the code only reads, and the attributes of classes."""
         return [
             each
             for each in (*self.constants, *self.references)
             if each.value is not ABSENT
             and each.name not in self.assigned
-            and not each.name.name.startswith(
-                "<" if type(each.name.holder) is Origin else ("<", "_")
-            )
+            and not each.name.name.startswith("<")
         ]
 
     def _search(self, definition: Any) -> list[Any]:

@@ -13,6 +13,7 @@ import time
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from ...base.processes.environment import directory
 from ...values.blobs import Buffer
 
 VARIABLE, FILE, WRITTEN = "variable", "file", "written"
@@ -80,7 +81,7 @@ class Environment(NamedTuple):
     @classmethod
     def read(cls, checkpoint: str) -> "Environment":
         variables = {name: _digest_of_text(value) for name, value in os.environ.items()}
-        return cls(os.getcwd(), variables, checkpoint)
+        return cls(directory() or "/", variables, checkpoint)
 
     def changes_in(self, inputs: "Inputs") -> Iterator[Change]:
         for (kind, name), then in inputs.entries.items():

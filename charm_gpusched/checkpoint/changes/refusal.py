@@ -29,16 +29,16 @@ class Dependency(NamedTuple):
     state: bytes = b""
     """A checksum of the snapshot that has the value. A call checks it only once for each."""
 
-    def digests(self) -> list[str]:
+    def digests(self, is_format_1: bool) -> list[str]:
         """Return `code_digests`, or none for a value without content, such as a lock."""
         try:
-            return [self.digest] if self.digest else code_digests(self.value)
+            return [self.digest] if self.digest else code_digests(self.value, (), is_format_1)
         except CheckpointError:
             return []
 
 
 def compare(
-    dependencies: Iterable[Dependency], recorded: dict[str, Any]
+    dependencies: Iterable[Dependency], recorded: dict[str, Any], is_format_1: bool
 ) -> tuple[list[Change], dict[str, str]]:
     """Return what has changed, and the entries that would bring the record up to date."""
     changes, news = [], {}
@@ -47,7 +47,7 @@ def compare(
         if each.whole and each.name not in recorded and each.whole.name in recorded:
             compared.append(each.whole)  # It alone tells whether the field has changed.
         for dependency in compared:
-            name, digests = dependency.name, dependency.digests()
+            name, digests = dependency.name, dependency.digests(is_format_1)
             if digests and recorded.get(name) not in digests:
                 news[name] = digests[0]
                 if name in recorded:
@@ -81,7 +81,7 @@ def check_inputs(
 
 
 def require_acceptance(
-    changes: Iterable[Change], whose: str, folder: Path, rest: Sequence[Path] = ()
+    changes: Iterable[Change], whose: str, folder: Path, why: str = "", rest: Sequence[Path] = ()
 ) -> None:
     """Raise unless the user has made the file that accepts exactly these changes.
 
@@ -95,7 +95,7 @@ def require_acceptance(
     words = (f"the {change.name}".replace(" __main__.", " ") for change in changes)
     names = _first_few(list(dict.fromkeys(words)))
     message = (
-        printable(f"T{names[1:]}{whose} changed since results were saved in {folder}.")
+        printable(f"T{names[1:]}{whose} changed since results were saved in {folder}.{why}")
         + f"\n  To keep them and accept this one change, run: touch {shlex.quote(str(marker))}"
         f"\n  To discard them, run: rm -r {shlex.quote(str(folder))}"
         "\n  To start afresh beside them, give another directory. Or pass a new label as "

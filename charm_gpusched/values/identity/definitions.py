@@ -34,7 +34,7 @@ def class_parts(cls: type) -> dict[str, object]:
             parts[name] = (type(member).__name__, methods)
         elif name.startswith("_") or issubclass(cls, enum.Enum):
             continue  # Python and libraries cache things under private names, when they like.
-        elif isinstance(member, type) or _is_constant(member):
+        elif isinstance(member, type) or is_constant(member):
             parts[name] = member
     if issubclass(cls, enum.Enum):
         parts["<members>"] = {name: member.value for name, member in cls.__members__.items()}
@@ -57,9 +57,9 @@ def _is_handwritten(method: object) -> bool:
     return not file.startswith(_GENERATED) and not is_standard(file)
 
 
-def _is_constant(value: object) -> bool:
+def is_constant(value: object) -> bool:
     if isinstance(value, dict):
-        return all(map(_is_constant, value.items()))
+        return all(map(is_constant, value.items()))
     if isinstance(value, tuple | list | set | frozenset):
-        return all(map(_is_constant, value))
+        return all(map(is_constant, value))
     return isinstance(value, _SCALARS)

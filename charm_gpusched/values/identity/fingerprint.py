@@ -20,10 +20,12 @@ from pathlib import PurePath
 from types import CellType, CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
-from ...base.errors import CheckpointError
+from ...base.errors import CheckpointError, SerializationError
+from ...base.processes.environment import directory
 from ...base.program.bytecode import code_parts
 from ...base.program.callables import cell_contents, wrapped_by
 from ...base.program.user_code import is_library_class, is_standard
+from ..array_views import mapping_of
 from . import definitions
 from .own_code import PACKAGE, FormerCode, former_releases, is_own, stored_name
 
@@ -40,14 +42,17 @@ class Fingerprint(NamedTuple):
     """The user's classes whose objects are in the value."""
 
 
-def digest(value: object) -> bytes:
+def digest(value: object, reads_memmaps: bool = False) -> bytes:
     """Return 32 bytes that equal values share. An object's class counts only by its name."""
-    return fingerprint(value).digests[0]
+    return _Hasher(False, (), "__main__", {}, reads_memmaps).digest(value)
 
 
-def code_digests(value: object, ignored_cells: Collection[CellType] = ()) -> list[str]:
+def code_digests(
+    value: object, ignored_cells: Collection[CellType] = (), is_format_1: bool = False
+) -> list[str]:
     """Return `Fingerprint.digests` in hex, counting the code of the classes of objects too."""
-    return [each.hex() for each in fingerprint(value, True, ignored_cells).digests]
+    digests, _ = fingerprint(value, True, ignored_cells, is_format_1=is_format_1)
+    return [each.hex() for each in digests]
 
 
 def fingerprint(
@@ -55,18 +60,28 @@ def fingerprint(
     follow_classes: bool = False,
     ignored_cells: Collection[CellType] = (),
     script: str = "__main__",
+    is_format_1: bool = False,
 ) -> Fingerprint:
-    """Digest a value. The module `script` counts as if it were the main program."""
+    """Digest a value. The module `script` counts as if it were the main program.
+
+    A writable memmap counts by its file's name. Format 1 went by its content, which takes long.
+    """
     if primitive := _PRIMITIVES.get(type(value)):  # Making a hasher would take most of the time.
         return Fingerprint([hashlib.sha256(primitive(value)).digest()])
     hasher = _Hasher(follow_classes, ignored_cells, script, {})
     digests = [hasher.digest(value)]
-    if hasher.has_met_own_code:
-        digests += [
-            _Hasher(follow_classes, ignored_cells, script, release).digest(value)
-            for release in former_releases()
-        ]
+    releases = former_releases() if hasher.has_met_own_code else []
+    reads_memmaps = is_format_1 and hasher.has_met_memmap
+    digests += [
+        _Hasher(follow_classes, ignored_cells, script, release, reads_memmaps).digest(value)
+        for release in releases or ([{}] if reads_memmaps else [])
+    ]
     return Fingerprint(digests, hasher.classes)
+
+
+def name_of_memmap(array: Any) -> str:
+    """Return the path of a memmap's file, which is relative if that lies in this directory."""
+    return str(array.filename).removeprefix(f"{directory()}/")
 
 
 def _leaf(tag: bytes, content: bytes | bytearray | memoryview) -> bytes:
@@ -101,9 +116,11 @@ class _Hasher:
         ignored_cells: Collection[CellType],
         script: str,
         former_code: Mapping[str, FormerCode],
+        reads_memmaps: bool = False,
     ) -> None:
         self.classes: set[type] = set()
-        self.has_met_own_code = False
+        self.has_met_own_code = self.has_met_memmap = False
+        self._reads_memmaps = reads_memmaps
         self._script = script
         self._former_code = former_code
         self._follow_classes = follow_classes
@@ -169,11 +186,15 @@ class _Hasher:
         if cls is dict or cls is MappingProxyType:
             return _node(b"D", sorted(self._encode(k) + self._encode(v) for k, v in value.items()))
         if hasattr(cls, "__content_digest__"):
-            return _leaf(b"H", value.__content_digest__())
+            self.has_met_memmap |= bool(getattr(value, "memmaps", ()))
+            return _leaf(b"H", value.__content_digest__(self._reads_memmaps))
         if cls is FunctionType:
             return self._function(value)
         if isinstance(value, type):
             return self._class(value, follow=_has_code_that_counts(value))
+        if not self._reads_memmaps and (parts := _memmap_parts(value)):
+            self.has_met_memmap = True
+            return self._record(*parts)
         if parts := _builtin_parts(value) or _numpy_parts(value) or _torch_parts(value):
             return self._record(*parts)
         if cls is memoryview:
@@ -300,6 +321,16 @@ def _builtin_parts(value: Any) -> tuple[Any, ...] | None:
         return "module", value.__name__
     if isinstance(value, PurePath):
         return "path", str(value)
+    return None
+
+
+def _memmap_parts(value: Any) -> tuple[Any, ...] | None:
+    """Return which part of which file a writable memmap or a view of one is, or else None."""
+    with contextlib.suppress(SerializationError):
+        if (root := mapping_of(value)) is not None and value.flags.writeable:
+            start = root.offset + value.ctypes.data - root.ctypes.data
+            layout = start, str(value.dtype), value.shape, value.strides
+            return "memmap", name_of_memmap(root), layout
     return None
 
 

@@ -29,7 +29,7 @@ from support.forms import charm4py_only, run_checks
 RATE = 1
 ARGS = Namespace(epochs=2, n=3, lr=0.1)
 ACTIVATION = np.tanh
-MODEL = None
+MODEL = OUTPUT = None
 
 
 class Sweep:
@@ -114,11 +114,33 @@ def check_only_the_fields_that_tasks_read_count():
         assert sweep.run() != sweep.results  # In one run, other bound values make another call.
 
 
+class Verbose:
+    def describe(self):
+        return vars(ARGS)
+
+
+def check_an_item_that_reads_all_fields_hides_no_change_from_the_others():
+    sweep = Sweep(now, [Trial()])
+    ARGS.lr *= 2
+    sweep.items = [Verbose(), Trial()]
+    sweep.refuses("The field ARGS.lr,")
+
+
 def check_a_global_that_only_an_items_class_reads():
     global RATE
     sweep = Sweep(now, [Trial()])
     RATE += 1
     sweep.accepts("global RATE")
+    Trial.rate = lambda self: RATE
+    sweep.accepts("The class Trial")
+
+
+def check_an_item_that_is_an_edited_function_is_a_new_item():
+    sweep = Sweep(now, [rated, parsed])
+    code, rated.__code__ = rated.__code__, trained.__code__
+    first, second = sweep.run()
+    rated.__code__ = code
+    assert first != sweep.results[0] and second == sweep.results[1]
 
 
 @dataclasses.dataclass
@@ -130,7 +152,7 @@ class Shared:
 def check_a_class_that_arrives_only_through_put():
     sweep = Sweep(functools.partial(now, pool.put(Shared())))
     Shared.score = lambda self: 2
-    sweep.refuses("The class Shared,")
+    sweep.refuses("The class Shared")
 
 
 def check_a_global_under_joblib():
@@ -279,6 +301,108 @@ def check_the_record_is_bounded_and_a_data_set_hides_no_other_file():
     assert sum(path.stat().st_size for path in Path(sweep.folder).rglob("*.results")) < 120_000
     Path("a.yaml").write_text("new")
     sweep.refuses("file a.yaml")
+
+
+def fill_global(row):
+    OUTPUT[row] = row + 1
+    return now()
+
+
+def fill(output, row):
+    output[row] = row + 1
+    return now()
+
+
+def fill_item(item):
+    return fill(*item)
+
+
+def fill_view(view):
+    view += 1
+    return now()
+
+
+def check_a_memmap_that_tasks_write_resumes_unless_it_is_emptied():
+    def by_global(array, rows):
+        global OUTPUT
+        OUTPUT = array
+        return fill_global, rows
+
+    ways = [
+        by_global,
+        lambda array, rows: (functools.partial(fill, array), rows),
+        lambda array, rows: (functools.partial(fill, pool.put(array)), rows),
+        lambda array, rows: (fill_item, [(array, row) for row in rows]),
+        lambda array, rows: (fill_view, [array[row] for row in rows]),
+    ]
+    for number, way in enumerate(ways):
+
+        def opened(mode):
+            return np.memmap(f"rows{number}", "i4", mode, shape=(4, 2))  # noqa: B023
+
+        sweep = Sweep(*way(opened("w+"), range(2)))
+        sweep.resumes()
+        sweep.function, sweep.items = way(array := opened("r+"), range(4))
+        assert sweep.run()[:2] == sweep.results
+        assert array[:, 0].tolist() == ([1] * 4 if way is ways[-1] else [1, 2, 3, 4])
+        for mode in "w+", "r+":
+            sweep.function, sweep.items = way(opened(mode), range(4))
+            sweep.refuses(f"The memmap rows{number},", 'mode="r+"')
+
+
+def check_an_emptied_npy_file_is_refused_under_a_label_too_and_each_time():
+    def function():
+        array = np.lib.format.open_memmap("rows.npy", "w+", "f8", (LARGE // 4,))
+        array[:] = np.nan
+        return functools.partial(fill, array)
+
+    sweep = Sweep(function(), [20_000], checkpoint_version="1")
+    sweep.function = function()
+    sweep.accepts("The memmap rows.npy,")
+    sweep.items = [20_001]
+    sweep.results = sweep.run()
+    sweep.function = function()
+    sweep.refuses("The memmap rows.npy,")
+
+
+def first_of(array, _):
+    return now(array[0])
+
+
+def check_a_writable_memmap_that_tasks_only_read_is_an_input():
+    def function(values):
+        array = np.memmap("input", "i4", "w+", shape=2)
+        array[:] = values
+        return functools.partial(first_of, array)
+
+    for old, new in ([1, 2], [1, 3]), ([1, 1], [2, 2]):
+        sweep = Sweep(function(old))
+        sweep.function = function(old)
+        sweep.resumes()
+        sweep.function = function(new)
+        sweep.accepts("The memmap input, which first_of reads, changed")
+
+
+class Scaled:
+    _scale, _made = 1, 0
+
+    def __init__(self):
+        Scaled._made += 1
+
+
+def scaled(_):
+    return now(Scaled()._scale, scaled.offset)
+
+
+def check_a_private_constant_and_a_functions_attribute():
+    scaled.offset = 0
+    sweep = Sweep(scaled)
+    Scaled()
+    sweep.resumes()
+    Scaled._scale = 2
+    sweep.accepts("The global Scaled._scale,")
+    scaled.offset = 1
+    sweep.refuses("The attribute scaled.offset,")
 
 
 def variable(name):

@@ -192,7 +192,7 @@ def test_an_object_may_stand_for_a_digest():
         def __init__(self, value):
             self.lock, self.value = threading.Lock(), value
 
-        def __content_digest__(self):
+        def __content_digest__(self, _):
             return digest(self.value)
 
     assert digest([Handle(1)]) == digest([Handle(1)]) != digest([Handle(2)])
