@@ -120,7 +120,7 @@ class CallState:
 
         `own` is a part of the value that is known to be no alias, which saves looking for one.
         """
-        objects = alone.pickler.objects()
+        objects = {key: each for key, (_, each) in alone.pickler.objects().items()}
         objects.pop(id(own), None)
         links = self._links(objects) if objects else {}
         if links:
@@ -158,7 +158,7 @@ class CallState:
                 key: (FUNCTION, self._in_function[key][0])
                 for key in objects.keys() & self._in_function.keys()
             }
-        return links | self._in_globals.links_to(objects.keys(), self.has_late_items)
+        return links | self._in_globals.links_to(objects, self.has_late_items)
 
     @functools.cached_property
     def _in_function(self) -> dict[int, tuple[int, Any]]:

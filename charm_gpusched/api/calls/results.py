@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from ...base import errors
 from ...base.model.attempts import Cause, Failure
 from ...base.notices import say
+from ...base.program.user_code import PACKAGE_FOLDER
 from ...base.text import counted, printable
 from ...values.serialize import unpack
 from ...worker import failures
@@ -146,7 +147,8 @@ class ResultDecoder:
     def _say_where_to_look(self, index: int, traceback: str) -> None:
         """Print only a pointer. The traceback comes with the exception, and would show twice."""
         hints = []
-        if frames := _FRAME.findall(traceback):
+        found = _FRAME.findall(traceback)
+        if frames := [frame for frame in found if not frame[0].startswith(PACKAGE_FOLDER)]:
             # A traceback lists the innermost frame last, and a crash's or timeout's dump first.
             file, line = frames[0 if "(most recent call first)" in traceback else -1]
             hints.append(f"It was at {file}:{line}.")

@@ -14,6 +14,7 @@ from ...values.identity.fingerprint import likeness
 from ...values.origins import Origin
 from ...values.serialize import parts_of
 from .pickling import CallPickler, GlobalsPickler, Imported
+from .probing import lacks
 from .slots import NAMES, SETUP, Reference, Slot
 
 LARGE = 16 << 10
@@ -55,7 +56,8 @@ class PickledValues:
             self.pickler.errors.append(error.with_traceback(None))
         self.error = next(iter(self.pickler.errors), None)
         self.checksums = checksum(self.stream), checksum(each.raw() for each in self.buffers)
-        self.size = sum(map(len, self.stream)) + sum(each.raw().nbytes for each in self.buffers)
+        self.stream_size = sum(map(len, self.stream))
+        self.size = self.stream_size + sum(each.raw().nbytes for each in self.buffers)
 
     @functools.cached_property
     def objects(self) -> dict[int, tuple[int, Any]]:
@@ -124,16 +126,31 @@ def groups_of(references: Sequence[Reference]) -> list[PickledGroup]:
         return at
 
     holders: dict[object, int] = {}
-    for at, each in enumerate(alone if len(alone) > 1 else ()):
-        if not each.is_lost:  # That would cost the others theirs.
-            for key in (*each.pickled.objects, *each.pickled.pickler.memory()):
-                leaders[leader(holders.setdefault(key, at))] = leader(at)
+    for at, keys in _shareable(alone).items():
+        for key in keys:
+            leaders[leader(holders.setdefault(key, at))] = leader(at)
     members: dict[int, list[PickledGroup]] = {}
     for at, each in enumerate(alone):
         members.setdefault(leader(at), []).append(each)
     groups = [each[0] if len(each) == 1 else _joined(each) for each in members.values()]
     groups.reverse()
     return sorted(groups, key=PickledGroup.rank)
+
+
+def _shareable(groups: list[PickledGroup]) -> dict[int, list[object]]:
+    """Return a key for each object and block of memory that a group may share, by its position."""
+    # A group that is lost stays alone, or it would cost the others their values.
+    pickles = {at: each.pickled for at, each in enumerate(groups) if not each.is_lost}
+    if len(pickles) < 2:
+        return {}
+    largest = max(pickles.values(), key=lambda each: each.stream_size)
+    others = (each.objects.values() for each in pickles.values() if each is not largest)
+    objects = [value for entries in others for _, value in entries]
+    apart = largest if lacks(largest.pickler, largest.stream_size, objects) else None
+    return {
+        at: [*(() if each is apart else each.objects), *each.pickler.memory()]
+        for at, each in pickles.items()
+    }
 
 
 def _joined(groups: list[PickledGroup]) -> PickledGroup:

@@ -1,13 +1,17 @@
 """Finds the objects that a function or an item shares with the globals of its call."""
 
 import functools
-from collections.abc import Container, Set
+from collections.abc import Container, Mapping
 from typing import Any
 
 from ...values.checksum import checksum
 from .groups import groups_of
 from .pickling import GlobalsPickler, Link
+from .probing import lacks
 from .search import Search
+
+_MOST_PROBES = 4
+"""For a call with more items, one list of all objects costs less than a probe for each."""
 
 
 class GlobalObjects:
@@ -17,13 +21,18 @@ class GlobalObjects:
         """`sent` holds the keys of the snapshot's groups."""
         self._search, self._sent = search, sent
         self._states: dict[int, bytes] = {}
+        self._lookups = 0
 
-    def links_to(self, identities: Set[int], may_have_changed: bool) -> dict[int, Link]:
+    def links_to(self, objects: Mapping[int, object], may_have_changed: bool) -> dict[int, Link]:
         """Return a link for each of these objects that is in the globals.
 
         If the caller has changed one since the snapshot, return none: a copy then has its value.
         """
-        if not (shared := identities & self._met.keys()):
+        self._lookups += 1
+        search, is_early = self._search, self._lookups <= _MOST_PROBES
+        if is_early and lacks(search.pickler, search.stream_size, objects.values()):
+            return {}
+        if not (shared := objects.keys() & self._met.keys()):
             return {}
         if may_have_changed and not self._states:
             vars(self).pop("_places", None)

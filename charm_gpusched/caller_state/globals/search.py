@@ -32,6 +32,7 @@ class Search:
         """The globals that the code assigns."""
         self.checksum = b""
         self.pickler = GlobalsPickler()
+        self.stream_size = 0
         self._follows_code = follows_code
         self._searched: set[object] = set()
         self._is_past_names = False
@@ -115,6 +116,7 @@ class Search:
                 self.pickler.errors.clear()
         if references:
             stream, buffers = self.pickler.take_output()
+            self.stream_size += sum(map(len, stream))
             self.checksum = checksum([*parts, *stream, *(each.raw() for each in buffers)])
         definitions, self.pickler.definitions = self.pickler.definitions, []
         return definitions
