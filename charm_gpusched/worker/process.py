@@ -161,7 +161,7 @@ class RunnerProcess:
             self.stacks.ask(kill_with, _GIL_SECONDS_BEFORE_KILL)
         else:
             self._reaper.send_signal(reaper.KILL)
-            self._reaper.send_signal(signal.SIGCONT)  # In case a task has stopped its parent.
+        self._reaper.send_signal(signal.SIGCONT)  # In case a task has stopped itself or its parent.
 
     def has_exited(self) -> bool:
         return bool(_readable(self.exit_report))

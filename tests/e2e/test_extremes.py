@@ -39,7 +39,7 @@ def test_check(checks, form, name):
     "words",
     [
         "changes CUDA_VISIBLE_DEVICES. That is ignored",
-        "changed sys.stdout or sys.stderr for good",
+        "changed sys.stdout or sys.stderr (a stream has been closed) for good",
         "where the initializer failed: OSError: Stale file handle",
     ],
 )
@@ -91,7 +91,7 @@ IS_MAPPED = """
 @both_forms
 def test_more_shared_arrays_than_the_soft_limit_of_descriptors(local, form):
     body = """
-        handles = [pool.put(np.full(2**14, n)) for n in range(1200)]
+        handles = [pool.put(np.full(2**15, n)) for n in range(1200)]
         found = pool.map(lambda array: (int(array[0]), is_mapped(array)), handles[::20])
         show(found == [(n, True) for n in range(0, 1200, 20)])
         show(select.select([], [os.open(os.devnull, os.O_WRONLY)], [])[1] != [])

@@ -71,9 +71,10 @@ def test_every_pe_runs_a_charm4py_script_and_none_a_plain_one(local, form, pes):
 def test_no_runner_starts_on_a_gpu_that_is_not_the_pools(local, top, gpus):
     local.driver.set(gpus)
     local.write("library.py", NOTE_IMPORT)
-    body = "show(pool.map(lambda _: library.GPU, range(4)))"
+    body = "show(pool.map(lambda _: context().gpu_ids, range(4)))"
     top += "\nconfigure(min_free_percent=99)\nimport library"
-    assert run(local, body, top) == [["1"] * 4] and not pids(local, "import.0.*")
+    assert run(local, body, top) == [[[1]] * 4]
+    assert pids(local, "import.1.*") and not pids(local, "import.0.*")
 
 
 def test_a_variable_that_the_top_level_sets_is_there_from_a_runners_start(local):

@@ -20,7 +20,8 @@ KILLED = b"killed"
 WATCHDOG_NAME = "charm-watchdog"
 
 _PR_SET_PDEATHSIG, _PR_SET_NAME, _PR_SET_CHILD_SUBREAPER = 1, 15, 36
-_AWAITED = {KILL, signal.SIGINT, signal.SIGHUP, signal.SIGCHLD}
+_ENDING = {KILL, signal.SIGINT, signal.SIGHUP}
+_AWAITED = {*_ENDING, signal.SIGCHLD, signal.SIGCONT}
 
 _prctl = ctypes.CDLL(None).prctl
 
@@ -45,7 +46,9 @@ def supervise(parent: int, report: int, command: list[str]) -> None:
         os.execv(command[0], command)
 
     codes: dict[int, int] = {}
-    while runner not in codes and signal.sigwait(_AWAITED) == signal.SIGCHLD:
+    while runner not in codes and (number := signal.sigwait(_AWAITED)) not in _ENDING:
+        if number == signal.SIGCONT:  # A runner that is stopped could not tell its stack.
+            os.kill(runner, signal.SIGCONT)
         reap(codes)
     reap(codes)
     if must_kill := runner not in codes:

@@ -23,6 +23,8 @@ _MOST_NAMED = 1000
 
 _first_read: dict[str, bytes | None] = {}
 """The text of each file that this process has pinned without importing it."""
+_loaders_at_start: dict[str, object] = {}
+"""Each module's loader at `charm.start`. A reload gives it another."""
 
 
 class CodePinner:
@@ -32,7 +34,7 @@ class CodePinner:
         self.code = Code()
         self.version = 0
         """A number that grows whenever a module's text is replaced, or it is reloaded."""
-        self._loaders: dict[str, object] = {}
+        self._loaders = dict(_loaders_at_start)
         self._found_for: object = None
         self._cell = _cell()
         _first_read.clear()
@@ -52,7 +54,7 @@ class CodePinner:
         if inputs != self._found_for:
             named = named_in(new, sys.path, old.named if self._found_for else {})
         self._found_for, sources.for_results = inputs, named
-        loaders = {name: sys.modules[name].__loader__ for name in new.loaded}
+        loaders = _loaders_of(new)
         reloaded = {
             name for name, each in loaders.items() if self._loaders.get(name, each) is not each
         }
@@ -61,6 +63,15 @@ class CodePinner:
             self.version += 1
         self._loaders |= loaders
         self.code = new._replace(named=named, reloaded=old.reloaded | reloaded)
+
+
+def note_start(code: Code) -> None:
+    """Remember the top level's modules, so that a reload counts even before the first call."""
+    _loaders_at_start.update(_loaders_of(code))
+
+
+def _loaders_of(code: Code) -> dict[str, object]:
+    return {name: sys.modules[name].__loader__ for name in code.loaded}
 
 
 def loaded_code() -> Code:

@@ -98,6 +98,7 @@ def remember() -> Script | None:
     argv, code = _true_argv(path), pinning.loaded_code()
     argv[0] = true_name or argv[0]
     script = Script(path, source.text, module, argv, _FIRST_DIRECTORY, code)
+    pinning.note_start(code)
     repeats.append_to_open_texts()
     mark_top_level()
     for action in at_start:
