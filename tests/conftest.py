@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import signal
 
 import pytest
 
@@ -27,6 +28,11 @@ QUICK_FILES = {
     "test_resume.py",
     "test_startup.py",
 }
+
+
+def pytest_configure():
+    # A shell's background job ignores Ctrl-C, and the tests' programs would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.hookimpl(tryfirst=True)  # Before `-m` selects by the marks.

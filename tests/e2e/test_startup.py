@@ -70,10 +70,10 @@ def test_each_forked_pe_sleeps_on_its_own_socket(machines, request):
         class Asked(Chare):
             def socket(self):
                 import gc
-                from charm_gpusched.charm.internals.transport import Transport
+                from charm_gpusched.charm.internals.network import CharmNetwork
 
-                (transport,) = (o for o in gc.get_objects() if type(o) is Transport)
-                return os.fstat(transport.datagrams.fileno()).st_ino
+                (network,) = (o for o in gc.get_objects() if type(o) is CharmNetwork)
+                return os.fstat(network.datagrams.fileno()).st_ino
     """
     program = request.getfixturevalue(machines).run(
         app("show(Group(Asked).socket(ret=True).get())", top), 6
@@ -85,10 +85,10 @@ def test_cuda_at_import_under_a_list_that_the_script_sets(local):
     local.driver.set(3)
     top = """
         os.environ["CUDA_VISIBLE_DEVICES"] = "1,2"
-        at_import = fake_cuda.visible_uuids()
+        os.at_import = fake_cuda.visible_uuids()  # A global would get the caller's value.
     """
     body = """
-        show(sorted(pool.map(lambda n: meet("all", n, 2) or at_import, range(2))))
+        show(sorted(pool.map(lambda n: meet("all", n, 2) or os.at_import, range(2))))
         with raises(ConfigError, "CUDA was initialised in PE", "isolate=False"):
             pool.map(where, [0], isolate=False)
     """

@@ -148,9 +148,12 @@ def start_waiting(library, ranks=1, **options):
 
 def stack_of(task):
     """Ask from another process, as main() must go on turning its PE's loop."""
-    command = subprocess.Popen(["charm-gpusched", "stack", task], stdout=subprocess.PIPE, text=True)
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    command = subprocess.Popen(["charm-gpusched", "stack", task], **pipes, text=True)
     wait_until(lambda: command.poll() is not None)
-    return command.communicate()[0]
+    output, errors = command.communicate()
+    assert command.returncode == 0, errors
+    return output
 
 
 def stack_leaves_it_running(library, **options):
