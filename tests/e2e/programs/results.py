@@ -4,6 +4,7 @@ import ctypes
 import dataclasses
 import json
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -134,8 +135,12 @@ def wait_in_c(library):
     os.mkfifo(name)
     readable = (ctypes.c_int * 2)(os.open(name, os.O_RDWR), 1)
     poll = library(None).poll
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGALRM])  # Charm++'s timer, in a PE.
     Path(f"in.{name}").touch()
-    return poll(readable, 1, -1)
+    try:
+        return poll(readable, 1, -1)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def start_waiting(library, ranks=1, **options):
