@@ -282,16 +282,12 @@ class RunnerGlobals:
         if slot == SETUP:
             self.setup = value
         elif slot.name == NAMES:
-            for name, own in list(slot.attributes().items()):
+            for name in list(slot.attributes()):
                 other = slot._replace(name=name)
-                if not (
-                    name in value
-                    or name[:2] == "__"
-                    or other in self._taken
-                    or type(own) is ModuleType
-                ):
+                if not (name in value or name[:2] == "__" or other in self._taken):
                     self._write(other, ABSENT)
-        else:
+        # A module that only this process has imported stays, as a rank's `MPI` does.
+        elif value is not ABSENT or type(slot.read()) is not ModuleType:
             if slot not in self._originals and (slot.is_lasting or slot.read() is not ABSENT):
                 self._originals[slot] = slot.read()
             slot.write(value)

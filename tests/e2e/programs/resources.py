@@ -196,7 +196,7 @@ def check_put_arrives_wherever_it_sits_with_one_copy_for_each_host():
 
     task = functools.partial(describe, bound=handle)
     options = {"initializer": np.asarray, "initargs": [handle]}
-    assert pool.map(task, [[{"a": handle}]] * 4, **options) == [{(array.sum(), False)}] * 4
+    assert pool.map(task, [[{"a": handle}]] * 4, **options) == [{(array.sum(), True)}] * 4
     assert len(memory_files()) == 2
 
 
