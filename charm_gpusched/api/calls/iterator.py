@@ -94,7 +94,8 @@ class ResultIterator(Generic[T]):
         refuse_to_wait_in_on_report()
         feeder, results = self._feeder, self._call.results
         left = None if deadline is None else deadline - time.monotonic()
-        feeder.start_stages()
+        if not results.is_over:  # The next stage may be about to restore all that it has read.
+            feeder.start_stages()
         if not feeder.changed.wait_for(
             lambda: self._has_next() or results.is_over or feeder.next_to_read(), left
         ):

@@ -163,8 +163,10 @@ def test_dropping_the_last_stage_cancels_the_first(pool, connection):
     ],
 )
 def test_two_stages_load_on_half_of_the_gpus_each_and_their_sizes_are_guessed(
-    new_pool, between, tasks
+    new_pool, between, tasks, monkeypatch
 ):
+    # Items are then read one by one, however quickly the first stage's results come.
+    monkeypatch.setattr(call, "_SLICE_SECONDS", -1)
     pool = new_pool(gpus=4)
     connection = pool._client().connection
     first = pool.imap(abs, range(400), initializer=int)
