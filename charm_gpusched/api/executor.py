@@ -181,10 +181,8 @@ class PoolExecutor(concurrent.futures.Executor):
     ) -> Iterator[T]:
         """Like the standard `map`. The pool batches by itself, so `chunksize` has no effect."""
         checks.positive_count(chunksize, "chunksize")
-        deadline, work = (
-            None if timeout is None else time.monotonic() + timeout,
-            self._work(fn, is_shared=True),
-        )
+        deadline = None if timeout is None else time.monotonic() + timeout
+        work = self._work(fn, is_shared=True)
         futures = deque(self._submit(work, args, {}) for args in zip(*iterables, strict=False))
         return _results_in_order(futures, deadline)
 

@@ -95,10 +95,8 @@ class _Plugin:
 
     def _exit(self, exit_code: int = 0) -> None:
         """Replace `charm.exit`. Once the pool is in use, its runners must be stopped first."""
-        pe, request = (
-            self._pe,
-            ExitRequest(exit_code, Ending.by(self._error or SystemExit(exit_code))),
-        )
+        pe = self._pe
+        request = ExitRequest(exit_code, Ending.by(self._error or SystemExit(exit_code)))
         if os.getpid() != self._pid:  # A forked child ends alone, as it would without Charm4py.
             sys.stdout.flush()
             sys.stderr.flush()

@@ -14,6 +14,7 @@ from importlib.util import spec_from_file_location
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
+from ..processes.start_time import start_time
 from .interpreter import TEXT, after_import, quote
 from .user_code import PACKAGE_FOLDER, is_users_file
 
@@ -186,15 +187,10 @@ def _note_text(namespace: dict[str, Any], may_be_edited: bool = False) -> None:
     if isinstance(loader, SourceFileLoader) and (text := read(file)) is not None:
         is_suspect = may_be_edited and namespace["__name__"] != "__main__"
         edited = os.path.getctime(file)
-        if is_suspect and edited > _process_start() and not _defines(text, namespace):
+        if is_suspect and edited > start_time() and not _defines(text, namespace):
             text = f"raise ImportError({_EDITED.format(file, time.ctime(edited))!a})".encode()
         setattr(loader, TEXT, text)
         loads += 1
-
-
-def _process_start() -> float:
-    ticks = int((read("/proc/self/stat") or b"").rpartition(b")")[2].split()[19])
-    return time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + ticks / os.sysconf("SC_CLK_TCK")
 
 
 def _defines(text: bytes, namespace: dict[str, Any]) -> bool:

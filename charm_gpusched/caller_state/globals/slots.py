@@ -77,14 +77,15 @@ class Slot(NamedTuple):
                 self.holder.register(subclass)
         elif value is self.read():
             return
-        elif type(self.holder) is not Origin:
-            delattr(self.holder, self.name) if value is ABSENT else setattr(
-                self.holder, self.name, value
-            )
+        elif type(self.holder) is Origin:
+            if value is ABSENT:
+                del self.attributes()[self.name]
+            else:
+                self.attributes()[self.name] = value
         elif value is ABSENT:
-            del self.attributes()[self.name]
+            delattr(self.holder, self.name)
         else:
-            self.attributes()[self.name] = value
+            setattr(self.holder, self.name, value)
 
 
 def _state_of(function: FunctionType, value: object) -> tuple[Any, Any]:

@@ -14,6 +14,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from ...base.processes.environment import directory
+from ...base.processes.start_time import start_time
 from ...values.blobs import Buffer
 
 VARIABLE, FILE, WRITTEN = "variable", "file", "written"
@@ -66,7 +67,7 @@ class FileState(NamedTuple):
         if now.version == self.version:
             return None
         # Another time alone says nothing of this host's own copy, or of what this program has made.
-        is_copy = info.st_ctime < self.read_at or self.read_at < _program_start() <= info.st_ctime
+        is_copy = info.st_ctime < self.read_at or self.read_at < start_time() <= info.st_ctime
         return None if is_copy and now.digest == self.digest else now.version
 
 
@@ -144,12 +145,3 @@ def _digest_of_file(path: str, size: int, _changed_at: float) -> str:
                 file.seek((size - _SAMPLE_BYTES) * sample // (_SAMPLES - 1))
                 digest.update(file.read(_SAMPLE_BYTES))
     return digest.hexdigest()[:16]
-
-
-@functools.cache
-def _program_start() -> float:
-    import psutil  # Runners import this file, and would start later.
-
-    # psutil's own figure may be a second early, as it rounds the time of the boot.
-    after_boot: float = psutil.Process().create_time() - psutil.boot_time()
-    return time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) + after_boot
