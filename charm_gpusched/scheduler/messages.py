@@ -8,7 +8,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ..base.model.attempts import Failure, Place, Point, RunnerSpec
+from ..base.model.cluster import Host
 from ..base.model.readings import GpuReading, MemoryReading
+from ..base.model.slurm_jobs import SlurmNews
 from ..base.settings.call_options import JobOptions
 from .resources import Request
 
@@ -315,6 +317,29 @@ class HostSilent(NamedTuple):
     is_silent: bool
 
 
+class AllocationNews(NamedTuple):
+    """The caller passes on what an allocation's launcher reports. `SlurmEnded` always comes."""
+
+    allocation: int
+    news: SlurmNews
+
+
+class HostsJoined(NamedTuple):
+    """An allocation's gateway brings its hosts. Their readings follow, but they take no task yet.
+
+    Their names and PEs are new, even where an earlier allocation was on the same node.
+    """
+
+    allocation: int
+    hosts: Sequence[Host]
+
+
+class AllocationStarted(NamedTuple):
+    """An allocation's gateway reports that all its PEs have their roles, and can take tasks."""
+
+    allocation: int
+
+
 class Tick(NamedTuple):
     """The scheduler's driver sends this a few times a second, for rules that depend on time."""
 
@@ -479,6 +504,18 @@ class ControlAnswer(NamedTuple):
     """The rows that the verb "waiting" asks for."""
 
 
+class RequestAllocation(NamedTuple):
+    """Ask SLURM for one more job. Allocations are numbered from 1, and no number is used twice."""
+
+    allocation: int
+
+
+class ReleaseAllocation(NamedTuple):
+    """Give a job back, or withdraw it from the queue."""
+
+    allocation: int
+
+
 @dataclass(slots=True)
 class Commands:
     """Everything that follows from a batch of events. Each list is in order."""
@@ -488,6 +525,7 @@ class Commands:
     for_callers: list[DeliverResults | FailTask | AbortJob | AskCallersGpus] = field(
         default_factory=list
     )
+    for_slurm: list[RequestAllocation | ReleaseAllocation] = field(default_factory=list)
     answers: list[ControlAnswer] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
     """Lines to print for the user."""
