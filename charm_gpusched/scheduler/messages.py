@@ -379,7 +379,7 @@ class LoadJob(NamedTuple):
     job: int
     program: object
     cores: tuple[int, ...]
-    at_once: bool = False
+    initializes_at_once: bool = False
     """True if it is to run the initializer without waiting for a task."""
 
 

@@ -23,6 +23,8 @@ from .blobs import Blob, BlobId, Buffer
 
 INLINE_BYTES = 64 << 10
 """The largest value that travels inside a message. Larger ones travel as blobs."""
+SHARED_BYTES = 16 << 10
+"""The size from which code and globals go to each host once, instead of with every job."""
 
 _ALIGNMENT = 64
 _HAS_ARRAYS = ord("B")

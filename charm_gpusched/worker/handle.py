@@ -147,7 +147,7 @@ class RunnerHandle:
         if load := shipment.load:
             program = replace(cast(Program, load.program), function=payloads[0])
             order = protocol.LoadProgram(load.job, program, load.cores, self._awaits_gpus)
-            self.send_order(order._replace(initializes_at_once=load.at_once))
+            self.send_order(order._replace(initializes_at_once=load.initializes_at_once))
             return
         if not self._sent:
             self._began = self._now()

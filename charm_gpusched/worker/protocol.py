@@ -74,7 +74,7 @@ class LoadProgram(NamedTuple):
     job: int
     program: Program
     cores: tuple[int, ...]
-    at_once: bool = False
+    loads_at_once: bool = False
     """True for a spare, which loads the function without waiting for a task."""
     initializes_at_once: bool = False
     """True for a later stage of a pipeline, which does not let even its initializer wait."""

@@ -199,7 +199,7 @@ class Simulation:
             return
         if isinstance(command, m.LoadJob):
             process.job = command.job
-            if command.at_once:
+            if command.initializes_at_once:
                 self._load(runner, process)
         elif isinstance(command, m.ActivateSpare):
             process.is_spare = False

@@ -10,15 +10,12 @@ from ...base.program import script, sources
 from ...values import origins, reducers
 from ...values.blobs import BlobId
 from ...values.checksum import checksum
-from ...values.identity.fingerprint import likeness
 from ...values.origins import Origin
-from ...values.serialize import parts_of
+from ...values.serialize import SHARED_BYTES, parts_of
+from .likeness import likeness
 from .pickling import CallPickler, GlobalsPickler, Imported
 from .probing import lacks
 from .slots import NAMES, SETUP, Reference, Slot
-
-LARGE = 16 << 10
-"""The size from which data goes to each host once, instead of with every job."""
 
 
 class Group(NamedTuple):
@@ -79,7 +76,7 @@ class PickledGroup:
     def homes(self) -> tuple[Slot, ...]:
         """Where a runner has its own of each value, if that is worth a look. Otherwise nothing."""
         errors = self.pickled.pickler.errors
-        is_worth = errors or self.pickled.size >= LARGE
+        is_worth = errors or self.pickled.size >= SHARED_BYTES
         if not is_worth or any(isinstance(each, SerializationError) for each in errors):
             return ()
         homes = [home for home in map(_home_of, self.references) if home]

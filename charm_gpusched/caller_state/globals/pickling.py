@@ -27,10 +27,10 @@ from ...base.program.callables import innermost, wrapped_by
 from ...base.program.user_code import is_library_class
 from ...values import array_views, origins, reducers
 from ...values.blobs import Buffer
-from ...values.identity.fingerprint import visible_state
 from ...values.origins import Namespace
 from ...values.serialize import Shared, ValuePickler
 from .. import random_streams
+from .likeness import visible_state
 
 Link = tuple[bytes, int]
 """Names an object in another pickle: by that one's key, and the object's place in its memo."""

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from ...base.errors import SerializationError
 from ...values.blobs import BlobId, Buffer
 from ...values.checksum import checksum
-from ...values.serialize import Shared, with_buffers
-from .groups import LARGE, Group, PickledGroup, groups_of, pack_slots
+from ...values.serialize import SHARED_BYTES, Shared, with_buffers
+from .groups import Group, PickledGroup, groups_of, pack_slots
 from .pickling import CallPickler, Imported
 from .search import Search
 from .slots import SETUP, Reference, Slot
@@ -120,7 +120,7 @@ class GlobalsSender:
             if each.is_lost:
                 lost |= {reference.name: group.error for reference in each.references}
         packed = pickle.dumps(groups, 5)
-        data = packed if len(packed) < LARGE else self._share([packed])
+        data = packed if len(packed) < SHARED_BYTES else self._share([packed])
         setup_keys = [group.key for group in groups if group.is_setup]
         keys = frozenset(group.key for group in groups if not group.error)
         return _Remembered(data, keys, setup_keys, list(handles), lost), list(handles.values())
@@ -144,7 +144,7 @@ class GlobalsSender:
         self, key: bytes, parts: Sequence[Buffer], handles: dict[bytes, Shared]
     ) -> bytes | BlobId:
         """Return small data as it is. Share large data, unless it still is, and add its handle."""
-        if sum(map(len, parts)) < LARGE:
+        if sum(map(len, parts)) < SHARED_BYTES:
             return b"".join(parts)
         handles[key] = self._blobs[key] = self._blobs.get(key) or self._share(parts)
         return handles[key].blob.id

@@ -16,12 +16,10 @@ from ...base.processes import environment
 from ...base.program import script, sources
 from ...base.program.pinning import CodePinner
 from ...values.blobs import BlobId, Buffer
-from ...values.serialize import Shared
+from ...values.serialize import SHARED_BYTES, Shared
 from . import loguru_forwarding, table
 from .log_forwarding import LoggerState, read_loggers
 
-_LARGE = 16 << 10
-"""The size from which the code is sent to each host once, instead of with every job."""
 _at_start: table.Values = {}
 """The settings at `charm.start`, which runners get by running the script's top level."""
 script.at_start.append(lambda _: _at_start.update(table.read(table.TRAVELLING)))
@@ -78,7 +76,7 @@ class SurroundingsReader:
         self.pinner.update()
         if (code := self.pinner.code) != self._code[0]:
             data = pickle.dumps(code, 5)
-            self._code = code, data if len(data) < _LARGE else self._share([data])
+            self._code = code, data if len(data) < SHARED_BYTES else self._share([data])
         return self._code[1]
 
     def _pickle_settings(self, values: table.Values) -> dict[str, bytes]:

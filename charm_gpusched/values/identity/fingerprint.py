@@ -10,12 +10,9 @@ import copyreg
 import enum
 import functools
 import hashlib
-import io
-import os
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from contextvars import ContextVar
 from pathlib import PurePath
 from types import CellType, CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any, NamedTuple
@@ -44,7 +41,7 @@ class Fingerprint(NamedTuple):
 
 def digest(value: object, reads_memmaps: bool = False) -> bytes:
     """Return 32 bytes that equal values share. An object's class counts only by its name."""
-    return _Hasher(False, (), "__main__", {}, reads_memmaps).digest(value)
+    return Hasher(reads_memmaps=reads_memmaps).digest(value)
 
 
 def code_digests(
@@ -68,12 +65,12 @@ def fingerprint(
     """
     if primitive := _PRIMITIVES.get(type(value)):  # Making a hasher would take most of the time.
         return Fingerprint([hashlib.sha256(primitive(value)).digest()])
-    hasher = _Hasher(follow_classes, ignored_cells, script, {})
+    hasher = Hasher(follow_classes, ignored_cells, script)
     digests = [hasher.digest(value)]
     releases = former_releases() if hasher.has_met_own_code else []
     reads_memmaps = is_format_1 and hasher.has_met_memmap
     digests += [
-        _Hasher(follow_classes, ignored_cells, script, release, reads_memmaps).digest(value)
+        Hasher(follow_classes, ignored_cells, script, release, reads_memmaps).digest(value)
         for release in releases or ([{}] if reads_memmaps else [])
     ]
     return Fingerprint(digests, hasher.classes)
@@ -107,15 +104,15 @@ _PRIMITIVES: dict[type, Callable[[Any], bytes]] = {
 }
 
 
-class _Hasher:
+class Hasher:
     """Digests one value: as this release does, or as the one whose `former_code` is given."""
 
     def __init__(
         self,
-        follow_classes: bool,
-        ignored_cells: Collection[CellType],
-        script: str,
-        former_code: Mapping[str, FormerCode],
+        follow_classes: bool = False,
+        ignored_cells: Collection[CellType] = (),
+        script: str = "__main__",
+        former_code: Mapping[str, FormerCode] = {},
         reads_memmaps: bool = False,
     ) -> None:
         self.classes: set[type] = set()
@@ -382,32 +379,3 @@ def _unidentifiable(value: object, reason: str) -> CheckpointError:
         f"A checkpoint cannot identify a {stored_name(type(value))} by its content: {reason}. "
         "Pass plain data instead, such as a name or a path, and build the object in the task."
     )
-
-
-def likeness(value: object) -> bytes:
-    """Return a digest in which a lock, a file or the like counts by its class, name and state."""
-    return _LenientHasher(False, (), "__main__", {}).digest(value)
-
-
-class _LenientHasher(_Hasher):
-    def _object(self, value: Any) -> bytes:
-        try:
-            return super()._object(value)
-        except CheckpointError:
-            name = getattr(value, "name", None)
-            return self._record(
-                "opaque", (name if isinstance(name, str) else None, visible_state(value))
-            )
-
-
-def visible_state(value: Any) -> object:
-    """Return what an object that cannot be pickled shows of the state that a task would read."""
-    if isinstance(value, ContextVar):
-        return value.get(None)
-    with contextlib.suppress(Exception):  # It is closed, or belongs to another thread.
-        if isinstance(value, io.TextIOBase):  # Binary files are mostly read after a seek.
-            return None if value.writable() else os.lseek(value.fileno(), 0, os.SEEK_CUR)
-        if type(value).__module__ == "sqlite3":
-            ((_, _, file), *_) = value.execute("PRAGMA database_list")
-            return value.in_transaction, file or value.total_changes
-    return None

@@ -134,7 +134,7 @@ class ChildRunner:
                     self._pin_to_cores(order.cores)
                     if order.initializes_at_once:
                         self._load(order, index=-1, payload=b"")
-                    elif order.at_once:
+                    elif order.loads_at_once:
                         self._load_function(order)
                         self._exit_if_unfit_as_spare()
                 case protocol.ForgetShared():
