@@ -10,7 +10,7 @@ from charm4py import charm
 
 from ..api.connection import Receiver, WorkersLost
 from ..api.plain.channel import ShowNotice
-from ..base import notices
+from ..base import notices, ports
 from ..base.background import Background
 from ..base.loop import Loop
 from ..base.processes import descriptors
@@ -19,7 +19,7 @@ from ..base.program.script import Script
 from ..hosts.survey import survey
 from ..values.transfer.storage import Storage
 from .agent import MemoryReporter
-from .internals import libcharm, streams
+from .internals import libcharm, port_guard, streams
 from .internals.hooks import guarded
 from .internals.network import CharmNetwork
 from .internals.runtime import Runtime
@@ -40,16 +40,16 @@ class Pe:
     They stay dormant until some PE uses the pool, so that a stock program runs as it always did.
     """
 
-    def __init__(self, script: Script | None, users_sockets: set[int], had_cuda: bool) -> None:
+    def __init__(self, script: Script | None, had_cuda: bool) -> None:
         """The arguments describe the process as it was before `charm.start`."""
         self.launch = launch_info()
         self.script = script
         self.is_awake = False
         self.loop = Loop()
-        self.network = CharmNetwork(users_sockets, bool(self.launch.run_id), guarded(self._wake_up))
+        self.network = CharmNetwork(bool(self.launch.run_id), guarded(self._wake_up))
         self.router = Router(charm.myPe(), self.loop, self.network.transmit)
         self.runtime = Runtime(self.loop, self.network, self.router.receive)
-        self.storage = Storage(self.loop, self.router, self.network.address_for_pes, self.say)
+        self.storage = Storage(self.loop, self.router, self.network.address, self.say)
         self.user_chares = UserChares(self._give_up)
         self.watchdog: WatchdogHandle | None = None
         self.notice_writer = Background("gpusched-notices")
@@ -81,8 +81,8 @@ class Pe:
     @functools.cached_property
     def watchdog_socket(self) -> socket.socket:
         """The watchdog's UDP socket. It is kept here so that a restarted one has the same port."""
-        datagrams = socket.socket(type=socket.SOCK_DGRAM)
-        datagrams.bind(("" if charm.numHosts() > 1 else "127.0.0.1", 0))
+        datagrams = ports.udp_socket()
+        datagrams.bind(("" if charm.numHosts() > 1 else ports.LOOPBACK, 0))
         return datagrams
 
     def on_lost(self, news: PesLost) -> None:
@@ -115,17 +115,19 @@ class Pe:
     def _on_ask_survey(self, question: AskSurvey) -> None:
         seen = survey(self.router.pe, question.with_links)
         seen = replace(seen, cuda_initialised=seen.cuda_initialised or self._had_cuda)
-        process, address = ProcessId.of(os.getpid()), self.network.address_for_pes()
-        self.router.send(SCHEDULER_PE, Surveyed(seen, process, address))
+        process = ProcessId.of(os.getpid())
+        self.router.send(SCHEDULER_PE, Surveyed(seen, process, self.network.address))
 
     def _on_bind(self, bind: Bind) -> None:
         self._bind = bind
         self.storage.bind(bind.host)
         self._report_memory_if_agent(bind)
-        may_be_lost = self.network.has_relay and bind.settings.survive_losses
+        may_be_lost = self.network.has_launcher and bind.settings.survive_losses
         if may_be_lost and self.router.pe != SCHEDULER_PE:
             libcharm.remove_crash_handlers()
         if bind.watchdog and (charmrun := self.network.charmrun):
+            if port_guard.is_up:
+                ports.admit_only_with(self.watchdog_socket, bind.watchdog.token)
             on_news = functools.partial(self.router.send, SCHEDULER_PE)
             sockets = self.watchdog_socket, charmrun
             self.watchdog = WatchdogHandle(self.loop, bind.watchdog, *sockets, on_news)

@@ -15,8 +15,7 @@ from ..base.settings.loading import configure
 from ..hosts.cuda import cuda_is_initialised
 from ..runs.records.endings import Ending
 from . import stock_pool
-from .internals import coroutines, hooks
-from .internals.network import internet_sockets
+from .internals import coroutines, hooks, port_guard
 from .internals.tracebacks import print_uncaught
 from .messages import ExitRequest
 from .pe import Pe
@@ -36,7 +35,8 @@ def install() -> None:
         rerun.exit_if_rerun()
         rerun.mark_pe()
         restart_if_taken_for_plain()
-    found = None if caller else script.remember(), internet_sockets(), cuda_is_initialised()
+    port_guard.install()
+    found = None if caller else script.remember(), cuda_is_initialised()
     charm.register(ConstantWorkersPerHostPoolScheduler)
     hooks.on_pe_start(lambda: _Plugin(Pe(*found)))
     stock_pool.extend_calls()

@@ -115,8 +115,7 @@ def _launch(request: LaunchRequest) -> int:
     nodes = request.hosts.nodes
     # The bars show what PE 0 writes, which over ssh may be on another file system.
     if not screen.is_terminal() or (nodes and needs_ssh(nodes[0], socket.gethostname())):
-        streams = screen.Streams()
-        return launch(request, Console(streams.write, hosts.tell, streams.merged))
+        return launch(request, Console(screen.Streams().write, hosts.tell))
     with screen.LiveBars(request.settings.state_dir, request.run_id) as bars:
         console = Console(bars.write, hosts.tell, while_stopped=bars.hidden)
         return launch(replace(request, shows_progress=True), console)
@@ -136,7 +135,6 @@ def _become_plain_program(args: argparse.Namespace, argv: Sequence[str]) -> int:
 
 
 def _describe_commands(request: LaunchRequest) -> Iterator[str]:
-    from ..launch import charmrun
     from ..launch.layout import lay_out
     from ..launch.sequence import survey_hosts
 
@@ -145,9 +143,7 @@ def _describe_commands(request: LaunchRequest) -> Iterator[str]:
     shares = ", ".join(f"{len(pes)} on {host}" for host, pes in layout.pes.items())
     yield f"# {counted(layout.total, 'PE')} ({shares}), each of which runs:"
     yield f"#   {shlex.join([sys.executable, *request.argv])}"
-    yield "# charmrun connects them:"
-    yield shlex.join(charmrun.command(layout.total, layout.pes))
-    yield "# One starter on each host starts them, once `run` has told it where charmrun listens:"
+    yield "# One starter on each host starts them, once `run` has told it which are its own:"
     yield from (shlex.join(route.command) for route in routes)
 
 

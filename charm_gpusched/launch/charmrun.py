@@ -1,85 +1,77 @@
-"""What the launcher has to know about charmrun, and about how Charm++ 8's PEs find it."""
+"""What a PE and charmrun tell each other, by sockRoutines.h and netlrts/machine.C of Charm++ 8.
 
-import importlib.util
-import os
-import re
-import shutil
+Our launcher takes charmrun's part in that. This file does no I/O.
+"""
+
 import socket
-import subprocess
-import tempfile
-from collections.abc import Collection, Mapping
-from pathlib import Path
-
-import psutil
+import struct
+from collections.abc import Iterator, Mapping
 
 from ..base.errors import ConfigError
-from ..base.processes import commands
-from ..base.text import describe_exit
+from ..base.ports import LOOPBACK, Address
 
-CONNECT_SECONDS = 600
-"""How long charmrun waits for PEs. The script's imports may be slow on a shared file system."""
+# The kinds of frame.
+FIRST = "initnode"
+"""Each PE's first frame, with its address. The PE then waits for the table of all addresses."""
+BARRIER = "barrier"
+"""The PE waits for the same frame, which comes when all PEs have sent theirs."""
+PRINTS = {"print": 1, "printerr": 2}
+"""These hold text for standard output and error."""
+PING = "ping"
+ENDING = "ending"
+"""Holds an exit code. The job is over when there is one for each PE, whoever has sent them."""
+ABORT = "abort"
+"""Holds a message with which the job is to fail at once."""
+
+# The next three are our own, which PE 0 sends only to our launcher.
+WATCHED = "watched"
+"""The pool has started, and its watchdogs now notice silent hosts. Holds its `host_timeout`."""
+SURVIVE = "survive"
+"""From now on, the pool itself deals with the loss of any PE but 0."""
+ABSENT = "absent"
+"""Holds the name of a host that nobody should wait for."""
+
+_HEADER = struct.Struct(">I12s")
+"""The length of the data that follows, and the frame's kind."""
+_FIRST_DATA = struct.Struct(">28xI4x4s")
+"""A PE's UDP port and its address."""
+_TABLE_ENTRY = struct.Struct(">IIII4x4s")
+"""A PE's number, its host's count of PEs, its count of threads, its port and its address."""
 
 _UNFRAGMENTED_DATAGRAM = 1400
 """Fits an Ethernet frame, also inside the usual tunnels. Charm++'s own 9,000 bytes do not."""
 _BYTES_IN_FLIGHT = 96_000
 
-_START_SCRIPT = re.compile(rb'NETSTART="\$CmiMyNode ([^"]+)".*\nExit 0\n', re.DOTALL)
+
+def frame(kind: str, text: str = "") -> bytes:
+    data = text.encode(errors="replace") + b"\0"
+    return _HEADER.pack(len(data), kind.encode()) + data
 
 
-def find_binary() -> Path:
-    """Find charmrun itself. Its Python wrapper would change the options and swallow signals."""
-    spec = importlib.util.find_spec("charmrun")
-    if spec and spec.origin and (binary := Path(spec.origin).with_name("charmrun")).exists():
-        return binary
-    raise ConfigError(
-        "This Python has no charmrun. Install Charm4py's standard build: pip install charm4py. "
-        "For an MPI build, see `charm-gpusched jobscript --template mpi_build`."
-    )
+def take_frames(received: bytearray) -> Iterator[tuple[str, bytes]]:
+    """Remove the whole frames from what has been received, and yield each one's kind and data."""
+    while len(received) >= _HEADER.size:
+        length, kind = _HEADER.unpack_from(received)
+        if len(received) < (end := _HEADER.size + length):
+            break
+        data = bytes(received[_HEADER.size : end])
+        del received[:end]
+        yield text_of(kind), data
 
 
-def command(pes: int, hosts: Collection[str]) -> list[str]:
-    """Return a command that makes charmrun wait for PEs which it does not start.
+def text_of(data: bytes) -> str:
+    return data.partition(b"\0")[0].decode(errors="replace")
 
-    It writes a script that starts a PE into its working directory, and hands that to what it
-    takes for mpiexec. With `cat` in that place, the script is the first thing that it prints.
+
+def pe_variables(pe: int, pes: int, job_number: int) -> dict[str, str]:
+    """Return the variables that charmrun would have set for a PE.
+
+    The address in them is one that TCP refuses without a packet: a PE is given its connection.
     """
-    cat = shutil.which("cat") or "/bin/cat"  # Without one, charmrun would wait in silence.
-    only_here = set(hosts) == {socket.gethostname()}
-    return [
-        *(str(find_binary()), f"+p{pes}", "++quiet", "++timeout", str(CONNECT_SECONDS)),
-        *(("++useip", "127.0.0.1") if only_here else ()),
-        *("++mpiexec-no-n", "++remote-shell", cat, "/bin/true"),
-    ]
-
-
-def start(
-    pes: int, hosts: Collection[str], merge_output: bool
-) -> tuple["subprocess.Popen[bytes]", str]:
-    """Start charmrun. Return its process, and its *contact*: its address, port and pid."""
-    with tempfile.TemporaryDirectory(prefix="charm-gpusched-") as folder:
-        process = subprocess.Popen(
-            commands.dying_with_us(command(pes, hosts)),
-            cwd=folder,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT if merge_output else subprocess.PIPE,
-            start_new_session=True,
-        )
-        assert process.stdout is not None
-        printed = b""
-        while data := os.read(process.stdout.fileno(), 65536):
-            if script := _START_SCRIPT.search(printed := printed + data):
-                return process, script[1].decode()
-    said = (printed + (process.communicate()[1] or b"")).decode(errors="replace").strip()
-    raise ConfigError(f"charmrun {describe_exit(process.wait())} at once:\n{said}")
-
-
-def pe_variables(contact: str, pe: int, pes: int) -> dict[str, str]:
-    """Return the variables that charmrun's start script would have set for a PE."""
     return {
         "FROM_CHARMRUN": "1",
-        "NETSTART": f"{pe} {contact}",
-        "NETMAGIC": contact.split()[2],
+        "NETSTART": f"{pe} 255.255.255.255 0 {job_number} 0",
+        "NETMAGIC": str(job_number),
         "CmiMyNode": str(pe),
         "CmiNumNodes": str(pes),
         "CmiMyNodeSize": "1",
@@ -97,57 +89,35 @@ def network_options(datagram_size: int | None, hosts: int) -> list[str]:
     return ["+max_dgram_size", str(size), "+window_size", str(window)]
 
 
-def announced_address() -> str | None:
-    """Return the address that Charm++ picks here, or None if that is not one of this host's.
-
-    It takes the only interface's address, or else the host name's, or the first interface's if
-    the name stands for loopback. Without an answer for the name, it reaches only this host.
-    """
-    interfaces = psutil.net_if_stats()
-    own = [
-        address.address
-        for name, addresses in psutil.net_if_addrs().items()
-        for address in addresses
-        if address.family == socket.AF_INET
-        and not _is_loopback(address.address)
-        and (name not in interfaces or "up" in interfaces[name].flags.split(","))
-    ]
-    if len(own) == 1:
-        return own[0]
-    try:
-        named = socket.gethostbyname(socket.gethostname())
-    except OSError:
-        return "127.0.0.1"
-    if _is_loopback(named):
-        return own[0] if own else named
-    return named if named in own else None
+def announced_address(first_frame: bytes) -> Address:
+    """Return a PE's address: that of its host's only interface, or else that of its name."""
+    port, address = _FIRST_DATA.unpack(first_frame)
+    return socket.inet_ntoa(address), port
 
 
-def check_addresses(addresses: Mapping[str, str | None]) -> None:
-    """Refuse hosts whose PEs would announce an address that others cannot reach, and so hang."""
+def node_table(pes: Mapping[str, range], announced: Mapping[int, Address]) -> bytes:
+    """Return the table of all PEs' addresses. Raise ConfigError if they would hang with it."""
+    is_local = len(pes) == 1
+    addresses = {host: LOOPBACK if is_local else announced[own[0]][0] for host, own in pes.items()}
     for host, address in addresses.items():
-        if address is None:
-            problem = "an address that is not its own"
-        elif len(addresses) > 1 and _is_loopback(address):
-            problem = f"{address}, where no other host can reach it"
+        if not is_local and address.startswith(("0.", "127.")):
+            problem = "where no other host can reach it"
         elif list(addresses.values()).count(address) > 1:
-            problem = f"{address}, as would another host"
+            problem = "as it would for another host"
         else:
             continue
         raise ConfigError(
-            f"Charm++ would look for {host} at {problem}. In /etc/hosts on {host}, put the name "
-            f"{host} on a line with that host's address on the network."
+            f"Charm++ would look for {host} at {address}, {problem}. In /etc/hosts on {host}, put "
+            f"the name {host} on a line with that host's address on the network."
         )
+    return b"".join(
+        _TABLE_ENTRY.pack(pe, len(own), 1, announced[pe][1], socket.inet_aton(addresses[host]))
+        for host, own in pes.items()
+        for pe in own
+    )
 
 
-def check_contact(contact: str, hosts: Collection[str]) -> None:
-    address = contact.split()[0]
-    if _is_loopback(address) and set(hosts) != {socket.gethostname()}:
-        raise ConfigError(
-            f"charmrun takes {address} for this host's address, where other hosts cannot reach "
-            "it. Set CHARMRUN_IP to this host's address on the network."
-        )
-
-
-def _is_loopback(address: str) -> bool:
-    return address.startswith("127.")
+def table_frame(pe: int, table: bytes) -> bytes:
+    """Return the answer to this PE's first frame."""
+    data = struct.pack(">II", len(table) // _TABLE_ENTRY.size, pe) + table
+    return _HEADER.pack(len(data), b"initnodetab") + data

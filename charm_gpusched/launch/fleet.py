@@ -10,7 +10,6 @@ from collections.abc import Callable, Collection, Sequence
 from ..base.errors import ConfigError
 from ..base.processes import ulimits
 from ..base.text import describe_exit, printable
-from . import charmrun
 from .messages import FATAL_SIGNALS, Goodbye, Hello, MessageDecoder, Signal, StartPes, encode
 from .outcome import RouteClosed, interruption
 from .routes import Route
@@ -31,7 +30,6 @@ class _Link:
         self.goodbyes: set[str] = set()
         self.needs_all_hosts = True
         self._deliver = deliver
-        self._decoder = MessageDecoder()
         self._errors = b""
         try:
             with ulimits.naming_limits():
@@ -78,31 +76,34 @@ class _Link:
     async def _read_to_the_end(self) -> None:
         process, route = self.process, self.route
         assert process.stdout and process.stderr
-        errors_have_ended = read_pipe(process.stderr.fileno(), self._on_errors)
-        await read_pipe(process.stdout.fileno(), self._on_output).wait()
+        errors = asyncio.create_task(self._read_errors(process.stderr.fileno()))
+        await self._read_messages(process.stdout.fileno())
         await wait_until(lambda: process.poll() is not None)
-        await wait_until(errors_have_ended.is_set, 1)  # ssh's ControlPersist keeps the pipe open.
+        await wait_until(errors.done, 1)  # ssh's ControlPersist keeps the pipe open.
         lines = self._errors.decode(errors="replace").strip().splitlines()
         said = "".join(f"\n  {printable(line)}" for line in lines)
         how = f"{os.path.basename(route.command[0])} {describe_exit(process.returncode)}"
         how += f":{said}" if said else "."
         self._deliver(RouteClosed(route.name, self.hosts, process.returncode, how, route.advice))
 
-    def _on_output(self, data: bytes) -> None:
-        for message in self._decoder.feed(data):
-            if isinstance(message, Hello):
-                self.hellos.append(message)
-            elif isinstance(message, Goodbye):
-                self.goodbyes.add(message.host)
-            else:
-                self._deliver(message)
+    async def _read_messages(self, pipe: int) -> None:
+        decoder = MessageDecoder()
+        async for data in read_pipe(pipe):
+            for message in decoder.feed(data):
+                if isinstance(message, Hello):
+                    self.hellos.append(message)
+                elif isinstance(message, Goodbye):
+                    self.goodbyes.add(message.host)
+                else:
+                    self._deliver(message)
 
-    def _on_errors(self, data: bytes) -> None:
-        self._errors = (self._errors + data)[-_ERROR_BYTES_KEPT:]
-        # srun is told to go on without a node, which is right only once the pool has started.
-        if self.needs_all_hosts and _LOST_TASK.search(self._errors):
-            self.needs_all_hosts = False
-            self.process.terminate()
+    async def _read_errors(self, pipe: int) -> None:
+        async for data in read_pipe(pipe):
+            self._errors = (self._errors + data)[-_ERROR_BYTES_KEPT:]
+            # srun is told to go on without a node, which is right only once the pool has started.
+            if self.needs_all_hosts and _LOST_TASK.search(self._errors):
+                self.needs_all_hosts = False
+                self.process.terminate()
 
 
 class Fleet:
@@ -154,7 +155,6 @@ class Fleet:
                 f"No answer from {', '.join(silent())} in {_ANSWER_SECONDS} s. Check that Python "
                 "and nvidia-smi run there: a stuck file system or GPU driver does this."
             )
-        charmrun.check_addresses({hello.survey.host: hello.address for hello in self.hellos})
 
     def send(self, order: object) -> None:
         for link in self._links:

@@ -1,6 +1,7 @@
 """What the launcher and its starters tell each other, over standard input and output."""
 
 import base64
+import contextlib
 import os
 import pickle
 import signal
@@ -15,6 +16,7 @@ from ..base.program.launch_info import LaunchInfo
 FATAL_SIGNALS = signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM
 GRACE_SECONDS = 5
 """How long PEs get to act on a fatal signal."""
+PULSE_SECONDS = 1
 
 _MARK = b"@charm-gpusched "
 _SENDER = os.urandom(6).hex().encode()
@@ -35,8 +37,6 @@ class Hello(NamedTuple):
     """A starter's description of its host."""
 
     survey: Survey
-    address: str | None
-    """Where Charm++ will tell other PEs to find this host. None if that would be another's."""
     free_memory: Mapping[str, int]
     """The free bytes of each GPU, by UUID."""
 
@@ -44,8 +44,35 @@ class Hello(NamedTuple):
 class StartPes(NamedTuple):
     pes: Mapping[str, range]
     """The PEs of each host, by its name."""
-    charmrun_contact: str
+    job_number: int
+    """Tells this job's PEs from another's. It is no secret."""
     info: LaunchInfo
+
+
+class PeFrame(NamedTuple):
+    """What a PE has written to charmrun, unless that is output. charmrun.py has the kinds."""
+
+    pe: int
+    kind: str
+    data: bytes
+
+
+class NodeTable(NamedTuple):
+    """The address of every PE, for every PE."""
+
+    table: bytes
+
+
+class PassBarrier(NamedTuple):
+    """Every PE has reached the barrier, and may go on."""
+
+
+class Pulse(NamedTuple):
+    """A starter on another host than the launcher's shows that it can still be heard."""
+
+    host: str
+    is_suspended: bool
+    """True if SLURM is about to stop it, so that its silence means nothing."""
 
 
 class Signal(NamedTuple):
@@ -54,11 +81,17 @@ class Signal(NamedTuple):
     number: int
 
 
-class StartupOutput(NamedTuple):
-    """Output of PE 0 from before Charm++ took over its streams. Other PEs would repeat it."""
+class PeOutput(NamedTuple):
+    """What a PE has printed. Before `charm.start` only PE 0's is sent, as the others repeat it."""
 
     descriptor: int
     data: bytes
+
+
+class HoldOutput(NamedTuple):
+    """The PEs that print are to wait, or may go on."""
+
+    is_held: bool
 
 
 class PeEnded(NamedTuple):
@@ -85,6 +118,13 @@ def encode(message: object) -> bytes:
     data = frame(pickle.dumps(message))
     pieces = (data[at : at + _BYTES_IN_A_LINE] for at in range(0, len(data), _BYTES_IN_A_LINE))
     return b"".join(b"%s%s %s\n" % (_MARK, _SENDER, base64.b64encode(piece)) for piece in pieces)
+
+
+def write_to_launcher(message: object) -> None:
+    data = encode(message)
+    with contextlib.suppress(OSError):  # A lost launcher also closes the starter's input.
+        while data:
+            data = data[os.write(1, data) :]
 
 
 class MessageDecoder:

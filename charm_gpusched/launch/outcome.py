@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ..base.text import describe_exit, printable
-from . import charmrun_frames as frames
-from .messages import FATAL_SIGNALS, GRACE_SECONDS, PeEnded, Signal
+from . import charmrun
+from .messages import FATAL_SIGNALS, GRACE_SECONDS, PULSE_SECONDS, PeEnded, PeFrame, Pulse, Signal
 
 _SETTLE_SECONDS = 3
-"""After a first sign of trouble, time for a better explanation to arrive."""
+"""After a first sign of the end, time for a better explanation or the last output to arrive."""
 
 
 class RouteClosed(NamedTuple):
@@ -23,25 +23,8 @@ class RouteClosed(NamedTuple):
     advice: str
 
 
-class PeConnected(NamedTuple):
-    """A PE has reached `charm.start`, and the relay."""
-
-    pe: int
-
-
-class PoolNotice(NamedTuple):
-    """A frame that PE 0 has sent to the relay. charmrun_frames.py has the kinds."""
-
-    kind: str
-    text: str
-
-
-class HostUnreachable(NamedTuple):
-    """A PE's host has not answered the relay's probes for `seconds`."""
-
-    pe: int
-    address: str
-    seconds: float
+class PulsesDue(NamedTuple):
+    """The launcher has run for another PULSE_SECONDS."""
 
 
 class RunEnding(NamedTuple):
@@ -54,20 +37,27 @@ class RunEnding(NamedTuple):
 class RunOutcome:
     """Collects the events of one job. It does no I/O."""
 
-    def __init__(self, pes: Mapping[str, range], argv: Sequence[str]) -> None:
+    def __init__(self, pes: Mapping[str, range], argv: Sequence[str], host_timeout: float) -> None:
         """`pes` has the PEs of each host, and PE 0's host first."""
         self.signal: int | None = None
         """The first fatal signal that the launcher has received."""
         self.absent_hosts: set[str] = set()
         """Hosts that will never answer again."""
         self._pes = pes
-        self._program = argv[1] if argv[0] == "-m" else argv[0]
+        self._first_host = next(iter(pes))
+        self._program = printable(argv[1] if argv[0] == "-m" else argv[0])
+        self._host_timeout = host_timeout
         self._connected: set[int] = set()
         self._hosts_with_workers = {host for host in pes if len(pes[host]) > 1}
+        self._watched = set(pes)
+        """The hosts whose silence no watchdog would notice."""
+        self._silence: dict[str, float] = {}
         self._pool_survives = False
+        self._exit_codes: list[int] = []
+        self._pe_0_has_exited = False
+        self._failure: RunEnding | None = None
         self._first_ended: PeEnded | None = None
         self._closed: RouteClosed | None = None
-        self._unreachable: HostUnreachable | None = None
 
     @property
     def unconnected_hosts(self) -> list[str]:
@@ -79,65 +69,84 @@ class RunOutcome:
             case Signal(number) if number in FATAL_SIGNALS:
                 self.signal = self.signal or number
                 return GRACE_SECONDS
-            case PeConnected(pe):
-                self._connected.add(pe)
-            case PoolNotice(frames.SURVIVE):
-                self._pool_survives = True
-            case PoolNotice(frames.ABSENT, host):
-                self.absent_hosts.add(host)
-            case HostUnreachable() if self._unreachable is None:
-                self._unreachable = event
-                # Others may have been cut off with it.
-                self.absent_hosts.update(list(self._pes)[1:], [self._host_of(event.pe)])
-                return _SETTLE_SECONDS
+            case PeFrame(pe, kind, data):
+                return self._note_frame(pe, kind, charmrun.text_of(data))
+            case Pulse(host, is_suspended):
+                self._silence[host] = float("-inf") if is_suspended else 0
+            case PulsesDue():
+                return self._note_silence()
             case PeEnded(pe=0) if 0 not in self._connected:
                 # The PEs usually all fail alike, and this one's output has been shown.
                 self._first_ended = event
                 return 0
-            case PeEnded(pe=pe) if pe == 0 or not self._pool_survives:
-                # The PEs that exit because one was killed may be reported before it.
-                first = self._first_ended
-                if first is None or (first.pe in self._connected and event.code < 0 <= first.code):
-                    self._first_ended = event
-                return _SETTLE_SECONDS
+            case PeEnded(pe=pe) if pe == 0 or self.signal or not self._pool_survives:
+                self._first_ended = self._first_ended or event
+                return 0 if pe in self._connected else _SETTLE_SECONDS
             case RouteClosed(hosts=hosts):
                 self._hosts_with_workers -= hosts
-                can_go_on = self._hosts_with_workers and self._host_of(0) not in hosts
+                can_go_on = self._hosts_with_workers and self._first_host not in hosts
                 if not (self._pool_survives and can_go_on):
                     self._closed = self._closed or (event if event.code else None)
-                    return 0 if self.unconnected_hosts else _SETTLE_SECONDS
+                    return _SETTLE_SECONDS if self._pool_survives else 0
         return None
 
-    def ending(self, charmrun_code: int | None) -> RunEnding:
-        """Explain the job's end. `charmrun_code` is None if charmrun had to be killed."""
-        ended, code = self._first_ended, _shell_code(charmrun_code or 1)
-        if charmrun_code == 0:
-            return RunEnding(0)
-        if lost := self._unreachable:
-            host = f"Host {self._host_of(lost.pe)} at {lost.address}"
-            silence = f"has not answered for {lost.seconds:g} s (host_timeout)"
-            return RunEnding(code, f"{host} {silence}, so the run ends.")
+    def _note_frame(self, pe: int, kind: str, text: str) -> float | None:
+        match kind:
+            case charmrun.FIRST:
+                self._connected.add(pe)
+            case charmrun.WATCHED:
+                self._watched, self._host_timeout = {self._first_host}, float(text)
+            case charmrun.SURVIVE:
+                self._pool_survives = True
+            case charmrun.ABSENT:
+                self.absent_hosts.add(text)
+            case charmrun.ABORT:
+                self._failure = self._failure or RunEnding(1, output=f"{text}\n".encode())
+                return 0
+            case charmrun.ENDING:
+                self._exit_codes.append(int(text))
+                self._pe_0_has_exited |= pe == 0
+                if len(self._exit_codes) >= len(self._connected):
+                    return 0
+                return _SETTLE_SECONDS if pe == 0 else None  # A PE may be lost during the exit.
+        return None
+
+    def _note_silence(self) -> float | None:
+        for host in self._watched & self._silence.keys():
+            self._silence[host] += PULSE_SECONDS
+            if self._silence[host] > self._host_timeout + PULSE_SECONDS:
+                # Others may have been cut off with it.
+                self.absent_hosts.update(list(self._pes)[1:], [host])
+                cause = f"Host {host} has not answered for {self._host_timeout:g} s (host_timeout)"
+                self._failure = self._failure or RunEnding(1, f"{cause}, so the run ends.")
+                return 0
+        return None
+
+    def ending(self) -> RunEnding:
+        """Explain the job's end."""
+        ended = self._first_ended
+        if self._failure:
+            return self._failure
+        if self._pe_0_has_exited:
+            return RunEnding(next(filter(None, self._exit_codes), 0) % 256)
         if ended and ended.pe not in self._connected:
             message = (
-                f"{printable(self._program)} {describe_exit(ended.code)} on {ended.host} "
+                f"{self._program} {describe_exit(ended.code)} on {ended.host} "
                 f"(PE {ended.pe}) before charm.start() had started the program."
             )
             # If PE 0 exits with 0, the script has chosen to, as after --help.
-            code = _shell_code(ended.code) or int(ended.pe != 0)
+            code = 128 - ended.code if ended.code < 0 else ended.code or int(ended.pe != 0)
             return RunEnding(code, message, ended.unseen_output)
         if self._closed:
             what = "Cannot start on" if self.unconnected_hosts else "Lost"
-            return RunEnding(code, f"{what} {self._closed.name}: {self._closed.how}")
-        if ended and (ended.code < 0 or charmrun_code is None):
-            return RunEnding(code, f"PE {ended.pe} on {ended.host} {describe_exit(ended.code)}.")
-        if charmrun_code is None:
-            return RunEnding(code, "The program did not end in time.")
-        if charmrun_code < 0:
-            return RunEnding(code, f"charmrun {describe_exit(charmrun_code)}.")
-        return RunEnding(code)
-
-    def _host_of(self, pe: int) -> str:
-        return next(host for host, pes in self._pes.items() if pe in pes)
+            return RunEnding(1, f"{what} {self._closed.name}: {self._closed.how}")
+        if ended and (ended.pe, ended.code) == (0, 1):
+            return RunEnding(1)  # That is how the pool ends a run, once it has said why.
+        if ended:
+            return RunEnding(1, f"PE {ended.pe} on {ended.host} {describe_exit(ended.code)}.")
+        if hosts := ", ".join(self.unconnected_hosts):
+            return RunEnding(1, f"The PEs on {hosts} did not reach charm.start() in time.")
+        return RunEnding(1, "The program did not end in time.")
 
 
 def interruption(number: int) -> BaseException:
@@ -152,7 +161,3 @@ def how_to_resume(checkpoints: Sequence[str | None]) -> str:
     saved = printable(", ".join(dict.fromkeys(filter(None, checkpoints))))
     others = "" if all(checkpoints) else " Calls without checkpoint= start over."
     return f"To resume from {saved}, run the same command again.{others}"
-
-
-def _shell_code(code: int) -> int:
-    return 128 - code if code < 0 else code

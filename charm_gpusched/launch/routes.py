@@ -145,7 +145,7 @@ def _to_node(site: LaunchSite, node: Node, settings: Settings) -> Route:
         "ConnectTimeout": 20,
         "NoHostAuthenticationForLocalhost": "yes",
         # These keep an idle connection open through firewalls. Whether a silent host is lost is
-        # for the relay and the watchdogs to say, so ssh is never to give up on it.
+        # for the launcher and the watchdogs to say, so ssh is never to give up on it.
         "ServerAliveInterval": 30,
         "ServerAliveCountMax": 1_000_000,
     }

@@ -5,32 +5,30 @@ keeps open, and a starter must collect its children's exit codes itself.
 """
 
 import asyncio
+import contextlib
 import math
 import os
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 
 from ..base.clock import RunningClock
 
 _POLL_SECONDS = 0.005
 
 
-def read_pipe(descriptor: int, receive: Callable[[bytes], object]) -> asyncio.Event:
-    """Pass on what arrives on a pipe or socket. Return an event that is set at its end."""
-    loop, has_ended = asyncio.get_running_loop(), asyncio.Event()
-
-    def read() -> None:
-        try:
-            data = os.read(descriptor, 65536)
-        except ConnectionError:
-            data = b""
-        if data:
-            receive(data)
-        else:
-            loop.remove_reader(descriptor)
-            has_ended.set()
-
-    loop.add_reader(descriptor, read)
-    return has_ended
+async def read_pipe(descriptor: int) -> AsyncIterator[bytes]:
+    """Yield what arrives on a pipe or socket, until its end."""
+    loop = asyncio.get_running_loop()
+    with contextlib.suppress(ConnectionError):
+        while True:
+            is_readable = asyncio.Event()
+            loop.add_reader(descriptor, is_readable.set)
+            try:
+                await is_readable.wait()
+            finally:
+                loop.remove_reader(descriptor)
+            if not (data := os.read(descriptor, 65536)):
+                return
+            yield data
 
 
 async def wait_until(condition: Callable[[], object], seconds: float = math.inf) -> None:

@@ -50,6 +50,7 @@ def test_two_hosts_pass_a_large_value_and_join_an_open_mpi_group(two_hosts, tmp_
     report = doctor(two_hosts, python, "--nodelist", "nodes")
     for host in "hosta", "hostb":
         assert f"ok    Network to {host}: 4MiB went there from PE 0, and back" in report
+        assert f"ok    Ports on {host}: its PEs take datagrams only from the job's own" in report
     assert "ok    MPI: Open MPI 5." in report
     assert "ok    MPI group: 2 ranks on 2 hosts joined" in report
 
@@ -63,10 +64,10 @@ def test_dropped_fragments_are_named_with_the_setting_that_cures_them(two_hosts,
     assert re.search(r"FAIL  Network to hostb: .*no answer.*\n.*fragments.*datagram_size", report)
     two_hosts.wait_until_no_process_is_left()
 
-    cured = doctor(
-        two_hosts, bare, "--nodelist", "nodes", env={"CHARM_GPUSCHED_DATAGRAM_SIZE": 1200}
-    )
+    env = {"CHARM_GPUSCHED_DATAGRAM_SIZE": 1200, "CHARM_GPUSCHED_TRUSTED_NETWORK": "yes"}
+    cured = doctor(two_hosts, bare, "--nodelist", "nodes", env=env)
     assert "ok    Network to hostb" in cured
+    assert "note  Ports on hostb: whoever can reach them can run code as you" in cured
 
 
 def test_cpu_only_builds_are_called_so_and_mpich_joins(local):

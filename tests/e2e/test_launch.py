@@ -190,8 +190,7 @@ def test_a_signal_leaves_nothing_behind(local, number, code):
     local.signal_group(run, number)
     assert run.wait().returncode == code
     assert local.processes() == []
-    assert not list(local.directory.glob("charmrun.*"))
-    assert not re.search("libcharm|Charmrun>|Traceback", run.output)
+    assert not re.search("libcharm|Traceback", run.output)
 
 
 @pytest.mark.parametrize(
@@ -229,6 +228,43 @@ def test_the_run_ends_with_the_reader_of_its_output(local):
     local.write("app.py", source)
     run = local.spawn("sh", "-c", "charm-gpusched run app.py | head -n 1").wait()
     assert re.fullmatch(r"pid \d+\n", run.output)
+    assert local.processes() == []
+
+
+@pytest.mark.parametrize("ending", ["reading", "SIGTERM"])
+def test_a_program_waits_for_the_reader_of_its_output_but_signals_do_not(local, ending):
+    source = """
+        from pathlib import Path
+        from charm4py import charm
+        from charm_gpusched import pool
+
+        def main(args):
+            pool.apply_async(abs, [1]).get()
+            for number in range(20_000):
+                if number % 100 == 0:
+                    Path(f"printed.{number}").touch()
+                print(f"{number:999}")
+            charm.exit()
+
+        charm.start(main)
+    """
+    local.write("app.py", source)
+    os.mkfifo(pipe := local.directory / "pipe")
+    run = local.spawn("sh", "-c", "exec charm-gpusched run --cpu-workers=1 app.py >pipe")
+    hundreds = []
+
+    def has_stalled():
+        hundreds.append(len(list(local.directory.glob("printed.*"))))
+        return hundreds[-1] and hundreds.count(hundreds[-1]) > 20
+
+    with pipe.open() as output:
+        wait_until(has_stalled)
+        assert hundreds[-1] < 100
+        if ending == "reading":
+            assert list(map(int, output)) == list(range(20_000))
+        else:
+            local.send_signal(run, signal.SIGTERM)
+        assert run.wait().returncode == (0 if ending == "reading" else 143)
     assert local.processes() == []
 
 
@@ -274,7 +310,7 @@ def test_plan_and_dry_run_start_nothing(local):
     ]
     assert notice.startswith(f"Skipping {HOST}:1")
     commands = local.cli("run", "--dry-run", "app.py", "a b").output
-    assert "charmrun +p3 " in commands and "app.py 'a b'" in commands
+    assert f"3 PEs (3 on {HOST})" in commands and "app.py 'a b'" in commands
     assert not (local.directory / "ran").exists()
 
 

@@ -67,7 +67,6 @@ def test_a_crashed_host_costs_only_its_own_tasks(two_hosts, form):
     assert shown(program) == [[[[n, 2**20] for n in range(4)], 2, 0]]
     assert attempts(two_hosts) == 2 * ["0.hosta"] + 2 * ["0.hostb"] + 2 * ["1.hosta"]
     assert program.output.count("The run goes on with 2 workers, and runs 2 tasks again") == 1
-    assert "Charmrun>" not in program.output
     two_hosts.wait_until_no_process_is_left()
 
 
@@ -143,6 +142,18 @@ def test_a_worker_that_is_killed_or_stopped_costs_its_one_gpu(two_hosts, form, n
     assert shown(program.wait(check=True)) == [[[0, 1, 2, 3], 3]]
     assert len(attempts(two_hosts)) == 5
     two_hosts.wait_until_no_process_is_left()
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
+def test_a_host_whose_starter_has_gone_is_lost_at_once(two_hosts, number):
+    two_hosts.driver.set(1)
+    body = "show(pool.map(hold, range(2), retries=0))"
+    program = launch(two_hosts, "plain", body, "configure(host_timeout=600)")
+    wait_for_tasks(two_hosts, 2)
+    two_hosts.send_signal(two_hosts.agent("hostb").parent(), number)
+    program.wait_for_output("Host hostb is lost")
+    release(two_hosts)
+    assert shown(program.wait(check=True)) == [[0, 1]]
 
 
 def test_a_worker_stands_in_for_a_lost_agent_and_a_watchdog_is_started_again(two_hosts):
@@ -347,13 +358,3 @@ def test_a_slurm_job_outlives_two_of_five_hosts_and_one_more_worker(five_hosts, 
         assert list(started(five_hosts, "long.*")) == ["long.0.hostb"]
         assert len(started(five_hosts)) == 61 + 5
         five_hosts.wait_until_no_process_is_left()
-
-
-def test_a_host_that_goes_silent_before_the_pool_has_started_ends_the_run(two_hosts):
-    two_hosts.environment["CHARM_GPUSCHED_HOST_TIMEOUT"] = "3"
-    body = "charm.waitQD(); show('in main'); until(Path('release').exists); pool.map(abs, [1])"
-    program = launch(two_hosts, "Charm4py", body)
-    wait_until(lambda: shown(program))
-    two_hosts.network.cut("hostb")
-    release(two_hosts)
-    assert program.wait().returncode and "10.77.0.2 has not answered for 3 s" in program.output

@@ -3,11 +3,13 @@
 import json
 import re
 import sys
+import time
 
+import psutil
 import pytest
 
 from support import daemons
-from support.apps import app, script
+from support.apps import app, script, shown, started
 from support.batch_jobs import Job
 from support.conditions import wait_until
 from support.launched import ALL_AT_ONCE, ASK_EVERY_PE, ENDLESS, gpus, result
@@ -41,7 +43,6 @@ def cluster(two_hosts, slurm_conf):
 
 def assert_ended_cleanly(cluster, job):
     assert "CANCELLED" not in job.log and "srun:" not in job.log
-    assert not list(cluster.directory.glob("charmrun.*"))
     cluster.wait_until_no_process_is_left()
 
 
@@ -155,6 +156,23 @@ def test_salloc_on_a_login_node_reaches_the_allocated_one(cluster):
     salloc = "salloc", "--nodelist=hostb", "--gres=gpu:1", "charm-gpusched", "run", "app.py"
     run = cluster.spawn(*salloc, env={"CUDA_VISIBLE_DEVICES": "3"}).wait(check=True)
     assert result(run.output) == gpus(cluster, hostb=[0])
+
+
+def test_a_suspended_node_is_not_taken_for_a_silent_one(cluster):
+    cluster.write("app.py", app("show(pool.map(hold, 'a'))", "configure(host_timeout=2)"))
+    salloc = "salloc", "--nodelist=hostb", "--gres=gpu:1", "charm-gpusched", "run", "app.py"
+    program = cluster.spawn(*salloc)
+    wait_until(lambda: started(cluster), explain=lambda: program.output)
+    job, starter = (
+        re.search(r"allocation (\d+)", program.output)[1],
+        cluster.agent("hostb").parent(),
+    )
+    cluster.spawn("scontrol", "suspend", job).wait(check=True)
+    wait_until(lambda: starter.status() == psutil.STATUS_STOPPED)
+    time.sleep(4)  # Longer than host_timeout.
+    cluster.spawn("scontrol", "resume", job).wait(check=True)
+    cluster.write("release", "")
+    assert shown(program.wait(check=True)) == [["a"]]
 
 
 def test_every_pe_has_all_the_cores_of_its_node(cluster):

@@ -76,7 +76,6 @@ def test_a_signal_leaves_nothing_on_any_host(hosts, number):
     hosts.send_signal(run, number)
     assert run.wait().returncode == -number
     hosts.wait_until_no_process_is_left()
-    assert not list(hosts.directory.glob("charmrun.*"))
 
 
 def test_a_cut_link_ends_the_run_on_both_sides_without_survive_losses(hosts):
@@ -107,6 +106,21 @@ def test_the_run_outlives_a_cut_link(hosts):
         hosts.network.restore("hostb")
 
 
+def test_a_host_that_goes_silent_before_the_pool_has_started_ends_the_run(hosts):
+    hosts.write("nodes", "hosta\nhostb")
+    hosts.write("app.py", app("show('in main'); until(Path('go').exists); pool.map(abs, [1])"))
+    run = hosts.spawn("charm-gpusched", *RUN, env={"CHARM_GPUSCHED_HOST_TIMEOUT": 4})
+    run.wait_for_output("in main")
+    hosts.network.cut("hostb")
+    try:
+        hosts.write("go", "")
+        assert run.wait().returncode == 1
+        assert "Host hostb has not answered for 4 s" in run.output
+    finally:
+        hosts.network.restore("hostb")
+    hosts.wait_until_no_process_is_left(30)
+
+
 def test_a_launcher_that_is_cut_off_from_pe_0_ends_after_the_pools_own_timeout(hosts):
     hosts.write("nodes", "hostb")
     hosts.write("app.py", app("pool.map(hold, 'a')", "configure(host_timeout=4)"))
@@ -115,7 +129,7 @@ def test_a_launcher_that_is_cut_off_from_pe_0_ends_after_the_pools_own_timeout(h
     hosts.network.cut("hostb")
     try:
         assert run.wait().returncode == 1
-        assert "Host hostb at 10.77.0.2 has not answered for 4 s" in run.output
+        assert "Host hostb has not answered for 4 s" in run.output
     finally:
         hosts.network.restore("hostb")
     hosts.wait_until_no_process_is_left(30)
@@ -146,8 +160,9 @@ def test_a_host_that_would_announce_a_loopback_address_is_refused(hosts):
     """
     hosts.spawn("sh", "-ec", damage, host="hostb").wait(check=True)
     try:
-        plan = hosts.cli("plan", "--nodelist", "nodes", check=False)
+        hosts.write("app.py", ENDLESS)
+        run = hosts.cli(*RUN, check=False)
     finally:
         repair = "ip link delete docker0; umount /etc/hosts"
         hosts.spawn("sh", "-ec", repair, host="hostb").wait(check=True)
-    assert "hostb at 127.0.0.1" in plan.output and "/etc/hosts" in plan.output
+    assert "hostb at 0.0.0.0" in run.output and "/etc/hosts" in run.output

@@ -9,12 +9,15 @@ other pids than the ones that they print or write: `Machines.process` translates
 
 import contextlib
 import ctypes
+import ipaddress
 import os
 import shutil
 import subprocess
 import sys
+import textwrap
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
@@ -26,6 +29,14 @@ ADDRESSES = {host: f"10.77.0.{number}" for number, host in enumerate(FIVE_HOSTS,
 _MACS = {host: f"02:00:00:00:00:0{host[-1]}" for host in FIVE_HOSTS}
 _HOST_INIT = sys.executable, "-I", "-S", str(Path(__file__).with_name("host_init.py"))
 _CLONE_NEWPID = 0x20000000
+_LISTENING = "0A"
+
+
+class Port(NamedTuple):
+    address: tuple[str, int]
+    inode: int
+    unread_bytes: int = 0
+    dropped_datagrams: int = 0
 
 
 class Network:
@@ -93,6 +104,26 @@ class Network:
         """Leave new connections to the host unanswered, and refuse its own. Old ones go on."""
         self._shell(host, "echo 20000 20999 >/proc/sys/net/ipv4/ip_local_port_range")
         self._shell(host, "ip rule add ipproto tcp sport 20000-20999 blackhole")
+
+    def add_address(self, host: str, address: str) -> None:
+        """Give a host a second address, which it then prefers for sending."""
+        self._shell(host, f"ip address add {address}/24 dev eth0")
+        self._shell(host, f"ip route replace 10.77.0.0/24 dev eth0 src {address}")
+
+    def ports(self, host: str, protocol: str) -> list[Port]:
+        """List a host's "udp" sockets, or its listening "tcp" ones, of IPv4 and IPv6."""
+        found = []
+        for table in Path(f"/proc/{self._holders[host].pid}/net").glob(f"{protocol}*"):
+            for row in table.read_text().splitlines()[1:] if "lite" not in table.name else ():
+                _, local, _, state, queues, *_, inode = (fields := row.split())[:10]
+                words, port = local.split(":")
+                packed = b"".join(bytes.fromhex(w)[::-1] for w in textwrap.wrap(words, 8))
+                address = str(ipaddress.ip_address(packed)), int(port, 16)
+                if protocol == "udp":
+                    found.append(Port(address, int(inode), int(queues[9:], 16), int(fields[-1])))
+                elif state == _LISTENING:
+                    found.append(Port(address, int(inode)))
+        return found
 
     def bytes_sent(self, host: str) -> int:
         counters = Path(f"/proc/{self._holders[host].pid}/net/dev").read_text()

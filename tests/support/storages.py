@@ -25,9 +25,7 @@ class Storages:
             for pe in host.pes:
                 self.loops.append(loop := Loop())
                 self.routers.append(Router(pe, loop, lambda b: self.wire.extend(b.items())))
-                self.pes.append(
-                    Storage(loop, self.routers[pe], lambda: address, self.notices.append)
-                )
+                self.pes.append(Storage(loop, self.routers[pe], address, self.notices.append))
                 self.pes[pe].bind(host)
 
     def __enter__(self):

@@ -32,7 +32,7 @@ class LaunchInfo(NamedTuple):
     """What a process is told about its start. Without our launcher, all has its default."""
 
     run_id: str | None = None
-    """Set in every PE that our launcher has started. Such a PE reaches charmrun by the relay."""
+    """Set in every PE that our launcher has started."""
     argv: Sequence[str] = ()
     """What would follow `python` on the command line of a PE's program."""
     charm_options: Sequence[str] = ()
@@ -45,6 +45,8 @@ class LaunchInfo(NamedTuple):
     """Set in the PEs of the plain form."""
     netstart: str | None = None
     """The NETSTART variable of the PE that this is meant for. None for a plain program."""
+    sockets: Sequence[int] = ()
+    """The descriptors that a PE's starter has made: a connection to it, and a UDP socket."""
     nodelist: str | None = None
     """An option of `run` or `exec` that holds for each `Pool()` under it, as do the next two."""
     nodegroup: str | None = None

@@ -109,6 +109,7 @@ class Settings(CallDefaults):
     survive_losses: bool = declare(True, checks.flag, flag_from_text)
     state_dir: Path = declare(Path(), checks.directory)
     trusted_folders: tuple[str, ...] = declare((), _folders)
+    trusted_network: bool = declare(False, checks.flag, flag_from_text)
     label_output: bool = declare(True, checks.flag, flag_from_text)
     debug: bool = declare(False, checks.flag, flag_from_text)
     use_all_gpus: bool = declare(False, checks.flag, flag_from_text)

@@ -19,6 +19,7 @@ from ...base.errors import TaskCrashedError
 from ...base.model.finding import Finding
 from ...base.text import counted
 from ...scheduler.resources import PlacementGroup, Resources
+from ..internals import port_guard
 from . import probes
 
 _TASK_SECONDS = 120
@@ -44,7 +45,12 @@ class HostWitness(Chare):  # type: ignore[misc]
         return data
 
     def check(self, host: str, folder: str) -> list[Finding]:
-        found = []
+        found = [
+            Finding("ok", f"Ports on {host}", "its PEs take datagrams only from the job's own")
+        ]
+        if not port_guard.is_up:
+            detail = "whoever can reach them can run code as you, as trusted_network is set"
+            found[0] = found[0]._replace(verdict="note", detail=detail)
         with contextlib.suppress(pynvml.NVMLError):
             pynvml.nvmlInit()
             version = pynvml.nvmlSystemGetDriverVersion()

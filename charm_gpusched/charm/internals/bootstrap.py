@@ -3,8 +3,8 @@
 - Charm++ does not see the user's arguments, of which it would take any that start with `+`.
 - Signals reach the script's handlers, and fatal ones without a handler print no C frames.
 
-It runs by path, and imports neither charm4py nor this package. That is left to the script, which
-may have variables such as OMP_NUM_THREADS to set first.
+It runs by path, and imports neither charm4py nor this package before the script does, which may
+have variables such as OMP_NUM_THREADS to set first.
 """
 
 import importlib.util
@@ -31,6 +31,9 @@ def adapt_charm4py(module: Any) -> None:
     stock_start = module.Charm.start
 
     def start(charm: Any, *args: Any, **kwargs: Any) -> None:
+        from charm_gpusched.charm.internals import port_guard
+
+        port_guard.install()  # Also for a program that does not import the package.
         whole_argv, register, build = sys.argv, charm.registerMainModule, charm.buildMainchare
 
         def restore_and_register() -> None:

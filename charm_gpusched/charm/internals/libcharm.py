@@ -2,16 +2,41 @@
 
 import ctypes
 import functools
+import mmap
 import os
 import signal
+import socket
 from collections.abc import Callable
+from typing import Any
 
 import charm4py
+
+from . import elf
 
 # Conditions of Converse's scheduler, from converse.h of Charm++ 8.
 BEGIN_IDLE, STILL_IDLE = 2, 3
 
 PATH = os.path.join(os.path.dirname(charm4py.__file__), ".libs", "libcharm.so")
+
+# Static variables of netlrts/machine.C, which other builds lack, and their types.
+DATA_SOCKET, CHARMRUN_SOCKET = "_ZL7dataskt", "_ZL15Cmi_charmrun_fd"
+NODES, NODE_COUNT, OWN_NODE = "_ZL5nodes", "_ZL13Lrts_numNodes", "_ZL11Lrts_myNode"
+SECONDS_BETWEEN_PINGS = "_ZL15Cmi_check_delay"
+_VARIABLES: dict[str, Any] = {
+    **dict.fromkeys([DATA_SOCKET, CHARMRUN_SOCKET, NODE_COUNT, OWN_NODE], ctypes.c_int),
+    NODES: ctypes.c_void_p,
+    SECONDS_BETWEEN_PINGS: ctypes.c_double,
+}
+
+AFTER_NODE_TABLE = "_Z20CmiCommunicationInitPPc"
+"""Charm++ calls this function when it has every PE's address, and has read no datagram yet."""
+_INT, _POINTER, _SIZE = ctypes.c_int, ctypes.c_void_p, ctypes.c_ssize_t
+_INTERCEPTED = {
+    AFTER_NODE_TABLE: ctypes.CFUNCTYPE(None, _POINTER),
+    "connect": ctypes.CFUNCTYPE(_INT, _INT, _POINTER, _INT),
+    "sendto": ctypes.CFUNCTYPE(_SIZE, _INT, _POINTER, _SIZE, _INT, _POINTER, _INT),
+}
+_EXPORTED_VARIABLE = "_Cmi_mype"
 
 _CALLBACK = ctypes.CFUNCTYPE(None)
 _HANDLER = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
@@ -25,8 +50,53 @@ def _library() -> ctypes.PyDLL:
     return ctypes.PyDLL(PATH)
 
 
-def address_of(variable: str) -> int:
-    return ctypes.addressof(ctypes.c_char.in_dll(_library(), variable))
+@functools.cache
+def _offsets() -> elf.ElfOffsets:
+    return elf.read_offsets(PATH, [_EXPORTED_VARIABLE, *_VARIABLES, *_INTERCEPTED])
+
+
+def _address(offset: int) -> int:
+    known = ctypes.addressof(ctypes.c_char.in_dll(_library(), _EXPORTED_VARIABLE))
+    return known - _offsets().symbols[_EXPORTED_VARIABLE] + offset
+
+
+def variable(name: str) -> Any:
+    """Return a static variable as a ctypes object, or None if this build does not show it."""
+    offset = _offsets().symbols.get(name)
+    return _VARIABLES[name].from_address(_address(offset)) if offset else None
+
+
+def copy_of_socket(name: str) -> socket.socket | None:
+    """Return the socket in a static variable. A lone PE, and an MPI or OFI build, have none."""
+    descriptor = variable(name)
+    is_open = descriptor is not None and descriptor.value >= 0
+    return socket.socket(fileno=os.dup(descriptor.value)) if is_open else None
+
+
+def uses_charmrun() -> bool:
+    """Return False for a build on MPI or OFI, which has no sockets of its own."""
+    return hasattr(_library(), AFTER_NODE_TABLE)
+
+
+def intercept(name: str, function: Callable[..., object]) -> Callable[[], None] | None:
+    """Have the library call `function` in place of a C function. Return what undoes that.
+
+    Returns None if this build does not make that call through the linker's table.
+    """
+    if not (offset := _offsets().slots.get(name)):
+        return None
+    slot = ctypes.c_void_p.from_address(address := _address(offset))
+    page = ctypes.c_void_p(address - address % mmap.PAGESIZE)
+    # A library that is linked with `-z now` keeps the table read-only.
+    ctypes.CDLL(None).mprotect(page, mmap.PAGESIZE, mmap.PROT_READ | mmap.PROT_WRITE)
+    _kept.append(callback := _INTERCEPTED[name](function))
+    before, slot.value = slot.value, ctypes.cast(callback, ctypes.c_void_p).value
+    return lambda: setattr(slot, "value", before)
+
+
+def original(name: str) -> Any:
+    """Return a C function that may have been intercepted."""
+    return _INTERCEPTED[name]((name, _library()))
 
 
 def remove_crash_handlers() -> None:

@@ -55,34 +55,36 @@ class LocalPes:
         own = self._processes.keys() & pes
         for pe in own:
             send_signal(self._processes[pe], number)
-        for pe in own - self.ended:
-            is_halted = _status(self._processes[pe]) in (_STOPPED, *_DEAD)
-            reapers = self._reapers_of(self._ids[pe].pid)
-            for each in reapers:
+        if not (ending := own - self.ended):
+            return
+        halted = self.stopped() | self.dead()  # First: until then they may start more reapers.
+        reapers = self._reapers_of([self._ids[pe].pid for pe in ending])
+        for pe in ending:
+            own_reapers = reapers[self._ids[pe].pid]
+            for each in own_reapers:
                 send_signal(each, reaper.KILL)
                 send_signal(each, signal.SIGCONT)
             # What outlasts SIGKILL is stuck in a driver, and runs none of a task's code again.
             is_overdue = now - self._ending_since.setdefault(pe, now) > FENCE_SECONDS
-            if is_overdue or (is_halted and not reapers):
+            if is_overdue or (pe in halted and not own_reapers):
                 self.ended.add(pe)
 
-    def kill_all(self) -> None:
-        self.end(self._ids, signal.SIGKILL, 0)
-
-    def _reapers_of(self, worker: int) -> list[psutil.Process]:
-        """Find the processes that run our reaper for this worker, which may have died."""
-        found = []
+    def _reapers_of(self, workers: list[int]) -> dict[int, list[psutil.Process]]:
+        """Find the processes that run our reaper for each of these workers, which may have died."""
+        found: dict[int, list[psutil.Process]] = {worker: [] for worker in workers}
+        names = {reaper.name_for(worker): worker for worker in workers}
         for pid in psutil.pids():
             # In this order, as reading the command of a process that is stuck in a driver hangs.
             with contextlib.suppress(psutil.Error):
                 process = psutil.Process(pid)
                 if (
-                    process.ppid() in (worker, *self._adopters)
+                    (parent := process.ppid()) in (*workers, *self._adopters)
                     and process.uids().real == os.getuid()
-                    and process.name() == reaper.name_for(worker)
+                    and (worker := names.get(process.name()))
+                    and parent in (worker, *self._adopters)
                     and {reaper.__file__, str(worker)} <= set(process.cmdline())
                 ):
-                    found.append(process)
+                    found[worker].append(process)
         return found
 
 

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 from ...base.clock import RunningClock
 from ...base.notices import notice
 from ...base.processes import reaper
+from ...launch import charmrun
 from .local_pes import LocalPes, ProcessId, send_signal
 from .verdicts import PERIOD, Heartbeat, HostLease, Judge, Verdict
 
@@ -33,7 +34,7 @@ class JudgePlan(NamedTuple):
     addresses: dict[str, str]
     """The address of each other host."""
     charmrun: ProcessId | None
-    """The charmrun process, if it runs on this host."""
+    """The charmrun process, if there is one and it runs on this host."""
 
 
 class WatchdogPlan(NamedTuple):
@@ -59,10 +60,17 @@ class Condemn(NamedTuple):
 
 
 class _Watchdog:
-    def __init__(self, plan: WatchdogPlan, agent: socket.socket, datagrams: socket.socket) -> None:
+    def __init__(
+        self,
+        plan: WatchdogPlan,
+        agent: socket.socket,
+        datagrams: socket.socket,
+        to_charmrun: socket.socket,
+    ) -> None:
         self._plan = plan
         self._agent = agent
         self._datagrams = datagrams
+        self._to_charmrun = to_charmrun
         self._pes = LocalPes(plan.processes)
         self._clock = RunningClock()
         self._judge = Judge(plan.judge.pes_by_host, plan.timeout) if plan.judge else None
@@ -72,17 +80,17 @@ class _Watchdog:
         self._last_had_routes = 0.0
         self._is_needed = True
 
-    def run(self, charmrun: int) -> None:
-        """Watch until the job is over for this host, or the connection `charmrun` closes."""
+    def run(self) -> None:
+        """Watch until the job is over for this host, or charmrun or the starter hangs up."""
         poll = select.poll()
-        poll.register(charmrun, select.POLLRDHUP)
+        poll.register(self._to_charmrun, select.POLLRDHUP)
         poll.register(self._datagrams, select.POLLIN)
         poll.register(self._agent, select.POLLIN)
         now = next_beat = 0.0
         while self._is_needed:
             ready = dict(poll.poll(1000 * max(0, next_beat - now)))
             now = self._clock.now()
-            if charmrun in ready:
+            if self._to_charmrun.fileno() in ready:
                 return
             if self._agent.fileno() in ready and not self._read_from_agent():
                 poll.unregister(self._agent)
@@ -97,12 +105,19 @@ class _Watchdog:
                 self._beat(now)
 
     def end_remaining_pes(self) -> None:
+        self._to_charmrun.close()  # If PE 0 has died, charmrun learns of it only now.
         pes, every_pe = self._pes, set(self._plan.processes)
         deadline = time.monotonic() + _GRACE_SECONDS  # At a normal end they go by themselves.
         while every_pe - pes.dead() - pes.stopped() and time.monotonic() < deadline:
             time.sleep(0.005)
         if every_pe - pes.dead():
-            pes.kill_all()
+            pes.end(every_pe, signal.SIGKILL, self._clock.now())
+        if self._judge is None:  # Perhaps only this host's starter has gone, and the job goes on.
+            while pes.ended != every_pe:
+                time.sleep(0.005)
+                pes.end(every_pe, signal.SIGKILL, self._clock.now())
+            last_beat = Heartbeat(self._plan.host, self._clock.now(), ended=sorted(every_pe))
+            self._send(last_beat, self._plan.judge_address)
 
     def _beat(self, now: float) -> None:
         """End the PEs that must go, and tell the judge how this host stands."""
@@ -114,7 +129,7 @@ class _Watchdog:
             if len(pes.ended) == len(plan.processes) and self._all_ended_at is None:
                 self._all_ended_at = now
             if self._lease.has_expired(now):
-                pes.kill_all()
+                pes.end(plan.processes, signal.SIGKILL, now)
                 self._is_needed = False
         elif 0 in dead or (plan.judge and self._end_run_without_routes(plan.judge, now)):
             self._is_needed = False
@@ -140,7 +155,7 @@ class _Watchdog:
         return False
 
     def _read_datagrams(self) -> Iterator[tuple[Any, list[Any]]]:
-        """Yield each sender and its message, which is JSON because anyone can reach the port."""
+        """Yield each sender and its message. Not every port has a filter, so it is JSON."""
         with contextlib.suppress(OSError):
             for _ in range(1000):
                 data, sender = self._datagrams.recvfrom(65536, socket.MSG_DONTWAIT)
@@ -163,11 +178,17 @@ class _Watchdog:
             self._last_had_routes = now
         if now - self._last_had_routes <= timeout:
             return False
-        if plan.charmrun and (charmrun := plan.charmrun.find()):
-            cause = f"{host} has had no route to it for {timeout:g} s (host_timeout)"
-            with contextlib.suppress(OSError), open(f"/proc/{charmrun.pid}/fd/2", "a") as stderr:
-                stderr.write(notice(f"Host {cut_off[0]} is lost: {cause}. The run ends."))
-            send_signal(charmrun, signal.SIGTERM)
+        cause = f"{host} has had no route to it for {timeout:g} s (host_timeout)"
+        text = notice(f"Host {cut_off[0]} is lost: {cause}. The run ends.")
+        if plan.charmrun and (process := plan.charmrun.find()):
+            with contextlib.suppress(OSError), open(f"/proc/{process.pid}/fd/2", "a") as stderr:
+                stderr.write(text)
+            send_signal(process, signal.SIGTERM)
+        else:
+            with contextlib.suppress(OSError):
+                self._to_charmrun.send(
+                    charmrun.frame(charmrun.ABORT, text.strip()), socket.MSG_DONTWAIT
+                )
         return True
 
 
@@ -176,15 +197,14 @@ def _has_route(address: str) -> bool:
         return probe.connect_ex((address, 1)) == 0  # Sends nothing.
 
 
-def main(to_agent: int, datagrams: int, charmrun: int) -> None:
+def main(to_agent: int, datagrams: int, to_charmrun: int) -> None:
     """Run the watchdog, given its sockets: to the agent, to other watchdogs, and to charmrun."""
     for number in signal.SIGHUP, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2:
         signal.signal(number, signal.SIG_IGN)  # Meant for the program, which may handle them.
     reaper.set_name(reaper.WATCHDOG_NAME)  # Ctrl-Z spares the process of this name.
     agent = socket.socket(fileno=to_agent)
     plan = pickle.loads(agent.recv(MESSAGE_BYTES))
-    watchdog = _Watchdog(plan, agent, socket.socket(fileno=datagrams))
-    watchdog.run(charmrun)
-    os.close(charmrun)  # If PE 0 has died, charmrun learns of it only now.
+    watchdog = _Watchdog(plan, agent, *(socket.socket(fileno=n) for n in (datagrams, to_charmrun)))
+    watchdog.run()
     watchdog.end_remaining_pes()
     os._exit(0)

@@ -10,7 +10,7 @@ from ...base.clock import RunningClock
 from ...base.model.cluster import Cluster
 from ...base.settings.fields import Settings
 from ...hosts.survey import find_charmrun
-from ...launch import charmrun_frames as frames
+from ...launch import charmrun
 from ...scheduler import messages as m
 from ...scheduler.policy.losses import describe_loss
 from ..liveness.local_pes import ProcessId
@@ -47,16 +47,16 @@ class Survival:
     def note_start(self) -> None:
         """Tell the launcher that every PE has its role, and every host its watchdog."""
         self._has_started = True
-        self._pe.network.tell_relay(frames.WATCHED, str(self._settings.host_timeout))
+        self._pe.network.tell_launcher(charmrun.WATCHED, str(self._settings.host_timeout))
         if self._settings.survive_losses:
-            self._pe.network.tell_relay(frames.SURVIVE)
+            self._pe.network.tell_launcher(charmrun.SURVIVE)
 
     def force_exit_if_pes_missing(self, code: int | None) -> None:
         """End the job with this code if a PE is or goes missing, as Charm++'s exit would hang."""
         self._exit_code = code
         if code is not None and (self._pe.router.lost or self._silent):
             for host in self._silent:
-                self._pe.network.tell_relay(frames.ABSENT, host)
+                self._pe.network.tell_launcher(charmrun.ABSENT, host)
             self._pe.network.end_job(code, len(self._all_pes))
 
     def _on_cannot_go_on(self, message: CannotGoOn) -> None:
@@ -79,7 +79,7 @@ class Survival:
         event = m.PesGone(pes, loss.reason, is_whole_host, time.time())
         news = PesLost(pes, describe_loss(host, event), loss.seconds)
         if is_whole_host:
-            self._pe.network.tell_relay(frames.ABSENT, host.name)
+            self._pe.network.tell_launcher(charmrun.ABSENT, host.name)
         if not self.is_exiting:
             if not self._settings.survive_losses:
                 _end_run(f"{news.description}. survive_losses is off")
@@ -118,9 +118,9 @@ def plan_watchdogs(
     if pe.network.charmrun is None:
         return {}
     others = {host.name: str(found[host.agent_pe].address) for host in cluster.hosts[1:]}
-    charmrun = find_charmrun() if others else None
+    process = find_charmrun() if others and not pe.network.has_launcher else None
     pes_by_host = {host.name: host.pes for host in cluster.hosts}
-    judge = JudgePlan(pes_by_host, others, ProcessId.of(charmrun.pid) if charmrun else None)
+    judge = JudgePlan(pes_by_host, others, ProcessId.of(process.pid) if process else None)
     judge_address = str(found[0].address), pe.watchdog_socket.getsockname()[1]
     token = os.urandom(16)
     return {
@@ -130,7 +130,7 @@ def plan_watchdogs(
             judge_address,
             settings.host_timeout,
             processes={number: found[number].process for number in host.pes},
-            may_kill=pe.network.has_relay,
+            may_kill=pe.network.has_launcher,
             judge=None if host.name in others else judge,
         )
         for host in cluster.hosts

@@ -16,14 +16,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from ...base import files
-from ...base.errors import ConfigError
 from ...base.model.cluster import Cluster, Survey
 from ...base.model.finding import Finding
 from ...base.processes import commands
 from ...base.text import counted, format_size
 from ...checkpoint import store
 from ...hosts.binding import visible_devices
-from ...launch import charmrun
 from ...launch.request import LaunchRequest
 from ...launch.sequence import launch
 from ...launch.supervisor import Console
@@ -37,6 +35,10 @@ _EXAMPLE_CHECKPOINT = "a-new-checkpoint"
 _COMMAND_SECONDS = 60
 _JOB_SECONDS = 400
 _FINDING = re.compile(r"^finding (\[.*\])\n", re.MULTILINE)
+_ASK_CHARM = (
+    "from charm_gpusched.charm.internals import libcharm; "
+    "print('uses charmrun:', libcharm.uses_charmrun())"
+)
 _ASK_MPI = (
     "import mpi4py; mpi4py.rc.initialize = False; from mpi4py import MPI; "
     "print(*MPI.get_vendor()[:1], '.'.join(map(str, MPI.get_vendor()[1])))"
@@ -60,16 +62,19 @@ def check_python() -> Finding:
 
 def check_charm4py() -> Finding:
     fix = "Run: pip install --force-reinstall 'charm4py>=1.1,<1.2'"
-    if (failure := _try(commands.running_code("import charm4py"))).returncode:
-        return Finding("FAIL", "Charm4py", _last_line(failure), fix)
+    if (answer := _try(commands.running_code(_ASK_CHARM))).returncode:
+        return Finding("FAIL", "Charm4py", _last_line(answer), fix)
     try:
-        binary = charmrun.find_binary()
         version = importlib.metadata.version("charm4py")
-    except (ConfigError, importlib.metadata.PackageNotFoundError) as error:
+    except importlib.metadata.PackageNotFoundError as error:
         return Finding("FAIL", "Charm4py", str(error), fix)
     if version.split(".")[:2] != ["1", "1"]:
         return Finding("FAIL", "Charm4py", f"version {version} is not supported", fix)
-    return Finding("ok", "Charm4py", f"{version}, with {binary}")
+    if "uses charmrun: False" in answer.stdout:
+        detail = f"{version}, built on MPI or OFI, so its PEs have no ports that need a guard"
+        fix = "`run`, `Pool` and the test job cannot start it. See jobscript's mpi_build template."
+        return Finding("note", "Charm4py", detail, fix)
+    return Finding("ok", "Charm4py", version)
 
 
 def check_mpi() -> Finding:

@@ -1,6 +1,5 @@
 """The starter's first steps: it describes its host to the launcher, and then takes orders."""
 
-import contextlib
 import os
 import socket
 import sys
@@ -10,8 +9,7 @@ from ...base.errors import ConfigError
 from ...base.processes import ulimits
 from ...hosts import nvml
 from ...hosts.survey import survey
-from ..charmrun import announced_address
-from ..messages import Hello, Introduction, MessageDecoder, encode
+from ..messages import Hello, Introduction, MessageDecoder, write_to_launcher
 
 
 def main() -> None:
@@ -24,16 +22,16 @@ def main() -> None:
 
     seen = replace(survey(), granted_gpus=introduction.granted_gpus)
     free = {gpu.uuid: nvml.free_memory(gpu.uuid) or 0 for gpu in seen.gpus if not gpu.fault}
-    _send(Hello(seen, announced_address(), free))
+    write_to_launcher(Hello(seen, free))
 
-    # Only now, as there is time to import asyncio while the launcher starts charmrun.
+    # Only now, as there is time to import asyncio while the launcher counts the PEs.
     import asyncio
 
     from .pes import HostPes
 
     try:
         with ulimits.naming_limits():
-            asyncio.run(HostPes(_send).run())
+            asyncio.run(HostPes().run(sends_pulses=not is_launchers_host))
     except ConfigError as error:
         sys.exit(str(error))
 
@@ -45,10 +43,3 @@ def _read_introduction() -> Introduction:
             assert isinstance(message, Introduction)
             return message
     sys.exit("The launcher's messages do not arrive. Standard input must be passed on to Python.")
-
-
-def _send(message: object) -> None:
-    data = encode(message)
-    with contextlib.suppress(OSError):  # A lost launcher also closes our input.
-        while data:
-            data = data[os.write(1, data) :]

@@ -28,9 +28,6 @@ def is_terminal() -> bool:
 class Streams:
     """Writes to our own standard output and error, byte for byte."""
 
-    def __init__(self) -> None:
-        self.merged = os.path.sameopenfile(1, 2)
-
     def write(self, descriptor: int, data: bytes) -> None:
         while data:
             try:
@@ -45,7 +42,6 @@ class LiveBars(Streams):
     def __init__(self, state_dir: Path, run_id: str) -> None:
         from rich.console import Console
 
-        self.merged = True
         self._run = state_dir, run_id
         self._console = Console()
         self._live: Live | None = None

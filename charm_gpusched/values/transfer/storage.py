@@ -63,10 +63,10 @@ class Storage:
         self,
         loop: Loop,
         messenger: Messenger,
-        address: Callable[[], str | None],
+        address: str | None,
         say: Callable[[str], None],
     ) -> None:
-        """`address` returns this PE's IP address, if PEs use IP. `say` shows the user a notice."""
+        """`address` is this PE's IP address, if PEs use IP. `say` shows the user a notice."""
         self._messenger = messenger
         self._host: Host | None = None
         self.agent = -1

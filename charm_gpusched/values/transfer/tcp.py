@@ -58,7 +58,7 @@ class TcpTransport:
         messenger: Messenger,
         copies: Mapping[BlobId, BlobCopy],
         downloads: Mapping[BlobId, Download],
-        address: Callable[[], str | None],
+        address: str | None,
         say: Callable[[str], None],
     ) -> None:
         self._loop, self._messenger = loop, messenger
@@ -128,9 +128,9 @@ class TcpTransport:
 
     def _own_source(self) -> TcpSource | None:
         """Return this PE's server. Its port opens only now, when another host needs it."""
-        if self._server is None and (address := self._address()):
+        if self._server is None and self._address:
             with contextlib.suppress(OSError, RuntimeError):
-                self._server = BlobServer(self._messenger.pe, address, self._copies)
+                self._server = BlobServer(self._messenger.pe, self._address, self._copies)
         return self._server.source if self._server else None
 
     def _on_ask_source(self, request: AskSource) -> None:

@@ -50,6 +50,6 @@ def test_a_pid_that_another_process_has_taken_counts_as_dead_and_is_not_signalle
     successor = start("import sys; sys.stdin.read()")
     earlier = ProcessId.of(os.getpid())._replace(pid=successor.pid)
     pes = LocalPes({1: earlier})
-    pes.kill_all()
+    pes.end([1], signal.SIGKILL, now=0)
     successor.stdin.close()
     assert pes.dead() == pes.ended == {1} and successor.wait() == 0

@@ -22,7 +22,7 @@ SBATCH = {**SALLOC, "SLURMD_NODENAME": "a"}
 def host(name, gpus=0, cores=64, environment=None):
     cards = tuple(Gpu(index, f"GPU-{name}{index}") for index in range(gpus))
     survey = Survey(0, name, cards, None, environment or {}, frozenset(range(cores)), cores)
-    return messages.Hello(survey, None, {})
+    return messages.Hello(survey, {})
 
 
 def test_each_host_gets_a_pe_for_each_gpu_and_one_more():
@@ -158,20 +158,29 @@ def test_ssh_carries_secrets_off_the_command_line_and_no_login_of_ours():
 @pytest.mark.parametrize(
     ("addresses", "message"),
     [
-        ({"a": None}, "not its own"),
-        ({"a": "10.0.0.1", "b": "127.0.1.1"}, "b at 127.0.1.1"),
-        ({"a": "10.0.0.1", "b": "10.0.0.1"}, "as would another host"),
+        (["10.0.0.1", "127.0.1.1"], "b at 127.0.1.1, where no other host"),
+        (["0.0.0.0", "10.0.0.1"], "a at 0.0.0.0, where no other host"),
+        (["10.0.0.1", "10.0.0.1"], "as it would for another host"),
     ],
 )
 def test_addresses_that_would_hang_the_pes_are_refused(addresses, message):
+    announced = {pe: (address, 5000) for pe, address in enumerate(addresses)}
     with pytest.raises(ConfigError, match=message):
-        charmrun.check_addresses(addresses)
+        charmrun.node_table({"a": range(1), "b": range(1, 2)}, announced)
+
+
+def test_frames_are_taken_only_when_they_are_whole():
+    stream, received, taken = charmrun.frame("print", "é") + charmrun.frame("ping"), bytearray(), []
+    for byte in stream:
+        received.append(byte)
+        taken += charmrun.take_frames(received)
+    assert taken == [("print", "é\0".encode()), ("ping", b"\0")] and not received
 
 
 def test_messages_survive_mixing_by_srun_and_a_talkative_login(monkeypatch):
     sent = [
-        messages.StartupOutput(1, bytes(range(256)) * 20),
-        messages.StartupOutput(2, b"x" * 9000),
+        messages.PeOutput(1, bytes(range(256)) * 20),
+        messages.PeOutput(2, b"x" * 9000),
     ]
     by_sender = []
     for sender, message in zip((b"a", b"b"), sent, strict=True):
