@@ -1,4 +1,12 @@
-"""Reads and writes segments: files of checksummed results, each with a single writer."""
+"""Reads and writes segments: files of checksummed results, each with a single writer.
+
+One writer for each file means that saving needs neither locks nor O_APPEND, which NFS may lack. A
+record is `_FIELDS`, the 4 bytes of `_seal`, and the value as values/serialize.py packs it. Its
+content is the first half of the item's SHA-256 digest (values/identity/fingerprint.py).
+
+After a bad header, the reader searches for the next good one. Of several records with one key, the
+first intact one counts, in the order of the files' names.
+"""
 
 import os
 import struct

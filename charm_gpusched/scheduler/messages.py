@@ -530,6 +530,6 @@ class Commands:
     notices: list[str] = field(default_factory=list)
     """Lines to print for the user."""
     log: list[Mapping[str, Any]] = field(default_factory=list)
-    """Events for the run's record, as docs/run-records.md describes them."""
+    """Events for the run's record, as runs/records/__init__.py describes them."""
     unwanted: list[object] = field(default_factory=list)
     """Results that no caller will get, whose memory can be freed."""

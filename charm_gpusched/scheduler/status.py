@@ -1,4 +1,4 @@
-"""Describes the scheduler's state as plain data. docs/run-records.md lists the fields."""
+"""Describes the scheduler's state as plain data. docs/monitoring.md lists the fields."""
 
 import functools
 from collections import Counter, defaultdict

@@ -16,7 +16,7 @@ from ...base.text import counted, format_size, printable
 from .record import FORMAT, Status, StoredRun, stored_runs
 
 RunSummary = dict[str, Any]
-"""One entry of `charm-gpusched runs --json`, whose fields docs/run-records.md lists."""
+"""One entry of `charm-gpusched runs --json`, whose fields docs/monitoring.md lists."""
 
 LARGE_BYTES = 1 << 30
 _FROM_STATUS = ("name", "started", "time", "directory", "commit", "state", "ending", "tasks")

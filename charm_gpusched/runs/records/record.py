@@ -15,7 +15,7 @@ from .events import Event, EventLog, EventReader
 from .task_logs import TaskLog
 
 Status = dict[str, Any]
-"""The content of status.json, whose fields docs/run-records.md lists."""
+"""The content of status.json, whose fields docs/monitoring.md lists."""
 
 FORMAT = 3
 STALE_SECONDS = 1.5

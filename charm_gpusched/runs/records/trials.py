@@ -161,7 +161,7 @@ def _computed_by(run: StoredRun) -> Iterator[Trial]:
 
 
 class _TrialReader:
-    """Builds the trials from one event after another. docs/run-records.md lists the events."""
+    """Builds the trials from one event after another. __init__.py lists the events."""
 
     def __init__(self, status: Status) -> None:
         self._status = status

@@ -1,4 +1,4 @@
-"""Decides what the run's record says of each attempt. docs/run-records.md lists the events."""
+"""Decides what the run's record says of each attempt. runs/records lists the events."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
