@@ -4,12 +4,15 @@ import argparse
 import json
 import sys
 import time
-from typing import TYPE_CHECKING
+
+from rich.console import Console
 
 from ..base.text import printable
-
-if TYPE_CHECKING:
-    from ..runs.records.control import RunConnection
+from ..runs.records.control import connect
+from ..runs.records.lookup import find_run
+from ..runs.views import status_view
+from ..runs.views.log_view import print_log
+from .queue.ids import take_queue_ids
 
 _REFRESH_SECONDS = 1.0
 _TASK_HELP = "its id, such as 1.3, or words of its label"
@@ -20,6 +23,7 @@ def add_commands(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser
     def add(name: str, purpose: str) -> argparse.ArgumentParser:
         parser = subparsers.add_parser(name, help=purpose, description=purpose)
         parser.add_argument("--run", metavar="RUN", help="which run: its id, name or SLURM job")
+        parser.set_defaults(verb=name)
         return parser
 
     status = add("status", "show what each GPU of a run is doing")
@@ -40,33 +44,23 @@ def add_commands(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser
     drain = add("drain", "empty a GPU and keep it empty")
     drain.add_argument("gpu", metavar="GPU", help=_GPU_HELP)
     drain.add_argument("--graceful", action="store_true", help="let its tasks finish first")
-    drain.set_defaults(handler=lambda args: _say(_connect(args).drain(args.gpu, args.graceful)))
+    drain.set_defaults(handler=lambda args: _say(connect(args.run).drain(args.gpu, args.graceful)))
 
     resume = add("resume", "let a drained or quarantined GPU take tasks again")
     resume.add_argument("gpu", metavar="GPU", help=_GPU_HELP)
-    resume.set_defaults(handler=lambda args: _say(_connect(args).resume(args.gpu)))
+    resume.set_defaults(handler=lambda args: _say(connect(args.run).resume(args.gpu)))
 
     cancel = add("cancel", "end one task")
     cancel.add_argument("task", metavar="TASK", help=_TASK_HELP)
-    cancel.set_defaults(handler=lambda args: _say(_connect(args).cancel(args.task)))
+    cancel.set_defaults(handler=lambda args: _say(connect(args.run).cancel(args.task)))
 
     priority = add("priority", "move a waiting task ahead of others, or behind them")
     priority.add_argument("task", metavar="TASK", help=_TASK_HELP)
     priority.add_argument("p", metavar="P", type=int, help="higher goes first, and 0 is usual")
-    priority.set_defaults(handler=lambda args: _say(_connect(args).priority(args.task, args.p)))
+    priority.set_defaults(handler=lambda args: _say(connect(args.run).priority(args.task, args.p)))
 
-
-def add_run_argument(parser: argparse.ArgumentParser) -> None:
-    """Let a command that reads one record take the run with or without `--run`."""
-    which = parser.add_mutually_exclusive_group()
-    which.add_argument("name", nargs="?", metavar="RUN", help="its id or name; default: the latest")
-    which.add_argument("--run", metavar="RUN", help="the same as RUN alone")
-
-
-def _connect(args: argparse.Namespace) -> "RunConnection":
-    from ..runs.records.control import connect
-
-    return connect(args.run)
+    for parser in status, logs, stack, cancel, priority:
+        take_queue_ids(parser)
 
 
 def _say(answer: str) -> int:
@@ -75,25 +69,18 @@ def _say(answer: str) -> int:
 
 
 def _stack(args: argparse.Namespace) -> int:
-    for line in _connect(args).stack(args.task).split("\n"):
+    for line in connect(args.run).stack(args.task).split("\n"):
         print(printable(line))
     return 0
 
 
 def _logs(args: argparse.Namespace) -> int:
-    from ..runs.records.lookup import find_run
-    from ..runs.views.log_view import print_log
-
     print_log(find_run(args.run), args.task, args.follow)
     return 0
 
 
 def _status(args: argparse.Namespace) -> int:
-    from rich.console import Console
-
-    from ..runs.views import status_view
-
-    connection = _connect(args)
+    connection = connect(args.run)
     console = Console(width=None if sys.stdout.isatty() else 200, highlight=False)
     status = connection.status()
     while True:

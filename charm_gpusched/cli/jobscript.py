@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 from ..base.settings.loading import load_settings
+from ..launch.slurm import job_code
 from ..launch.slurm.jobscript import TEMPLATES, JobScriptRequest, render
 from .form import is_plain_program
 from .hosts import positive
@@ -47,8 +48,6 @@ def _gpus(text: str) -> tuple[str | None, int]:
 
 
 def _jobscript(args: argparse.Namespace) -> int:
-    from ..launch.slurm import job_code
-
     argv = read_program(args)
     given = {name: getattr(args, name.replace("-", "_")) for name in _PASSED_ON}
     options = {name: value for name, value in given.items() if value is not None}

@@ -1,17 +1,27 @@
-"""The `charm-gpusched` command. Its subcommands import the heavy modules only when they run."""
+"""The `charm-gpusched` command, which hands its arguments to one of the subcommands."""
 
 import argparse
 import functools
+import importlib
 import io
 import signal
 import sys
 from collections.abc import Sequence
 
 from ..base.errors import GpuSchedError
-from . import control, jobscript, report, results, run, runs
-from .doctor import command as doctor
-from .exec import command as execute
-from .queue import command as queue
+
+_COMMANDS_BY_MODULE = {
+    ".run": ["run", "plan"],
+    ".exec.command": ["exec"],
+    ".doctor.command": ["doctor"],
+    ".jobscript": ["jobscript"],
+    ".control": ["status", "logs", "stack", "drain", "resume", "cancel", "priority"],
+    ".runs": ["runs"],
+    ".results": ["results"],
+    ".report": ["report"],
+    ".queue.command": ["add", "queue", "wait"],
+}
+"""A command imports only its own module, so that it starts soon. `--help` needs them all."""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -23,9 +33,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     subparsers = parser.add_subparsers(
         title="commands", metavar="COMMAND", required=True, parser_class=exact
     )  # type: ignore[call-overload]
-    for module in run, execute, doctor, jobscript, control, runs, results, report, queue:
-        module.add_commands(subparsers)
-    args = parser.parse_args(argv)
+    words = sys.argv[1:] if argv is None else argv
+    needed = [name for name, own in _COMMANDS_BY_MODULE.items() if words and words[0] in own]
+    for module in needed or _COMMANDS_BY_MODULE:
+        importlib.import_module(module, __package__).add_commands(subparsers)
+    args = parser.parse_args(words)
     if isinstance(sys.stdout, io.TextIOWrapper):  # Labels and logs may not fit the locale.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

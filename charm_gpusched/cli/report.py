@@ -5,7 +5,10 @@ from pathlib import Path
 
 from ..base.errors import ConfigError, ControlError
 from ..base.text import printable
-from .control import add_run_argument
+from ..runs.records.lookup import find_run
+from ..runs.report import page, trace
+from ..runs.report.timeline import Timeline
+from .runs import add_run_argument
 
 
 def add_commands(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
@@ -18,10 +21,6 @@ def add_commands(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser
 
 
 def _report(args: argparse.Namespace) -> int:
-    from ..runs.records.lookup import find_run
-    from ..runs.report import page, trace
-    from ..runs.report.timeline import Timeline
-
     run = find_run(args.name or args.run, prefer_live=False)
     try:
         content = (trace.render if args.trace else page.render)(Timeline(run))

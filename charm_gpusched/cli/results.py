@@ -9,7 +9,9 @@ from typing import Any
 from ..base.errors import ConfigError
 from ..base.model.metrics import as_json
 from ..base.text import format_duration, format_size, printable, shortened, suggest
-from .control import add_run_argument
+from ..runs.records.results import read_results
+from ..runs.views.table import print_table
+from .runs import add_run_argument
 
 Row = dict[str, Any]
 
@@ -31,8 +33,6 @@ def add_commands(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser
 
 
 def _results(args: argparse.Namespace) -> int:
-    from ..runs.records.results import read_results
-
     rows = read_results(args.name or args.run)
     columns = sorted(dict.fromkeys(name for row in rows for name in row), key=_group_of)
     if rows and args.sort:
@@ -89,7 +89,6 @@ def _for_spreadsheet(value: object) -> object:
 
 def _print_for_reading(rows: list[Row], columns: list[str]) -> None:
     """Print the columns that tell the tasks apart, with short values."""
-    from ..runs.views.table import print_table
 
     def differs(name: str) -> bool:
         return len({repr(row.get(name)) for row in rows}) > 1

@@ -5,14 +5,16 @@ import json
 import os
 import time
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from ..base.errors import ConfigError, ControlError
 from ..base.settings.checks import number_from_text
+from ..base.settings.loading import load_settings
 from ..base.text import counted, format_duration, format_size, printable
-
-if TYPE_CHECKING:
-    from ..runs.records.catalog import RunSummary
+from ..runs.records.catalog import Catalog, RunSummary
+from ..runs.records.lookup import choose
+from ..runs.records.record import StoredRun
+from ..runs.views.progress import describe_counts
+from ..runs.views.table import print_table
 
 _DAY = 86400
 _UNITS = {"h": 3600, "hours": 3600, "d": _DAY, "days": _DAY, "w": 7 * _DAY, "weeks": 7 * _DAY}
@@ -32,12 +34,14 @@ def add_commands(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser
     parser.set_defaults(handler=_runs)
 
 
-def _runs(args: argparse.Namespace) -> int:
-    from ..base.settings.loading import load_settings
-    from ..runs.records.catalog import Catalog
-    from ..runs.records.lookup import choose
-    from ..runs.views.table import print_table
+def add_run_argument(parser: argparse.ArgumentParser) -> None:
+    """Let a command that reads one record take the run with or without `--run`."""
+    which = parser.add_mutually_exclusive_group()
+    which.add_argument("name", nargs="?", metavar="RUN", help="its id or name; default: the latest")
+    which.add_argument("--run", metavar="RUN", help="the same as RUN alone")
 
+
+def _runs(args: argparse.Namespace) -> int:
     if args.delete and not args.names and args.older_than is None:
         raise ConfigError("Name the runs to delete, or choose them with --older-than 30d.")
     state_dir = load_settings()[0].state_dir
@@ -69,18 +73,14 @@ def _parse_age(text: str) -> float:
     return seconds
 
 
-def _delete(state_dir: Path, runs: list["RunSummary"]) -> None:
-    from ..runs.records.record import StoredRun
-
+def _delete(state_dir: Path, runs: list[RunSummary]) -> None:
     if live := [run["run"] for run in runs if StoredRun(state_dir, run["run"]).is_alive()]:
         raise ControlError(f"Run {live[0]} is still running, so nothing has been deleted.")
     for run in runs:
         StoredRun(state_dir, run["run"]).delete()
 
 
-def _cells(run: "RunSummary") -> list[str]:
-    from ..runs.views.progress import describe_counts
-
+def _cells(run: RunSummary) -> list[str]:
     is_read, commit, home = run["tasks"] is not None, run["commit"] or "", os.path.expanduser("~")
     directory = run["directory"] or ""
     return [

@@ -1,27 +1,19 @@
-"""Declares `add`, `queue` and `wait`, and lets the other commands take the ids that `add` gives."""
+"""Declares `add`, `queue` and `wait`, and decides whether they mean the queue or another run."""
 
 import argparse
-import functools
-from collections.abc import Callable
-from typing import TYPE_CHECKING
 
-from ...base.errors import ConfigError, ControlError
+from ...base.errors import ConfigError
 from ...base.settings import checks
+from ...runs.records.lookup import find_run
 from ..exec.command import add_options_of_a_command, options_of_a_command
-
-if TYPE_CHECKING:
-    from .store import QueueStore
+from . import adding, listing, waiting
+from .ids import queue_number
+from .store import RUN_NAME, QueueStore, queue_folder
 
 _STORED_OPTIONS = "gpus", "gpu_memory", "cpus", "memory", "timeout", "retries"
 
 
 def add_commands(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
-    """Call this after the commands that take a TASK have been added."""
-    for verb, parser in subparsers.choices.items():
-        if any(action.dest == "task" for action in parser._actions):
-            handler = functools.partial(_with_queue_id, verb, parser.get_default("handler"))
-            parser.set_defaults(handler=handler)
-
     purpose = "add a command to your queue on this host, and print its id"
     usage = "%(prog)s [options] -- COMMAND ..."
     add = subparsers.add_parser("add", help=purpose, description=purpose, usage=usage)
@@ -50,8 +42,6 @@ def add_commands(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser
 
 
 def _add(args: argparse.Namespace) -> int:
-    from . import adding
-
     words = args.words[1:] if args.words[:1] == ["--"] else args.words
     if not words:
         raise ConfigError("Name the command after the options, as in: add -- python train.py")
@@ -64,10 +54,6 @@ def _add(args: argparse.Namespace) -> int:
 
 
 def _queue(args: argparse.Namespace) -> int:
-    from ...runs.records.lookup import find_run
-    from . import adding, listing
-    from .store import QueueStore, queue_folder
-
     if args.resume or args.stop:
         print((adding.resume if args.resume else adding.stop)(QueueStore(queue_folder())))
     elif store := _queue_if_meant(args):
@@ -78,11 +64,7 @@ def _queue(args: argparse.Namespace) -> int:
 
 
 def _wait(args: argparse.Namespace) -> int:
-    from ...runs.records.lookup import find_run
-    from . import waiting
-    from .store import QueueStore, queue_folder
-
-    if number := _queue_number(args):
+    if number := queue_number(args):
         return waiting.wait_for_command(QueueStore(queue_folder()), number)
     if args.task:
         return waiting.wait_for_task(find_run(args.run), args.task)
@@ -90,18 +72,8 @@ def _wait(args: argparse.Namespace) -> int:
     return waiting.wait_for_queue(store) if store else waiting.wait_for_run(find_run(args.run))
 
 
-def _queue_number(args: argparse.Namespace) -> int | None:
-    """Return the number of the queue's command that TASK names. In another run, q7 is a label."""
-    from .store import RUN_NAME, number_in
-
-    return number_in(args.task or "") if args.run in (None, RUN_NAME) else None
-
-
-def _queue_if_meant(args: argparse.Namespace) -> "QueueStore | None":
+def _queue_if_meant(args: argparse.Namespace) -> QueueStore | None:
     """Return the queue, unless it is over and another run has been started since, or is live."""
-    from ...runs.records.lookup import find_run
-    from .store import RUN_NAME, QueueStore, queue_folder
-
     if args.run not in (None, RUN_NAME) or not (folder := queue_folder()).exists():
         return None
     store = QueueStore(folder)
@@ -110,35 +82,3 @@ def _queue_if_meant(args: argparse.Namespace) -> "QueueStore | None":
             return store
         (own,) = store.execute("SELECT run FROM server").fetchone()
     return store if args.run or not own or find_run(None).id == own else None
-
-
-def _with_queue_id(
-    verb: str, handler: Callable[[argparse.Namespace], int], args: argparse.Namespace
-) -> int:
-    """Run a command such as `cancel`, for which an id such as q7 stands for a run and a task."""
-    from .store import QueueStore, queue_folder
-
-    number = _queue_number(args)
-    if not number or not (folder := queue_folder()).exists():
-        return handler(args)
-    store = QueueStore(folder)
-    if getattr(args, "follow", False):
-        store.wait_for(lambda: store.get(number).state not in ("new", "held"))
-    with store.transaction():
-        command = store.get(number)
-        is_kept_back = command.state in ("new", "held", "stranded")
-        if verb == "priority":  # It is stored in any case, so that it outlasts the server.
-            store.update(number, priority=checks.priority(args.p, "priority"))
-        if is_kept_back and verb == "cancel":
-            store.update(number, state="cancelled", reason="the task was cancelled")
-    if is_kept_back and verb in ("cancel", "priority"):
-        print(
-            f"Cancelled {command.id}."
-            if verb == "cancel"
-            else f"{command.id} has priority {args.p}."
-        )
-        return 0
-    if not command.task or (command.state != "submitted" and verb != "logs"):
-        raise ControlError(f"{command.id} is {command.state}, and not running.")
-    args.run, args.task = command.run, command.task
-    return handler(args)
