@@ -9,7 +9,7 @@ import traceback
 from collections.abc import Iterator
 
 from ..base.errors import ConfigError, SerializationError
-from ..base.model.attempts import Cause, Failure
+from ..base.model.attempts import Cause, Failure, shell_status
 from ..base.program import rerun
 from ..base.program.user_code import PACKAGE_FOLDER
 from ..base.text import describe_exit
@@ -85,7 +85,10 @@ def from_exception(
         frames = frames.tb_next
     text = "".join(traceback.format_exception(type(error), error, frames))
     message = doing + f"{type(error).__name__}: {_text(error)}"[:2000]
-    return Failure(gpu_cause(error) or otherwise, message, _shortened(text), _pickled(error))
+    code = getattr(error, "returncode", None) if _is_from_subprocess(error) else None
+    status = shell_status(code) if isinstance(code, int) else 1
+    cause = gpu_cause(error) or otherwise
+    return Failure(cause, message, _shortened(text), _pickled(error), exit_status=status)
 
 
 def gpu_cause(error: BaseException) -> Cause | None:
@@ -118,7 +121,7 @@ def from_exit(code: int, evidence: str) -> Failure:
     how = describe_exit(code)
     if code == -signal.SIGKILL:
         how += ", which often means that the host ran out of memory"
-    return Failure(Cause.CRASH, f"its process {how}", evidence)
+    return Failure(Cause.CRASH, f"its process {how}", evidence, exit_status=shell_status(code))
 
 
 def _chain(error: BaseException) -> Iterator[BaseException]:
@@ -143,11 +146,16 @@ def _cuda_code(error: BaseException) -> int | None:
 def _full_text(error: BaseException) -> str:
     """Return an exception's text, with the end of what a failed subprocess has printed."""
     texts = [_shortened(_text(error))]
-    subprocess = sys.modules.get("subprocess")
-    if subprocess and isinstance(error, subprocess.CalledProcessError):
-        outputs = (out for out in (error.stdout, error.stderr) if isinstance(out, str | bytes))
+    if _is_from_subprocess(error):
+        streams = (getattr(error, name, None) for name in ("stdout", "stderr"))
+        outputs = (out for out in streams if isinstance(out, str | bytes))
         texts += (os.fsdecode(output[-INLINE_BYTES:]) for output in outputs)
     return "\n".join(texts)
+
+
+def _is_from_subprocess(error: BaseException) -> bool:
+    subprocess = sys.modules.get("subprocess")  # A runner starts sooner without it.
+    return subprocess is not None and isinstance(error, subprocess.CalledProcessError)
 
 
 def _text(error: BaseException) -> str:

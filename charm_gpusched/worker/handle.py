@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import NamedTuple, cast
 
-from ..base.model.attempts import Cause, Failure, RunnerSpec
+from ..base.model.attempts import TIMEOUT_STATUS, Cause, Failure, RunnerSpec
 from ..base.text import format_duration
 from ..caller_state.mirror import TaskNotice
 from ..caller_state.surroundings.log_forwarding import LogEntry
@@ -223,7 +223,8 @@ class RunnerHandle:
             spent = format_duration(self._now() - self._began)
             what = "its start-up and initializer" if self._is_loading else "it"
             message = f"{what} was killed after {spent} (timeout={self._timeout:g})"
-            self._blame = _Blame(self._first_task(), Failure(Cause.TIMEOUT, message))
+            failure = Failure(Cause.TIMEOUT, message, exit_status=TIMEOUT_STATUS)
+            self._blame = _Blame(self._first_task(), failure)
             self._kill(dump_stack=True)
         self._set_alarm()
 

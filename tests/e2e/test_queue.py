@@ -179,3 +179,23 @@ def test_queue_and_wait_serve_any_run(local):
     assert listed(local) == ["1.0 done", "1.1 failed", "1.2 cancelled", "1.3 done"]
     local.cli("wait", "1.3")
     assert "no end of a task 1.9" in refusal(local, "wait", "1.9")
+
+
+def test_wait_gives_the_status_of_a_python_task_whatever_its_error_says(local):
+    local.driver.set(1)
+    source = """
+        import os, subprocess
+        from charm_gpusched import Pool
+
+        def fail(_):
+            raise RuntimeError("the solver exited with code 256")
+
+        with Pool() as pool:
+            options = {"retries": 0, "return_exceptions": True}
+            pool.map(fail, [0], **options)
+            pool.map(os._exit, [3], **options)
+            pool.map(subprocess.check_call, [["sh", "-c", "kill -34 $$"]], **options)
+    """
+    local.spawn("python", local.write("app.py", source)).wait(check=True)
+    statuses = [local.cli("wait", f"{job}.0", check=False).returncode for job in (1, 2, 3)]
+    assert statuses == [1, 3, 128 + 34]

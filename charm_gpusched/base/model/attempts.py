@@ -56,6 +56,17 @@ class Failure:
     place: Place | None = None
     trial: str = ""
     """The task's label, with its latest step and metrics."""
+    exit_status: int = 1
+    """What `charm-gpusched wait` exits with."""
+
+
+TIMEOUT_STATUS = 124
+"""The exit status of a task that has timed out, as the program `timeout` gives it."""
+
+
+def shell_status(code: int) -> int:
+    """Return the status that a shell gives a failed process. A negative code is a signal."""
+    return 128 - code if code < 0 else code % 256 or 1
 
 
 class Point(NamedTuple):

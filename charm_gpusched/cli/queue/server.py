@@ -9,7 +9,8 @@ import time
 
 from ...api.calls.futures import TaskFuture
 from ...api.plain.pool import Pool
-from ...base.errors import GpuSchedError, TaskCancelledError
+from ...base.errors import GpuSchedError, TaskCancelledError, TaskTimeoutError
+from ...base.model.attempts import TIMEOUT_STATUS, shell_status
 from ...base.settings.loading import load_settings
 from ...base.text import printable
 from ..exec import shell
@@ -113,4 +114,7 @@ class _Server:
         else:  # Without a host it has not failed: the pool has died, or has no working GPU left.
             state = "failed" if future.host else "stranded"
         reason = printable(getattr(error, "reason", str(error)))
-        self._store.update(number, state=state, reason=reason)
+        status = TIMEOUT_STATUS if isinstance(error, TaskTimeoutError) else None
+        if isinstance(error, shell.CommandError):
+            status = shell_status(error.returncode)
+        self._store.update(number, state=state, reason=reason, exit_status=status)

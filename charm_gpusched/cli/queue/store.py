@@ -33,7 +33,7 @@ _BUSY_SECONDS = 60
 _SCHEMA = (
     """CREATE TABLE commands (
         number INTEGER PRIMARY KEY, state TEXT, priority INTEGER, after TEXT, label TEXT,
-        run TEXT, task TEXT, reason TEXT, launch TEXT)""",
+        run TEXT, task TEXT, reason TEXT, exit_status INTEGER, launch TEXT)""",
     "CREATE INDEX by_state ON commands (state)",
     "CREATE TABLE server (run TEXT, gpus TEXT, last_before INTEGER, must_stop INTEGER)",
     "INSERT INTO server VALUES (NULL, '', 0, 0)",
@@ -53,6 +53,8 @@ class QueuedCommand(NamedTuple):
     task: str | None
     reason: str | None
     """Why it has not succeeded."""
+    exit_status: int | None
+    """The status with which it has failed, if it has run."""
 
     @property
     def id(self) -> str:

@@ -1,7 +1,5 @@
 """Waits for a command of the queue, a task of any run, or all of them, and gives an exit status."""
 
-import re
-import signal
 import time
 
 from ...base.errors import ControlError
@@ -23,7 +21,10 @@ def wait_for_command(store: QueueStore, number: int) -> int:
         return None if command.state in ACTIVE else command
 
     command = store.wait_for(ended, _PAUSE_SECONDS)
-    return 0 if command.state == "done" else _explain(command.id, command.reason or "")
+    if command.state == "done":
+        return 0
+    tell(printable(f"{command.id}: {command.reason}"))
+    return command.exit_status or 1
 
 
 def wait_for_queue(store: QueueStore) -> int:
@@ -59,7 +60,8 @@ def wait_for_task(run: StoredRun, name: str) -> int:
         if trial and trial.outcome in ("done", "restored"):
             return 0
         if trial and trial.outcome in ("failed", "cancelled"):
-            return _explain(f"Task {name}", trial.error)
+            tell(printable(f"Task {name}: {trial.error}"))
+            return trial.exit_status
         if status["state"] != "running":
             raise ControlError(f"Run {run.id} is over, and has no end of a task {name} on record.")
         time.sleep(_PAUSE_SECONDS + 4 * (time.monotonic() - began))  # A long record takes time.
@@ -71,13 +73,3 @@ def _require_way_on(store: QueueStore, command: QueuedCommand) -> None:
             f"{command.id} will not run until `charm-gpusched queue --resume` takes up what was "
             "unfinished when the queue stopped."
         )
-
-
-def _explain(who: str, reason: str) -> int:
-    """Say why a task has not succeeded, and return the status that a shell would give for it."""
-    tell(printable(f"{who}: {reason}"))
-    if found := re.search(r"exited with code (\d+)", reason):
-        return int(found[1]) or 1
-    if found := re.search(r"was killed by (SIG\w+)", reason):
-        return 128 + getattr(signal, found[1], 0)
-    return 124 if "was killed after" in reason else 1

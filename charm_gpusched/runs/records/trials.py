@@ -43,6 +43,8 @@ class Trial:
     outcome: str = ""
     """One of done, restored, failed, cancelled, running, queued, unfinished and unknown."""
     error: str = ""
+    exit_status: int = 1
+    """What a shell would give for it, if it has not succeeded."""
     attempt: int = 0
     parameters: dict[str, Any] = field(default_factory=dict)
     """The parts of its item, under names such as "item.lr", or the whole as "item"."""
@@ -113,6 +115,11 @@ class Trial:
             self.attempt, self.ranks, self.outcome, self.error = attempt, {}, "", ""
         self.ranks[rank] = record
 
+    def fail(self, event: Event) -> None:
+        """End it as an `attempt` or `ended` event says, which is as failed or as cancelled."""
+        self.outcome, self.error, self.result = event["outcome"], event["message"] or "", {}
+        self.exit_status = event.get("exit_status", 1)
+
 
 def read_trials(status: Status, events: Iterable[Event]) -> dict[str, Trial]:
     """Return every task that the record names, by its id and in order."""
@@ -133,13 +140,8 @@ def load_trials(run: StoredRun, status: Status, events: Iterable[Event]) -> dict
         for earlier in _computed_by(StoredRun(run.folder.parent, run_id)):
             if earlier.key in restored:
                 trial = restored[earlier.key]
-                trial.attempt, trial.ranks, trial.stop = (
-                    earlier.attempt,
-                    earlier.ranks,
-                    earlier.stop,
-                )
-                trial.points, trial.step = earlier.points, earlier.step
-                trial.metrics = earlier.metrics
+                for name in "attempt", "ranks", "stop", "points", "step", "metrics":
+                    setattr(trial, name, getattr(earlier, name))
     return trials
 
 
@@ -168,8 +170,8 @@ class _TrialReader:
         self._trials: defaultdict[tuple[int, int], Trial] = defaultdict(Trial)
         self._functions: dict[int, str] = {}
         self._next_attempts: dict[tuple[int, int], int] = {}
-        self._endings: dict[tuple[int, int | None], tuple[str, str]] = {}
-        """Outcomes and messages by job and index. An index of None is the rest of its job."""
+        self._endings: dict[tuple[int, int | None], Event] = {}
+        """The `ended` events by job and index. An index of None is the rest of its job."""
         self._is_whole = True
 
     def add(self, event: Event) -> None:
@@ -188,7 +190,7 @@ class _TrialReader:
                 self._add_setback(self._trials[job, index], event)
                 self._next_attempts[job, index] = event["attempt"] + 1
             case "ended":
-                self._endings[job, index] = event["outcome"], event["message"]
+                self._endings[job, index] = event
             case "report":
                 point = StoredPoint(*(event[name] for name in StoredPoint._fields))
                 self._trials[job, index].add(point)
@@ -208,7 +210,7 @@ class _TrialReader:
             if not ending and trial.outcome in ("", "running", "unfinished"):
                 ending = self._endings.get((job, None))
             if ending:  # It counts more than a success, which may have crossed a cancellation.
-                (trial.outcome, trial.error), trial.result = ending, {}
+                trial.fail(ending)
             trial.function, trial.outcome = self._functions.get(job, ""), trial.outcome or pending
             trials[f"{job}.{index}"] = trial
         return trials
@@ -249,7 +251,7 @@ class _TrialReader:
         where = event["host"], event["gpus"], event["start"], event["end"], event.get("gpu_memory")
         trial.ran(event["attempt"], event.get("rank", 0), _RankRecord(*where))
         if event["outcome"] in ("failed", "cancelled") and trial.outcome != "failed":
-            trial.outcome, trial.error = event["outcome"], event["message"] or ""
+            trial.fail(event)
 
     def _add_running(self, row: Event, outcome: str) -> None:
         task = TaskId.of(row["task"])

@@ -97,7 +97,7 @@ class _TaskHistory:
         if self.is_running(status):
             return False
         self.catch_up()
-        # A task that is cancelled while it waits leaves no event, so its job's end counts too.
+        # A full log, or one of an older format, lacks the task's end, so its job's counts too.
         is_open = status.get("more_jobs") or any(job["id"] == self.id.job for job in status["jobs"])
         return self.has_ended or (self._has_job and not is_open)
 
@@ -110,6 +110,8 @@ class _TaskHistory:
                 self.has_ended |= self.id.item in event["indices"]
             elif event["event"] == "span":
                 self.has_ended |= 0 <= self.id.item - event["index"] < event["count"]
+            elif event["event"] == "ended":
+                self.has_ended |= event["index"] == self.id.item
             elif event["event"] == "attempt" and event["index"] == self.id.item:
                 self.setbacks.append(event)
                 self.has_ended |= event["outcome"] in ("failed", "cancelled")

@@ -53,6 +53,7 @@ def log_attempt(
             "end": end,
             "message": failure.message,
             "traceback": failure.traceback,
+            "exit_status": failure.exit_status,
         }
     )
 

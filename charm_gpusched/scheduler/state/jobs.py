@@ -217,6 +217,7 @@ class Jobs:
 
     def _log_ending(self, job: Job, index: int | None, outcome: str, failure: Failure) -> None:
         what = {"index": index, "outcome": outcome, "message": failure.message}
+        what["exit_status"] = failure.exit_status
         self._step.out.log.append({"event": "ended", "job": job.id, **what})
 
     def _count_submitted(self, job: Job, number: int) -> None:

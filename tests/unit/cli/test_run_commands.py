@@ -80,6 +80,14 @@ def test_logs_prints_each_attempt_as_text_and_its_notes_apart(run, command):
             command("logs", name)
 
 
+def test_following_ends_with_a_task_that_was_cancelled_while_it_waited(run, command, monkeypatch):
+    monkeypatch.setattr("charm_gpusched.runs.views.log_view._SETTLE_SECONDS", 0)
+    run.status["jobs"] = [{"id": 1, "total": 5}]
+    run.ended(3, "cancelled")
+    run.publish(1)
+    assert command("logs", "1.3", "--follow") == "" and "waiting for it" not in command.notes
+
+
 def test_users_text_stays_text_in_a_terminal(run, command):
     run.function = run.status["script"] = "[red]x[/] :smile: \x1b[2J\n\ud800"
     run.running("1.3", ["a:0"], 5)
