@@ -138,7 +138,7 @@ def test_nothing_is_lost_when_every_process_is_killed(local):
     assert (local.directory / "ran").read_text().split() == ["q5", "q3", "q2", "q4"]
 
     add(local, "sleep", "600")
-    local.kill(next(each for each in local.processes() if each.name() == "charmrun"))
+    local.kill(local.agent())
     local.wait_until_no_process_is_left()
     assert listed(local)[-1] == "q6 stranded"
     local.cli("cancel", "q6")
