@@ -8,6 +8,7 @@ import sys
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
+from ..base.errors import GpuSchedError
 from ..base.files import working_directory
 from ..base.processes import ulimits
 from ..hosts.slurm_environment import own_environment
@@ -35,9 +36,12 @@ def launch(request: LaunchRequest, console: Console) -> int:
         if request.caller:
             hellos.sort(key=lambda hello: hello.survey.host != site.host)
         layout = lay_out(request, hellos, first_host_works=has_workers_here or not request.caller)
-        return await Supervisor(request, layout, fleet, console).run()
+        code = await Supervisor(request, layout, fleet, console).run()
+        if code and console.report:  # Or the SLURM job would count as given back.
+            raise GpuSchedError(f"The pool's processes have failed, with exit code {code}.")
+        return code
 
-    return _with_starters(request, console.tell, run)
+    return _with_starters(request, console.tell, run, console.report)
 
 
 def survey_hosts(request: LaunchRequest, tell: Tell) -> tuple[list[Route], list[Hello]]:
@@ -50,7 +54,10 @@ def survey_hosts(request: LaunchRequest, tell: Tell) -> tuple[list[Route], list[
 
 
 def _with_starters(
-    request: LaunchRequest, tell: Tell, work: Callable[[LaunchSite, Fleet], Awaitable[T]]
+    request: LaunchRequest,
+    tell: Tell,
+    work: Callable[[LaunchSite, Fleet], Awaitable[T]],
+    report: salloc.Report | None = None,
 ) -> T:
     """Get a SLURM allocation if the request asks for one, greet every host, and do `work`."""
 
@@ -65,7 +72,12 @@ def _with_starters(
     ulimits.require_room(processes=10, descriptors=24)
     with ulimits.naming_limits(), contextlib.ExitStack() as stack:
         if request.hosts.salloc_options is not None:
-            stack.enter_context(salloc.allocated(request.hosts.salloc_options, tell))
+            # Without a report, no task runs again elsewhere, so nobody waits for the job's end.
+            host_timeout = request.settings.host_timeout if report else 0
+            report = report or salloc.telling_why_it_waits(tell)
+            stack.enter_context(
+                salloc.allocated(request.hosts.salloc_options, report, host_timeout)
+            )
         host, directory = socket.gethostname(), working_directory()
         site = LaunchSite(
             host, directory, sys.executable, own_environment(), needs_directory=not request.caller

@@ -12,6 +12,7 @@ import psutil
 
 from ..base.background import Background
 from ..base.errors import ConfigError
+from ..base.model.slurm_jobs import SlurmNews
 from ..base.ports import Address
 from ..base.program.launch_info import Caller, LaunchInfo
 from ..hosts.binding.visible_devices import in_slurm_job
@@ -41,6 +42,8 @@ class Console(NamedTuple):
     """Shows a notice at once."""
     while_stopped: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
     """Entered before Ctrl-Z stops this process, and left after `fg`."""
+    report: Callable[[SlurmNews], None] | None = None
+    """Takes the news of the SLURM job that the request asks for. It may be called on a thread."""
 
 
 class Supervisor:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+import signal
 import subprocess
 import textwrap
 from collections.abc import Iterator
@@ -24,7 +25,7 @@ class _Daemons(contextlib.ExitStack):
         self._log = directory / "daemons.log"
         self._environment = {"PATH": _PATH, **environment}
 
-    def start(self, host: str, program: str, *args: object) -> None:
+    def start(self, host: str, program: str, *args: object) -> subprocess.Popen:
         """Start a daemon. What it leaves running ends with its host."""
         command = shutil.which(program, path=_PATH), *args
         with self._log.open("ab") as log:
@@ -33,6 +34,7 @@ class _Daemons(contextlib.ExitStack):
             )
         self.callback(daemon.wait, 30)
         self.callback(daemon.kill)  # Its pid cannot pass to another before we have collected it.
+        return daemon
 
     def wait_until_it_prints(self, text: str, host: str, *command: str) -> None:
         def prints() -> bool:
@@ -76,9 +78,47 @@ def sshd(network: Network, directory: Path) -> Iterator[Path]:
         yield client.parent
 
 
+class Slurm(os.PathLike):
+    """A running SLURM. As a path or a text, it is the value for SLURM_CONF."""
+
+    def __init__(self, daemons: _Daemons, configuration: Path):
+        self._daemons = daemons
+        self._configuration = configuration
+        self._controller = daemons.start("hosta", "slurmctld", "-D")
+
+    def __fspath__(self) -> str:
+        return str(self._configuration)
+
+    __str__ = __fspath__
+
+    @contextlib.contextmanager
+    def outage(self) -> Iterator[None]:
+        """Shut the controller down, and afterwards start it again with its saved state."""
+        self._controller.terminate()
+        self._controller.wait(60)
+        try:
+            yield
+        finally:
+            self._controller = self._daemons.start("hosta", "slurmctld", "-D")
+            self._daemons.wait_until_it_prints("is UP", "hosta", "scontrol", "ping")
+
+    @contextlib.contextmanager
+    def overload(self) -> Iterator[None]:
+        """Stop the controller. Requests time out, and it carries them out afterwards."""
+        self._controller.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self._controller.send_signal(signal.SIGCONT)
+
+
 @contextlib.contextmanager
-def slurm(network: Network, directory: Path) -> Iterator[Path]:
-    """Yields the path for SLURM_CONF. hosta is the controller, and all hosts are nodes."""
+def slurm(network: Network, directory: Path, settings: str = "") -> Iterator[Slurm]:
+    """Start SLURM, with these further lines in slurm.conf. hosta is the controller.
+
+    All hosts are nodes of each partition. A job in `urgent` that needs the room preempts those in
+    the default partition at once, and those in `graceful` after ten minutes' notice.
+    """
     _require_programs("slurmctld slurmd slurm-client munge", "slurmctld", "slurmd", "munged")
     for number in range(GPUS_PER_NODE):
         (directory / f"nvidia{number}").symlink_to("/dev/null")  # SLURM only counts them.
@@ -102,6 +142,11 @@ def slurm(network: Network, directory: Path) -> Iterator[Path]:
             GresTypes=gpu,scratch
             NodeName={nodes} CPUs={CPUS_PER_NODE} RealMemory=4000 Gres={gres}
             PartitionName=all Nodes=ALL Default=YES State=UP
+            PartitionName=graceful Nodes=ALL GraceTime=600
+            PartitionName=urgent Nodes=ALL PriorityTier=2
+            PreemptType=preempt/partition_prio
+            PreemptMode=CANCEL
+            {settings}
         """,
         "gres.conf": f"""
             Name=gpu Type=a100 File={directory}/nvidia[0-{GPUS_PER_NODE - 1}]
@@ -122,9 +167,9 @@ def slurm(network: Network, directory: Path) -> Iterator[Path]:
             seed = "--seed-file=/run/munge/seed"
             daemons.start(host, "munged", "--foreground", "--force", f"--key-file={key}", seed)
             daemons.wait_until_it_prints("MUNGE:", host, "munge", "--no-input")
-        daemons.start("hosta", "slurmctld", "-D")
+        running = Slurm(daemons, configuration)
         for host in network.hosts:
             daemons.start(host, "slurmd", "-D")
         idle = f"{len(network.hosts)} idle\n"
-        daemons.wait_until_it_prints(idle, "hosta", "sinfo", "--noheader", "--format=%D %t")
-        yield configuration
+        daemons.wait_until_it_prints(idle, "hosta", "sinfo", "-h", "-p", "all", "--format=%D %t")
+        yield running

@@ -33,7 +33,7 @@ class Allocation:
 
 def read_allocation(environment: Mapping[str, str]) -> Allocation:
     """Ask scontrol about the current job. Raise ConfigError with the reason if it does not tell."""
-    job = environment["SLURM_JOB_ID"]
+    job, environment = environment["SLURM_JOB_ID"], for_own_cluster(environment)
     record = job_record(_scontrol(environment, "--details", "show", "job", job), job)
     gpus = {
         node: count
@@ -44,6 +44,21 @@ def read_allocation(environment: Mapping[str, str]) -> Allocation:
         raise ConfigError("scontrol does not list its nodes")
     stale = [name for name, sign in _MEMORY_REQUESTS.items() if not re.search(sign, record)]
     return Allocation(gpus, other_gres(record), tuple(stale))
+
+
+def for_own_cluster(environment: Mapping[str, str]) -> dict[str, str]:
+    """Return an environment in which scontrol asks the job's cluster, and not the user's default.
+
+    Another cluster may have a job of the same number. A name is given only where it is needed,
+    since it takes SLURM's database to find a cluster by its name.
+    """
+    own = {name: value for name, value in environment.items() if name != "SLURM_CLUSTERS"}
+    # Batch jobs have SLURM_WORKING_CLUSTER in any case, and pass it on to a salloc within them.
+    was_sent_away = "SLURM_WORKING_CLUSTER" in own and own.get("ENVIRONMENT") != "BATCH"
+    may_be_elsewhere = was_sent_away or "SLURM_CLUSTERS" in environment
+    if may_be_elsewhere and "SLURM_CLUSTER_NAME" in own and "SLURMD_NODENAME" not in own:
+        own["SLURM_CLUSTERS"] = own["SLURM_CLUSTER_NAME"]
+    return own
 
 
 def job_record(details: str, job: str) -> str:

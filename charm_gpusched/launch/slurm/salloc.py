@@ -1,130 +1,309 @@
-"""Gets an allocation of the pool's own from a login node, and gives it back."""
+"""Gets an allocation of the pool's own from a login node, tells its fate, and gives it back."""
 
 import contextlib
-import json
+import math
 import os
 import re
+import secrets
 import select
+import shutil
 import subprocess
-import sys
 import tempfile
+import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import IO, NamedTuple
 
 from ...base.errors import ConfigError
+from ...base.model.slurm_jobs import SlurmEnd, SlurmEnded, SlurmGranted, SlurmNews, SlurmQueued
+from ...base.processes import commands
 from ...base.text import printable
+from .own_job import Guard, NoAnswerError, OwnJob, QueueEntry, clusters_named, with_growing_gaps
 
-# salloc gives the allocation back when its command ends, and this one ends with its input. So the
-# allocation cannot outlive the launcher, however that dies.
-_HOLD = "import json, os, sys; print(json.dumps(dict(os.environ)), flush=True); sys.stdin.read()"
+Report = Callable[[SlurmNews], None]
+
+# salloc gives the allocation back when its command ends, and this one ends with its input.
+_HOLD = "/bin/sh", "-c", r"printf '\0'; env -0; printf '\0'; read -r _; exit 0"
 _SITE_VARIABLES = re.compile(r"SLURM_(CONF\w*|JWT|CLUSTERS|TIME_FORMAT)")
-_FIRST_LOOK_SECONDS = 1.0
-_LONGEST_GAP_SECONDS = 60
-_COMMAND_SECONDS = 20
+_LOG_POLL_SECONDS = 0.05
+_BRIEF_SECONDS = 2
+"""The longest that a silent controller may hold up each step of our own release."""
+
+# Sites ask that squeue be run sparingly, and a pool may have hundreds of launchers.
+_FIRST_GAP_SECONDS = 1.0
+_LONGEST_GAP_QUEUED, _LONGEST_GAP_ENDING = 60, 15
+_SHORTEST_GAP_RUNNING, _LONGEST_GAP_RUNNING = 30, 600
 
 
 @contextlib.contextmanager
-def allocated(options: Sequence[str], tell: Callable[[str], None]) -> Iterator[None]:
-    """Wait for an allocation, and give this process its variables. `tell` says why it waits."""
+def allocated(options: Sequence[str], report: Report, host_timeout: float) -> Iterator[None]:
+    """Wait for an allocation, and give this process its variables.
+
+    `report` gets the job's news, some of it on another thread, and last of all one `SlurmEnded`.
+    An `Exception` in the body counts as a failure, and any other way out as our own release.
+    If SLURM refuses or ends the job, this raises `ConfigError` as well.
+    """
     for name in list(os.environ):  # The caller itself may run in a job.
         if name.startswith(("SLURM_", "SLURMD_")) and not _SITE_VARIABLES.fullmatch(name):
             del os.environ[name]
-    with tempfile.TemporaryFile() as log, contextlib.closing(_Salloc(options, log)) as salloc:
-        granted = salloc.wait_until_granted(tell)
-        os.environ.update({k: v for k, v in granted.items() if k.startswith("SLURM")})
-        try:
+    salloc = _Salloc(options, report)
+    try:
+        salloc.start()
+        os.environ.update(salloc.wait_until_granted())
+        with salloc.reporting_time_left():
             yield
+    except Exception as error:
+        salloc.note_failure(str(error) or repr(error))
+        raise
+    finally:
+        try:
+            salloc.finish(host_timeout)
         finally:
-            if ending := salloc.why_it_has_ended():
-                raise ConfigError(ending)
+            report(salloc.ending)
+        if salloc.was_ended_by_slurm:
+            raise ConfigError(salloc.ending.message) from None
 
 
-class _QueueEntry(NamedTuple):
-    state: str = ""
-    reason: str = ""
-    expected_start: str = ""
+def telling_why_it_waits(tell: Callable[[str], None]) -> Report:
+    """Return a `report` that only shows a notice for each new reason to wait."""
+    told = ""
+
+    def report(news: SlurmNews) -> None:
+        nonlocal told
+        if isinstance(news, SlurmQueued) and (word := news.reason.partition(",")[0]) != told:
+            told = word
+            tell(f"SLURM job {news.job} waits in the queue: {news.reason}.")
+
+    return report
 
 
 class _Salloc:
-    """A running salloc command, which writes its messages to `log`."""
+    """One salloc command and its job."""
 
-    def __init__(self, options: Sequence[str], log: IO[bytes]) -> None:
-        self._log = log
+    def __init__(self, options: Sequence[str], report: Report) -> None:
+        self._options, self._report = options, report
+        mark = f"charm_gpusched-{secrets.token_hex(6)}"
+        self._job = OwnJob(mark, str(os.getsid(0)), clusters_named(options, os.environ))
+        self._process: subprocess.Popen[bytes] | None = None
         self._is_granted = False
-        command = "salloc", "--job-name=charm_gpusched", "--no-kill", *options
-        try:
-            self._process = subprocess.Popen(
-                [*command, sys.executable, "-I", "-c", _HOLD],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=log,
-            )
-        except OSError as error:
+        self._end_time = math.inf
+        self.ending = SlurmEnded(SlurmEnd.RELEASED, "The pool has given its SLURM job back.")
+        """How the job ends, as far as that is known yet."""
+        self.was_ended_by_slurm = False
+
+    def start(self) -> None:
+        if not (program := shutil.which("salloc")):
             raise ConfigError(
-                f"slurm= needs SLURM's salloc, which cannot be run here: {error.strerror}. "
+                "slurm= needs SLURM's salloc, which is not on PATH. "
                 "Start the pool on a login node, or leave slurm= out to use this host."
-            ) from None
+            )
+        marks = f"--job-name={self._job.mark}", f"--comment={self._job.mark}"
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115 (It is read until this process ends.)
+        self._guard = Guard(self._job)
+        self._process = subprocess.Popen(
+            commands.dying_with_us([program, *marks, "--no-kill", *self._options, *_HOLD]),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+        )
+
+    def wait_until_granted(self) -> dict[str, str]:
+        """Return the SLURM variables that salloc has given its command."""
+        assert self._process and self._process.stdout
+        output, written = self._process.stdout.fileno(), b""
+        reasons = self._reasons_to_wait()
+        gap, told = _FIRST_GAP_SECONDS, ""
+        next_look = time.monotonic() + gap
+        while not written.endswith(b"\0\0"):
+            seconds = (
+                max(0, next_look - time.monotonic()) if self._job.number else _LOG_POLL_SECONDS
+            )
+            is_readable = select.select([output], [], [], seconds)[0]
+            if match := re.search(r"(?:Pending|Granted) job allocation (\d+)", self._said):
+                self._note_number(match[1])
+            if is_readable:
+                if not (data := os.read(output, 65536)):
+                    raise ConfigError(self._gave_no_allocation)
+                written += data
+            elif time.monotonic() >= next_look:
+                if (reason := next(reasons)) and reason != told:
+                    self._report(SlurmQueued(self._job.number, told := reason))
+                gap = min(1.5 * gap, _LONGEST_GAP_QUEUED)
+                next_look = time.monotonic() + gap
+        self._is_granted = True
+        variables = dict(re.findall(r"\0(SLURM\w*)=([^\0]*)", os.fsdecode(written)))
+        self._note_number(variables["SLURM_JOB_ID"])
+        if self._job.clusters or "SLURM_WORKING_CLUSTER" in variables:
+            self._job.clusters = variables["SLURM_CLUSTERS"] = variables["SLURM_CLUSTER_NAME"]
+        return variables
+
+    @contextlib.contextmanager
+    def reporting_time_left(self) -> Iterator[None]:
+        """Report the grant, and from a thread any later change of the job's end."""
+        is_done, lock = threading.Event(), threading.Lock()
+
+        def watch() -> None:
+            gap: float = _SHORTEST_GAP_RUNNING
+            while not is_done.wait(gap):
+                has_changed = self._update_end_time()
+                with lock:
+                    if has_changed and not is_done.is_set():
+                        self._report(SlurmGranted(self._job.number, self._seconds_left))
+                halfway = max(self._seconds_left / 2, _SHORTEST_GAP_RUNNING)
+                gap = min(4 * gap, halfway, _LONGEST_GAP_RUNNING)
+
+        self._update_end_time()
+        self._report(SlurmGranted(self._job.number, self._seconds_left))
+        threading.Thread(target=watch, daemon=True).start()
+        try:
+            yield
+        finally:
+            with lock:
+                is_done.set()
+
+    def note_failure(self, reason: str) -> None:
+        self.ending = SlurmEnded(SlurmEnd.FAILED if self._job.number else SlurmEnd.REFUSED, reason)
+
+    def finish(self, host_timeout: float) -> None:
+        """Settle `ending`, give the job back, and unless that was our wish, wait for its end."""
+        if not self._process:
+            return
+        deadline = time.monotonic() + host_timeout
+        has_answered, entry = False, None
+        try:
+            # Ask before the release, which would hide the cause.
+            if self._job.number:
+                self._note_end(self._cause_without_squeue())
+                is_wanted = self.ending.how is SlurmEnd.RELEASED
+                has_answered, entry = self._ask_until(lambda _: True, 0 if is_wanted else deadline)
+                self._note_end(entry and _cause(entry), entry)
+        finally:
+            self._release(entry, is_controller_silent=bool(self._job.number) and not has_answered)
+        if self.ending.how is not SlurmEnd.RELEASED and entry and not entry.is_over:
+            _, last = self._ask_until(lambda entry: entry.is_over, deadline)
+            if last and entry.is_ending_or_over:
+                self._note_end(_cause(last), last)
 
     @property
     def _said(self) -> str:
         return os.pread(self._log.fileno(), 8000, 0).decode(errors="replace")
 
     @property
-    def _job(self) -> str | None:
-        match = re.search(r"job allocation (\d+)", self._said)
-        return match[1] if match else None
-
-    def wait_until_granted(self, tell: Callable[[str], None]) -> dict[str, str]:
-        """Return the environment that salloc has given its command."""
-        output = self._process.stdout
-        assert output is not None
-        gap, told = _FIRST_LOOK_SECONDS, ""
-        while not select.select([output], [], [], gap)[0]:
-            gap = min(1.5 * gap, _LONGEST_GAP_SECONDS)  # Sites ask that squeue be run sparingly.
-            state, reason, start = self._ask_squeue()
-            if state == "PENDING" and reason not in (told, "None"):
-                told = reason
-                expected = f" It is expected to start at {start}." if start[:1].isdigit() else ""
-                tell(printable(f"SLURM job {self._job} waits in the queue: {reason}.{expected}"))
-        for line in output:
-            if line.startswith(b"{"):
-                self._is_granted = True
-                return dict(json.loads(line))
+    def _gave_no_allocation(self) -> str:
         said = "".join(f"\n  {printable(line)}" for line in self._said.splitlines())
-        raise ConfigError(f"SLURM gave no allocation. Check the options in slurm=.{said}")
+        is_silent = re.search("Unable to contact slurm controller|Socket timed out", said)
+        advice = "Its controller does not answer." if is_silent else "Check the options in slurm=."
+        return f"SLURM gave no allocation. {advice}{said}"
 
-    def why_it_has_ended(self) -> str | None:
-        state = self._ask_squeue().state
-        if state in ("RUNNING", ""):
-            return None
-        if "time limit" in self._said or state == "TIMEOUT":
-            return f"SLURM job {self._job} has reached its time limit. Ask for more with --time."
-        how = "it was cancelled or preempted" if state == "COMPLETING" else state
-        return f"SLURM job {self._job} has ended: {printable(how)}."
+    @property
+    def _seconds_left(self) -> float:
+        return max(0, self._end_time - time.time())
 
-    def close(self) -> None:
-        """Give the allocation back, or withdraw the request from the queue."""
-        assert self._process.stdin is not None
-        self._process.stdin.close()
-        if not self._is_granted:
-            self._process.terminate()
-        try:
-            self._process.wait(2)
-        except subprocess.TimeoutExpired:
-            self._process.kill()
-            if self._job:
-                _output_of("scancel", self._job)
+    def _note_number(self, number: str) -> None:
+        if not self._job.number:
+            self._job.number = number
+            self._guard.tell_number(number)
+            self._report(SlurmQueued(number, ""))
 
-    def _ask_squeue(self) -> _QueueEntry:
-        question = "--noheader", "--states=all", "--format=%T|%r|%S", f"--jobs={self._job}"
-        answer = _output_of("squeue", *question).strip().split("|") if self._job else []
-        return _QueueEntry(*answer) if len(answer) == 3 else _QueueEntry()
+    def _reasons_to_wait(self) -> Iterator[str]:
+        """Ask squeue at each step. Yield why the job waits, or nothing if SLURM does not say."""
+        was_listed = False
+        while True:
+            reason = ""
+            with contextlib.suppress(NoAnswerError):
+                entry = self._job.look_up()
+                if entry.is_ending_or_over if entry else was_listed:  # salloc may never hear of it.
+                    raise ConfigError(f"SLURM job {self._job.number} has left the queue.")
+                if entry:
+                    was_listed = True
+                    self._note_number(entry.number)  # With --quiet, salloc does not print it.
+                    reason = _why_it_waits(entry)
+            yield reason
+
+    def _update_end_time(self) -> bool:
+        """Ask squeue when the job will end. Return True if that has changed."""
+        before = self._end_time
+        with contextlib.suppress(NoAnswerError):
+            if entry := self._job.look_up():
+                self._end_time = float(entry.end_time) if entry.end_time.isdigit() else math.inf
+        return self._end_time != before
+
+    def _ask_until(
+        self, is_enough: Callable[[QueueEntry], bool], deadline: float
+    ) -> tuple[bool, QueueEntry | None]:
+        """Ask squeue at least once. Return whether it has answered, and its last answer."""
+        answer: tuple[bool, QueueEntry | None] = False, None
+        for _ in with_growing_gaps(deadline - time.monotonic(), 0.25, _LONGEST_GAP_ENDING):
+            with contextlib.suppress(NoAnswerError):
+                entry = self._job.look_up(max(_BRIEF_SECONDS, deadline - time.monotonic()))
+                answer = True, entry
+                if not entry or is_enough(entry):
+                    break
+        return answer
+
+    def _cause_without_squeue(self) -> SlurmEnd | None:
+        has_failed = self.ending.how is SlurmEnd.FAILED
+        if "exceeded its time limit" in self._said or (has_failed and not self._seconds_left):
+            return SlurmEnd.TIME_LIMIT
+        return SlurmEnd.FAILED if "has been revoked" in self._said else None
+
+    def _note_end(self, how: SlurmEnd | None, entry: QueueEntry | None = None) -> None:
+        """Record that SLURM has ended the job, if `how` says so."""
+        if "Unable to allocate resources" in self._said:  # salloc has given up, for --immediate.
+            self.ending = SlurmEnded(SlurmEnd.REFUSED, self._gave_no_allocation)
+        elif how:
+            self.ending = SlurmEnded(how, f"SLURM job {self._job.number} {_explain(how, entry)}")
+            self.was_ended_by_slurm = True
+
+    def _release(self, entry: QueueEntry | None, is_controller_silent: bool) -> None:
+        """Let salloc give the job back, and have the guard make sure of it."""
+        process = self._process
+        assert process and process.stdin
+        process.stdin.close()
+        if not self._is_granted and self.ending.how is not SlurmEnd.REFUSED:
+            process.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(0 if is_controller_silent else _BRIEF_SECONDS)
+        was_never_submitted = (
+            not self._job.number
+            and (process.returncode or 0) > 0
+            and not re.search(r"allocate failed(?!.*connect failure)|signal", self._said)
+        )
+        process.kill()
+        if was_never_submitted or (entry and entry.is_ending_or_over):
+            self._guard.dismiss()
+        self._guard.withdraw_now()
 
 
-def _output_of(*command: str) -> str:
-    try:
-        return subprocess.run(
-            command, capture_output=True, errors="replace", timeout=_COMMAND_SECONDS
-        ).stdout
-    except (OSError, subprocess.TimeoutExpired):
+def _why_it_waits(entry: QueueEntry) -> str:
+    if entry.state != "PENDING" or entry.reason == "None":
         return ""
+    if not entry.start_time.isdigit():
+        return printable(entry.reason)
+    start = time.strftime("%Y-%m-%d %H:%M", time.localtime(int(entry.start_time)))
+    return f"{printable(entry.reason)}, expected to start at {start}"
+
+
+def _cause(entry: QueueEntry) -> SlurmEnd | None:
+    """Return why SLURM ends the job, or None if it does not."""
+    # During a partition's GraceTime, a preempted job is still RUNNING.
+    if entry.preempt_time.isdigit() or entry.state == "PREEMPTED":
+        return SlurmEnd.PREEMPTED
+    if not entry.is_ending_or_over:
+        return None
+    if entry.state == "TIMEOUT" or entry.reason == "TimeLimit":
+        return SlurmEnd.TIME_LIMIT
+    # COMPLETING hides the state, and a cancel is the likeliest end that leaves no reason.
+    if entry.state == "CANCELLED" or (not entry.is_over and entry.reason == "None"):
+        return SlurmEnd.CANCELLED
+    return SlurmEnd.FAILED
+
+
+def _explain(how: SlurmEnd, entry: QueueEntry | None) -> str:
+    if how is SlurmEnd.TIME_LIMIT:
+        return "has reached its time limit. Ask for more with --time."
+    if how is not SlurmEnd.FAILED:
+        return f"has ended: it was {how.value}."
+    if not entry:
+        return "has ended, and SLURM does not say why."
+    reason = "" if entry.reason == "None" else f" ({entry.reason})"
+    return printable(f"has ended: {entry.state}{reason}.")
