@@ -1,7 +1,8 @@
 """Keeps strangers off a socket: other users of this host, and anybody on the network.
 
 Datagrams are dropped in the kernel by a classic BPF filter (SO_ATTACH_FILTER in socket(7)), which
-needs no privilege. Only root can send from an address and port that another user's socket holds.
+needs no privilege. Only root can send from a port that another user holds at all of a host's
+addresses.
 """
 
 import contextlib

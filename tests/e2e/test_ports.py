@@ -51,21 +51,20 @@ def test_no_port_reads_a_strangers_bytes_in_mid_run_and_with_two_addresses(two_h
         for sender in HOSTS:
             ports = ports_of_pes(two_hosts, host)
             assert len(ports) == 3
-            # The watchdog's. A socket that forked PEs have inherited is hidden behind a PE's.
+            # The watchdog's. Those that only hold a PE's port are hidden behind that PE's.
             taken = {port.address[1] for port in ports}
             ports += [p for _, p in datagram_ports(two_hosts, [host]) if p.address[1] not in taken]
             assert len(ports) == 4
             assert_dropped(two_hosts, host, ports, sender)
     _, a_pes_port = ports_of_pes(two_hosts, "hostb")[0].address
-    assert not stranger.send_hello(two_hosts, "hostb", [], (ADDRESSES["hostb"], a_pes_port))
-    if form != "charmrun":
-        source = SECOND_ADDRESS, a_pes_port
-        assert_dropped(two_hosts, "hosta", ports_of_pes(two_hosts, "hosta"), "hostb", source)
+    for address in ADDRESSES["hostb"], SECOND_ADDRESS, "127.0.0.2":
+        assert not stranger.send_hello(two_hosts, "hostb", [], (address, a_pes_port))
 
     listening = [port.address for host in HOSTS for port in two_hosts.network.ports(host, "tcp")]
     if form == "charmrun":
         listening = [address for address in listening if address[0] != "0.0.0.0"]  # Its own.
-    assert [address for address, _ in listening] == [ADDRESSES["hosta"]]  # For the large items.
+    for_large_items = {address for address, _ in listening}
+    assert {ADDRESSES["hosta"]} <= for_large_items <= {ADDRESSES[host] for host in HOSTS}
     stranger.stay_connected(two_hosts, "hostb", listening)
     two_hosts.write("release", "")
     assert shown(program.wait(check=True)) == THEIR_RESULTS and "TCP" not in program.output
@@ -104,7 +103,9 @@ def test_a_lost_pes_port_cannot_be_taken_and_a_lost_hosts_no_longer_counts(two_h
     former = [port.address for port in ports_of_pes(two_hosts, "hostb")]
     two_hosts.kill(roles.worker_of(held(two_hosts, "*.hostb.*")[0]))
     program.wait_for_output("on hostb is lost")
-    assert not any(stranger.send_hello(two_hosts, "hostb", [], source) for source in former)
+    for address, port in former:
+        for source in (address, port), ("127.0.0.2", port):
+            assert not stranger.send_hello(two_hosts, "hostb", [], source)
 
     two_hosts.network.crash("hostb")
     program.wait_for_output("Host hostb is lost")
@@ -118,8 +119,9 @@ def test_a_lost_pes_port_cannot_be_taken_and_a_lost_hosts_no_longer_counts(two_h
 def test_run_guards_a_program_that_does_not_import_the_package(two_hosts):
     two_hosts.driver.set(1)
     two_hosts.write("app.py", ASK_EVERY_PE.replace("charm.exit()", "charm.sleep(600)"))
-    two_hosts.spawn("charm-gpusched", "run", "app.py", "0").wait_for_output("result")
-    assert_dropped(two_hosts, "hosta", two_hosts.network.ports("hosta", "udp"), "hosta")
+    command = "charm-gpusched", "run", "--nodelist", two_hosts.nodelist, "app.py", "0"
+    two_hosts.spawn(*command).wait_for_output("result")
+    assert_dropped(two_hosts, "hosta", ports_of_pes(two_hosts, "hosta"), "hostb")
 
 
 GROUP = """
@@ -141,16 +143,15 @@ GROUP = """
 
 
 @pytest.mark.parametrize("library", ["torch", "jax"])
-def test_a_run_on_one_host_has_no_port_beyond_loopback_nor_has_its_group(two_hosts, library):
+def test_a_run_on_one_host_has_no_tcp_port_beyond_loopback_nor_has_its_group(two_hosts, library):
     require(find_spec(library), f"this test needs {library}")
     two_hosts.driver.set(2)
     body = f"show(pool.apply(join, [{library!r}], resources=PlacementGroup([Resources()] * 2)))"
     two_hosts.write("app.py", script(body, GROUP))
     program = two_hosts.spawn(sys.executable, "app.py")
     wait_until(lambda: len(started(two_hosts)) == 2, 180, lambda: program.output)
-    for protocol in "udp", "tcp":
-        addresses = {port.address[0] for port in two_hosts.network.ports("hosta", protocol)}
-        assert addresses and addresses <= {"127.0.0.1", "::ffff:7f00:1", "::ffff:127.0.0.1", "::1"}
+    addresses = {port.address[0] for port in two_hosts.network.ports("hosta", "tcp")}
+    assert addresses and addresses <= {"127.0.0.1", "::ffff:7f00:1", "::ffff:127.0.0.1", "::1"}
     two_hosts.write("release", "")
     assert shown(program.wait(check=True)) == [[0, 1]]
 

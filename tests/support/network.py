@@ -29,7 +29,7 @@ ADDRESSES = {host: f"10.77.0.{number}" for number, host in enumerate(FIVE_HOSTS,
 _MACS = {host: f"02:00:00:00:00:0{host[-1]}" for host in FIVE_HOSTS}
 _HOST_INIT = sys.executable, "-I", "-S", str(Path(__file__).with_name("host_init.py"))
 _CLONE_NEWPID = 0x20000000
-_LISTENING = "0A"
+_UNCONNECTED, _LISTENING = "07", "0A"
 
 
 class Port(NamedTuple):
@@ -111,19 +111,19 @@ class Network:
         self._shell(host, f"ip route replace 10.77.0.0/24 dev eth0 src {address}")
 
     def ports(self, host: str, protocol: str) -> list[Port]:
-        """List a host's "udp" sockets, or its listening "tcp" ones, of IPv4 and IPv6."""
-        found = []
+        """List a host's unconnected "udp" sockets, or its listening "tcp" ones, of IPv4 and 6."""
+        found = {}  # By inode, as a table that grows while it is read repeats a row.
         for table in Path(f"/proc/{self._holders[host].pid}/net").glob(f"{protocol}*"):
             for row in table.read_text().splitlines()[1:] if "lite" not in table.name else ():
                 _, local, _, state, queues, *_, inode = (fields := row.split())[:10]
                 words, port = local.split(":")
                 packed = b"".join(bytes.fromhex(w)[::-1] for w in textwrap.wrap(words, 8))
                 address = str(ipaddress.ip_address(packed)), int(port, 16)
-                if protocol == "udp":
-                    found.append(Port(address, int(inode), int(queues[9:], 16), int(fields[-1])))
+                if (protocol, state) == ("udp", _UNCONNECTED):
+                    found[inode] = Port(address, int(inode), int(queues[9:], 16), int(fields[-1]))
                 elif state == _LISTENING:
-                    found.append(Port(address, int(inode)))
-        return found
+                    found[inode] = Port(address, int(inode))
+        return list(found.values())
 
     def bytes_sent(self, host: str) -> int:
         counters = Path(f"/proc/{self._holders[host].pid}/net/dev").read_text()

@@ -78,6 +78,9 @@ def _replace_socket(from_starter: int | None) -> None:
 
     Otherwise a host with several addresses might send from one that the other PEs do not admit.
     What the old socket holds is never read: PEs send again what has not been acknowledged.
+
+    A second socket holds the port at all other addresses. Whoever had it at any address of this
+    host could send from any other, and so in this PE's name (IP_PKTINFO in ip(7)).
     """
     global is_up
     old = libcharm.copy_of_socket(libcharm.DATA_SOCKET)
@@ -86,10 +89,13 @@ def _replace_socket(from_starter: int | None) -> None:
     if old.type != socket.SOCK_DGRAM or not (table := node_table.addresses()):
         raise ConfigError("this build of Charm++ is not the standard one on UDP")
     own = table[libcharm.variable(libcharm.OWN_NODE).value]
-    with old, socket.socket(type=socket.SOCK_DGRAM, fileno=from_starter) as new:
+    holder = socket.socket(type=socket.SOCK_DGRAM, fileno=from_starter)
+    with old, ports.udp_socket() as new:
         _attach_filter(new, table)
-        ports.admit_only(old, [])  # The PEs that were forked from this one keep it open.
-        _bind_beside(old, new, own)
+        for unread in old, holder:  # The PEs that were forked from this one keep the old one open.
+            ports.admit_only(unread, [])
+        _bind_beside(old, holder, new, own)
+        holder.detach()
         if not ports.filters_work(own[0]):
             raise ConfigError("its kernel ignores the filters of sockets")
         for buffer in socket.SO_RCVBUF, socket.SO_SNDBUF:  # The kernel doubles what it is told.
@@ -111,14 +117,17 @@ def _attach_filter(datagrams: socket.socket, table: Sequence[ports.Address]) -> 
         raise
 
 
-def _bind_beside(old: socket.socket, new: socket.socket, address: ports.Address) -> None:
+def _bind_beside(
+    old: socket.socket, holder: socket.socket, new: socket.socket, address: ports.Address
+) -> None:
     """Bind to the old socket's port. SO_REUSEADDR would let other users take it meanwhile."""
 
     def share_port(is_shared: bool) -> None:
-        for each in old, new:
+        for each in old, holder, new:
             each.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, is_shared)
 
     share_port(True)
+    holder.bind(old.getsockname())
     try:
         new.bind(address)
     except OSError as error:
