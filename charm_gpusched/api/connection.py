@@ -2,8 +2,8 @@
 
 A caller sends the scheduler's messages about jobs, `ControlRequest`, `AskStatus` and `Shutdown`.
 It receives a `Welcome` or a `Refusal`, and then `DeliverResults`, `FailTask`, `AbortJob`,
-`AskCallersGpus`, `ControlAnswer`, `Status`, `FromTask`, `WorkersLost` and `RunnersEnded`. The last
-message of a connection is `Disconnected`.
+`AskCallersGpus`, `ControlAnswer`, `Status`, `FromTask`, `WorkersJoined`, `WorkersLost` and
+`RunnersEnded`. The last message of a connection is `Disconnected`.
 """
 
 import contextlib
@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from ..base import notices
 from ..base.errors import GpuSchedError
 from ..base.model.attempts import Failure
-from ..base.model.cluster import Cluster
+from ..base.model.cluster import Cluster, Host
 from ..base.settings.fields import Settings
 from ..values.blobs import Blob, BlobId, Buffer
 from ..values.serialize import Shared
@@ -34,6 +34,8 @@ class Welcome(NamedTuple):
     run_id: str
     first_job: int
     """The number that this caller gives to its first job."""
+    allocations: int | None = None
+    """The most SLURM jobs that may bring workers later, in a pool that has such."""
 
 
 class Refusal(NamedTuple):
@@ -56,6 +58,12 @@ class FromTask(NamedTuple):
 
     job: int
     content: object
+
+
+class WorkersJoined(NamedTuple):
+    """A SLURM job has brought these hosts."""
+
+    hosts: Sequence[Host]
 
 
 class WorkersLost(NamedTuple):

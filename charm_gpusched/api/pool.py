@@ -181,7 +181,8 @@ class BasePool:
     def size(self) -> int:
         """The number of workers, less those that are lost."""
         client = self._client()
-        return sum(device.pe not in client.lost_pes for device in client.welcome.cluster.devices)
+        _ = client.welcome
+        return client.workers.living
 
     def put(self, value: object) -> Shared:
         """Return a handle that arrives in tasks as the value, which each host then holds once.
@@ -241,7 +242,7 @@ class BasePool:
         if (client := self._running_client()) is None:
             return "not running"
         mode = ", under debug" if client.connection.is_debug else ""
-        return notebook.describe_workers(client.welcome.cluster) + mode
+        return notebook.describe_workers(client.workers.cluster) + mode
 
     def _running_client(self) -> Client | None:
         """Return the client if the pool is up, without starting the pool or waiting."""

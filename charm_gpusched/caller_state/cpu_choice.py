@@ -15,7 +15,8 @@ _SWITCH = re.compile(r"((use|has|is)_)?(cuda|gpu)(_available)?", re.IGNORECASE)
 def cpu_choice_notice(cluster: Cluster, inputs: Sequence[Reference]) -> str | None:
     """Return a line for the user if a global would keep tasks off GPUs that the caller lacks."""
     host = cluster.host_of(0)  # The caller is on the host of PE 0.
-    if any(device.gpu for device in host.devices) or not any(d.gpu for d in cluster.devices):
+    has_only_cpus = cluster.devices and not any(device.gpu for device in cluster.devices)
+    if has_only_cpus or any(device.gpu for device in host.devices):
         return None
     if not (choice := next(_cpu_choices(inputs), None)):
         return None

@@ -28,7 +28,7 @@ from .liveness.local_pes import ProcessId
 from .liveness.watchdog_handle import WatchdogHandle
 from .messages import AskSurvey, Bind, Bound, CannotGoOn, Exiting, PesLost, Surveyed
 from .pe_connection import PeConnection
-from .router import SCHEDULER_PE, Router
+from .router import SCHEDULER_PE, Router, first_pe
 from .worker import Worker
 
 _DORMANT_PERIOD = 0.05
@@ -46,8 +46,9 @@ class Pe:
         self.script = script
         self.is_awake = False
         self.loop = Loop()
-        self.network = CharmNetwork(bool(self.launch.run_id), guarded(self._wake_up))
-        self.router = Router(charm.myPe(), self.loop, self.network.transmit)
+        first = first_pe(self.launch.allocation)
+        self.network = CharmNetwork(bool(self.launch.run_id), first, guarded(self.wake_up))
+        self.router = Router(first + charm.myPe(), self.loop, self.network.transmit)
         self.runtime = Runtime(self.loop, self.network, self.router.receive)
         self.storage = Storage(self.loop, self.router, self.network.address, self.say)
         self.user_chares = UserChares(self._give_up)
@@ -67,7 +68,7 @@ class Pe:
 
     def connect(self, receive: Receiver) -> PeConnection:
         """Connect this PE's one caller to the scheduler, which starts the pool if need be."""
-        self._wake_up()
+        self.wake_up()
         self._tell_caller = receive
         return PeConnection(self.loop, self.router, self.runtime, self.storage, receive)
 
@@ -95,7 +96,8 @@ class Pe:
             self.storage.note_losses()
             self._report_memory_if_agent(self._bind)
 
-    def _wake_up(self) -> None:
+    def wake_up(self) -> None:
+        """Begin to turn the loop, unless that has begun. Any thread may call this."""
         with self._waking:
             if not self.is_awake:
                 self.is_awake = True
@@ -105,35 +107,36 @@ class Pe:
                 self.runtime.start()
 
     def _give_up(self, why: str) -> None:
-        self.router.send(SCHEDULER_PE, CannotGoOn(why))
+        self.router.send(self.router.leader, CannotGoOn(why))
 
     def _report_memory_if_agent(self, bind: Bind) -> None:
         """Start to report if this PE is the agent, as a worker is once the reserved PE is lost."""
-        if self.storage.agent == self.router.pe and not self._memory_reporter:
+        is_agent = self.storage.agent == self.router.pe
+        if is_agent and bind.host.worker_pes and not self._memory_reporter:
             self._memory_reporter = MemoryReporter(self.loop, self.router, bind)
 
     def _on_ask_survey(self, question: AskSurvey) -> None:
         seen = survey(self.router.pe, question.with_links)
         seen = replace(seen, cuda_initialised=seen.cuda_initialised or self._had_cuda)
         process = ProcessId.of(os.getpid())
-        self.router.send(SCHEDULER_PE, Surveyed(seen, process, self.network.address))
+        self.router.send(self.router.leader, Surveyed(seen, process, self.network.address))
 
     def _on_bind(self, bind: Bind) -> None:
         self._bind = bind
         self.storage.bind(bind.host)
         self._report_memory_if_agent(bind)
         may_be_lost = self.network.has_launcher and bind.settings.survive_losses
-        if may_be_lost and self.router.pe != SCHEDULER_PE:
+        if may_be_lost and self.router.pe != self.router.leader:
             libcharm.remove_crash_handlers()
         if bind.watchdog and (charmrun := self.network.charmrun):
             if port_guard.is_up:
                 ports.admit_only_with(self.watchdog_socket, bind.watchdog.token)
-            on_news = functools.partial(self.router.send, SCHEDULER_PE)
+            on_news = functools.partial(self.router.send, self.router.leader)
             sockets = self.watchdog_socket, charmrun
             self.watchdog = WatchdogHandle(self.loop, bind.watchdog, *sockets, on_news)
         if self.router.pe == bind.host.agent_pe:
-            self.router.send(SCHEDULER_PE, Bound())
+            self.router.send(self.router.leader, Bound())
             return
         parts = self.loop, self.router, self.runtime, self.storage
         self._worker = Worker(*parts, bind, self.script, self.network.address)
-        self._worker.tell_scheduler(Bound())
+        self._worker.report_bound()

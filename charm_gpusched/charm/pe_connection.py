@@ -14,6 +14,7 @@ from ..api.connection import (
     ThreadWaiter,
     Waiter,
     Welcome,
+    WorkersJoined,
 )
 from ..base.errors import ConfigError
 from ..base.loop import Loop
@@ -54,6 +55,7 @@ class PeConnection(Connection):
         self._exits: list[Exiting] = []
         router.on(dict.fromkeys((*_FOR_CALLER, RunnersEnded), receive))
         router.on({Welcome: self._on_welcome, Exiting: self._exits.append})
+        router.on({WorkersJoined: self._on_workers_joined})
         self.send(Connect())
 
     def send(self, message: object) -> None:
@@ -139,6 +141,11 @@ class PeConnection(Connection):
     def _on_welcome(self, welcome: Welcome) -> None:
         self._workers = [pe for host in welcome.cluster.hosts for pe in host.worker_pes]
         self._receive(welcome)
+
+    def _on_workers_joined(self, news: WorkersJoined) -> None:
+        joined = [pe for host in news.hosts for pe in host.worker_pes]
+        self._workers = [pe for pe in (*self._workers, *joined) if pe not in self._router.lost]
+        self._receive(news)
 
 
 class _UsersThreadWaiter(ThreadWaiter):

@@ -11,6 +11,7 @@ from typing import Any
 
 from ..base.errors import ConfigError
 from ..base.model.attempts import Failure, RunnerSpec
+from ..base.model.cluster import node_of
 from ..caller_state import random_streams
 from ..caller_state.mirror import Mirror, TaskNotice
 from ..caller_state.surroundings.log_forwarding import LogEntry
@@ -70,7 +71,9 @@ class PeRunner(InProcessRunner):
         runner: int,
         spec: RunnerSpec,
     ) -> None:
-        base = Context(spec.place.host, worker.pe, [*spec.place.gpu_ids], [*spec.gpu_uuids])
+        base = Context(
+            node_of(spec.place.host), worker.pe, [*spec.place.gpu_ids], [*spec.gpu_uuids]
+        )
         super().__init__(worker, runner, TaskExecutor(base, mirror=share.mirror), spec.delay)
         self._worker = worker
         self._runtime = runtime

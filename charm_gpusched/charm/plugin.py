@@ -56,7 +56,7 @@ class _Plugin:
         self._connecting = threading.Lock()
         default.provide(self._get_client)
         stock_pool.extend_waits(pe)
-        if pe.router.pe == SCHEDULER_PE:
+        if pe.router.pe == pe.router.leader:
             hooks.before_main(self._create_scheduler)
         else:
             pe.user_chares.watch()
@@ -82,7 +82,9 @@ class _Plugin:
         self._pool_chare = Group(ConstantWorkersPerHostPoolScheduler).ckLocalBranch()
         self._pool_chare.serve(pe, self._on_pool_stopped)
         pe.user_chares.watch()
-        if pe.launch.caller:
+        if pe.launch.allocation:
+            self._pool_chare.start_pool()
+        elif pe.launch.caller:
             self._server = CallerServer(pe, pe.launch.caller.socket_path)
         else:
             hooks.after_main(self._remind_to_exit)

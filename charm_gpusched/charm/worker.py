@@ -81,6 +81,14 @@ class Worker:
         elif bind.host.devices and bind.host.devices[0].gpu:
             os.environ.update(environment.binding(()))  # A surplus PE keeps off the others' GPUs.
 
+    def report_bound(self) -> None:
+        """Say that this PE is ready, but only after its first reading: the GPU may be taken."""
+        report = partial(self._router.send, self._router.leader, Bound())
+        if self._monitor:
+            self._monitor.after_reading(report, math.inf)
+        else:
+            report()
+
     def tell_scheduler(self, event: object) -> None:
         """Send an event to the scheduler, in order, and for a failure after a new GPU reading."""
         if isinstance(event, m.RunnerExited | m.NoRoomForRunner):
@@ -94,7 +102,7 @@ class Worker:
             self._send(event)
 
     def give_up(self, reason: str) -> None:
-        self._send(EndThisWorker(reason))
+        self._router.send(self._router.leader, EndThisWorker(reason))
 
     def tell_caller(self, job: int, content: object) -> None:
         self._router.send(caller_pe(job), FromTask(job, content))
@@ -189,8 +197,6 @@ class Worker:
 
 def _patience_for_reading(event: object) -> float:
     """Return for how many seconds an event may wait for a new reading of the GPU."""
-    if isinstance(event, Bound):
-        return math.inf  # The first task must not start on a GPU that is somebody else's.
     if not isinstance(event, m.TaskFailed | m.RunnerExited) or event.failure is None:
         return 0
     # The scheduler judges a failure by the state of the GPU at that moment.

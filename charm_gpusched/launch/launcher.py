@@ -1,8 +1,8 @@
 """The launcher process of a plain `Pool`.
 
 It has a session of its own, so that the caller's signals and terminal stay the caller's. It reads a
-pickled `LaunchRequest` from its input. What it writes to standard output is shown at once, and what
-it writes to standard error becomes the caller's exception if the pool fails.
+pickled `LaunchRequest` from its input. To standard output it writes frames, each a pickled notice
+or `SlurmNews`. What it writes to standard error becomes the caller's exception if the pool fails.
 """
 
 import contextlib
@@ -14,6 +14,8 @@ import threading
 import time
 
 from ..base.errors import GpuSchedError
+from ..base.framing import frame
+from ..base.model.slurm_jobs import SlurmNews
 from .request import LaunchRequest
 from .sequence import launch
 from .supervisor import Console
@@ -52,7 +54,11 @@ def _end_with_caller(pid: int) -> None:
 
 
 def _tell(text: str) -> None:
-    _write(1, f"charm_gpusched: {text}\n".encode(errors="replace"))
+    _send(f"charm_gpusched: {text}\n")
+
+
+def _send(message: str | SlurmNews) -> None:
+    _write(1, frame(pickle.dumps(message)))
 
 
 def _write(descriptor: int, data: bytes) -> None:

@@ -44,6 +44,8 @@ def lay_out(
     request: LaunchRequest, hellos: Sequence[Hello], first_host_works: bool = True
 ) -> Layout:
     """Give each host a PE for each GPU and one more. Raise ConfigError where the pool would."""
+    if request.is_scheduler_only:
+        return Layout([[replace(hellos[0].survey, pe=0)]], request.settings)
     settings = _limit_gpus(request.most_workers, hellos, request.settings)
     hosts = [hello.survey for hello in hellos]
     working = hosts if first_host_works else hosts[1:]

@@ -19,6 +19,8 @@ class HostChoice(NamedTuple):
     """Options with which to ask SLURM for a new allocation."""
     cpu_workers: int | None = None
     """The number of workers on each host, if there is no GPU and no `most_workers`."""
+    allocations: int | None = None
+    """The most such allocations to keep, if they come and go."""
 
 
 class CallerProcess(NamedTuple):
@@ -30,6 +32,8 @@ class CallerProcess(NamedTuple):
     argv: list[str]
     cores: frozenset[int]
     """The cores that it may use. Its children inherit fewer, once it has loaded OpenMP."""
+    hub_path: str
+    """Where PE 0 waits for allocations that come and go."""
 
 
 @dataclass(frozen=True)
@@ -47,3 +51,9 @@ class LaunchRequest:
     """True if whoever asks draws progress bars, so that PE 0 need print none."""
     time_limit: float = math.inf
     run_id: str = field(default_factory=new_run_id)
+    allocation: int = 0
+    """The number of this job among `hosts.allocations`. The scheduler's own job is number 0."""
+
+    @property
+    def is_scheduler_only(self) -> bool:
+        return bool(self.hosts.allocations and not self.allocation)

@@ -71,7 +71,7 @@ def _with_starters(
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     ulimits.require_room(processes=10, descriptors=24)
     with ulimits.naming_limits(), contextlib.ExitStack() as stack:
-        if request.hosts.salloc_options is not None:
+        if request.hosts.salloc_options is not None and not request.is_scheduler_only:
             # Without a report, no task runs again elsewhere, so nobody waits for the job's end.
             host_timeout = request.settings.host_timeout if report else 0
             report = report or salloc.telling_why_it_waits(tell)
@@ -82,5 +82,8 @@ def _with_starters(
         site = LaunchSite(
             host, directory, sys.executable, own_environment(), needs_directory=not request.caller
         )
-        routes = choose_routes(site, request.hosts.nodes, request.settings, tell)
+        if request.is_scheduler_only:
+            routes = [scheduler_only(site, request.settings)]
+        else:
+            routes = choose_routes(site, request.hosts.nodes, request.settings, tell)
         return asyncio.run(greet_and_work(site, routes))

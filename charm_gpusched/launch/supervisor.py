@@ -107,7 +107,16 @@ class Supervisor:
             charmrun.network_options(layout.settings.datagram_size, len(layout.pes)),
             request.shows_progress,
             layout.surveys[-1][0].granted_gpus,
-            caller and Caller(caller.socket_path, caller.argv, vars(layout.settings), caller.pid),
+            caller
+            and Caller(
+                caller.socket_path,
+                caller.argv,
+                vars(layout.settings),
+                caller.pid,
+                request.hosts.allocations,
+                caller.hub_path,
+            ),
+            request.allocation,
         )
 
     def _on_event(self, event: object) -> None:

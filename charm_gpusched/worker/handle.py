@@ -395,7 +395,13 @@ class RunnerHandle:
         self._process.close()
         end = time.time()
         start = end - (self._now() - self._began)
-        self._worker.tell_scheduler(m.RunnerExited(self._id, task, failure, start, end, stack))
+        exited = m.RunnerExited(self._id, task, failure, start, end, stack)
+        if failure and not was_asked and code in (None, -signal.SIGTERM):
+            # SLURM ends a job by signalling one process after another. If this PE is next, the
+            # task must not take the blame.
+            self._worker.loop.call_later(1, lambda: self._worker.tell_scheduler(exited))
+        else:
+            self._worker.tell_scheduler(exited)
 
     def _has_crashed(self, exit_code: int | None, was_asked: bool) -> bool:
         if not self._sent:

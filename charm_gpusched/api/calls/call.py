@@ -47,7 +47,7 @@ class Call:
         self.client = client = work.client
         self.results = results
         self.added = self.bytes_received = 0
-        self.read_ahead = 4 * (client.workers + 1)
+        self.read_ahead = 4 * (client.workers.planned + 1)
         """The number of unfinished tasks that keeps the job's runners busy."""
         self.is_closed = False
         """True once it takes no more items."""
@@ -91,7 +91,7 @@ class Call:
     @property
     def has_room(self) -> bool:
         """False while so many large items are pickled that the next should wait for the workers."""
-        are_few = self.unsent + self.unfinished < 2 * self.client.workers
+        are_few = self.unsent + self.unfinished < 2 * self.client.workers.planned
         return not self.is_closed and (self._bytes_packed < _MOST_BYTES_PACKED or are_few)
 
     def pack_each(self, work: Work, tasks: Iterable[tuple[Any, Request]]) -> Iterator[PackedItem]:
@@ -204,7 +204,7 @@ class Call:
 
     def _receive(self, message: JobMessage) -> None:
         if isinstance(message, m.DeliverResults):
-            self.read_ahead = message.read_ahead
+            self.read_ahead = max(message.read_ahead, 2 * self.client.workers.planned)
             self._fetch(message)
         elif isinstance(message, m.FailTask):
             self._release([self._sent.pop(message.task)])

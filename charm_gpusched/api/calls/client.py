@@ -5,7 +5,6 @@ so it is never held while the user's code runs (pickling, a generator) or a file
 """
 
 import contextlib
-import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from itertools import count
@@ -23,9 +22,7 @@ from ...runs.records.record import StoredRun
 from ...runs.records.results import set_own_run
 from ...runs.trials.reports import Question
 from ...scheduler import messages as m
-from ...scheduler.placement.fitting import place, why_never
 from ...scheduler.resources import Request, Resources
-from ...scheduler.state.ledger import Ledger
 from ...values.serialize import blobs_in
 from ..connection import (
     AskStatus,
@@ -38,13 +35,14 @@ from ..connection import (
     RunnersEnded,
     Status,
     Welcome,
+    WorkersJoined,
     WorkersLost,
 )
 from .from_tasks import TaskMessages
 from .on_report import ReportCallbacks, is_in_on_report
+from .workers import KnownWorkers
 
 JobMessage = m.DeliverResults | m.FailTask | m.AbortJob
-_MOST_AT_ONCE = 10_000
 
 
 class Client:
@@ -68,8 +66,7 @@ class Client:
         self.has_ended = threading.Event()
         self.lazy_jobs: dict[int, Callable[[], None]] = {}
         """For each `imap` with unread items, the function that submits all of them."""
-        self.lost_pes: set[int] = set()
-        self._why_never = functools.lru_cache(1024)(self._check_request)
+        self.workers = KnownWorkers()
         self._said: set[str] = set()
         self._from_tasks = TaskMessages(
             self._send, self.say_once, lambda text, is_error: self.connection.show(text, is_error)
@@ -142,18 +139,13 @@ class Client:
             self.connection.free(blob)
 
     def refuse_if_impossible(self, request: Request) -> None:
-        if reason := self._why_never(request):
+        if reason := self.workers.why_never(request):
             raise UnschedulableError(reason)
 
     def tasks_at_once(self, resources: object) -> int:
         """Return how many tasks with this value of the option `resources` an idle pool can run."""
-        request = resources if isinstance(resources, Request) else Resources()
-        ledger, tasks = Ledger(self.welcome.cluster, at_best=True), 0
-        while tasks < _MOST_AT_ONCE and (grants := place(ledger, request)):
-            for grant in grants:
-                ledger.take(grant)
-            tasks += 1
-        return max(tasks, 1)
+        _, request = self.welcome, resources if isinstance(resources, Request) else Resources()
+        return self.workers.tasks_at_once(request)
 
     def count_busy(self, change: int) -> None:
         """Count the jobs, questions and callbacks that are under way, up or down."""
@@ -221,10 +213,6 @@ class Client:
             kind = GpuSchedError if self._greeting else ConfigError
             raise kind(self.ending.message)
 
-    def _check_request(self, request: Request) -> str | None:
-        with self.lock:  # The search books and unbooks as it goes.
-            return why_never(self._ledger, request)
-
     def _receive(self, message: Any) -> None:
         """Take a message. Results wait behind their job's output, which must be shown first."""
         if isinstance(message, FromTask):
@@ -254,8 +242,10 @@ class Client:
                     self.free(list(message.values))
             elif isinstance(message, RunnersEnded):
                 self.connection.close()
+            elif isinstance(message, WorkersJoined):
+                self.workers.join(message.hosts)
             elif isinstance(message, WorkersLost):
-                self.lost_pes.update(message.pes)
+                self.workers.lose(message.pes)
             elif isinstance(message, m.ControlAnswer) and message.pending:
                 say(message.message)
             else:
@@ -280,8 +270,7 @@ class Client:
         if isinstance(greeting, Welcome):
             self._job_ids: Iterator[int] = count(greeting.first_job)
             self._request_ids: Iterator[int] = count(greeting.first_job)
-            self._ledger = Ledger(greeting.cluster, at_best=True)
-            self.workers = len(greeting.cluster.devices)
+            self.workers.start(greeting.cluster, greeting.allocations)
             trusted = greeting.settings.trusted_folders
             self.checkpoints = CheckpointStore(greeting.run_id, say, trusted)
             set_own_run(StoredRun(greeting.settings.state_dir, greeting.run_id))

@@ -289,7 +289,7 @@ class _Feeder:
     def _is_worth_sending(self, count: int, unfinished: int) -> bool:
         # A small batch is worth its messages only when the workers are about to run short.
         is_large = count >= min(self._call.read_ahead // 4, _WORTHWHILE_BATCH)
-        return count > 0 and (is_large or unfinished < 2 * self._call.client.workers)
+        return count > 0 and (is_large or unfinished < 2 * self._call.client.workers.planned)
 
     def _free_bytes(self) -> int:
         held = self._call.bytes_received - self._bytes_yielded
@@ -301,7 +301,7 @@ class _Feeder:
         if call.results.is_over:
             self._source = iter(())  # It may hold handles from pool.put.
         # Thousands of tasks may have been sent while results were still small.
-        next_few = 2 * call.client.workers
+        next_few = 2 * call.client.workers.planned
         call.throttle(self.yielded + next_few if free_bytes <= 0 else None)
         mean_size = call.bytes_received // max(call.added - call.unsent - call.unfinished, 1)
         window = min(call.read_ahead, max(free_bytes // max(mean_size, 1), next_few))

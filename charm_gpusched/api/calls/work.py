@@ -131,7 +131,7 @@ class Work:
 
     @cached_property
     def _cpu_choice_notice(self) -> str | None:
-        return cpu_choice_notice(self.client.welcome.cluster, self.carried.inputs)
+        return cpu_choice_notice(self.client.workers.cluster, self.carried.inputs)
 
     @property
     def has_request_per_item(self) -> bool:
@@ -147,7 +147,7 @@ class Work:
         """In a notebook, add a call to the function's bar. The caller owes it `end_call`."""
         if not self.options.progress or not notebook.is_active():
             return None
-        return notebook.begin_call(name_of(self.function), tasks, self.client.workers)
+        return notebook.begin_call(name_of(self.function), tasks, self.client.workers.planned)
 
     def open_checkpoint(self, occurrences: dict[bytes, int] | None) -> Checkpoint | None:
         options = self.options

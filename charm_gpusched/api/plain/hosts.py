@@ -17,13 +17,26 @@ from ...launch.request import CallerProcess, HostChoice, LaunchRequest
 Words = str | Iterable[str]
 
 
+MOST_ALLOCATIONS = 500
+
+
 def choose(
-    hosts: Words | None, nodelist: str | os.PathLike[str] | None, slurm: Words | None
+    hosts: Words | None,
+    nodelist: str | os.PathLike[str] | None,
+    slurm: Words | None,
+    allocations: int | None = None,
 ) -> HostChoice:
     """Check a pool's arguments. Without any, the options of `charm-gpusched run` hold."""
     given = {"hosts": hosts, "nodelist": nodelist, "slurm": slurm}
     if len(names := [name for name, value in given.items() if value is not None]) > 1:
         raise ConfigError(f"{' and '.join(names)} each say where the workers are. Give only one.")
+    if allocations is not None and slurm is None:
+        raise ConfigError(
+            "allocations= counts the SLURM jobs that slurm= describes. Give both, as in "
+            "Pool(slurm='--gpus=1 --time=4:00:00', allocations=16)."
+        )
+    if allocations is not None:
+        return HostChoice([], _salloc_options(slurm), allocations=_count_of_jobs(allocations))
     if hosts is not None:
         return HostChoice(_named(hosts))
     if nodelist is not None:
@@ -40,7 +53,9 @@ def launch_request(
 ) -> LaunchRequest:
     """Build what a pool of at most `most` workers asks of its launcher."""
     argv = list(sys.argv) if any(sys.argv) else ["python"]
-    caller = CallerProcess(os.getpid(), socket_path, argv, allowed_cores())
+    # An abstract socket has no file that a kill would leave, or that a cleaner of /tmp would take.
+    hub_path = f"\0charm-gpusched-{os.urandom(16).hex()}"
+    caller = CallerProcess(os.getpid(), socket_path, argv, allowed_cores(), hub_path)
     serve = "-m", "charm_gpusched.charm.serve"
     return LaunchRequest(settings, where, serve, most, caller, shows_progress)
 
@@ -55,7 +70,28 @@ def _named(hosts: Words) -> list[Node]:
         raise ConfigError(f"hosts={hosts!r} cannot be: {str(error).partition(': ')[2]}") from None
 
 
-def _salloc_options(slurm: Words) -> list[str]:
+def check_allocations(where: HostChoice, most_workers: int | None, settings: Settings) -> None:
+    """Raise ConfigError for an argument that cannot hold in a pool whose jobs come and go."""
+    if where.allocations and most_workers:
+        raise ConfigError(
+            "processes and allocations each limit the pool. Leave processes out: the options in "
+            "slurm= say how many GPUs each job has."
+        )
+    if where.allocations and not settings.survive_losses:
+        raise ConfigError("allocations= replaces the jobs that end, so it needs survive_losses.")
+
+
+def _count_of_jobs(allocations: object) -> int:
+    count: int = checks.positive_count(allocations, "allocations")
+    if count > MOST_ALLOCATIONS:
+        raise ConfigError(
+            f"allocations={count} is above the limit of {MOST_ALLOCATIONS}. Ask for fewer jobs "
+            "with more GPUs each."
+        )
+    return count
+
+
+def _salloc_options(slurm: Words | None) -> list[str]:
     try:
         words = shlex.split(slurm) if isinstance(slurm, str) else _listed(slurm)
     except ValueError:

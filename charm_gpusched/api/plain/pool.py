@@ -53,6 +53,7 @@ class Pool(BasePool):
         hosts: str | Iterable[str] | None = None,
         nodelist: str | os.PathLike[str] | None = None,
         slurm: str | Iterable[str] | None = None,
+        allocations: int | None = None,
         **settings: object,
     ) -> None:
         _require_plain_program()
@@ -62,7 +63,7 @@ class Pool(BasePool):
         options = check_keywords({"initializer": initializer, "initargs": initargs})
         if maxtasksperchild is not None:
             settings["maxtasksperchild"] = maxtasksperchild
-        where = hosts_module.choose(hosts, nodelist, slurm)
+        where = hosts_module.choose(hosts, nodelist, slurm, allocations)
         with naming_limits():
             client = _start(most, where, load_settings(**settings)[0])
         self._pid, self._is_closed = os.getpid(), False
@@ -134,6 +135,7 @@ def _require_plain_program() -> None:
 
 
 def _start(most: int | None, where: HostChoice, settings: Settings) -> Client:
+    hosts_module.check_allocations(where, most, settings)
     if settings.debug:
         from ..debugging import DebugConnection
 

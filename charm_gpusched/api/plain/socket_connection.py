@@ -21,11 +21,12 @@ from ...base.processes.forks import refuse_forked_child
 from ...base.processes.ulimits import naming_limits
 from ...launch.request import LaunchRequest
 from ...runs.records.endings import Ending
-from ...scheduler.messages import TasksSubmitted
+from ...scheduler.messages import ReleaseAllocation, RequestAllocation, TasksSubmitted
 from ...values import blobs
 from ...values.blobs import Blob, BlobId, Buffer
 from ..connection import Connection, Disconnected, Receiver, ThreadWaiter, Waiter, Welcome
 from . import interrupts
+from .allocations import AllocationLaunchers
 from .channel import (
     BlobReply,
     Channel,
@@ -73,6 +74,9 @@ class SocketConnection(Connection):
                 self._loop, request, self._on_connected, show_notice, self._on_job_ended
             )
             undo.callback(self._job.terminate)
+            self._allocations = AllocationLaunchers(
+                self._loop, self._job.request, self.send, show_notice
+            )
             with self.uninterrupted:
                 threading.Thread(target=self._run, name="gpusched-connection", daemon=True).start()
                 undo.pop_all()
@@ -167,6 +171,7 @@ class SocketConnection(Connection):
                     self._loop.turn(60)
         except BaseException as error:
             self._job.terminate()
+            self._allocations.end_all()
             failed = f"The connection to it has failed:\n{traceback.format_exc()}"
             self._disconnect(str(error) if isinstance(error, ConfigError) else failed)
         finally:
@@ -185,6 +190,8 @@ class SocketConnection(Connection):
     def _on_message(self, message: object) -> None:
         if isinstance(message, ShowNotice):
             self.show(notices.notice(message.text), is_error=True)
+        elif isinstance(message, RequestAllocation | ReleaseAllocation):
+            self._allocations.execute(message)
         elif isinstance(message, BlobReply):
             self._take_reply(message.request, message.value)
         else:
@@ -195,7 +202,7 @@ class SocketConnection(Connection):
     def _on_job_ended(self, last_words: str) -> None:
         if self._channel:
             self._channel.read_all()
-        self._disconnect(last_words)
+        self._allocations.end_all(then=partial(self._disconnect, last_words))
 
     def _disconnect(self, why: str) -> None:
         if self._channel:

@@ -110,6 +110,16 @@ class Cluster:
         return next(host for host in self.hosts if pe in host.pes)
 
 
+def host_in_job(node: str, slurm_job: str) -> str:
+    """Name one job's share of a node. To the pool, each such share is a host of its own."""
+    return f"{node}@{slurm_job}"
+
+
+def node_of(host: str) -> str:
+    """Return the name of the machine that a host is, or is a share of."""
+    return host.partition("@")[0]
+
+
 def names_gpu(name: str, host: str, gpu: Gpu) -> bool:
     """Return True if a user's word means this GPU: `host:index`, an index, a UUID, or the host."""
     name = name.strip().lower()

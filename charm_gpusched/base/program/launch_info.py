@@ -17,6 +17,10 @@ class Caller(NamedTuple):
     argv: list[str]
     settings: Mapping[str, Any]
     pid: int
+    allocations: int | None = None
+    """The most SLURM jobs that the pool may have at once, if they come and go."""
+    hub_path: str = ""
+    """The Unix socket at which those jobs reach the scheduler."""
 
 
 class Restart(NamedTuple):
@@ -43,6 +47,8 @@ class LaunchInfo(NamedTuple):
     """The number of GPUs that SLURM granted the job on all its nodes, if scontrol told."""
     caller: Caller | None = None
     """Set in the PEs of the plain form."""
+    allocation: int = 0
+    """The number of the allocation that these PEs are, if they join another job's scheduler."""
     netstart: str | None = None
     """The NETSTART variable of the PE that this is meant for. None for a plain program."""
     sockets: Sequence[int] = ()

@@ -27,8 +27,12 @@ _SEND_BUFFER = 4 << 20
 class CharmNetwork:
     """Sends and receives the pool's messages on one PE, and holds Charm++'s sockets."""
 
-    def __init__(self, is_launched: bool, on_wake_up: Callable[[], None]) -> None:
-        """`on_wake_up` runs on the main thread, when another PE first sends to this one."""
+    def __init__(self, is_launched: bool, first_pe: int, on_wake_up: Callable[[], None]) -> None:
+        """`first_pe` is the pool's number for Charm++'s PE 0.
+
+        `on_wake_up` runs on the main thread, when another PE first sends to this one.
+        """
+        self._pes = range(first_pe, first_pe + charm.numPes())
         self.datagrams = libcharm.copy_of_socket(libcharm.DATA_SOCKET)
         self.charmrun = libcharm.copy_of_socket(libcharm.CHARMRUN_SOCKET)
         """The connection to charmrun, or to the starter that stands in for it."""
@@ -65,7 +69,8 @@ class CharmNetwork:
         return bool(self._arrived)
 
     def transmit(self, batches: dict[int, bytes]) -> None:
-        for pe, data in batches.items():
+        for number, data in batches.items():
+            pe = self._pes.index(number)
             if pe not in self._woken:
                 self._woken.add(pe)
                 libcharm.send(pe, libcharm.header_for(_WAKE_UP))
@@ -77,12 +82,13 @@ class CharmNetwork:
 
         If they come back, Charm++ resends what is missing.
         """
-        if not (self.datagrams and self._addresses):
+        own = [self._pes.index(pe) for pe in pes if pe in self._pes]
+        if not (own and self.datagrams and self._addresses):
             return
         if self._sink is None:
             self._sink = ports.udp_socket()
             self._sink.bind((ports.LOOPBACK, 0))  # Never read, so the kernel drops what comes.
-        for pe in pes:
+        for pe in own:
             (self._muted.add if is_muted else self._muted.discard)(pe)
             node_table.redirect(pe, self._sink.getsockname() if is_muted else self._addresses[pe])
         if port_guard.is_up:

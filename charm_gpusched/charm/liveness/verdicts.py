@@ -74,6 +74,8 @@ class Judge:
         """`pes_by_host` must list PE 0's host first."""
         self._timeout = timeout
         self._home = next(iter(pes_by_host))
+        self.own_pe = pes_by_host[self._home][0]
+        """The PE that this judge reports to."""
         self._pes_by_host = pes_by_host
         self._living = {host: set(pes) for host, pes in pes_by_host.items()}
         self._heard = dict.fromkeys(pes_by_host, 0.0)
@@ -93,7 +95,7 @@ class Judge:
         living = self._living.get(beat.host, set())
         self._heard[beat.host] = now
         if beat.host == self._home:
-            self._scheduler_is_stopped = 0 in beat.stopped
+            self._scheduler_is_stopped = self.own_pe in beat.stopped
         for pe in living:
             # Whoever has stopped PE 0 as well means the whole run.
             if pe not in beat.stopped or self._scheduler_is_stopped:

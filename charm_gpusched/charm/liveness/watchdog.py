@@ -131,7 +131,9 @@ class _Watchdog:
             if self._lease.has_expired(now):
                 pes.end(plan.processes, signal.SIGKILL, now)
                 self._is_needed = False
-        elif 0 in dead or (plan.judge and self._end_run_without_routes(plan.judge, now)):
+        elif self._judge.own_pe in dead or (
+            plan.judge and self._end_run_without_routes(plan.judge, now)
+        ):
             self._is_needed = False
         else:
             self._condemned.update(self._judge.observe(heartbeat, now).condemned)

@@ -1,7 +1,7 @@
 """Feeds the scheduler's engine, and takes its commands to workers, callers and the run's record."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, get_args
 
 from ...api.connection import AskStatus, RunnersEnded, Status
@@ -18,7 +18,7 @@ from ...values.serialize import blobs_in
 from ...values.transfer.storage import Free
 from ...worker.report_batcher import Logged
 from ..messages import caller_pe
-from ..router import Router
+from ..router import SCHEDULER_PE, Router
 
 _TICK_SECONDS = 0.25
 _EXIT_SECONDS = 4
@@ -72,12 +72,15 @@ class SchedulerDriver:
         return self._engine.has_work
 
     def on_loss(self, event: m.PesGone) -> None:
-        self._decide()
-        # Tasks on those PEs may have made calls of their own, which nobody waits for now.
-        for job in self._engine.open_jobs:
-            if caller_pe(job) in event.pes:
-                self.on_event(m.JobCancelled(job))
+        self.cancel_calls_of(event.pes)
         self.on_event(event)
+
+    def cancel_calls_of(self, lost_pes: Sequence[int]) -> None:
+        """Cancel the calls that tasks on these PEs have made, which nobody waits for now."""
+        self._decide()
+        for job in self._engine.open_jobs:
+            if caller_pe(job) in lost_pes:
+                self.on_event(m.JobCancelled(job))
 
     def shut_down(self, ending: Ending, then: Callable[[], None]) -> None:
         """Stop the runners, and call `then` once they have gone and their GPUs are free."""
@@ -137,6 +140,8 @@ class SchedulerDriver:
             send(pe, command)
         for outcome in commands.for_callers:
             send(caller_pe(outcome.job), outcome)
+        for request in commands.for_slurm:
+            send(SCHEDULER_PE, request)  # On to the caller, whose children the launchers are.
         for answer in commands.answers:
             if isinstance(answer.request, int):  # It came from a caller, not from the command line.
                 send(caller_pe(answer.request), answer)

@@ -14,6 +14,7 @@ from ...api.plain.channel import (
     ShowNotice,
 )
 from ...runs.records.endings import KILLED, Ending
+from ...scheduler.messages import ReleaseAllocation, RequestAllocation
 from ...values.blobs import BlobId, Buffer
 from ..messages import ExitRequest
 from ..pe import Pe
@@ -34,7 +35,8 @@ class CallerServer:
         caller = socket.socket(socket.AF_UNIX)
         caller.connect(socket_path)
         self._channel = Channel(pe.loop, caller, self._on_message, self._exit)
-        pe.router.on({ShowNotice: self._channel.send})
+        for_caller = ShowNotice, RequestAllocation, ReleaseAllocation
+        pe.router.on(dict.fromkeys(for_caller, self._channel.send))
         self._connection = pe.connect(self._channel.send)
 
     def send_last_messages(self) -> None:

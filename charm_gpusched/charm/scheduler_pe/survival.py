@@ -7,12 +7,14 @@ from typing import NoReturn
 
 from ...base import notices
 from ...base.clock import RunningClock
-from ...base.model.cluster import Cluster
+from ...base.model.cluster import Cluster, node_of
+from ...base.program.launch_info import launch_info
 from ...base.settings.fields import Settings
 from ...hosts.survey import find_charmrun
 from ...launch import charmrun
 from ...scheduler import messages as m
 from ...scheduler.policy.losses import describe_loss
+from ..allocations.gateway import Gateway
 from ..liveness.local_pes import ProcessId
 from ..liveness.verdicts import PERIOD, LossFinding, MuteHosts, Silence
 from ..liveness.watchdog import Condemn, JudgePlan, WatchdogPlan
@@ -25,7 +27,7 @@ class Survival:
     """Decides no loss itself. What PE 0 notices, it passes to the watchdog as evidence."""
 
     def __init__(
-        self, pe: Pe, driver: SchedulerDriver, cluster: Cluster, settings: Settings
+        self, pe: Pe, driver: SchedulerDriver | Gateway, cluster: Cluster, settings: Settings
     ) -> None:
         self.is_exiting = False
         self._pe = pe
@@ -56,12 +58,12 @@ class Survival:
         self._exit_code = code
         if code is not None and (self._pe.router.lost or self._silent):
             for host in self._silent:
-                self._pe.network.tell_launcher(charmrun.ABSENT, host)
+                self._pe.network.tell_launcher(charmrun.ABSENT, node_of(host))
             self._pe.network.end_job(code, len(self._all_pes))
 
     def _on_cannot_go_on(self, message: CannotGoOn) -> None:
         if not self.is_exiting:
-            _end_run(message.why)
+            end_run(message.why)
 
     def _on_silence(self, news: Silence) -> None:
         (self._silent.add if news.is_silent else self._silent.discard)(news.host)
@@ -79,14 +81,14 @@ class Survival:
         event = m.PesGone(pes, loss.reason, is_whole_host, time.time())
         news = PesLost(pes, describe_loss(host, event), loss.seconds)
         if is_whole_host:
-            self._pe.network.tell_launcher(charmrun.ABSENT, host.name)
+            self._pe.network.tell_launcher(charmrun.ABSENT, node_of(host.name))
         if not self.is_exiting:
             if not self._settings.survive_losses:
-                _end_run(f"{news.description}. survive_losses is off")
+                end_run(f"{news.description}. survive_losses is off")
             if not self._has_started or self._pe.watchdog is None:
-                _end_run(f"{news.description}. Charm++ cannot go on without it")
+                end_run(f"{news.description}. Charm++ cannot go on without it")
             if why := self._pe.user_chares.note_loss(news):
-                _end_run(why)
+                end_run(why)
         self._driver.on_loss(event)
         for pe in self._all_pes:
             if pe != router.pe:
@@ -121,7 +123,7 @@ def plan_watchdogs(
     process = find_charmrun() if others and not pe.network.has_launcher else None
     pes_by_host = {host.name: host.pes for host in cluster.hosts}
     judge = JudgePlan(pes_by_host, others, ProcessId.of(process.pid) if process else None)
-    judge_address = str(found[0].address), pe.watchdog_socket.getsockname()[1]
+    judge_address = str(found[pe.router.pe].address), pe.watchdog_socket.getsockname()[1]
     token = os.urandom(16)
     return {
         host.agent_pe: WatchdogPlan(
@@ -137,7 +139,9 @@ def plan_watchdogs(
     }
 
 
-def _end_run(why: str) -> NoReturn:
+def end_run(why: str) -> NoReturn:
+    """Say why this Charm++ job cannot go on, and end it at once."""
     # Straight to charmrun, as the loop will not turn again.
-    notices.say(f"{why}, so the run ends. Results under checkpoint= are kept for a rerun.")
+    sequel = ", so the run ends. Results under checkpoint= are kept for a rerun"
+    notices.say(f"{why}{'' if launch_info().allocation else sequel}.")
     os._exit(1)  # An orderly exit would wait for the lost PEs.

@@ -12,7 +12,7 @@ from itertools import count
 from typing import NamedTuple
 
 from ...base.loop import Loop
-from ...base.model.cluster import Host
+from ...base.model.cluster import Host, node_of
 from ...base.processes import descriptors
 from .. import blobs
 from ..blobs import Blob, BlobId, Buffer
@@ -79,8 +79,9 @@ class Storage:
         self._waiting_for_download: dict[BlobId, list[OnLocal]] = {}
         self._waiting_for_agent: dict[Blob, list[OnLocal]] = {}
         self._observers: list[Callable[[BlobId], None]] = []
+        self._tcp = TcpTransport(loop, messenger, self._copies, self._downloads, address, say)
         self._transports: list[BlobTransport] = [
-            TcpTransport(loop, messenger, self._copies, self._downloads, address, say),
+            self._tcp,
             CharmBlobTransport(messenger, self._copies, self._downloads),
         ]
         """The ways to fetch a blob, the fastest first. The last one takes every download."""
@@ -90,6 +91,10 @@ class Storage:
     def bind(self, host: Host) -> None:
         """Learn which host this PE is on. Call this before anything is kept or fetched."""
         self._host, self.agent = host, host.agent_pe
+
+    def serve_at(self, address: str) -> None:
+        """Learn this PE's address from others, as one that is alone in its job knows none."""
+        self._tcp.address = address
 
     def observe_frees(self, observer: Callable[[BlobId], None]) -> None:
         self._observers.append(observer)
@@ -124,7 +129,7 @@ class Storage:
         A blob `for_whole_host` comes through the agent, so that the host has only one copy.
         """
         assert self._host is not None
-        is_here = blob.host == self._host.name
+        is_here = blob.host == node_of(self._host.name)
         may_ask_agent = self._messenger.pe != self.agent and not (is_here and blob.path)
         if blob.id in self._downloads:
             self._waiting_for_download[blob.id].append(then)
@@ -184,7 +189,7 @@ class Storage:
         assert self._host is not None
         if isinstance(content, int):
             self._in_files.add(name)
-        copy = self._copies[name] = BlobCopy(name, self._host.name, content, size)
+        copy = self._copies[name] = BlobCopy(name, node_of(self._host.name), content, size)
         return copy
 
     def _download(self, blob: Blob, then: OnLocal, may_pass_on: bool) -> None:

@@ -63,7 +63,7 @@ class TcpTransport:
     ) -> None:
         self._loop, self._messenger = loop, messenger
         self._copies, self._downloads = copies, downloads
-        self._address, self._say = address, say
+        self.address, self._say = address, say
         self._server: BlobServer | None = None
         self._trees: WeakKeyDictionary[BlobCopy, CopyTree] = WeakKeyDictionary()
         self._servers_of_others: dict[int, TcpSource] = {}
@@ -128,9 +128,9 @@ class TcpTransport:
 
     def _own_source(self) -> TcpSource | None:
         """Return this PE's server. Its port opens only now, when another host needs it."""
-        if self._server is None and self._address:
+        if self._server is None and self.address:
             with contextlib.suppress(OSError, RuntimeError):
-                self._server = BlobServer(self._messenger.pe, self._address, self._copies)
+                self._server = BlobServer(self._messenger.pe, self.address, self._copies)
         return self._server.source if self._server else None
 
     def _on_ask_source(self, request: AskSource) -> None:

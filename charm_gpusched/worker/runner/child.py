@@ -22,6 +22,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, NoReturn
 
 from ...base.model.attempts import Cause, Failure
+from ...base.model.cluster import node_of
 from ...base.processes import environment
 from ...base.program import rerun, script
 from ...caller_state.mirror import Mirror, TaskNotice
@@ -56,7 +57,9 @@ class ChildRunner:
         self._link = WorkerLink(descriptors, on_end=self._exit)
         self._boot: protocol.Boot = self._link.next_order()
         spec = self._boot.spec
-        base = Context(spec.place.host, self._boot.pe, [*spec.place.gpu_ids], [*spec.gpu_uuids])
+        base = Context(
+            node_of(spec.place.host), self._boot.pe, [*spec.place.gpu_ids], [*spec.gpu_uuids]
+        )
         self._executor = TaskExecutor(base, spec.gpu_fraction)
         self._executor.reporter = Reporter(self._link.send_report)
         self._executor.on_initialized = lambda took: self._link.send(protocol.InitializerCost(took))

@@ -1,0 +1,58 @@
+"""What a caller knows of the pool's workers, by which it refuses requests and reads ahead."""
+
+import functools
+from collections.abc import Sequence
+
+from ...base.model.cluster import Cluster, Host
+from ...scheduler.placement.fitting import place, why_never
+from ...scheduler.resources import Request
+from ...scheduler.state.ledger import Ledger
+
+_MOST_AT_ONCE = 10_000
+
+
+class KnownWorkers:
+    """Follows the hosts that join and the PEs that are lost. `Client.lock` guards it."""
+
+    def __init__(self) -> None:
+        self.cluster = Cluster(())
+        self._allocations: int | None = None
+        self._lost: set[int] = set()
+        self._sample = self.cluster
+        """The whole pool, or else the latest of its allocations."""
+        self.why_never = functools.lru_cache(1024)(self._why_never)
+        self.planned = 0
+        """The number of workers at the pool's full size. It grows only if it has their tasks."""
+
+    @property
+    def living(self) -> int:
+        return sum(device.pe not in self._lost for device in self.cluster.devices)
+
+    def start(self, cluster: Cluster, allocations: int | None) -> None:
+        """Learn the pool's hosts. With `allocations`, up to so many jobs will bring the workers."""
+        self.cluster = self._sample = cluster
+        self._allocations = allocations
+        self.planned = allocations or len(cluster.devices)
+
+    def join(self, hosts: Sequence[Host]) -> None:
+        self.cluster, self._sample = Cluster((*self.cluster.hosts, *hosts)), Cluster(tuple(hosts))
+        self.planned = len(self._sample.devices) * (self._allocations or 1)
+
+    def lose(self, pes: Sequence[int]) -> None:
+        self._lost.update(pes)
+        if self._allocations:
+            hosts = (host for host in self.cluster.hosts if not self._lost.issuperset(host.pes))
+            self.cluster = Cluster(tuple(hosts))
+
+    def tasks_at_once(self, request: Request) -> int:
+        """Return how many tasks with this request the pool can run at its full size."""
+        ledger, tasks = Ledger(self._sample, at_best=True), 0
+        while tasks < _MOST_AT_ONCE and (grants := place(ledger, request)):
+            for grant in grants:
+                ledger.take(grant)
+            tasks += 1
+        return max(tasks, 1) * (self._allocations or 1)
+
+    def _why_never(self, request: Request) -> str | None:
+        """Say why a request can never run. Of allocations, only the scheduler has seen all."""
+        return None if self._allocations else why_never(Ledger(self.cluster, at_best=True), request)
