@@ -42,6 +42,7 @@ def run_in(cgroup, local, source, pes):
 def test_the_youngest_task_is_stopped_before_the_kernel_kills_one(local, cgroup, pause):
     body = """
         def grow(number):
+            Path(f"began.{number}").touch()
             if not context().attempt:
                 meet("both", number, 2)
             held = []
@@ -53,9 +54,11 @@ def test_the_youngest_task_is_stopped_before_the_kernel_kills_one(local, cgroup,
 
         with raises(UnschedulableError, "1.2GiB of memory"):
             pool.map(grow, [0], resources=Resources(memory="2GiB"))
-        future = pool.map_async(grow, range(2), retries=0)
+        older = pool.apply_async(grow, [0], retries=0)
+        until(Path("began.0").exists)
+        younger = pool.apply_async(grow, [1], retries=0)
         PAUSE
-        show(future.get())
+        show([older.get(), younger.get()])
     """
     program = run_in(cgroup, local, app(body.replace("PAUSE", pause)), 3)
     assert shown(program) == [[0, 1]] and "declare Resources(memory='" in program.output
