@@ -1,1 +1,1 @@
-"""What only PE 0 does: it holds the scheduler, starts the pool and serves a plain caller."""
+"""What only a job's first PE does: it starts the pool, holds the scheduler and serves a caller."""

@@ -17,12 +17,12 @@ from ...base.settings.loading import settle_settings
 from ...base.text import printable
 from ...hosts.binding.bind import bind
 from ...runs.records.record import new_run_id
-from ..allocations.gateway import Gateway
-from ..allocations.hub import Hub
 from ..internals import hooks
 from ..messages import JOBS_PER_PE, AskSurvey, Bind, Bound, Connect, Exiting, ExitRequest, Surveyed
 from ..pe import Pe
 from ..router import SCHEDULER_PE
+from .allocations.gateway import Gateway
+from .allocations.hub import Hub
 from .driver import SchedulerDriver
 from .survival import Survival, end_run, plan_watchdogs
 

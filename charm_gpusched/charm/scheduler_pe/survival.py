@@ -14,12 +14,12 @@ from ...hosts.survey import find_charmrun
 from ...launch import charmrun
 from ...scheduler import messages as m
 from ...scheduler.policy.losses import describe_loss
-from ..allocations.gateway import Gateway
 from ..liveness.local_pes import ProcessId
 from ..liveness.verdicts import PERIOD, LossFinding, MuteHosts, Silence
 from ..liveness.watchdog import Condemn, JudgePlan, WatchdogPlan
 from ..messages import CannotGoOn, EndThisWorker, PesLost, Surveyed
 from ..pe import Pe
+from .allocations.gateway import Gateway
 from .driver import SchedulerDriver
 
 

@@ -2,16 +2,16 @@
 
 import socket
 
-from ...api.connection import WorkersJoined
-from ...api.plain.channel import Channel
-from ...base.model.cluster import Host
-from ...base.model.slurm_jobs import SlurmEnded
-from ...base.ports import is_own_user
-from ...scheduler import messages as m
-from ..messages import PesLost
-from ..pe import Pe
-from ..router import SCHEDULER_PE, first_pe
-from ..scheduler_pe.driver import SchedulerDriver
+from ....api.connection import WorkersJoined
+from ....api.plain.channel import Channel
+from ....base.model.cluster import Host
+from ....base.model.slurm_jobs import SlurmEnded
+from ....base.ports import is_own_user
+from ....scheduler import messages as m
+from ...messages import PesLost
+from ...pe import Pe
+from ...router import SCHEDULER_PE, first_pe
+from ..driver import SchedulerDriver
 from .gateway import GatewayOpened
 
 

@@ -4,13 +4,13 @@ import os
 import socket
 from typing import NamedTuple
 
-from ...api.plain.channel import Channel
-from ...base.errors import GpuSchedError
-from ...base.model.cluster import Cluster
-from ...base.ports import is_own_user
-from ...scheduler import messages as m
-from ..pe import Pe
-from ..router import SCHEDULER_PE
+from ....api.plain.channel import Channel
+from ....base.errors import GpuSchedError
+from ....base.model.cluster import Cluster
+from ....base.ports import is_own_user
+from ....scheduler import messages as m
+from ...pe import Pe
+from ...router import SCHEDULER_PE
 
 
 class GatewayOpened(NamedTuple):
