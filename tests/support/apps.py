@@ -51,7 +51,8 @@ def script(body, top=""):
 
 def shown(program):
     """What the program has passed to `show`."""
-    return [json.loads(text) for text in re.findall(r"^SHOWN (.*)$", program.output, re.MULTILINE)]
+    whole_lines = re.findall(r"^SHOWN (.*)\n", program.output, re.MULTILINE)
+    return [json.loads(text) for text in whole_lines]
 
 
 def started(machines, pattern="*"):
