@@ -34,7 +34,8 @@ def main() -> int:
         os.sched_setaffinity(0, caller.cores)
     threading.Thread(target=_end_with_caller, args=[caller.pid], daemon=True).start()
     try:
-        return launch(request, Console(lambda _, data: _write(2, data), _tell))
+        report = _send if request.allocation else None
+        return launch(request, Console(lambda _, data: _write(2, data), _tell, report=report))
     except GpuSchedError as error:
         _write(2, f"{error}\n".encode(errors="replace"))
         return 1

@@ -38,6 +38,8 @@ class AllocationLaunchers:
         if isinstance(command, RequestAllocation):
             self._start(command.allocation)
         elif launcher := self._launchers.get(command.allocation):
+            # For a launcher that has only just started, and dies without a word.
+            self._endings.setdefault(command.allocation, SlurmEnded(SlurmEnd.RELEASED, ""))
             launcher.terminate()
 
     def end_all(self, then: Callable[[], None] = lambda: None) -> None:
