@@ -4,8 +4,25 @@ import queue
 import threading
 import weakref
 from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TypeVar
 
+T = TypeVar("T")
 _Queue = queue.SimpleQueue[Callable[[], object] | None]
+
+
+def on_thread(function: Callable[[], T]) -> Future[T]:
+    """Call a function that may never return. An executor's thread would be waited for at exit."""
+    future: Future[T] = Future()
+
+    def call() -> None:
+        try:
+            future.set_result(function())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=call, daemon=True).start()
+    return future
 
 
 class Background:

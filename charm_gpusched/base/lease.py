@@ -117,10 +117,6 @@ def alive_by_lock(path: Path) -> bool | None:
         return locked or None
 
 
-def find_alive(paths: Iterable[Path]) -> Path | None:
-    return next(living(paths), None)
-
-
 def living(paths: Iterable[Path]) -> Iterator[Path]:
     """Yield the leases whose owners live. It may watch their heartbeats for `WATCH_SECONDS`."""
     watched = {}

@@ -53,6 +53,13 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
+def first_few(texts: Iterable[str], most: int, unlisted: int = 0) -> list[str]:
+    """Return up to `most` texts, and then one such as "and 3 more", which counts `unlisted` too."""
+    listed = list(texts)
+    more = len(listed[most:]) + unlisted
+    return [*listed[:most], f"and {more:,} more"] if more else listed
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """Return a sentence that names the known word nearest to a misspelt one."""
     import difflib  # Only now, since every runner imports this file.
@@ -66,7 +73,8 @@ def suggest(word: str, known: Iterable[str]) -> str:
 
 def shortened(text: str, most: int = 80) -> str:
     """Cut the middle out of a text that has more than `most` characters."""
-    return text if len(text) <= most else f"{text[: most // 4]}...{text[-(most // 2) :]}"
+    half = (most - 3) // 2
+    return text if len(text) <= most else f"{text[:half]}...{text[-half:]}"
 
 
 def printable(text: str) -> str:

@@ -11,7 +11,7 @@ from ..base import files
 from ..base.errors import CheckpointError
 from ..base.notices import say
 from ..base.settings.loading import load_settings
-from ..base.text import printable
+from ..base.text import first_few, printable
 from ..values.identity.fingerprint import digest, fingerprint
 from .directory import format_of
 from .segments import Segments, holds_results, key_of
@@ -143,8 +143,7 @@ def _versions_in(path: Path) -> list[_SavedVersion]:
 
 
 def _listed(versions: list[_SavedVersion]) -> str:
-    more = ["..."] if len(versions) > _MOST_NAMED else []
-    return "".join(f"\n  {version}" for version in [*versions[:_MOST_NAMED], *more])
+    return "".join(f"\n  {version}" for version in first_few(map(str, versions), _MOST_NAMED))
 
 
 def _keys_of(items: Iterable[Any], version: _SavedVersion, saved: Segments) -> Iterator[str | None]:

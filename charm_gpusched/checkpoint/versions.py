@@ -3,7 +3,6 @@
 Each function name has a folder, and in it is one folder for each version of the call.
 """
 
-import errno
 import json
 import os
 import re
@@ -45,8 +44,7 @@ class Version:
         return os.access(self._description, os.F_OK)
 
     def check_exists(self) -> None:
-        if not self.exists():
-            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(self.folder))
+        self._description.stat()
 
     def open(
         self, dependencies: Iterable[Dependency], is_busy: Callable[[], bool], rest: Sequence[Path]

@@ -10,7 +10,8 @@ from pathlib import Path
 import psutil
 
 from ..base.model.cluster import CpuPlace
-from ..base.processes.openmp import OPENMP_BINDING
+from ..base.processes.environment import OPENMP_BINDING
+from ..base.processes.mappings import mapped_ranges
 
 _OPENMP_LIBRARY = re.compile(r"/lib[gi]?omp[^/]*\.so[.\d]*$")
 
@@ -24,7 +25,7 @@ def allowed_cores() -> frozenset[int]:
     cpus = os.sched_getaffinity(0)
     if not any(name in os.environ for name in OPENMP_BINDING):
         return frozenset(cpus)
-    loaded_files = [region.path for region in psutil.Process().memory_maps()]
+    loaded_files = {each.name for each in mapped_ranges()}
     for path in filter(_OPENMP_LIBRARY.search, loaded_files):
         with contextlib.suppress(OSError, AttributeError):
             openmp = ctypes.CDLL(path, mode=os.RTLD_NOLOAD)

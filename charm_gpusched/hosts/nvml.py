@@ -1,9 +1,8 @@
 """Asks NVML about the host's GPUs. Nothing here initialises CUDA."""
 
 import functools
-import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from dataclasses import replace
 from itertools import combinations
 from typing import Any, NamedTuple
@@ -11,6 +10,7 @@ from typing import Any, NamedTuple
 import psutil
 import pynvml
 
+from ..base.background import on_thread
 from ..base.model.cluster import Gpu
 
 # pynvml raises the second, which is no NVMLError, when the driver lacks a function's version.
@@ -36,16 +36,7 @@ def list_gpus(with_links: bool = False) -> GpuListing:
 
     The links between cards take two queries for each pair, so one PE of a host asks for them.
     """
-    listing: Future[GpuListing] = Future()
-
-    def ask() -> None:
-        try:
-            listing.set_result(_list_gpus(with_links))
-        except Exception as error:
-            listing.set_exception(error)
-
-    # Not an executor, whose threads are waited for at exit.
-    threading.Thread(target=ask, daemon=True).start()
+    listing = on_thread(lambda: _list_gpus(with_links))
     if wait([listing], _LISTING_SECONDS).done:
         return listing.result()
     return GpuListing(driver_fault=f"NVML has not answered in {_LISTING_SECONDS} s")

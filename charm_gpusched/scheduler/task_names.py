@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from ..base.errors import ControlError
-from ..base.text import printable
+from ..base.text import first_few, printable
 
 _MOST_LISTED = 5
 
@@ -52,9 +52,8 @@ def only_match(text: str, matches: Mapping[str, str], among: str) -> TaskId:
             f"'{printable(text)}' is no task id, such as 1.3, and no {among} has it in its label."
         )
     if len(matches) > 1:
-        listed = [f"{task} ({label})" for task, label in list(matches.items())[:_MOST_LISTED]]
-        more = f" and {len(matches) - len(listed):,} more" * (len(matches) > len(listed))
+        listed = first_few((f"{task} ({label})" for task, label in matches.items()), _MOST_LISTED)
         raise ControlError(
-            printable(f"'{text}' could be any of {', '.join(listed)}{more}: give one's id.")
+            printable(f"'{text}' could be any of {', '.join(listed)}: give one's id.")
         )
     return TaskId.of(next(iter(matches)))

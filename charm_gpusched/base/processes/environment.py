@@ -8,8 +8,6 @@ import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
-from .openmp import OPENMP_BINDING
-
 if TYPE_CHECKING:  # Every process imports this file, and many start no runner.
     from ..model.attempts import RunnerSpec
 
@@ -24,6 +22,8 @@ _LAUNCHER = re.compile(
 _GPU_LISTS = re.compile(
     r"\w+_VISIBLE_DEVICES|CUDA_DEVICE_ORDER|GPU_DEVICE_ORDINAL|ZE_AFFINITY_MASK|SLURM\w*_GPUS\w*"
 )
+OPENMP_BINDING = "OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY"
+"""The variables with which OpenMP ties a process's main thread to one CPU. Runners get none."""
 _THREADS = ("OMP", "MKL", "OPENBLAS", "NUMEXPR", "NUMBA", "RAYON")
 _JAX_FRACTIONS = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
 JAX_PLATFORMS = ("JAX_PLATFORMS", "JAX_PLATFORM_NAME")

@@ -6,7 +6,6 @@ import sys
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 from ...api import arguments
@@ -14,11 +13,12 @@ from ...api.calls import submitting
 from ...api.calls.futures import TaskFuture
 from ...api.calls.options import check_keywords
 from ...api.plain.pool import Pool
+from ...base.background import on_thread
 from ...base.errors import ConfigError, GpuSchedError
 from ...base.notices import say
-from ...base.text import counted, printable
+from ...base.text import counted, first_few, printable, shortened
 from ...base.text_files import as_text
-from ...runs.records.log_text import cut_line, printable_log
+from ...runs.records.log_text import printable_log
 from ...runs.records.record import StoredRun
 from . import shell, successes
 from .lines import Line, read_lines
@@ -48,7 +48,7 @@ class _FailedCommand(NamedTuple):
     @property
     def headline(self) -> str:
         where = f"line {self.command.line.number}, task {self.future.task_id}"
-        return printable(f"{where}: {cut_line(self.command.label, _LONGEST_LINE)}: {self.reason}")
+        return printable(f"{where}: {shortened(self.command.label, _LONGEST_LINE)}: {self.reason}")
 
     def last_lines(self, run: StoredRun) -> Iterator[str]:
         lines = printable_log(run.log_of(self.future.task_id).end(_LAST_LINES)).splitlines()
@@ -58,7 +58,7 @@ class _FailedCommand(NamedTuple):
         )
         if errors and errors[-1] not in lines:
             lines += errors
-        return (cut_line(line, _LONGEST_LINE) for line in lines)
+        return (shortened(line, _LONGEST_LINE) for line in lines)
 
 
 def run(file: str, options: dict[str, Any], is_dry_run: bool) -> int:
@@ -177,16 +177,7 @@ class _FileRun:
 
     def _while_pool_lives(self, read: Callable[[], None]) -> None:
         """Call `read` on a thread, as the next line may never come, and raise if the pool ends."""
-        client, outcome = self._started_pool()._client(), Future[None]()
-
-        def read_and_tell() -> None:
-            try:
-                read()
-                outcome.set_result(None)
-            except Exception as error:
-                outcome.set_exception(error)
-
-        threading.Thread(target=read_and_tell, daemon=True).start()
+        client, outcome = self._started_pool()._client(), on_thread(read)
         while not outcome.done():
             if client.has_ended.wait(0.05) and client.ending:
                 raise GpuSchedError(client.ending.message)
@@ -246,7 +237,7 @@ def _failure_summary(run: _FileRun) -> Iterator[str]:
         else:
             left_out[failure.reason].append(str(failure.command.line.number))
     for reason, numbers in left_out.items():
-        named = ", ".join(numbers[:_MOST_NAMED]) + ", ..." * (len(numbers) > _MOST_NAMED)
+        named = ", ".join(first_few(numbers, _MOST_NAMED))
         lines = f"lines {named}" if numbers[1:] else f"line {named}"
         yield f"\n{counted(len(numbers), 'command')} did not run to the end ({lines}): {reason}"
     if run.successes:

@@ -17,7 +17,7 @@ import psutil
 
 from ...base.errors import TaskTimeoutError
 from ...base.processes import reaper
-from ...base.text import describe_exit
+from ...base.text import describe_exit, first_few
 from ...runs.trials.context import context
 from ...values.blobs import write_all
 from .bash import as_bytes, find_bash
@@ -147,7 +147,7 @@ class _Family:
             with contextlib.suppress(psutil.Error):
                 if process.pid != self._first:
                     names.append(f"{process.name()} (pid {process.pid})")
-        left = ", ".join(names[:_MOST_NAMED]) + ", ..." * (len(names) > _MOST_NAMED)
+        left = ", ".join(first_few(names, _MOST_NAMED))
         context().report(only_leftovers_remain=left)
         print(f"charm-gpusched: it keeps its GPU until these have ended: {left}", file=sys.stderr)
 

@@ -13,7 +13,7 @@ from ...base import files
 from ...base.errors import ConfigError, ControlError
 from ...base.processes import commands
 from ...base.program import launch_info
-from ...base.text import counted, printable
+from ...base.text import counted, first_few, printable
 from ..exec.refusals import fault_of
 from ..exec.syntax import GPU_LIST
 from ..hosts import tell
@@ -88,11 +88,10 @@ def stop(store: QueueStore) -> str:
 
 def say_what_is_stranded(store: QueueStore) -> None:
     if stranded := store.select("state = 'stranded' ORDER BY number"):
-        named = "".join(f"\n  {each.id} {each.label}" for each in stranded[:_MOST_NAMED])
-        more = f"\n  and {len(stranded) - _MOST_NAMED:,} more" * (len(stranded) > _MOST_NAMED)
+        named = "\n  ".join(first_few((f"{c.id} {c.label}" for c in stranded), _MOST_NAMED))
         tell(
             f"The queue stopped with {counted(len(stranded), 'command')} unfinished. "
-            f"`charm-gpusched queue --resume` takes that up again.{named}{more}"
+            f"`charm-gpusched queue --resume` takes that up again.\n  {named}"
         )
 
 

@@ -23,8 +23,10 @@ ran        Successful attempts of one runner: job, host, gpus, time, the lists i
            (each start, after `time`), took_us and results, [gpu_memory, rank, attempt, ranks_left]
 span       Replaces `ran` in a very long run: job, host, gpus, index (the first), count, start, end
 attempt    One that did not succeed: job, index, attempt, host, gpus, start, end, message,
-           traceback, outcome (retried, failed, interrupted, cancelled, lost), [rank, gpu_memory]
-ended      A task without a result: job, index (null for the rest of the job), outcome, message
+           traceback, exit_status, outcome (retried, failed, interrupted, cancelled, lost),
+           [rank, gpu_memory]
+ended      A task without a result: job, index (null for the rest of the job), outcome, message,
+           exit_status. Without that, `wait` gives 1.
 labels     job, and the lists indices and labels, for tasks that report, fail or are slow
 report     time, job, index, attempt, rank, step, metrics. Numbers that are not finite are texts.
 stop       The first report that `on_report` answered with True: time, job, index, attempt, step

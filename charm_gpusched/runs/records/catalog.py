@@ -12,7 +12,7 @@ from typing import Any
 
 from ...base import files
 from ...base.errors import ControlError
-from ...base.text import counted, format_size, printable
+from ...base.text import counted, format_size, printable, shortened
 from .record import FORMAT, Status, StoredRun, stored_runs
 
 RunSummary = dict[str, Any]
@@ -70,8 +70,7 @@ def size_warning(state_dir: Path) -> str | None:
 
 def describe_program(status: Status) -> str:
     """Describe a run by its script, its arguments and its SLURM job."""
-    arguments = shlex.join(status.get("arguments", ()))
-    shown = arguments if len(arguments) <= 80 else f"{arguments[:77]}..."
+    shown = shortened(shlex.join(status.get("arguments", ())))
     job = status.get("slurm_array_element") or status.get("slurm_job")
     return " ".join(filter(None, [status["script"], shown, job and f"(SLURM job {job})"]))
 

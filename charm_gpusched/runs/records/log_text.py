@@ -24,7 +24,3 @@ def printable_log(log: str) -> str:
     """Drop colours, and spell out all control characters but newlines and tabs."""
     parts = re.split(r"([\n\t])", _COLOURS.sub("", log))
     return "".join(part if part in "\n\t" else printable(part) for part in parts)
-
-
-def cut_line(line: str, most: int) -> str:
-    return line if len(line) <= most else f"{line[:most]}..."

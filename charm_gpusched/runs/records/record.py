@@ -91,7 +91,7 @@ class StoredRun:
             return False
         if abs(silence) < 2 * lease.BEAT_SECONDS:
             return True
-        return silence < _SILENCE_NOT_WORTH_WATCHING and lease.find_alive([path]) is not None
+        return silence < _SILENCE_NOT_WORTH_WATCHING and path in lease.living([path])
 
     def has_recent_heartbeat(self) -> bool:
         beat = lease.last_beat(self.folder / _LEASE)

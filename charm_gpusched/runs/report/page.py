@@ -8,8 +8,8 @@ from importlib import resources
 from string import Template
 from typing import Any
 
-from ...base.text import counted
-from ..records.log_text import cut_line, printable_log
+from ...base.text import counted, shortened
+from ..records.log_text import printable_log
 from ..records.record import StoredRun
 from ..records.trials import Trial, describe_lost_origins
 from .curves import curves_of
@@ -136,7 +136,7 @@ def _for_javascript(value: object) -> object:
 
 def _end_of_log(setback: Setback, run: StoredRun) -> str:
     text = printable_log(run.log_of(setback.bar.task_id).end(_LOG_LINES, setback.attempt))
-    return "\n".join(cut_line(line, _LONGEST_LOG_LINE) for line in text.split("\n"))
+    return "\n".join(shortened(line, _LONGEST_LOG_LINE) for line in text.split("\n"))
 
 
 def _notes(timeline: Timeline) -> list[str]:

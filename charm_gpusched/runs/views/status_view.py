@@ -1,6 +1,7 @@
 """Lays a run's status out for a terminal, for the command `status`."""
 
-from collections.abc import Iterable, Iterator
+import functools
+from collections.abc import Iterator
 from typing import Any
 
 from rich.console import Group, RenderableType
@@ -9,7 +10,7 @@ from rich.text import Text
 
 from ...base.errors import ControlError
 from ...base.model.metrics import describe_metrics
-from ...base.text import counted, format_duration, format_size, printable
+from ...base.text import counted, first_few, format_duration, format_size, printable
 from ...scheduler.task_names import matching, only_match, parse_id
 from ..records.catalog import describe_program
 from ..records.record import Status
@@ -77,11 +78,12 @@ def _sections(status: Status) -> Iterator[RenderableType]:
         yield Text()
         yield _gpu_table(status)
     without_gpu = [row for row in status["running"] if not row["gpus"]]
+    limited = functools.partial(first_few, most=_MAX_ROWS)
     notes = [
-        *_limited(f"{loss['message']}." for loss in status.get("lost", ())),
-        *_limited(map(_describe_job, status["jobs"]), unlisted=status.get("more_jobs", 0)),
-        *_limited(f"Running on {row['host']}: {_describe_task(row)}" for row in without_gpu),
-        *_limited(
+        *limited(f"{loss['message']}." for loss in status.get("lost", ())),
+        *limited(map(_describe_job, status["jobs"]), unlisted=status.get("more_jobs", 0)),
+        *limited(f"Running on {row['host']}: {_describe_task(row)}" for row in without_gpu),
+        *limited(
             f"Waiting: {counted(row['tasks'], 'task')} of job {row['job']} "
             f"({row['function']}): {row['reason']}"
             for row in status["waiting"]
@@ -138,7 +140,7 @@ def _gpu_table(status: Status) -> Table:
     for gpu in status["gpus"]:
         tasks = (_describe_task(running[id_]) if id_ in running else id_ for id_ in gpu["tasks"])
         reason = gpu["state"] != "lost" and gpu["reason"]  # A loss has one line, below.
-        lines = [*_limited(tasks, _MAX_TASKS_PER_GPU), *filter(None, [reason])]
+        lines = [*first_few(tasks, _MAX_TASKS_PER_GPU), *filter(None, [reason])]
         table.add_row(
             _text(gpu["id"]),
             _text(gpu["name"] or "-"),
@@ -164,12 +166,6 @@ def _describe_job(job: Row) -> str:
     total = "" if job["total"] is None else f" of {job['total']:,}"
     failed = f", {job['failed']:,} failed" if job["failed"] else ""
     return f"Job {job['id']} ({job['function']}): {job['done']:,}{total} done{failed}"
-
-
-def _limited(lines: Iterable[str], limit: int = _MAX_ROWS, unlisted: int = 0) -> list[str]:
-    shown = list(lines)
-    more = len(shown[limit:]) + unlisted
-    return [*shown[:limit], f"and {more:,} more"] if more else shown
 
 
 def _text(text: str, style: str = "") -> Text:

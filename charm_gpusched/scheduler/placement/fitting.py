@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from ...base.model.cluster import names_device, names_host
-from ...base.text import counted, format_size
+from ...base.text import counted, first_few, format_size
 from ..resources import PlacementGroup, Request, Resources
 from ..state.health import GpuHealth
 from ..state.ledger import NO_HINTS, Grant, HostAccount, Lack, Ledger, RetryHints
@@ -154,9 +154,7 @@ def why_not_now(ledger: Ledger, request: Request, hints: RetryHints) -> str:
         if bundles
         else []
     )
-    details = [detail for detail in held if detail]
-    if (more := len(details) - _MOST_GPUS_NAMED) > 0:
-        details[_MOST_GPUS_NAMED:] = [f"and {more} more"]
+    details = first_few(filter(None, held), _MOST_GPUS_NAMED)
     return f"{request!r} {reason}" + (f": {'; '.join(details)}" if details else "")
 
 
