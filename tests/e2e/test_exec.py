@@ -290,5 +290,5 @@ def test_it_does_not_wait_for_more_input_once_its_pool_has_died(local):
     with (local.directory / "input").open("w") as commands:
         print("echo up; sleep 600", file=commands, flush=True)
         queue.wait_for_output("] up")
-        local.kill(next(each for each in local.processes() if each.name() == "charmrun"))
+        local.kill(local.agent())
         assert queue.wait().returncode == 1 and "The pool has ended" in queue.output
