@@ -9,5 +9,6 @@ tasks on a GPU. A task goes this way:
 4. `policy.outcomes` gets `TasksFinished`, and the caller is sent `DeliverResults`. After a failure,
    `policy.retries` decides whether the task is queued again.
 
+With `Pool(allocations=...)`, `allocations` also asks for SLURM jobs, which bring the hosts.
 `messages` lists every event and command, and `state.states` every change of state.
 """

@@ -8,6 +8,7 @@ from ..base.model.cluster import Cluster
 from ..base.settings.fields import Settings
 from . import messages as m
 from . import status
+from .allocations.provisioner import Provisioner
 from .placement import dispatch
 from .policy import (
     callers_gpus,
@@ -29,12 +30,21 @@ _Handler = Callable[[SchedulerState, Any], None]
 class Engine:
     """Turns events and the time into commands."""
 
-    def __init__(self, cluster: Cluster, settings: Settings, now: float) -> None:
+    def __init__(
+        self, cluster: Cluster, settings: Settings, now: float, allocations: int | None = None
+    ) -> None:
+        """With `allocations`, the pool keeps up to that many SLURM jobs, which bring its hosts."""
         self._state = SchedulerState(cluster, settings, now)
+        self._provisioner = Provisioner(self._state, allocations) if allocations else None
+        self._handlers = self._provisioner.extend(_HANDLERS) if self._provisioner else _HANDLERS
+
+    @property
+    def cluster(self) -> Cluster:
+        return self._state.cluster
 
     @property
     def event_types(self) -> Iterable[type]:
-        return _HANDLERS
+        return self._handlers
 
     @property
     def has_work(self) -> bool:
@@ -54,17 +64,28 @@ class Engine:
         step.now, step.out = now, m.Commands()
         jobs_ended = state.jobs.ended
         for event in events:
-            _HANDLERS[type(event)](state, event)
+            self._handlers[type(event)](state, event)
         if state.jobs.ended != jobs_ended:
             state.health.lift_runner_limits()  # The next call's tasks may need less memory.
-        while step.needs_pass:
-            step.needs_pass = False
+        if step.needs_pass:
+            self._run_passes()
+        if self._provisioner and self._provisioner.needs_review:
+            self._provisioner.review()
+            self._run_passes()
+        controls.answer_finished(state)
+        return step.out
+
+    def _run_passes(self) -> None:
+        state = self._state
+        while state.step.needs_pass:
+            state.step.needs_pass = False
             for runner in state.runners.take_never_started():
                 outcomes.on_exited(state, m.RunnerExited(runner.id))
             for queue in dispatch.run_pass(state):
-                giving_up.fail_if_impossible(state, queue)
-        controls.answer_finished(state)
-        return step.out
+                if self._provisioner:
+                    self._provisioner.fail_if_impossible(queue)
+                else:
+                    giving_up.fail_if_impossible(state, queue)
 
     def status(
         self, now: float, most_jobs: int | None = None, is_last: bool = False
@@ -74,7 +95,10 @@ class Engine:
         A run's last status leaves out the cancelled tasks that are still being stopped.
         """
         self._state.step.now = now
-        return status.describe(self._state, most_jobs, is_last)
+        described = status.describe(self._state, most_jobs, is_last)
+        if self._provisioner:
+            described["allocations"] = self._provisioner.describe()
+        return described
 
 
 def _if_job_exists(handler: Callable[[SchedulerState, Job, Any], None]) -> _Handler:

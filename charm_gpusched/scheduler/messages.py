@@ -340,8 +340,20 @@ class AllocationStarted(NamedTuple):
     allocation: int
 
 
+class DirectoryRead(NamedTuple):
+    """The scheduler's driver answers `ReadDirectory`."""
+
+    job: int
+    task: int
+    digest: str
+    """It changes whenever the task saves something, and is empty if there is nothing."""
+
+
 class Tick(NamedTuple):
     """The scheduler's driver sends this a few times a second, for rules that depend on time."""
+
+    time: float = 0
+    """The Unix time, for the run's record."""
 
 
 class Shutdown(NamedTuple):
@@ -516,6 +528,14 @@ class ReleaseAllocation(NamedTuple):
     allocation: int
 
 
+class ReadDirectory(NamedTuple):
+    """Look at what a task has saved in `context().directory`, which its payload names."""
+
+    job: int
+    task: int
+    payload: object
+
+
 @dataclass(slots=True)
 class Commands:
     """Everything that follows from a batch of events. Each list is in order."""
@@ -526,6 +546,7 @@ class Commands:
         default_factory=list
     )
     for_slurm: list[RequestAllocation | ReleaseAllocation] = field(default_factory=list)
+    for_storage: list[ReadDirectory] = field(default_factory=list)
     answers: list[ControlAnswer] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
     """Lines to print for the user."""

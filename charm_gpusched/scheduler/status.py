@@ -36,7 +36,9 @@ def describe(state: SchedulerState, most_jobs: int | None, is_last: bool) -> Row
             "running": per_job.total(),
             **{name: counts[name] for name in ended},
         },
-        "gpus": [_gpu_row(gpu, tasks_on[name], elapsed) for name, gpu in state.health.gpus.items()],
+        "gpus": [
+            _gpu_row(gpu, tasks_on[name], state.now) for name, gpu in state.health.gpus.items()
+        ],
         "running": running,
         "jobs": [_job_row(job, per_job[job.id], state.now) for job in listed],
         "more_jobs": len(state.jobs) - len(listed) if len(listed) == most_jobs else 0,
@@ -127,7 +129,7 @@ def _job_row(job: Job, running: int, now: float) -> Row:
     }
 
 
-def _gpu_row(health: GpuHealth, running: list[Row], elapsed: float) -> Row:
+def _gpu_row(health: GpuHealth, running: list[Row], now: float) -> Row:
     gpu, reading = health.device.gpu, health.latest
     state = health.state.value
     if health.state is GpuState.USABLE or (health.state is GpuState.OCCUPIED and running):
@@ -143,5 +145,5 @@ def _gpu_row(health: GpuHealth, running: list[Row], elapsed: float) -> Row:
         "memory_used": None if reading.free is None else max(0, health.size - reading.free),
         "memory_total": health.size or None,
         "utilization": reading.utilization,
-        "busy_share": min(1, busy_seconds / elapsed),
+        "busy_share": min(1, busy_seconds / max(now - health.joined, 1e-9)),
     }

@@ -135,7 +135,9 @@ class Simulation:
         self.tell(m.Tick())
 
     def tell(self, *events):
-        out = self.engine.handle(events, self.now)
+        self._carry_out(self.engine.handle(events, self.now))
+
+    def _carry_out(self, out):
         self._note_gpu_states(out.log)
         for pe, command in out.for_workers:
             if isinstance(command, m.StartRunner):

@@ -53,7 +53,7 @@ class TimedSimulation(Simulation):
                 break
             if self._agenda and self._agenda[0][0] <= next_tick:
                 self.now, _, runner, action = heapq.heappop(self._agenda)
-                if runner in self.processes:
+                if runner is None or runner in self.processes:
                     action()
             else:
                 self.now, next_tick = next_tick, next_tick + TICK
@@ -79,6 +79,7 @@ class TimedSimulation(Simulation):
         self.settle()
         self._feed()
         self.settle()
+        self._working &= self.processes.keys()
         for runner, process in self.busy().items():
             if runner not in self._working:
                 seconds = self._seconds[process.job]

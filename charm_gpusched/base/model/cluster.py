@@ -134,9 +134,14 @@ def names_gpu(name: str, host: str, gpu: Gpu) -> bool:
 
 
 def names_host(name: str, host: str) -> bool:
-    """Return True if a user's word is this host's name, with or without the domain."""
-    name, host = name.lower(), host.lower()
-    return name == host or name == host.partition(".")[0] or name.partition(".")[0] == host
+    """Return True if a user's word is this host's name, with or without the domain.
+
+    In a pool with allocations a host is `node@job`, and the user may leave out the job too.
+    """
+    name, _, named_job = name.lower().partition("@")
+    host, _, job = host.lower().partition("@")
+    is_node = name == host or name == host.partition(".")[0] or name.partition(".")[0] == host
+    return is_node and named_job in ("", job)
 
 
 def names_device(name: str, device: Device) -> bool:

@@ -2,9 +2,11 @@
 
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, get_args
 
 from ...api.connection import AskStatus, RunnersEnded, Status
+from ...base.background import Background
 from ...base.loop import Loop
 from ...base.model.cluster import Cluster
 from ...base.program.launch_info import launch_info
@@ -19,6 +21,7 @@ from ...values.transfer.storage import Free
 from ...worker.report_batcher import Logged
 from ..messages import caller_pe
 from ..router import SCHEDULER_PE, Router
+from .task_directories import read_directory
 
 _TICK_SECONDS = 0.25
 _EXIT_SECONDS = 4
@@ -48,6 +51,7 @@ class SchedulerDriver:
         self._engine = engine = Engine(cluster, settings, time.monotonic())
         self._events: list[object] = []
         self._progress = None if launch_info().shows_progress else ProgressLines()
+        self._storage = Background("task directories")
         self._wants_summary = False
         self._is_shutting_down = False
         self._recorder = Recorder(
@@ -142,6 +146,8 @@ class SchedulerDriver:
             send(caller_pe(outcome.job), outcome)
         for request in commands.for_slurm:
             send(SCHEDULER_PE, request)  # On to the caller, whose children the launchers are.
+        for question in commands.for_storage:
+            self._storage.submit(partial(self._read_directory, question))
         for answer in commands.answers:
             if isinstance(answer.request, int):  # It came from a caller, not from the command line.
                 send(caller_pe(answer.request), answer)
@@ -153,6 +159,9 @@ class SchedulerDriver:
         for notice in commands.notices:
             self._say(notice)
         self._recorder.log(commands.log)
+
+    def _read_directory(self, question: m.ReadDirectory) -> None:
+        self._router.send(self._router.pe, read_directory(question))
 
     def _status(
         self, most_jobs: int | None = _JOBS_PUBLISHED, is_last: bool = False
@@ -170,4 +179,4 @@ class SchedulerDriver:
             self._recorder.publish(status)
             for line in self._progress.due(status) if self._progress else ():
                 self._say(line)
-        self.on_event(m.Tick())
+        self.on_event(m.Tick(time.time()))

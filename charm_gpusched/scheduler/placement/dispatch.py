@@ -73,7 +73,10 @@ def refill(state: SchedulerState, runner: Runner) -> None:
     elif held <= low_mark and allowed > 0 and (runner.may_prefetch or not held):
         if (startable := queue.startable) and _may_stay(state, runner, queue):
             wanted = depth - held if runner.may_prefetch else 1
-            state.runners.feed(runner, min(wanted, allowed, startable, batching.fair_part(queue)))
+            if state.has_allocations:
+                wanted = min(wanted, _most_in_time(state, runner, queue) - held)
+            if (number := min(wanted, allowed, startable, batching.fair_part(queue))) > 0:
+                state.runners.feed(runner, number)
         if 0 < len(runner.tasks) <= low_mark and not queue.tasks and not job.closed:
             state.underfilled.add(queue, runner)
     if not runner.tasks:
@@ -99,7 +102,10 @@ def attainable_hints(state: SchedulerState, queue: TaskQueue) -> RetryHints:
         hints = hints._replace(avoid_gpus=hints.avoid_gpus | queue.job.avoided_gpus)
     if queue.job.setups.failed_tries:
         hints = hints._replace(hosts_failing_setup=queue.job.setups.left_out)
-    if hints is NO_HINTS:
+    is_plain = hints is NO_HINTS
+    if state.has_allocations:
+        hints = hints._replace(until=expected_end(state, queue))
+    if is_plain:
         return hints
     if hints.free_bytes and (
         state.now - queue.opened > _MEMORY_WAIT_SECONDS
@@ -111,6 +117,20 @@ def attainable_hints(state: SchedulerState, queue: TaskQueue) -> RetryHints:
         if place(state.idle_ledger, request, choice._replace(free_bytes=0)):
             return choice
     return anywhere._replace(card_size=0, whole_card=False)
+
+
+def expected_end(state: SchedulerState, queue: TaskQueue) -> float:
+    """Return when a task of this queue would end if it began now, going by the finished ones."""
+    return max(queue.demand.hints.until, state.now + (queue.job.pace.mean_seconds or 0))
+
+
+def _most_in_time(state: SchedulerState, runner: Runner, queue: TaskQueue) -> int:
+    """Return how many tasks a runner may hold, so that each ends before its SLURM job does."""
+    account = state.ledger.hosts[runner.grant.host]
+    each = max(expected_end(state, queue) - state.now, 1e-9)
+    tasks = min(account.ends_at - state.now, 1e9) / each
+    # A task may take twice as long as expected before those behind it are returned.
+    return max(int((tasks + 1) / 2), int(account.is_fresh))
 
 
 def _waiting_jobs(state: SchedulerState, most: int | None) -> Iterator[Job]:

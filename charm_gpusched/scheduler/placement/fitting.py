@@ -32,9 +32,14 @@ def place(
                 return [grant]
         return None
     like = like or ledger
-    hosts = [account.host.name for account in sorted(like.hosts.values(), key=_fullness)]
-    single_hosts = [[host] for host in hosts] if request.strategy.endswith("PACK") else []
-    for allowed in single_hosts if request.strategy == "STRICT_PACK" else [*single_hosts, hosts]:
+    hosts = sorted(like.hosts.values(), key=_fullness)
+    choices = [[each.host.name] for each in hosts] if request.strategy.endswith("PACK") else []
+    if request.strategy != "STRICT_PACK":
+        by_allocation: dict[int, list[str]] = {}  # A group stays within one.
+        for account in hosts:
+            by_allocation.setdefault(account.allocation, []).append(account.host.name)
+        choices += by_allocation.values()
+    for allowed in choices:
         if grants := _place_group(ledger, request, hints, like, allowed):
             return grants
     return None
@@ -140,7 +145,9 @@ def why_not_now(ledger: Ledger, request: Request, hints: RetryHints) -> str:
     """Explain what a request is waiting for."""
     fits = [ledger.fit(h, b, hints) for b in set(request.bundles) for h in ledger.hosts.values()]
     lacks = [lack.value for lack in Lack if lack in fits and lack is not Lack.WORKERS]
-    if hints.free_bytes:
+    if all(fit in (Lack.WORKERS, Lack.TIME) for fit in fits):
+        reason = f"waits for {lacks[0] if lacks else 'a SLURM job'}"
+    elif hints.free_bytes:
         reason = f"waits for a GPU with {format_size(hints.free_bytes)} free, after others took it"
     elif isinstance(request, PlacementGroup):
         reason = "waits for room for all of its bundles at once"

@@ -25,7 +25,7 @@ def clear_evidence(state: SchedulerState, runner: Runner) -> None:
 
 def count_error(state: SchedulerState, runner: Runner, task: Task, seconds: float) -> bool:
     """Count a task that failed at once. Return True if several in a row have, on this GPU."""
-    if task.suspect_gpu and task.suspect_gpu not in runner.place.devices:
+    if task.suspect_gpu in state.health.gpus and task.suspect_gpu not in runner.place.devices:
         # It has now failed on two GPUs, so the items are at fault.
         state.health.gpus[task.suspect_gpu].evidence.errors_in_a_row = 0
     gpu = _only_gpu(state, runner)
@@ -46,6 +46,8 @@ def blame_earlier_gpus(state: SchedulerState, job: Job, task: Task) -> None:
     """Count a task's success against the GPUs on which it had failed."""
     names = [name for names in task.failed_on for name in names]
     for name in dict.fromkeys([*names, task.suspect_gpu] if task.suspect_gpu else names):
+        if name not in state.health.gpus:
+            continue  # Its SLURM job has ended.
         evidence = state.health.gpus[name].evidence
         evidence.confirmed += (job.id, task.index) in evidence.suspects
         evidence.suspects.discard((job.id, task.index))

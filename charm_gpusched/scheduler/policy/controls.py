@@ -43,7 +43,8 @@ def _drain(state: SchedulerState, event: ControlRequest) -> None:
         bad_gpus.vacate(state, gpu, event.graceful)
 
     def occupants() -> list[Runner]:
-        return [runner for gpu in gpus for runner in state.runners.on_device(gpu.device.id)]
+        names = [gpu.device.id for gpu in gpus if gpu.device.id in state.health.gpus]
+        return [runner for name in names for runner in state.runners.on_device(name)]
 
     for runner in dict.fromkeys(occupants()):
         if runner.first_task and runner.state is not RunnerState.STOPPING:
@@ -68,16 +69,9 @@ def _resume(state: SchedulerState, event: ControlRequest) -> None:
 
 def _cancel(state: SchedulerState, event: ControlRequest) -> None:
     job, task = _find_task(state, event.target)
-    holders = [
-        runner
-        for runner in (state.runners.of_job(job) if task.state is TaskState.ASSIGNED else ())
-        if task.index in runner.tasks
-        or (runner.group and runner.group.task is task and not runner.group.is_complete)
-    ]
-    if holders:
-        state.runners.evict(holders[0], [task.index])
-        if not holders[0].spec.isolate and holders[0].has_begun:
-            _say_waiting_for(state, event, holders[0], task)
+    holders = giving_up.evict_task(state, job, task)
+    if holders and not holders[0].spec.isolate and holders[0].has_begun:
+        _say_waiting_for(state, event, holders[0], task)
     giving_up.fail_task(state, job, task, Failure(Cause.CANCELLED, "the task was cancelled"))
 
     def has_left() -> bool:
@@ -93,7 +87,7 @@ def _set_priority(state: SchedulerState, event: ControlRequest) -> None:
     name, runners = f"{job.id}.{task.index}", state.runners.of_job(job)
     if any(runner.first_task is task for runner in runners):
         raise ControlError(f"Task {name} is running, and only a waiting one's priority can change.")
-    state.jobs.set_priority(job, task, event.priority)
+    state.jobs.set_demand(job, task, task.demand._replace(priority=event.priority))
     for runner in runners:
         if task.index in runner.tasks:
             state.runners.recall(runner)
@@ -171,7 +165,7 @@ def _named_gpus(state: SchedulerState, name: str, verb: str) -> list[GpuHealth]:
     """Return the GPUs that a user's word means, without the lost ones."""
     gpus = [gpu for gpu in state.health.gpus.values() if names_device(name, gpu.device)]
     if not gpus:
-        known = ", ".join(state.health.gpus)
+        known = ", ".join(state.health.gpus) or "it has none at the moment"
         raise ControlError(f"'{printable(name)}' is none of this run's GPUs: {known}.")
     cards = {(gpu.device.host, gpu.device.gpu and gpu.device.gpu.index) for gpu in gpus}
     if len(cards) > 1 and not all(names_host(name.strip(), host) for host, _ in cards):

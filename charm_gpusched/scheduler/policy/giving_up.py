@@ -10,7 +10,9 @@ from ..placement.fitting import place, why_never
 from ..resources import Resources
 from ..state.jobs import EARLY_FAILURES
 from ..state.ledger import RetryHints
+from ..state.runner_records import Runner
 from ..state.scheduler_state import SchedulerState
+from ..state.states import TaskState
 from ..state.tasks import Job, Task, TaskQueue
 
 
@@ -28,6 +30,19 @@ def fail_task(state: SchedulerState, job: Job, task: Task, failure: Failure) -> 
     trial = "; ".join(filter(None, [task.label, metrics]))
     state.jobs.fail(job, task, replace(failure, trial=trial))
     _abort_if_too_many_failed(state, job)
+
+
+def evict_task(state: SchedulerState, job: Job, task: Task) -> list[Runner]:
+    """Get a task that is about to fail out of the runners that hold it, and return those."""
+    holders = [
+        runner
+        for runner in (state.runners.of_job(job) if task.state is TaskState.ASSIGNED else ())
+        if runner.tasks.get(task.index) is task
+        or (runner.group and runner.group.task is task and not runner.group.is_complete)
+    ]
+    if holders:
+        state.runners.evict(holders[0], [task.index])
+    return holders
 
 
 def abort_job(state: SchedulerState, job: Job, failure: Failure) -> None:

@@ -90,6 +90,8 @@ def explain_long_waits(state: SchedulerState) -> None:
         waited = state.now - queue.unserved_since
         if "wait" in job.said or queue.runners or waited < _EXPLAIN_BLOCKED_AFTER:
             continue
+        if not any(account.workers for account in state.ledger.hosts.values()):
+            return  # The notices about SLURM jobs say why.
         request, hints = queue.demand.request, attainable_hints(state, queue)
         is_overdue = waited >= _EXPLAIN_QUEUED_AFTER and _is_unusual(state, request)
         if is_overdue or not place(state.idle_ledger, request, hints):

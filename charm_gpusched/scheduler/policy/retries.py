@@ -48,7 +48,8 @@ def plan(
         away = hints._replace(free_bytes=more)
         if more > hints.free_bytes and place(state.idle_ledger, task.demand.request, away):
             return Retry(away, costs=False)
-    spent = sum(not any(gpus[name].is_quarantined for name in names) for names in task.failed_on)
+    tried = [[gpus[name] for name in names if name in gpus] for names in task.failed_on]
+    spent = sum(not any(gpu.is_quarantined for gpu in each) for each in tried)
     left = job.spec.retries - spent
     if left <= 0 or not (cause in _RETRIED or (cause is Cause.TIMEOUT and job.spec.retry_timeouts)):
         return None

@@ -49,6 +49,8 @@ class GpuHealth:
     evidence: FaultEvidence = field(default_factory=FaultEvidence)
     last_exit: float = float("-inf")
     """The time at which a runner last left it."""
+    joined: float = 0
+    """The time at which it became the pool's."""
     busy_seconds: float = 0
     untouched_seconds: float = 0
     """Seconds for which it has had tasks that held no memory on it."""
@@ -114,8 +116,8 @@ class HostHealth:
 
 class Health:
     def __init__(self, cluster: Cluster, min_free_percent: float, step: EngineStep) -> None:
-        self.gpus = {device.id: GpuHealth(device) for device in cluster.devices}
-        self.hosts = {host.name: HostHealth() for host in cluster.hosts}
+        self.gpus: dict[str, GpuHealth] = {}
+        self.hosts: dict[str, HostHealth] = {}
         self.gpu_changes = 0
         self.used_by_other_runs: frozenset[str] = frozenset()
         """The GPUs on which the same user has another run, as far as the pool can tell."""
@@ -123,6 +125,19 @@ class Health:
         self._min_free_percent = min_free_percent
         self._step = step
         self._limited_hosts: set[str] = set()
+        for host in cluster.hosts:
+            self.add(host)
+
+    def add(self, host: Host) -> None:
+        self.hosts[host.name] = HostHealth()
+        self.gpus |= {each.id: GpuHealth(each, joined=self._step.now) for each in host.devices}
+
+    def forget(self, host: Host) -> None:
+        del self.hosts[host.name]
+        self._limited_hosts.discard(host.name)
+        for device in host.devices:
+            del self.gpus[device.id]
+            self.used_by_other_runs -= {device.id}
 
     def observe_gpu(self, gpu: GpuHealth, reading: GpuReading, pool_is_on_it: bool) -> None:
         """Decide by `gpu_policy` whether other processes now keep tasks off this GPU."""
@@ -152,15 +167,24 @@ class Health:
         self.move(gpu, _state_by_policy(gpu))
 
     def lose(self, host: Host, pes: Sequence[int], message: str) -> list[GpuHealth]:
-        """Record the loss of these PEs, and return their GPUs."""
+        """Take the GPUs of these PEs out of service for good, and return them."""
         gpus = [self.gpus[device.id] for device in host.devices if device.pe in pes]
-        self.losses.append({"host": host.name, "pes": list(pes), "message": message})
-        self._step.out.log.append({"event": "lost", **self.losses[-1]})
+        transition(gpus, GpuState.LOST)
         for gpu in gpus:
-            self.move(gpu, GpuState.LOST, message)
+            gpu.fault = message
         self._step.needs_pass = True
         self.gpu_changes += 1  # A reservation may also rest on a worker that has no GPU.
         return gpus
+
+    def record_loss(self, host: Host, pes: Sequence[int], message: str) -> None:
+        """Put lost PEs and their GPUs into the status and the run's record."""
+        self.losses.append({"host": host.name, "pes": list(pes), "message": message})
+        self._step.out.log.append({"event": "lost", **self.losses[-1]})
+        self._step.out.log += (
+            {"event": "gpu", "gpu": device.id, "state": GpuState.LOST.value, "reason": message}
+            for device in host.devices
+            if device.pe in pes
+        )
 
     def move(self, gpu: GpuHealth, state: GpuState, fault: str | None = None) -> None:
         if state is not gpu.state:

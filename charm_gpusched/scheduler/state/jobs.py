@@ -22,11 +22,11 @@ _POSITION = attrgetter("position")
 class Jobs:
     def __init__(self, workers: int, step: EngineStep) -> None:
         self.waiting = WaitingJobs()
+        self.workers = workers
         self.ended = 0
         self.counts = TaskCounts()
         """The counts of the whole run."""
         self._models: defaultdict[str, Model] = defaultdict(Model)
-        self._workers = workers
         self._step = step
         self._jobs: dict[int, Job] = {}
 
@@ -91,7 +91,7 @@ class Jobs:
 
     def ask_for_more(self, job: Job) -> None:
         """Tell the caller of an open job to read further ahead, if the job now has more runners."""
-        if not job.closed and (wanted := batching.read_ahead(job, self._workers)) > job.read_ahead:
+        if not job.closed and (wanted := batching.read_ahead(job, self.workers)) > job.read_ahead:
             job.read_ahead = wanted
             self._step.out.for_callers.append(DeliverResults(job.id, (), (), None, wanted))
 
@@ -113,11 +113,11 @@ class Jobs:
         for demand, alike in groupby(back, attrgetter("demand")):
             self._enqueue(self._queue_for(job, demand), list(alike))
 
-    def set_priority(self, job: Job, task: Task, priority: int) -> None:
-        """Change a task's priority. One that a runner holds takes its new place if it returns."""
+    def set_demand(self, job: Job, task: Task, demand: Demand) -> None:
+        """Change a task's demand. One that a runner holds takes its new place if it returns."""
         if is_queued := task.state is TaskState.QUEUED:
             self._dequeue(job, task)
-        task.demand = task.demand._replace(priority=priority)
+        task.demand = demand
         if is_queued:
             self._enqueue(self._queue_for(job, task.demand), [task])
 
@@ -160,7 +160,7 @@ class Jobs:
             job.delivering.update(zip(indices, tasks, strict=True))
         self.count(job, "done", len(tasks))
         if not job.closed:
-            job.read_ahead = batching.read_ahead(job, self._workers)
+            job.read_ahead = batching.read_ahead(job, self.workers)
         delivery = DeliverResults(job.id, indices, values, place, job.read_ahead, wants_receipt)
         self._step.out.for_callers.append(delivery)
         self._remove_if_over(job)

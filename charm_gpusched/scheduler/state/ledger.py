@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from itertools import combinations, islice
-from math import ceil
+from math import ceil, inf
 from typing import NamedTuple
 
 from ...base.model.cluster import Cluster, Device, Host, names_device, names_host
@@ -27,6 +27,8 @@ class RetryHints(NamedTuple):
     """Hosts on which the job's setup keeps failing. Dispatch sets this, and a retry must not."""
     beside_caller: bool = False
     """True to count the caller's GPU memory in a ledger that is `at_best`."""
+    until: float = 0
+    """The time until which its host must stay. Infinity asks for a SLURM job that is fresh."""
 
 
 NO_HINTS = RetryHints()
@@ -60,6 +62,7 @@ class Lack(Enum):
     ROOM = "room for another runner on the host"
     SETUP = "a host that is not left out"
     WORKERS = "a worker PE"
+    TIME = "a SLURM job with enough time left"
     ANSWER = "an answer from a host that has fallen silent"
 
 
@@ -84,12 +87,21 @@ class HostAccount:
     free_bytes: int
     core_load: dict[int, int]
     """The number of runners on each core."""
+    allocation: int
+    """The number of the allocation that brought it, or 0."""
     runners: int = 0
     """The number of runners that hold resources here."""
+    ends_at: float = inf
+    """The time at which its SLURM job reaches its limit."""
+    is_fresh: bool = True
+    """True while it takes tasks of any length, as no other job would give them much longer."""
 
     @property
     def free_share(self) -> int:
         return sum(card.free_share for card in self.cards)
+
+    def has_time_until(self, time: float) -> bool:
+        return self.is_fresh or time <= self.ends_at
 
 
 class Ledger:
@@ -106,25 +118,37 @@ class Ledger:
         at_best: bool = False,
     ) -> None:
         self._at_best = at_best
-        self.cards = {
-            device.id: DeviceAccount(device, gpus[device.id] if gpus else GpuHealth(device))
-            for device in cluster.devices
-        }
-        self.hosts = {
-            host.name: HostAccount(
-                host,
-                hosts[host.name] if hosts else HostHealth(),
-                [self.cards[device.id] for device in host.devices],
-                list(host.worker_pes),
-                units(host.cpus),
-                host.memory,
-                dict.fromkeys(host.cores, 0),
-            )
-            for host in cluster.hosts
-        }
+        self._gpu_health, self._host_health = gpus, hosts
+        self.cards: dict[str, DeviceAccount] = {}
+        self.hosts: dict[str, HostAccount] = {}
         # Both are in turn order, the host that was used longest ago first.
-        self._all_hosts = dict(self.hosts)
-        self._hosts_with_free_cards = {n: host for n, host in self.hosts.items() if host.cards}
+        self._all_hosts: dict[str, HostAccount] = {}
+        self._hosts_with_free_cards: dict[str, HostAccount] = {}
+        for host in cluster.hosts:
+            self.add(host)
+
+    def add(self, host: Host, allocation: int = 0) -> None:
+        gpus, hosts = self._gpu_health, self._host_health
+        cards = [DeviceAccount(d, gpus[d.id] if gpus else GpuHealth(d)) for d in host.devices]
+        self.cards |= {card.device.id: card for card in cards}
+        self.hosts[host.name] = self._all_hosts[host.name] = account = HostAccount(
+            host,
+            hosts[host.name] if hosts else HostHealth(),
+            cards,
+            list(host.worker_pes),
+            units(host.cpus),
+            host.memory,
+            dict.fromkeys(host.cores, 0),
+            allocation,
+        )
+        if cards:
+            self._hosts_with_free_cards[host.name] = account
+
+    def forget(self, host: Host) -> None:
+        del self.hosts[host.name], self._all_hosts[host.name]
+        self._hosts_with_free_cards.pop(host.name, None)
+        for device in host.devices:
+            del self.cards[device.id]
 
     def candidates(self, bundle: Resources) -> Iterable[HostAccount]:
         """Return the hosts worth asking. Leaving out full ones keeps a large cluster cheap."""
@@ -141,6 +165,8 @@ class Ledger:
         host = account.host
         if not account.workers:
             return Lack.WORKERS
+        if hints.until and not account.has_time_until(hints.until):
+            return Lack.TIME
         if account.health.is_silent:
             return Lack.ANSWER
         if host.name in hints.hosts_failing_setup:

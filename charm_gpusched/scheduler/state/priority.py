@@ -37,6 +37,10 @@ class WaitingJobs:
     def __len__(self) -> int:
         return len(self._positions)
 
+    def every(self) -> Iterator[Job]:
+        """Yield all jobs that want runners, in no order."""
+        return iter(self._positions)
+
     def has_others_than(self, job: Job) -> bool:
         return len(self._positions) > (job in self._positions)
 

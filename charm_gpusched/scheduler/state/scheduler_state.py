@@ -62,7 +62,13 @@ class SchedulerState:
         self.next_full_pass = 0.0
         self.pending_controls: list[PendingControl] = []
         self.watches_for_untouched_gpus = True
+        self.has_allocations = False
+        """True if hosts come and go with SLURM jobs."""
         self.is_shut_down = False
+
+    @property
+    def ledgers(self) -> tuple[Ledger, ...]:
+        return self.ledger, self.idle_ledger, self.best_ledger
 
     @property
     def now(self) -> float:

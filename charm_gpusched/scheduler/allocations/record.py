@@ -1,0 +1,129 @@
+"""One allocation: its record, and how its hosts enter and leave the scheduler's books."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import Enum
+from math import inf
+from typing import Any
+
+from ...base.model.cluster import Cluster, Host
+from ...base.model.slurm_jobs import SlurmEnd
+from ..state.runner_records import Runner
+from ..state.scheduler_state import SchedulerState
+
+FRESH_PART = 0.1
+"""The first part of a job's usable time, in which a task gets as good as the whole job."""
+
+
+class Phase(Enum):
+    ASKED = "asked"
+    QUEUED = "queued"
+    STARTING = "starting"
+    RUNNING = "running"
+    ENDING = "ending"
+    ENDED = "ended"
+
+
+@dataclass(eq=False)
+class AllocationRecord:
+    number: int
+    state: SchedulerState = field(repr=False)
+    phase: Phase = Phase.ASKED
+    slurm_job: str | None = None
+    reason: str | None = None
+    """The reason why it waits in the queue, is given back, or has ended."""
+    hosts: Sequence[Host] = ()
+    started: float = inf
+    ends_at: float = inf
+    busy_since: float = inf
+    idle_since: float = 0
+    has_worked: bool = False
+    """True once it has finished a task, or has been busy for a minute."""
+    is_useless: bool = False
+    """True if it has not worked, and takes none of the tasks that wait."""
+    was_broken: bool = False
+    """True if it is given back because it has lost all its workers."""
+    release_at: float = inf
+    """The time at which an ending job is released, even if its runners have not exited."""
+    how: SlurmEnd | None = None
+
+    @property
+    def name(self) -> str:
+        return f"SLURM job {self.slurm_job}" if self.slurm_job else "A SLURM job"
+
+    @property
+    def runners(self) -> list[Runner]:
+        return [runner for host in self.hosts for runner in self.state.runners.on_host(host.name)]
+
+    @property
+    def is_fresh(self) -> bool:
+        usable = self.ends_at - self.started
+        return self.state.now <= self.started + max(1, FRESH_PART * usable)
+
+    @property
+    def has_lost_workers(self) -> bool:
+        """True if it has joined, and none of its workers is left."""
+        accounts = self.state.best_ledger.hosts
+        return bool(self.hosts) and not any(accounts[host.name].workers for host in self.hosts)
+
+    @property
+    def is_in_doubt(self) -> bool:
+        """True if it no longer answers, and SLURM has yet to say why."""
+        health = self.state.health.hosts
+        is_silent = bool(self.hosts) and all(health[host.name].is_silent for host in self.hosts)
+        return is_silent or self.has_lost_workers
+
+    def move(self, phase: Phase, reason: str | None = None, **details: object) -> None:
+        """Enter a phase, and record that. Its hosts take tasks only while it is running."""
+        state = self.state
+        self.phase, self.reason = phase, reason
+        state.step.out.log.append({"event": "allocation", **self.describe(), **details})
+        for host in self.hosts:
+            workers = state.best_ledger.hosts[host.name].workers if phase is Phase.RUNNING else []
+            for ledger in state.ledger, state.idle_ledger:
+                ledger.hosts[host.name].workers = list(workers)
+            state.health.gpu_changes += 1
+        self.book_time()
+        state.step.needs_pass = True
+
+    def book_time(self) -> None:
+        """Tell the ledgers how long its hosts will stay."""
+        is_fresh = self.is_fresh
+        for host in self.hosts:
+            for ledger in self.state.ledger, self.state.idle_ledger:
+                account = ledger.hosts[host.name]
+                account.ends_at, account.is_fresh = self.ends_at, is_fresh
+
+    def add_hosts(self, hosts: Sequence[Host]) -> None:
+        self.hosts, state = hosts, self.state
+        for host in hosts:
+            state.health.add(host)
+            for ledger in state.ledgers:
+                ledger.add(host, self.number)
+        state.cluster = Cluster((*state.cluster.hosts, *hosts))
+        state.jobs.workers = len(state.health.gpus)
+
+    def forget_hosts(self) -> None:
+        """Remove its hosts from the books, once their runners have been removed."""
+        state, out = self.state, self.state.step.out
+        for host in self.hosts:
+            state.health.forget(host)
+            for ledger in state.ledgers:
+                ledger.forget(host)
+            for job in state.jobs:
+                if job.setups.failed_tries.pop(host.name, 0):
+                    state.jobs.mark_changed(job)
+        state.cluster = Cluster(tuple(account.host for account in state.ledger.hosts.values()))
+        state.jobs.workers = len(state.health.gpus)
+        pes = {pe for host in self.hosts for pe in host.pes}
+        out.for_workers = [(pe, command) for pe, command in out.for_workers if pe not in pes]
+
+    def describe(self) -> dict[str, Any]:
+        left = None if self.ends_at == inf else max(0, self.ends_at - self.state.now)
+        return {
+            "allocation": self.number,
+            "job": self.slurm_job,
+            "state": self.phase.value,
+            "reason": self.reason,
+            "seconds_left": left,
+        }
