@@ -6,7 +6,7 @@ import sys
 
 PACKAGE_FOLDER = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
-_IMMUTABLE_TYPE = 1 << 8
+IMMUTABLE_TYPE = 1 << 8
 """A flag that only classes written in C have."""
 
 
@@ -36,4 +36,4 @@ def is_library_class(cls: type) -> bool:
         return False
     if file := getattr(sys.modules.get(cls.__module__), "__file__", None):
         return _is_library_file(file)
-    return cls.__module__ in sys.stdlib_module_names or bool(cls.__flags__ & _IMMUTABLE_TYPE)
+    return cls.__module__ in sys.stdlib_module_names or bool(cls.__flags__ & IMMUTABLE_TYPE)

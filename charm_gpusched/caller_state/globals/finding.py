@@ -5,7 +5,7 @@ import contextlib
 import enum
 import functools
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Set
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -15,7 +15,7 @@ from ...base.program.callables import cell_contents, methods_in, wrapped_by
 from ...base.program.user_code import is_installed
 from ...values import origins, reducers
 from ...values.origins import Namespace, Origin
-from .pickling import Whole, goes_by_reference, is_cache
+from .pickling import Whole, goes_by_reference, is_cache, passed_around
 from .slots import ABSENT, NAMES, STATE, Reference, Slot
 
 _EVERY_MODULE_HAS = frozenset({"__name__", "__builtins__", "__spec__", "__loader__", "__path__"})
@@ -24,7 +24,7 @@ _REACH_ANY_MODULE = frozenset({"import_module", "__import__"})
 _CONSTANTS = type(None), bool, int, float, str
 
 Found = Iterator[Any]
-"""Yields a `Reference`, or the name of a module to import, or a further definition to search."""
+"""Yields `Reference`s, the `UsedNames` of code, names of modules to import, and more to search."""
 
 
 def reached_by(definition: Any) -> Found:
@@ -79,6 +79,7 @@ def _of_code(names: UsedNames, namespace: Namespace, importers: set[str] | None 
                 yield from _of_code(used, {"__package__": package}, searched)
         if (top := sys.modules.get(root := name.partition(".")[0])) is not None:
             modules.append((root, top))
+    yield names
     yield from _in_modules(modules, names)
     if origin and not names.read.isdisjoint(_REACH_ANY_GLOBAL):
         yield Whole(namespace)
@@ -108,34 +109,54 @@ def _names_in_text(text: bytes) -> UsedNames:
 
 def _in_modules(waiting: list[tuple[str, Any]], names: UsedNames) -> Found:
     """Yield what the code may reach as attributes of these modules, each under its name there."""
-    seen = set()
+    seen, libraries = set(), []
     while waiting:
         alias, holder = waiting.pop()
         members = _attributes(holder)
-        is_module = not isinstance(holder, type)
-        is_users = is_module and origins.is_users(members)
-        if is_users and (alias in names.bare or "__dict__" in names.words):
-            yield Whole(members)
-        if id(holder) in seen:
+        if alias in names.bare or "__dict__" in names.words:
+            yield from passed_around(holder)
+        if isinstance(holder, type) or not origins.is_users(members):
+            libraries.append(holder)
+            continue
+        for word in names.words if id(holder) not in seen else ():
+            value = members.get(word, ABSENT)
+            if issubclass(type(value), ModuleType) or _is_librarys_class(value):
+                waiting.append((word, value))
+            if (value is not ABSENT or word in names.stored) and _is_carried(word, members):
+                yield Reference(Slot(origins.origin_of(members), word), False, value)
+        seen.add(id(holder))
+    yield from in_libraries(libraries, set(names.words), names.bare)
+
+
+def in_libraries(holders: Iterable[Any], words: Set[str], bare: Set[str] = frozenset()) -> Found:
+    """Yield the members that these words may reach in libraries, if the user may have set them."""
+    seen, waiting = set(), list(holders)
+    while waiting:
+        if id(holder := waiting.pop()) in seen:
             continue
         seen.add(id(holder))
-        for word in names.words:
-            value = members.get(word, ABSENT)
-            kind = type(value)
-            if issubclass(kind, ModuleType):
-                waiting.append((word, value))
-            if is_users:
-                if (value is not ABSENT or word in names.stored) and _is_carried(word, members):
-                    yield Reference(Slot(origins.origin_of(members), word), False, value)
-            elif value is ABSENT or word.startswith("__"):
+        members, is_class = _attributes(holder), isinstance(holder, type)
+        if is_class:
+            waiting += filter(passed_around, holder.__bases__)
+        elif origins.is_users(members):  # As a package may hold a plugin.
+            yield Whole(members)
+            continue
+        for word in sorted(members.keys() & words):
+            value = members.get(word)
+            if word.startswith("__"):
                 continue
-            elif is_module and sys.modules.get(f"{members['__name__']}.{word}") is value:
-                yield f"{members['__name__']}.{word}"  # The code names only `a` of `a.b`.
+            if (
+                not is_class
+                and sys.modules.get(name := f"{members['__name__']}.{word}", ABSENT) is value
+            ):
+                yield name  # The code names only `a` of `a.b`.
             elif _may_be_replaced(members, word, value):
-                home = Origin(members["__name__"]) if is_module else holder
+                home = holder if is_class else Origin(members["__name__"])
                 yield Reference(Slot(home, word, is_lasting=False), False, value)
-            elif issubclass(kind, type):
-                waiting.append((word, value))
+                continue
+            if issubclass(type(value), ModuleType | type):
+                waiting.append(value)
+                yield from passed_around(value) if word in bare else ()
 
 
 def _attributes(holder: Any) -> Any:
@@ -173,13 +194,14 @@ def _whole(namespace: Namespace) -> Found:
     yield Reference(Slot(origin, NAMES), False, tuple(members))
     for name, value in members.items():
         yield Reference(Slot(origin, name), False, value)
-        if type(value) is ModuleType and origins.is_users(vars(value)):
-            yield Whole(vars(value))
+        if issubclass(type(value), ModuleType):
+            yield from passed_around(value)
 
 
 def _of_class(cls: type) -> Found:
     """Yield all attributes of a class that travels, and of another those that a program may set."""
-    yield from filter(origins.is_users_class, (*cls.__bases__, type(cls)))
+    for other in *cls.__bases__, type(cls):
+        yield from [other] if origins.is_users_class(other) else passed_around(other)
     yield from _own_name(cls)
     is_lasting = "<locals>" not in cls.__qualname__
     if reducers.is_found_by_name(cls):
@@ -190,6 +212,8 @@ def _of_class(cls: type) -> Found:
     names = tuple(name for name in vars(cls) if not name.startswith("__"))
     for name, value in (members | {NAMES: names}).items():
         yield Reference(Slot(cls, name, is_lasting), False, value)
+        if issubclass(type(value), ModuleType):
+            yield from passed_around(value)
 
 
 def _is_settable(cls: type, name: str, value: object) -> bool:

@@ -102,7 +102,7 @@ class PickledGroup:
         """Return a number that puts classes' methods before their objects, which may need them."""
         if self.references[0].name.name == NAMES:
             return 2
-        classes = {id(each) for each in self.pickled.pickler.definitions}
+        classes = {id(each) for each in self.pickled.pickler.definitions if isinstance(each, type)}
         has_objects = bool(classes) and self.pickled.objects is not None
         return has_objects and any(id(kind) in classes for kind in self.pickled.pickler.kinds)
 

@@ -24,9 +24,10 @@ from typing import Any, NamedTuple
 
 from ...base.errors import SerializationError
 from ...base.program.callables import innermost, wrapped_by
-from ...base.program.user_code import is_library_class
+from ...base.program.user_code import IMMUTABLE_TYPE, is_library_class
 from ...values import array_views, origins, reducers
 from ...values.blobs import Buffer
+from ...values.identity.own_code import is_own
 from ...values.origins import Namespace
 from ...values.serialize import Shared, ValuePickler
 from .. import random_streams
@@ -55,8 +56,26 @@ class Whole(NamedTuple):
     namespace: Namespace
 
 
+class Library(NamedTuple):
+    """A library's module or class that is passed around, so that any code may use its members."""
+
+    holder: Any
+
+
+def passed_around(holder: Any) -> list[Whole | Library]:
+    """Return what to search for a module, or a library's class, that is used as a value."""
+    if issubclass(type(holder), type):
+        return [Library(holder)] if _may_be_patched(holder) else []
+    namespace = object.__getattribute__(holder, "__dict__")
+    return [Whole(namespace) if origins.is_users(namespace) else Library(holder)]
+
+
+def _may_be_patched(cls: type) -> bool:
+    return not cls.__flags__ & IMMUTABLE_TYPE and not is_own(str(cls.__module__))
+
+
 class Imported(NamedTuple):
-    """Is pickled as a module, but without bringing the module's `Whole` along."""
+    """Is pickled as a module, but does not count as one that is `passed_around`."""
 
     module: ModuleType
 
@@ -81,7 +100,7 @@ class CallPickler(ValuePickler):
         super().__init__()
         self.keeps_stream = keeps_stream
         self.definitions: list[Any] = []
-        """The user's functions and classes that were met, their wrappers, and `Whole`s."""
+        """The user's functions and classes that were met, and what is `passed_around`."""
         self.noted = Noted([], [])
         self.memmaps: list[Any] = []
         self.kinds: set[type] = set()
@@ -118,14 +137,15 @@ class CallPickler(ValuePickler):
                 if not reducers.is_found_by_name(value):
                     header = value.__qualname__, kind, value.__bases__
                     return _class_by_id, (*header, *reducers.class_skeleton(value))
+            else:
+                self.definitions += passed_around(value)
         elif kind is Imported:
             return reducers.reduce_module(value.module)
         elif kind is Shared:
             self.definitions += value.definitions
             self.memmaps += value.memmaps
         elif issubclass(kind, ModuleType):
-            if origins.is_users(namespace := object.__getattribute__(value, "__dict__")):
-                self.definitions.append(Whole(namespace))
+            self.definitions += passed_around(value)
         elif member := _name_in_library(value):
             self._by_name.add(id(value))
             return _import_member, member

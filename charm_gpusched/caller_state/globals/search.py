@@ -5,13 +5,13 @@ from collections.abc import Iterable
 from types import FunctionType, ModuleType
 from typing import Any
 
-from ...base.program.bytecode import names_in
+from ...base.program.bytecode import UsedNames, names_in
 from ...base.program.callables import innermost
 from ...values import origins
 from ...values.checksum import checksum
 from ...values.origins import Origin
-from .finding import reached_by
-from .pickling import GlobalsPickler, Imported, Whole, goes_by_reference
+from .finding import Found, in_libraries, reached_by
+from .pickling import GlobalsPickler, Imported, Library, Whole, goes_by_reference
 from .slots import ABSENT, SETUP, Reference, Slot
 
 _CONSTANTS = frozenset({type(None), bool, int, float, ModuleType, type(ABSENT)})
@@ -35,6 +35,9 @@ class Search:
         self.stream_size = 0
         self._follows_code = follows_code
         self._searched: set[object] = set()
+        self._libraries: dict[int, Any] = {}
+        self._words: set[str] = set()
+        """The names in all the code, by any of which it may reach a member of those libraries."""
         self._is_past_names = False
         self.left_to_setup = _assigned_first(setup[0]) if setup and follows_code else []
         self._known = set(self.left_to_setup)
@@ -55,12 +58,17 @@ class Search:
                 # From here on, much is found that no task will use.
                 self._is_past_names = True
                 waiting += self._search(wholes.pop())
+            crossed = len(self._libraries), len(self._words)
             while waiting:
                 if type(definition := waiting.pop()) is Whole:
                     wholes.append(definition)
+                elif type(definition) is Library:
+                    self._libraries[id(definition.holder)] = definition.holder
                 else:
                     waiting += self._search(definition)
-            waiting = self._read(self.references[first_new:])
+            if self._libraries and crossed != (len(self._libraries), len(self._words)):
+                waiting += self._note(in_libraries(self._libraries.values(), self._words))
+            waiting += self._read(self.references[first_new:])
         return len(self._known) + len(self.imports) > found_before
 
     def inputs(self) -> list[Reference]:
@@ -90,10 +98,15 @@ class Search:
         self._searched.add(key)
         if type(definition) is not Whole:
             self.definitions.append(definition)
+        return self._note(reached_by(definition))
+
+    def _note(self, findings: Found) -> list[Any]:
         further = []
-        for found in reached_by(definition):
+        for found in findings:
             if type(found) is str:
                 self.imports.add(found)
+            elif type(found) is UsedNames:
+                self._words.update(found.words)
             elif type(found) is not Reference:
                 further.append(found)
             elif found.name not in self._known:
