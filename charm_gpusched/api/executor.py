@@ -183,6 +183,7 @@ class PoolExecutor(concurrent.futures.Executor):
         checks.positive_count(chunksize, "chunksize")
         deadline = None if timeout is None else time.monotonic() + timeout
         work = self._work(fn, is_shared=True)
+        work.state.expect_late_items()
         futures = deque(self._submit(work, args, {}) for args in zip(*iterables, strict=False))
         return _results_in_order(futures, deadline)
 

@@ -69,7 +69,7 @@ class BasePool:
     ) -> list[T]:
         """Return `[fn(*item) for item in items]`."""
         work = self._work(fn, "star", options, chunksize=chunksize, ncores=ncores)
-        return submitting.run_map(work, map(tuple, items))
+        return submitting.run_map(work, items)
 
     @arguments.with_multiprocessing_names
     def map_async(
@@ -107,7 +107,7 @@ class BasePool:
         ncores, callback = arguments.ncores_and_callback(ncores, callback)
         arguments.check_callbacks(callback, error_callback)
         work = self._work(fn, "star", options, chunksize=chunksize, ncores=ncores)
-        future = submitting.start_map(work, map(tuple, items))
+        future = submitting.start_map(work, items)
         future._set_callbacks(callback, error_callback)
         return future
 

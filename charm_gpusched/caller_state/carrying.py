@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, Protocol
 from ..values.blobs import Buffer
 from ..values.serialize import Packed, Shared
 from . import random_streams
-from .globals.linking import GlobalObjects
-from .globals.pickling import FUNCTION, CallPickler, Link, LinkingPickler
+from .globals.linking import FunctionObjects, GlobalObjects
+from .globals.pickling import CallPickler, Link, LinkingPickler
 from .globals.search import Search
 from .globals.sending import GlobalsSender
 from .globals.slots import Reference
@@ -89,12 +89,11 @@ class CallState:
 
     def __init__(self, carrier: Carrier, setup: tuple[Any, ...] | None) -> None:
         """`setup` is the initializer with its arguments."""
-        self.has_late_items = False
-        """True if the caller's own code runs between the snapshot and the pickling of an item."""
+        self._has_late_items = False
         self._carrier, self._setup = carrier, setup
         self._surroundings = None if carrier.is_in_process else carrier.surroundings.read()
         self._stages: list[Sequence[Any]] = []
-        self._function: CallPickler | None = None
+        self._in_function: FunctionObjects | None = None
 
     def carry(self, function: Pickled) -> Carried:
         """Take the call's snapshot, given what `pickle_alone` has made of its function."""
@@ -104,6 +103,12 @@ class CallState:
         self.carried = self._snapshot(function.pickler.memmaps)
         self._carrier.note_time(time.monotonic() - began)
         return self.carried
+
+    def expect_late_items(self) -> None:
+        """Note that the caller's own code will run between now and the pickling of an item."""
+        self._has_late_items = True
+        if self._in_function:
+            self._in_function.remember()
 
     def extend(self, item: Pickled) -> None:
         """Add the globals that an item's code names. If there are any, `carried` is replaced."""
@@ -128,7 +133,7 @@ class CallState:
             pickler.links = links
             alone = Pickled(pickler.pack(value), True, pickler)
         if is_function:
-            self._function = alone.pickler
+            self._in_function = FunctionObjects(value, alone.packed, alone.pickler)
         return alone
 
     def _new_search(self) -> Search:
@@ -152,17 +157,13 @@ class CallState:
         )
 
     def _links(self, objects: Mapping[int, object]) -> dict[int, Link]:
-        links = {}
-        if self._function:
-            links = {
-                key: (FUNCTION, self._in_function[key][0])
-                for key in objects.keys() & self._in_function.keys()
-            }
-        return links | self._in_globals.links_to(objects, self.has_late_items)
-
-    @functools.cached_property
-    def _in_function(self) -> dict[int, tuple[int, Any]]:
-        return self._function.objects() if self._function else {}
+        """Return none at all if one of the objects has changed. A copy then has its new value."""
+        links: dict[int, Link] = {}
+        for sent in filter(None, (self._in_function, self._in_globals)):
+            if (found := sent.links_to(objects, self._has_late_items)) is None:
+                return {}
+            links |= found
+        return links
 
 
 def pickle_alone(value: object, is_for_one_task: bool) -> Pickled:

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, islice
 from typing import Any
 
 from charm4py import charm
@@ -11,6 +12,7 @@ from charm4py import charm
 from ..api import default
 from ..api.calls import options, submitting
 from ..api.calls.futures import Future, as_completed
+from ..api.calls.items import is_in_memory
 from ..api.calls.work import Work
 from ..api.default import pool
 from .internals import coroutines, hooks
@@ -61,11 +63,16 @@ def submit() -> None:
     """Name a job whose items each bring their own function. Checkpoints store this name."""
 
 
-def _prepare(func: Any, iterable: Iterable[Any], given: dict[str, Any]) -> tuple[Work, list[Any]]:
-    client, items = default.client(), list(iterable)
-    if func is None:
-        return Work.of(client, submit, "pair", given, [function for function, _ in items]), items
-    return Work.of(client, func, "item", given), items
+def _prepare(
+    func: Any, iterable: Iterable[Any], given: dict[str, Any]
+) -> tuple[Work, Iterable[Any]]:
+    if func is not None:
+        return Work.of(default.client(), func, "item", given), iterable
+    known = pairs = iterable
+    if not is_in_memory(iterable):  # Each of its pairs must be pickled before the next is drawn.
+        known = list(islice(rest := iter(iterable), 1))
+        pairs = chain(known, rest)
+    return Work.of(default.client(), submit, "pair", given, [each for each, _ in known]), pairs
 
 
 def _task(

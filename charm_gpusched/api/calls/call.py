@@ -17,14 +17,14 @@ from ...values.blobs import Blob, BlobId, Buffer
 from ...values.serialize import INLINE_BYTES, blobs_in
 from ...worker import failures
 from .client import JobMessage
-from .items import ItemPacker, PackedItem, Parcels, record_columns
+from .items import ItemPacker, PackedItem, Packing, record_columns
 from .on_report import ReportHandler
 from .results import Arrived, FailedResult, ResultDecoder, Unpacked, size_of
 from .stream import ResultStream
 from .work import Work, handles_in
 
 _SLICE_SECONDS = 0.005
-_MOST_BYTES_PACKED = 256 << 20
+MOST_BYTES_PACKED = 256 << 20
 _NEVER_SENT = Failure(Cause.CANCELLED, "it was cancelled before it started")
 
 
@@ -42,7 +42,7 @@ class Call:
         results: ResultStream,
         total: int | None = None,
         prefetch: bool = True,
-        occurrences: dict[bytes, int] | None = None,
+        packing: Packing | None = None,
     ) -> None:
         self.client = client = work.client
         self.results = results
@@ -60,13 +60,8 @@ class Call:
         self._is_busy = self._is_all_sent = False
         self._starts_below: int | None = None
         self._handles = handles_in(work.pickled.packed, work.carried)
-        self._parcels = parcels = Parcels(client.connection)
-        self._checkpoint = checkpoint = work.open_checkpoint(occurrences)
-        try:
-            function = parcels.wrap(work.pickled, work.carried)
-        except BaseException:
-            parcels.free_all()
-            raise
+        function, self._parcels, checkpoint = packing or Packing.of(work)
+        self._checkpoint = checkpoint
         spec = work.job_spec(function, total, prefetch, checkpoint)
         with client.lock:
             self.id = client.open_job(spec, self._receive)
@@ -92,7 +87,7 @@ class Call:
     def has_room(self) -> bool:
         """False while so many large items are pickled that the next should wait for the workers."""
         are_few = self.unsent + self.unfinished < 2 * self.client.workers.planned
-        return not self.is_closed and (self._bytes_packed < _MOST_BYTES_PACKED or are_few)
+        return not self.is_closed and (self._bytes_packed < MOST_BYTES_PACKED or are_few)
 
     def pack_each(self, work: Work, tasks: Iterable[tuple[Any, Request]]) -> Iterator[PackedItem]:
         """Return the source for `add`, which pickles each item when it is read."""
@@ -103,7 +98,7 @@ class Call:
 
         After an exception, close or cancel the call, so that all its copies are freed.
         """
-        room = max(_MOST_BYTES_PACKED - self._bytes_packed, INLINE_BYTES)
+        room = max(MOST_BYTES_PACKED - self._bytes_packed, INLINE_BYTES)
         items, deadline = [], time.monotonic() + _SLICE_SECONDS
         try:
             for item in source:

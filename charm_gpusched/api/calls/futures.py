@@ -207,7 +207,7 @@ class TaskFuture(Future[T]):
 class MapFuture(Future[list[Any]]):
     """The results of all the tasks of one call, as a list in input order."""
 
-    def __init__(self, call: Call, total: int, options: Options) -> None:
+    def __init__(self, call: Call, total: int | None, options: Options) -> None:
         super().__init__(call, options)
         self._total = total
         self._values: list[Any] = []
@@ -246,8 +246,11 @@ class MapFuture(Future[list[Any]]):
 
     def _unpack(self) -> list[Any] | FailedResult:
         arrived, aborted = self._call.results.arrived, self._call.abort_failure
-        values = self._values
-        for index in range(len(values), self._total):
+        # Without a total, one more result stands for the items that an abort has left unread.
+        values, total = self._values, self._total
+        for index in range(
+            len(values), self._call.added + bool(aborted) if total is None else total
+        ):
             values.append(self._call.decoder.unpack(index, arrived.get(index, aborted)))
             arrived.pop(index, None)  # Only now, so that an interrupt loses nothing.
         failures = [value for value in values if type(value) is FailedResult]

@@ -1,6 +1,7 @@
 """Pickles a call's items, on the thread that submits them."""
 
 import pickle
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -50,6 +51,12 @@ class PackedItem:
     priority: int = 0
     parameters: Summary = None
     restored: _Restored | None = None
+
+
+def is_in_memory(items: object) -> bool:
+    """Return True if reading the items runs no code, as it does for a generator or a dataset."""
+    array = getattr(sys.modules.get("numpy"), "ndarray", None)
+    return type(items) in (list, tuple, range, array)
 
 
 def record_columns(items: Sequence[PackedItem], checkpoint: Checkpoint | None) -> dict[str, Any]:
@@ -112,6 +119,23 @@ class Parcels:
         with self._connection.uninterrupted:
             self._blobs.add(blob := self._connection.keep(packed.parts))
         return blob
+
+
+class Packing(NamedTuple):
+    """Holds a copy of a job's function, and what its items need in order to be pickled."""
+
+    function: Payload
+    parcels: Parcels
+    checkpoint: Checkpoint | None
+
+    @staticmethod
+    def of(work: Work, occurrences: dict[bytes, int] | None = None) -> "Packing":
+        parcels, checkpoint = Parcels(work.client.connection), work.open_checkpoint(occurrences)
+        try:
+            return Packing(parcels.wrap(work.pickled, work.carried), parcels, checkpoint)
+        except BaseException:
+            parcels.free_all()
+            raise
 
 
 class ItemPacker:

@@ -4,7 +4,7 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Iterable, Sized
+from collections.abc import Iterable
 from contextvars import ContextVar
 from typing import Any, Generic, NoReturn, TypeVar, cast
 
@@ -12,6 +12,7 @@ from ...scheduler import messages as m
 from ..connection import Condition
 from .call import Call
 from .futures import TimeoutError
+from .items import is_in_memory
 from .on_report import refuse_to_wait_in_on_report
 from .results import Arrived, FailedResult, Unpacked, size_of
 from .stream import ResultStream
@@ -31,12 +32,12 @@ class ResultIterator(Generic[T]):
     """Yields a call's results, and can be read on after an exception. Dropping it cancels."""
 
     def __init__(self, work: Work, items: Iterable[Any], ordered: bool) -> None:
-        work.state.has_late_items = True
-        tasks, total = work.with_requests(items), len(items) if isinstance(items, Sized) else None
+        work.state.expect_late_items()
+        tasks, total = work.with_requests(items), _length(items)
         with open_call(work, ResultStream(work.progress_bar(total), total), total) as call:
             # The call refers to the feeder, so only this object can notice being dropped.
             weakref.finalize(self, call.cancel).atexit = False
-            self._feeder = _Feeder(call, work, tasks, total, ordered, _is_in_memory(items))
+            self._feeder = _Feeder(call, work, tasks, total, ordered, is_in_memory(items))
             if isinstance(items, ResultIterator) and items._call.client is call.client:
                 self._feeder.follow(items._feeder, is_piped=True)
             self._feeder.read_ahead()
@@ -140,10 +141,11 @@ class ResultIterator(Generic[T]):
         raise StopIteration
 
 
-def _is_in_memory(items: object) -> bool:
-    """Return True if reading early has no side effects, as it may for a generator or a dataset."""
-    array = getattr(sys.modules.get("numpy"), "ndarray", None)
-    return type(items) in (list, tuple, range, array)
+def _length(items: Any) -> int | None:
+    try:
+        return len(items)
+    except TypeError:  # A DataLoader has the method even if its dataset has no length.
+        return None
 
 
 class _Feeder:

@@ -141,7 +141,7 @@ def resolve(checked: Mapping[str, Any], functions: Iterable[object], settings: S
     for function in functions:
         if not callable(function):
             raise ConfigError(f"The function to run comes first, and {function!r:.80} is none.")
-        is_coroutine |= any(hasattr(layer, "_ck_coro") for layer in _layers(function))
+        is_coroutine |= is_coro(function)
     if is_coroutine and checked.get("isolate"):
         raise ConfigError("A @coro function runs in the worker PE. Drop isolate=True or @coro.")
     isolate = checked.get("isolate", not is_coroutine)
@@ -159,6 +159,10 @@ def resolve(checked: Mapping[str, Any], functions: Iterable[object], settings: S
 def declaration(function: object) -> RequestSource | None:
     """Return what `@requires` has declared for a function, also through partials."""
     return next(filter(None, map(declared_resources, _layers(function))), None)
+
+
+def is_coro(function: object) -> bool:
+    return any(hasattr(layer, "_ck_coro") for layer in _layers(function))
 
 
 def name_of(function: object) -> str:

@@ -5,30 +5,39 @@ import threading
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Iterator
 from functools import partial
+from itertools import chain
 from typing import Any
 
 from ...scheduler.resources import Request
-from .call import Call
+from .call import MOST_BYTES_PACKED, Call
 from .futures import MapFuture, TaskFuture
+from .items import ItemPacker, PackedItem, Packing, is_in_memory
 from .stream import ResultStream
 from .work import Work
 
 _JOBS_KEPT_OPEN = 8
+_MOST_IN_A_MESSAGE = 4096
 
 
 @contextlib.contextmanager
 def open_call(
-    work: Work, results: ResultStream, total: int | None, prefetch: bool = True
+    work: Work,
+    results: ResultStream,
+    total: int | None,
+    prefetch: bool = True,
+    packing: Packing | None = None,
 ) -> Iterator[Call]:
     """Open a call, and cancel it if the block raises or is interrupted."""
     call = None
     try:
         with work.client.connection.uninterrupted:
-            call = Call(work, results, total, prefetch)
+            call = Call(work, results, total, prefetch, packing)
         yield call
     except BaseException:
         if call:
             call.cancel()
+        elif packing:
+            packing.parcels.free_all()
         raise
 
 
@@ -40,37 +49,63 @@ def run_map(work: Work, items: Iterable[Any]) -> list[Any]:
 
 def start_map(work: Work, items: Iterable[Any], is_blocking: bool = False) -> MapFuture:
     """Start a map. Unless `is_blocking`, all items are pickled now, as they may change later."""
-    tasks = list(work.with_requests(items))  # Every refusal comes before anything runs.
-    results = ResultStream(work.progress_bar(len(tasks)), len(tasks))
-    with open_call(work, results, len(tasks), prefetch=not is_blocking) as call:
-        future = MapFuture(call, len(tasks), work.options)
+    packing = Packing.of(work)
+    source, total = _read_ahead(work, packing, items, is_blocking)
+    results = ResultStream(work.progress_bar(total), total)
+    with open_call(work, results, total, not is_blocking, packing) as call:
+        future = MapFuture(call, total, work.options)
         with future._keeping_results():
-            _send_all(call, work, tasks, future if is_blocking else None)
+            _send_all(call, source, future if is_blocking else None)
             future._run_if_debugging()
     return future
 
 
 def start_tasks(work: Work, items: Iterable[Any]) -> list[TaskFuture[Any]]:
     """Start one call, and return a future for each of its items."""
-    tasks = list(work.with_requests(items))
-    with open_call(work, ResultStream(None, len(tasks)), len(tasks)) as call:
+    packing = Packing.of(work)
+    source, total = _read_ahead(work, packing, items, is_bounded=False)
+    with open_call(work, ResultStream(None, total), total, packing=packing) as call:
         futures: list[TaskFuture[Any]] = [
-            TaskFuture(call, index, work.options) for index in range(len(tasks))
+            TaskFuture(call, index, work.options) for index in range(total or 0)
         ]
-        _send_all(call, work, tasks)
+        _send_all(call, source)
         for future in futures:
             future._run_if_debugging()
     return futures
 
 
-def _send_all(
-    call: Call, work: Work, tasks: list[tuple[Any, Request]], blocking: MapFuture | None = None
-) -> None:
-    connection, source, has_more = work.client.connection, call.pack_each(work, tasks), True
+def _read_ahead(
+    work: Work, packing: Packing, items: Iterable[Any], is_bounded: bool
+) -> tuple[Iterator[PackedItem], int | None]:
+    """Read the items, so that every refusal comes before anything runs, and count them.
+
+    A generator may change an item once it has yielded it, so its items are pickled as they are
+    drawn. With `is_bounded`, that stops at a bound on their size, and their number stays unknown.
+    """
+    packer = ItemPacker(work, packing.parcels, packing.checkpoint)
+    try:
+        tasks = work.with_requests(items)
+        if is_in_memory(items):
+            return packer.pack_each(listed := list(tasks), 0), len(listed)
+        work.state.expect_late_items()
+        source, drawn, size = packer.pack_each(tasks, 0), [], 0
+        for item in source:
+            drawn.append(item)
+            size += item.size
+            if is_bounded and size > MOST_BYTES_PACKED:
+                return chain(drawn, source), None
+    except BaseException:
+        packing.parcels.free_all()
+        raise
+    return iter(drawn), len(drawn)
+
+
+def _send_all(call: Call, source: Iterator[PackedItem], blocking: MapFuture | None = None) -> None:
+    connection, has_more = call.client.connection, True
     while has_more:
         if blocking:
             blocking._wait_for_room()
-        if not (has_more := call.add(source)):
+        if not (has_more := call.add(source, _MOST_IN_A_MESSAGE)):
             call.close()
         call.send()
         connection.flush()
@@ -168,7 +203,7 @@ class TaskSubmitter:
             if call and not call.is_closed:
                 return TaskFuture(call, call.added, work.options)
         occurrences = self._occurrences[work.identity] if work.options.checkpoint else None
-        call = Call(work, ResultStream(None, None), occurrences=occurrences)
+        call = Call(work, ResultStream(None, None), packing=Packing.of(work, occurrences))
         with work.client.lock:
             future: TaskFuture[Any] = TaskFuture(call, 0, work.options)
             if not work.is_small:

@@ -25,7 +25,7 @@ from ...worker.execution import Program
 from .. import notebook
 from .client import Client
 from .dependencies import dependencies_of, keeps_state
-from .options import Options, check_keywords, declaration, name_of, resolve
+from .options import Options, check_keywords, declaration, is_coro, name_of, resolve
 
 _JOB_OPTIONS = [option.name for option in fields(JobOptions)]
 # Each task has its own of the first four, and `setup_key` stands for the other two.
@@ -114,6 +114,11 @@ class Work:
     def request_for(self, item: Any) -> Request:
         """Return the resources that an item needs. Raise if the pool can never give them."""
         function, item = item if self.style == "pair" else (self.function, item)
+        if self.style == "pair" and self.options.isolate and is_coro(function):
+            raise ConfigError(
+                f"The @coro function {name_of(function)} comes after a plain one. Give the pairs "
+                "as a list, or say isolate=False."
+            )
         return self.checked(self.options.request_for(function, item))
 
     def checked(self, request: Request) -> Request:
@@ -139,6 +144,7 @@ class Work:
         return self.style == "pair" or callable(source)
 
     def with_requests(self, items: Iterable[Any]) -> Iterator[tuple[Any, Request]]:
+        items = map(tuple, items) if self.style == "star" else items
         if self.has_request_per_item:
             return ((item, self.request_for(item)) for item in items)
         return zip(items, repeat(self.request_for(None)))

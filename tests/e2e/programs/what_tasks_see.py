@@ -513,8 +513,10 @@ def check_an_item_that_changes_as_it_is_drawn_arrives_as_it_was_then():
     def read(item):
         return item["rates"][0] + item["weights"][0], item is SWEPT
 
-    assert list(pool.imap(read, by_rate())) == [(0, True), (1, False), (2, False)]
-    assert list(pool.imap(read, by_weight())) == [(2, True), (3, False), (4, False)]
+    for each_of in pool.imap, pool.map, pool.executor().map:
+        SWEPT["rates"][0] = SWEPT["weights"][0] = 0
+        assert list(each_of(read, by_rate())) == [(0, True), (1, False), (2, False)]
+        assert list(each_of(read, by_weight())) == [(2, True), (3, False), (4, False)]
 
 
 def check_views_of_one_array_stay_joined():
@@ -557,6 +559,39 @@ def check_a_member_of_a_library_that_the_caller_has_replaced():
     finally:
         xml.dom.minidom.parse, np.cos, np.pi = stock
     assert pool.apply(lambda: (np.cos(0), np.pi), resources=Resources(device=0)) == (1, np.pi)
+
+
+def check_a_replaced_member_travels_however_its_library_is_reached():
+    class Holder:
+        library, own = np, own_module
+
+    def in_closure(library):
+        return lambda: library.cos(0)
+
+    def cosine(library):
+        return library.cos(0)
+
+    def simplest(number):
+        return number.limit_denominator() - 5
+
+    stock = np.cos, Fraction.limit_denominator
+    np.cos, Fraction.limit_denominator, own_module.RATE = abs, lambda _: 5, 0
+    try:
+        for function, *args in (
+            [in_closure(np)],
+            [lambda library=np: library.cos(0)],
+            [cosine, np],
+            [lambda: cosine(np)],
+            [lambda libraries: libraries["best"].cos(0), {"best": np}],
+            [lambda handle: handle.cos(0), pool.put(np)],
+            [lambda: Holder.library.cos(0)],
+            [lambda: Holder.own.RATE],
+            [simplest, Fraction(1)],
+            [lambda: simplest(Fraction(1))],
+        ):
+            assert pool.apply(function, args, maxtasksperchild=1) == 0
+    finally:
+        np.cos, Fraction.limit_denominator, own_module.RATE = *stock, 1
 
 
 def check_a_method_of_a_librarys_class_that_the_caller_has_replaced():

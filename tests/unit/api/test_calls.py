@@ -73,6 +73,53 @@ def test_each_kind_of_call(pool, connection):
     wait_until(lambda: not connection.is_busy)
 
 
+class Batches:
+    """Refills one array, as a loader that saves allocations does."""
+
+    def __init__(self, size):
+        self.buffer = np.zeros(size)
+
+    def __iter__(self):
+        for self.buffer[0] in range(5):
+            yield self.buffer
+
+    def first(self, batch):
+        return batch[0]
+
+
+@pytest.mark.parametrize("size", [1, 100_000])
+@pytest.mark.parametrize("is_bound", [False, True])
+@pytest.mark.parametrize(
+    "each_of",
+    [
+        lambda pool, *call: pool.map(*call),
+        lambda pool, *call: pool.map_async(*call).get(),
+        lambda pool, *call: pool.imap(*call),
+        lambda pool, *call: pool.executor().map(*call),
+        lambda pool, function, items: pool.starmap(function, zip(items)),
+    ],
+    ids=["map", "map_async", "imap", "executor", "starmap"],
+)
+def test_each_item_is_taken_as_it_is_drawn(pool, each_of, is_bound, size):
+    batches = Batches(size)
+    function = batches.first if is_bound else np.sum
+    assert list(each_of(pool, function, batches)) == [0, 1, 2, 3, 4]
+
+
+def test_a_generator_that_fails_has_started_nothing(pool, connection):
+    with pytest.raises(ZeroDivisionError):
+        pool.map(len, (bytes(100_000 // n) for n in (1, 0)))
+    assert not connection.sent and not connection.kept
+
+
+def test_a_generator_of_large_items_is_read_as_workers_get_to_them(pool, connection, monkeypatch):
+    for module in "call", "submitting":
+        monkeypatch.setattr(f"charm_gpusched.api.calls.{module}.MOST_BYTES_PACKED", 300_000)
+    held = []
+    items = (held.append(len(connection.kept)) or bytes(100_000 + n) for n in range(40))
+    assert pool.map(len, items) == list(range(100_000, 100_040)) and max(held) < 10
+
+
 def test_two_pools_share_nothing(new_pool):
     first, second = new_pool(gpus=1), new_pool(gpus=3)
     first.drain(0)

@@ -111,7 +111,7 @@ def test_only_the_reader_touches_the_items(pool, connection):
 def test_items_that_share_a_modest_object_are_packed_within_the_bound(
     pool, connection, monkeypatch
 ):
-    monkeypatch.setattr(call, "_MOST_BYTES_PACKED", 10**6)
+    monkeypatch.setattr(call, "MOST_BYTES_PACKED", 10**6)
     connection.holds = lambda *_: True
     results = pool.imap(len, [bytes(50_000)] * 200)
     assert results._call.added <= 21
