@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import math
-import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -12,6 +11,7 @@ from typing import Any, NamedTuple
 from ..base.errors import GpuSchedError, SerializationError, TaskCrashedError
 from ..base.model.attempts import Cause, Failure
 from ..base.model.call_style import CallStyle
+from ..base.program.interpreter import after_import
 from ..caller_state.globals.loading import TaskInputs, holds_nothing
 from ..caller_state.globals.placing import StaleRunnerError
 from ..caller_state.mirror import Mirror
@@ -91,6 +91,7 @@ class TaskExecutor:
         """What the record is to keep of the result that `run` has last returned."""
         self._summarizer = Summarizer(is_wanted=False)
         self._gpu_fraction = gpu_fraction
+        self._must_cap_torch = 0 < gpu_fraction < 1
         self._interrupts = interrupts
         self._job = 0
         self._program = Program(b"")
@@ -134,8 +135,9 @@ class TaskExecutor:
                 self.follow_caller()
         except BaseException as error:
             return self._failure_for(error, Cause.SETUP, "the globals cannot be loaded: ")
-        if self._gpu_fraction < 1 and not runner_globals.has_served:
-            _cap_torch_memory(self._gpu_fraction)
+        if self._must_cap_torch:
+            self._must_cap_torch = False
+            after_import("torch", functools.partial(_cap_torch_memory, self._gpu_fraction))
         if not program.setup_seeds:
             return None
         if runner_globals.setup_key is None and runner_globals.setup:
@@ -256,10 +258,9 @@ class TaskExecutor:
         return self.reporter.failures.pop((self._job, index, attempt), None)
 
 
-def _cap_torch_memory(gpu_fraction: float) -> None:
+def _cap_torch_memory(gpu_fraction: float, torch: Any) -> None:
     """Keep PyTorch to the runner's share of its GPU. Other frameworks go by variables."""
-    torch = sys.modules.get("torch")
-    if gpu_fraction and torch and torch.cuda.is_available():
+    if torch.cuda.is_available():
         torch.cuda.set_per_process_memory_fraction(gpu_fraction)
 
 

@@ -1,9 +1,10 @@
-"""torch.distributed across the two test hosts, with nothing but the variables of the pool."""
+"""Real PyTorch in tasks: its cap in a share of a GPU, and torch.distributed across two hosts."""
 
 import json
 import re
 from importlib.util import find_spec
 
+from support.apps import script, shown
 from support.conditions import require
 
 ALL_REDUCE = """
@@ -49,3 +50,29 @@ def test_two_groups_all_reduce_across_hosts_at_once(two_hosts):
         {"hosta": 3, "hostb": 3},
         {"hosta": 300, "hostb": 300},
     ]
+
+
+IMPORTS_IN_THE_TASK = """
+    from charm_gpusched.base.program.interpreter import after_import
+
+    def caps(_):
+        asked = []
+
+        def pretend_to_have_a_gpu(cuda):  # The CPU build has none.
+            cuda.is_available = lambda: True
+            cuda.set_per_process_memory_fraction = asked.append
+
+        assert "torch" not in sys.modules
+        after_import("torch.cuda", pretend_to_have_a_gpu)
+        import torch
+
+        return asked
+"""
+
+
+def test_a_share_caps_pytorch_that_only_the_task_imports(local):
+    require(find_spec("torch"), "this test needs torch")
+    local.driver.set(1)
+    body = "for gpus in 0.25, 1: show(pool.apply(caps, [0], resources=Resources(gpus=gpus)))"
+    program = local.start_plain(script(body, IMPORTS_IN_THE_TASK)).wait(120, check=True)
+    assert shown(program) == [[0.25], []]
