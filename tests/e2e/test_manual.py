@@ -63,6 +63,9 @@ def test_the_ported_script_gives_the_serial_numbers_and_resumes(local):
     local.driver.set(2)
     local.environment["OMP_NUM_THREADS"] = "1"  # The number of threads changes how sums round.
     serial, replacement = samples(PORTING, "python")
+    resumable = 'pool.map(train, configs, checkpoint="sweep")'
+    assert resumable in PORTING.read_text()
+    replacement = replacement.replace("pool.map(train, configs)", resumable)
     ported = serial.replace("results = [train(config) for config in configs]\n", replacement)
     expected = run_plain(local, serial).output.splitlines()[-1]
     assert expected.count("loss") == 6
