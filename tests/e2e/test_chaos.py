@@ -1,4 +1,9 @@
-"""Everything goes wrong at random, on five hosts. `make chaos` runs it at full length."""
+"""Everything goes wrong at random, on five hosts. `make chaos` runs it at full length.
+
+Tasks, runners, PEs, links and hosts fail, and the whole job is killed and resumed. Every result
+must be right and arrive once, no task may run twice at once, and no process may be left.
+`make chaos SEED=2` picks another run.
+"""
 
 import contextlib
 import os

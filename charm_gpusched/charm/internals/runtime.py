@@ -25,7 +25,7 @@ from .network import CharmNetwork
 
 _LONGEST_SLEEP = 0.02
 """Charm++ acknowledges and resends datagrams on timers of about this length."""
-_LONGEST_SLEEP_WITHOUT_SOCKET = 0.001
+_LONGEST_SLEEP_WITHOUT_SOCKET = 0.001  # Builds on MPI or OFI have no UDP socket to wait on.
 _BUSY_PERIOD = 0.005
 """How often the loop turns on a PE that users' messages never leave idle."""
 _STANDBY_AFTER = 0.03

@@ -1,6 +1,7 @@
-"""The queue's commands, in an SQLite file that outlasts its server. docs/exec.md has the format.
+"""The queue's commands, in an SQLite file that outlasts its server.
 
 All processes of the queue meet only in this file, and each of their steps is one transaction.
+tests/data/queue-format-1.sql shows its tables.
 """
 
 import contextlib
