@@ -206,9 +206,11 @@ class RunnerHandle:
             return self._began + max(10 * self._timeout, _LEAST_SETUP_SECONDS)
         return self._began + self._timeout
 
+    def _next_deadline(self) -> float:
+        return min(self._return_deadline(), self._kill_deadline())
+
     def _set_alarm(self) -> None:
-        due = min(self._return_deadline(), self._kill_deadline())
-        if due < self._alarm:
+        if (due := self._next_deadline()) < self._alarm:
             self._alarm = due
             self._worker.loop.call_later(due - self._now(), lambda: self._on_alarm(due))
 
@@ -216,8 +218,9 @@ class RunnerHandle:
         if due != self._alarm or self._is_ending:
             return
         self._alarm = math.inf
-        self._collect()
-        if self._now() >= min(self._return_deadline(), self._kill_deadline()):
+        if self._now() >= self._next_deadline():  # Tasks that have ended since have put it off.
+            self._collect()
+        if self._now() >= self._next_deadline():
             self._return_all_but_first()
         if self._now() >= self._kill_deadline():
             spent = format_duration(self._now() - self._began)
