@@ -319,7 +319,7 @@ def _may_stay(state: SchedulerState, runner: Runner, queue: TaskQueue) -> bool:
     ):
         return False
     turn = state.now - runner.turn_began
-    is_overtaking = next(other for other in job.waiting if other.startable) is not queue
+    is_overtaking = job.waiting[0] is not queue and job.next_queues()[0] is not queue
     if is_overtaking and turn >= _TURN_SECONDS / 10:
         return False  # An earlier task of the same job waits.
     if turn < _TURN_SECONDS or not state.jobs.waiting.has_others_than(job):

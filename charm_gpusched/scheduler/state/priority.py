@@ -46,17 +46,16 @@ class WaitingJobs:
 
     def has_any_before(self, queue: TaskQueue) -> bool:
         """Return True if a waiting task takes precedence over this queue's."""
-        return any(other < queue.precedence for other in self._ends(queue.job, 0))
+        own = queue.job.waiting
+        if own and own[0].demand.priority > queue.demand.priority and own[0].startable:
+            return True
+        return bool(self._levels) and self._levels[0][:-1] < queue.precedence
 
     def has_any_after(self, queue: TaskQueue) -> bool:
-        return any(other > queue.precedence for other in self._ends(queue.job, -1))
-
-    def _ends(self, job: Job, end: int) -> Iterator[_Level]:
-        """Yield the precedence of the first (0) or last (-1) job, and of such a queue of `job`."""
-        if self._levels:
-            yield self._levels[end][:-1]
-        if job.waiting and job.waiting[end].startable:
-            yield job.waiting[end].precedence
+        own = queue.job.waiting
+        if own and own[-1].demand.priority < queue.demand.priority and own[-1].startable:
+            return True
+        return bool(self._levels) and self._levels[-1][:-1] > queue.precedence
 
     def update(self, job: Job) -> None:
         old, new = self._positions.get(job), _position_of(job)
