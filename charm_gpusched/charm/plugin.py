@@ -38,6 +38,7 @@ def install() -> None:
     port_guard.install()
     found = None if caller else script.remember(), cuda_is_initialised()
     charm.register(ConstantWorkersPerHostPoolScheduler)
+    hooks.skip_collections_at_start()
     hooks.on_pe_start(lambda: _Plugin(Pe(*found)))
     stock_pool.extend_calls()
     coroutines.inherit_context()

@@ -1,17 +1,18 @@
 """Reads from a 64-bit ELF library where it keeps things that the dynamic linker does not tell."""
 
+import array
+import functools
 import mmap
-import re
 import struct
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 _SECTION = struct.Struct("<4xI16xQQI20x")
 """A section's kind, offset and size, and the number of the section that it refers to."""
-_SYMBOL = struct.Struct("<I4xQ8x")
-"""Where a symbol's name is, and its value."""
-_RELOCATION = struct.Struct("<Q4xI8x")
-"""The place that the linker fills in, and the number of its symbol."""
+_ENTRY_BYTES = 24
+# The type and offset of a field of Elf64_Sym or Elf64_Rela, which both have that size.
+_SYMBOL_NAME, _SYMBOL_VALUE = ("I", 0), ("Q", 8)
+_RELOCATION_PLACE, _RELOCATION_SYMBOL = ("Q", 0), ("I", 12)
 _SHT_SYMTAB, _SHT_RELA, _SHT_DYNSYM = 2, 4, 11
 
 
@@ -34,22 +35,37 @@ def read_offsets(path: str, names: Collection[str]) -> ElfOffsets:
             _, offset, size, _ = sections[section]
             return elf[offset : offset + size]
 
-        def look_up(table: int) -> list[tuple[str, int, int]]:
-            """Return the name, number and value of each wanted symbol in a table."""
-            text = content(sections[table][3])
-            # The linker may store a name as the end of a longer one.
-            wanted = {
-                match.start(): name
+        @functools.cache
+        def numbers(table: int) -> dict[str, int]:
+            """Return the number of each wanted symbol in a table."""
+            text, starts = content(sections[table][3]), _column(content(table), *_SYMBOL_NAME)
+            return {
+                name: starts.index(start)
                 for name in names
-                for match in re.finditer(f"{name}\0".encode(), text)
+                for start in _occurrences(text, f"{name}\0".encode())
+                if start in starts  # Otherwise it is only the end of a longer name.
             }
-            symbols = enumerate(_SYMBOL.iter_unpack(content(table)))
-            return [(wanted[at], number, value) for number, (at, value) in symbols if at in wanted]
 
         for section, (kind, _, _, link) in enumerate(sections):
             if kind in (_SHT_SYMTAB, _SHT_DYNSYM):
-                found.symbols.update((name, value) for name, _, value in look_up(section))
+                values = _column(content(section), *_SYMBOL_VALUE)
+                found.symbols.update((name, values[n]) for name, n in numbers(section).items())
             elif kind == _SHT_RELA:
-                places = {symbol: at for at, symbol in _RELOCATION.iter_unpack(content(section))}
-                found.slots.update((name, places[n]) for name, n, _ in look_up(link) if n in places)
+                places = _column(content(section), *_RELOCATION_PLACE)
+                symbols = _column(content(section), *_RELOCATION_SYMBOL)
+                for name, number in numbers(link).items():
+                    if number in symbols:
+                        found.slots[name] = places[symbols.index(number)]
     return found
+
+
+def _column(table: bytes, code: str, offset: int) -> list[int]:
+    """Return one field of each of a table's entries."""
+    words = array.array(code, table)
+    return words[offset // words.itemsize :: _ENTRY_BYTES // words.itemsize].tolist()
+
+
+def _occurrences(text: bytes, word: bytes) -> Iterator[int]:
+    at = -1
+    while (at := text.find(word, at + 1)) >= 0:
+        yield at

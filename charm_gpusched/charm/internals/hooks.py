@@ -3,6 +3,7 @@
 import functools
 import sys
 import time
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -41,6 +42,11 @@ def disarm() -> None:
     charm.pool = script.OnlyInPes("The pool")
     charm.sleep = time.sleep
     charm._myPe, charm._numPes = script.position
+
+
+def skip_collections_at_start() -> None:
+    """Spare the start Charm4py's three full garbage collections, during which other PEs spin."""
+    vars(sys.modules["charm4py.charm"])["gc"] = types.SimpleNamespace(collect=lambda: None)
 
 
 def on_pe_start(action: Callable[[], object]) -> None:
