@@ -15,8 +15,8 @@ FIRST = "initnode"
 """Each PE's first frame, with its address. The PE then waits for the table of all addresses."""
 BARRIER = "barrier"
 """The PE waits for the same frame, which comes when all PEs have sent theirs."""
-PRINTS = {"print": 1, "printerr": 2}
-"""These hold text for standard output and error."""
+PRINTS = {"print": 1, "printerr": 2, "printsyn": 1, "printerrsyn": 2}
+"""These hold text for standard output and error. After the last two, the PE waits for a frame."""
 PING = "ping"
 ENDING = "ending"
 """Holds an exit code. The job is over when there is one for each PE, whoever has sent them."""

@@ -7,6 +7,7 @@ import socket
 
 import pytest
 
+from support.apps import app, shown
 from support.conditions import wait_until
 from support.driver import GPU_IS_LOST, VERSION_MISMATCH, FakeGpu
 from support.launched import ALL_AT_ONCE, ASK_EVERY_PE, ENDLESS, gpus, result
@@ -266,6 +267,11 @@ def test_a_program_waits_for_the_reader_of_its_output_but_signals_do_not(local, 
             local.send_signal(run, signal.SIGTERM)
         assert run.wait().returncode == (0 if ending == "reading" else 143)
     assert local.processes() == []
+
+
+def test_a_script_may_add_the_option_that_makes_each_print_wait(local):
+    local.write("app.py", app("show(1); show(2)", "import sys; sys.argv.append('+syncprint')"))
+    assert shown(local.cli("run", "--cpu-workers=1", "app.py")) == [1, 2]
 
 
 def test_a_terminal_gets_a_live_bar_below_the_output(local):

@@ -107,6 +107,8 @@ class PeProcess:
                 if descriptor := charmrun.PRINTS.get(kind):
                     text = b"".join(data.partition(b"\0")[0] for data in contents)
                     await self._forward_output(descriptor, text)
+                    if kind.endswith("syn"):  # Under Charm++'s option +syncprint.
+                        self.tell(charmrun.frame("printdone"))
                 elif kind != charmrun.PING:
                     for data in contents:
                         self._outbox.send(m.PeFrame(self.number, kind, data))

@@ -83,6 +83,7 @@ class HostPes:
 
         def note_suspension(is_suspended: bool) -> None:
             self._is_suspended = is_suspended
+            self._outbox.send(m.Pulse(socket.gethostname(), is_suspended))
 
         def pulse() -> None:
             self._outbox.send(m.Pulse(socket.gethostname(), self._is_suspended))
