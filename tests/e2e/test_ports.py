@@ -52,8 +52,9 @@ def test_no_port_reads_a_strangers_bytes_in_mid_run_and_with_two_addresses(two_h
             ports = ports_of_pes(two_hosts, host)
             assert len(ports) == 3
             # The watchdog's. Those that only hold a PE's port are hidden behind that PE's.
-            taken = {port.address[1] for port in ports}
-            ports += [p for _, p in datagram_ports(two_hosts, [host]) if p.address[1] not in taken]
+            holders = {("0.0.0.0", port.address[1]) for port in ports}
+            others = (p for p in two_hosts.network.ports(host, "udp") if p.address not in holders)
+            ports += [port for port in others if port.address[0] == "0.0.0.0"]
             assert len(ports) == 4
             assert_dropped(two_hosts, host, ports, sender)
     _, a_pes_port = ports_of_pes(two_hosts, "hostb")[0].address
@@ -98,7 +99,12 @@ def test_what_comes_during_the_start_is_never_read(two_hosts, form):
 
 def test_a_lost_pes_port_cannot_be_taken_and_a_lost_hosts_no_longer_counts(two_hosts):
     two_hosts.driver.set(2)
-    program = start_in("plain", two_hosts, LARGE_ITEMS, "configure(host_timeout=3)")
+    then = """
+    pool.map(lambda n: meet("every PE knows of the loss", n, 2), range(2))
+    print("told", flush=True)
+    until(Path("end").exists)
+    """
+    program = start_in("plain", two_hosts, LARGE_ITEMS + then, "configure(host_timeout=3)")
     wait_until(lambda: len(started(two_hosts)) == 4)
     former = [port.address for port in ports_of_pes(two_hosts, "hostb")]
     two_hosts.kill(roles.worker_of(held(two_hosts, "*.hostb.*")[0]))
@@ -110,9 +116,11 @@ def test_a_lost_pes_port_cannot_be_taken_and_a_lost_hosts_no_longer_counts(two_h
     two_hosts.network.crash("hostb")
     program.wait_for_output("Host hostb is lost")
     two_hosts.network.restore("hostb")
+    two_hosts.write("release", "")
+    program.wait_for_output("told")
     for source in former:
         assert_dropped(two_hosts, "hosta", ports_of_pes(two_hosts, "hosta"), "hostb", source)
-    two_hosts.write("release", "")
+    two_hosts.write("end", "")
     assert shown(program.wait(check=True)) == THEIR_RESULTS
 
 
@@ -184,6 +192,13 @@ def test_a_host_without_room_for_the_filter_is_refused_unless_the_network_is_tru
     assert not any(port.dropped_datagrams for _, port in datagram_ports(two_hosts))
     two_hosts.write("release", "")
     assert shown(program.wait(check=True)) == THEIR_RESULTS
+
+
+def test_doctor_names_the_host_that_cannot_be_guarded(two_hosts):
+    two_hosts.driver.set(1)
+    limit_filters(two_hosts, "hostb", 100)
+    report = two_hosts.cli("doctor", "--nodelist", two_hosts.nodelist, check=False)
+    assert report.returncode == 1 and "on hostb cannot be guarded" in report.output
 
 
 @pytest.mark.parametrize(
