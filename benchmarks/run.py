@@ -18,6 +18,7 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 sys.path.insert(0, str(HERE.parent / "tests"))
 
+import allocations  # noqa: E402
 import core_scaling  # noqa: E402
 from rows import CHARM, COLD, COLUMNS, MPI, OURS, PLAIN, RAY, STOCK, WARM  # noqa: E402
 
@@ -150,7 +151,7 @@ def missed_floors(figures):
 
 
 def main():
-    names = ["core", *dict.fromkeys(row.workload for row in WARM + COLD)]
+    names = ["core", "allocations", *dict.fromkeys(row.workload for row in WARM + COLD)]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=COLUMNS, default=COLUMNS)
     parser.add_argument("--workloads", nargs="+", choices=names, default=names)
@@ -167,6 +168,9 @@ def main():
         print(f"| {row.title} | {' | '.join(cell(figures.get((row, p))) for p in args.only)} |")
     if figures and not args.torch:  # The floors are for imports that leave the cores free.
         print(f"\nFloors missed: {', '.join(missed_floors(figures)) or 'none'}.")
+    if "allocations" in args.workloads:
+        with cluster([0, allocations.JOBS]) as machines:
+            print("", *allocations.table(machines), sep="\n")
     if "core" in args.workloads:
         print("", *core_scaling.table(), sep="\n")
 

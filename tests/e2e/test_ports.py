@@ -29,18 +29,6 @@ def ports_of_pes(machines, host):
     return [p for _, p in datagram_ports(machines, [host]) if p.address[0] == ADDRESSES[host]]
 
 
-def assert_dropped(machines, host, ports, sender, source=("", 0)):
-    """Say hello to these ports of a host, and see the kernel drop that at each."""
-    targets = [stranger.reachable(host, port) for port in ports]
-    assert ports and stranger.send_hello(machines, sender, targets, source)
-
-    def spared():
-        now = {port.inode: port.dropped_datagrams for _, port in datagram_ports(machines)}
-        return [port for port in ports if now[port.inode] <= port.dropped_datagrams]
-
-    wait_until(lambda: not spared(), 10, spared)
-
-
 @pytest.mark.parametrize("form", ["plain", "Charm4py", "charmrun"])
 def test_no_port_reads_a_strangers_bytes_in_mid_run_and_with_two_addresses(two_hosts, form):
     two_hosts.driver.set(2)
@@ -56,7 +44,7 @@ def test_no_port_reads_a_strangers_bytes_in_mid_run_and_with_two_addresses(two_h
             others = (p for p in two_hosts.network.ports(host, "udp") if p.address not in holders)
             ports += [port for port in others if port.address[0] == "0.0.0.0"]
             assert len(ports) == 4
-            assert_dropped(two_hosts, host, ports, sender)
+            stranger.assert_dropped(two_hosts, host, ports, sender)
     _, a_pes_port = ports_of_pes(two_hosts, "hostb")[0].address
     for address in ADDRESSES["hostb"], SECOND_ADDRESS, "127.0.0.2":
         assert not stranger.send_hello(two_hosts, "hostb", [], (address, a_pes_port))
@@ -119,7 +107,9 @@ def test_a_lost_pes_port_cannot_be_taken_and_a_lost_hosts_no_longer_counts(two_h
     two_hosts.write("release", "")
     program.wait_for_output("told")
     for source in former:
-        assert_dropped(two_hosts, "hosta", ports_of_pes(two_hosts, "hosta"), "hostb", source)
+        stranger.assert_dropped(
+            two_hosts, "hosta", ports_of_pes(two_hosts, "hosta"), "hostb", source
+        )
     two_hosts.write("end", "")
     assert shown(program.wait(check=True)) == THEIR_RESULTS
 
@@ -129,7 +119,7 @@ def test_run_guards_a_program_that_does_not_import_the_package(two_hosts):
     two_hosts.write("app.py", ASK_EVERY_PE.replace("charm.exit()", "charm.sleep(600)"))
     command = "charm-gpusched", "run", "--nodelist", two_hosts.nodelist, "app.py", "0"
     two_hosts.spawn(*command).wait_for_output("result")
-    assert_dropped(two_hosts, "hosta", ports_of_pes(two_hosts, "hosta"), "hostb")
+    stranger.assert_dropped(two_hosts, "hosta", ports_of_pes(two_hosts, "hosta"), "hostb")
 
 
 GROUP = """

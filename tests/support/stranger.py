@@ -7,6 +7,7 @@ shorter than any message, so that they are harmless even where they are read.
 import json
 import sys
 
+from .conditions import wait_until
 from .network import ADDRESSES
 
 _AS_NOBODY = """
@@ -36,6 +37,17 @@ def send_hello(machines, host, targets, source=("", 0)):
     program = _start(machines, host, _SEND, [source, *targets]).wait()
     assert not program.returncode or "Address already in use" in program.output, program.output
     return not program.returncode
+
+
+def assert_dropped(machines, host, ports, sender, source=("", 0)):
+    """Say hello to these ports of a host, and see the kernel drop that at each."""
+    assert ports and send_hello(machines, sender, [reachable(host, p) for p in ports], source)
+
+    def spared():
+        now = {port.inode: port.dropped_datagrams for port in machines.network.ports(host, "udp")}
+        return [port for port in ports if now[port.inode] <= port.dropped_datagrams]
+
+    wait_until(lambda: not spared(), 10, spared)
 
 
 def stay_connected(machines, host, targets):
