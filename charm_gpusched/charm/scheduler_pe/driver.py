@@ -48,7 +48,8 @@ class SchedulerDriver:
         self._router = router
         self._say = say
         self._about = {**about, "state": "running", "started": time.time()}
-        self._engine = engine = Engine(cluster, settings, time.monotonic())
+        allocations = (caller := launch_info().caller) and caller.allocations
+        self._engine = engine = Engine(cluster, settings, time.monotonic(), allocations)
         self._events: list[object] = []
         self._progress = None if launch_info().shows_progress else ProgressLines()
         self._storage = Background("task directories")
