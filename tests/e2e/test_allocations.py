@@ -101,7 +101,7 @@ def test_a_seeded_sweep_over_many_jobs_gives_the_numbers_of_one_gpu(cluster, slu
     jobs.update(queue(cluster))
     assert "time limit" in program.output
 
-    urgent = block(cluster, 4, "--partition=urgent")
+    urgent = block(cluster, 4, "--partition=urgent", "--nodes=1")
     program.wait_for_output("preempted", count=2)
     assert status(cluster)["gpus"] == []
     cluster.spawn("scancel", urgent).wait(check=True)
