@@ -25,7 +25,6 @@ QUICK_FILES = {
     "test_harness.py",
     "test_manual.py",
     "test_released_interface.py",
-    "test_resume.py",
     "test_startup.py",
 }
 

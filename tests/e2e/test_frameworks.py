@@ -61,6 +61,7 @@ def tensor_checks(local_checks):
     return local_checks("tensors.py", {"models.py": MODELS})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("form", "name"), in_both_forms("tensors.py"))
 def test_tensors(tensor_checks, form, name):
     tensor_checks[form].verify(name)

@@ -84,6 +84,7 @@ def test_tasks_are_told_apart_by_their_arguments(
     assert (first.labels[0], first.record["parameters"][0]) == (label, parameters)
 
 
+@pytest.mark.slow
 def test_the_fits_of_a_grid_search_are_named_by_their_parameters_and_split(pool, connection):
     require(find_spec("sklearn"), "needs sklearn")
     from sklearn.model_selection import GridSearchCV

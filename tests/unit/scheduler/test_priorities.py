@@ -137,7 +137,7 @@ def test_a_lowered_task_still_runs_when_its_caller_waits_for_it_alone():
 
 
 @pytest.mark.parametrize("one_job", [False, True])
-@pytest.mark.parametrize("levels", [5, 10**9])
+@pytest.mark.parametrize("levels", [5, pytest.param(10**9, marks=pytest.mark.slow)])
 def test_mixed_priorities_cost_in_proportion(one_job, levels):
     def run(tasks):
         sim, chance = Simulation({"a": 4}), random.Random(0)

@@ -324,7 +324,7 @@ def test_a_call_behind_many_different_ones_that_wait_is_reached():
     assert list(sim.running()) == [(runnable, 0)]
 
 
-@pytest.mark.parametrize("own_request", [False, True])
+@pytest.mark.parametrize("own_request", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_open_calls_cost_in_proportion(own_request):
     def run(calls):
         sim = Simulation({"a": 4})
