@@ -72,9 +72,11 @@ def suggest(word: str, known: Iterable[str]) -> str:
 
 
 def shortened(text: str, most: int = 80) -> str:
-    """Cut the middle out of a text that has more than `most` characters."""
+    """Cut the middle out of a long text, as commands and paths often differ only at the end."""
+    if len(text) <= most:
+        return text
     half = (most - 3) // 2
-    return text if len(text) <= most else f"{text[:half]}...{text[-half:]}"
+    return f"{text[:half]}...{text[-half:]}"
 
 
 def printable(text: str) -> str:

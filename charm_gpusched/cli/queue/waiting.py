@@ -44,8 +44,9 @@ def wait_for_run(run: StoredRun) -> int:
         time.sleep(_PAUSE_SECONDS)
     counts = status["tasks"]
     bad = sum(counts.get(name, 0) for name in ("failed", "cancelled", "queued", "running"))
-    if bad or status["state"] == "dead":
-        tell(f"Run {run.id} is {status['state']}, and {counted(bad, 'task')} did not succeed.")
+    if bad or status["ending"] != "ended":
+        said = f"Run {run.id} is over, and {counted(bad, 'task')} did not succeed."
+        tell(printable(f"{said} {status['ending_reason']}".rstrip()))
         return 1
     return 0
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from charm_gpusched.base.errors import ConfigError, ControlError
+from charm_gpusched.cli.main import main
 from charm_gpusched.runs.records.record import StoredRun
 from charm_gpusched.runs.records.trials import read_trials
 from charm_gpusched.runs.report.timeline import Timeline
@@ -86,6 +87,14 @@ def test_following_ends_with_a_task_that_was_cancelled_while_it_waited(run, comm
     run.ended(3, "cancelled")
     run.publish(1)
     assert command("logs", "1.3", "--follow") == "" and "waiting for it" not in command.notes
+
+
+@pytest.mark.parametrize("ending", ["ended", "failed", "interrupted", "killed"])
+def test_waiting_for_a_run_succeeds_only_if_its_program_has(run, capsys, ending):
+    run.ran(["a:0"], {0: (0, 1)})
+    run.end(2, ending, "This is why.")
+    assert main(["wait"]) == (ending != "ended")
+    assert ("This is why." in capsys.readouterr().err) == (ending != "ended")
 
 
 def test_users_text_stays_text_in_a_terminal(run, command):
