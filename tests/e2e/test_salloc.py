@@ -15,6 +15,8 @@ from support.network import Network
 PROGRAM = Path(__file__).with_name("programs") / "allocating.py"
 ALL_OF_HOSTB = "--nodelist=hostb", f"--gpus={daemons.GPUS_PER_NODE}"
 LATER = "--begin=now+1hour"
+PROLOGS = "Prolog", "PrologSlurmctld"
+"""Each of these fails for the jobs in a partition of its name."""
 
 
 @pytest.fixture(scope="module")
@@ -25,7 +27,13 @@ def network(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def slurm(network, tmp_path_factory):
-    with daemons.slurm(network, tmp_path_factory.mktemp("slurm"), "MessageTimeout=3") as running:
+    folder = tmp_path_factory.mktemp("slurm")
+    settings = ["MessageTimeout=3"]
+    for name in PROLOGS:
+        (folder / name).write_text(f'#!/bin/sh\n[ "$SLURM_JOB_PARTITION" != {name} ]\n')
+        (folder / name).chmod(0o755)
+        settings += f"{name}={folder / name}", f"PartitionName={name} Nodes=ALL"
+    with daemons.slurm(network, folder, settings) as running:
         yield running
 
 
@@ -133,6 +141,16 @@ def test_a_node_that_goes_down_is_a_failure(cluster):
         run(cluster, "scontrol", "update", "node=hostb", "state=resume")
     assert ended["how"] == "failed"
     assert "NODE_FAIL" in ended["message"]
+
+
+@pytest.mark.parametrize("prolog", PROLOGS)
+def test_a_prolog_that_fails_is_no_cancel(cluster, prolog):
+    try:
+        ended = Launcher(cluster, f"--partition={prolog}").ending()
+    finally:
+        cluster.spawn("scontrol", "update", "node=hostb", "state=resume").wait()
+    assert ended["how"] == "failed"
+    assert prolog in ended["message"]
 
 
 def test_a_failure_of_our_own_is_reported_once_the_job_is_over(cluster):

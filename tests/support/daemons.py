@@ -6,7 +6,7 @@ import shutil
 import signal
 import subprocess
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from .conditions import require, wait_until
@@ -113,7 +113,7 @@ class Slurm(os.PathLike):
 
 
 @contextlib.contextmanager
-def slurm(network: Network, directory: Path, settings: str = "") -> Iterator[Slurm]:
+def slurm(network: Network, directory: Path, settings: Sequence[str] = ()) -> Iterator[Slurm]:
     """Start SLURM, with these further lines in slurm.conf. hosta is the controller.
 
     All hosts are nodes of each partition. A job in `urgent` that needs the room preempts those in
@@ -146,7 +146,6 @@ def slurm(network: Network, directory: Path, settings: str = "") -> Iterator[Slu
             PartitionName=urgent Nodes=ALL PriorityTier=2
             PreemptType=preempt/partition_prio
             PreemptMode=CANCEL
-            {settings}
         """,
         "gres.conf": f"""
             Name=gpu Type=a100 File={directory}/nvidia[0-{GPUS_PER_NODE - 1}]
@@ -155,7 +154,8 @@ def slurm(network: Network, directory: Path, settings: str = "") -> Iterator[Slu
         "cgroup.conf": "CgroupPlugin=cgroup/v1\n",
     }
     for name, text in files.items():
-        (directory / name).write_text(textwrap.dedent(text))
+        more = settings if name == "slurm.conf" else ()
+        (directory / name).write_text("\n".join([textwrap.dedent(text), *more, ""]))
     key = directory / "munge.key"
     key.touch(0o600)
     key.write_bytes(os.urandom(128))

@@ -19,12 +19,13 @@ from ...base.processes import commands
 
 COMMAND_SECONDS = 20
 
-_COLUMNS = "Cluster JobID AllocSID State Reason StartTime EndTime PreemptTime Name Comment"
+_COLUMNS = "Cluster JobID AllocSID State Reason StartTime EndTime PreemptTime NodeList Name Comment"
 _NEXT_COLUMN, _NEXT_JOB = "\x1f", "\x1e"  # A name or a comment may hold any other separator.
 _CLUSTERS_OPTION = re.compile(r"--clusters?(?:=(.*))?|-[HOQsv]*M(.*)")
 _ENDED_STATES = re.compile(
     "BOOT_FAIL|CANCELLED|COMPLETED|DEADLINE|FAILED|NODE_FAIL|OUT_OF_MEMORY|PREEMPTED|TIMEOUT"
 )
+_FAULT_SECONDS = 60
 _GUARD = 'read -r number; read -r _; exec "$@" "$number"'
 _GUARD_SECONDS, _LONGEST_GUARD_GAP_SECONDS = 24 * 3600, 300
 
@@ -44,6 +45,7 @@ class QueueEntry(NamedTuple):
     start_time: str
     end_time: str
     preempt_time: str
+    nodes: str
     name: str
     comment: str
 
@@ -84,6 +86,18 @@ class OwnJob:
         if answer.returncode and not (errors and all("Invalid job id" in line for line in errors)):
             raise NoAnswerError
         return None
+
+    def node_fault(self, entry: QueueEntry) -> str:
+        """Return the reason for which a node was taken out of service as the job ended, if any."""
+        if not entry.nodes or not entry.end_time.isdigit():
+            return ""
+        question = "sinfo", "--noheader", "--all", f"--nodes={entry.nodes}", "--format=%H %N: %E"
+        with contextlib.suppress(NoAnswerError):
+            answer = _run(question, self.clusters and entry.cluster).stdout
+            for since, fault in re.findall(r"^(\d+) (.*)", answer, re.MULTILINE):
+                if abs(int(since) - int(entry.end_time)) <= _FAULT_SECONDS:
+                    return str(fault)
+        return ""
 
     def withdraw(self) -> None:
         """Cancel the job unless it has ended. Keep trying through an outage of the controller."""
@@ -156,7 +170,7 @@ def _run(
     command: Sequence[str], clusters: str, seconds: float = COMMAND_SECONDS
 ) -> "subprocess.CompletedProcess[str]":
     # The user's own defaults for these commands could hide the job, or name another cluster.
-    defaults = "SQUEUE_", "SCANCEL_", "SLURM_CLUSTERS"
+    defaults = "SQUEUE_", "SCANCEL_", "SINFO_", "SLURM_CLUSTERS"
     environment = {k: v for k, v in os.environ.items() if not k.startswith(defaults)}
     try:
         return subprocess.run(

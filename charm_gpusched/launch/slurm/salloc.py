@@ -182,6 +182,12 @@ class _Salloc:
             _, last = self._ask_until(lambda entry: entry.is_over, deadline)
             if last and entry.is_ending_or_over:
                 self._note_end(_cause(last), last)
+        if entry and self.ending.how is SlurmEnd.CANCELLED:
+            # If a prolog fails, SLURM itself cancels the job, and squeue shows no difference.
+            said = re.search("PrologSlurmctld failed", self._said)
+            if fault := said[0] if said else self._job.node_fault(entry):
+                message = printable(f"SLURM job {self._job.number} has failed ({fault}).")
+                self.ending = SlurmEnded(SlurmEnd.FAILED, message)
 
     @property
     def _said(self) -> str:
