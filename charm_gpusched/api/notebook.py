@@ -6,11 +6,12 @@ import sys
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from ..base.model.cluster import Cluster
 from ..base.text import counted, format_duration, format_size, printable
+from ..runs.views.allocations import HEADINGS, describe_jobs, job_rows
 from ..scheduler.state.pace import Pace
 
 _REFRESH_SECONDS = 0.25
@@ -155,29 +156,41 @@ def begin_call(name: str, tasks: int | None, workers: int) -> ProgressBar:
 
 
 def describe_workers(cluster: Cluster) -> str:
+    if not cluster.devices:
+        return "no worker"
     kind = "GPU" if any(device.gpu for device in cluster.devices) else "CPU worker"
     hosts = [host.name for host in cluster.hosts if host.devices]
     where = ", ".join(hosts) if len(hosts) <= 4 else counted(len(hosts), "host")
     return printable(f"{counted(len(cluster.devices), kind)} on {where}")
 
 
-def pool_html(summary: str, gpus: list[Mapping[str, Any]]) -> str:
-    """Return a title and a table of the `gpus` of a pool's status."""
-    title = f"<b>charm_gpusched pool:</b> {html.escape(summary)}"
-    if not gpus:
-        return f"<div>{title}</div>"
-    rows = [_row("th", ["Worker", "Model", "State", "Memory used", "Utilization", "Tasks"])]
-    for gpu in gpus:
-        used, total, load = gpu["memory_used"], gpu["memory_total"], gpu["utilization"]
-        state = gpu["state"] + (f" ({gpu['reason']})" if gpu["reason"] else "")
-        memory = (
-            f"{format_size(used)} of {format_size(total)}" if used is not None and total else ""
-        )
-        load = "" if load is None else f"{load}%"
-        rows.append(
-            _row("td", [gpu["id"], gpu["name"], state, memory, load, " ".join(gpu["tasks"])])
-        )
-    return f"<div>{title}<table>{''.join(rows)}</table></div>"
+def with_slurm_jobs(summary: str, status: Mapping[str, Any]) -> str:
+    jobs = status.get("allocations")
+    return f"{summary}; {describe_jobs(jobs)}" if jobs else summary
+
+
+def pool_html(summary: str, status: Mapping[str, Any]) -> str:
+    """Return a title, and tables of the SLURM jobs and the GPUs in a pool's status."""
+    parts = [f"<b>charm_gpusched pool:</b> {html.escape(with_slurm_jobs(summary, status))}"]
+    if jobs := status.get("allocations"):
+        parts += [f"<p>{html.escape(jobs['note'])}</p>"] if jobs["note"] else []
+        parts.append(_table(HEADINGS, job_rows(jobs)))
+    headings = "Worker", "Model", "State", "Memory used", "Utilization", "Tasks"
+    parts.append(_table(headings, [_gpu_cells(gpu) for gpu in status.get("gpus", ())]))
+    return f"<div>{''.join(parts)}</div>"
+
+
+def _gpu_cells(gpu: Mapping[str, Any]) -> list[str]:
+    used, total, load = gpu["memory_used"], gpu["memory_total"], gpu["utilization"]
+    state = gpu["state"] + (f" ({gpu['reason']})" if gpu["reason"] else "")
+    memory = f"{format_size(used)} of {format_size(total)}" if used is not None and total else ""
+    load = "" if load is None else f"{load}%"
+    return [gpu["id"], gpu["name"], state, memory, load, " ".join(gpu["tasks"])]
+
+
+def _table(headings: Sequence[str], rows: list[list[str]]) -> str:
+    body = "".join(_row("td", row) for row in rows)
+    return f"<table>{_row('th', headings)}{body}</table>" if rows else ""
 
 
 def _row(tag: str, cells: Iterable[str]) -> str:

@@ -212,14 +212,12 @@ class BasePool:
     def __repr__(self) -> str:
         if script.in_task_process():
             return "<charm_gpusched pool>"
-        return f"<charm_gpusched pool: {self._summary()}>"
+        client = self._running_client()
+        status = self._status_if_running() if client and client.welcome.allocations else {}
+        return f"<charm_gpusched pool: {notebook.with_slurm_jobs(self._summary(), status)}>"
 
     def _repr_html_(self) -> str:
-        try:
-            gpus = client.status()["gpus"] if (client := self._running_client()) else []
-        except GpuSchedError:
-            gpus = []
-        return notebook.pool_html(self._summary(), gpus)
+        return notebook.pool_html(self._summary(), self._status_if_running())
 
     def __reduce__(self) -> str:
         raise TypeError("a Pool stays in the process that made it, and tasks cannot use it")
@@ -243,6 +241,12 @@ class BasePool:
             return "not running"
         mode = ", under debug" if client.connection.is_debug else ""
         return notebook.describe_workers(client.workers.cluster) + mode
+
+    def _status_if_running(self) -> dict[str, Any]:
+        try:
+            return client.status() if (client := self._running_client()) else {}
+        except GpuSchedError:
+            return {}
 
     def _running_client(self) -> Client | None:
         """Return the client if the pool is up, without starting the pool or waiting."""

@@ -47,7 +47,8 @@ def add_commands(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser
     drain.set_defaults(handler=lambda args: _say(connect(args.run).drain(args.gpu, args.graceful)))
 
     resume = add("resume", "let a drained or quarantined GPU take tasks again")
-    resume.add_argument("gpu", metavar="GPU", help=_GPU_HELP)
+    or_jobs = "; or `allocations`, to ask SLURM for jobs again"
+    resume.add_argument("gpu", metavar="GPU", help=_GPU_HELP + or_jobs)
     resume.set_defaults(handler=lambda args: _say(connect(args.run).resume(args.gpu)))
 
     cancel = add("cancel", "end one task")

@@ -37,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     needed = [name for name, own in _COMMANDS_BY_MODULE.items() if words and words[0] in own]
     for module in needed or _COMMANDS_BY_MODULE:
         importlib.import_module(module, __package__).add_commands(subparsers)
-    args = parser.parse_args(words)
+    args = parser.parse_args(_with_slurm_options_attached(words))
     if isinstance(sys.stdout, io.TextIOWrapper):  # Labels and logs may not fit the locale.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -51,6 +51,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         return _die_of(signal.SIGPIPE)
     return code
+
+
+def _with_slurm_options_attached(words: Sequence[str]) -> list[str]:
+    """Turn exec's `--slurm X` into `--slurm=X`, or argparse takes X for an option of its own."""
+    attached = list(words)
+    while attached[:1] == ["exec"] and "--slurm" in attached[:-1]:
+        at = attached.index("--slurm")
+        attached[at : at + 2] = [f"--slurm={attached[at + 1]}"]
+    return attached
 
 
 def _die_of(number: signal.Signals) -> int:

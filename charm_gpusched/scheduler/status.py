@@ -30,15 +30,14 @@ def describe(state: SchedulerState, most_jobs: int | None, is_last: bool) -> Row
     counts, runners = state.jobs.counts, state.runners
     elapsed = max(state.now - state.started, 1e-9)
     ended = "done", "restored", "failed", "cancelled", "retries"
+    gpus = [_gpu_row(gpu, tasks_on[name], state.now) for name, gpu in state.health.gpus.items()]
     return {
         "tasks": {
             "queued": counts.left - per_job.total(),
             "running": per_job.total(),
             **{name: counts[name] for name in ended},
         },
-        "gpus": [
-            _gpu_row(gpu, tasks_on[name], state.now) for name, gpu in state.health.gpus.items()
-        ],
+        "gpus": gpus,
         "running": running,
         "jobs": [_job_row(job, per_job[job.id], state.now) for job in listed],
         "more_jobs": len(state.jobs) - len(listed) if len(listed) == most_jobs else 0,
@@ -50,6 +49,7 @@ def describe(state: SchedulerState, most_jobs: int | None, is_last: bool) -> Row
             "runners": runners.most_at_once,
         },
         "lost": list(state.health.losses),
+        **({"granted": _granted_time(state, gpus)} if state.has_allocations else {}),
     }
 
 
@@ -111,6 +111,15 @@ def _waiting_rows(state: SchedulerState, jobs: list[Job]) -> Iterator[Row]:
                 "tasks": tasks,
                 "reason": reason,
             }
+
+
+def _granted_time(state: SchedulerState, gpus: list[Row]) -> Row:
+    """Sum up the time of all GPUs that SLURM has granted, also of those that have left."""
+    health = state.health
+    held = {name: state.now - gpu.joined for name, gpu in health.gpus.items()}
+    seconds = health.past_seconds + sum(held.values())
+    busy = health.past_busy_seconds + sum(row["busy_share"] * held[row["id"]] for row in gpus)
+    return {"seconds": seconds, "busy_share": busy / max(seconds, 1e-9)}
 
 
 def _job_row(job: Job, running: int, now: float) -> Row:

@@ -7,9 +7,11 @@ import pytest
 from selenium.webdriver import Keys
 from selenium.webdriver.common.actions.wheel_input import ScrollOrigin
 
+from charm_gpusched.base.model.slurm_jobs import SlurmEnd
 from charm_gpusched.runs.records import events
 from support.conditions import wait_until
 from support.records import MadeUpRun
+from support.slurm_records import RecordedSimulation, three_jobs
 
 
 def is_red(colour):
@@ -39,6 +41,38 @@ def test_lanes_show_tasks_setbacks_drains_and_gaps(report, tmp_path):
     assert report.text("#outages li") == "drained a:1 at 30.0 s, for 50.0 s by request"
     assert report.text("summary .badge") == "failed | retried"
     assert 'loss is NaN File "app.py", line 7' in report.text("details[open] pre")
+
+
+def test_slurm_jobs_are_listed_and_a_gpu_counts_only_while_it_was_granted(report, tmp_path):
+    sim = three_jobs(tmp_path, "<img src=x>")
+    report.open()
+    assert report.text(".lane:not(.axis)") == "a@1:0 50% | a@2:0 75%"
+    assert report.text("#figures div").endswith("SLURM jobs 3 | Workers at most 1 | Busy 67%")
+    assert report.hover(0, 0.05) == "a@1:0 was not granted yet"
+    assert report.hover(0, 0.15) == "a@1:0 idle for 10.0 s"
+    assert report.hover(0, 0.5) == "a@1:0 had left with its SLURM job"
+    assert (report.colour(0, 0.15)[3], report.colour(0, 0.5)[3]) == (0, 255)
+    first, second, third = report.text("#slurm-jobs tr").split(" | ")
+    assert first.startswith("1 1 s 9.00 s Resources 20.0 s 1 preempted SLURM job 1 has ended")
+    assert second.endswith("40.0 s 1 running 9 min 20 s left")
+    assert third.endswith("<img src=x> 0 queued")
+    sim.run.end(100)
+    report.open(width=380)
+    assert report.text("#slurm-jobs .badge") == "preempted | released | released"
+    assert set(report.too_wide()) <= {"wide"}
+
+
+def test_a_run_that_never_got_a_gpu_has_a_report(report, tmp_path):
+    sim = RecordedSimulation(tmp_path, 4)
+    sim.submit(3)
+    sim.pass_time(5)
+    sim.end(1, SlurmEnd.REFUSED, "The partition is down.")
+    sim.publish()
+    sim.run.end(5)
+    report.open()
+    assert report.text("#figures div").endswith("SLURM jobs 0 | Workers at most 0")
+    assert report.text("#slurm-jobs tr") == "none 1 s 4.00 s 0 refused The partition is down."
+    assert "asks for no other job" not in report.text("#notes")
 
 
 def test_a_killed_run_says_what_was_running(report, tmp_path):

@@ -3,6 +3,7 @@
 import argparse
 from typing import Any
 
+from ...base.errors import ConfigError
 from ...base.settings import checks
 from ...scheduler.resources import Resources
 from .. import hosts
@@ -17,6 +18,8 @@ def add_commands(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser
     add_options_of_a_command(parser)
     add("--checkpoint", metavar="DIR", help="note successes here, and skip those that it has")
     hosts.add_options(parser)
+    add("--slurm", metavar="OPTIONS", help="ask SLURM for the GPUs, as '--gpus=1 --time=4:00:00'")
+    add("--allocations", metavar="N", type=hosts.positive, help="keep up to N such SLURM jobs")
     add("--dry-run", action="store_true", help="print the commands as they are read, and run none")
     parser.set_defaults(handler=_exec)
 
@@ -54,4 +57,16 @@ def _exec(args: argparse.Namespace) -> int:
     options = options_of_a_command(vars(args))
     hosts.read_settings(args)
     hosts.pass_on_to_pools(args)
-    return file_run.run(args.file, options, args.dry_run)
+    _check_slurm_options(args)
+    return file_run.run(args.file, options, args.dry_run, args.slurm, args.allocations)
+
+
+def _check_slurm_options(args: argparse.Namespace) -> None:
+    if args.slurm is None and args.allocations:
+        raise ConfigError(
+            "--allocations counts the SLURM jobs that --slurm describes. Give both, as in "
+            "--slurm='--gpus=1 --time=4:00:00' --allocations=16."
+        )
+    if args.slurm is not None and (args.nodelist or args.cpu_workers):
+        other = "--nodelist" if args.nodelist else "--cpu-workers"
+        raise ConfigError(f"--slurm says where the workers are, and how many. Leave {other} out.")

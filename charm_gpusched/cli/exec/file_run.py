@@ -1,6 +1,7 @@
 """Runs the commands of `exec` in a `Pool`, and says which have failed."""
 
 import contextlib
+import functools
 import signal
 import sys
 import threading
@@ -12,6 +13,7 @@ from ...api import arguments
 from ...api.calls import submitting
 from ...api.calls.futures import TaskFuture
 from ...api.calls.options import check_keywords
+from ...api.plain import hosts
 from ...api.plain.pool import Pool
 from ...base.background import on_thread
 from ...base.errors import ConfigError, GpuSchedError
@@ -61,9 +63,12 @@ class _FailedCommand(NamedTuple):
         return (shortened(line, _LONGEST_LINE) for line in lines)
 
 
-def run(file: str, options: dict[str, Any], is_dry_run: bool) -> int:
+def run(
+    file: str, options: dict[str, Any], is_dry_run: bool, slurm: str | None, allocations: int | None
+) -> int:
     """Run the commands of a file, or of standard input for "-", and return the exit status."""
     check_keywords(options)
+    hosts.choose(None, None, slurm, allocations)  # The pool may start late, or in a dry run never.
     is_stream, checker = file == "-", LineChecker()
     lines = _read(file) if is_stream else list(_read(file))
     for line in () if is_stream else lines:
@@ -73,7 +78,9 @@ def run(file: str, options: dict[str, Any], is_dry_run: bool) -> int:
     for number in signal.SIGTERM, signal.SIGHUP:  # So that the failures are still listed.
         if signal.getsignal(number) is signal.SIG_DFL:
             signal.signal(number, lambda number, _: sys.exit(128 + number))
-    this = _FileRun(options, is_stream)
+    # Without debug, since a command's task reaps all children of its process.
+    new_pool = functools.partial(Pool, slurm=slurm, allocations=allocations, debug=False)
+    this = _FileRun(new_pool, options, is_stream)
     try:
         with ScriptReader(file, this.add, this.wait) as reader, contextlib.closing(this):
             this.run(reader, lines)
@@ -106,13 +113,16 @@ class _FileRun:
     A file's commands are gathered up to each `wait`, so that a bad line is met before they start.
     """
 
-    def __init__(self, options: dict[str, Any], is_stream: bool) -> None:
+    def __init__(
+        self, new_pool: Callable[[], Pool], options: dict[str, Any], is_stream: bool
+    ) -> None:
         self.count = 0
         self.has_bad_line = False
         self.failures: list[_FailedCommand] = []
         directory = options.get("checkpoint")
         self.successes = successes.Successes(directory) if directory else None
         self._is_stream = is_stream
+        self._new_pool = new_pool
         self._pool: Pool | None = None
         self._gathered: list[ShellCommand] = []
         self._unfinished = 0
@@ -156,7 +166,7 @@ class _FileRun:
 
     def _started_pool(self) -> Pool:
         if self._pool is None:
-            self._pool = Pool(debug=False)  # A command's task reaps all children of its process.
+            self._pool = self._new_pool()
             welcome = self._pool._client().welcome
             self.record = StoredRun(welcome.settings.state_dir, welcome.run_id)
         return self._pool

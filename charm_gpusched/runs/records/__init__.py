@@ -33,6 +33,10 @@ stop       The first report that `on_report` answered with True: time, job, inde
 priority   time, job, index, priority
 gpu        time, gpu, state (usable, drained, occupied, quarantined, lost), reason
 lost       time, host, pes, message
+allocation A SLURM job of a pool with `allocations` has changed: time, allocation (the request's
+           number), job, state (asked, queued, starting, running, ending, ended), reason,
+           seconds_left, [gpus, when its hosts join], [how, when it has ended: refused, time limit,
+           preempted, cancelled, failed, released]. The `run` event of such a pool has no GPUs.
 end        time. A killed run has none.
 
 `tasks_full`, `reports_full` and `full` each say that one part of the log (events.py) is full.

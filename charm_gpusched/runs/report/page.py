@@ -8,11 +8,12 @@ from importlib import resources
 from string import Template
 from typing import Any
 
-from ...base.text import counted, shortened
+from ...base.text import counted, printable, shortened
 from ..records.log_text import printable_log
 from ..records.record import StoredRun
 from ..records.trials import Trial, describe_lost_origins
 from .curves import curves_of
+from .slurm_history import SlurmHistory
 from .timeline import Bar, Outage, Setback, Timeline
 
 _GRAVEST_FIRST = ["unfinished", "failed", "lost", "retried", "interrupted", "cancelled"]
@@ -61,6 +62,22 @@ def _data(timeline: Timeline) -> dict[str, Any]:
             },
         }
 
+    def slurm_job(job: SlurmHistory) -> dict[str, Any]:
+        end = job.ended or timeline.end
+        has_run_ended = job.ended is None and timeline.status["state"] != "running"
+        is_limited = job.ended is None and job.ends_at is not None and not has_run_ended
+        return {
+            "job": job.job and printable(job.job),
+            "asked": since_start(job.asked),
+            "waited": (job.granted or end) - job.asked,
+            "waitedFor": printable(job.waited_for),
+            "held": job.granted and end - job.granted,
+            "left": max(0, (job.ends_at or end) - end) if is_limited else None,
+            "workers": len(job.gpus),
+            "state": "released" if has_run_ended else job.state,
+            "message": "The run has ended." if has_run_ended else printable_log(job.message),
+        }
+
     setbacks = [*timeline.unfinished, *timeline.setbacks]
     setbacks.sort(key=lambda setback: _GRAVEST_FIRST.index(setback.bar.outcome))
     numbers = {setback.bar: number for number, setback in enumerate(setbacks)}
@@ -76,6 +93,8 @@ def _data(timeline: Timeline) -> dict[str, Any]:
                 "id": lane.id,
                 "name": lane.name,
                 "isWorker": lane.is_worker,
+                "since": since_start(lane.since),
+                "until": since_start(lane.until),
                 "busy": lane.busy_seconds(),
                 "rows": [columns(row) for row in lane.rows()],
                 "outages": [
@@ -84,6 +103,7 @@ def _data(timeline: Timeline) -> dict[str, Any]:
             }
             for lane in timeline.lanes.values()
         ],
+        "slurmJobs": [slurm_job(job) for job in timeline.slurm_jobs.values()],
         "losses": [
             {"start": since_start(loss.time), "message": printable_log(loss.message)}
             for loss in timeline.losses
@@ -145,6 +165,7 @@ def _notes(timeline: Timeline) -> list[str]:
     notes = [status["ending_reason"]] if status["ending_reason"] else []
     if status["state"] == "running":
         notes.append("This run was still going when the report was written.")
+        notes += filter(None, [status.get("allocations", {}).get("note")])
     elif status["state"] == "dead":
         notes[0] += " The timeline ends where its record does."
     described = sum(one.is_described and one.outcome in ("done", "restored") for one in trials)

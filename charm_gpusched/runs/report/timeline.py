@@ -10,8 +10,10 @@ from ...scheduler.task_names import TaskId
 from ..records.events import Event
 from ..records.record import StoredRun
 from ..records.trials import load_trials
+from .slurm_history import SlurmHistory
 
 _ROUNDING = 5e-6  # The log keeps microseconds, so neighbours may seem to overlap by that much.
+_NO_GPU = " (no GPU)"
 
 
 class Bar(NamedTuple):
@@ -64,6 +66,9 @@ class Lane:
     is_worker: bool = False
     bars: list[Bar] = field(default_factory=list)
     outages: list[Outage] = field(default_factory=list)
+    since: float = -math.inf
+    until: float = math.inf
+    """The time for which it was the pool's: that of its SLURM job, or else the whole run."""
 
     def rows(self) -> list[list[Bar]]:
         """Arrange the bars in the fewest rows in which none overlap, each in the order of time."""
@@ -102,6 +107,7 @@ class Timeline:
         self.functions: dict[int, str] = {}
         self.setbacks: list[Setback] = []
         self.losses: list[LossMark] = []
+        self.slurm_jobs: dict[int, SlurmHistory] = {}
         self.unfinished: list[Setback] = []
         """The attempts that were running when the record ends."""
         self.folded_tasks = 0
@@ -119,7 +125,7 @@ class Timeline:
 
     def _place(self, where: Event, bars: list[Bar]) -> str:
         """Add bars to the lanes that an event names, and return those names."""
-        lane_ids = where["gpus"] or [f"{where['host']} (no GPU)"]
+        lane_ids = where["gpus"] or [where["host"] + _NO_GPU]
         for lane_id in lane_ids:
             self._lane(lane_id).bars += bars
         return ", ".join(lane_ids)
@@ -127,8 +133,12 @@ class Timeline:
     def _add(self, event: Event) -> None:
         match event["event"]:
             case "run":
-                for gpu in event["gpus"]:
-                    self.lanes[gpu["id"]] = Lane(gpu["id"], gpu["name"] or "", is_worker=True)
+                self._add_workers(event["gpus"])
+            case "allocation":
+                history = SlurmHistory(asked=event["time"])
+                self.slurm_jobs.setdefault(event["allocation"], history).add(event)
+                self._add_workers(event.get("gpus", []))
+                self.end = max(self.end, event["time"])
             case "job":
                 self.functions[event["job"]] = event["function"]
             case "ran":
@@ -153,6 +163,11 @@ class Timeline:
                 self.reports_are_full = True
             case "end":
                 self.end = event["time"]
+
+    def _add_workers(self, gpus: list[Event]) -> None:
+        for gpu in gpus:
+            lane = self._lane(gpu["id"])
+            lane.name, lane.is_worker = gpu["name"] or "", True
 
     @staticmethod
     def _change_state(outages: list[Outage], event: Event) -> None:
@@ -185,8 +200,20 @@ class Timeline:
             self.start = min([self.start, *(bar.start for bar in lane.bars)])
             self.end = max([self.end, *(bar.end for bar in lane.bars)])
             self.end = max([self.end, *(gap.start for gap in lane.outages)])
+        jobs = {_host_of(gpu): job for job in self.slurm_jobs.values() for gpu in job.gpus}
         for lane in self.lanes.values():
-            lane.outages = [gap._replace(end=min(gap.end, self.end)) for gap in lane.outages]
+            lane.since, lane.until = self.start, self.end
+            if job := jobs.get(_host_of(lane.id)):
+                pieces: list[Bar | Outage] = [*lane.bars, *lane.outages]
+                lane.since = min([job.joined or self.start, *(piece.start for piece in pieces)])
+                lane.until = max([job.ended or self.end, *(bar.end for bar in lane.bars)])
+            lane.outages = [
+                gap._replace(end=max(gap.start, min(gap.end, lane.until))) for gap in lane.outages
+            ]
+
+
+def _host_of(lane_id: str) -> str:
+    return lane_id.removesuffix(_NO_GPU).partition(":")[0]
 
 
 def _bar(event: Event, outcome: str, tasks: int = 1) -> Bar:

@@ -2,6 +2,7 @@
 
 from ...base.text import counted, format_duration, printable
 from ..records.record import Status
+from .allocations import describe_jobs, describe_use
 
 _FIRST_LINE_SECONDS = 5
 _LONGEST_GAP = 300
@@ -52,7 +53,8 @@ def _busy_gpus(status: Status) -> str:
     gpus = status["gpus"]
     busy = sum(bool(gpu["tasks"]) for gpu in gpus)
     left = sum(gpu["state"] != "lost" for gpu in gpus)
-    return f"{busy}/{left} {'GPUs' if gpus[0]['uuid'] else 'workers'} busy"
+    text = f"{busy}/{left} {'GPUs' if gpus[0]['uuid'] else 'workers'} busy" if gpus else "no worker"
+    return f"{text}; {describe_jobs(status['allocations'])}" if "allocations" in status else text
 
 
 def progress_line(job: Status, status: Status) -> str:
@@ -61,7 +63,7 @@ def progress_line(job: Status, status: Status) -> str:
     parts += [f"{job[name]:,} {name}" for name in ("failed", "cancelled") if job[name]]
     if rate:
         parts.append(f"{rate:,.1f}/s" if rate >= 1 else f"{format_duration(1 / rate)} each")
-    if rate and total is not None:
+    if rate and total is not None and status["gpus"]:
         left = total - job["done"] - job["failed"] - job["cancelled"]
         parts.append(f"{format_duration(left / rate)} left")
     parts.append(_busy_gpus(status))
@@ -89,8 +91,7 @@ def summary_lines(status: Status) -> list[str]:
         + (f", {unfinished:,} left unfinished" if unfinished else "")
         + f" in {format_duration(status['time'] - status['started'])} (run {status['run']})."
     ]
-    shares = [f"{gpu['id']} {gpu['busy_share']:.0%}" for gpu in status["gpus"]]
-    lines += ["Time in tasks: " + ", ".join(shares[at : at + 8]) for at in range(0, len(shares), 8)]
+    lines += _time_in_tasks(status)
     if (loads := status.get("initializers")) and loads["share"] > 1 / 5:
         calls = counted(loads["calls"], "load")
         line = f"Initializers took {loads['share']:.0%} of the run, in {calls}."
@@ -101,3 +102,10 @@ def summary_lines(status: Status) -> list[str]:
             )
         lines.append(line)
     return lines
+
+
+def _time_in_tasks(status: Status) -> list[str]:
+    if "allocations" in status:  # Its `gpus` are only those that are left.
+        return [describe_use(status["granted"])]
+    shares = [f"{gpu['id']} {gpu['busy_share']:.0%}" for gpu in status["gpus"]]
+    return ["Time in tasks: " + ", ".join(shares[at : at + 8]) for at in range(0, len(shares), 8)]

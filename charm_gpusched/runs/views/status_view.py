@@ -14,6 +14,7 @@ from ...base.text import counted, first_few, format_duration, format_size, print
 from ...scheduler.task_names import matching, only_match, parse_id
 from ..records.catalog import describe_program
 from ..records.record import Status
+from .allocations import HEADINGS, describe_use, job_rows
 
 _MAX_ROWS = 12
 _MAX_TASKS_PER_GPU = 4
@@ -74,6 +75,8 @@ def _require_rows(status: Status, name: str) -> list[Row]:
 
 def _sections(status: Status) -> Iterator[RenderableType]:
     yield from _heading(status)
+    if "allocations" in status:
+        yield from _slurm_jobs(status)
     if status["gpus"]:
         yield Text()
         yield _gpu_table(status)
@@ -126,6 +129,22 @@ def _heading(status: Status) -> Iterator[Text]:
         + (f"; cancelled: {cancelled:,}" if cancelled else "")
         + (f"; from a checkpoint: {restored:,}" if restored else "")
     )
+
+
+def _slurm_jobs(status: Status) -> Iterator[RenderableType]:
+    allocations = status["allocations"]
+    if status["state"] != "running":  # The jobs of its last status have ended with it.
+        yield _text(describe_use(status["granted"]))
+        return
+    yield _text(f"SLURM jobs: {len(allocations['jobs']):,} of at most {allocations['most']:,}")
+    if allocations["note"]:
+        yield _text(allocations["note"], "yellow")
+    if rows := job_rows(allocations):
+        table = Table(*map(str.upper, HEADINGS), box=None, pad_edge=False, header_style="dim")
+        for row in rows:
+            table.add_row(*map(_text, row))
+        yield Text()
+        yield table
 
 
 def _gpu_table(status: Status) -> Table:

@@ -122,6 +122,8 @@ class Health:
         self.used_by_other_runs: frozenset[str] = frozenset()
         """The GPUs on which the same user has another run, as far as the pool can tell."""
         self.losses: list[dict[str, object]] = []
+        self.past_seconds = self.past_busy_seconds = 0.0
+        """The time for which the GPUs that have left were the pool's, and its part in tasks."""
         self._min_free_percent = min_free_percent
         self._step = step
         self._limited_hosts: set[str] = set()
@@ -136,7 +138,9 @@ class Health:
         del self.hosts[host.name]
         self._limited_hosts.discard(host.name)
         for device in host.devices:
-            del self.gpus[device.id]
+            gpu = self.gpus.pop(device.id)
+            self.past_seconds += self._step.now - gpu.joined
+            self.past_busy_seconds += min(gpu.busy_seconds, self._step.now - gpu.joined)
             self.used_by_other_runs -= {device.id}
 
     def observe_gpu(self, gpu: GpuHealth, reading: GpuReading, pool_is_on_it: bool) -> None:

@@ -11,6 +11,9 @@ const toneOfJob = Object.fromEntries(
   Object.entries(run.functions).map(([job, name]) => [job, toneOfFunction(name)]),
 );
 
+/** A GPU is the pool's for the whole run, unless a SLURM job of its own has brought it. */
+const timeGranted = (lane) => Math.max(lane.until - lane.since, 0.001);
+
 /** Returns the position of the first bar that ends at or after `time`. */
 function firstEndingAfter(row, time) {
   let [low, high] = [0, row.ends.length];
@@ -34,7 +37,7 @@ class Lane {
     const label = element("div", "label", element("b", "", this.id));
     label.append(element("small", "muted", this.name));
     label.title = `${this.id} ${this.name}`;
-    const share = element("span", "share", percent(this.busy / wholeRun));
+    const share = element("span", "share", percent(this.busy / timeGranted(this)));
     this.element = element("div", "lane", label, this.canvas, share);
   }
 
@@ -50,6 +53,7 @@ class Lane {
     pen.scale(devicePixelRatio, devicePixelRatio);
     pen.font = "11px system-ui, sans-serif";
     pen.textBaseline = "middle";
+    this.drawAbsence(pen, colour);
     for (const outage of this.outages) this.drawOutage(pen, outage, colour);
     this.rows.forEach((row, level) => this.drawSuccesses(pen, row, level, colour));
     // Failures are drawn last and never too thin, so that one shows among 100,000 tasks.
@@ -59,6 +63,14 @@ class Lane {
       }
     });
     this.drawChoice(pen, colour);
+  }
+
+  /** Blanks the lane before and after its SLURM job, so that this does not look like idle time. */
+  drawAbsence(pen, colour) {
+    const clamp = (time) => Math.min(Math.max(this.x(time), 0), this.width);
+    pen.fillStyle = colour("card");
+    if (this.since > 0) pen.fillRect(0, 0, clamp(this.since), this.height);
+    if (this.until < run.seconds) pen.fillRect(clamp(this.until), 0, this.width, this.height);
   }
 
   drawOutage(pen, outage, colour) {
@@ -167,7 +179,9 @@ class Lane {
     if (piece?.state) return [describeOutage(piece), piece.reason];
     if (piece) return describeBar(piece, view.seconds / this.width);
     const time = this.timeAt(x);
-    let [from, until] = [0, wholeRun];
+    if (this.since > 0 && time < this.since) return [`${this.id} was not granted yet`];
+    if (this.until < run.seconds && time > this.until) return [`${this.id} had left with its SLURM job`];
+    let [from, until] = [this.since, this.until];
     for (const other of this.rows) {
       const next = firstEndingAfter(other, time);
       from = Math.max(from, other.ends[next - 1] ?? 0);

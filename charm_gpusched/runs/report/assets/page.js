@@ -19,10 +19,18 @@ function fillHeader() {
   byId("notes").append(...run.notes.map((note) => element("p", "", note)));
 }
 
+function mostAtOnce(workers) {
+  const changes = workers.flatMap(({ since, until }) => [[since, 1], [Math.max(until, since + 1e-6), -1]]);
+  changes.sort(([time, change], [otherTime, otherChange]) => time - otherTime || change - otherChange);
+  let present = 0;
+  return changes.reduce((most, [, change]) => Math.max(most, (present += change)), 0);
+}
+
 function fillFigures() {
   const { done, restored, failed, cancelled, retries, queued, running } = run.tasks;
   const workers = run.lanes.filter((lane) => lane.isWorker);
-  const busy = workers.reduce((sum, lane) => sum + lane.busy, 0) / (workers.length * wholeRun);
+  const total = (secondsOfLane) => workers.reduce((sum, lane) => sum + secondsOfLane(lane), 0);
+  const busy = total((lane) => lane.busy) / total(timeGranted);
   const figures = [
     ["Duration", duration(run.seconds)],
     ["Tasks done", number(done)],
@@ -31,7 +39,8 @@ function fillFigures() {
     cancelled > 0 && ["Cancelled", number(cancelled)],
     ["Retries", number(retries)],
     queued + running > 0 && ["Unfinished", number(queued + running)],
-    ["Workers", number(workers.length)],
+    run.slurmJobs.length > 0 && ["SLURM jobs", number(run.slurmJobs.filter(({ job }) => job).length)],
+    [run.slurmJobs.length ? "Workers at most" : "Workers", number(mostAtOnce(workers))],
     workers.length > 0 && ["Busy", percent(busy)],
   ];
   for (const [name, value, tone = ""] of figures.filter(Boolean)) {
@@ -132,6 +141,25 @@ function fillLosses() {
   byId("losses").append(...run.losses.map(lossEntry));
 }
 
+function slurmJobRow({ job, asked, waited, waitedFor, held, left, workers, state, message }) {
+  const timeLeft = left === null ? "" : `${duration(left)} left`;
+  const cells = [
+    element("td", "id", job ?? "none"),
+    element("td", "figure", moment(asked, 1)),
+    element("td", "figure", duration(waited)),
+    element("td", "text", clamped(waitedFor)),
+    element("td", "figure", held === null ? "" : duration(held)),
+    element("td", "figure", number(workers)),
+    element("td", "text", ...spaced([badge(state), timeLeft]), clamped(message)),
+  ];
+  return element("tr", "", ...cells);
+}
+
+function fillSlurmJobs() {
+  byId("slurm-section").hidden = !run.slurmJobs.length;
+  showInPages(byId("slurm-jobs"), byId("more-slurm-jobs"), run.slurmJobs, ENTRIES_AT_ONCE, slurmJobRow);
+}
+
 function setbackEntry(setback) {
   const where = `${functionOf(setback)} on ${setback.place}`;
   const words = [
@@ -159,6 +187,7 @@ fillLosses();
 fillUnfinished();
 fillTimeline();
 fillLegend();
+fillSlurmJobs();
 fillOutages();
 fillCurves();
 fillExtremes();

@@ -61,7 +61,7 @@ function showInPages(list, more, entries, pageSize, toElement) {
     list.append(...entries.slice(shown, shown + pageSize).map(toElement));
     const left = entries.length - list.childElementCount;
     // Move the focus, or Tab would skip the new entries or lose its place with the button.
-    if (shown) list.children[shown].querySelector("summary, button").focus({ preventScroll: true });
+    if (shown) list.children[shown].querySelector("summary, button")?.focus({ preventScroll: true });
     more.hidden = !left;
     more.textContent = `Show more (${number(left)} left)`;
   };
