@@ -45,8 +45,8 @@ def wait_for_run(run: StoredRun) -> int:
     counts = status["tasks"]
     bad = sum(counts.get(name, 0) for name in ("failed", "cancelled", "queued", "running"))
     if bad or status["ending"] != "ended":
-        said = f"Run {run.id} is over, and {counted(bad, 'task')} did not succeed."
-        tell(printable(f"{said} {status['ending_reason']}".rstrip()))
+        tasks = f", and {counted(bad, 'task')} did not succeed" if bad else ""
+        tell(printable(f"Run {run.id} is over{tasks}. {status['ending_reason']}".rstrip()))
         return 1
     return 0
 
