@@ -35,8 +35,10 @@ class Engine:
     ) -> None:
         """With `allocations`, the pool keeps up to that many SLURM jobs, which bring its hosts."""
         self._state = SchedulerState(cluster, settings, now)
-        self._provisioner = Provisioner(self._state, allocations) if allocations else None
-        self._handlers = self._provisioner.extend(_HANDLERS) if self._provisioner else _HANDLERS
+        self._provisioner = (
+            Provisioner(self._state, allocations, _HANDLERS) if allocations else None
+        )
+        self._handlers = self._provisioner.handlers if self._provisioner else _HANDLERS
 
     @property
     def cluster(self) -> Cluster:

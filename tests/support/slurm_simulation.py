@@ -35,6 +35,7 @@ def hosts_of_job(number, layout, settings, first_pe):
 
 @dataclass
 class PretendJob:
+    is_queued: bool = False
     is_granted: bool = False
     hosts: tuple = ()
     started: float = inf
@@ -60,11 +61,14 @@ class SlurmSimulation(TimedSimulation):
         """The time of each request."""
         self.granted_seconds = 0
         """The time that the GPUs of the ended jobs were the pool's, from each job's start."""
+        self.shapes = []
+        """The hosts of each job that has joined."""
         self.saved = {}
         """By (job, index): the digest of the task's directory."""
         self._first_pes = count(100, 100)
 
     def queue(self, number, reason="Priority"):
+        self.jobs[number].is_queued = True
         self.tell(m.AllocationNews(number, SlurmQueued(str(number), reason)))
 
     def grant(self, number, limit=None):
@@ -74,6 +78,7 @@ class SlurmSimulation(TimedSimulation):
     def join(self, number, layout=None):
         hosts = hosts_of_job(number, layout or self.layout, self.settings, next(self._first_pes))
         self.jobs[number].hosts = hosts
+        self.shapes.append(hosts)
         self.tell(m.HostsJoined(number, hosts))
 
     def begin(self, number):
@@ -139,6 +144,7 @@ class SlurmSimulation(TimedSimulation):
     def _on_request(self, number):
         self.asked.append(self.now)
         assert number == len(self.asked)
+        assert self.status()["tasks"]["queued"], "a job was asked for though no task waits"
         self.jobs[number] = PretendJob()
         assert len(self.jobs) <= self.most, "more jobs than the cap"
         assert sum(j.started == inf and not j.is_released for j in self.jobs.values()) <= 4, "flood"

@@ -8,6 +8,8 @@ from typing import Any
 
 from ...base.model.cluster import Cluster, Host
 from ...base.model.slurm_jobs import SlurmEnd
+from ..messages import PesGone, ReleaseAllocation
+from ..policy.losses import LostAttempt
 from ..state.runner_records import Runner
 from ..state.scheduler_state import SchedulerState
 
@@ -35,8 +37,10 @@ class AllocationRecord:
     hosts: Sequence[Host] = ()
     started: float = inf
     ends_at: float = inf
-    busy_since: float = inf
-    idle_since: float = 0
+    needed_at: float = 0
+    """The last time at which it had a task, or while it is queued, at which tasks waited for it."""
+    idle_at: float = inf
+    """The last time at which it ran and had no task."""
     has_worked: bool = False
     """True once it has finished a task, or has been busy for a minute."""
     is_useless: bool = False
@@ -46,6 +50,10 @@ class AllocationRecord:
     release_at: float = inf
     """The time at which an ending job is released, even if its runners have not exited."""
     how: SlurmEnd | None = None
+    lost_pes: list[tuple[Host, PesGone]] = field(default_factory=list)
+    lost_attempts: list[LostAttempt] = field(default_factory=list)
+    """These two hold the losses that are not yet known to count."""
+    last_loss: float = inf
 
     @property
     def name(self) -> str:
@@ -54,6 +62,10 @@ class AllocationRecord:
     @property
     def runners(self) -> list[Runner]:
         return [runner for host in self.hosts for runner in self.state.runners.on_host(host.name)]
+
+    @property
+    def is_in_queue(self) -> bool:
+        return self.phase in (Phase.ASKED, Phase.QUEUED)
 
     @property
     def is_fresh(self) -> bool:
@@ -69,9 +81,10 @@ class AllocationRecord:
     @property
     def is_in_doubt(self) -> bool:
         """True if it no longer answers, and SLURM has yet to say why."""
+        if self.phase is not Phase.RUNNING:
+            return self.was_broken
         health = self.state.health.hosts
-        is_silent = bool(self.hosts) and all(health[host.name].is_silent for host in self.hosts)
-        return is_silent or self.has_lost_workers
+        return self.has_lost_workers or all(health[host.name].is_silent for host in self.hosts)
 
     def move(self, phase: Phase, reason: str | None = None, **details: object) -> None:
         """Enter a phase, and record that. Its hosts take tasks only while it is running."""
@@ -85,6 +98,19 @@ class AllocationRecord:
             state.health.gpu_changes += 1
         self.book_time()
         state.step.needs_pass = True
+
+    def give_back(self, reason: str) -> None:
+        """Stop its runners gently. It is released once they have exited."""
+        self.move(Phase.ENDING, reason)
+        self.release_at = self.state.now + self.state.settings.host_timeout
+        for runner in self.runners:
+            self.state.runners.stop(runner, kill=False)
+        self.release_if_ready()
+
+    def release_if_ready(self) -> None:
+        if self.release_at < inf and (not self.runners or self.state.now >= self.release_at):
+            self.release_at = inf
+            self.state.step.out.for_slurm.append(ReleaseAllocation(self.number))
 
     def book_time(self) -> None:
         """Tell the ledgers how long its hosts will stay."""

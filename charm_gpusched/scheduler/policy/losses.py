@@ -26,6 +26,7 @@ class LostAttempt(NamedTuple):
     place: Place | None
     began: float
     """The time at which it began, or that of the loss if it was not running."""
+    time: float
 
 
 Blamer = Callable[[SchedulerState, LostAttempt], None]
@@ -68,7 +69,7 @@ def on_results_lost(state: SchedulerState, job: Job, event: ResultsLost) -> None
 
 def restart_undelivered(state: SchedulerState, job: Job, event: ResultsLost, blame: Blamer) -> None:
     for task in state.jobs.undo_delivery(job, event.indices):
-        blame(state, LostAttempt(job, task, "Its result was lost too", None, state.now))
+        blame(state, LostAttempt(job, task, "Its result was lost too", None, state.now, state.now))
         state.jobs.restart(job, task)
 
 
@@ -102,20 +103,20 @@ def _remove_runner(
         state.runners.interrupt(runner, message)
         state.runners.remove(runner)
         if is_first_loss:
-            blame(state, LostAttempt(job, group.task, message, runner.place, began))
+            blame(state, LostAttempt(job, group.task, message, runner.place, began, state.now))
         outcomes.on_rank_exited(state, runner, group)
         return
     was_running = runner.state is not RunnerState.STOPPING
     for task in reversed(state.runners.remove(runner)):  # Any of them may have begun.
         if was_running:
             since = began if task is first else state.now
-            blame(state, LostAttempt(job, task, message, runner.place, since))
+            blame(state, LostAttempt(job, task, message, runner.place, since, state.now))
         state.jobs.restart(job, task)
 
 
 def count_loss(state: SchedulerState, lost: LostAttempt) -> None:
     """Count a lost worker against a task, and fail the task if that was one too many."""
-    job, task, message, place, _ = lost
+    job, task, message, place, *_ = lost
     if task.has_ended:
         return
     task.losses += 1

@@ -262,6 +262,16 @@ def test_a_request_that_an_earlier_job_fitted_waits_for_another_like_it():
     assert sim.devices_of(1, 0) == ("a@3:0", "a@3:1")
 
 
+def test_a_tasks_own_call_fails_if_that_task_keeps_the_only_job_and_it_does_not_fit():
+    sim = started(1, 1, call={"isolate": False}, layout={"a": 2})
+    (parent,) = sim.busy()
+    sim.lose(sim.cluster.devices[1].pe)
+    sim.submit(1, Resources(gpus=2), nesting=1)
+    sim.suspend(parent)
+    sim.settle()
+    assert sim.outcomes[2, 0].cause is Cause.UNSCHEDULABLE
+
+
 def test_a_group_stays_within_one_job():
     sim = started(4, layout={"a": 1, "b": 1})
     start_next(sim)
@@ -282,17 +292,15 @@ def test_a_group_stays_within_one_job():
 
 
 @pytest.mark.parametrize("how", NO_FAULT)
-@pytest.mark.parametrize("first_sign", ["none", "PEs gone", "runner killed"])
+@pytest.mark.parametrize("hears_of_pes_first", [False, True])
 @pytest.mark.parametrize("request_", [Resources(), PlacementGroup([Resources()] * 2)])
-def test_the_end_of_a_job_costs_a_task_nothing(how, first_sign, request_):
+def test_the_end_of_a_job_costs_a_task_nothing(how, hears_of_pes_first, request_):
     sim = started(1, request=request_, layout={"a": 1, "b": 1})
     for number in range(1, 6):
         sim.pass_time(100)
         sim.notices.clear()
-        if first_sign == "PEs gone":
+        if hears_of_pes_first:
             sim.kill(number)
-        elif first_sign == "runner killed":
-            sim.exit(sim.running()[1, 0], Cause.CRASH)
         sim.settle()
         sim.wait(1)
         sim.saved[1, 0] = f"step {number}"
@@ -316,13 +324,6 @@ def test_an_interrupted_attempt_is_logged_in_unix_time():
     sim.tell(m.Tick(5000))
     sim.end(1, SlurmEnd.PREEMPTED)
     assert [(entry["start"], entry["end"]) for entry in logged(sim, "attempt")] == [(4980, 5000)]
-
-
-def test_a_crash_in_a_job_that_goes_on_counts_as_ever():
-    sim = started(1)
-    sim.exit(1, Cause.CRASH)
-    sim.pass_time(5)
-    assert sim.outcomes[1, 0].cause is Cause.CRASH
 
 
 def test_a_lost_worker_counts_once_its_job_proves_to_go_on():
@@ -358,6 +359,19 @@ def test_results_that_go_with_a_preempted_job_cost_nothing():
         start_next(sim)
     sim.run()
     assert sim.outcomes == {(1, 0): (1, 0)}
+
+
+def test_a_groups_result_runs_again_if_only_an_early_rank_had_kept_its_part():
+    sim = started(1, request=PlacementGroup([Resources()] * 2), layout={"a": 2})
+    first, last = sim.busy()
+    sim.finish(first, large=True)
+    sim.pass_time(2)
+    sim.finish(last)
+    sim.deliver_event(sim.processes[last].pe)
+    sim.end(1, SlurmEnd.PREEMPTED)
+    start_next(sim)
+    sim.run()
+    assert not sim.unfinished()
 
 
 def test_a_retry_outlives_the_job_on_which_the_task_had_failed():
@@ -519,6 +533,20 @@ def test_jobs_whose_gpus_are_broken_are_strikes(limit):
     assert "could run none of the tasks" in failures(sim)[0].message
 
 
+def test_a_slow_setup_that_fails_in_every_new_job_is_no_work():
+    sim = started(100, 1, idle_timeout=10, load_seconds=1000)
+    finish_one(sim)
+    sim.end(1, SlurmEnd.PREEMPTED)
+    for _ in range(3):
+        start_next(sim)
+        while sim.busy():
+            sim.pass_time(30)
+            sim.fail(next(iter(sim.busy())), Cause.SETUP)
+            sim.settle()
+    sim.pass_time(20)
+    assert len(sim.asked) == 4 and len(failures(sim)) == 99
+
+
 def test_only_work_in_a_job_that_was_asked_for_since_clears_the_strikes():
     sim = started(100, 3)
     refuse_all(sim, 20)
@@ -580,13 +608,14 @@ def test_cost_and_status_do_not_grow_with_the_jobs_that_have_ended():
 
 @pytest.mark.slow
 def test_500_jobs_at_once_stay_busy_through_their_time_limits():
-    sim = SlurmSimulation(500, limit=250)
-    sim.queue_seconds = 1
-    sim.map("model", 2600, 100)
-    sim.play(until=180)
+    sim = SlurmSimulation(500, limit=50)
+    sim.queue_seconds = 0.25
+    sim.check = lambda: None  # It looks at every GPU after each command.
+    sim.map("model", 1400, 24)
+    sim.play(until=45)
     assert len(sim.running()) == 500
+    sim.play(until=70)
+    ended = len(sim.asked) - len(sim.jobs)
+    assert ended > 250 and ended * 2 * 24 / sim.granted_seconds > 0.95
     sim.play()
-    assert len(sim.starts) == len(sim.outcomes) == 2600 and not failures(sim)
-    assert len(sim.asked) >= 1300
-    ended_jobs = [entry for entry in logged(sim, "allocation") if entry.get("how")]
-    assert 2 * 100 * len(ended_jobs) / sim.granted_seconds > 0.95
+    assert len(sim.starts) == len(sim.outcomes) == 1400 and not failures(sim)

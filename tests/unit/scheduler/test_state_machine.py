@@ -8,6 +8,7 @@ import os
 import sys
 from collections import defaultdict
 from dataclasses import replace
+from math import inf
 
 import pytest
 from hypothesis import HealthCheck, Phase, settings
@@ -22,15 +23,19 @@ from hypothesis.stateful import (
 )
 
 from charm_gpusched.base.model.attempts import Cause, Failure
+from charm_gpusched.base.model.cluster import Cluster
 from charm_gpusched.base.model.readings import GpuReading, MemoryReading
+from charm_gpusched.base.model.slurm_jobs import SlurmEnd
 from charm_gpusched.scheduler import engine, resources
 from charm_gpusched.scheduler import messages as m
+from charm_gpusched.scheduler.allocations import brakes, record, scaling, time_limits
 from charm_gpusched.scheduler.placement import balance, starting
 from charm_gpusched.scheduler.placement.fitting import why_never
 from charm_gpusched.scheduler.policy import losses, retries
 from charm_gpusched.scheduler.resources import STRATEGIES, WHOLE, PlacementGroup, Resources
 from charm_gpusched.scheduler.state import health, jobs, ledger, tasks
 from support.simulation import GIB, Simulation
+from support.slurm_simulation import SlurmSimulation
 
 ONE_GPU = [Resources(), Resources(device="a:0"), Resources(cpus=8, memory="20GiB")]
 BUNDLES = [
@@ -91,7 +96,10 @@ class Pool(RuleBasedStateMachine):
         first=calls,
     )
     def start(self, layout, first):
-        self.sim = Simulation(layout)
+        self.begin(Simulation(layout), first)
+
+    def begin(self, sim, first):
+        self.sim = sim
         self.requests = {}
         self.injected = defaultdict(dict)
         """For each task, the causes of failure that each of its attempts met."""
@@ -164,7 +172,7 @@ class Pool(RuleBasedStateMachine):
         job, index = pick(self.sim.unfinished(), which)
         self.sim.control("priority", f"{job}.{index}", priority=priority)
 
-    @running()
+    @running(lambda self: self.sim.cluster.devices)
     @rule(which=picks, verb=st.sampled_from(["drain", "resume"]), graceful=st.booleans())
     def command(self, which, verb, graceful):
         self.sim.control(verb, pick(self.sim.cluster.devices, which).id, graceful)
@@ -262,16 +270,20 @@ class Pool(RuleBasedStateMachine):
         pes = [p for p in host.pes if p in self.living()] if whole_host else [pe]
         self.ever_lost += 1
         sim.lose(*pes)
-        for runner in [runner for runner in self.children if runner not in sim.processes]:
-            self.cancelled.add(orphan := self.children.pop(runner))
-            sim.tell(m.JobCancelled(orphan))
+        self.cancel_orphans()
         if at_once:
             sim.settle()
+
+    def cancel_orphans(self):
+        for runner in [runner for runner in self.children if runner not in self.sim.processes]:
+            self.cancelled.add(orphan := self.children.pop(runner))
+            self.sim.tell(m.JobCancelled(orphan))
 
     @rule(which=picks, is_silent=st.booleans())
     def fall_silent(self, which, is_silent):
         self.sim.tell(m.HostSilent(pick(self.sim.cluster.hosts, which).name, is_silent))
 
+    @precondition(lambda self: self.sim.cluster.devices)
     @rule(which=picks, free=st.sampled_from([16 * GIB, 9 * GIB, 1, None]))
     def read_gpu(self, which, free):
         self.was_crowded |= free != 16 * GIB
@@ -321,9 +333,7 @@ class Pool(RuleBasedStateMachine):
         attempts = self.injected[task]
         has_spent_retries = cause not in RETRIED or len(attempts) > sim.specs[job].retries
         was_injected = any(cause in causes for causes in attempts.values())
-        if (
-            self.crashed_at_start
-        ):  # The scheduler blames a task that the worker has not heard of yet.
+        if self.crashed_at_start:  # The scheduler blames a task that the worker has not heard of.
             return was_injected or cause is Cause.CRASH
         return was_injected and has_spent_retries
 
@@ -345,14 +355,17 @@ class Pool(RuleBasedStateMachine):
             sim.tell(m.GpuObserved(device.id, GpuReading(16 * GIB)))
             sim.tell(m.MemoryObserved(device.host, MemoryReading(60 * GIB, 64 * GIB)))
             sim.control("resume", device.id)
-        sim.run()
-        while self.wake_parents():
-            sim.run()
+        self.run_to_the_end()
         assert not sim.unfinished(), "tasks were left waiting"
         self.each_outcome_has_its_cause()
         sim.wait(1000)
         sim.settle()
         self.assert_nothing_is_left()
+
+    def run_to_the_end(self):
+        self.sim.run()
+        while self.wake_parents():
+            self.sim.run()
 
     def assert_nothing_is_left(self):
         sim, state = self.sim, self.sim.engine._state
@@ -390,6 +403,125 @@ class Pool(RuleBasedStateMachine):
         return [runner for runner, process in self.sim.processes.items() if process.spec.isolate]
 
 
+class PoolOnSlurm(Pool):
+    """All of the above in jobs that come and go. The pretend SLURM watches the cap and releases."""
+
+    @initialize(
+        most=st.integers(1, 6),
+        layout=st.sampled_from([{"a": 1}, {"a": 2}, {"a": 2, "b": 1}]),
+        limit=st.sampled_from([30, 1000, inf]),
+        first=calls,
+    )
+    def start(self, most, layout, limit, first):
+        self.real_losses = 0
+        self.begin(SlurmSimulation(most, layout, limit), first)
+        self.sim.wait(1)
+        for number in list(self.sim.jobs):
+            self.sim.start(number)
+
+    @precondition(lambda self: self.on_their_way())
+    @rule(which=picks, steps=st.integers(1, 4), joins_first=st.booleans(), is_small=st.booleans())
+    def bring_a_job_nearer(self, which, steps, joins_first, is_small):
+        self.bring_nearer(pick(self.on_their_way(), which), steps, joins_first, is_small)
+
+    def bring_nearer(self, number, steps, joins_first=False, is_small=False):
+        sim, job = self.sim, self.sim.jobs[number]
+        for _ in range(steps):
+            if not job.is_queued and not joins_first:
+                sim.queue(number)
+            elif not job.is_granted and (job.hosts or not joins_first):
+                sim.grant(number)
+            elif not job.hosts:
+                sim.join(number, {"a": 1} if is_small else None)
+            elif job.started == inf:
+                sim.begin(number)
+
+    @precondition(lambda self: self.sim.jobs)
+    @rule(which=picks, how=st.sampled_from(SlurmEnd), hears_of_pes_first=st.booleans())
+    def end_a_job(self, which, how, hears_of_pes_first):
+        self.end(pick(self.sim.jobs, which), how, hears_of_pes_first)
+
+    @running(lambda self: self.sim.busy())
+    @rule(how=st.sampled_from([SlurmEnd.PREEMPTED, SlurmEnd.TIME_LIMIT]), is_saving=st.booleans())
+    def replace_jobs_again_and_again(self, how, is_saving):
+        sim = self.sim
+        for _ in range(3):
+            sim.wait(20)
+            sim.saved |= dict.fromkeys(sim.running() if is_saving else (), str(sim.now))
+            for number in [number for number, job in sim.jobs.items() if job.hosts]:
+                self.end(number, how, hears_of_pes_first=True)
+            self.grant_all()
+
+    @running()
+    @rule()
+    def resume_allocations(self):
+        self.sim.control("resume", "allocations")
+
+    def end(self, number, how, hears_of_pes_first=False):
+        sim, job = self.sim, self.sim.jobs[number]
+        self.ever_lost += 1
+        self.real_losses += len(job.pes) * (how is SlurmEnd.FAILED)
+        sim.kill(number)
+        self.cancel_orphans()
+        if hears_of_pes_first:
+            sim.settle()
+        sim.end(number, SlurmEnd.PREEMPTED if how is SlurmEnd.REFUSED and job.hosts else how)
+
+    def lose_pe(self, pe, whole_host, at_once):
+        self.real_losses += len(self.sim.cluster.host_of(pe).pes) if whole_host else 1
+        super().lose_pe(pe, whole_host, at_once)
+
+    def grant_all(self):
+        sim = self.sim
+        sim.wait(61)
+        for number in [number for number, job in sim.jobs.items() if job.is_released]:
+            self.end(number, SlurmEnd.RELEASED)
+        for number in self.on_their_way():
+            self.bring_nearer(number, 4)
+        sim.settle()
+
+    def on_their_way(self):
+        return [number for number, job in self.sim.jobs.items() if job.started == inf]
+
+    @invariant()
+    def the_status_lists_the_jobs_that_slurm_has(self):
+        assert list(self.sim.states()) == list(self.sim.jobs)
+        hosts = [host for job in self.sim.jobs.values() for host in job.hosts]
+        assert {host.name for host in hosts} == {h.name for h in self.sim.cluster.hosts[1:]}
+
+    def explains(self, task, cause):
+        message = self.sim.outcomes[task].message
+        if "No SLURM job is left" in message:
+            return "resume allocations" in message and self.ever_lost
+        if cause is Cause.UNSCHEDULABLE and self.sim.specs[task[0]].nesting:
+            return True  # The task that waits for it may keep the only job that the pool can have.
+        if cause is Cause.UNSCHEDULABLE:
+            shapes = [ledger.Ledger(Cluster(hosts)) for hosts in self.sim.shapes]
+            return shapes and all(why_never(shape, self.sim.requests[task]) for shape in shapes)
+        if "whole SLURM jobs" in message:
+            return self.ever_lost >= 2
+        if "workers that were lost" in message:
+            return self.real_losses >= 3
+        return super().explains(task, cause)
+
+    def run_to_the_end(self):
+        for _ in range(200):
+            super().run_to_the_end()
+            if not self.sim.unfinished():
+                return
+            self.grant_all()
+
+    def assert_nothing_is_left(self):
+        self.sim.pass_time(2)
+        self.sim.wait(1000)
+        for number in self.on_their_way():
+            if not self.sim.jobs[number].is_released:
+                self.end(number, SlurmEnd.FAILED)
+        self.sim.pass_time(5)
+        assert not self.sim.jobs, "a job was kept"
+        super().assert_nothing_is_left()
+
+
 SETTINGS = settings(
     max_examples=int(os.environ.get("STATE_MACHINE_RUNS", 200)),
     stateful_step_count=40,
@@ -402,6 +534,10 @@ SETTINGS = settings(
 
 def test_every_task_ends_once_and_for_its_own_cause():
     run_state_machine_as_test(Pool, settings=SETTINGS)
+
+
+def test_that_holds_while_slurm_jobs_come_and_go():
+    run_state_machine_as_test(PoolOnSlurm, settings=SETTINGS)
 
 
 def ignore_ncores(patch):
@@ -466,7 +602,54 @@ def never_replace_a_model(patch):
 )
 def test_it_finds_a_broken_scheduler(monkeypatch, fault, words):
     fault(monkeypatch.setattr)
+    assert_that_it_fails(Pool, words)
+
+
+def ignore_the_cap(patch):
+    patch(brakes.Brakes, "allow", lambda self, jobs: not self.has_stopped)
+
+
+def ask_for_many_at_once(patch):
+    patch(scaling, "MOST_ON_THEIR_WAY", 6)
+
+
+def ask_without_demand(patch):
+    patch(scaling, "jobs_wanted", lambda *_, enough: enough)
+
+
+def blame_tasks_for_time_limits(patch):
+    def on_cut_off(self, allocation, lost):
+        losses.count_loss(allocation.state, lost)
+
+    patch(time_limits.TimeLimits, "on_cut_off", on_cut_off)
+
+
+def release_busy_jobs(patch):
+    patch(record.AllocationRecord, "runners", [])
+
+
+def keep_every_job(patch):
+    patch(record.AllocationRecord, "release_if_ready", lambda self: None)
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        (ignore_the_cap, "more jobs than the cap"),
+        (ask_for_many_at_once, "flood"),
+        (ask_without_demand, "no task waits"),
+        (blame_tasks_for_time_limits, "had no cause"),
+        (release_busy_jobs, "it was busy"),
+        (keep_every_job, "a job was kept|left waiting"),
+    ],
+)
+def test_it_finds_broken_rules_for_slurm_jobs(monkeypatch, fault, words):
+    fault(monkeypatch.setattr)
+    assert_that_it_fails(PoolOnSlurm, words)
+
+
+def assert_that_it_fails(machine, words):
     # It stops at the first find. When that comes depends on which modules Hypothesis has seen.
     until_found = settings(SETTINGS, phases=[Phase.generate], max_examples=5000)
     with pytest.raises(AssertionError, match=words):
-        run_state_machine_as_test(Pool, settings=until_found)
+        run_state_machine_as_test(machine, settings=until_found)
