@@ -20,7 +20,7 @@ _EXIT_SECONDS = 1
 _ORPHAN_SECONDS = 2
 """How long the PEs' descendants then get to clean up after them."""
 _MOST_SUSPEND_ROUNDS = 10
-_PROCESSES_FOR_A_PE = 6
+_PROCESSES_FOR_A_PE = 8
 """A PE has a few threads, and starts a watchdog, or a reaper and a runner."""
 _DESCRIPTORS_FOR_A_PE = 48
 
