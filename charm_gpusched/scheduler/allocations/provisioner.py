@@ -135,7 +135,8 @@ class Provisioner:
 
     def _on_ended(self, allocation: AllocationRecord, how: SlurmEnd, message: str) -> None:
         state, brakes = self._state, self._brakes
-        if how is SlurmEnd.RELEASED and allocation.phase is Phase.ENDING:
+        was_given_back = allocation.phase is Phase.ENDING
+        if how is SlurmEnd.RELEASED and was_given_back:
             message = f"{allocation.name} was given back, as {allocation.reason}."
             if allocation.was_broken:
                 how = SlurmEnd.TIME_LIMIT if state.now >= allocation.ends_at else SlurmEnd.FAILED
@@ -145,6 +146,7 @@ class Provisioner:
         allocation.move(Phase.ENDED, message, how=how.value)
         has_failed = (
             how in (SlurmEnd.REFUSED, SlurmEnd.FAILED)
+            or (how is SlurmEnd.RELEASED and not was_given_back)
             or (how is SlurmEnd.TIME_LIMIT and allocation.started == inf)
             or (how is not SlurmEnd.PREEMPTED and allocation.is_useless)
         )

@@ -505,7 +505,7 @@ def test_requests_that_fail_together_are_one_strike():
     assert len(sim.asked) == 7 and "stopped asking" in note(sim) and not sim.outcomes
 
 
-@pytest.mark.parametrize("how", [SlurmEnd.FAILED, SlurmEnd.TIME_LIMIT])
+@pytest.mark.parametrize("how", [SlurmEnd.FAILED, SlurmEnd.TIME_LIMIT, SlurmEnd.RELEASED])
 def test_jobs_that_end_before_they_start_are_strikes(how):
     sim = SlurmSimulation(16)
     sim.submit(100)
