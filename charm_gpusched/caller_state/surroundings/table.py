@@ -26,6 +26,7 @@ class Setting(NamedTuple):
 
     name: str
     read: Callable[[Any], Any]
+    """It may return the library's own dict, which is copied only where it is kept."""
     write: Callable[[Any, Any], object]
     travels: bool = True
     """False for what belongs to each process, and is only put back."""
@@ -131,7 +132,7 @@ TABLE: dict[str, list[Setting]] = {
     "os": [
         Setting("getcwd()", lambda _: environment.directory(), _set_directory),
         # `_data` is private, but `os.environ` would decode every variable for longer than a task.
-        Setting("environ", lambda os: os.environ._data.copy(), _set_variables),
+        Setting("environ", lambda os: os.environ._data, _set_variables),
         _functions("sched_getaffinity", "sched_setaffinity", 0, travels=False),
         _functions("getpriority", "setpriority", os.PRIO_PROCESS, 0, travels=False),
     ],
@@ -235,8 +236,9 @@ def read(table: Mapping[str, Iterable[Setting]] = TABLE) -> Values:
         if module := sys.modules.get(library):
             values[library] = found = {}
             for name, read_one, _, _ in settings:
-                try:  # noqa: SIM105, as `suppress` takes longer than most readings.
-                    found[name] = read_one(module)
+                try:
+                    value = read_one(module)
+                    found[name] = value.copy() if type(value) is dict else value
                 except _UNREADABLE:
                     pass
     return values

@@ -40,7 +40,7 @@ class Summarizer:
         """Return a value's summary, and never raise. `is_small` says that its pickle is."""
         if index >= self._below or value is None:
             return None
-        if type(value) is int and -HUGE < value < HUGE:
+        if type(value) in (int, float) and -HUGE < value < HUGE:
             return value
         if self._fields_left <= 0:
             return "<left out>"
