@@ -155,14 +155,22 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=COLUMNS, default=COLUMNS)
     parser.add_argument("--workloads", nargs="+", choices=names, default=names)
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=3, help="samples within one round")
+    parser.add_argument(
+        "--rounds",
+        type=int,
+        default=1,
+        help="times that the pools take turns, so that a slow spell does not hit only one of them",
+    )
     parser.add_argument("--torch", action="store_true", help="the heavy import is PyTorch")
     args = parser.parse_args()
     rows = [row for row in WARM + COLD if row.workload in args.workloads]
-    figures = {}
-    for row, pool, figure in measure_all(rows, args):
-        figures[row, pool] = figure
-        print(f"{pool}, {row.workload}: {cell(figure)}", file=sys.stderr)
+    by_round = {}
+    for _ in range(args.rounds):
+        for row, pool, figure in measure_all(rows, args):
+            by_round.setdefault((row, pool), []).append(figure)
+            print(f"{pool}, {row.workload}: {cell(figure)}", file=sys.stderr)
+    figures = {key: statistics.median(found) for key, found in by_round.items()}
     print(f"| | {' | '.join(args.only)} |\n|{' --- |' * (len(args.only) + 1)}")
     for row in rows:
         print(f"| {row.title} | {' | '.join(cell(figures.get((row, p))) for p in args.only)} |")

@@ -73,6 +73,7 @@ def _wait_for_quiet_link():
 
 def items_to_hosts(pool):
     """Megabytes a second. Each task reads all of its item."""
+    pool.map(tasks.host_with, [np.ones(1)] * WORKERS)  # Some pools' workers import NumPy only now.
     _wait_for_quiet_link()
     arrays = [np.full(8 * MIB // 8, float(number)) for number in range(32)] * 3
     sums, seconds = timed(lambda: pool.map(tasks.total, arrays))
