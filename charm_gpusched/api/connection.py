@@ -192,6 +192,10 @@ class Connection(ABC):
         """Push out what was sent, because the user's code may now hold the GIL for long."""
         return
 
+    def call_later(self, seconds: float, callback: Callable[[], None]) -> None:
+        """Call back on any thread, after that time if the connection has an event loop."""
+        callback()
+
     def yield_to_loop(self) -> None:
         """If the caller shares its thread with an event loop, let that run now and then."""
         return

@@ -29,6 +29,8 @@ from .connection import Condition
 T = TypeVar("T")
 
 MOST_BYTES_QUEUED = 1 << 30
+_WORTH_COUNTING = 1 << 10
+"""Smaller arguments take less memory than their future does."""
 
 
 class _PoolOfExecutor(Protocol):
@@ -123,9 +125,10 @@ class _ArgumentBudget:
             self._changed.wait_for(lambda: self._bytes <= MOST_BYTES_QUEUED or self._tasks < needed)
 
     def add(self, task: TaskFuture[Any]) -> None:
-        with self._client.lock:
-            self._count(1, task._item_size)
-            task._when_ended(functools.partial(self._count, -1, -task._item_size))
+        if task._item_size > _WORTH_COUNTING:
+            with self._client.lock:
+                self._count(1, task._item_size)
+                task._when_ended(functools.partial(self._count, -1, -task._item_size))
 
     def _count(self, tasks: int, size: int) -> None:
         self._tasks += tasks

@@ -40,7 +40,7 @@ class BasePool:
 
     def __init__(self, client: Callable[[], Client], **defaults: Any) -> None:
         """`client` returns the pool's client, and `defaults` stand in for options not given."""
-        self._defaults = defaults
+        self._defaults = {name: each for name, each in defaults.items() if each not in (None, ())}
         self._client = client
         if not script.in_task_process():
             self._submitter = submitting.TaskSubmitter()

@@ -5,24 +5,19 @@ import re
 import sys
 from collections.abc import Iterator, Sequence
 
-from ..base.model.cluster import Cluster
 from ..base.text import printable
 from .globals.slots import Reference
 
 _SWITCH = re.compile(r"((use|has|is)_)?(cuda|gpu)(_available)?", re.IGNORECASE)
 
 
-def cpu_choice_notice(cluster: Cluster, inputs: Sequence[Reference]) -> str | None:
-    """Return a line for the user if a global would keep tasks off GPUs that the caller lacks."""
-    host = cluster.host_of(0)  # The caller is on the host of PE 0.
-    has_only_cpus = cluster.devices and not any(device.gpu for device in cluster.devices)
-    if has_only_cpus or any(device.gpu for device in host.devices):
-        return None
+def cpu_choice_notice(host: str, inputs: Sequence[Reference]) -> str | None:
+    """Return a line for the user if a global would keep tasks off GPUs that `host` lacks."""
     if not (choice := next(_cpu_choices(inputs), None)):
         return None
     return printable(
         f"Tasks that have a GPU get the caller's {choice}, and the pool has no GPU on the caller's "
-        f"host, {host.name}. If that value was worked out there, choose the device inside the "
+        f"host, {host}. If that value was worked out there, choose the device inside the "
         "task. If tasks need no GPU, say resources=Resources(gpus=0)."
     )
 

@@ -21,6 +21,8 @@ from ..base.program.interpreter import after_import
 _MOST_REMEMBERED = 10_000
 _TORCH_WORDS = slice(24, 24 + 624 * 8)
 """Where a saved state of PyTorch's generator has the words of its Mersenne Twister."""
+_TWISTER_BYTES = 625 * 4
+"""The size of NumPy's Mersenne Twister: its words, and the position among them."""
 
 
 class Seeds(NamedTuple):
@@ -43,7 +45,7 @@ class TaskGenerator(NamedTuple):
 
 
 class _Library(NamedTuple):
-    """Reads, writes and seeds a library's global generator, given the module."""
+    """Reads, writes, digests and seeds a library's global generator, given the module."""
 
     read: Callable[[Any], Any]
     write: Callable[[Any, Any], object]
@@ -53,6 +55,10 @@ class _Library(NamedTuple):
 
 def _hash(data: bytes) -> bytes:
     return hashlib.blake2b(data, digest_size=16).digest()
+
+
+_hash_of_state = functools.lru_cache(4)(_hash)
+"""Most calls find the same states, and hashing one would let other threads take the GIL."""
 
 
 def _words(seed: bytes) -> list[int]:
@@ -79,26 +85,31 @@ _LIBRARIES = {
     "random": _Library(
         lambda random: random.getstate(),
         lambda random, state: random.setstate(state),
-        lambda state: b"%d" % hash(state[1]),
+        lambda random: b"%d" % hash(random.getstate()[1]),
         lambda random, seed: random.seed(int.from_bytes(seed, "little")),
     ),
     "numpy.random": _Library(
         lambda random: random.get_state(legacy=False),
         lambda random, state: random.set_state(state),
-        lambda state: _hash(b"".join(_as_bytes(each) for each in state["state"].values())),
+        lambda random: _hash_of_state(_numpy_state(random.get_bit_generator())),
         lambda random, seed: random.seed(_words(seed)),
     ),
     "torch": _Library(
         lambda torch: torch.default_generator.get_state(),
         lambda torch, state: torch.default_generator.set_state(state),
-        lambda state: _hash(state.numpy()),
+        lambda torch: _hash_of_state(torch.default_generator.get_state().numpy().tobytes()),
         _seed_torch,
     ),
 }
 
 
-def _as_bytes(part: Any) -> bytes:
-    return b"%d," % part if isinstance(part, int) else bytes(part)
+def _numpy_state(generator: Any) -> bytes:
+    """Read the usual generator's memory, as its `state` takes longer than a call's other steps."""
+    if type(generator) is not sys.modules["numpy.random"].MT19937:
+        return pickle.dumps(generator.state)
+    import ctypes
+
+    return ctypes.string_at(generator.ctypes.state_address, _TWISTER_BYTES)
 
 
 def _imported() -> Iterator[tuple[str, _Library, ModuleType]]:
@@ -109,7 +120,7 @@ def _imported() -> Iterator[tuple[str, _Library, ModuleType]]:
 
 
 def read_states() -> dict[str, bytes]:
-    return {name: library.digest(library.read(module)) for name, library, module in _imported()}
+    return {name: library.digest(module) for name, library, module in _imported()}
 
 
 def saved_states() -> Callable[[], None]:

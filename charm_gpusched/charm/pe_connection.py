@@ -119,6 +119,9 @@ class PeConnection(Connection):
         if os.getpid() == self._pid:  # A forked child must never enter Charm++.
             self._runtime.flush()
 
+    def call_later(self, seconds: float, callback: Callable[[], None]) -> None:
+        self._loop.call_later(seconds, callback)
+
     def yield_to_loop(self) -> None:
         runtime = self._runtime
         is_due = time.monotonic() - runtime.last_main_turn > _YIELD_AFTER

@@ -108,7 +108,7 @@ class Call:
                     return not self.is_closed
             return False
         finally:
-            self._enqueue(items)
+            self.enqueue(items)
 
     def send(self, most: int = sys.maxsize) -> None:
         """Send up to `most` of the added items. This runs none of the user's code."""
@@ -116,6 +116,15 @@ class Call:
             items = [self._unsent.popitem(last=False)[1] for _ in range(min(most, self.unsent))]
             if items:
                 self._send(items)
+                self._update()
+
+    def send_within(self, seconds: float) -> None:
+        """Send the added items within this time, together with those that follow."""
+        with self.client.lock:
+            if self.id not in self.client.gathering:
+                self.client.gathering[self.id] = self.send
+                self.client.connection.call_later(seconds, self._on_gathered)
+            if not self._is_busy:
                 self._update()
 
     def close(self) -> None:
@@ -148,7 +157,12 @@ class Call:
 
     # Items, on their way out.
 
-    def _enqueue(self, items: list[PackedItem]) -> None:
+    def _on_gathered(self) -> None:
+        with self.client.lock:
+            self.client.gathering.pop(self.id)()
+
+    def enqueue(self, items: list[PackedItem]) -> None:
+        """Add items that are pickled already."""
         if saver := self._saver:  # This raises if another run is working on one of the items.
             saver.claim({item.index: item.checkpoint_key for item in items if item.checkpoint_key})
         with self.client.lock:
@@ -273,7 +287,11 @@ class Call:
             self.client.connection.send(m.JobClosed(self.id))
         if self._is_all_sent and not self._sent and not self._in_transit:
             self._end()
-        was_busy, self._is_busy = self._is_busy, bool(self._sent or self._in_transit)
+        is_gathering = self._unsent and self.id in self.client.gathering
+        was_busy, self._is_busy = (
+            self._is_busy,
+            bool(self._sent or self._in_transit or is_gathering),
+        )
         change = self._is_busy - was_busy
         self.results.notify()  # First, so that the caller does not seem idle if this sends more.
         if change:

@@ -66,6 +66,8 @@ class Client:
         self.has_ended = threading.Event()
         self.lazy_jobs: dict[int, Callable[[], None]] = {}
         """For each `imap` with unread items, the function that submits all of them."""
+        self.gathering: dict[int, Callable[[], None]] = {}
+        """For each job that gathers single tasks into one message, the function that sends it."""
         self.workers = KnownWorkers()
         self._said: set[str] = set()
         self._from_tasks = TaskMessages(
@@ -200,6 +202,8 @@ class Client:
         requests = [next(self._request_ids) for _ in questions]
         with self.lock:
             self.count_busy(len(requests))
+            for send in list(self.gathering.values()):
+                send()
             for question, request in zip(questions, requests, strict=True):
                 self.connection.send(question(request))
         # Several are sent only if they are answered at once, and so in order.

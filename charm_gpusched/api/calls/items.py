@@ -176,6 +176,11 @@ class ItemPacker:
         if type(value) in SCALARS and not checkpoint and work.style == "item":
             return PackedItem(index, request, data := pickle.dumps(value, 5), len(data))
         is_single = work.style == "apply"
+        if is_single and not checkpoint and _are_numbers(*value):
+            data = pickle.dumps(value, 5)
+            if len(data) <= INLINE_BYTES:
+                parcel = Parcel(data, seeds=work.seeds.of(next(work.tasks)))
+                return PackedItem(index, request, parcel, len(data))
         try:
             alone = pickle_alone(value, is_for_one_task=True)
             work.state.extend(alone)
@@ -217,6 +222,10 @@ class ItemPacker:
         self._checked = reach
         self._given += item.pickler.definitions
         return dependencies_of(work.function, carried, [*work.given, *self._given], handles)
+
+
+def _are_numbers(args: Iterable[object], keywords: dict[str, object]) -> bool:
+    return not keywords and SCALARS.issuperset(map(type, args))
 
 
 def _restore(checkpoint: Checkpoint, key: str, index: int) -> Unpacked | None:

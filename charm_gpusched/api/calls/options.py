@@ -2,8 +2,9 @@
 
 import functools
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields
+from operator import attrgetter
 from typing import Any, TypedDict
 
 from ...base.errors import ConfigError
@@ -19,6 +20,8 @@ from ...scheduler.resources import declared_by as declared_resources
 
 SCHEDULER = "per_host"
 _FROM_SETTINGS = [option.name for option in fields(CallDefaults)]
+_defaults_in = attrgetter(*_FROM_SETTINGS)
+_PLAIN = frozenset({type(None), bool, int, float, str, Resources})
 _NEED_A_RUNNER = ("timeout", "maxtasksperchild")
 _DEFAULT_REQUEST = Resources()
 
@@ -92,6 +95,13 @@ class Options(JobOptions):
     label: str | Callable[[Any], object] | None = declare(None, checks.optional(_label))
     on_report: Callable[[Report], object] | None = declare(None, checks.optional(_function))
 
+    @functools.cached_property
+    def shared(self) -> str:
+        """A text that is equal for the options of single tasks that can be in one job."""
+        # Each task has its own of the first four, and a call's `setup_key` stands for the others.
+        own = "resources", "priority", "label", "on_report", "initializer", "initargs"
+        return repr([getattr(self, name) for name in _CHECKS if name not in own])
+
     def request_for(self, function: object, item: object) -> Request:
         """Return the call's `resources`, or else what `@requires` declared, or else the default."""
         source = self.resources or declaration(function) or _DEFAULT_REQUEST
@@ -135,17 +145,28 @@ def check_keywords(keywords: Mapping[str, Any]) -> dict[str, Any]:
     return checked
 
 
-def resolve(checked: Mapping[str, Any], functions: Iterable[object], settings: Settings) -> Options:
+def resolve(
+    keywords: Mapping[str, Any], functions: Iterable[object], settings: Settings
+) -> Options:
     """Return the options of a call, with the settings standing in for those not given."""
     is_coroutine = False
     for function in functions:
         if not callable(function):
             raise ConfigError(f"The function to run comes first, and {function!r:.80} is none.")
         is_coroutine |= is_coro(function)
+    # A checkpoint's path depends on the directory, and the user's objects must not be kept.
+    is_plain = "checkpoint" not in keywords and _PLAIN.issuperset(map(type, keywords.values()))
+    return (_plain_options if is_plain else _options)(
+        is_coroutine, _defaults_in(settings), **keywords
+    )
+
+
+def _options(is_coroutine: bool, from_settings: tuple[Any, ...], /, **keywords: Any) -> Options:
+    checked = check_keywords(keywords)
     if is_coroutine and checked.get("isolate"):
         raise ConfigError("A @coro function runs in the worker PE. Drop isolate=True or @coro.")
     isolate = checked.get("isolate", not is_coroutine)
-    defaults = {name: getattr(settings, name) for name in _FROM_SETTINGS}
+    defaults = dict(zip(_FROM_SETTINGS, from_settings, strict=True))
     for name in () if isolate else _NEED_A_RUNNER:
         defaults[name] = None
         if checked.get(name):
@@ -153,28 +174,29 @@ def resolve(checked: Mapping[str, Any], functions: Iterable[object], settings: S
                 f"{name} needs a runner, as a worker PE cannot be killed. "
                 f"Drop {name}, or isolate=False and @coro."
             )
-    return Options(**(defaults | dict(checked) | {"isolate": isolate}))
+    return Options(**(defaults | checked | {"isolate": isolate}))
 
 
-def declaration(function: object) -> RequestSource | None:
+_plain_options = functools.lru_cache(64, typed=True)(_options)
+
+
+def declaration(function: Any) -> RequestSource | None:
     """Return what `@requires` has declared for a function, also through partials."""
-    return next(filter(None, map(declared_resources, _layers(function))), None)
+    declared = declared_resources(function)
+    is_inside = not declared and isinstance(function, functools.partial)
+    return declaration(function.func) if is_inside else declared
 
 
 def is_coro(function: object) -> bool:
-    return any(hasattr(layer, "_ck_coro") for layer in _layers(function))
+    return hasattr(function, "_ck_coro") or (
+        isinstance(function, functools.partial) and is_coro(function.func)
+    )
 
 
 def name_of(function: object) -> str:
-    *_, inner = _layers(function)
-    return str(getattr(inner, "__name__", type(inner).__name__))
-
-
-def _layers(function: object) -> Iterator[object]:
-    yield function
     while isinstance(function, functools.partial):
         function = function.func
-        yield function
+    return str(getattr(function, "__name__", type(function).__name__))
 
 
 def _is_one_gpu(request: Resources) -> bool:

@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import time
 from collections import OrderedDict, defaultdict
 from collections.abc import Iterable, Iterator
 from functools import partial
@@ -17,6 +18,9 @@ from .work import Work
 
 _JOBS_KEPT_OPEN = 8
 _MOST_IN_A_MESSAGE = 4096
+_BURST_GAP_SECONDS = 0.0002
+"""Each submission lengthens a burst by one task, and each pause of this long shortens it by one."""
+_LONGEST_BURST = 150
 
 
 @contextlib.contextmanager
@@ -151,6 +155,8 @@ class TaskSubmitter:
         self._most_jobs = _JOBS_KEPT_OPEN
         self._occurrences: defaultdict[object, dict[bytes, int]] = defaultdict(dict)
         """How often each item was submitted, which a checkpoint counts across jobs."""
+        self._burst, self._last_ended = 0.0, 0.0
+        """How many tasks were submitted in quick succession, and when the last of them was."""
 
     def submit(
         self, work: Work, request: Request, item: object, limit: TaskLimit | None = None
@@ -183,16 +189,24 @@ class TaskSubmitter:
         try:
             (packed,) = call.pack_each(work, [(item, request)])
             future._item_size = packed.size
-            call.add(iter([packed]))
+            call.enqueue([packed])
         except BaseException:
             call.close()
             raise
+        connection, workers = work.client.connection, work.client.workers
+        pauses = max(work.began - self._last_ended, 0) / _BURST_GAP_SECONDS
+        self._burst = min(max(self._burst - pauses, 0) + 1, _LONGEST_BURST)
         if limit:
             limit.send_in_turn(future, call)
+            connection.flush()
+        elif min(self._burst, call.added) > 2 * workers.tasks_at_once(request):
+            # A message for each would take most of the scheduler's and the workers' time.
+            call.send_within(self._burst * _BURST_GAP_SECONDS)
         else:
             call.send()
+            connection.flush()
         self._close_oldest()
-        work.client.connection.flush()
+        self._last_ended = time.monotonic()
         if bar := work.progress_bar(1):
             future._when_ended(lambda: bar.end_task(future._outcome_name))
         return future

@@ -1,10 +1,10 @@
 """A call's function and options, checked and pickled before anything is sent."""
 
+import time
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, fields
 from functools import cached_property
 from itertools import count, repeat
-from operator import attrgetter
 from typing import Any
 
 from ...base.errors import ConfigError, SerializationError, TaskTimeoutError
@@ -25,15 +25,12 @@ from ...worker.execution import Program
 from .. import notebook
 from .client import Client
 from .dependencies import dependencies_of, keeps_state
-from .options import Options, check_keywords, declaration, is_coro, name_of, resolve
+from .options import Options, declaration, is_coro, name_of, resolve
 
 _JOB_OPTIONS = [option.name for option in fields(JobOptions)]
-# Each task has its own of the first four, and `setup_key` stands for the other two.
-_NOT_SHARED = "resources", "priority", "label", "on_report", "initializer", "initargs"
-_shared_options = attrgetter(*(f.name for f in fields(Options) if f.name not in _NOT_SHARED))
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Work:
     """What to do with each item: the function, its globals and the options, as of the call."""
 
@@ -49,6 +46,8 @@ class Work:
     setup_key: str
     """A text that is equal for calls that can share runners."""
     seeds: Seeds
+    began: float
+    """When the call was made, by the monotonic clock."""
     tasks: Iterator[int] = field(default_factory=count)
     """Numbers the single tasks that are made of it."""
     wrapped_call: tuple[Any, Any] | None = None
@@ -68,8 +67,8 @@ class Work:
 
         `is_shared` is True if several single tasks will be made of it.
         """
-        checked = check_keywords(keywords)
-        options = resolve(checked, [function, *others], client.welcome.settings)
+        began = time.monotonic()
+        options = resolve(keywords, [function, *others], client.welcome.settings)
         connection = client.connection
         if not (options.isolate or connection.runs_script or connection.is_in_process):
             raise ConfigError(
@@ -90,7 +89,9 @@ class Work:
         if _is_checked(options, client) and keeps_state(options.initializer, carried):
             setup_key += "watched"  # Nobody knows what the runners of other calls have read.
         seeds = Seeds(_next_key(client, function), random_streams.read_states())
-        return cls(client, function, style, options, pickled, state, carried, setup_key, seeds)
+        return cls(
+            client, function, style, options, pickled, state, carried, setup_key, seeds, began
+        )
 
     @property
     def is_small(self) -> bool:
@@ -105,11 +106,8 @@ class Work:
     @property
     def identity(self) -> object:
         """A key that is equal for calls that differ only in what each task can bring itself."""
-        options, function = (
-            repr(_shared_options(self.options)),
-            checksum(parts_of(self.pickled.packed)),
-        )
-        return self.client.welcome.run_id, function, self.setup_key, options
+        function = checksum(parts_of(self.pickled.packed))
+        return self.client.welcome.run_id, function, self.setup_key, self.options.shared
 
     def request_for(self, item: Any) -> Request:
         """Return the resources that an item needs. Raise if the pool can never give them."""
@@ -125,8 +123,9 @@ class Work:
         # Under `debug` a task runs whatever it asks for, so it can be tested without a GPU.
         if not self.client.connection.is_debug:
             self.client.refuse_if_impossible(request)
-            if self._cpu_choice_notice and any(bundle.cards for bundle in request.bundles):
-                self.client.say_once(self._cpu_choice_notice)
+            notice = self.client.workers.has_gpus_only_elsewhere and self._cpu_choice_notice
+            if notice and any(bundle.cards for bundle in request.bundles):
+                self.client.say_once(notice)
         elif isinstance(request, PlacementGroup):
             raise ConfigError(
                 "A PlacementGroup's ranks run together, and under the setting debug tasks run one "
@@ -136,7 +135,7 @@ class Work:
 
     @cached_property
     def _cpu_choice_notice(self) -> str | None:
-        return cpu_choice_notice(self.client.workers.cluster, self.carried.inputs)
+        return cpu_choice_notice(self.client.workers.cluster.host_of(0).name, self.carried.inputs)
 
     @property
     def has_request_per_item(self) -> bool:

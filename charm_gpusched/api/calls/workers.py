@@ -21,6 +21,9 @@ class KnownWorkers:
         self._sample = self.cluster
         """The whole pool, or else the latest of its allocations."""
         self.why_never = functools.lru_cache(1024)(self._why_never)
+        self.tasks_at_once = functools.lru_cache(1024)(self._tasks_at_once)
+        self.has_gpus_only_elsewhere = False
+        """True if the caller's host has none of the pool's GPUs, and others have or may have."""
         self.planned = 0
         """The number of workers at the pool's full size. It grows only if it has their tasks."""
 
@@ -33,10 +36,12 @@ class KnownWorkers:
         self.cluster = self._sample = cluster
         self._allocations = allocations
         self.planned = allocations or len(cluster.devices)
+        self._on_change()
 
     def join(self, hosts: Sequence[Host]) -> None:
         self.cluster, self._sample = Cluster((*self.cluster.hosts, *hosts)), Cluster(tuple(hosts))
         self.planned = len(self._sample.devices) * (self._allocations or 1)
+        self._on_change()
 
     def lose(self, pes: Sequence[int]) -> None:
         self._lost.update(pes)
@@ -44,7 +49,13 @@ class KnownWorkers:
             hosts = (host for host in self.cluster.hosts if not self._lost.issuperset(host.pes))
             self.cluster = Cluster(tuple(hosts))
 
-    def tasks_at_once(self, request: Request) -> int:
+    def _on_change(self) -> None:
+        self.tasks_at_once.cache_clear()
+        devices, here = self.cluster.devices, self.cluster.host_of(0).devices
+        may_have_gpus = not devices or any(device.gpu for device in devices)
+        self.has_gpus_only_elsewhere = may_have_gpus and not any(device.gpu for device in here)
+
+    def _tasks_at_once(self, request: Request) -> int:
         """Return how many tasks with this request the pool can run at its full size."""
         ledger, tasks = Ledger(self._sample, at_best=True), 0
         while tasks < _MOST_AT_ONCE and (grants := place(ledger, request)):

@@ -5,8 +5,9 @@ it is raised at the block's end instead. The program's signal handler is replace
 only, and only if it is Python's own.
 """
 
+# `signal` itself tries to make an enum of each handler, which takes ten times as long.
+import _signal as signal  # type: ignore[import-not-found]
 import os
-import signal
 import threading
 import time
 
@@ -27,7 +28,7 @@ class _DeferredInterrupts:
     def __enter__(self) -> None:
         if threading.get_ident() == self._main:
             must_replace = (
-                not any(self._has_replaced)
+                not self._has_replaced
                 and signal.getsignal(signal.SIGINT) is signal.default_int_handler
             )
             if must_replace:

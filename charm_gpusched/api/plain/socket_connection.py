@@ -131,6 +131,9 @@ class SocketConnection(Connection):
         refuse_forked_child(self._pid)
         return ThreadWaiter()
 
+    def call_later(self, seconds: float, callback: Callable[[], None]) -> None:
+        self._loop.call_later(seconds, callback)
+
     def show(self, text: str, is_error: bool) -> None:
         with contextlib.suppress(Exception):  # A broken stream must not cost the results.
             self._context.copy().run(notices.write, text, is_error)

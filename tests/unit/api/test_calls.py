@@ -1,11 +1,13 @@
 """The pool's calls over a connection in memory."""
 
+import math
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -19,6 +21,7 @@ from charm_gpusched import (
     as_completed,
 )
 from charm_gpusched.api.calls.options import Keywords, Options
+from charm_gpusched.caller_state.random_streams import read_states
 from charm_gpusched.checkpoint.store import Checkpoint
 from charm_gpusched.scheduler import messages as m
 from support.conditions import wait_until
@@ -189,6 +192,52 @@ def test_tasks_of_one_function_join_one_job(pool, connection):
     release_all(connection)
     assert [future.get() for future in futures] == [n * n for n in range(50)]
     assert jobs_opened(connection) == 1
+
+
+@pytest.fixture
+def timers(connection, monkeypatch):
+    """Every submission counts as part of a burst, whose timers go into this list."""
+    clock = SimpleNamespace(monotonic=lambda: math.inf)
+    monkeypatch.setattr("charm_gpusched.api.calls.submitting.time", clock)
+    connection.call_later = lambda _, callback: due.append(callback)
+    return (due := [])
+
+
+def sizes_submitted(connection):
+    return [len(each.indices) for each in connection.sent if isinstance(each, m.TasksSubmitted)]
+
+
+def test_a_burst_goes_in_one_message_once_the_workers_have_enough(pool, connection, timers):
+    futures = [pool.apply_async(abs, [-n]) for n in range(50)]
+    assert futures.pop(20).cancel() and len(timers) == 1
+    assert [future.get() for future in futures[:4]] == [0, 1, 2, 3]
+    assert connection.is_busy
+    timers.pop()()
+    assert [future.get() for future in futures] == [n for n in range(50) if n != 20]
+    assert sizes_submitted(connection) == [1, 1, 1, 1, 45]
+    wait_until(lambda: not connection.is_busy)
+
+
+def test_the_status_has_all_of_a_burst(pool, connection, timers):
+    hold_all(connection)
+    for number in range(50):
+        pool.apply_async(abs, [number])
+    tasks = pool.status()["tasks"]
+    assert timers and tasks["queued"] + tasks["running"] == 50
+
+
+def test_the_callers_numpy_generator_decides_a_calls_seeds():
+    def digest_after(seed, draws=0):
+        np.random.seed(seed)
+        np.random.random(draws)
+        return read_states()["numpy.random"]
+
+    stock = np.random.get_bit_generator()
+    for generator in np.random.MT19937(), np.random.PCG64():
+        np.random.set_bit_generator(generator)
+        assert digest_after(1) == digest_after(1)
+        assert len({digest_after(seed, draws) for seed in (1, 2) for draws in range(3)}) == 6
+    np.random.set_bit_generator(stock)
 
 
 def test_partials_that_hold_shared_values_let_go_of_them(pool, connection):
