@@ -60,7 +60,9 @@ def allocated(options: Sequence[str], report: Report, host_timeout: float) -> It
         finally:
             report(salloc.ending)
         if salloc.was_ended_by_slurm:
-            raise ConfigError(salloc.ending.message) from None
+            is_late = salloc.ending.how is SlurmEnd.TIME_LIMIT
+            advice = " Ask for more with --time, or add allocations=1." if is_late else ""
+            raise ConfigError(salloc.ending.message + advice) from None
 
 
 def telling_why_it_waits(tell: Callable[[str], None]) -> Report:
@@ -306,7 +308,7 @@ def _cause(entry: QueueEntry) -> SlurmEnd | None:
 
 def _explain(how: SlurmEnd, entry: QueueEntry | None) -> str:
     if how is SlurmEnd.TIME_LIMIT:
-        return "has reached its time limit. Ask for more with --time."
+        return "has reached its time limit."
     if how is not SlurmEnd.FAILED:
         return f"has ended: it was {how.value}."
     if not entry:

@@ -108,9 +108,9 @@ class Provisioner:
             self._has_explained_queue, self._scaling.withdraw_after = True, PATIENCE
             phase = Phase.STARTING if is_waiting else allocation.phase
             allocation.move(phase, None if is_waiting else allocation.reason)
-        elif is_waiting:
-            allocation.move(Phase.QUEUED, printable(news.reason) or None)
-            if allocation.reason and not self._has_explained_queue:
+        elif is_waiting and news.reason:  # Without a reason, the grant may follow at once.
+            allocation.move(Phase.QUEUED, printable(news.reason))
+            if not self._has_explained_queue:
                 self._has_explained_queue = True
                 self._say(f"{allocation.name} waits in the queue: {allocation.reason}.")
 

@@ -573,6 +573,18 @@ def test_a_sites_cap_of_one_job_does_not_end_a_sweep(how):
     assert len(sim.outcomes) == 100 and not failures(sim)
 
 
+def test_the_first_job_is_the_only_one_until_it_is_seen_to_wait():
+    sim = SlurmSimulation(16)
+    sim.submit(100)
+    sim.pass_time(1)
+    sim.queue(1, reason="")
+    sim.pass_time(1)
+    assert len(sim.asked) == 1
+    sim.queue(1)
+    sim.pass_time(1)
+    assert len(sim.asked) == 2
+
+
 def test_a_cancelled_job_is_not_replaced_even_while_the_cause_is_unknown():
     sim = started(2)
     start_next(sim)
