@@ -83,9 +83,14 @@ class Memmaps:
         self._folder, self._function = version.folder, version.call.name
         self._notes: dict[tuple[str, int], tuple[_Extent, _Note]] = {}
         self._emptied: list[tuple[str, int]] = []
+        self._why = ""
 
-    def add(self, arrays: Iterable[Any]) -> None:
-        """Watch these memmaps. Refuse one that tasks only read, if it has changed."""
+    def add(self, arrays: Iterable[Any], why: str) -> None:
+        """Watch these memmaps. Refuse one that tasks only read, if it has changed.
+
+        `why` is a sentence for a refusal, if they may count although no code names them.
+        """
+        self._why = why
         for array in arrays:
             key = name_of_memmap(array), array.offset
             if array.mode in ("r+", "w+") and key not in self._notes:
@@ -112,7 +117,7 @@ class Memmaps:
                 for (name, _), (_, note) in emptied.items()
             ]
             whose = f", to which {self._function} writes,"
-            require_acceptance(changes, whose, self._folder, _WHY_EMPTIED)
+            require_acceptance(changes, whose, self._folder, _WHY_EMPTIED + self._why)
             self._emptied = []
             for key, (region, note) in emptied.items():
                 self._keep(key, region, dataclasses.replace(note, emptied_at=None))
@@ -131,7 +136,8 @@ class Memmaps:
         elif not note.after and (now := (then := FileState(*note.file)).changed_to(region.path)):
             if self._checks_inputs:
                 change = Change(f"memmap {key[0]}", then.version, now)
-                require_acceptance([change], f", which {self._function} reads,", self._folder)
+                whose = f", which {self._function} reads,"
+                require_acceptance([change], whose, self._folder, self._why)
             note = dataclasses.replace(_Note.of(region), emptied_at=note.emptied_at)
         if note.emptied_at:
             self._emptied.append(key)

@@ -133,10 +133,10 @@ class Checkpoint:
         self._lock = store._lock  # Calls may share `occurrences`.
         self._has_failed = self._is_closed = False
 
-    def watch(self, memmaps: Iterable[Any]) -> None:
+    def watch(self, memmaps: Iterable[Any], why: str) -> None:
         """Have saved results depend on the files behind those of these arrays that are writable."""
         with explained(self._directory.path), contextlib.suppress(FileNotFoundError):
-            self._memmaps.add(memmaps)
+            self._memmaps.add(memmaps, why)
 
     def key(self, item: object, dependencies: Iterable[Dependency] = ()) -> str:
         """Name the item by its content, and by how many equal items came before it.

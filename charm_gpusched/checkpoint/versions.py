@@ -75,7 +75,8 @@ class Version:
         changes, news = compare(dependencies, recorded, bool(self.call.former))
         if (changes or differences) and (_holds_work(self.folder) or is_busy()):
             whose = f" of {self.call.name}" if differences else f", which {self.call.name} uses,"
-            require_acceptance([*differences, *changes], whose, self.folder, rest=rest)
+            why = next((each.why for each in dependencies if each.why and changes), "")
+            require_acceptance([*differences, *changes], whose, self.folder, why, rest)
         if news:
             self.write(self.folder / _DEPENDENCIES, recorded | news)
 

@@ -47,6 +47,50 @@ def test_check(checks, form, name):
     checks[form].verify(name)
 
 
+REACHES_FAR = """
+import importlib, sys
+import numpy as np
+from charm_gpusched import CheckpointError, Pool
+
+sys.path.insert(0, ".")
+import rates
+
+UNUSED = 1
+
+def constant(_): return __import__("time").time(), importlib.import_module("rates").RATE
+def computed(name): return __import__(name).time()
+def evaluated(name): return eval("1")
+
+def outcomes(*functions):
+    for function in functions:
+        try:
+            pool.map(function, ["time"], checkpoint="saved")
+            yield "ran"
+        except CheckpointError as error:
+            yield str(error)
+
+with Pool(1) as pool:
+    rows = np.memmap("rows", "u1", "w+", shape=4)
+    assert set(outcomes(constant, computed, evaluated)) == {"ran"}
+    UNUSED = 2
+    first, second, third = outcomes(constant, computed, evaluated)
+    assert first == "ran" and "global UNUSED" in second, (first, second)
+    assert "of computed (" in second and "by a computed name" in second, second
+    assert "of evaluated (" in third and "because it calls eval()" in third, third
+    UNUSED, rows = 1, np.memmap("rows", "u1", "w+", shape=4)
+    first, second = outcomes(constant, evaluated)
+    assert first == "ran" and "memmap rows" in second and "calls eval()" in second, (first, second)
+    rates.RATE = 2
+    assert "global rates.RATE" in next(outcomes(constant))
+"""
+
+
+def test_only_a_computed_name_makes_every_global_count_and_the_refusal_says_so(local):
+    local.write("rates.py", "RATE = 1")
+    finished = local.start_plain(REACHES_FAR).wait()
+    assert finished.returncode == 0, finished.output
+
+
 def test_a_rerun_runs_only_what_is_missing_failed_or_new(local):
     def run(items, pes, seed, factor="2"):
         local.write("ran", "")

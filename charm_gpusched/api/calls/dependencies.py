@@ -11,10 +11,11 @@ from itertools import chain
 from types import FunctionType, ModuleType
 from typing import Any
 
-from ...base.program.bytecode import absolute_import, imports_of, names_in
+from ...base.program.bytecode import IMPORTERS, absolute_import, imports_of, names_in
 from ...base.program.callables import innermost
 from ...base.program.pinning import source_of
 from ...caller_state.carrying import Carried
+from ...caller_state.globals.finding import why_all_globals_count
 from ...checkpoint.changes.refusal import Dependency
 from ...checkpoint.changes.watching import may_keep
 from ...checkpoint.versions import class_dependencies
@@ -39,9 +40,9 @@ def dependencies_of(
     covered = set(map(id, given))
     inputs = [each for each in carried.inputs if each.is_named or id(each.value) not in covered]
     carried = carried._replace(inputs=inputs)
-    state = checksum([carried.snapshot])
+    state, why = checksum([carried.snapshot]), why_all_globals_count(carried.definitions)
     for dependency in chain(*(find(function, carried) for find in (_globals, _bound, _modules))):
-        yield dependency._replace(state=state)
+        yield dependency._replace(state=state, why=why)
     # The digest of a value from `pool.put` has only the names of its classes.
     shared = (each for handle in (*handles, *carried.handles) for each in handle.definitions)
     yield from class_dependencies(each for each in shared if isinstance(each, type))
@@ -173,4 +174,7 @@ def _summarise(source: bytes, package: str) -> tuple[str, list[str]]:
         elif isinstance(node, ast.ImportFrom):
             base = absolute_import(node.module or "", node.level, package)
             imports += [base, *(f"{base}.{alias.name}" for alias in node.names)]
+        match node:
+            case ast.Call(ast.Name(word) | ast.Attribute(attr=word), [ast.Constant(str(name))]):
+                imports += [name] if word in IMPORTERS else []
     return hashlib.sha256(ast.dump(tree).encode()).hexdigest(), imports

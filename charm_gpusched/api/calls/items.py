@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from ...base.errors import SerializationError
 from ...base.notices import say
 from ...caller_state.carrying import Carried, Pickled, pickle_alone
+from ...caller_state.globals.finding import why_all_globals_count
 from ...caller_state.random_streams import Seeds
 from ...checkpoint.changes.refusal import Dependency
 from ...checkpoint.store import Checkpoint
@@ -194,7 +195,7 @@ class ItemPacker:
         key = directory = seeds = None
         if checkpoint:
             if memmaps := [*work.state.carried.memmaps, *pickled.pickler.memmaps]:
-                checkpoint.watch(memmaps)
+                checkpoint.watch(memmaps, why_all_globals_count(work.state.carried.definitions))
             uses = self._dependencies(pickled) if checkpoint.environment else ()
             key = checkpoint.key(value, uses)
             if saved := _restore(checkpoint, key, index):

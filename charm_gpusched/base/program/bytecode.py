@@ -3,12 +3,17 @@
 import dis
 import functools
 import inspect
+from collections.abc import Iterator
 from itertools import pairwise
 from types import CodeType, FunctionType
 from typing import NamedTuple
 
+IMPORTERS = "__import__", "import_module"
+"""The functions that import a module by its name."""
 _READS = "LOAD_GLOBAL", "LOAD_NAME"
 _OF_ATTRIBUTES = "LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR", "DELETE_ATTR"
+_CALLS = "CALL", "CALL_FUNCTION", "CALL_METHOD"
+_NO_EFFECT = "EXTENDED_ARG", "PRECALL", "PUSH_NULL"
 _CALL_FLAGS = (
     inspect.CO_VARARGS | inspect.CO_VARKEYWORDS | inspect.CO_GENERATOR | inspect.CO_COROUTINE
 )
@@ -33,11 +38,13 @@ class UsedNames(NamedTuple):
     """The attributes that it assigns."""
     bare: frozenset[str]
     """The variables and attributes that it uses as they are, instead of only their attributes."""
+    imports_any: bool
+    """True if it may import a module by a computed name."""
 
 
 @functools.lru_cache(4096)
 def names_in(code: CodeType) -> UsedNames:
-    steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+    steps = [step for step in dis.get_instructions(code) if step.opname not in _NO_EFFECT]
     first_use: dict[str, str] = {}
     imported, bare = [], set[str]()
     for step, following in pairwise(steps):
@@ -53,12 +60,18 @@ def names_in(code: CodeType) -> UsedNames:
         for at, step in enumerate(steps)
         if step.opname == "IMPORT_NAME"
     ]
+    by_call = list(_imports_by_call(steps))
+    modules = [module for module, _ in by_call if module]
+    imports += [(module, 0) for module in modules]
+    # `__import__("a.b")` returns `a`, and `import_module("a.b")` returns `a.b`.
+    bare.update(word for module, is_bare in by_call if is_bare for word in module.split("."))
     inner = [names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType)]
 
     def operands_of(*operations: str) -> frozenset[str]:
         return frozenset(step.argval for step in steps if step.opname in operations)
 
     bare.update(*(each.bare for each in inner))
+    words = *code.co_names, *modules, *(word for each in inner for word in each.words)
     return UsedNames(
         tuple(dict.fromkeys([*first_use, *(name for each in inner for name in each.globals)])),
         operands_of(*_READS).union(*(each.read for each in inner)),
@@ -66,10 +79,28 @@ def names_in(code: CodeType) -> UsedNames:
         frozenset(name for name, use in first_use.items() if use == "STORE_GLOBAL"),
         (*imports, *(name for each in inner for name in each.imports)),
         (*imported, *(pair for each in inner for pair in each.imported)),
-        tuple(dict.fromkeys([*code.co_names, *(word for each in inner for word in each.words)])),
+        tuple(dict.fromkeys(words)),
         operands_of("STORE_ATTR").union(*(each.stored for each in inner)),
         frozenset(bare.union(word for word, name in imported if name in bare)),
+        len(modules) < len(by_call) or any(each.imports_any for each in inner),
     )
+
+
+def _imports_by_call(steps: list[dis.Instruction]) -> Iterator[tuple[str, bool]]:
+    """Yield the module of each use of `IMPORTERS`, or "" if its name is no constant.
+
+    With it comes whether the code uses the module as it is, instead of only an attribute.
+    """
+    for at, step in enumerate(steps):
+        if step.opname == "IMPORT_FROM":
+            if step.argval in IMPORTERS and steps[at + 1].argval != step.argval:
+                yield "", False  # Its calls go by another name.
+        elif "LOAD_" in step.opname and any(word in IMPORTERS for word in _operands(step)):
+            match [(each.opname, each.argval) for each in steps[at + 1 : at + 4]]:
+                case [("LOAD_CONST", str(module)), (call, 1), (use, _)] if call in _CALLS:
+                    yield module, use not in _OF_ATTRIBUTES
+                case _ if step.opname != "LOAD_CONST":
+                    yield "", False
 
 
 def _operands(step: dis.Instruction) -> tuple[str, ...]:

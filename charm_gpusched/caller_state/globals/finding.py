@@ -20,7 +20,6 @@ from .slots import ABSENT, NAMES, STATE, Reference, Slot
 
 _EVERY_MODULE_HAS = frozenset({"__name__", "__builtins__", "__spec__", "__loader__", "__path__"})
 _REACH_ANY_GLOBAL = frozenset({"globals", "eval", "exec"})
-_REACH_ANY_MODULE = frozenset({"import_module", "__import__"})
 _CONSTANTS = type(None), bool, int, float, str
 
 Found = Iterator[Any]
@@ -83,10 +82,30 @@ def _of_code(names: UsedNames, namespace: Namespace, importers: set[str] | None 
     yield from _in_modules(modules, names)
     if origin and not names.read.isdisjoint(_REACH_ANY_GLOBAL):
         yield Whole(namespace)
-    if not _REACH_ANY_MODULE.isdisjoint(names.words) or {"sys", "modules"} <= set(names.words):
+    if _reaches_any_module(names):
         for name, other in sources.users_modules():
             if name != "__main__" or other is namespace:
                 yield Whole(other)
+
+
+def _reaches_any_module(names: UsedNames) -> bool:
+    return names.imports_any or {"sys", "modules"} <= set(names.words)
+
+
+def why_all_globals_count(definitions: Iterable[Any]) -> str:
+    """Return a sentence on the first of these functions that may reach any global, if one does."""
+    for each in definitions:
+        if type(each) is FunctionType and origins.is_users(each.__globals__):
+            names = names_in(each.__code__)
+            ways = [f"calls {word}()" for word in sorted(names.read & _REACH_ANY_GLOBAL)]
+            if ways or _reaches_any_module(names):
+                way = ways[0] if ways else "finds a module by a computed name"
+                place = f"{each.__code__.co_filename}:{each.__code__.co_firstlineno}"
+                return (
+                    f" Every global within reach of {each.__qualname__} ({place}) counts as used, "
+                    f"because it {way}."
+                )
+    return ""
 
 
 def _is_librarys_class(value: Any) -> bool:

@@ -28,6 +28,8 @@ class Dependency(NamedTuple):
     """For a field, the global that has it."""
     state: bytes = b""
     """A checksum of the snapshot that has the value. A call checks it only once for each."""
+    why: str = ""
+    """A sentence for a refusal, if it may count although no code names it."""
 
     def digests(self, is_format_1: bool) -> list[str]:
         """Return `code_digests`, or none for a value without content, such as a lock."""
