@@ -219,13 +219,14 @@ def test_a_sweep_script_runs_again_only_where_something_has_changed(local):
 
     local.write("1.yaml", "a: 2")
     ran, output = newly_run("1 2 3")
-    assert ran == ["1.json", "3.json", "summary"] and "1.yaml is not as it was" in output
+    assert ran == ["1.json", "3.json", "summary"] and "1.yaml run again, because it" in output
+    assert "Line 9 runs again, because a command before its `wait` ran again" in output
     local.write("train.sh", "date +%N > $2; echo $2")
     assert newly_run("2")[0] == ["2.json", "summary"]
     assert newly_run("2", "other/sweep.sh")[0] == ["2.json", "summary"]
     script = script.replace("SEED=1", "SEED=2")
     ran, output = newly_run("2")
-    assert ran == ["2.json", "summary"] and "$SEED is not as it was" in output
+    assert ran == ["2.json", "summary"] and "depend on $SEED run again" in output
 
 
 def test_lines_that_handle_files_keep_their_place_also_in_a_rerun(local):

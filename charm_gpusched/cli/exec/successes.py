@@ -66,7 +66,7 @@ class Successes:
                 self.add(valid)
                 self.count += 1
                 continue
-            self._say_why(note)
+            self._say_why(note, command.line.number)
             self._asked[identity] += 1
             # This makes the item a new one to the pool, which would restore an outdated note.
             yield command, {**note, "turn": (self._saved[identity], self._asked[identity])}
@@ -82,12 +82,16 @@ class Successes:
     def _changed_files(self, note: Note) -> list[str]:
         return [path for path, digest in note["files"].items() if digest != self._digest_of(path)]
 
-    def _say_why(self, note: Note) -> None:
+    def _say_why(self, note: Note, line: int) -> None:
         old = self._latest.get(note["label"], {**note, "files": {}})
         changed = {name for name, _ in old["uses"].items() ^ note["uses"].items()}
         for name in sorted(changed.union(self._changed_files(old)) - self._said):
             self._said.add(name)
-            say(f"Commands run anew where {printable(name)} is not as it was in the checkpoint.")
+            if name == _BEFORE_WAIT:
+                why = "a command before its `wait` ran again, or was added or removed"
+                say(f"Line {line} runs again, because {why}.")
+            else:
+                say(f"Commands that depend on {printable(name)} run again, because it has changed.")
 
     def _bare_results(self, commands: Sequence[ShellCommand]) -> set[int]:
         """Return the indices of the commands that release 0.2.0 has saved, by their text alone."""
