@@ -2,14 +2,16 @@
 
 import argparse
 import json
+import shlex
 import sys
 import time
 
 from rich.console import Console
 
+from ..base.errors import ControlError
 from ..base.text import printable
 from ..runs.records.control import connect
-from ..runs.records.lookup import find_run
+from ..runs.records.lookup import find_run, is_run_name
 from ..runs.views import status_view
 from ..runs.views.log_view import print_log
 from .queue.ids import take_queue_ids
@@ -84,6 +86,11 @@ def _status(args: argparse.Namespace) -> int:
     connection = connect(args.run)
     console = Console(width=None if sys.stdout.isatty() else 200, highlight=False)
     status = connection.status()
+    if args.task and not status_view.rows_for(status, args.task) and is_run_name(args.task):
+        raise ControlError(
+            f"{args.task!r} names a run, and no running task. "
+            f"Use: charm-gpusched status --run {printable(shlex.quote(args.task))}"
+        )
     while True:
         if args.json:
             shown = status_view.find_task(status, args.task) if args.task else status

@@ -8,7 +8,9 @@ from typing import Any
 
 from ..base.errors import ConfigError
 from ..base.model.metrics import as_json
+from ..base.notices import say
 from ..base.text import format_duration, format_size, printable, shortened, suggest
+from ..runs.records.lookup import earlier_with_tasks, find_run
 from ..runs.records.results import read_results
 from ..runs.views.table import print_table
 from .runs import add_run_argument
@@ -33,7 +35,8 @@ def add_commands(subparsers: "argparse._SubParsersAction[argparse.ArgumentParser
 
 
 def _results(args: argparse.Namespace) -> int:
-    rows = read_results(args.name or args.run)
+    run = find_run(args.name or args.run, prefer_live=False)
+    rows = read_results(run.id)
     columns = sorted(dict.fromkeys(name for row in rows for name in row), key=_group_of)
     if rows and args.sort:
         rows = _sorted(rows, _column_named(args.sort, columns), args.reverse)
@@ -48,7 +51,9 @@ def _results(args: argparse.Namespace) -> int:
     elif rows:
         _print_for_reading(rows, columns)
     else:
-        print("The run has no tasks.")
+        print("The run has no tasks.", flush=True)
+    if not rows and (earlier := earlier_with_tasks(run)):
+        say(f"An earlier run has tasks. To see them, run: charm-gpusched results {earlier}")
     return 0
 
 

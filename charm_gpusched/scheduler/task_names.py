@@ -2,12 +2,15 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from decimal import Decimal
 from typing import NamedTuple
 
 from ..base.errors import ControlError
 from ..base.text import first_few, printable
 
 _MOST_LISTED = 5
+_PAIR = re.compile(r"(?:--)?(\w[\w.-]*) *[:=] *([^\s,;()\[\]{}]+)")
+_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,3})?")
 
 
 class TaskId(NamedTuple):
@@ -34,15 +37,30 @@ def matching(text: str, labels: Iterable[tuple[str, str]], loosely: bool = False
     """Select the (id, label) pairs whose label equals the text, or else holds it as whole words.
 
     So `trial 1` does not find `trial 12`. With `loosely` it does, if nothing matches better.
+    A text such as `lr=0.01 seed=1` also finds the labels that have those values in another form.
     """
-    text = printable(text.strip())
+    text, labels = printable(text.strip()), list(labels)
     holding = {task: label for task, label in labels if text in label} if text else {}
     before = r"(?<!\w)(?<!\d\.)" * bool(re.match(r"\w", text))
     after = r"(?!\w|\.\d|(?<=\de)-)" * bool(re.search(r"\w$", text))
     words = re.compile(before + re.escape(text) + after)
     equal = {task: label for task, label in holding.items() if label.strip() == text}
     whole = {task: label for task, label in holding.items() if words.search(label)}
-    return equal or whole or (holding if loosely else {})
+    return equal or whole or _with_values(text, labels) or (holding if loosely else {})
+
+
+def _with_values(text: str, labels: Iterable[tuple[str, str]]) -> dict[str, str]:
+    """Select the labels with all of the text's `name=value` pairs, if it consists of such."""
+    if not (wanted := _pairs(text)) or _PAIR.sub("", text).strip(", "):
+        return {}
+    return {task: label for task, label in labels if wanted <= _pairs(label)}
+
+
+def _pairs(text: str) -> set[tuple[str, str | Decimal]]:
+    """Return the names with their values, such that `'lr': 0.01` and `--lr 1e-2` are alike."""
+    text = re.sub(r"(--[\w.-]+) +(?!--)", r"\1=", re.sub("['\"]", "", text))
+    pairs = _PAIR.findall(text)
+    return {(name, Decimal(value) if _NUMBER.fullmatch(value) else value) for name, value in pairs}
 
 
 def only_match(text: str, matches: Mapping[str, str], among: str) -> TaskId:

@@ -1,5 +1,7 @@
 """Finds the run that a user means: by its id, its name, or the id of its SLURM job."""
 
+from itertools import takewhile
+
 from ...base.errors import ControlError
 from ...base.settings.loading import load_settings
 from ...base.text import printable
@@ -28,6 +30,23 @@ def find_run(name: str | None, prefer_live: bool = True) -> StoredRun:
     if not any(run.id == name for run in catalog.runs):
         name = choose(catalog.summaries(), str(name))["run"]
     return StoredRun(state_dir, name)
+
+
+def is_run_name(word: str) -> bool:
+    return any(run["name"] == word for run in _summaries())
+
+
+def earlier_with_tasks(run: StoredRun) -> str | None:
+    """Return the id of the latest earlier run with tasks. For a named run, it has the same name."""
+    name = run.status().get("name")
+    earlier = takewhile(lambda other: other["run"] != run.id, _summaries())
+    alike = (other for other in earlier if name in (None, other["name"]))
+    ids = [other["run"] for other in alike if any((other["tasks"] or {}).values())]
+    return ids[-1] if ids else None
+
+
+def _summaries() -> list[RunSummary]:
+    return Catalog(load_settings()[0].state_dir).summaries()
 
 
 def choose(runs: list[RunSummary], name: str, shortest_piece: int = 1) -> RunSummary:

@@ -87,6 +87,15 @@ def test_a_restored_task_has_the_metrics_of_the_run_that_computed_it(state, run,
     assert capsys.readouterr().err == ""
 
 
+def test_a_run_without_tasks_points_to_the_latest_of_its_name_that_has_some(state, command):
+    for number, (name, done) in enumerate([("a", 1), ("a", 1), ("b", 1), ("a", 0), ("a", 0)]):
+        run = MadeUpRun(state, run_id=f"number-{number}")
+        run.status["name"], run.status["tasks"]["done"] = name, done
+        run.end(1)
+    assert command("results", "a") == "The run has no tasks.\n"
+    assert command.notes.endswith("charm-gpusched results number-1\n")
+
+
 def test_the_callers_view_decides_an_outcome(run):
     run.submitted(dict.fromkeys(range(4), 0))
     run.ended(0, "cancelled")

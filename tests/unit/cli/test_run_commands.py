@@ -50,6 +50,18 @@ def test_a_task_id_looks_up_its_gpus(run, command):
         command("status", "1.4")
 
 
+def test_status_tells_a_runs_name_from_a_label(run, command):
+    run.status["name"] = "night"
+    run.running("1.3", ["a:0"], 5, "{'lr': 0.01}")
+    run.publish(9)
+    assert "Task 1.3" in command("status", "lr=0.01")
+    with pytest.raises(ControlError, match="status --run night"):
+        command("status", "night")
+    run.running("1.4", ["a:1"], 5, "night shift")
+    run.publish(10)
+    assert "Task 1.4" in command("status", "night")
+
+
 def test_status_goes_from_a_gpu_to_its_trial_and_back(run, command):
     run.running("1.3", ["a:0"], 5, "width=32", step=4, accuracy=0.912345678)
     run.running("1.4", ["a:1"], 5, "width=320")
