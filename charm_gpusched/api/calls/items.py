@@ -10,6 +10,7 @@ from ...base.errors import SerializationError
 from ...base.notices import say
 from ...caller_state.carrying import Carried, Pickled, pickle_alone
 from ...caller_state.globals.finding import why_all_globals_count
+from ...caller_state.nfs_memmaps import refuse_if_on_nfs
 from ...caller_state.random_streams import Seeds
 from ...checkpoint.changes.refusal import Dependency
 from ...checkpoint.store import Checkpoint
@@ -191,6 +192,8 @@ class ItemPacker:
             return PackedItem(index, request, SerializationError(text))
         packed = pickled.packed
         carried = None if work.state.carried is work.carried else work.state.carried
+        if (carried or pickled.pickler.memmaps) and work.client.workers.may_span_nodes:
+            refuse_if_on_nfs([*work.state.carried.memmaps, *pickled.pickler.memmaps])
         size = len(packed) if isinstance(packed, bytes) else packed.size
         key = directory = seeds = None
         if checkpoint:

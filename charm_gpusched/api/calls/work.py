@@ -14,6 +14,7 @@ from ...base.text import printable
 from ...caller_state import random_streams
 from ...caller_state.carrying import CallState, Carried, Pickled, pickle_alone
 from ...caller_state.cpu_choice import cpu_choice_notice
+from ...caller_state.nfs_memmaps import refuse_if_on_nfs
 from ...caller_state.random_streams import Seeds
 from ...checkpoint.changes.inputs import Environment
 from ...checkpoint.store import Checkpoint
@@ -85,6 +86,8 @@ class Work:
                 "Create such objects inside the task or the initializer."
             ) from error
         carried = state.carry(alone)
+        if carried.memmaps and client.workers.may_span_nodes:
+            refuse_if_on_nfs(carried.memmaps)
         pickled, setup_key = state.link(pair, alone, function, is_function=True), carried.setup_key
         if _is_checked(options, client) and keeps_state(options.initializer, carried):
             setup_key += "watched"  # Nobody knows what the runners of other calls have read.

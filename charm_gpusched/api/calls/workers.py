@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Sequence
 
-from ...base.model.cluster import Cluster, Host
+from ...base.model.cluster import Cluster, Host, node_of
 from ...scheduler.placement.fitting import place, why_never
 from ...scheduler.resources import Request
 from ...scheduler.state.ledger import Ledger
@@ -24,6 +24,8 @@ class KnownWorkers:
         self.tasks_at_once = functools.lru_cache(1024)(self._tasks_at_once)
         self.has_gpus_only_elsewhere = False
         """True if the caller's host has none of the pool's GPUs, and others have or may have."""
+        self.may_span_nodes = False
+        """True if tasks may run on more than one machine."""
         self.planned = 0
         """The number of workers at the pool's full size. It grows only if it has their tasks."""
 
@@ -52,6 +54,8 @@ class KnownWorkers:
     def _on_change(self) -> None:
         self.tasks_at_once.cache_clear()
         devices, here = self.cluster.devices, self.cluster.host_of(0).devices
+        nodes = {node_of(device.host) for device in devices}
+        self.may_span_nodes = bool(self._allocations) or len(nodes) > 1
         may_have_gpus = not devices or any(device.gpu for device in devices)
         self.has_gpus_only_elsewhere = may_have_gpus and not any(device.gpu for device in here)
 
