@@ -1,6 +1,7 @@
 """One `Pool` over SLURM jobs that come and go. hosta plays the login node."""
 
 import json
+import re
 import shutil
 import sys
 
@@ -230,3 +231,36 @@ def test_a_killed_caller_leaves_only_other_peoples_jobs(cluster):
     cluster.kill(program)
     wait_until(lambda: queue(cluster) == [blocker], 30)
     wait_until(lambda: not cluster.processes("hosta"), 30, lambda: cluster.processes("hosta"))
+
+
+def test_exec_outlives_a_preemption_and_a_cancel_and_is_steered_from_outside(cluster):
+    command = 'echo "$SLURM_JOB_ID" >>began; until [ -e release ]; do sleep 0.1; done'
+    cluster.write("work.sh", f"{command}; hostname >>done\n")
+    cluster.write("sweep.sh", "sh work.sh a\nsh work.sh b\n")
+    options = "--slurm", "--nodelist=hostb --gpus=1 --time=20", "--allocations", 2, "--retries=0"
+    program = cluster.spawn("charm-gpusched", "exec", *options, "sweep.sh")
+
+    def jobs_after(attempts):
+        def began():
+            return (path := cluster.directory / "began").exists() and path.read_text().split()
+
+        wait_until(lambda: len(began() or ()) >= attempts, 120, lambda: program.output)
+        return began()[-2:]
+
+    first, second = jobs_after(2)
+    wait_until(lambda: re.search(rf"\n{second} +running +1\dm", cluster.cli("status").output))
+    cluster.spawn("scancel", first).wait(check=True)
+    wait_until(lambda: "keeps at most 1 job" in cluster.cli("status").output)
+    assert "may keep 2 SLURM jobs" in cluster.cli("resume", "allocations").output
+    jobs_after(3)
+    urgent = "--partition=urgent", "--nodelist=hostb", "--exclusive", "--wrap=true"
+    cluster.spawn("sbatch", *urgent).wait(check=True)
+    assert not {first, second} & set(jobs_after(5))
+    cluster.write("release", "")
+    assert "2 tasks done, 0 failed" in program.wait(90, check=True).output
+    assert (cluster.directory / "done").read_text() == "hostb\nhostb\n"
+    cluster.cli("report", "--trace", "--output", "trace.json")
+    events = json.loads((cluster.directory / "trace.json").read_text())["traceEvents"]
+    fates = [event["args"]["state"] for event in events if event["name"] == "granted"]
+    assert sorted(fates)[:3] == ["cancelled", "preempted", "preempted"]
+    wait_until(lambda: not queue(cluster))

@@ -197,7 +197,8 @@ class _Salloc:
 
     @property
     def _gave_no_allocation(self) -> str:
-        said = "".join(f"\n  {printable(line)}" for line in self._said.splitlines())
+        lines = (line.removeprefix("salloc: ").rstrip(". ") for line in self._said.splitlines())
+        said = "".join(f"\n  {printable(line.removeprefix('error: '))}." for line in lines if line)
         is_silent = re.search("Unable to contact slurm controller|Socket timed out", said)
         advice = "Its controller does not answer." if is_silent else "Check the options in slurm=."
         return f"SLURM gave no allocation. {advice}{said}"
