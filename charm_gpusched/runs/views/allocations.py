@@ -36,12 +36,12 @@ def describe_jobs(allocations: Allocations) -> str:
 
 
 def describe_use(granted: dict[str, float]) -> str:
-    """Say how much of the time that SLURM has granted went into tasks."""
+    """Say how much of the workers' time, from their join to their job's end, went into tasks."""
     if not granted["seconds"]:
         return "No SLURM job has started."
     return (
-        f"Time in tasks: {granted['busy_share']:.0%} of the {format_duration(granted['seconds'])} "
-        "that SLURM has granted, summed over all workers."
+        f"Time in tasks: {granted['busy_share']:.0%} of {format_duration(granted['seconds'])}, "
+        "summed over the workers of all SLURM jobs."
     )
 
 

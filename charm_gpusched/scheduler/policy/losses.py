@@ -96,6 +96,7 @@ def _remove_runner(
     if first and runner.has_begun:
         start, failure = time - (state.now - runner.since), Failure(Cause.CRASH, message)
         history.log_attempt(state, runner, first, outcome, start, time, failure)
+        outcomes.count_busy_time(state, runner, state.now - runner.since)
     if group := runner.group:
         # Failures of other ranks may well have come from this loss, so they cost no retry.
         is_first_loss = not group.has_lost_rank and not group.is_complete

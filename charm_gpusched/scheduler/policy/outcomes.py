@@ -141,12 +141,16 @@ def _fail_attempt(state: SchedulerState, runner: Runner, event: TaskFailed) -> N
         retries.retry_or_fail(state, job, task, runner, failure, retry)
 
 
+def count_busy_time(state: SchedulerState, runner: Runner, seconds: float) -> None:
+    for name in runner.place.devices:
+        state.health.gpus[name].busy_seconds += seconds * runner.spec.gpu_fraction
+
+
 def _take_ended(
     state: SchedulerState, runner: Runner, indices: Sequence[int], seconds: float
 ) -> list[Task]:
     """Take tasks from the runner in which their attempts have ended, after `seconds` in all."""
-    for name in runner.place.devices:
-        state.health.gpus[name].busy_seconds += seconds * runner.spec.gpu_fraction
+    count_busy_time(state, runner, seconds)
     runner.tasks_run += len(indices)
     runner.since, runner.may_prefetch, runner.is_loading = state.now, True, False
     return state.runners.take(runner, indices)

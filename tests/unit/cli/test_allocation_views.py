@@ -71,11 +71,17 @@ def test_each_job_has_its_time_left_and_slurms_text_stays_text(working, command)
 
 
 def test_the_summary_counts_each_gpu_while_it_was_granted(working, command):
-    line = "Time in tasks: 67% of the 1m00s that SLURM has granted, summed over all workers."
+    line = "Time in tasks: 67% of 1m00s, summed over the workers of all SLURM jobs."
     assert summary_lines(working.publish())[1:] == [line]
     working.run.end(100)
     assert line in command("status")
     assert "TIME LEFT" not in command("status")
+
+
+def test_the_time_of_an_interrupted_task_is_time_in_tasks(working):
+    working.pass_time(20)
+    working.end(2, SlurmEnd.PREEMPTED)
+    assert working.publish()["granted"] == {"seconds": 80, "busy_share": 0.75}
 
 
 def test_the_trace_has_each_jobs_time_in_the_queue_and_on_its_nodes(working, command, tmp_path):
