@@ -179,10 +179,10 @@ def test_a_signal_takes_only_our_jobs_out_of_the_queue(cluster, number):
 
 
 def test_jobs_live_through_an_outage_and_those_given_back_in_it_leave_afterwards(cluster, slurm):
-    running = Launcher(cluster)
-    running.wait_until_it_runs()
+    running = Launcher(cluster, "--nodelist=hosta")
+    kept = [running.wait_until_it_runs()]
     waiting, withdrawn, killed = launchers = [Launcher(cluster, LATER) for _ in range(3)]
-    kept = [launcher.wait_for("Queued")["job"] for launcher in (running, *launchers)][:2]
+    kept += [launcher.wait_for("Queued")["job"] for launcher in launchers][:1]
     with slurm.outage():
         cluster.send_signal(withdrawn.program, signal.SIGTERM)
         cluster.kill(killed.program)
@@ -193,7 +193,6 @@ def test_jobs_live_through_an_outage_and_those_given_back_in_it_leave_afterwards
     wait_until(lambda: sorted(queue(cluster)) == sorted(kept), 60)
     assert not running.news("Ended")
     run(cluster, "scontrol", "update", f"job={kept[1]}", "StartTime=now")
-    cluster.send_signal(running.program, signal.SIGTERM)
     assert waiting.wait_for("Granted")["job"] == kept[1]
 
 

@@ -49,8 +49,8 @@ def allocated(options: Sequence[str], report: Report, host_timeout: float) -> It
     try:
         salloc.start()
         os.environ.update(salloc.wait_until_granted())
-        with salloc.reporting_time_left():
-            yield
+        salloc.follow_time_left()
+        yield
     except Exception as error:
         salloc.note_failure(str(error) or repr(error))
         raise
@@ -71,9 +71,10 @@ def telling_why_it_waits(tell: Callable[[str], None]) -> Report:
 
     def report(news: SlurmNews) -> None:
         nonlocal told
-        if isinstance(news, SlurmQueued) and (word := news.reason.partition(",")[0]) != told:
-            told = word
-            tell(f"SLURM job {news.job} waits in the queue: {news.reason}.")
+        if isinstance(news, SlurmQueued) and news.reason:
+            before, told = told, news.reason.partition(",")[0]
+            if told != before:
+                tell(f"SLURM job {news.job} waits in the queue: {news.reason}.")
 
     return report
 
@@ -86,7 +87,9 @@ class _Salloc:
         mark = f"charm_gpusched-{secrets.token_hex(6)}"
         self._job = OwnJob(mark, str(os.getsid(0)), clusters_named(options, os.environ))
         self._process: subprocess.Popen[bytes] | None = None
-        self._is_granted = False
+        self._is_granted = self._was_listed = False
+        self._told: SlurmQueued | SlurmGranted | None = None
+        self._is_done, self._lock = threading.Event(), threading.Lock()
         self._end_time = math.inf
         self.ending = SlurmEnded(SlurmEnd.RELEASED, "The pool has given its SLURM job back.")
         """How the job ends, as far as that is known yet."""
@@ -112,23 +115,20 @@ class _Salloc:
         """Return the SLURM variables that salloc has given its command."""
         assert self._process and self._process.stdout
         output, written = self._process.stdout.fileno(), b""
-        reasons = self._reasons_to_wait()
-        gap, told = _FIRST_GAP_SECONDS, ""
+        gap = _FIRST_GAP_SECONDS
         next_look = time.monotonic() + gap
         while not written.endswith(b"\0\0"):
             seconds = (
                 max(0, next_look - time.monotonic()) if self._job.number else _LOG_POLL_SECONDS
             )
             is_readable = select.select([output], [], [], seconds)[0]
-            if match := re.search(r"(?:Pending|Granted) job allocation (\d+)", self._said):
-                self._note_number(match[1])
+            self._read_log()
             if is_readable:
                 if not (data := os.read(output, 65536)):
                     raise ConfigError(self._gave_no_allocation)
                 written += data
             elif time.monotonic() >= next_look:
-                if (reason := next(reasons)) and reason != told:
-                    self._report(SlurmQueued(self._job.number, told := reason))
+                self._look_at_queue()
                 gap = min(1.5 * gap, _LONGEST_GAP_QUEUED)
                 next_look = time.monotonic() + gap
         self._is_granted = True
@@ -138,35 +138,26 @@ class _Salloc:
             self._job.clusters = variables["SLURM_CLUSTERS"] = variables["SLURM_CLUSTER_NAME"]
         return variables
 
-    @contextlib.contextmanager
-    def reporting_time_left(self) -> Iterator[None]:
-        """Report the grant, and from a thread any later change of the job's end."""
-        is_done, lock = threading.Event(), threading.Lock()
+    def follow_time_left(self) -> None:
+        """Report the job's time left, and from a thread any later change of it."""
 
         def watch() -> None:
             gap: float = _SHORTEST_GAP_RUNNING
-            while not is_done.wait(gap):
-                has_changed = self._update_end_time()
-                with lock:
-                    if has_changed and not is_done.is_set():
-                        self._report(SlurmGranted(self._job.number, self._seconds_left))
+            while not self._is_done.wait(gap):
+                self._report_time_left()
                 halfway = max(self._seconds_left / 2, _SHORTEST_GAP_RUNNING)
                 gap = min(4 * gap, halfway, _LONGEST_GAP_RUNNING)
 
-        self._update_end_time()
-        self._report(SlurmGranted(self._job.number, self._seconds_left))
+        self._report_time_left()
         threading.Thread(target=watch, daemon=True).start()
-        try:
-            yield
-        finally:
-            with lock:
-                is_done.set()
 
     def note_failure(self, reason: str) -> None:
         self.ending = SlurmEnded(SlurmEnd.FAILED if self._job.number else SlurmEnd.REFUSED, reason)
 
     def finish(self, host_timeout: float) -> None:
         """Settle `ending`, give the job back, and unless that was our wish, wait for its end."""
+        with self._lock:  # No news may follow the end.
+            self._is_done.set()
         if not self._process:
             return
         deadline = time.monotonic() + host_timeout
@@ -211,30 +202,44 @@ class _Salloc:
         if not self._job.number:
             self._job.number = number
             self._guard.tell_number(number)
-            self._report(SlurmQueued(number, ""))
 
-    def _reasons_to_wait(self) -> Iterator[str]:
-        """Ask squeue at each step. Yield why the job waits, or nothing if SLURM does not say."""
-        was_listed = False
-        while True:
-            reason = ""
-            with contextlib.suppress(NoAnswerError):
-                entry = self._job.look_up()
-                if entry.is_ending_or_over if entry else was_listed:  # salloc may never hear of it.
-                    raise ConfigError(f"SLURM job {self._job.number} has left the queue.")
-                if entry:
-                    was_listed = True
-                    self._note_number(entry.number)  # With --quiet, salloc does not print it.
-                    reason = _why_it_waits(entry)
-            yield reason
+    def _tell(self, news: SlurmQueued | SlurmGranted) -> None:
+        if news != self._told:
+            self._told = news
+            self._report(news)
 
-    def _update_end_time(self) -> bool:
-        """Ask squeue when the job will end. Return True if that has changed."""
+    def _read_log(self) -> None:
+        """Report a submission or a grant at once. A job that never waits is not called queued."""
+        said = dict(re.findall(r"(Pending|Granted) job allocation (\d+)", self._said))
+        if "Granted" in said and not isinstance(self._told, SlurmGranted):
+            self._note_number(said["Granted"])
+            self._report_time_left()  # Its nodes may yet have to boot.
+        elif "Pending" in said and not self._told:
+            self._note_number(said["Pending"])
+            self._tell(SlurmQueued(self._job.number, ""))
+
+    def _look_at_queue(self) -> None:
+        """Report why the job waits, or raise if it is over, which salloc may never hear."""
+        with contextlib.suppress(NoAnswerError):
+            entry = self._job.look_up()
+            if entry.is_ending_or_over if entry else self._was_listed:
+                raise ConfigError(f"SLURM job {self._job.number} has left the queue.")
+            if entry:
+                self._was_listed = True
+                self._note_number(entry.number)  # With --quiet, salloc does not print it.
+                if entry.state == "PENDING":
+                    self._tell(SlurmQueued(entry.number, _why_it_waits(entry)))
+
+    def _report_time_left(self) -> None:
+        """Ask squeue when the job will end, and report that if it is news."""
         before = self._end_time
         with contextlib.suppress(NoAnswerError):
             if entry := self._job.look_up():
                 self._end_time = float(entry.end_time) if entry.end_time.isdigit() else math.inf
-        return self._end_time != before
+        is_news = self._end_time != before or not isinstance(self._told, SlurmGranted)
+        with self._lock:
+            if is_news and not self._is_done.is_set():
+                self._tell(SlurmGranted(self._job.number, self._seconds_left))
 
     def _ask_until(
         self, is_enough: Callable[[QueueEntry], bool], deadline: float
@@ -284,7 +289,7 @@ class _Salloc:
 
 
 def _why_it_waits(entry: QueueEntry) -> str:
-    if entry.state != "PENDING" or entry.reason == "None":
+    if entry.reason == "None":
         return ""
     if not entry.start_time.isdigit():
         return printable(entry.reason)
