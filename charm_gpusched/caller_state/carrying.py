@@ -114,7 +114,7 @@ class CallState:
         """Add the globals that an item's code names. If there are any, `carried` is replaced."""
         if item.pickler.definitions and self._search.add(item.pickler.definitions):
             self._stages.append(item.pickler.definitions)
-            if not self._carrier.sender.is_known(self._search):
+            if not (self._carrier.sender.is_known(self._search) and self._search.is_sound()):
                 self._search = self._new_search()  # Values may have changed since they were read.
             self.carried = self._snapshot(self.carried.memmaps)
 
@@ -136,11 +136,12 @@ class CallState:
             self._in_function = FunctionObjects(value, alone.packed, alone.pickler)
         return alone
 
-    def _new_search(self) -> Search:
-        search = Search(self._setup, follows_code=not self._carrier.is_in_process)
+    def _new_search(self, keeps_apart: bool = True) -> Search:
+        large = self._carrier.sender.large if keeps_apart else ()
+        search = Search(self._setup, not self._carrier.is_in_process, large)
         for definitions in self._stages:
             search.add(definitions)
-        return search
+        return search if search.is_sound() else self._new_search(keeps_apart=False)
 
     def _snapshot(self, memmaps: Sequence[Any]) -> Carried:
         search, (data, code_handles, code_key) = self._search, self._surroundings or (None, (), "")

@@ -111,9 +111,12 @@ def pack_slots(slots: Sequence[Slot], homes: Sequence[Slot] = ()) -> bytes:
     return b"".join(parts_of(CallPickler().pack((slots, homes))))
 
 
-def groups_of(references: Sequence[Reference]) -> list[PickledGroup]:
+def groups_of(
+    references: Sequence[Reference], ready: PickledGroup | None = None
+) -> list[PickledGroup]:
     """Return the groups in the order for loading: what was found later may be needed earlier."""
-    alone = [PickledGroup([each]) for each in references]
+    slot = ready.references[0].name if ready else None
+    alone = [ready if ready and each.name == slot else PickledGroup([each]) for each in references]
     leaders = list(range(len(alone)))
 
     def leader(at: int) -> int:

@@ -61,17 +61,17 @@ class GlobalObjects(_SentObjects):
         super().__init__()
         self._search, self._sent = search, sent
         self._lookups = 0
+        self._met: dict[CallPickler, dict[int, Any]] = {}
 
     def _among(self, objects: Mapping[int, object]) -> Set[int]:
         self._lookups += 1
-        search, is_early = self._search, self._lookups <= _MOST_PROBES
-        if is_early and lacks(search.pickler, search.stream_size, objects.values()):
-            return set()
-        return objects.keys() & self._met.keys()
-
-    @functools.cached_property
-    def _met(self) -> dict[int, Any]:
-        return dict(self._search.pickler.memo.copy())
+        shared, is_early = set[int](), self._lookups <= _MOST_PROBES
+        for pickler, size in self._search.picklers:
+            if not (is_early and lacks(pickler, size, objects.values())):
+                if pickler not in self._met:
+                    self._met[pickler] = pickler.memo.copy()
+                shared |= objects.keys() & self._met[pickler].keys()
+        return shared
 
     def _unchanged(self) -> _Places:
         return {

@@ -120,6 +120,12 @@ class CallPickler(ValuePickler):
             if type(entry[1]) in kinds and key not in self._by_name
         }
 
+    def take_notes_of(self, other: "CallPickler") -> None:
+        """Count the code, the memmaps and the handles that another pickler has met as met here."""
+        self.definitions += other.definitions
+        self.memmaps += other.memmaps
+        self.shared += other.shared
+
     def memory(self) -> list[object]:
         """Return a key for each block of memory that the arrays and tensors are views of."""
         return [*self._views.owners, *(self.tensor_reducer.storages if self.tensor_reducer else ())]

@@ -1,7 +1,7 @@
 """Finds all the slots that a call can reach, and takes one checksum of them."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -11,7 +11,9 @@ from ...values import origins
 from ...values.checksum import checksum
 from ...values.origins import Origin
 from .finding import Found, in_libraries, reached_by
+from .groups import PickledGroup
 from .pickling import GlobalsPickler, Imported, Library, Whole, goes_by_reference
+from .probing import lacks
 from .slots import ABSENT, SETUP, Reference, Slot
 
 _CONSTANTS = frozenset({type(None), bool, int, float, ModuleType, type(ABSENT)})
@@ -21,8 +23,10 @@ _LONGEST_CONSTANT = 256
 class Search:
     """Pickles each value that it finds, since only the pickler sees all the code inside one."""
 
-    def __init__(self, setup: tuple[Any, ...] | None, follows_code: bool) -> None:
-        """`setup` is the initializer with its arguments."""
+    def __init__(
+        self, setup: tuple[Any, ...] | None, follows_code: bool, large: Container[Slot] = ()
+    ) -> None:
+        """`setup` is the initializer with its arguments. One of the `large` slots is kept apart."""
         self.references: list[Reference] = []
         self.constants: list[Reference] = []
         """The globals that are numbers and the like. A change of these leaves `checksum` alone."""
@@ -33,6 +37,9 @@ class Search:
         self.checksum = b""
         self.pickler = GlobalsPickler()
         self.stream_size = 0
+        self.apart: PickledGroup | None = None
+        """A large global in a pickle of its own, which a change of the others leaves ready."""
+        self._large = large
         self._follows_code = follows_code
         self._searched: set[object] = set()
         self._libraries: dict[int, Any] = {}
@@ -70,6 +77,23 @@ class Search:
                 waiting += self._note(in_libraries(self._libraries.values(), self._words))
             waiting += self._read(self.references[first_new:])
         return len(self._known) + len(self.imports) > found_before
+
+    @property
+    def picklers(self) -> list[tuple[GlobalsPickler, int]]:
+        """The picklers that have met the values, each with the size of its pickle."""
+        apart = [(self.apart.pickled.pickler, self.apart.pickled.stream_size)] if self.apart else []
+        return [(self.pickler, self.stream_size), *apart]
+
+    def is_sound(self) -> bool:
+        """Return False if `checksum` misses something because a global was pickled apart."""
+        if not self.apart:
+            return True
+        apart, others = self.apart.pickled, self.pickler.objects()
+        if apart.error or not set(self.pickler.memory()).isdisjoint(apart.pickler.memory()):
+            return False
+        objects = [value for _, value in others.values()]
+        is_lacking = not objects or lacks(apart.pickler, apart.stream_size, objects)
+        return is_lacking or others.keys().isdisjoint(apart.objects)
 
     def inputs(self) -> list[Reference]:
         """Return the globals that the code only reads, and the attributes of classes."""
@@ -118,7 +142,12 @@ class Search:
     def _read(self, references: list[Reference]) -> list[Any]:
         """Add these slots to the checksum, and return the definitions in their values."""
         parts = [self.checksum]
-        for slot, _, value in references:
+        for slot, is_named, value in references:
+            if not self.apart and slot in self._large:
+                self.apart = PickledGroup([Reference(slot, is_named, value)])
+                parts += self.apart.pickled.checksums
+                self.pickler.take_notes_of(self.apart.pickled.pickler)
+                continue
             holder = tuple(slot.holder) if type(slot.holder) is Origin else slot.holder
             try:
                 self.pickler.dump((holder, slot.name, Imported.of(value)))

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from ...base.errors import SerializationError
 from ...values.blobs import BlobId, Buffer
 from ...values.checksum import checksum
+from ...values.origins import Origin
 from ...values.serialize import SHARED_BYTES, Shared, with_buffers
 from .groups import Group, PickledGroup, groups_of, pack_slots
 from .pickling import CallPickler, Imported
@@ -51,12 +52,16 @@ class _Remembered(NamedTuple):
     """The checksums of the large data that the groups refer to."""
     lost: dict[Slot, str]
     """The slots that tasks cannot have, each with the reason."""
+    large: list[Slot]
+    """The global that is worth a pickle of its own in later searches, if there is one."""
 
 
 class GlobalsSender:
     """Serves one caller. Two threads that use it at once may send a value twice."""
 
     def __init__(self, share: Callable[[Sequence[Buffer]], Shared]) -> None:
+        self.large: set[Slot] = set()
+        """The globals that were large and shared no object with others, when last sent."""
         self._share = share
         self._sent: OrderedDict[bytes, _Remembered] = OrderedDict()
         self._blobs: weakref.WeakValueDictionary[bytes, Shared] = weakref.WeakValueDictionary()
@@ -77,6 +82,8 @@ class GlobalsSender:
         if sent is None or None in handles:
             sent, handles = self._pack(search)
         self._sent[search.checksum] = sent
+        if self.large or sent.large:
+            self.large = self.large - {each.name for each in search.references} | {*sent.large}
         if len(self._sent) > _MOST_REMEMBERED:
             self._sent.popitem(last=False)
         for slot, is_named, _ in search.references if sent.lost else ():
@@ -114,7 +121,7 @@ class GlobalsSender:
 
     def _pack(self, search: Search) -> tuple[_Remembered, Any]:
         groups, lost, handles = [], dict[Slot, str](), dict[bytes, Shared]()
-        for each in groups_of(search.references):
+        for each in (sources := groups_of(search.references, search.apart)):
             is_setup = any(reference.name in search.of_setup for reference in each.references)
             groups.append(group := self._with_data(each, handles)._replace(is_setup=is_setup))
             if each.is_lost:
@@ -123,7 +130,10 @@ class GlobalsSender:
         data = packed if len(packed) < SHARED_BYTES else self._share([packed])
         setup_keys = [group.key for group in groups if group.is_setup]
         keys = frozenset(group.key for group in groups if not group.error)
-        return _Remembered(data, keys, setup_keys, list(handles), lost), list(handles.values())
+        large = [] if lost else _worth_keeping_apart(sources)
+        return _Remembered(data, keys, setup_keys, list(handles), lost, large), list(
+            handles.values()
+        )
 
     def _with_data(self, source: PickledGroup, handles: dict[bytes, Shared]) -> Group:
         group, pickled, own = source.group, source.pickled, dict[bytes, Shared]()
@@ -148,6 +158,18 @@ class GlobalsSender:
             return b"".join(parts)
         handles[key] = self._blobs[key] = self._blobs.get(key) or self._share(parts)
         return handles[key].blob.id
+
+
+def _worth_keeping_apart(groups: list[PickledGroup]) -> list[Slot]:
+    """Return the largest global, unless listing the others' objects at each call costs too much."""
+    largest = max(groups, key=lambda each: each.pickled.size, default=None)
+    if not largest or largest.pickled.size < SHARED_BYTES or largest.pickled.error:
+        return []
+    (slot, _, _), *aliases = largest.references
+    others = sum(each.pickled.stream_size for each in groups if each is not largest)
+    is_cheap = others < max(SHARED_BYTES, largest.pickled.stream_size // 10)
+    is_global = type(slot.holder) is Origin and slot != SETUP
+    return [slot] if is_cheap and is_global and not aliases else []
 
 
 @functools.lru_cache(4096, typed=True)

@@ -240,6 +240,44 @@ def check_arrays_are_not_sent_again_when_only_their_holder_changes():
     assert sum(size > 1e6 for size in sizes) == 1
 
 
+def check_a_large_global_is_read_once_when_a_small_one_beside_it_changes():
+    global table, weights, optimizer
+
+    class Counted:
+        def __reduce__(self):
+            print(end=".")
+            return int, ()
+
+    def read(item=None):
+        return (
+            table["row"] is weights["row"],
+            weights["rate"],
+            table["row"][0],
+            item is table["row"],
+        )
+
+    table = {f"word {number}": number for number in range(50_000)} | {"row": [0], "_": Counted()}
+    weights = {"row": [0], "rate": 0}
+    pool.apply(read)
+    for weights["rate"] in 1, 2, 2, 3:
+        with contextlib.redirect_stdout(io.StringIO()) as pickles:
+            assert pool.apply(read) == (False, weights["rate"], 0, False)
+        assert pickles.getvalue() == "."
+    assert pool.apply(read, [table["row"]]) == (False, 3, 0, True)
+    for weights["row"] in table["row"], table["row"], [0], [0], table["row"], [0]:
+        assert pool.apply(read) == read()
+    table["row"][0] = 1
+    assert pool.apply(read) == read()
+
+    def write():
+        optimizer[0][0] = 1
+        return weights[0]
+
+    weights = np.zeros(100_000)
+    for optimizer in [np.zeros(2)], [np.zeros(2)], [weights[:2]]:
+        assert pool.apply(write) == (optimizer[0].base is weights)
+
+
 def check_globals_that_hold_one_object_still_do():
     global weights, optimizer, table
     weights = [np.zeros(3)]
