@@ -81,6 +81,9 @@ class ViewJoiner:
     def __init__(self) -> None:
         self.owners: dict[int, list[Any]] = {}
         """The arrays that were met, by the id of the one that they are views of."""
+        self.layout: list[tuple[int, int, tuple[int, ...]]] = []
+        """Where each array lies, with its owner's number in the order of meeting."""
+        self._numbers: dict[int, int] = {}
         self._joined: set[int] = set()
 
     def reduce(self, array: Any) -> Any:
@@ -93,9 +96,11 @@ class ViewJoiner:
             return None
         owner = _owner_of(array)
         self.owners.setdefault(id(owner), []).append(array)
+        start = 0 if array is owner else array.ctypes.data - owner.ctypes.data
+        number = self._numbers.setdefault(id(owner), len(self._numbers))
+        self.layout.append((number, start, array.strides))
         if id(owner) not in self._joined or array is owner:
             return None
-        start = array.ctypes.data - owner.ctypes.data
         return rebuild_view, (owner, array.shape, array.dtype, start, array.strides)
 
     def join(self) -> bool:

@@ -80,6 +80,9 @@ class TensorReducer:
         # The storages are kept, so that no address is used twice.
         self.storages: dict[tuple[int, int], Any] = {}
         self._views: defaultdict[tuple[int, int], dict[_View, _Placed]] = defaultdict(dict)
+        self.layout: list[tuple[int, _View]] = []
+        """Where each tensor lies, with its storage's number in the order of meeting."""
+        self._numbers: dict[tuple[int, int], int] = {}
 
     def reduce(self, value: Any) -> Any:
         """Return what `__reduce__` would, or None to leave the value to PyTorch."""
@@ -136,6 +139,7 @@ class TensorReducer:
             if not self._to_cpu:
                 refuse_if_shared(storage)
             self.storages[key] = storage
+        self.layout.append((self._numbers.setdefault(key, len(self._numbers)), view))
         if view not in (views := self._views[key]):
             if view.end - view.start > view.size:  # Other elements lie between its own.
                 tensor = tensor.clone()

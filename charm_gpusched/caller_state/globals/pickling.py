@@ -130,6 +130,11 @@ class CallPickler(ValuePickler):
         """Return a key for each block of memory that the arrays and tensors are views of."""
         return [*self._views.owners, *(self.tensor_reducer.storages if self.tensor_reducer else ())]
 
+    def layout(self) -> bytes:
+        """Return what tells a view from an equal copy, as a pickle before `join_views` does not."""
+        tensors = self.tensor_reducer.layout if self.tensor_reducer else []
+        return b"%a" % [self._views.layout, tensors]
+
     def join_views(self) -> bool:
         return super().join_views() | self._views.join()
 

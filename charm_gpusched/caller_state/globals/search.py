@@ -159,6 +159,7 @@ class Search:
         if references:
             stream, buffers = self.pickler.take_output()
             self.stream_size += sum(map(len, stream))
+            parts.append(self.pickler.layout())
             self.checksum = checksum([*parts, *stream, *(each.raw() for each in buffers)])
         definitions, self.pickler.definitions = self.pickler.definitions, []
         return definitions

@@ -170,6 +170,19 @@ def check_no_task_goes_on_from_anothers_weights():
     assert found == [trainer.fit(3)] * 8
 
 
+def check_a_view_that_replaces_an_equal_copy():
+    global shared
+
+    def write():
+        shared[1][0] = 1
+        return shared[0][0].item()
+
+    whole = torch.zeros(4)
+    for part, expected in (whole[:2].clone(), 0), (whole[:2], 1), (whole[1:3], 0):
+        shared = [whole, part]
+        assert pool.apply(write) == expected
+
+
 def check_a_patched_function_of_torch():
     stock, F.gelu = F.gelu, lambda x: x + 7
     try:
