@@ -168,7 +168,7 @@ class BasePool:
         future = self._submitter.submit(work, work.request_for(item[0]), item)
         future._set_callbacks(callback, error_callback)
         future._run_if_debugging()
-        work.client.connection.yield_to_loop()
+        self._submitter.yield_to_loop(work)
         return future
 
     def executor(

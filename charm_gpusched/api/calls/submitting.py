@@ -172,6 +172,11 @@ class TaskSubmitter:
             raise
         return future
 
+    def yield_to_loop(self, work: Work) -> None:
+        """Let the caller's event loop run after a submission, which is no pause in a burst."""
+        work.client.connection.yield_to_loop()
+        self._last_ended = time.monotonic()
+
     def close(self) -> None:
         """Let every job end with its last task, also one that another thread is opening now."""
         with self._lock:
