@@ -32,7 +32,7 @@ def reached_by(definition: Any) -> Found:
         yield from _whole(definition.namespace)
     elif isinstance(definition, type):
         yield from _of_class(definition)
-    elif type(definition) is FunctionType and origins.is_users(definition.__globals__):
+    elif _is_users_function(definition):
         if goes_by_reference(definition):
             slot = Slot(definition, STATE)
             yield Reference(slot, False, slot.read())
@@ -162,7 +162,7 @@ def in_libraries(holders: Iterable[Any], words: Set[str], bare: Set[str] = froze
             continue
         for word in sorted(members.keys() & words):
             value = members.get(word)
-            if word.startswith("__"):
+            if word.startswith("__") and not (is_class and _is_users_function(value)):
                 continue
             if (
                 not is_class
@@ -176,6 +176,20 @@ def in_libraries(holders: Iterable[Any], words: Set[str], bare: Set[str] = froze
             if issubclass(type(value), ModuleType | type):
                 waiting.append(value)
                 yield from passed_around(value) if word in bare else ()
+
+
+def patched_in(holder: Any) -> Iterator[str]:
+    """Yield the names of the user's functions in a library's class, which the library may call."""
+    for cls in filter(passed_around, holder.__mro__) if isinstance(holder, type) else ():
+        home = origins.namespace_of_class(cls)
+        for name, value in list(vars(cls).items()):
+            is_foreign = type(value) is FunctionType and value.__globals__ is not home
+            if is_foreign and _is_users_function(value):
+                yield name
+
+
+def _is_users_function(value: object) -> bool:
+    return type(value) is FunctionType and origins.is_users(value.__globals__)
 
 
 def _attributes(holder: Any) -> Any:
@@ -192,7 +206,7 @@ def _may_be_replaced(members: Namespace, name: str, value: Any) -> bool:
     kind = type(value)
     if kind in _CONSTANTS:
         return is_installed(members.get("__file__") or "")
-    if kind is FunctionType and origins.is_users(value.__globals__):
+    if _is_users_function(value):
         return True
     if kind is FunctionType or kind is BuiltinFunctionType:
         return value.__name__ not in (name, "<lambda>") and "<locals>" not in value.__qualname__
@@ -239,7 +253,7 @@ def _is_settable(cls: type, name: str, value: object) -> bool:
     """Return False for what Python or a library keeps in a class for its own purposes."""
     methods = [method for method in methods_in(value) if method is not None]
     codes = [wrapped_by(each) if is_cache(each) else each for each in methods]
-    if all(type(each) is FunctionType and origins.is_users(each.__globals__) for each in codes):
+    if all(map(_is_users_function, codes)):
         return True
     is_reserved = name.startswith(("__", "_abc_")) or issubclass(cls, enum.Enum)
     is_descriptor = hasattr(type(value), "__get__") and not origins.is_users_class(type(value))
@@ -255,7 +269,7 @@ def _code_in(held: list[Any]) -> Found:
             continue
         seen[id(value)] = value
         kind = type(value)
-        if kind is FunctionType and origins.is_users(value.__globals__):
+        if _is_users_function(value):
             yield value
         elif origins.is_users_class(value if issubclass(kind, type) else kind):
             yield value if issubclass(kind, type) else kind

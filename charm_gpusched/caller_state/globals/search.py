@@ -10,7 +10,7 @@ from ...base.program.callables import innermost
 from ...values import origins
 from ...values.checksum import checksum
 from ...values.origins import Origin
-from .finding import Found, in_libraries, reached_by
+from .finding import Found, in_libraries, patched_in, reached_by
 from .groups import PickledGroup
 from .pickling import GlobalsPickler, Imported, Library, Whole, goes_by_reference
 from .probing import lacks
@@ -69,10 +69,11 @@ class Search:
             while waiting:
                 if type(definition := waiting.pop()) is Whole:
                     wholes.append(definition)
-                elif type(definition) is Library:
-                    self._libraries[id(definition.holder)] = definition.holder
-                else:
+                elif type(definition) is not Library:
                     waiting += self._search(definition)
+                elif id(holder := definition.holder) not in self._libraries:
+                    self._libraries[id(holder)] = holder
+                    self._words.update(patched_in(holder))
             if self._libraries and crossed != (len(self._libraries), len(self._words)):
                 waiting += self._note(in_libraries(self._libraries.values(), self._words))
             waiting += self._read(self.references[first_new:])

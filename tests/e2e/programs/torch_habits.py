@@ -183,6 +183,21 @@ def check_a_view_that_replaces_an_equal_copy():
         assert pool.apply(write) == expected
 
 
+def check_a_patched_method_that_only_torch_calls():
+    def run(model):
+        return model(torch.zeros(2)).tolist()
+
+    for cls, name in (nn.Linear, "forward"), (nn.Module, "__call__"):
+        stock = vars(cls)[name]
+        setattr(cls, name, functools.wraps(stock)(lambda _, inputs: inputs + 7))
+        try:
+            assert pool.map(run, [nn.Sequential(nn.Linear(2, 2))]) == [[7, 7]]
+            assert pool.apply(lambda: run(nn.Linear(2, 2))) == [7, 7]
+        finally:
+            setattr(cls, name, stock)
+        assert pool.map(run, [model := nn.Linear(2, 2)] * 4) == [run(model)] * 4
+
+
 def check_a_patched_function_of_torch():
     stock, F.gelu = F.gelu, lambda x: x + 7
     try:
