@@ -44,7 +44,7 @@ class TaskGenerator(NamedTuple):
     digest: bytes
 
 
-class _Library(NamedTuple):
+class _GlobalGenerator(NamedTuple):
     """Reads, writes, digests and seeds a library's global generator, given the module."""
 
     read: Callable[[Any], Any]
@@ -82,19 +82,19 @@ def _seed_torch(torch: Any, seed: bytes) -> None:
 
 
 _LIBRARIES = {
-    "random": _Library(
+    "random": _GlobalGenerator(
         lambda random: random.getstate(),
         lambda random, state: random.setstate(state),
         lambda random: b"%d" % hash(random.getstate()[1]),
         lambda random, seed: random.seed(int.from_bytes(seed, "little")),
     ),
-    "numpy.random": _Library(
+    "numpy.random": _GlobalGenerator(
         lambda random: random.get_state(legacy=False),
         lambda random, state: random.set_state(state),
         lambda random: _hash_of_state(_numpy_state(random.get_bit_generator())),
         lambda random, seed: random.seed(_words(seed)),
     ),
-    "torch": _Library(
+    "torch": _GlobalGenerator(
         lambda torch: torch.default_generator.get_state(),
         lambda torch, state: torch.default_generator.set_state(state),
         lambda torch: _hash_of_state(torch.default_generator.get_state().numpy().tobytes()),
@@ -112,7 +112,7 @@ def _numpy_state(generator: Any) -> bytes:
     return ctypes.string_at(generator.ctypes.state_address, _TWISTER_BYTES)
 
 
-def _imported() -> Iterator[tuple[str, _Library, ModuleType]]:
+def _imported() -> Iterator[tuple[str, _GlobalGenerator, ModuleType]]:
     for name, library in _LIBRARIES.items():
         module = sys.modules.get(name)
         if module and not getattr(module.__spec__, "_initializing", False):

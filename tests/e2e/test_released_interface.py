@@ -42,7 +42,7 @@ def assert_call_is_kept(released, current, path):
     assert all(default is not None or kind.startswith("VAR") for _, kind, default in added), path
 
 
-@pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
+@pytest.mark.parametrize("release", ["0.1.0", "0.2.0", "0.3.0"])
 def test_names_signatures_options_settings_and_flags(local, release):
     pinned = TESTS / "data" / f"interface-{release}.json"
     current = local.spawn(sys.executable, TESTS / "support" / "interface.py").wait(check=True)
