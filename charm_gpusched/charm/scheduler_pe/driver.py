@@ -1,7 +1,7 @@
 """Feeds the scheduler's engine, and takes its commands to workers, callers and the run's record."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any, get_args
 
@@ -77,15 +77,12 @@ class SchedulerDriver:
         return self._engine.has_work
 
     def on_loss(self, event: m.PesGone) -> None:
-        self.cancel_calls_of(event.pes)
-        self.on_event(event)
-
-    def cancel_calls_of(self, lost_pes: Sequence[int]) -> None:
-        """Cancel the calls that tasks on these PEs have made, which nobody waits for now."""
         self._decide()
+        # Tasks on those PEs may have made calls of their own, which nobody waits for now.
         for job in self._engine.open_jobs:
-            if caller_pe(job) in lost_pes:
+            if caller_pe(job) in event.pes:
                 self.on_event(m.JobCancelled(job))
+        self.on_event(event)
 
     def shut_down(self, ending: Ending, then: Callable[[], None]) -> None:
         """Stop the runners, and call `then` once they have gone and their GPUs are free."""

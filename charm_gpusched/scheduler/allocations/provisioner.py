@@ -12,7 +12,6 @@ from ..placement.dispatch import expected_end
 from ..placement.fitting import place
 from ..policy import giving_up
 from ..state.scheduler_state import SchedulerState
-from ..state.states import RunnerState
 from ..state.tasks import TaskQueue
 from .interruptions import Interruptions
 from .record import AllocationRecord, Phase
@@ -82,16 +81,6 @@ class Provisioner:
         elif not shapes.tasks_per_job(request) and not place(state.best_ledger, request):
             why = f"{shapes.why_never(request)} That is what slurm= gives each job."
             giving_up.fail_queue(state, queue, Failure(Cause.UNSCHEDULABLE, why))
-        elif queue.job.spec.nesting and self._is_stuck_with_its_jobs():
-            giving_up.fail_if_impossible(state, queue)
-
-    def _is_stuck_with_its_jobs(self) -> bool:
-        """Return True if no job may be added, and each is kept by a task that waits for a call."""
-        allocations, brakes = self._allocations.values(), self._brakes
-        return (brakes.has_stopped or len(allocations) >= brakes.cap) and all(
-            any(runner.state is RunnerState.SUSPENDED for runner in each.runners)
-            for each in allocations
-        )
 
     # News of a job.
 

@@ -262,16 +262,6 @@ def test_a_request_that_an_earlier_job_fitted_waits_for_another_like_it():
     assert sim.devices_of(1, 0) == ("a@3:0", "a@3:1")
 
 
-def test_a_tasks_own_call_fails_if_that_task_keeps_the_only_job_and_it_does_not_fit():
-    sim = started(1, 1, call={"isolate": False}, layout={"a": 2})
-    (parent,) = sim.busy()
-    sim.lose(sim.cluster.devices[1].pe)
-    sim.submit(1, Resources(gpus=2), nesting=1)
-    sim.suspend(parent)
-    sim.settle()
-    assert sim.outcomes[2, 0].cause is Cause.UNSCHEDULABLE
-
-
 def test_a_group_stays_within_one_job():
     sim = started(4, layout={"a": 1, "b": 1})
     start_next(sim)

@@ -419,6 +419,10 @@ class PoolOnSlurm(Pool):
         for number in list(self.sim.jobs):
             self.sim.start(number)
 
+    def submit(self, call, count, closed):
+        """Only a plain `Pool` has such jobs, and it runs no task inside a PE."""
+        return super().submit(call | {"isolate": True}, count, closed)
+
     @precondition(lambda self: self.on_their_way())
     @rule(which=picks, steps=st.integers(1, 4), joins_first=st.booleans(), is_small=st.booleans())
     def bring_a_job_nearer(self, which, steps, joins_first, is_small):
@@ -493,8 +497,6 @@ class PoolOnSlurm(Pool):
         message = self.sim.outcomes[task].message
         if "No SLURM job is left" in message:
             return "resume allocations" in message and self.ever_lost
-        if cause is Cause.UNSCHEDULABLE and self.sim.specs[task[0]].nesting:
-            return True  # The task that waits for it may keep the only job that the pool can have.
         if cause is Cause.UNSCHEDULABLE:
             shapes = [ledger.Ledger(Cluster(hosts)) for hosts in self.sim.shapes]
             return shapes and all(why_never(shape, self.sim.requests[task]) for shape in shapes)

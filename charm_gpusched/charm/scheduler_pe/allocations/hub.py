@@ -16,7 +16,10 @@ from .gateway import GatewayOpened
 
 
 class Hub:
-    """Accepts gateways, and tells the scheduler, the caller and the PEs who comes and goes."""
+    """Accepts gateways, and tells the scheduler and the caller who comes and goes.
+
+    Other allocations need not know: only the caller fetches the values that a worker owns.
+    """
 
     def __init__(self, pe: Pe, socket_path: str, driver: SchedulerDriver) -> None:
         self._pe = pe
@@ -56,8 +59,8 @@ class Hub:
         self._driver.on_event(event)
 
     def _on_pes_gone(self, event: m.PesGone) -> None:
-        self._driver.on_loss(event)
-        self._spread(PesLost(tuple(event.pes), event.reason, 0))
+        self._driver.on_event(event)
+        self._pe.on_lost(PesLost(tuple(event.pes), event.reason, 0))
 
     def _on_news(self, event: m.AllocationNews) -> None:
         if isinstance(event.news, SlurmEnded):
@@ -74,12 +77,4 @@ class Hub:
             for host in hosts:
                 self._driver.on_event(m.HostSilent(host.name, True))
             pes = tuple(pe for host in hosts for pe in host.pes)
-            self._driver.cancel_calls_of(pes)
-            self._spread(PesLost(pes, "Their SLURM job has ended", 0))
-
-    def _spread(self, news: PesLost) -> None:
-        """Tell whoever may be fetching a value from the lost PEs: the caller, and other workers."""
-        self._pe.on_lost(news)
-        for hosts in self._hosts.values():
-            for pe in (pe for host in hosts for pe in host.pes):
-                self._router.send(pe, news)
+            self._pe.on_lost(PesLost(pes, "Their SLURM job has ended", 0))
