@@ -16,6 +16,7 @@ import time
 from ..base.errors import GpuSchedError
 from ..base.framing import frame
 from ..base.model.slurm_jobs import SlurmNews
+from .messages import write_unless_gone
 from .request import LaunchRequest
 from .sequence import launch
 from .supervisor import Console
@@ -35,9 +36,11 @@ def main() -> int:
     threading.Thread(target=_end_with_caller, args=[caller.pid], daemon=True).start()
     try:
         report = _send if request.allocation else None
-        return launch(request, Console(lambda _, data: _write(2, data), _tell, report=report))
+        return launch(
+            request, Console(lambda _, data: write_unless_gone(2, data), _tell, report=report)
+        )
     except GpuSchedError as error:
-        _write(2, f"{error}\n".encode(errors="replace"))
+        write_unless_gone(2, f"{error}\n".encode(errors="replace"))
         return 1
     finally:
         with contextlib.suppress(OSError):  # If the caller was killed before PE 0 had connected.
@@ -59,10 +62,4 @@ def _tell(text: str) -> None:
 
 
 def _send(message: str | SlurmNews) -> None:
-    _write(1, frame(pickle.dumps(message)))
-
-
-def _write(descriptor: int, data: bytes) -> None:
-    with contextlib.suppress(OSError):  # The caller has gone.
-        while data:
-            data = data[os.write(descriptor, data) :]
+    write_unless_gone(1, frame(pickle.dumps(message)))

@@ -121,10 +121,14 @@ def encode(message: object) -> bytes:
 
 
 def write_to_launcher(message: object) -> None:
-    data = encode(message)
-    with contextlib.suppress(OSError):  # A lost launcher also closes the starter's input.
+    write_unless_gone(1, encode(message))  # A lost launcher also closes the starter's input.
+
+
+def write_unless_gone(descriptor: int, data: bytes) -> None:
+    """Write all of the data to a pipe, or drop it if the reader has gone."""
+    with contextlib.suppress(OSError):
         while data:
-            data = data[os.write(1, data) :]
+            data = data[os.write(descriptor, data) :]
 
 
 class MessageDecoder:

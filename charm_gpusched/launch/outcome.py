@@ -4,6 +4,8 @@ import signal
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from ..base.model.attempts import shell_status
+from ..base.program.launch_info import program_name
 from ..base.text import describe_exit, printable
 from . import charmrun
 from .messages import FATAL_SIGNALS, GRACE_SECONDS, PULSE_SECONDS, PeEnded, PeFrame, Pulse, Signal
@@ -45,7 +47,7 @@ class RunOutcome:
         """Hosts that will never answer again."""
         self._pes = pes
         self._first_host = next(iter(pes))
-        self._program = printable(argv[1] if argv[0] == "-m" else argv[0])
+        self._program = printable(program_name(argv))
         self._host_timeout = host_timeout
         self._connected: set[int] = set()
         self._hosts_with_workers = {host for host in pes if len(pes[host]) > 1}
@@ -135,7 +137,7 @@ class RunOutcome:
                 f"(PE {ended.pe}) before charm.start() had started the program."
             )
             # If PE 0 exits with 0, the script has chosen to, as after --help.
-            code = 128 - ended.code if ended.code < 0 else ended.code or int(ended.pe != 0)
+            code = shell_status(ended.code) if ended.code or ended.pe else 0
             return RunEnding(code, message, ended.unseen_output)
         if self._closed:
             what = "Cannot start on" if self.unconnected_hosts else "Lost"

@@ -72,6 +72,11 @@ def launch_info() -> LaunchInfo:
     return info._replace(caller=caller, restart=restart)
 
 
+def program_name(argv: Sequence[str]) -> str:
+    """Return the script or the module that a `LaunchInfo.argv` runs."""
+    return argv[1] if argv[0] == "-m" else argv[0]
+
+
 def restart_if_taken_for_plain() -> None:
     """Call at `charm.start`. `run` goes by imports, and cannot see an installed package's."""
     restart = launch_info().restart

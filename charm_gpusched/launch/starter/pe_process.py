@@ -13,6 +13,7 @@ from pathlib import Path
 from ...base import ports
 from ...base.background import Background
 from ...base.processes import commands
+from ...base.program.launch_info import program_name
 from .. import charmrun
 from .. import messages as m
 from ..waiting import read_pipe, wait_until
@@ -62,7 +63,7 @@ class PeProcess:
         variables = charmrun.pe_variables(number, total, order.job_number)
         sockets = far_end.fileno(), self._datagrams.fileno()
         info = order.info._replace(netstart=variables["NETSTART"], sockets=sockets)
-        name_for_ps = info.argv[1] if info.argv[0] == "-m" else info.argv[0]
+        name_for_ps = program_name(info.argv)
         with far_end:
             self.process = subprocess.Popen(
                 commands.dying_with_us([sys.executable, "-u", _BOOTSTRAP, name_for_ps]),

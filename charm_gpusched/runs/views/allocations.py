@@ -3,6 +3,7 @@
 from collections import Counter
 from typing import Any
 
+from ...base.model.cluster import node_of
 from ...base.text import first_few, format_duration, printable
 
 Allocations = dict[str, Any]
@@ -19,7 +20,7 @@ def job_rows(allocations: Allocations) -> list[list[str]]:
             job["state"],
             "-" if job["seconds_left"] is None else format_duration(job["seconds_left"]),
             str(job["gpus"]) if job["hosts"] else "-",
-            ", ".join(first_few((host.rpartition("@")[0] for host in job["hosts"]), _MOST_HOSTS)),
+            ", ".join(first_few(map(node_of, job["hosts"]), _MOST_HOSTS)),
             job["reason"] or "",
         ]
         for job in allocations["jobs"]
