@@ -75,6 +75,26 @@ class Pulse(NamedTuple):
     """True if SLURM is about to stop it, so that its silence means nothing."""
 
 
+class EchoAt(NamedTuple):
+    """The starter of PE 0 sends this token back to whoever sends it there. See echoes.py."""
+
+    address: str
+    """PE 0's address, which the launcher fills in as it passes this on to every starter."""
+    port: int
+    token: bytes
+
+
+class NoEcho(NamedTuple):
+    """A starter has had no echo for so many seconds."""
+
+    host: str
+    seconds: float
+
+
+class EndEchoes(NamedTuple):
+    """The pool's watchdogs have started."""
+
+
 class Signal(NamedTuple):
     """A signal for every PE. SIGSTOP and SIGCONT are also for all that the PEs have started."""
 

@@ -8,7 +8,7 @@ from ..base.model.attempts import shell_status
 from ..base.program.launch_info import program_name
 from ..base.text import describe_exit, printable
 from . import charmrun
-from .messages import FATAL_SIGNALS, GRACE_SECONDS, PULSE_SECONDS, PeEnded, PeFrame, Pulse, Signal
+from . import messages as m
 
 _SETTLE_SECONDS = 3
 """After a first sign of the end, time for a better explanation or the last output to arrive."""
@@ -58,7 +58,7 @@ class RunOutcome:
         self._exit_codes: list[int] = []
         self._pe_0_has_exited = False
         self._failure: RunEnding | None = None
-        self._first_ended: PeEnded | None = None
+        self._first_ended: m.PeEnded | None = None
         self._closed: RouteClosed | None = None
 
     @property
@@ -68,20 +68,28 @@ class RunOutcome:
     def note(self, event: object) -> float | None:
         """Take an event into account. If the job must now end, return within how many seconds."""
         match event:
-            case Signal(number) if number in FATAL_SIGNALS:
+            case m.Signal(number) if number in m.FATAL_SIGNALS:
                 self.signal = self.signal or number
-                return GRACE_SECONDS
-            case PeFrame(pe, kind, data):
+                return m.GRACE_SECONDS
+            case m.PeFrame(pe, kind, data):
                 return self._note_frame(pe, kind, charmrun.text_of(data))
-            case Pulse(host, is_suspended):
+            case m.Pulse(host, is_suspended):
                 self._silence[host] = float("-inf") if is_suspended else 0
             case PulsesDue():
                 return self._note_silence()
-            case PeEnded(pe=0) if 0 not in self._connected:
+            case m.NoEcho(host, seconds) if host in self._watched and self._is_too_long(seconds):
+                message = (
+                    f"No datagram has passed between {host} and {self._first_host} for "
+                    f"{self._host_timeout:g} s (host_timeout), so the run ends. Check their "
+                    "network. Allow UDP between the hosts."
+                )
+                self._failure = self._failure or RunEnding(1, message)
+                return 0
+            case m.PeEnded(pe=0) if 0 not in self._connected:
                 # The PEs usually all fail alike, and this one's output has been shown.
                 self._first_ended = event
                 return 0
-            case PeEnded(pe=pe) if pe == 0 or self.signal or not self._pool_survives:
+            case m.PeEnded(pe=pe) if pe == 0 or self.signal or not self._pool_survives:
                 self._first_ended = self._first_ended or event
                 return 0 if pe in self._connected else _SETTLE_SECONDS
             case RouteClosed(hosts=hosts):
@@ -115,14 +123,17 @@ class RunOutcome:
 
     def _note_silence(self) -> float | None:
         for host in self._watched & self._silence.keys():
-            self._silence[host] += PULSE_SECONDS
-            if self._silence[host] > self._host_timeout + PULSE_SECONDS:
+            self._silence[host] += m.PULSE_SECONDS
+            if self._is_too_long(self._silence[host]):
                 # Others may have been cut off with it.
                 self.absent_hosts.update(list(self._pes)[1:], [host])
                 cause = f"Host {host} has not answered for {self._host_timeout:g} s (host_timeout)"
                 self._failure = self._failure or RunEnding(1, f"{cause}, so the run ends.")
                 return 0
         return None
+
+    def _is_too_long(self, silence: float) -> bool:
+        return silence > self._host_timeout + m.PULSE_SECONDS
 
     def ending(self) -> RunEnding:
         """Explain the job's end."""

@@ -125,7 +125,7 @@ class Supervisor:
                 self._show(descriptor, data)
             case m.Signal(number):
                 self._pass_on(number)
-            case m.PeEnded() | m.PeFrame() | PulsesDue() if self._is_over.is_set():
+            case m.PeEnded() | m.PeFrame() | m.NoEcho() | PulsesDue() if self._is_over.is_set():
                 return  # This follows from the end, and explains nothing.
             case m.PeFrame(pe, charmrun.FIRST, data):
                 self._connect(pe, charmrun.announced_address(data))
@@ -133,6 +133,10 @@ class Supervisor:
                 self._at_barrier = (self._at_barrier + 1) % self._layout.total
                 if not self._at_barrier:
                     self._fleet.send(m.PassBarrier())
+            case m.EchoAt():
+                self._fleet.send(event._replace(address=self._addresses[0][0]))
+            case m.PeFrame(kind=charmrun.WATCHED):
+                self._fleet.send(m.EndEchoes())
             case m.PeFrame(kind=charmrun.SURVIVE):
                 self._fleet.tolerate_losses()
         if (seconds := self._outcome.note(event)) is not None:

@@ -99,6 +99,31 @@ def test_a_host_that_is_cut_off_has_stopped_its_tasks_before_they_start_elsewher
     two_hosts.wait_until_no_process_is_left()
 
 
+def test_before_the_pools_start_a_cut_between_the_pes_ends_the_run_but_slow_pes_do_not(two_hosts):
+    """The tests' stand-in for ssh goes on working across the cut."""
+    two_hosts.driver.set(1)
+    two_hosts.write("charm-gpusched.toml", "host_timeout = 2")
+    top = """
+        import ctypes
+        class Slow(Chare):
+            def keep_the_gil(self):
+                ctypes.PyDLL(None).sleep(5)
+    """
+    body = """
+        Group(Slow).keep_the_gil(ret=True).get()
+        show("was slow")
+        until(Path("release").exists)
+        pool.map(abs, [1])
+    """
+    program = start_in("Charm4py", two_hosts, body, top)
+    program.wait_for_output("was slow")
+    two_hosts.network.cut("hostb")
+    release(two_hosts)
+    assert program.wait().returncode == 1
+    assert "No datagram has passed between hostb and hosta for 2 s" in program.output
+    two_hosts.wait_until_no_process_is_left()
+
+
 def test_a_short_outage_costs_nothing(two_hosts):
     two_hosts.driver.set(1)
     body = """

@@ -13,6 +13,7 @@ from ...base.processes import reaper, ulimits
 from .. import charmrun
 from .. import messages as m
 from ..waiting import read_pipe
+from .echoes import EchoSocket
 from .pe_process import Outbox, PeProcess
 
 _EXIT_SECONDS = 1
@@ -36,7 +37,8 @@ class HostPes:
         self._pes: list[PeProcess] = []
         self._living: dict[int, PeProcess] = {}
         """By pid. Only this class collects exit codes, so none of these can be another process."""
-        self._has_deadline = self._is_suspended = False
+        self._has_deadline = self._is_suspended = self._must_echo = False
+        self._echoes: EchoSocket | None = None
 
     async def run(self, sends_pulses: bool) -> None:
         """Return when all PEs have ended, or should have."""
@@ -74,6 +76,7 @@ class HostPes:
         processes = _PROCESSES_FOR_A_PE * len(numbers)
         ulimits.require_room(processes=processes, descriptors=_DESCRIPTORS_FOR_A_PE)
         reaper.adopt_orphans()
+        self._must_echo = 0 in numbers and len(order.pes) > 1
         for number in numbers:
             self._pes.append(pe := PeProcess(number, order, self._outbox))
             self._living[pe.process.pid] = pe
@@ -97,8 +100,14 @@ class HostPes:
     async def _handle(self, event: object) -> None:
         match event:
             case m.NodeTable(table):
+                if self._must_echo:
+                    self._echoes = EchoSocket(self._outbox)
                 for pe in self._pes:
                     pe.tell(charmrun.table_frame(pe.number, table))
+            case m.EchoAt() if not self._must_echo:
+                self._echoes = EchoSocket(self._outbox, event)
+            case m.EndEchoes() if self._echoes:
+                self._echoes.close()
             case m.PassBarrier():
                 for pe in self._pes:
                     pe.tell(charmrun.frame(charmrun.BARRIER))

@@ -3,7 +3,7 @@
 import pytest
 
 from charm_gpusched.launch import charmrun
-from charm_gpusched.launch.messages import PeEnded, PeFrame, Pulse
+from charm_gpusched.launch.messages import NoEcho, PeEnded, PeFrame, Pulse
 from charm_gpusched.launch.outcome import PulsesDue, RouteClosed, RunOutcome
 
 
@@ -42,6 +42,7 @@ def silence(host, seconds, is_suspended=False):
         ([*CONNECTED, closed("b")], 1, "Lost b: ssh"),
         ([*CONNECTED, *silence("c", 7)], 1, "Host c has not answered for 5 s"),
         ([*SURVIVING, *silence("a", 5)], 1, "Host a has not answered for 3 s"),
+        ([*CONNECTED, NoEcho("c", 7)], 1, "No datagram has passed between c and a for 5 s"),
         (CONNECTED[:4], 1, "The PEs on c did not reach charm.start()"),
         (CONNECTED, 1, "The program did not end in time"),
     ],
@@ -64,6 +65,10 @@ def test_a_started_pool_goes_on_while_it_has_pe_0_and_a_way_to_any_worker(last):
 )
 def test_a_silence_that_ends_nothing(events):
     assert set(after(events)[1]) == {None}
+
+
+def test_missing_echoes_end_nothing_in_a_short_outage_or_once_there_are_watchdogs():
+    assert set(after([NoEcho("c", 6), *SURVIVING, NoEcho("c", 99)])[1]) == {None}
 
 
 def test_the_exit_waits_for_every_pe_but_once_pe_0_has_exited_not_for_long():
