@@ -89,17 +89,17 @@ class CallState:
 
     def __init__(self, carrier: Carrier, setup: tuple[Any, ...] | None) -> None:
         """`setup` is the initializer with its arguments."""
-        self._has_late_items = False
+        self._has_late_items = self._has_items = False
         self._carrier, self._setup = carrier, setup
         self._surroundings = None if carrier.is_in_process else carrier.surroundings.read()
-        self._stages: list[Sequence[Any]] = []
         self._in_function: FunctionObjects | None = None
 
     def carry(self, function: Pickled) -> Carried:
         """Take the call's snapshot, given what `pickle_alone` has made of its function."""
         began = time.monotonic()
-        self._stages.append(function.pickler.definitions)
-        self._search = self._new_search()
+        carrier = self._carrier
+        self._search = Search(self._setup, not carrier.is_in_process, carrier.sender.large)
+        self._search.add(function.pickler.definitions)
         self.carried = self._snapshot(function.pickler.memmaps)
         self._carrier.note_time(time.monotonic() - began)
         return self.carried
@@ -112,10 +112,10 @@ class CallState:
 
     def extend(self, item: Pickled) -> None:
         """Add the globals that an item's code names. If there are any, `carried` is replaced."""
-        if item.pickler.definitions and self._search.add(item.pickler.definitions):
-            self._stages.append(item.pickler.definitions)
-            if not (self._carrier.sender.is_known(self._search) and self._search.is_sound()):
-                self._search = self._new_search()  # Values may have changed since they were read.
+        definitions = item.pickler.definitions
+        # Once tasks are out, their callbacks may change a global.
+        is_late, self._has_items = self._has_late_items or self._has_items, True
+        if definitions and self._search.add(definitions, is_late):
             self.carried = self._snapshot(self.carried.memmaps)
 
     def link(
@@ -136,17 +136,10 @@ class CallState:
             self._in_function = FunctionObjects(value, alone.packed, alone.pickler)
         return alone
 
-    def _new_search(self, keeps_apart: bool = True) -> Search:
-        large = self._carrier.sender.large if keeps_apart else ()
-        search = Search(self._setup, not self._carrier.is_in_process, large)
-        for definitions in self._stages:
-            search.add(definitions)
-        return search if search.is_sound() else self._new_search(keeps_apart=False)
-
     def _snapshot(self, memmaps: Sequence[Any]) -> Carried:
         search, (data, code_handles, code_key) = self._search, self._surroundings or (None, (), "")
         sent = self._carrier.sender.send(search)
-        self._in_globals = GlobalObjects(search, sent.keys)
+        self._in_globals = [*map(GlobalObjects, search.readings)]
         return Carried(
             pickle.dumps((data, *sent.globals), 5),
             [*sent.handles, *code_handles],
@@ -154,13 +147,13 @@ class CallState:
             sent.globals.setup_key + code_key,
             search.inputs(),
             search.definitions,
-            [*memmaps, *search.pickler.memmaps],
+            [*memmaps, *search.memmaps],
         )
 
     def _links(self, objects: Mapping[int, object]) -> dict[int, Link]:
         """Return none at all if one of the objects has changed. A copy then has its new value."""
         links: dict[int, Link] = {}
-        for sent in filter(None, (self._in_function, self._in_globals)):
+        for sent in filter(None, (self._in_function, *self._in_globals)):
             if (found := sent.links_to(objects, self._has_late_items)) is None:
                 return {}
             links |= found

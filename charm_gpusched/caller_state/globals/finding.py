@@ -79,7 +79,8 @@ def _of_code(names: UsedNames, namespace: Namespace, importers: set[str] | None 
         if (top := sys.modules.get(root := name.partition(".")[0])) is not None:
             modules.append((root, top))
     yield names
-    yield from _in_modules(modules, names)
+    if modules:
+        yield from _in_modules(modules, names)
     if origin and not names.read.isdisjoint(_REACH_ANY_GLOBAL):
         yield Whole(namespace)
     if _reaches_any_module(names):
@@ -89,7 +90,7 @@ def _of_code(names: UsedNames, namespace: Namespace, importers: set[str] | None 
 
 
 def _reaches_any_module(names: UsedNames) -> bool:
-    return names.imports_any or {"sys", "modules"} <= set(names.words)
+    return names.imports_any or ("modules" in names.words and "sys" in names.words)
 
 
 def why_all_globals_count(definitions: Iterable[Any]) -> str:

@@ -1,21 +1,28 @@
 """Pickles the slots of a call. Those that share an object go together, so that they still do."""
 
 import functools
-from collections.abc import Iterable, Sequence
+import os
+import pickle
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
 from types import FunctionType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from ...base.errors import SerializationError
 from ...base.program import script, sources
 from ...values import origins, reducers
-from ...values.blobs import BlobId
+from ...values.blobs import BlobId, Buffer
 from ...values.checksum import checksum
 from ...values.origins import Origin
+from ...values.overlaps import connected
 from ...values.serialize import SHARED_BYTES, parts_of
 from .likeness import likeness
+from .memos import all_met, met_among
 from .pickling import CallPickler, GlobalsPickler, Imported
-from .probing import lacks
 from .slots import NAMES, SETUP, Reference, Slot
+
+T = TypeVar("T")
 
 
 class Group(NamedTuple):
@@ -53,8 +60,7 @@ class PickledValues:
             self.pickler.errors.append(error.with_traceback(None))
         self.error = next(iter(self.pickler.errors), None)
         self.checksums = checksum(self.stream), checksum(each.raw() for each in self.buffers)
-        self.stream_size = sum(map(len, self.stream))
-        self.size = self.stream_size + sum(each.raw().nbytes for each in self.buffers)
+        self.size = sum(map(len, self.stream)) + sum(each.raw().nbytes for each in self.buffers)
 
     @functools.cached_property
     def objects(self) -> dict[int, tuple[int, Any]]:
@@ -102,55 +108,82 @@ class PickledGroup:
         """Return a number that puts classes' methods before their objects, which may need them."""
         if self.references[0].name.name == NAMES:
             return 2
-        classes = {id(each) for each in self.pickled.pickler.definitions if isinstance(each, type)}
-        has_objects = bool(classes) and self.pickled.objects is not None
-        return has_objects and any(id(kind) in classes for kind in self.pickled.pickler.kinds)
+        pickler = self.pickled.pickler
+        classes = {id(each) for each in pickler.definitions if isinstance(each, type)}
+        return bool(classes) and not classes.isdisjoint(map(id, map(type, all_met(pickler))))
+
+
+class Reading:
+    """Some slots in one pickle, which shows the code in them and whether any has changed."""
+
+    def __init__(self, references: Sequence[Reference], is_apart: bool = False) -> None:
+        """A reading `is_apart` if its slots made one large group when they were last sent."""
+        self.is_apart = is_apart
+        self.references: list[Reference] = []
+        self.checksum = b""
+        self.sent: Any = None
+        """What the sender has made of these slots."""
+        self._first = PickledGroup(references[:1]) if is_apart else None
+        self.pickler = self._first.pickled.pickler if self._first else GlobalsPickler()
+        self.add(references)
+
+    def add(self, references: Sequence[Reference]) -> None:
+        parts: list[Buffer] = [self.checksum]
+        pickler = self.pickler
+        for reference in references:
+            slot, _, value = reference
+            errors = len(pickler.errors) if self.references else 0
+            holder = tuple(slot.holder) if type(slot.holder) is Origin else slot.holder
+            if self._first and not self.references:
+                parts += self._first.pickled.checksums
+                content = None
+            else:
+                content = Imported.of(value)
+            self.references.append(reference)
+            try:
+                pickler.dump((holder, slot.name, content))
+            except Exception:  # Its group will say why.
+                parts.append(os.urandom(16))
+            if len(pickler.errors) > errors:  # One lock is pickled like another.
+                parts.append(b"%d" % slot.identity_of(value))
+        stream, buffers = pickler.take_output()
+        parts += pickler.layout(), *stream, *map(pickle.PickleBuffer.raw, buffers)
+        self.checksum, self.sent = checksum(parts), None
+
+    def groups(self) -> list[PickledGroup]:
+        """Return the groups of the slots. A single large value is not pickled again."""
+        is_single = len(self.references) == 1
+        return [self._first] if self._first and is_single else groups_of(self.references)
 
 
 def pack_slots(slots: Sequence[Slot], homes: Sequence[Slot] = ()) -> bytes:
     return b"".join(parts_of(CallPickler().pack((slots, homes))))
 
 
-def groups_of(
-    references: Sequence[Reference], ready: PickledGroup | None = None
-) -> list[PickledGroup]:
-    """Return the groups in the order for loading: what was found later may be needed earlier."""
-    slot = ready.references[0].name if ready else None
-    alone = [ready if ready and each.name == slot else PickledGroup([each]) for each in references]
-    leaders = list(range(len(alone)))
-
-    def leader(at: int) -> int:
-        while leaders[at] != at:
-            leaders[at] = leaders[leaders[at]]
-            at = leaders[at]
-        return at
-
-    holders: dict[object, int] = {}
-    for at, keys in _shareable(alone).items():
-        for key in keys:
-            leaders[leader(holders.setdefault(key, at))] = leader(at)
-    members: dict[int, list[PickledGroup]] = {}
-    for at, each in enumerate(alone):
-        members.setdefault(leader(at), []).append(each)
-    groups = [each[0] if len(each) == 1 else _joined(each) for each in members.values()]
-    groups.reverse()
-    return sorted(groups, key=PickledGroup.rank)
-
-
-def _shareable(groups: list[PickledGroup]) -> dict[int, list[object]]:
-    """Return a key for each object and block of memory that a group may share, by its position."""
+def groups_of(references: Sequence[Reference]) -> list[PickledGroup]:
+    """Pickle each slot alone, and those that turn out to share an object together."""
+    alone = [PickledGroup([each]) for each in references]
     # A group that is lost stays alone, or it would cost the others their values.
-    pickles = {at: each.pickled for at, each in enumerate(groups) if not each.is_lost}
-    if len(pickles) < 2:
-        return {}
-    largest = max(pickles.values(), key=lambda each: each.stream_size)
-    others = (each.objects.values() for each in pickles.values() if each is not largest)
-    objects = [value for entries in others for _, value in entries]
-    apart = largest if lacks(largest.pickler, largest.stream_size, objects) else None
-    return {
-        at: [*(() if each is apart else each.objects), *each.pickler.memory()]
-        for at, each in pickles.items()
-    }
+    shareable = {each: each.pickled.pickler for each in alone if not each.is_lost}
+    groups = [each[0] if len(each) == 1 else _joined(each) for each in sharing(shareable)]
+    return groups + [each for each in alone if each.is_lost]
+
+
+def sharing(picklers: Mapping[T, CallPickler]) -> list[list[T]]:
+    """Put those keys into one list whose picklers have met the same object or memory."""
+    if len(picklers) < 2:
+        return [[each] for each in picklers]
+    # The largest memo is only searched for the objects of the others, which are listed.
+    *others, largest = sorted(picklers, key=lambda each: sys.getsizeof(picklers[each]))
+    objects: dict[int, object] = {}
+    holders: dict[object, T] = {}
+    pairs: set[tuple[T, T]] = set()
+    for each in *others, largest:
+        pickler = picklers[each]
+        objects |= (own := {} if each is largest else pickler.changeable())
+        keys = met_among(pickler, objects) if each is largest else own
+        pairs |= {(holders.setdefault(key, each), each) for key in chain(keys, pickler.memory())}
+    return connected(picklers, pairs)
 
 
 def _joined(groups: list[PickledGroup]) -> PickledGroup:

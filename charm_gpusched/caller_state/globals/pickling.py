@@ -19,6 +19,7 @@ import types
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
+from itertools import compress
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
@@ -32,6 +33,7 @@ from ...values.origins import Namespace
 from ...values.serialize import Shared, ValuePickler
 from .. import random_streams
 from .likeness import visible_state
+from .memos import all_met
 
 Link = tuple[bytes, int]
 """Names an object in another pickle: by that one's key, and the object's place in its memo."""
@@ -103,28 +105,28 @@ class CallPickler(ValuePickler):
         """The user's functions and classes that were met, and what is `passed_around`."""
         self.noted = Noted([], [])
         self.memmaps: list[Any] = []
-        self.kinds: set[type] = set()
-        """The classes of all that was pickled, once `objects` has been called."""
         self._by_name: set[int] = set()
         self._views = array_views.ViewJoiner()
+
+    def changeable(self) -> dict[int, Any]:
+        """Return the copied objects that can change by their ids, maybe with its own attributes."""
+        met = all_met(self)
+        kinds = _changeable_kinds(met)
+        found = {id(each): each for each in compress(met, map(kinds.__contains__, map(type, met)))}
+        for key in *self._by_name, id(self.dispatch_table):
+            found.pop(key, None)
+        return found
 
     def objects(self) -> dict[int, tuple[int, Any]]:
         """Return each copied object that can change, with its place in the memo, by its id."""
         memo = self.memo.copy()
-        self.kinds = {type(each) for _, each in memo.values()}
-        if not (kinds := set(filter(_can_change, self.kinds))):
+        if not (kinds := _changeable_kinds(map(operator.itemgetter(1), memo.values()))):
             return {}
         return {
             key: entry
             for key, entry in memo.items()
             if type(entry[1]) in kinds and key not in self._by_name
         }
-
-    def take_notes_of(self, other: "CallPickler") -> None:
-        """Count the code, the memmaps and the handles that another pickler has met as met here."""
-        self.definitions += other.definitions
-        self.memmaps += other.memmaps
-        self.shared += other.shared
 
     def memory(self) -> list[object]:
         """Return a key for each block of memory that the arrays and tensors are views of."""
@@ -180,7 +182,7 @@ class CallPickler(ValuePickler):
         self._by_name.add(id(function))
         token = _tokens.get(function) or _tokens.setdefault(function, os.urandom(8))
         skeleton = reducers.function_skeleton(function)
-        _functions[token, skeleton[0]] = function
+        _functions.setdefault((token, skeleton[0]), function)
         return _function_by_token, (token, function.__module__, function.__qualname__, skeleton)
 
     def _reduce_wrapper(self, wrapper: Any) -> Any:
@@ -373,6 +375,11 @@ def _library_members(kind: type) -> dict[int, tuple[str, str]]:
         for name, member in list(vars(sys.modules[module]).items())
         if type(member) is kind
     }
+
+
+def _changeable_kinds(objects: Iterable[object]) -> set[type]:
+    kinds: set[type] = set(map(type, objects))
+    return set(filter(_can_change, kinds))
 
 
 @functools.lru_cache(1024)

@@ -82,8 +82,8 @@ class RunnerGlobals:
         for name in wanted.imports:
             with contextlib.suppress(Exception):  # If a task needs it, that will say so.
                 importlib.import_module(name)
-        groups = [*map(pickle.loads, wanted.constants)]
-        groups += pickle.loads(contents.read(wanted.groups)) if wanted.groups else ()
+        listed = pickle.loads(contents.read(wanted.groups)) if wanted.groups else ()
+        groups = [Group(*pickle.loads(each)) for each in (*wanted.constants, *listed)]
         new = (group for group in groups if group.key not in self._held)
         changed = self._taken.intersection(slot for group in new for slot in unpack(group.slots)[0])
         of_setup = {slot for held in self._held_for(setup=True) for slot in held.slots}

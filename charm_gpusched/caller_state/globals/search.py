@@ -1,19 +1,16 @@
-"""Finds all the slots that a call can reach, and takes one checksum of them."""
+"""Finds all the slots that a call can reach, and reads each of their values once."""
 
-import os
-from collections.abc import Container, Iterable
+from collections.abc import Iterable, Mapping
 from types import FunctionType, ModuleType
 from typing import Any
 
 from ...base.program.bytecode import UsedNames, names_in
 from ...base.program.callables import innermost
 from ...values import origins
-from ...values.checksum import checksum
 from ...values.origins import Origin
 from .finding import Found, in_libraries, patched_in, reached_by
-from .groups import PickledGroup
-from .pickling import GlobalsPickler, Imported, Library, Whole, goes_by_reference
-from .probing import lacks
+from .groups import Reading, sharing
+from .pickling import Library, Whole, goes_by_reference
 from .slots import ABSENT, SETUP, Reference, Slot
 
 _CONSTANTS = frozenset({type(None), bool, int, float, ModuleType, type(ABSENT)})
@@ -24,22 +21,21 @@ class Search:
     """Pickles each value that it finds, since only the pickler sees all the code inside one."""
 
     def __init__(
-        self, setup: tuple[Any, ...] | None, follows_code: bool, large: Container[Slot] = ()
+        self, setup: tuple[Any, ...] | None, follows_code: bool, large: Mapping[str, bytes]
     ) -> None:
-        """`setup` is the initializer with its arguments. One of the `large` slots is kept apart."""
+        """`setup` is the initializer with its arguments. `large` labels the slots to read apart."""
         self.references: list[Reference] = []
+        self.readings: list[Reading] = []
+        """All the references. No two readings share an object, so each can change by itself."""
         self.constants: list[Reference] = []
-        """The globals that are numbers and the like. A change of these leaves `checksum` alone."""
+        """The globals that are numbers and the like, which need no reading."""
         self.definitions: list[Any] = []
         self.imports: set[str] = set()
         self.assigned: set[Slot] = set()
         """The globals that the code assigns."""
-        self.checksum = b""
-        self.pickler = GlobalsPickler()
-        self.stream_size = 0
-        self.apart: PickledGroup | None = None
-        """A large global in a pickle of its own, which a change of the others leaves ready."""
         self._large = large
+        self._open: dict[bytes | None, Reading] = {}
+        """The readings that take further slots, by their labels. Small values have none."""
         self._follows_code = follows_code
         self._searched: set[object] = set()
         self._libraries: dict[int, Any] = {}
@@ -53,12 +49,18 @@ class Search:
             self._known.add(SETUP)
             self.add(self._read(self.references))
         self.of_setup = frozenset(self._known)
-        self.checksum += b"%d" % len(self.references)
 
-    def add(self, definitions: Iterable[Any]) -> bool:
-        """Search on from further definitions. Return True if they reach anything new."""
+    def add(self, definitions: Iterable[Any], is_late: bool = False) -> bool:
+        """Search on from further definitions. Return True if they reach anything new.
+
+        With `is_late`, the values that were read before may have changed since.
+        """
+        if is_late:
+            self._open.clear()
         found_before = len(self._known) + len(self.imports)
-        waiting, wholes = list(definitions) if self._follows_code else [], list[Whole]()
+        waiting = list(definitions) if self._follows_code else []
+        wholes: list[Whole] = []
+        checked = len(self.references)
         while waiting or wholes:
             first_new = len(self.references)
             if not waiting:
@@ -76,25 +78,16 @@ class Search:
                     self._words.update(patched_in(holder))
             if self._libraries and crossed != (len(self._libraries), len(self._words)):
                 waiting += self._note(in_libraries(self._libraries.values(), self._words))
-            waiting += self._read(self.references[first_new:])
+            if len(self.references) > first_new:
+                waiting += self._read(self.references[first_new:])
+            if not (waiting or wholes) and len(self.references) > checked:
+                checked = len(self.references)
+                waiting += self._merge_readings()
         return len(self._known) + len(self.imports) > found_before
 
     @property
-    def picklers(self) -> list[tuple[GlobalsPickler, int]]:
-        """The picklers that have met the values, each with the size of its pickle."""
-        apart = [(self.apart.pickled.pickler, self.apart.pickled.stream_size)] if self.apart else []
-        return [(self.pickler, self.stream_size), *apart]
-
-    def is_sound(self) -> bool:
-        """Return False if `checksum` misses something because a global was pickled apart."""
-        if not self.apart:
-            return True
-        apart, others = self.apart.pickled, self.pickler.objects()
-        if apart.error or not set(self.pickler.memory()).isdisjoint(apart.pickler.memory()):
-            return False
-        objects = [value for _, value in others.values()]
-        is_lacking = not objects or lacks(apart.pickler, apart.stream_size, objects)
-        return is_lacking or others.keys().isdisjoint(apart.objects)
+    def memmaps(self) -> list[Any]:
+        return [memmap for each in self.readings for memmap in each.pickler.memmaps]
 
     def inputs(self) -> list[Reference]:
         """Return the globals that the code only reads, and the attributes of classes."""
@@ -109,17 +102,16 @@ class Search:
     def _search(self, definition: Any) -> list[Any]:
         """Note the slots that a definition reaches by itself, and return further definitions."""
         key: object = id(definition.namespace if type(definition) is Whole else definition)
-        if type(definition) is FunctionType and origins.is_users(definition.__globals__):
-            # Closures of one function name the same globals, and a map may have thousands.
-            key = (
-                key
-                if goes_by_reference(definition)
-                else (definition.__code__, id(definition.__globals__))
-            )
-            if key not in self._searched:
-                self.assigned.update(_globals(definition, names_in(definition.__code__).assigned))
         if key in self._searched:
             return []
+        if type(definition) is FunctionType and origins.is_users(definition.__globals__):
+            # Closures of one function name the same globals, and a map may have thousands.
+            if not goes_by_reference(definition):
+                key = definition.__code__, id(definition.__globals__)
+            if key in self._searched:
+                return []
+            if assigned := names_in(definition.__code__).assigned:
+                self.assigned.update(_globals(definition, assigned))
         self._searched.add(key)
         if type(definition) is not Whole:
             self.definitions.append(definition)
@@ -128,11 +120,11 @@ class Search:
     def _note(self, findings: Found) -> list[Any]:
         further = []
         for found in findings:
-            if type(found) is str:
+            if (kind := type(found)) is str:
                 self.imports.add(found)
-            elif type(found) is UsedNames:
+            elif kind is UsedNames:
                 self._words.update(found.words)
-            elif type(found) is not Reference:
+            elif kind is not Reference:
                 further.append(found)
             elif found.name not in self._known:
                 self._known.add(found.name)
@@ -141,28 +133,34 @@ class Search:
         return further
 
     def _read(self, references: list[Reference]) -> list[Any]:
-        """Add these slots to the checksum, and return the definitions in their values."""
-        parts = [self.checksum]
-        for slot, is_named, value in references:
-            if not self.apart and slot in self._large:
-                self.apart = PickledGroup([Reference(slot, is_named, value)])
-                parts += self.apart.pickled.checksums
-                self.pickler.take_notes_of(self.apart.pickled.pickler)
-                continue
-            holder = tuple(slot.holder) if type(slot.holder) is Origin else slot.holder
-            try:
-                self.pickler.dump((holder, slot.name, Imported.of(value)))
-            except Exception:  # Its group will say why.
-                parts.append(os.urandom(16))
-            if self.pickler.errors:  # One lock is pickled like another, and may not be its like.
-                parts.append(b"%d" % slot.identity_of(value))
-                self.pickler.errors.clear()
-        if references:
-            stream, buffers = self.pickler.take_output()
-            self.stream_size += sum(map(len, stream))
-            parts.append(self.pickler.layout())
-            self.checksum = checksum([*parts, *stream, *(each.raw() for each in buffers)])
-        definitions, self.pickler.definitions = self.pickler.definitions, []
+        """Add these slots to the readings, and return the definitions in their values."""
+        by_label: dict[bytes | None, list[Reference]] = {}
+        for each in references:
+            label = self._large.get(str(each.name)) if self._large else None
+            by_label.setdefault(label, []).append(each)
+        definitions = []
+        for label, some in by_label.items():
+            if reading := self._open.get(label):
+                first_new = len(reading.pickler.definitions)
+                reading.add(some)
+            else:
+                first_new, reading = 0, Reading(some, is_apart=label is not None)
+                self._open[label] = reading
+                self.readings.append(reading)
+            definitions += reading.pickler.definitions[first_new:]
+        return definitions
+
+    def _merge_readings(self) -> list[Any]:
+        """Read those slots again, together, whose readings turn out to share an object."""
+        if len(self.readings) < 2:
+            return []
+        definitions = []
+        for some in sharing({each: each.pickler for each in self.readings}):
+            if len(some) > 1:
+                merged = Reading([reference for each in some for reference in each.references])
+                self.readings = [each for each in self.readings if each not in some] + [merged]
+                self._open.clear()
+                definitions += merged.pickler.definitions
         return definitions
 
 

@@ -3,30 +3,29 @@
 import functools
 import pickle
 import weakref
-from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections import OrderedDict, deque
+from collections.abc import Callable, Sequence, Set
 from typing import Any, NamedTuple
 
 from ...base.errors import SerializationError
 from ...values.blobs import BlobId, Buffer
 from ...values.checksum import checksum
-from ...values.origins import Origin
 from ...values.serialize import SHARED_BYTES, Shared, with_buffers
-from .groups import Group, PickledGroup, groups_of, pack_slots
+from .groups import Group, PickledGroup, Reading, pack_slots
 from .pickling import CallPickler, Imported
 from .search import Search
-from .slots import SETUP, Reference, Slot
+from .slots import SETUP, Slot
 
-_MOST_REMEMBERED = 16
+_MOST_REMEMBERED = 32
 
 
 class Globals(NamedTuple):
     """The caller's globals for one job or one item."""
 
     groups: bytes | BlobId = b""
-    """A pickled list of `Group`s."""
+    """A pickled list, in the order for loading, with a pickle of each `Group`'s fields."""
     constants: tuple[bytes, ...] = ()
-    """A pickled `Group` for each constant."""
+    """The same for the constants, which change more often."""
     imports: tuple[str, ...] = ()
     setup_key: str = ""
     """A checksum of all that the initializer can reach."""
@@ -38,80 +37,67 @@ class SentGlobals(NamedTuple):
     """These must live for as long as the globals are in use."""
     is_small: bool
     """False if the handles keep copies of large values."""
-    keys: frozenset[bytes]
+
+
+class Sent(NamedTuple):
+    """What a call has made of a reading. It serves every later one with the same checksum."""
+
+    groups: list[tuple[int, int, bytes]]
+    """Each group's rank, the place of its first slot in the reading, and its pickle."""
+    keys: set[bytes]
     """The keys of the groups whose objects others can link to."""
-
-
-class _Remembered(NamedTuple):
-    """What an earlier call has made of values with the same checksum."""
-
-    groups: bytes | Shared
-    keys: frozenset[bytes]
     setup_keys: list[bytes]
     blobs: list[bytes]
     """The checksums of the large data that the groups refer to."""
     lost: dict[Slot, str]
     """The slots that tasks cannot have, each with the reason."""
-    large: list[Slot]
-    """The global that is worth a pickle of its own in later searches, if there is one."""
+    large: dict[str, bytes]
+    """The slots of the large groups, each with its group's key."""
 
 
 class GlobalsSender:
     """Serves one caller. Two threads that use it at once may send a value twice."""
 
     def __init__(self, share: Callable[[Sequence[Buffer]], Shared]) -> None:
-        self.large: set[Slot] = set()
-        """The globals that were large and shared no object with others, when last sent."""
+        self.large: dict[str, bytes] = {}
+        """A label for each slot that was last sent in a large group, the same for all in one."""
         self._share = share
-        self._sent: OrderedDict[bytes, _Remembered] = OrderedDict()
+        self._sent: OrderedDict[tuple[bytes, int], Sent] = OrderedDict()
         self._blobs: weakref.WeakValueDictionary[bytes, Shared] = weakref.WeakValueDictionary()
+        self._lists: deque[Shared] = deque(maxlen=_MOST_REMEMBERED)
+        """The handles that keep the latest large lists of groups for further calls."""
         self._kept: dict[Slot, tuple[int, list[Shared]]] = {}
         """For each large global its id, and the handles that keep its copy until it is replaced."""
-
-    def is_known(self, search: Search) -> bool:
-        """Return True if `send` need not read the values again."""
-        sent = self._sent.get(search.checksum)
-        return sent is not None and all(key in self._blobs for key in sent.blobs)
 
     def send(self, search: Search) -> SentGlobals:
         for slot, (identity, _) in list(self._kept.items()):
             if identity != slot.identity_of(slot.read()):
                 self._kept.pop(slot, None)
-        sent = self._sent.pop(search.checksum, None)
-        handles = [self._blobs.get(key) for key in sent.blobs] if sent else []
-        if sent is None or None in handles:
-            sent, handles = self._pack(search)
-        self._sent[search.checksum] = sent
-        if self.large or sent.large:
-            self.large = self.large - {each.name for each in search.references} | {*sent.large}
-        if len(self._sent) > _MOST_REMEMBERED:
+        of_setup: list[bytes] = []
+        large: list[Shared] = []
+        for reading in search.readings:
+            reading.sent = reading.sent or self._send(reading, search.of_setup)
+            sent, handles = reading.sent
+            for slot, is_named, _ in reading.references if sent.lost else ():
+                if is_named and slot in sent.lost and slot not in search.assigned:
+                    raise SerializationError(sent.lost[slot])
+            of_setup += sent.setup_keys
+            large += handles + reading.pickler.shared
+        while len(self._sent) > _MOST_REMEMBERED + len(search.readings):
             self._sent.popitem(last=False)
-        for slot, is_named, _ in search.references if sent.lost else ():
-            if is_named and slot in sent.lost and slot not in search.assigned:
-                raise SerializationError(sent.lost[slot])
-        settled = [
-            *search.constants,
-            *(Reference(slot, False, ...) for slot in search.left_to_setup),
-        ]
-        constants = {
-            slot: _constant(
-                slot, slot in search.of_setup, value, repr(value) if type(value) is float else ""
-            )
-            for slot, _, value in settled
-        }
-        of_setup = [
-            *sent.setup_keys,
-            *(each for slot, each in constants.items() if slot in search.of_setup),
-        ]
+        constants = []
+        for slot, _, value in *search.constants, *((s, False, ...) for s in search.left_to_setup):
+            is_setup, sign = slot in search.of_setup, repr(value) if type(value) is float else ""
+            constants.append(_constant(slot, is_setup, value, sign))
+            of_setup += constants[-1:] if is_setup else ()
+        groups: bytes | BlobId = (listed := _in_order(search))
+        own: dict[bytes, Shared] = {}
+        if len(listed) >= SHARED_BYTES:
+            groups = self._place(checksum([listed]), [listed], own)
+            self._lists += own.values()
         setup_key = checksum(sorted(of_setup)).hex() if of_setup else ""
-        large = [*filter(None, handles), *search.pickler.shared]
-        groups, own = (
-            (sent.groups, [])
-            if isinstance(sent.groups, bytes)
-            else (sent.groups.blob.id, [sent.groups])
-        )
-        found = Globals(groups, tuple(constants.values()), tuple(sorted(search.imports)), setup_key)
-        return SentGlobals(found, large + own, not large, sent.keys)
+        found = Globals(groups, tuple(constants), tuple(sorted(search.imports)), setup_key)
+        return SentGlobals(found, [*large, *own.values()], not large)
 
     def largest(self) -> Slot | None:
         kept = dict(self._kept)
@@ -119,21 +105,41 @@ class GlobalsSender:
             kept, key=lambda slot: sum(each.blob.size for each in kept[slot][1]), default=None
         )
 
-    def _pack(self, search: Search) -> tuple[_Remembered, Any]:
-        groups, lost, handles = [], dict[Slot, str](), dict[bytes, Shared]()
-        for each in (sources := groups_of(search.references, search.apart)):
-            is_setup = any(reference.name in search.of_setup for reference in each.references)
-            groups.append(group := self._with_data(each, handles)._replace(is_setup=is_setup))
-            if each.is_lost:
-                lost |= {reference.name: group.error for reference in each.references}
-        packed = pickle.dumps(groups, 5)
-        data = packed if len(packed) < SHARED_BYTES else self._share([packed])
-        setup_keys = [group.key for group in groups if group.is_setup]
-        keys = frozenset(group.key for group in groups if not group.error)
-        large = [] if lost else _worth_keeping_apart(sources)
-        return _Remembered(data, keys, setup_keys, list(handles), lost, large), list(
-            handles.values()
-        )
+    def _send(self, reading: Reading, of_setup: Set[Slot]) -> tuple[Sent, list[Any]]:
+        """Return a reading's groups, with the handles of their data. Pickle them only if new."""
+        in_setup = sum(each.name in of_setup for each in reading.references) if of_setup else 0
+        sent = self._sent.pop((reading.checksum, in_setup), None)
+        handles = [self._blobs.get(key) for key in sent.blobs] if sent else []
+        if sent is None or None in handles:
+            sent, handles = self._pack(reading, of_setup)
+        self._sent[reading.checksum, in_setup] = sent
+        # Slots keep their label in a call that reaches only some of their group.
+        keeps_label = reading.is_apart and sent.large and len(sent.groups) == 1
+        if (self.large or sent.large) and not keeps_label:
+            for each in reading.references:
+                self.large.pop(str(each.name), None)
+            self.large |= sent.large
+        return sent, handles
+
+    def _pack(self, reading: Reading, of_setup: Set[Slot]) -> tuple[Sent, list[Any]]:
+        sent, handles = Sent([], set(), [], [], {}, {}), dict[bytes, Shared]()
+        places = {each.name: at for at, each in enumerate(reading.references)}
+        for source in reading.groups():
+            slots = [each.name for each in source.references]
+            is_setup = not of_setup.isdisjoint(slots)
+            group = self._with_data(source, handles)._replace(is_setup=is_setup)
+            first = min(places[slot] for slot in slots)
+            sent.groups.append((source.rank(), first, pickle.dumps(tuple(group), 5)))
+            if is_setup:
+                sent.setup_keys.append(group.key)
+            if source.is_lost:
+                sent.lost.update(dict.fromkeys(slots, group.error))
+            elif not group.error:
+                sent.keys.add(group.key)
+            if source.pickled.size >= SHARED_BYTES:
+                sent.large.update(dict.fromkeys(map(str, slots), group.key))
+        sent.blobs.extend(handles)
+        return sent, list(handles.values())
 
     def _with_data(self, source: PickledGroup, handles: dict[bytes, Shared]) -> Group:
         group, pickled, own = source.group, source.pickled, dict[bytes, Shared]()
@@ -160,16 +166,17 @@ class GlobalsSender:
         return handles[key].blob.id
 
 
-def _worth_keeping_apart(groups: list[PickledGroup]) -> list[Slot]:
-    """Return the largest global, unless listing the others' objects at each call costs too much."""
-    largest = max(groups, key=lambda each: each.pickled.size, default=None)
-    if not largest or largest.pickled.size < SHARED_BYTES or largest.pickled.error:
-        return []
-    (slot, _, _), *aliases = largest.references
-    others = sum(each.pickled.stream_size for each in groups if each is not largest)
-    is_cheap = others < max(SHARED_BYTES, largest.pickled.stream_size // 10)
-    is_global = type(slot.holder) is Origin and slot != SETUP
-    return [slot] if is_cheap and is_global and not aliases else []
+def _in_order(search: Search) -> bytes:
+    """List the groups in the order for loading: what was found later may be needed earlier."""
+    if not search.readings:
+        return b""
+    found = {each.name: at for at, each in enumerate(search.references)}
+    groups = [
+        (rank, -found[reading.references[first].name], group)
+        for reading in search.readings
+        for rank, first, group in reading.sent[0].groups
+    ]
+    return pickle.dumps([group for _, _, group in sorted(groups)], 5)
 
 
 @functools.lru_cache(4096, typed=True)
@@ -177,4 +184,4 @@ def _constant(slot: Slot, is_setup: bool, value: Any, _: str) -> bytes:
     """Pickle a constant's group. The last argument tells 0.0 from -0.0."""
     slots = pack_slots([slot])
     stream = b"" if value is ... else b"".join(CallPickler().dump_apart((Imported.of(value),))[0])
-    return pickle.dumps(Group(checksum([slots, stream]), slots, is_setup, stream), 5)
+    return pickle.dumps((checksum([slots, stream]), slots, is_setup, stream), 5)

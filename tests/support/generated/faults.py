@@ -7,7 +7,7 @@ from charm_gpusched.caller_state.globals import finding, groups, placing
 from charm_gpusched.worker import execution
 
 FAULTS = {
-    "aliases are lost": (groups.PickledValues, "objects", {}),
+    "aliases are lost": (groups, "sharing", lambda picklers: [[each] for each in picklers]),
     "arguments are never linked": (carrying.CallState, "_links", lambda *_: {}),
     "a whole namespace stays behind": (finding, "_whole", lambda _: ()),
     "caches are never cleared": (placing.RunnerGlobals, "_clear_caches", lambda *_: None),

@@ -1,26 +1,39 @@
-"""Tells whether a pickle holds certain objects, without listing the millions that it may hold."""
+"""Tells which objects a pickler has met. A copy of its memo costs more than the pickling did."""
 
 import contextlib
+import gc
 import io
 import pickle
 import pickletools
-from collections.abc import Collection
+import sys
+from collections.abc import Mapping, Set
 from typing import Any
 
 _BYTES_FOR_EACH = 4096
-"""Listing the objects in so many bytes of a pickle takes longer than looking for one."""
+"""Listing the objects in so many bytes of a memo takes longer than looking for one."""
+
+_sample = pickle.Pickler(io.BytesIO())
+_sample.dump(__name__)
+_IS_VISIBLE = __name__ in gc.get_referents(_sample)
+"""True if the garbage collector can list a memo, as it cannot in Python 3.10."""
 
 
-def lacks(pickler: pickle.Pickler, size: int, objects: Collection[object]) -> bool:
-    """Return True if a pickler that has written `size` bytes has surely met none of the objects.
+def all_met(pickler: pickle.Pickler) -> list[Any]:
+    """Return the objects in a pickler's memo, maybe with the pickler's own attributes."""
+    if _IS_VISIBLE:
+        return gc.get_referents(pickler)
+    return [each for _, each in pickler.memo.copy().values()]
 
-    For a small pickle it returns False at once, as a list of its objects then tells sooner.
-    """
-    if size < _BYTES_FOR_EACH * (len(objects) + 10):
-        return False
+
+def met_among(pickler: pickle.Pickler, objects: Mapping[int, object]) -> Set[int]:
+    """Return the ids of those of the objects that a pickler has met."""
+    if not objects:
+        return set()
+    if sys.getsizeof(pickler) < _BYTES_FOR_EACH * (len(objects) + 10):
+        return objects.keys() & map(id, all_met(pickler))
     probe = _Probe()
     probe.memo = pickler.memo  # This copies the table in C, without making a Python object.
-    return not any(map(probe.has_met, objects))
+    return {key for key, each in objects.items() if probe.has_met(each)}
 
 
 class _NotMetError(Exception):
