@@ -32,7 +32,7 @@ def main() -> int:
     assert caller is not None
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     with contextlib.suppress(OSError):
-        os.sched_setaffinity(0, caller.cores)
+        os.sched_setaffinity(0, request.cores)
     threading.Thread(target=_end_with_caller, args=[caller.pid], daemon=True).start()
     try:
         report = _send if request.allocation else None
@@ -42,11 +42,6 @@ def main() -> int:
     except GpuSchedError as error:
         write_unless_gone(2, f"{error}\n".encode(errors="replace"))
         return 1
-    finally:
-        with contextlib.suppress(OSError):  # If the caller was killed before PE 0 had connected.
-            os.unlink(caller.socket_path)
-        with contextlib.suppress(OSError):
-            os.rmdir(os.path.dirname(caller.socket_path))
 
 
 def _end_with_caller(pid: int) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ..base.program.launch_info import Caller
 from ..base.settings.fields import Settings
 from ..runs.records.record import new_run_id
 from .nodelist import Node
@@ -23,19 +24,6 @@ class HostChoice(NamedTuple):
     """The most such allocations to keep, if they come and go."""
 
 
-class CallerProcess(NamedTuple):
-    """The process that has made a `Pool`."""
-
-    pid: int
-    socket_path: str
-    """Where it waits for PE 0 to connect."""
-    argv: list[str]
-    cores: frozenset[int]
-    """The cores that it may use. Its children inherit fewer, once it has loaded OpenMP."""
-    hub_path: str
-    """Where PE 0 waits for allocations that come and go."""
-
-
 @dataclass(frozen=True)
 class LaunchRequest:
     """One Charm++ job to start."""
@@ -45,10 +33,12 @@ class LaunchRequest:
     argv: Sequence[str] = ()
     """The PEs' program: what would follow `python` on its command line."""
     most_workers: int | None = None
-    caller: CallerProcess | None = None
+    caller: Caller | None = None
     """Set in the plain form. PE 0 is then on the caller's host."""
     shows_progress: bool = False
     """True if whoever asks draws progress bars, so that PE 0 need print none."""
+    cores: frozenset[int] = frozenset()
+    """The cores that the caller may use. Its children inherit fewer, once it has loaded OpenMP."""
     time_limit: float = math.inf
     run_id: str = field(default_factory=new_run_id)
     allocation: int = 0

@@ -14,7 +14,7 @@ from ..base.background import Background
 from ..base.errors import ConfigError
 from ..base.model.slurm_jobs import SlurmNews
 from ..base.ports import Address
-from ..base.program.launch_info import Caller, LaunchInfo
+from ..base.program.launch_info import LaunchInfo
 from ..hosts.binding.visible_devices import in_slurm_job
 from ..runs.records.record import read_status
 from ..runs.views.progress import summary_lines
@@ -107,15 +107,7 @@ class Supervisor:
             charmrun.network_options(layout.settings.datagram_size, len(layout.pes)),
             request.shows_progress,
             layout.surveys[-1][0].granted_gpus,
-            caller
-            and Caller(
-                caller.socket_path,
-                caller.argv,
-                vars(layout.settings),
-                caller.pid,
-                request.hosts.allocations,
-                caller.hub_path,
-            ),
+            caller and caller._replace(settings=vars(layout.settings)),
             request.allocation,
         )
 

@@ -8,7 +8,7 @@ import sys
 import psutil
 import pytest
 
-from support import roles
+from support import roles, stranger
 from support.apps import app, held, script, shown, started
 from support.conditions import wait_until
 from support.driver import GIB, VERSION_MISMATCH, FakeGpu
@@ -73,28 +73,24 @@ def test_it_takes_over_nothing_and_prints_no_banner(local):
     assert program.returncode == 7
 
 
-def test_its_socket_is_the_owners_alone_and_gone_once_connected(local, tmp_path):
+def test_its_socket_is_the_owners_alone_and_gone_once_connected(local, as_root):
     held_back = """
         import os, sys, time
         while 'launcher' in sys.orig_argv[-1] and not os.path.exists('go'):
             time.sleep(0.02)
     """
     local.write("slow/sitecustomize.py", held_back)
-    env = {
-        "TMPDIR": "/tmp",
-        "PYTHONPATH": f"{local.directory}/slow:{local.environment['PYTHONPATH']}",
-    }
+    env = {"PYTHONPATH": f"{local.directory}/slow:{local.environment['PYTHONPATH']}"}
     program = local.start_plain(script("pool = Pool(1)\nshow('up')\ntime.sleep(600)"), env=env)
 
-    def listening():
+    def named_sockets():
         return [c.laddr for c in program.process.net_connections("unix") if c.laddr]
 
-    (path,) = wait_until(listening)
-    wait_until(lambda: os.stat(path).st_mode & 0o777 == 0o600)
-    assert os.stat(os.path.dirname(path)).st_mode & 0o777 == 0o700
+    (name,) = wait_until(named_sockets)
+    assert stranger.knock(local, name) == "turned away"
     local.write("go", "")
     wait_until(lambda: shown(program))
-    assert not os.path.exists(os.path.dirname(path))
+    assert stranger.knock(local, name) == "refused"
 
 
 def test_close_lets_the_work_finish_and_terminate_does_not(local):

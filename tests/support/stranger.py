@@ -30,6 +30,16 @@ for address in addresses:
 print("connected", flush=True)
 time.sleep(600)
 """
+_KNOCK = """
+with socket.socket(socket.AF_UNIX) as own:
+    is_refused = own.connect_ex(addresses[0][0].replace("@", chr(0), 1))
+    print("refused" if is_refused else own.recv(1) or "turned away", end="")
+"""
+
+
+def knock(machines, name):
+    """Connect to an abstract Unix socket, named as psutil does, and say what has come of it."""
+    return _start(machines, None, _KNOCK, [[name]]).wait(check=True).output
 
 
 def send_hello(machines, host, targets, source=("", 0)):

@@ -7,12 +7,13 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from ...base.errors import ConfigError
-from ...base.program.launch_info import launch_info
+from ...base.program.launch_info import Caller, launch_info
 from ...base.settings import checks
 from ...base.settings.fields import Settings
 from ...hosts.cores import allowed_cores
 from ...launch.nodelist import Node, parse_nodelist, read_nodelist
-from ...launch.request import CallerProcess, HostChoice, LaunchRequest
+from ...launch.request import HostChoice, LaunchRequest
+from .local_sockets import new_path
 
 Words = str | Iterable[str]
 
@@ -53,11 +54,9 @@ def launch_request(
 ) -> LaunchRequest:
     """Build what a pool of at most `most` workers asks of its launcher."""
     argv = list(sys.argv) if any(sys.argv) else ["python"]
-    # An abstract socket has no file that a kill would leave, or that a cleaner of /tmp would take.
-    hub_path = f"\0charm-gpusched-{os.urandom(16).hex()}"
-    caller = CallerProcess(os.getpid(), socket_path, argv, allowed_cores(), hub_path)
+    caller = Caller(socket_path, argv, vars(settings), os.getpid(), where.allocations, new_path())
     serve = "-m", "charm_gpusched.charm.serve"
-    return LaunchRequest(settings, where, serve, most, caller, shows_progress)
+    return LaunchRequest(settings, where, serve, most, caller, shows_progress, allowed_cores())
 
 
 def _named(hosts: Words) -> list[Node]:

@@ -1,8 +1,8 @@
 """Serves the caller of the plain form, for which PE 0 stands in at this end of the Unix socket."""
 
-import socket
 from collections import deque
 
+from ...api.plain import local_sockets
 from ...api.plain.channel import (
     BlobReply,
     Channel,
@@ -32,8 +32,7 @@ class CallerServer:
         self._unhandled: deque[object] = deque()
         self._missing: set[BlobId] = set()
         """Blobs whose files could not be opened. Later messages, which may name them, wait."""
-        caller = socket.socket(socket.AF_UNIX)
-        caller.connect(socket_path)
+        caller = local_sockets.connect(socket_path)
         self._channel = Channel(pe.loop, caller, self._on_message, self._exit)
         for_caller = ShowNotice, RequestAllocation, ReleaseAllocation
         pe.router.on(dict.fromkeys(for_caller, self._channel.send))

@@ -1,13 +1,11 @@
 """The first PE of an allocation, which connects the others to the scheduler."""
 
 import os
-import socket
 from typing import NamedTuple
 
+from ....api.plain import local_sockets
 from ....api.plain.channel import Channel
-from ....base.errors import GpuSchedError
 from ....base.model.cluster import Cluster
-from ....base.ports import is_own_user
 from ....scheduler import messages as m
 from ...pe import Pe
 from ...router import SCHEDULER_PE
@@ -30,10 +28,7 @@ class Gateway:
     def __init__(self, pe: Pe, socket_path: str, cluster: Cluster) -> None:
         self._router = router = pe.router
         self._allocation = pe.launch.allocation
-        hub = socket.socket(socket.AF_UNIX)
-        hub.connect(socket_path)
-        if not is_own_user(hub):  # The name is anybody's once the scheduler has gone.
-            raise GpuSchedError("The pool's scheduler has ended.")
+        hub = local_sockets.connect(socket_path)
         channel = Channel(pe.loop, hub, router.receive, on_closed=lambda: os._exit(1))
         channel.send(
             GatewayOpened(self._allocation, pe.network.address if cluster.hosts[1:] else None)

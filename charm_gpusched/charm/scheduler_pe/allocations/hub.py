@@ -4,9 +4,9 @@ import socket
 
 from ....api.connection import WorkersJoined
 from ....api.plain.channel import Channel
+from ....api.plain.local_sockets import LocalListener
 from ....base.model.cluster import Host
 from ....base.model.slurm_jobs import SlurmEnded
-from ....base.ports import is_own_user
 from ....scheduler import messages as m
 from ...messages import PesLost
 from ...pe import Pe
@@ -27,18 +27,11 @@ class Hub:
         self._driver = driver
         self._hosts: dict[int, list[Host]] = {}
         """The hosts of each allocation whose gateway is connected."""
-        self._listener = socket.socket(socket.AF_UNIX)
-        self._listener.bind(socket_path)
-        self._listener.listen(socket.SOMAXCONN)
-        pe.loop.watch(self._listener.fileno(), self._accept)
+        LocalListener(pe.loop, socket_path, self._on_connected)
         router.on({m.HostsJoined: self._on_joined, m.PesGone: self._on_pes_gone})
         router.on({m.AllocationNews: self._on_news})
 
-    def _accept(self) -> None:
-        connected, _ = self._listener.accept()
-        if not is_own_user(connected):
-            connected.close()
-            return
+    def _on_connected(self, connected: socket.socket) -> None:
         allocation = 0
 
         def on_message(message: GatewayOpened | bytes) -> None:
