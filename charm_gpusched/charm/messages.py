@@ -61,12 +61,6 @@ class PesLost(NamedTuple):
     """How long the lost PEs may already have been out of action."""
 
 
-class EndThisWorker(NamedTuple):
-    """A worker that is stuck asks PE 0 to have it ended, so that its tasks can run elsewhere."""
-
-    reason: str
-
-
 class CannotGoOn(NamedTuple):
     """A PE tells the scheduler that the program cannot do without a lost PE."""
 

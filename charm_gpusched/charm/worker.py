@@ -31,7 +31,8 @@ from ..worker.gpu_holds import GpuHolds
 from ..worker.gpu_monitor import GpuMonitor
 from ..worker.handle import RunnerHandle
 from .internals.runtime import Runtime
-from .messages import Bind, Bound, EndThisWorker, caller_pe
+from .liveness.watchdog import Condemn
+from .messages import Bind, Bound, caller_pe
 from .pe_runner import PeRunner, PeRunnerState
 from .router import SCHEDULER_PE, Router
 
@@ -102,7 +103,7 @@ class Worker:
             self._send(event)
 
     def give_up(self, reason: str) -> None:
-        self._router.send(self._router.leader, EndThisWorker(reason))
+        self._router.send(self._router.leader, Condemn([self.pe], reason))
 
     def tell_caller(self, job: int, content: object) -> None:
         self._router.send(caller_pe(job), FromTask(job, content))

@@ -1,6 +1,5 @@
 """Reads from a 64-bit ELF library where it keeps things that the dynamic linker does not tell."""
 
-import array
 import functools
 import mmap
 import struct
@@ -9,10 +8,10 @@ from typing import NamedTuple
 
 _SECTION = struct.Struct("<4xI16xQQI20x")
 """A section's kind, offset and size, and the number of the section that it refers to."""
-_ENTRY_BYTES = 24
-# The type and offset of a field of Elf64_Sym or Elf64_Rela, which both have that size.
-_SYMBOL_NAME, _SYMBOL_VALUE = ("I", 0), ("Q", 8)
-_RELOCATION_PLACE, _RELOCATION_SYMBOL = ("Q", 0), ("I", 12)
+_SYMBOL = struct.Struct("<I4xQ8x")
+"""Where a symbol's name starts, and its offset."""
+_RELOCATION = struct.Struct("<Q4xI8x")
+"""The offset of a pointer, and the number of the symbol that it points to."""
 _SHT_SYMTAB, _SHT_RELA, _SHT_DYNSYM = 2, 4, 11
 
 
@@ -36,33 +35,20 @@ def read_offsets(path: str, names: Collection[str]) -> ElfOffsets:
             return elf[offset : offset + size]
 
         @functools.cache
-        def numbers(table: int) -> dict[str, int]:
-            """Return the number of each wanted symbol in a table."""
-            text, starts = content(sections[table][3]), _column(content(table), *_SYMBOL_NAME)
-            return {
-                name: starts.index(start)
-                for name in names
-                for start in _occurrences(text, f"{name}\0".encode())
-                if start in starts  # Otherwise it is only the end of a longer name.
-            }
+        def wanted(table: int) -> dict[int, tuple[str, int]]:
+            """Return the name and the offset of each wanted symbol in a table, by its number."""
+            text = content(sections[table][3])
+            starts = {at: name for name in names for at in _occurrences(text, f"{name}\0".encode())}
+            symbols = enumerate(_SYMBOL.iter_unpack(content(table)))
+            return {n: (starts[start], offset) for n, (start, offset) in symbols if start in starts}
 
         for section, (kind, _, _, link) in enumerate(sections):
             if kind in (_SHT_SYMTAB, _SHT_DYNSYM):
-                values = _column(content(section), *_SYMBOL_VALUE)
-                found.symbols.update((name, values[n]) for name, n in numbers(section).items())
+                found.symbols.update(wanted(section).values())
             elif kind == _SHT_RELA:
-                places = _column(content(section), *_RELOCATION_PLACE)
-                symbols = _column(content(section), *_RELOCATION_SYMBOL)
-                for name, number in numbers(link).items():
-                    if number in symbols:
-                        found.slots[name] = places[symbols.index(number)]
+                symbols, pointers = wanted(link), _RELOCATION.iter_unpack(content(section))
+                found.slots.update((symbols[n][0], at) for at, n in pointers if n in symbols)
     return found
-
-
-def _column(table: bytes, code: str, offset: int) -> list[int]:
-    """Return one field of each of a table's entries."""
-    words = array.array(code, table)
-    return words[offset // words.itemsize :: _ENTRY_BYTES // words.itemsize].tolist()
 
 
 def _occurrences(text: bytes, word: bytes) -> Iterator[int]:

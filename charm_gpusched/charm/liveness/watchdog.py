@@ -53,7 +53,10 @@ class WatchdogPlan(NamedTuple):
 
 
 class Condemn(NamedTuple):
-    """PE 0 gives the judge evidence that some PEs are of no more use, though they live."""
+    """Evidence for the judge that some PEs are of no more use, though they live.
+
+    It comes from PE 0, or through that from a worker which is stuck.
+    """
 
     pes: Sequence[int]
     reason: str

@@ -1,5 +1,6 @@
 """Feeds the scheduler's engine, and takes its commands to workers, callers and the run's record."""
 
+import math
 import time
 from collections.abc import Callable
 from functools import partial
@@ -89,34 +90,29 @@ class SchedulerDriver:
         self._decide()
         self._is_shutting_down, status = True, self._status(is_last=True)
         status |= ending.fields()
-        self.on_event(m.Shutdown())
-        deadline = time.monotonic() + _EXIT_SECONDS
 
-        def finish_when_ready() -> None:
-            if self._engine.has_runner_processes and time.monotonic() < deadline:
-                self._loop.call_later(0.002, finish_when_ready)
-                return
+        def finish() -> None:
             status["time"] = time.time()
             self._recorder.close(status)
             for line in summary_lines(status) if self._wants_summary else ():
                 self._say(line)
             then()
 
-        finish_when_ready()
+        self.on_event(m.Shutdown())
+        self._when_runners_have_gone(finish, time.monotonic() + _EXIT_SECONDS)
 
     def _on_shutdown(self, event: m.Shutdown) -> None:
         """Stop the runners for a caller that is willing to wait, and tell it when they are gone."""
-        caller = self._router.sender
-
-        def answer_when_ready() -> None:
-            self._decide()
-            if self._engine.has_runner_processes:
-                self._loop.call_later(0.002, answer_when_ready)
-            else:
-                self._router.send(caller, RunnersEnded())
-
+        answer = partial(self._router.send, self._router.sender, RunnersEnded())
         self.on_event(event)
-        answer_when_ready()
+        self._when_runners_have_gone(answer, math.inf)
+
+    def _when_runners_have_gone(self, then: Callable[[], None], deadline: float) -> None:
+        self._decide()
+        if self._engine.has_runner_processes and time.monotonic() < deadline:
+            self._loop.call_later(0.002, partial(self._when_runners_have_gone, then, deadline))
+        else:
+            then()
 
     def _on_job_opened(self, event: m.JobOpened) -> None:
         self._wants_summary |= event.spec.progress

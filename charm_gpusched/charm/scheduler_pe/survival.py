@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import NoReturn
 
 from ...base import notices
@@ -17,7 +17,7 @@ from ...scheduler.policy.losses import describe_loss
 from ..liveness.local_pes import ProcessId
 from ..liveness.verdicts import PERIOD, LossFinding, MuteHosts, Silence
 from ..liveness.watchdog import Condemn, JudgePlan, WatchdogPlan
-from ..messages import CannotGoOn, EndThisWorker, PesLost, Surveyed
+from ..messages import CannotGoOn, PesLost, Surveyed
 from ..pe import Pe
 from .allocations.gateway import Gateway
 from .driver import SchedulerDriver
@@ -41,8 +41,7 @@ class Survival:
         self._mute_hosts = MuteHosts(settings.host_timeout)
         self._clock = RunningClock()
         pe.router.on({LossFinding: self._on_loss, Silence: self._on_silence})
-        pe.router.on({EndThisWorker: lambda plea: self._condemn([pe.router.sender], plea.reason)})
-        pe.router.on({CannotGoOn: self._on_cannot_go_on})
+        pe.router.on({Condemn: self._condemn, CannotGoOn: self._on_cannot_go_on})
         if cluster.hosts[1:]:
             pe.loop.every(PERIOD, self._condemn_mute_hosts)
 
@@ -104,13 +103,13 @@ class Survival:
         }
         for host in self._mute_hosts.find(counts, self._driver.has_work, self._clock.now()):
             reason = f"nothing has come from it for {timeout:g} s (host_timeout)"
-            self._condemn(sorted(living[host]), reason)
+            self._condemn(Condemn(sorted(living[host]), reason))
 
-    def _condemn(self, pes: Sequence[int], reason: str) -> None:
+    def _condemn(self, order: Condemn) -> None:
         if self._pe.watchdog:
-            self._pe.watchdog.condemn(Condemn(list(pes), reason))
+            self._pe.watchdog.condemn(order)
         else:  # A build without charmrun has no watchdog, and the loss ends its run.
-            self._on_loss(LossFinding(pes, reason, 0))
+            self._on_loss(LossFinding(order.pes, order.reason, 0))
 
 
 def plan_watchdogs(
