@@ -7,38 +7,13 @@ import sys
 
 import pytest
 
-from support import daemons, roles, stranger
+from support import roles, stranger
 from support.apps import held, script, shown, started
+from support.batch_jobs import queue
 from support.conditions import wait_until
-from support.network import ADDRESSES, HOSTS, Network
+from support.network import ADDRESSES, HOSTS
 
 ONE_GPU = "--nodelist=hostb --gpus=1 --time=20"
-
-
-@pytest.fixture(scope="module")
-def network(tmp_path_factory):
-    with Network(tmp_path_factory.mktemp("network")) as hosts:
-        yield hosts
-
-
-@pytest.fixture(scope="module")
-def slurm(network, tmp_path_factory):
-    with daemons.slurm(network, tmp_path_factory.mktemp("slurm")) as running:
-        yield running
-
-
-@pytest.fixture
-def cluster(two_hosts, slurm):
-    two_hosts.environment["SLURM_CONF"] = str(slurm)
-    two_hosts.driver.set(daemons.GPUS_PER_NODE)
-    yield two_hosts
-    two_hosts.spawn("scancel", "--me").wait()
-    wait_until(lambda: not queue(two_hosts), 90)
-
-
-def queue(cluster, *options):
-    listing = cluster.spawn("squeue", "--noheader", "--format=%i", *options).wait().output
-    return sorted(listing.split(), key=int)
 
 
 def block(cluster, gpus, *options):

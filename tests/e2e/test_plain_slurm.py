@@ -6,11 +6,10 @@ import sys
 import psutil
 import pytest
 
-from support import daemons
 from support.apps import app, held, script, shown, started
+from support.batch_jobs import queue
 from support.conditions import wait_until
 from support.kernels import Kernel
-from support.network import Network
 from support.roles import worker_of
 
 ON_HOSTB = "--nodelist=hostb --gpus-per-node=2"
@@ -19,31 +18,6 @@ EVERY_WORKER = """
         size = pool.size
         return sorted(pool.map(lambda n: meet("all", n, size) or where(n), range(size)))
 """
-
-
-@pytest.fixture(scope="module")
-def network(tmp_path_factory):
-    with Network(tmp_path_factory.mktemp("network")) as hosts:
-        yield hosts
-
-
-@pytest.fixture(scope="module")
-def slurm_conf(network, tmp_path_factory):
-    with daemons.slurm(network, tmp_path_factory.mktemp("slurm")) as path:
-        yield path
-
-
-@pytest.fixture
-def cluster(two_hosts, slurm_conf):
-    two_hosts.environment["SLURM_CONF"] = str(slurm_conf)
-    two_hosts.driver.set(daemons.GPUS_PER_NODE)
-    yield two_hosts
-    two_hosts.spawn("scancel", "--me").wait()
-    wait_until(lambda: not queue(two_hosts), 90)
-
-
-def queue(cluster, *options):
-    return cluster.spawn("squeue", "--noheader", "--format=%i", *options).wait().output.split()
 
 
 def start(cluster, body):

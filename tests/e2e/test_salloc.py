@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from support import daemons
+from support.batch_jobs import queue
 from support.conditions import wait_until
-from support.network import Network
 
 PROGRAM = Path(__file__).with_name("programs") / "allocating.py"
 ALL_OF_HOSTB = "--nodelist=hostb", f"--gpus={daemons.GPUS_PER_NODE}"
@@ -20,37 +20,19 @@ PROLOGS = "Prolog", "PrologSlurmctld"
 
 
 @pytest.fixture(scope="module")
-def network(tmp_path_factory):
-    with Network(tmp_path_factory.mktemp("network")) as hosts:
-        yield hosts
-
-
-@pytest.fixture(scope="module")
-def slurm(network, tmp_path_factory):
+def slurm(slurm_network, tmp_path_factory):
     folder = tmp_path_factory.mktemp("slurm")
     settings = ["MessageTimeout=3"]
     for name in PROLOGS:
         (folder / name).write_text(f'#!/bin/sh\n[ "$SLURM_JOB_PARTITION" != {name} ]\n')
         (folder / name).chmod(0o755)
         settings += f"{name}={folder / name}", f"PartitionName={name} Nodes=ALL"
-    with daemons.slurm(network, folder, settings) as running:
+    with daemons.slurm(slurm_network, folder, settings) as running:
         yield running
-
-
-@pytest.fixture
-def cluster(two_hosts, slurm):
-    two_hosts.environment["SLURM_CONF"] = str(slurm)
-    yield two_hosts
-    run(two_hosts, "scancel", "--me")
-    wait_until(lambda: not queue(two_hosts), 90)
 
 
 def run(cluster, *command):
     return cluster.spawn(*command).wait(check=True).output
-
-
-def queue(cluster, *options):
-    return run(cluster, "squeue", "--noheader", "--format=%i", *options).split()
 
 
 class Launcher:

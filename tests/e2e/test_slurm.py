@@ -8,37 +8,18 @@ import time
 import psutil
 import pytest
 
-from support import daemons
 from support.apps import app, script, shown, started
 from support.batch_jobs import Job
 from support.conditions import wait_until
 from support.launched import ALL_AT_ONCE, ASK_EVERY_PE, ENDLESS, gpus, result
 from support.machines import TESTS
-from support.network import Network
 
 TEMPLATES = TESTS.parent / "jobscripts"
 
 
-@pytest.fixture(scope="module")
-def network(tmp_path_factory):
-    with Network(tmp_path_factory.mktemp("network")) as hosts:
-        yield hosts
-
-
-@pytest.fixture(scope="module")
-def slurm_conf(network, tmp_path_factory):
-    with daemons.slurm(network, tmp_path_factory.mktemp("slurm")) as path:
-        yield path
-
-
-@pytest.fixture
-def cluster(two_hosts, slurm_conf):
-    two_hosts.environment["SLURM_CONF"] = str(slurm_conf)
-    two_hosts.driver.set(daemons.GPUS_PER_NODE)
-    two_hosts.write("app.py", ALL_AT_ONCE)
-    yield two_hosts
-    two_hosts.spawn("scancel", "--me").wait()
-    wait_until(lambda: not two_hosts.spawn("squeue", "--noheader").wait().output, 90)
+@pytest.fixture(autouse=True)
+def default_program(cluster):
+    cluster.write("app.py", ALL_AT_ONCE)
 
 
 def assert_ended_cleanly(cluster, job):

@@ -5,6 +5,12 @@ import re
 from .conditions import wait_until
 
 
+def queue(cluster, *options):
+    """The numbers of the jobs that squeue lists, in order."""
+    listing = cluster.spawn("squeue", "--noheader", "--format=%i", *options).wait(check=True)
+    return sorted(listing.output.split(), key=lambda job: (len(job), job))
+
+
 class Job:
     def __init__(self, cluster, *sbatch_args, inside=""):
         """`inside` is an srun or salloc, from within whose job this one is submitted."""
