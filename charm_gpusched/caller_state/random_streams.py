@@ -259,7 +259,8 @@ class Seeder:
         """The generators in the modules that only tasks import."""
         self._after_imports: dict[str, bytes] = {}
         """The digests after the first of those imports, for libraries that the caller lacks."""
-        self._resume_imports: Callable[[], None] | None = None
+        self._import_states: dict[str, Any] = {}
+        """Each library's state at the end of the latest import."""
         self._being_imported: list[ModuleType] | None = None
 
     def seed(self, seeds: Seeds, generators: Iterable[TaskGenerator]) -> None:
@@ -272,7 +273,7 @@ class Seeder:
                 self._seed_library(module)
             elif name in seeds.states and name not in self._awaited:
                 self._awaited.add(name)
-                after_import(name, self._seed_library)
+                after_import(name, self._on_library_imported)
         self._seed_objects(generators)
         self._seed_objects(self._of_modules)
 
@@ -303,21 +304,30 @@ class Seeder:
     @contextlib.contextmanager
     def _stream_of_imports(self) -> Iterator[None]:
         resume_task, imported = saved_states(), {name for name, _, _ in _imported()}
-        if self._resume_imports:
-            self._resume_imports()
-        else:
-            states = self._seeds.states
-            for name, library, module in _imported():
-                library.seed(module, states.get(name) or states.get("random") or os.urandom(16))
+        for name, library, module in _imported():
+            if name in self._import_states:
+                library.write(module, self._import_states[name])
+            else:
+                self._seed_for_imports(module)
         try:
             yield
         finally:
-            self._resume_imports = saved_states()
+            self._import_states = {name: lib.read(module) for name, lib, module in _imported()}
             self._after_imports = read_states() | self._after_imports
             resume_task()
             for name, _, module in _imported():
                 if name not in imported:
                     self._seed_library(module)
+
+    def _on_library_imported(self, module: ModuleType) -> None:
+        if self._being_imported is None:
+            self._seed_library(module)
+        else:
+            self._seed_for_imports(module)
+
+    def _seed_for_imports(self, module: ModuleType) -> None:
+        name, states = module.__name__, self._seeds.states
+        _LIBRARIES[name].seed(module, states.get(name) or states.get("random") or os.urandom(16))
 
     def _seed_objects(self, generators: Iterable[TaskGenerator]) -> None:
         for generator, digest in generators:

@@ -115,6 +115,22 @@ def test_seeds_in_modules_that_only_tasks_import(local):
     assert len({number for row in runs[0] for number in row}) == 1 + 9 * 3
 
 
+@pytest.mark.parametrize("library", ["random", "numpy.random"])
+def test_a_library_that_a_module_imports_first_draws_alike_in_every_runner(local, library):
+    local.driver.set(2)
+    local.write("model.py", f"import {library}\nW = {library}.random()")
+    local.write(
+        "drawing.py",
+        f"def draw(_):\n    import model, {library}\n    return model.W, {library}.random()",
+    )
+    top = f"import drawing, {library}\n{library}.seed(1)"
+    body = "show(pool.map(drawing.draw, range(3), maxtasksperchild=1))"
+    (first,), (second,) = (
+        shown(start_in("plain", local, body, top).wait(60, check=True)) for _ in range(2)
+    )
+    assert first == second and len({number for row in first for number in row}) == 1 + 3
+
+
 def test_a_lost_host_changes_no_number(two_hosts):
     top = "import random\nrandom.seed(1)\ndef draw(item): return hold(item), random.random()"
     results = []
