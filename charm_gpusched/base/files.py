@@ -5,7 +5,6 @@ import json
 import os
 import shlex
 import stat
-import tempfile
 import time
 from collections.abc import Iterable
 from pathlib import Path, PosixPath
@@ -170,6 +169,8 @@ def modified(path: Path) -> float:
 
 def age(path: Path) -> float:
     """Return the seconds since a file changed, by the file system's clock and not this host's."""
+    import tempfile  # It imports `random`, which a runner would then seed for every task.
+
     try:
         with tempfile.TemporaryFile(dir=path.parent, prefix=".") as probe:
             now = os.fstat(probe.fileno()).st_mtime

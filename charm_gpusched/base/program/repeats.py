@@ -14,7 +14,6 @@ import os
 import pathlib
 import re
 import subprocess
-import tempfile
 import threading
 import time
 from collections.abc import Iterator
@@ -91,6 +90,8 @@ class _Repeat:
                 if is_spared or flags & os.O_TRUNC:
                     flags &= ~(os.O_TRUNC | os.O_EXCL)
                     if is_text or flags & os.O_WRONLY:  # Others are mapped, or written in places.
+                        import tempfile  # A runner would then seed `random` for every task.
+
                         decoy = tempfile.TemporaryFile()  # noqa: SIM115
                         self._decoys.append((decoy, full, flags))
                         return os.dup(decoy.fileno())

@@ -39,3 +39,12 @@ def test_the_umask_that_an_import_sets_stays_and_a_tasks_does_not(tmp_path):
         assert state.restore() is None and os.umask(0) == 0o027
     """
     run(code, tmp_path)
+
+
+def test_a_runner_itself_imports_no_library_that_it_would_have_to_seed(tmp_path):
+    code = """
+        import sys
+        import charm_gpusched.base.program.repeats, charm_gpusched.worker.runner.child
+        assert not {"random", "numpy", "torch"} & sys.modules.keys()
+    """
+    run(code, tmp_path)
