@@ -41,10 +41,6 @@ class Engine:
         self._handlers = self._provisioner.handlers if self._provisioner else _HANDLERS
 
     @property
-    def cluster(self) -> Cluster:
-        return self._state.cluster
-
-    @property
     def event_types(self) -> Iterable[type]:
         return self._handlers
 
@@ -64,13 +60,9 @@ class Engine:
         """Apply the events in order, start every task that can start, and return the commands."""
         state, step = self._state, self._state.step
         step.now, step.out = now, m.Commands()
-        jobs_ended = state.jobs.ended
         for event in events:
             self._handlers[type(event)](state, event)
-        if state.jobs.ended != jobs_ended:
-            state.health.lift_runner_limits()  # The next call's tasks may need less memory.
-        if step.needs_pass:
-            self._run_passes()
+        self._run_passes()
         if self._provisioner and self._provisioner.needs_review:
             self._provisioner.review()
             self._run_passes()

@@ -145,7 +145,7 @@ def _gpu_row(health: GpuHealth, running: list[Row], now: float) -> Row:
         state = "busy" if running else "idle"
     busy_seconds = health.busy_seconds + max((row["seconds"] for row in running), default=0)
     return {
-        "id": health.device.id,
+        "id": health.id,
         "uuid": gpu and gpu.uuid,
         "name": gpu.name if gpu else "CPU worker",
         "state": state,

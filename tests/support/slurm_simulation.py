@@ -126,7 +126,8 @@ class SlurmSimulation(TimedSimulation):
         return self.engine.status(self.now)
 
     def _carry_out(self, out):
-        self.cluster = self.engine.cluster
+        hosts = [host for job in self.jobs.values() for host in job.hosts]
+        self.cluster = Cluster((*LOGIN_NODE.hosts, *hosts))
         for pe, _ in out.for_workers:
             job = self.jobs.get(int(self.cluster.host_of(pe).name.partition("@")[2]))
             assert job and job.started < inf, "a command went to a job that does not run"

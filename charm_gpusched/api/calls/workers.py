@@ -4,9 +4,9 @@ import functools
 from collections.abc import Sequence
 
 from ...base.model.cluster import Cluster, Host, node_of
-from ...scheduler.placement.fitting import place, why_never
+from ...scheduler.placement.fitting import count_places, why_never
 from ...scheduler.resources import Request
-from ...scheduler.state.ledger import Ledger
+from ...scheduler.state.ledger import LiveLedger
 
 _MOST_AT_ONCE = 10_000
 
@@ -61,13 +61,9 @@ class KnownWorkers:
 
     def _tasks_at_once(self, request: Request) -> int:
         """Return how many tasks with this request the pool can run at its full size."""
-        ledger, tasks = Ledger(self._sample, at_best=True), 0
-        while tasks < _MOST_AT_ONCE and (grants := place(ledger, request)):
-            for grant in grants:
-                ledger.take(grant)
-            tasks += 1
+        tasks = count_places(self._sample.hosts, request, _MOST_AT_ONCE)
         return max(tasks, 1) * (self._allocations or 1)
 
     def _why_never(self, request: Request) -> str | None:
         """Say why a request can never run. Of allocations, only the scheduler has seen all."""
-        return None if self._allocations else why_never(Ledger(self.cluster, at_best=True), request)
+        return None if self._allocations else why_never(LiveLedger.of(self.cluster.hosts), request)

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 from math import ceil, inf
 
-from ...base.model.cluster import Cluster, Host
+from ...base.model.cluster import Host
 from ..placement.dispatch import attainable_hints
-from ..placement.fitting import place, why_never
+from ..placement.fitting import count_places, place, why_never
 from ..resources import Request
-from ..state.ledger import Grant, Ledger
+from ..state.ledger import LiveLedger
 from ..state.scheduler_state import SchedulerState
 from ..state.tasks import Job, TaskQueue
 
@@ -23,38 +23,28 @@ class Shapes:
     """What the jobs so far have held. The same options may bring different nodes each time."""
 
     def __init__(self) -> None:
-        self._ledgers: dict[object, Ledger] = {}
+        self._hosts: dict[object, Sequence[Host]] = {}
         self.tasks_per_job = functools.lru_cache(_MOST_QUEUES)(self._tasks_per_job)
 
     def __bool__(self) -> bool:
-        return bool(self._ledgers)
+        return bool(self._hosts)
 
     def add(self, hosts: Sequence[Host]) -> None:
         shape = tuple(
             (host.cpus, host.memory >> 30, *(d.gpu and d.gpu.memory for d in host.devices))
             for host in hosts
         )
-        self._ledgers[shape] = Ledger(Cluster(tuple(hosts)), at_best=True)
+        self._hosts[shape] = hosts
         self.tasks_per_job.cache_clear()
 
     def why_never(self, request: Request) -> str | None:
         """Explain why the job with the most GPUs could not run a request."""
-        largest = max(self._ledgers.values(), key=lambda ledger: len(ledger.cards))
-        return why_never(largest, request)
+        largest = max(self._hosts.values(), key=lambda hosts: sum(len(h.devices) for h in hosts))
+        return why_never(LiveLedger.of(largest), request)
 
     def _tasks_per_job(self, request: Request) -> int:
-        return max((_count_places(each, request) for each in self._ledgers.values()), default=1)
-
-
-def _count_places(ledger: Ledger, request: Request) -> int:
-    taken: list[Grant] = []
-    while len(taken) < _MOST_PROCESSES and (grants := place(ledger, request)):
-        for grant in grants:
-            ledger.take(grant)
-        taken += grants
-    for grant in taken:
-        ledger.release(grant)
-    return len(taken) // len(request.bundles)
+        most = ceil(_MOST_PROCESSES / len(request.bundles))
+        return max((count_places(each, request, most) for each in self._hosts.values()), default=1)
 
 
 def jobs_wanted(state: SchedulerState, shapes: Shapes, enough: int) -> int:

@@ -8,12 +8,12 @@ from ...base.model.attempts import Cause, Failure
 from ...base.model.slurm_jobs import SlurmEnd, SlurmEnded, SlurmGranted
 from ...base.text import counted, printable
 from .. import messages as m
-from ..placement.dispatch import expected_end
 from ..placement.fitting import place
-from ..policy import giving_up
+from ..policy import controls, giving_up
+from ..state.health import HostHealth
 from ..state.scheduler_state import SchedulerState
 from ..state.tasks import TaskQueue
-from .interruptions import Interruptions
+from . import interruptions, time_limits
 from .record import AllocationRecord, Phase
 from .scaling import PATIENCE, Scaling
 
@@ -28,10 +28,7 @@ class Provisioner:
         self._state, self._usual = state, usual
         self._scaling = scaling = Scaling(state, most)
         self._allocations, self._brakes = scaling.allocations, scaling.brakes
-        self._interruptions = Interruptions(state)
         self._ended: list[AllocationRecord] = []
-        self._keepers: dict[tuple[int, int], AllocationRecord] = {}
-        """By job and index, where each large result is kept until its caller has fetched it."""
         self._has_explained_queue = False
         self._unix_offset = 0.0
         self.handlers: Handlers = {
@@ -39,11 +36,11 @@ class Provisioner:
             m.AllocationNews: self._on_news,
             m.HostsJoined: self._on_joined,
             m.AllocationStarted: self._on_started,
-            m.DirectoryRead: self._interruptions.time_limits.on_directory_read,
+            m.DirectoryRead: time_limits.on_directory_read,
             m.TasksFinished: self._on_task_ended,
             m.TaskFailed: self._on_task_ended,
-            m.ResultsLost: self._on_results_lost,
-            m.PesGone: self._on_pes_gone,
+            m.ResultsLost: interruptions.on_results_lost,
+            m.PesGone: _on_pes_gone,
             m.ControlRequest: self._on_control,
             m.Tick: self._on_tick,
         }
@@ -53,21 +50,15 @@ class Provisioner:
         state, self.needs_review = self._state, False
         while self._ended:
             self._ended.pop().forget_hosts()
-        self._keepers = {
-            (number, index): keeper
-            for (number, index), keeper in self._keepers.items()
-            if (job := state.jobs.get(number)) and index in job.delivering
-        }
         # A task whose directory is being read may turn out to need no fresh job.
-        staying = self._allocations if self._interruptions.time_limits.is_reading else self._keepers
-        self._scaling.give_back_unneeded(set(staying.values()))
+        self._scaling.give_back_unneeded(keeps_idle_ones=bool(state.directories_being_read))
         self._scaling.follow_demand()
 
     def describe(self) -> dict[str, Any]:
         rows = [
             allocation.describe()
             | {"hosts": [host.name for host in allocation.hosts]}
-            | {"gpus": sum(bool(d.gpu) for host in allocation.hosts for d in host.devices)}
+            | {"gpus": sum(bool(gpu.device.gpu) for host in allocation.hosts for gpu in host.gpus)}
             for allocation in self._allocations.values()
         ]
         return {"most": self._brakes.most, "note": self._brakes.note, "jobs": rows}
@@ -101,7 +92,7 @@ class Provisioner:
             allocation.move(Phase.QUEUED, printable(news.reason))
             if not self._has_explained_queue:
                 self._has_explained_queue = True
-                self._say(f"{allocation.name} waits in the queue: {allocation.reason}.")
+                state.step.say(f"{allocation.name} waits in the queue: {allocation.reason}.")
 
     def _on_joined(self, _: SchedulerState, event: m.HostsJoined) -> None:
         allocation, self.needs_review = self._allocations[event.allocation], True
@@ -131,7 +122,7 @@ class Provisioner:
                 how = SlurmEnd.TIME_LIMIT if state.now >= allocation.ends_at else SlurmEnd.FAILED
         allocation.how = how
         self._ended.append(self._allocations.pop(allocation.number))
-        again = self._interruptions.on_end(allocation, message, state.now + self._unix_offset)
+        again = interruptions.on_end(allocation, message, state.now + self._unix_offset)
         allocation.move(Phase.ENDED, message, how=how.value)
         has_failed = (
             how in (SlurmEnd.REFUSED, SlurmEnd.FAILED)
@@ -147,50 +138,39 @@ class Provisioner:
         else:
             brakes.note_good_end()
         if notice and not state.is_shut_down:
-            self._say(notice + (f" That interrupts {counted(again, 'task')}." if again else ""))
+            interrupted = f" That interrupts {counted(again, 'task')}." if again else ""
+            state.step.say(notice + interrupted)
 
     # Events that every pool has.
 
     def _on_task_ended(self, state: SchedulerState, event: m.TasksFinished | m.TaskFailed) -> None:
-        runner = state.runners[event.runner]
-        job, allocation = runner.job, self._of_host(runner.grant.host)
+        allocation = _allocation_of(state.runners[event.runner].grant.host)
         allocation.needed_at = state.now
         self._usual[type(event)](state, event)
-        if isinstance(event, m.TasksFinished) and job.delivering:
-            self._keepers |= {(job.id, i): allocation for i in event.indices if i in job.delivering}
         if isinstance(event, m.TasksFinished) or event.failure.cause is not Cause.SETUP:
             self._scaling.note_work(allocation)
-
-    def _on_results_lost(self, _: SchedulerState, event: m.ResultsLost) -> None:
-        if keeper := self._keepers.get((event.job, event.indices[0])):
-            self._interruptions.on_results_lost(keeper, event)
-
-    def _on_pes_gone(self, state: SchedulerState, event: m.PesGone) -> None:
-        host = state.cluster.host_of(event.pes[0])
-        self._interruptions.on_pes_gone(self._of_host(host.name), host, event)
 
     def _on_control(self, state: SchedulerState, event: m.ControlRequest) -> None:
         if (event.verb, event.target.strip().lower()) != ("resume", "allocations"):
             self._usual[m.ControlRequest](state, event)
             return
         self._brakes.lift()
-        self._say(message := f"The pool may keep {counted(self._brakes.most, 'SLURM job')} again.")
-        if event.request is not None:
-            state.step.out.answers.append(m.ControlAnswer(event.request, True, message))
+        message = f"The pool may keep {counted(self._brakes.most, 'SLURM job')} again."
+        state.step.say(message)
+        controls.answer(state, event, message)
 
     def _on_tick(self, state: SchedulerState, event: m.Tick) -> None:
         self._unix_offset, self.needs_review = event.time - state.now, True
         for allocation in self._allocations.values():
-            allocation.book_time()
-            self._interruptions.settle_if_known(allocation)
-        if held := state.reservation:
-            account = state.ledger.hosts.get(held.grants[0].host)
-            if account and not account.has_time_until(expected_end(state, held.queue)):
-                state.reservation = None
+            interruptions.settle_if_known(allocation)
         self._usual[m.Tick](state, event)
 
-    def _of_host(self, host: str) -> AllocationRecord:
-        return self._allocations[self._state.ledger.hosts[host].allocation]
 
-    def _say(self, notice: str) -> None:
-        self._state.step.out.notices.append(notice)
+def _on_pes_gone(state: SchedulerState, event: m.PesGone) -> None:
+    host = state.health.host_of(event.pes[0])
+    interruptions.on_pes_gone(_allocation_of(host), host, event)
+
+
+def _allocation_of(host: HostHealth) -> AllocationRecord:
+    assert isinstance(host.term, AllocationRecord)
+    return host.term

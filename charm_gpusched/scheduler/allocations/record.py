@@ -6,15 +6,12 @@ from enum import Enum
 from math import inf
 from typing import Any
 
-from ...base.model.cluster import Cluster, Host
+from ...base.model.cluster import Host
 from ...base.model.slurm_jobs import SlurmEnd
 from ..messages import PesGone, ReleaseAllocation
-from ..policy.losses import LostAttempt
-from ..state.runner_records import Runner
+from ..state.health import HostHealth, Term
+from ..state.runner_records import LostAttempt, Runner
 from ..state.scheduler_state import SchedulerState
-
-FRESH_PART = 0.1
-"""The first part of a job's usable time, in which a task gets as good as the whole job."""
 
 
 class Phase(Enum):
@@ -27,16 +24,14 @@ class Phase(Enum):
 
 
 @dataclass(eq=False)
-class AllocationRecord:
+class AllocationRecord(Term):
     number: int
     state: SchedulerState = field(repr=False)
     phase: Phase = Phase.ASKED
     slurm_job: str | None = None
     reason: str | None = None
     """The reason why it waits in the queue, is given back, or has ended."""
-    hosts: Sequence[Host] = ()
-    started: float = inf
-    ends_at: float = inf
+    hosts: Sequence[HostHealth] = ()
     needed_at: float = 0
     """The last time at which it had a task, or while it is queued, at which tasks waited for it."""
     idle_at: float = inf
@@ -50,7 +45,7 @@ class AllocationRecord:
     release_at: float = inf
     """The time at which an ending job is released, even if its runners have not exited."""
     how: SlurmEnd | None = None
-    lost_pes: list[tuple[Host, PesGone]] = field(default_factory=list)
+    lost_pes: list[tuple[HostHealth, PesGone]] = field(default_factory=list)
     lost_attempts: list[LostAttempt] = field(default_factory=list)
     """These two hold the losses that are not yet known to count."""
     last_loss: float = inf
@@ -61,43 +56,34 @@ class AllocationRecord:
 
     @property
     def runners(self) -> list[Runner]:
-        return [runner for host in self.hosts for runner in self.state.runners.on_host(host.name)]
+        return [runner for host in self.hosts for runner in self.state.runners.on_host(host)]
 
     @property
     def is_in_queue(self) -> bool:
         return self.phase in (Phase.ASKED, Phase.QUEUED)
 
     @property
-    def is_fresh(self) -> bool:
-        usable = self.ends_at - self.started
-        return self.state.now <= self.started + max(1, FRESH_PART * usable)
+    def keeps_results(self) -> bool:
+        """True if a caller has yet to fetch a large result from it."""
+        return any(t.keeper is self for job in self.state.jobs for t in job.delivering.values())
 
     @property
     def has_lost_workers(self) -> bool:
         """True if it has joined, and none of its workers is left."""
-        accounts = self.state.best_ledger.hosts
-        return bool(self.hosts) and not any(accounts[host.name].workers for host in self.hosts)
+        return bool(self.hosts) and not any(host.workers for host in self.hosts)
 
     @property
     def is_in_doubt(self) -> bool:
         """True if it no longer answers, and SLURM has yet to say why."""
         if self.phase is not Phase.RUNNING:
             return self.was_broken
-        health = self.state.health.hosts
-        return self.has_lost_workers or all(health[host.name].is_silent for host in self.hosts)
+        return self.has_lost_workers or all(host.is_silent for host in self.hosts)
 
     def move(self, phase: Phase, reason: str | None = None, **details: object) -> None:
         """Enter a phase, and record that. Its hosts take tasks only while it is running."""
-        state = self.state
-        self.phase, self.reason = phase, reason
-        state.step.out.log.append({"event": "allocation", **self.describe(), **details})
-        for host in self.hosts:
-            workers = state.best_ledger.hosts[host.name].workers if phase is Phase.RUNNING else []
-            for ledger in state.ledger, state.idle_ledger:
-                ledger.hosts[host.name].workers = list(workers)
-            state.health.gpu_changes += 1
-        self.book_time()
-        state.step.needs_pass = True
+        self.phase, self.reason, self.is_open = phase, reason, phase is Phase.RUNNING
+        self.state.step.log("allocation", **self.describe(), **details)
+        self.state.step.needs_pass = True
 
     def give_back(self, reason: str) -> None:
         """Stop its runners gently. It is released once they have exited."""
@@ -112,36 +98,21 @@ class AllocationRecord:
             self.release_at = inf
             self.state.step.out.for_slurm.append(ReleaseAllocation(self.number))
 
-    def book_time(self) -> None:
-        """Tell the ledgers how long its hosts will stay."""
-        is_fresh = self.is_fresh
-        for host in self.hosts:
-            for ledger in self.state.ledger, self.state.idle_ledger:
-                account = ledger.hosts[host.name]
-                account.ends_at, account.is_fresh = self.ends_at, is_fresh
-
     def add_hosts(self, hosts: Sequence[Host]) -> None:
-        self.hosts, state = hosts, self.state
-        for host in hosts:
-            state.health.add(host)
-            for ledger in state.ledgers:
-                ledger.add(host, self.number)
-        state.cluster = Cluster((*state.cluster.hosts, *hosts))
-        state.jobs.workers = len(state.health.gpus)
+        self.hosts = [self.state.health.add(host, self) for host in hosts]
+        for host in self.hosts:
+            self.state.ledger.add(host)
 
     def forget_hosts(self) -> None:
         """Remove its hosts from the books, once their runners have been removed."""
         state, out = self.state, self.state.step.out
         for host in self.hosts:
             state.health.forget(host)
-            for ledger in state.ledgers:
-                ledger.forget(host)
+            state.ledger.forget(host)
             for job in state.jobs:
                 if job.setups.failed_tries.pop(host.name, 0):
                     state.jobs.mark_changed(job)
-        state.cluster = Cluster(tuple(account.host for account in state.ledger.hosts.values()))
-        state.jobs.workers = len(state.health.gpus)
-        pes = {pe for host in self.hosts for pe in host.pes}
+        pes = {pe for host in self.hosts for pe in host.bound.pes}
         out.for_workers = [(pe, command) for pe, command in out.for_workers if pe not in pes]
 
     def describe(self) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """Decides when to ask for a SLURM job, and when to withdraw one or give it back."""
 
 from collections import Counter
-from collections.abc import Container
 from itertools import islice
 from math import inf
 
@@ -35,7 +34,7 @@ class Scaling:
             allocation.has_worked, allocation.is_useless = True, False
             self.brakes.note_work(allocation)
 
-    def give_back_unneeded(self, must_stay: Container[AllocationRecord]) -> None:
+    def give_back_unneeded(self, keeps_idle_ones: bool) -> None:
         state = self._state
         queues = (q for job in islice(state.jobs.waiting, LOOK_AHEAD) for q in job.next_queues())
         soonest_end = min((expected_end(state, queue) for queue in queues), default=None)
@@ -48,7 +47,7 @@ class Scaling:
                     allocation.give_back("it has lost all its workers")
             elif any(runner.queue for runner in allocation.runners):
                 self._review_busy(allocation)
-            elif allocation.phase is Phase.RUNNING and allocation not in must_stay:
+            elif allocation.phase is Phase.RUNNING and not keeps_idle_ones:
                 self._review_idle(allocation, soonest_end)
 
     def _review_busy(self, allocation: AllocationRecord) -> None:
@@ -61,13 +60,14 @@ class Scaling:
     def _review_idle(self, allocation: AllocationRecord, soonest_end: float | None) -> None:
         """`soonest_end` is when the shortest task that waits would end, or None if none waits."""
         allocation.idle_at = now = self._state.now
-        is_late = (soonest_end or 0) > allocation.ends_at and not allocation.is_fresh
+        is_late = (soonest_end or 0) > allocation.ends_at and not allocation.is_fresh(now)
         if not is_late:
             allocation.is_useless = soonest_end is not None and not allocation.has_worked
         reason = "it has too little time left for the tasks that wait" if is_late else "it was idle"
         if allocation.is_useless:
             reason = "it could run none of the tasks that wait"
-        if is_late or now - allocation.needed_at >= self._longest_idle:
+        is_unneeded = is_late or now - allocation.needed_at >= self._longest_idle
+        if is_unneeded and not allocation.keeps_results:
             allocation.give_back(reason)
 
     def follow_demand(self) -> None:

@@ -42,7 +42,7 @@ def may_replace(state: SchedulerState, runner: Runner, queue: TaskQueue) -> bool
     left, reload = backlog(state, giver, taker.task_seconds), _load_seconds(state, giver)
     idle = 0 if runner.queue or runner.is_loading else state.now - runner.since
     has_idled_too_long = idle > reload + _load_seconds(state, taker)
-    if has_idled_too_long or queue.precedence < runner.precedence:
+    if has_idled_too_long or queue.precedence < runner.last_queue.precedence:
         left = reload = 0  # The giver has lost its claim.
     move = _Move(left, reload, idle, _size_ratio(queue.demand.request, runner))
     if _is_served(state, queue):
@@ -111,11 +111,10 @@ def _load_seconds(state: SchedulerState, model: Model) -> float:
 
 
 def _size_ratio(request: Request, runner: Runner) -> float:
-    devices = runner.grant.devices
-    if not devices:
+    gpus = runner.grant.gpus
+    if not gpus:
         return 1
-    needed = gpus_taken_by(request, devices[0].gpu.memory if devices[0].gpu else 0)
-    return needed * WHOLE / (len(devices) * runner.grant.share) or 1
+    return gpus_taken_by(request, gpus[0].size) * WHOLE / (len(gpus) * runner.grant.share) or 1
 
 
 def _is_served(state: SchedulerState, queue: TaskQueue) -> bool:

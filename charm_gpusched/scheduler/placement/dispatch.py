@@ -39,11 +39,7 @@ def run_pass(state: SchedulerState) -> list[TaskQueue]:
         if runner.job.is_below_ncores and state.ledger.has_free(runner.grant):
             state.runners.resume(runner)
     held = state.reservation
-    if held and not (
-        held.queue.startable
-        and held.queue.job.is_below_ncores
-        and held.gpu_changes == state.health.gpu_changes
-    ):
+    if held and not _is_still_good(state, held):
         state.reservation = None
     blocked: dict[TaskQueue, bool] = {}
     is_full_pass = state.now >= state.next_full_pass
@@ -62,7 +58,7 @@ def refill(state: SchedulerState, runner: Runner) -> None:
     queue = runner.queue
     if queue is None or runner.group or runner.state is RunnerState.STOPPING:
         return
-    job, held, host = queue.job, len(runner.tasks), runner.grant.host
+    job, held = queue.job, len(runner.tasks)
     item_bytes = queue.tasks[queue.first_index].size if queue.tasks else 1
     is_batched = not queue.demand.hints.unbatched and not _needs_exact_order(state, queue)
     depth = batching.depth(job, item_bytes) if is_batched else 1
@@ -82,17 +78,11 @@ def refill(state: SchedulerState, runner: Runner) -> None:
     if not runner.tasks:
         state.runners.detach(runner)
         state.runners.move(runner, RunnerState.IDLE)
-        if allowed <= 0 or not gpus_admit(state, runner) or state.health.hosts[host].is_short:
+        if allowed <= 0 or not runner.gpus_admit or runner.grant.host.is_short:
             state.runners.stop(runner, kill=False)
         elif queue.tasks and (taker := _other_model_due(state, runner)):
             # A pass would give the runner back to its queue, if that has the fewer runners.
             _try_to_start(state, taker)
-
-
-def gpus_admit(state: SchedulerState, runner: Runner) -> bool:
-    """Return True if all of a runner's GPUs still take tasks like its own."""
-    declares_memory = runner.grant.gpu_bytes > 0
-    return all(state.health.gpus[name].admits(declares_memory) for name in runner.place.devices)
 
 
 def attainable_hints(state: SchedulerState, queue: TaskQueue) -> RetryHints:
@@ -126,17 +116,17 @@ def expected_end(state: SchedulerState, queue: TaskQueue) -> float:
 
 def _most_in_time(state: SchedulerState, runner: Runner, queue: TaskQueue) -> int:
     """Return how many tasks a runner may hold, so that each ends before its SLURM job does."""
-    account = state.ledger.hosts[runner.grant.host]
+    term = runner.grant.host.term
     each = max(expected_end(state, queue) - state.now, 1e-9)
-    tasks = min(account.ends_at - state.now, 1e9) / each
+    tasks = min(term.ends_at - state.now, 1e9) / each
     # A task may take twice as long as expected before those behind it are returned.
-    return max(int((tasks + 1) / 2), int(account.is_fresh))
+    return max(int((tasks + 1) / 2), int(term.is_fresh(state.now)))
 
 
 def _waiting_jobs(state: SchedulerState, most: int | None) -> Iterator[Job]:
     yield from islice(state.jobs.waiting, most)
     # The job with the reservation counts wherever it stands, as no other can use those resources.
-    if state.reservation and state.reservation.queue.job.wants_runners:
+    if state.reservation and state.reservation.queue.job in state.jobs.waiting:
         yield state.reservation.queue.job
 
 
@@ -183,11 +173,9 @@ def _find_room(state: SchedulerState, queue: TaskQueue) -> list[Grant] | None:
     kept_free = [runner.grant for runner in state.runners.resuming]
     if (held := state.reservation) and _is_kept_from(held.queue, queue):
         kept_free += held.grants
-    for grant in kept_free:
-        ledger.take(grant)
+    ledger.change(kept_free, 1)
     grants = _place_at_ready_runners_first(state, queue)
-    for grant in kept_free:
-        ledger.release(grant)
+    ledger.change(kept_free, -1)
     return grants
 
 
@@ -201,17 +189,18 @@ def _is_kept_from(holder: TaskQueue, queue: TaskQueue) -> bool:
 def _place_at_ready_runners_first(state: SchedulerState, queue: TaskQueue) -> list[Grant] | None:
     ledger, request, hints = state.ledger, queue.demand.request, attainable_hints(state, queue)
     for spare in islice(state.runners.spares[queue.job], LOOK_AHEAD):
-        earlier = [runner.grant for runner in spare.runners]
-        if spare.request == request and (same := place_as_before(ledger, request, hints, earlier)):
+        is_alike = spare.last_queue.demand.request == request
+        earlier = [runner.grant for runner in spare.ranks]
+        if is_alike and (same := place_as_before(ledger, request, hints, earlier)):
             return same
     if isinstance(request, Resources):
         # A warm runner has done its setup, so it may be on a host where new ones fail.
         if_warm = hints._replace(hosts_failing_setup=frozenset())
         newest_first = reversed(state.runners.idle_by_model[queue.job.model])
         for runner in islice(newest_first, _WARM_CANDIDATES):
-            same = place_as_before(ledger, request, if_warm, [runner.grant])
-            if same and starting.can_reuse(runner, queue, same[0]):
-                return same
+            grant = ledger.fit(runner.grant.host, request, if_warm, runner.grant.gpus)
+            if isinstance(grant, Grant) and starting.can_reuse(runner, queue, grant):
+                return [grant]
     if queue.job in state.held_stages:
         return []
     return starting.place_new(
@@ -224,23 +213,29 @@ def _reserve(state: SchedulerState, queue: TaskQueue) -> bool:
     if queue.runners and not state.jobs.waiting.has_any_after(queue):
         return True
     held = state.reservation
-    goes_first = held is None or _claim(queue) < _claim(held.queue)
-    if held and not goes_first and held.queue is not queue and len(queue.job.waiting) == 1:
-        return True  # The costly check below can wait until this queue is the oldest.
-    request, hints = queue.demand.request, attainable_hints(state, queue)
-    anywhere = place(state.idle_ledger, request, hints)
-    if anywhere is None:
-        if _holder(held) is queue:
-            state.reservation = None
-        return False
+    if held and held.queue is queue and not queue.runners:
+        return True
     # A queue with runners may have reserved what they hold, so it takes up whatever comes free.
-    if goes_first or (queue.runners and _holder(held) is queue):
-        grants = place(state.idle_ledger, request, hints, like=state.ledger) or anywhere
-        state.reservation = Reservation(queue, grants, state.health.gpu_changes)
+    goes_first = held is None or held.queue is queue or _claim(queue) < _claim(held.queue)
+    if not goes_first and len(queue.job.waiting) == 1:
+        return True  # The costly check below can wait until this queue is the oldest.
+    idle, request, hints = state.idle_ledger, queue.demand.request, attainable_hints(state, queue)
+    grants = place(idle, request, hints, like=state.ledger) or place(idle, request, hints)
+    if grants and goes_first:
+        state.reservation = Reservation(queue, grants)
         for host in () if queue.runners else dict.fromkeys(grant.host for grant in grants):
             for runner in state.runners.on_host(host):
                 state.runners.recall(runner)
-    return True
+    return grants is not None
+
+
+def _is_still_good(state: SchedulerState, reservation: Reservation) -> bool:
+    """Return True if its queue still waits, and could start once what it has reserved is free."""
+    queue, grants = reservation
+    if not queue.startable or not queue.job.is_below_ncores:
+        return False
+    hints = attainable_hints(state, queue)
+    return bool(place_as_before(state.idle_ledger, queue.demand.request, hints, grants))
 
 
 def _claim(queue: TaskQueue) -> tuple[float, ...]:
@@ -308,14 +303,13 @@ def _needs_exact_order(state: SchedulerState, queue: TaskQueue) -> bool:
 def _may_stay(state: SchedulerState, runner: Runner, queue: TaskQueue) -> bool:
     """Return True if a runner may take more tasks from its queue, or False if it must make way."""
     job, host = queue.job, runner.grant.host
-    account = state.ledger.hosts[host]
     if (
         (queue.demand.hints.fresh_runner and runner.tasks_run)
-        or not account.health.has_room_for(account.runners)
-        or not gpus_admit(state, runner)
+        or not host.has_room_for(state.ledger.booked[host].runners)
+        or not runner.gpus_admit
         or state.jobs.waiting.has_any_before(queue)
-        or (job.cross_checks and not job.avoided_gpus.isdisjoint(runner.place.devices))
-        or any(other.grant.host == host or other.job is job for other in state.runners.resuming)
+        or (job.cross_checks and not job.avoided_gpus.isdisjoint(runner.grant.gpus))
+        or any(other.grant.host is host or other.job is job for other in state.runners.resuming)
     ):
         return False
     turn = state.now - runner.turn_began
@@ -330,12 +324,12 @@ def _may_stay(state: SchedulerState, runner: Runner, queue: TaskQueue) -> bool:
 def _has_rival(state: SchedulerState, runner: Runner) -> bool:
     """Return True if it is the turn of another job with the runner's model."""
     job, held = runner.job, state.reservation
-    is_reserved = held and any(grant.host == runner.grant.host for grant in held.grants)
+    is_reserved = held and any(grant.host is runner.grant.host for grant in held.grants)
     return any(
         other.active < job.active or (is_reserved and held and held.queue.job is other)
         for other in _waiting_jobs(state, LOOK_AHEAD)
         if other.model is job.model and other is not job
-        if other.next_queues()[0].precedence <= runner.precedence
+        if other.next_queues()[0].precedence <= runner.last_queue.precedence
     )
 
 

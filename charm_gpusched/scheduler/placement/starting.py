@@ -13,7 +13,7 @@ from ..messages import ActivateSpare
 from ..resources import WHOLE, PlacementGroup, Request, units
 from ..state.health import LOCKING_POLICIES
 from ..state.ledger import Grant, RetryHints
-from ..state.runner_records import GroupAttempt, Runner, Spare
+from ..state.runner_records import GroupAttempt, Runner
 from ..state.scheduler_state import SchedulerState
 from ..state.states import RunnerState
 from ..state.tasks import TaskQueue
@@ -49,26 +49,26 @@ def _places(state: SchedulerState, request: Request, hints: RetryHints) -> Itera
     if grants := place(ledger, request, hints):
         yield grants
     if grants and not isinstance(request, PlacementGroup):
-        for account in ledger.candidates(request):
-            for name in [card.device.id for card in account.cards if request.cards] or [""]:
-                grant = ledger.fit(account, request, hints, [name])
-                if isinstance(grant, Grant) and name in (*grant.device_ids, ""):
+        for host in ledger.candidates(request):
+            for preferred in [[gpu] for gpu in host.gpus] if request.cards else [[]]:
+                grant = ledger.fit(host, request, hints, preferred)
+                if isinstance(grant, Grant) and all(gpu in grant.gpus for gpu in preferred):
                     yield [grant]
 
 
 def start_task(state: SchedulerState, queue: TaskQueue, grant: Grant) -> Runner:
     """Give a queue's first task to a runner, and return that runner."""
-    runners, job = state.runners, queue.job
+    runners = state.runners
     warm = next((r for r in runners.on_host(grant.host) if can_reuse(r, queue, grant)), None)
     (runner,) = [warm] if warm else _fresh_runners(state, queue, [grant])
-    is_loaded = runner.loaded_job == job.id and runner.grant.cores == grant.cores
+    is_loaded = runner.has_process and (runner.job, runner.grant.cores) == (queue.job, grant.cores)
     runners.attach(runner, queue, grant)
     if warm:
         runners.move(runner, RunnerState.BUSY)
     else:
         _clear_way_and_launch(state, runner)
     if not is_loaded:
-        runners.load(runner, job)
+        runners.load(runner)
     runners.feed(runner, 1)
     return runner
 
@@ -88,24 +88,21 @@ def start_group(state: SchedulerState, queue: TaskQueue, grants: Sequence[Grant]
 def start_idle(state: SchedulerState, queue: TaskQueue, grant: Grant) -> None:
     """Start a runner that loads its model for tasks that are still to come."""
     (runner,) = _create(state, queue, [grant], is_spare=False)
-    runner.since = state.now
     _clear_way_and_launch(state, runner)
-    state.runners.load(runner, queue.job)
+    state.runners.load(runner, at_once=True)
 
 
-def start_spare(state: SchedulerState, follows: Runner) -> None:
-    """Start a successor for a runner, or for its whole group, on the same GPUs."""
-    queue = follows.queue
-    assert queue is not None
-    ranks = _create(state, queue, [runner.grant for runner in follows.ranks], is_spare=True)
-    spare = Spare(queue.job, queue.demand.request, follows, ranks)
-    state.runners.spares.add(queue.job, spare)
-    for runner, model in zip(ranks, follows.ranks, strict=True):
-        runner.spare, runner.started_ahead_for, runner.start_up = spare, queue.job, model.start_up
-        model.has_successor = True
-        state.runners.launch(runner)
-        if not runner.group:
-            state.runners.load(runner, queue.job)
+def start_spare(state: SchedulerState, ranks: list[Runner]) -> None:
+    """Start a successor for a runner, or for each of a group, on the same GPUs."""
+    queue = ranks[0].last_queue
+    spares = _create(state, queue, [runner.grant for runner in ranks], is_spare=True)
+    state.runners.spares.add(queue.job, spares[0])
+    for spare, runner in zip(spares, ranks, strict=True):
+        spare.follows, spare.was_spare, spare.start_up = runner, True, runner.start_up
+        runner.has_successor = True
+        state.runners.launch(spare)
+        if not spare.group:
+            state.runners.load(spare)
 
 
 def can_reuse(runner: Runner, queue: TaskQueue, grant: Grant) -> bool:
@@ -115,7 +112,7 @@ def can_reuse(runner: Runner, queue: TaskQueue, grant: Grant) -> bool:
         and not queue.demand.hints.fresh_runner
         and (runner.model, runner.spec.isolate) == (queue.job.model, spec.isolate)
         # If it has failed to load another job, this one's task would get that failure.
-        and (not runner.is_loading or runner.loaded_job == queue.job.id)
+        and (not runner.is_loading or runner.job is queue.job)
         and _is_same_place(runner.grant, grant)
         and (spec.maxtasksperchild is None or runner.tasks_run < spec.maxtasksperchild)
     )
@@ -123,8 +120,8 @@ def can_reuse(runner: Runner, queue: TaskQueue, grant: Grant) -> bool:
 
 def _is_same_place(old: Grant, new: Grant) -> bool:
     """Return True if the grants agree in all that is fixed when a process starts."""
-    same_amounts = (old.host, old.share, old.threads) == (new.host, new.share, new.threads)
-    return same_amounts and old.device_ids == new.device_ids
+    same_amounts = (old.share, old.threads) == (new.share, new.threads)
+    return same_amounts and (old.host, old.gpus) == (new.host, new.gpus)
 
 
 def _fresh_runners(
@@ -133,45 +130,46 @@ def _fresh_runners(
     """Return a pending runner for each grant: those of a spare that fits, or new ones."""
     # After a failed setup the next try must come after a delay, which a spare has not had.
     for spare in () if queue.job.setups.failed_tries else state.runners.spares[queue.job]:
-        places = (runner.grant for runner in spare.runners)
-        if spare.request == queue.demand.request and all(map(_is_same_place, places, grants)):
-            spare.follows.has_successor = False
-            for runner in spare.runners:
+        places, request = (rank.grant for rank in spare.ranks), spare.last_queue.demand.request
+        if request == queue.demand.request and all(map(_is_same_place, places, grants)):
+            for runner in spare.ranks:
+                assert runner.follows is not None
+                runner.follows.has_successor = False
                 state.runners.move(runner, RunnerState.PENDING)
-                runner.spare, runner.start_up, runner.started = None, None, state.now
+                runner.follows, runner.start_up, runner.started = None, None, state.now
                 runner.held_commands.append(ActivateSpare(runner.id))
-            return spare.runners
+            return spare.ranks
     return _create(state, queue, grants, is_spare=False)
 
 
 def _create(
     state: SchedulerState, queue: TaskQueue, grants: Sequence[Grant], is_spare: bool
 ) -> list[Runner]:
-    job, request = queue.job, queue.demand.request
+    request = queue.demand.request
     if not isinstance(request, PlacementGroup):
-        return [state.runners.create(job, grants[0], _spec_for(queue, grants[0]), is_spare)]
-    group, spans_hosts = GroupAttempt(job, []), len({grant.host for grant in grants}) > 1
+        return [state.runners.create(queue, grants[0], _spec_for(queue, grants[0]), is_spare)]
+    group, spans_hosts = GroupAttempt([]), len({grant.host for grant in grants}) > 1
     for number, grant in enumerate(grants):
         spec = _spec_for(queue, grant, Rank(number, len(grants), request.mpi, spans_hosts))
-        runner = state.runners.create(job, grant, spec, is_spare)
-        runner.group, runner.loaded_job = group, job.id
-        group.runners.append(runner)
+        group.runners.append(state.runners.create(queue, grant, spec, is_spare))
+        group.runners[-1].group = group
     return group.runners
 
 
 def _spec_for(queue: TaskQueue, grant: Grant, rank: Rank | None = None) -> RunnerSpec:
-    gpus = [device.gpu for device in grant.devices if device.gpu]
+    devices = [gpu.device for gpu in grant.gpus]
+    cards = [device.gpu for device in devices if device.gpu]
     return RunnerSpec(
-        Place(grant.host, grant.device_ids, tuple(gpu.index for gpu in gpus)),
-        tuple(gpu.uuid for gpu in gpus),
-        tuple(grant.devices[0].cuda_names[gpu.uuid] for gpu in gpus),
+        Place(grant.host.name, tuple(d.id for d in devices), tuple(card.index for card in cards)),
+        tuple(card.uuid for card in cards),
+        tuple(devices[0].cuda_names[card.uuid] for card in cards),
         grant.share / WHOLE,
         grant.cores,
         grant.threads,
         queue.job.spec.isolate,
-        any(device.policy in LOCKING_POLICIES for device in grant.devices),
+        any(device.policy in LOCKING_POLICIES for device in devices),
         rank,
-        queue.job.setups.delay_on(grant.host),
+        queue.job.setups.delay_on(grant.host.name),
     )
 
 
@@ -182,10 +180,9 @@ def _clear_way_and_launch(state: SchedulerState, runner: Runner) -> None:
         runner.blockers.add(idle)
         state.runners.stop(idle, kill=False)
         if not state.runners.by_model[idle.model]:
-            for job in islice(idle.model.jobs, _PLACES_COMPARED):
-                job.takes_turns = True
-    for other in () if runner.started_ahead_for else state.runners.on_host(grant.host):
-        is_due = other.spare and not other.spare.follows.queue
+            idle.model.displaced_at = state.now
+    for other in () if runner.was_spare else state.runners.on_host(grant.host):
+        is_due = other.follows and not other.follows.queue
         if is_due and _holdings(other.grant).keys() & _holdings(grant).keys() - {"memory"}:
             state.runners.interrupt(other, "another call has taken its place")
     state.runners.launch(runner)
@@ -193,15 +190,15 @@ def _clear_way_and_launch(state: SchedulerState, runner: Runner) -> None:
 
 def _in_the_way(state: SchedulerState, grant: Grant, new: Runner | None = None) -> list[Runner]:
     """Return the idle runners that must go for a grant to fit, those idle for longest first."""
-    others = [r for r in state.runners.on_host(grant.host) if r is not new and not r.spare]
+    others = [r for r in state.runners.on_host(grant.host) if r is not new and not r.follows]
     idle = [runner for runner in others if not runner.queue]
     if not idle:
         return []
-    host, excess = state.ledger.hosts[grant.host].host, _holdings(grant)
+    budget, excess = grant.host.bound, _holdings(grant)
     needed = set(excess)
-    excess.subtract({"memory": host.memory, "cpus": units(host.cpus)})
-    for name in grant.device_ids:
-        excess.subtract({name: WHOLE, (name, "bytes"): state.health.gpus[name].room})
+    excess.subtract({"memory": budget.memory, "cpus": units(budget.cpus)})
+    for gpu in grant.gpus:
+        excess.subtract({gpu: WHOLE, (gpu, "bytes"): gpu.room})
     for runner in others:
         if runner.state not in (RunnerState.SUSPENDED, RunnerState.RESUMING):
             excess.update(_holdings(runner.grant))
@@ -220,7 +217,7 @@ def _holdings(grant: Grant) -> Counter[object]:
     Cores count only for a runner without a GPU, because nothing else would limit their number.
     """
     held: Counter[object] = Counter()
-    held["memory"], held["cpus"] = grant.host_bytes, 0 if grant.devices else grant.cpu_units
-    for name in grant.device_ids:
-        held[name], held[name, "bytes"] = grant.share, grant.gpu_bytes
+    held["memory"], held["cpus"] = grant.host_bytes, 0 if grant.gpus else grant.cpu_units
+    for gpu in grant.gpus:
+        held[gpu], held[gpu, "bytes"] = grant.share, grant.gpu_bytes
     return +held

@@ -17,73 +17,67 @@ _FAILS_ALONE = f"{_FAULTS_TO_ACT_ON} tasks in a row failed on it and not elsewhe
 _AT_ONCE_SECONDS = 10
 
 
-def clear_evidence(state: SchedulerState, runner: Runner) -> None:
+def clear_evidence(runner: Runner) -> None:
     """Forget what spoke against the GPUs of a runner in which a task has succeeded."""
-    for name in runner.place.devices:
-        state.health.gpus[name].evidence = FaultEvidence()
+    for gpu in runner.grant.gpus:
+        gpu.evidence = FaultEvidence()
 
 
-def count_error(state: SchedulerState, runner: Runner, task: Task, seconds: float) -> bool:
+def count_error(runner: Runner, task: Task, seconds: float) -> bool:
     """Count a task that failed at once. Return True if several in a row have, on this GPU."""
-    if task.suspect_gpu in state.health.gpus and task.suspect_gpu not in runner.place.devices:
+    if task.suspect_gpu and task.suspect_gpu not in runner.grant.gpus:
         # It has now failed on two GPUs, so the items are at fault.
-        state.health.gpus[task.suspect_gpu].evidence.errors_in_a_row = 0
-    gpu = _only_gpu(state, runner)
+        task.suspect_gpu.evidence.errors_in_a_row = 0
+    gpu = _only_gpu(runner)
     if not gpu or seconds >= max(_AT_ONCE_SECONDS, (runner.job.pace.task_seconds or 0) / 10):
         return False
     gpu.evidence.errors_in_a_row += 1
     return gpu.evidence.errors_in_a_row >= _FAULTS_TO_ACT_ON
 
 
-def suspect(state: SchedulerState, job: Job, task: Task, runner: Runner, failure: Failure) -> None:
+def suspect(task: Task, runner: Runner, failure: Failure) -> None:
     """Remember where a task failed that is tried again, in case it succeeds elsewhere."""
-    if gpu := _only_gpu(state, runner):
-        gpu.evidence.suspects.add((job.id, task.index))
+    if gpu := _only_gpu(runner):
+        gpu.evidence.suspects.add((runner.job.id, task.index))
         gpu.evidence.blames_cuda = failure.cause is Cause.BROKEN_CONTEXT
 
 
 def blame_earlier_gpus(state: SchedulerState, job: Job, task: Task) -> None:
     """Count a task's success against the GPUs on which it had failed."""
-    names = [name for names in task.failed_on for name in names]
-    for name in dict.fromkeys([*names, task.suspect_gpu] if task.suspect_gpu else names):
-        if name not in state.health.gpus:
-            continue  # Its SLURM job has ended.
-        evidence = state.health.gpus[name].evidence
+    gpus = [gpu for gpus in task.failed_on for gpu in gpus]
+    for gpu in dict.fromkeys([*gpus, task.suspect_gpu] if task.suspect_gpu else gpus):
+        evidence = gpu.evidence
         evidence.confirmed += (job.id, task.index) in evidence.suspects
         evidence.suspects.discard((job.id, task.index))
         if evidence.confirmed >= _FAULTS_TO_ACT_ON:
             evidence.on_probation_since = min(evidence.on_probation_since, state.now)
             if evidence.blames_cuda:
-                quarantine(state, state.health.gpus[name], _FAILS_ALONE)
+                quarantine(state, gpu, _FAILS_ALONE)
 
 
 def quarantine_if_on_probation(state: SchedulerState, runner: Runner, failure: Failure) -> None:
     """Quarantine the runner's GPU if it was on probation when the failed task began."""
-    gpu = _only_gpu(state, runner) if failure.cause in MAY_BE_THE_GPUS_FAULT else None
+    gpu = _only_gpu(runner) if failure.cause in MAY_BE_THE_GPUS_FAULT else None
     if gpu and gpu.evidence.on_probation_since <= runner.since:
         quarantine(state, gpu, _FAILS_ALONE)
 
 
 def quarantine(state: SchedulerState, gpu: GpuHealth, fault: str) -> None:
     if not gpu.is_broken:
-        name = gpu.device.id
-        state.step.out.notices.append(
-            f"GPU {name} is quarantined: {fault}. `charm-gpusched resume {name}` tries it again."
-        )
+        undo = f"`charm-gpusched resume {gpu.id}` tries it again."
+        state.step.say(f"GPU {gpu.id} is quarantined: {fault}. {undo}")
         state.health.move(gpu, GpuState.QUARANTINED, fault)
         vacate(state, gpu, graceful=False)
 
 
 def vacate(state: SchedulerState, gpu: GpuHealth, graceful: bool) -> None:
     """Get every runner off a GPU. Their tasks run again elsewhere, and spend no retry."""
-    name = gpu.device.id
-    for runner in state.runners.on_device(name):
+    for runner in state.runners.on_gpu(gpu):
         if runner.queue and runner.has_begun and (graceful or not runner.spec.isolate):
             state.runners.recall(runner)  # It is stopped when its task has ended.
         else:
-            state.runners.interrupt(runner, f"{name} was {gpu.state.value}")
+            state.runners.interrupt(runner, f"{gpu.id} was {gpu.state.value}")
 
 
-def _only_gpu(state: SchedulerState, runner: Runner) -> GpuHealth | None:
-    place = runner.place
-    return state.health.gpus[place.devices[0]] if len(place.gpu_ids) == 1 else None
+def _only_gpu(runner: Runner) -> GpuHealth | None:
+    return runner.grant.gpus[0] if len(runner.place.gpu_ids) == 1 else None

@@ -43,9 +43,9 @@ def crowded(gpus: list[GpuHealth]) -> list[GpuHealth]:
 def describe(gpus: list[GpuHealth]) -> str:
     """Say what the caller holds, and how to keep it off the GPUs."""
     held = [
-        f"{format_size(gpu.caller)} of the {format_size(gpu.size)} on GPU {gpu.device.id}"
+        f"{format_size(gpu.caller)} of the {format_size(gpu.size)} on GPU {gpu.id}"
         if gpu.caller < gpu.size
-        else f"all of GPU {gpu.device.id}"
+        else f"all of GPU {gpu.id}"
         for gpu in gpus
     ]
     return (

@@ -1,4 +1,10 @@
-"""Carries out users' commands. Each is answered once it is done, not when it arrives."""
+"""Carries out users' commands. Each is answered once it is done, not when it arrives.
+
+A command that must wait for runners is a generator, which yields until they have done their part.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from ...base.errors import ControlError
 from ...base.model.attempts import Cause, Failure
@@ -8,7 +14,7 @@ from .. import status
 from ..messages import ControlAnswer, ControlRequest, DumpStack, StackDumped
 from ..state.health import GpuHealth
 from ..state.runner_records import Runner
-from ..state.scheduler_state import PendingControl, SchedulerState
+from ..state.scheduler_state import SchedulerState
 from ..state.states import GpuState, RunnerState, TaskState
 from ..state.tasks import Job, Task
 from ..task_names import matching, only_match, parse_id
@@ -16,70 +22,66 @@ from . import bad_gpus, giving_up
 
 
 def on_request(state: SchedulerState, event: ControlRequest) -> None:
-    try:
-        _VERBS[event.verb](state, event)
-    except ControlError as error:
-        _answer(state, ControlAnswer(event.request, False, str(error)))
+    steps = _carry_out(state, event)
+    if next(steps, False):
+        state.pending_controls.append(steps)
 
 
 def answer_finished(state: SchedulerState) -> None:
-    pending, state.pending_controls = state.pending_controls, []
-    for control in pending:
-        if not all(gpu.is_out_of_service for gpu in control.drained):
-            message = "It was resumed before it had drained."
-            _answer(state, ControlAnswer(control.request, False, message))
-        elif control.is_done():
-            text = control.answer if isinstance(control.answer, str) else control.answer()
-            _answer(state, ControlAnswer(control.request, True, text))
-        else:
-            state.pending_controls.append(control)
+    state.pending_controls = [steps for steps in state.pending_controls if next(steps, False)]
 
 
-def _drain(state: SchedulerState, event: ControlRequest) -> None:
+def answer(state: SchedulerState, event: ControlRequest, message: str, **more: Any) -> None:
+    if event.request is not None:
+        state.step.out.answers.append(ControlAnswer(event.request, True, message)._replace(**more))
+
+
+def _carry_out(state: SchedulerState, event: ControlRequest) -> Iterator[bool]:
+    try:
+        yield from _VERBS[event.verb](state, event) or ()
+    except ControlError as error:
+        answer(state, event, str(error), ok=False)
+
+
+def _drain(state: SchedulerState, event: ControlRequest) -> Iterator[bool]:
     gpus = _named_gpus(state, event.target, "be drained")
     for gpu in gpus:
         if not gpu.is_broken:
             state.health.move(gpu, GpuState.DRAINED)
         bad_gpus.vacate(state, gpu, event.graceful)
-
-    def occupants() -> list[Runner]:
-        names = [gpu.device.id for gpu in gpus if gpu.device.id in state.health.gpus]
-        return [runner for name in names for runner in state.runners.on_device(name)]
-
-    for runner in dict.fromkeys(occupants()):
+    for runner in dict.fromkeys(runner for gpu in gpus for runner in state.runners.on_gpu(gpu)):
         if runner.first_task and runner.state is not RunnerState.STOPPING:
             _say_waiting_for(state, event, runner, runner.first_task)
-    names = ", ".join(gpu.device.id for gpu in gpus)
-    state.step.out.notices.append(f"Draining {names}.")
-    control = PendingControl(event.request, lambda: not occupants(), f"Drained {names}.", gpus)
-    state.pending_controls.append(control)
+    names = ", ".join(gpu.id for gpu in gpus)
+    state.step.say(f"Draining {names}.")
+    while any(map(state.runners.on_gpu, gpus)):
+        yield True
+        if not all(gpu.is_out_of_service for gpu in gpus):
+            raise ControlError("It was resumed before it had drained.")
+    answer(state, event, f"Drained {names}.")
 
 
 def _resume(state: SchedulerState, event: ControlRequest) -> None:
     gpus = _named_gpus(state, event.target, "resume")
     for gpu in gpus:
         if fault := gpu.latest.fault:
-            raise ControlError(f"{gpu.device.id} cannot resume. {fault}.")
+            raise ControlError(f"{gpu.id} cannot resume. {fault}.")
     for gpu in gpus:
         state.health.resume(gpu)
-    message = f"Resumed {', '.join(gpu.device.id for gpu in gpus)}."
-    state.step.out.notices.append(message)
-    _answer(state, ControlAnswer(event.request, True, message))
+    state.step.say(message := f"Resumed {', '.join(gpu.id for gpu in gpus)}.")
+    answer(state, event, message)
 
 
-def _cancel(state: SchedulerState, event: ControlRequest) -> None:
+def _cancel(state: SchedulerState, event: ControlRequest) -> Iterator[bool]:
     job, task = _find_task(state, event.target)
     holders = giving_up.evict_task(state, job, task)
     if holders and not holders[0].spec.isolate and holders[0].has_begun:
         _say_waiting_for(state, event, holders[0], task)
     giving_up.fail_task(state, job, task, Failure(Cause.CANCELLED, "the task was cancelled"))
-
-    def has_left() -> bool:
-        return not any(runner.tasks.get(task.index) is task for runner in holders)
-
-    message = f"Cancelled task {job.id}.{task.index}"
-    message += "." if parse_id(event.target) else f" ({task.label})."
-    state.pending_controls.append(PendingControl(event.request, has_left, message))
+    while any(runner.tasks.get(task.index) is task for runner in holders):
+        yield True
+    label = "" if parse_id(event.target) else f" ({task.label})"
+    answer(state, event, f"Cancelled task {job.id}.{task.index}{label}.")
 
 
 def _set_priority(state: SchedulerState, event: ControlRequest) -> None:
@@ -91,17 +93,15 @@ def _set_priority(state: SchedulerState, event: ControlRequest) -> None:
     for runner in runners:
         if task.index in runner.tasks:
             state.runners.recall(runner)
-    entry = {"event": "priority", "job": job.id, "index": task.index, "priority": event.priority}
-    state.step.out.log.append(entry)
-    message = f"Task {name} ({task.label}) now has priority {event.priority}."
-    _answer(state, ControlAnswer(event.request, True, message))
+    state.step.log("priority", job=job.id, index=task.index, priority=event.priority)
+    answer(state, event, f"Task {name} ({task.label}) now has priority {event.priority}.")
 
 
 def _list_waiting(state: SchedulerState, event: ControlRequest) -> None:
-    _answer(state, ControlAnswer(event.request, True, "", tasks=status.waiting_tasks(state)))
+    answer(state, event, "", tasks=status.waiting_tasks(state))
 
 
-def _stack(state: SchedulerState, event: ControlRequest) -> None:
+def _stack(state: SchedulerState, event: ControlRequest) -> Iterator[bool]:
     job, task = _find_task(state, event.target)
     name = f"Task {job.id}.{task.index}"
     holders = [r for r in state.runners.of_job(job) if r.first_task is task and r.has_begun]
@@ -111,9 +111,8 @@ def _stack(state: SchedulerState, event: ControlRequest) -> None:
     for runner in ranks:
         runner.stack = None
         state.runners.send(runner, DumpStack(runner.id))
-
-    def have_answered() -> bool:
-        return all(runner.stack is not None or runner.first_task is not task for runner in ranks)
+    while any(runner.stack is None and runner.first_task is task for runner in ranks):
+        yield True
 
     def describe(runner: Runner) -> str:
         where = f"{name}{f', rank {runner.spec.rank.rank},' if runner.spec.rank else ''}"
@@ -122,10 +121,7 @@ def _stack(state: SchedulerState, event: ControlRequest) -> None:
         silence = "It does not respond: it is starting, stopped, or stuck in a driver or a disk."
         return f"{where} on {runner.place}:\n{runner.stack or silence}"
 
-    def answer() -> str:
-        return "\n\n".join(map(describe, ranks))
-
-    state.pending_controls.append(PendingControl(event.request, have_answered, answer))
+    answer(state, event, "\n\n".join(map(describe, ranks)))
 
 
 def on_stack_dumped(state: SchedulerState, event: StackDumped) -> None:
@@ -135,13 +131,13 @@ def on_stack_dumped(state: SchedulerState, event: StackDumped) -> None:
 
 def _check_queued(state: SchedulerState, event: ControlRequest) -> None:
     _require_unstarted(state, event.target)
-    _answer(state, ControlAnswer(event.request, True, f"Task {event.target} has not started."))
+    answer(state, event, f"Task {event.target} has not started.")
 
 
-def _withdraw(state: SchedulerState, event: ControlRequest) -> None:
+def _withdraw(state: SchedulerState, event: ControlRequest) -> Iterator[bool]:
     """Cancel a task only if it has not started."""
     _require_unstarted(state, event.target)
-    _cancel(state, event)
+    return _cancel(state, event)
 
 
 def _require_unstarted(state: SchedulerState, name: str) -> None:
@@ -169,10 +165,10 @@ def _named_gpus(state: SchedulerState, name: str, verb: str) -> list[GpuHealth]:
         raise ControlError(f"'{printable(name)}' is none of this run's GPUs: {known}.")
     cards = {(gpu.device.host, gpu.device.gpu and gpu.device.gpu.index) for gpu in gpus}
     if len(cards) > 1 and not all(names_host(name.strip(), host) for host, _ in cards):
-        choices = ", ".join(gpu.device.id for gpu in gpus)
+        choices = ", ".join(gpu.id for gpu in gpus)
         raise ControlError(f"'{printable(name)}' could be any of {choices}: name one of them.")
     if all(gpu.is_lost for gpu in gpus):
-        raise ControlError(f"{gpus[0].device.id} cannot {verb}. {gpus[0].fault}.")
+        raise ControlError(f"{gpus[0].id} cannot {verb}. {gpus[0].fault}.")
     return [gpu for gpu in gpus if not gpu.is_lost]
 
 
@@ -180,16 +176,11 @@ def _say_waiting_for(
     state: SchedulerState, event: ControlRequest, runner: Runner, task: Task
 ) -> None:
     why = "" if runner.spec.isolate else ": it runs with isolate=False, so it cannot be stopped"
-    message = f"Waiting for task {runner.loaded_job}.{task.index} to finish{why}."
-    _answer(state, ControlAnswer(event.request, True, message, pending=True))
+    message = f"Waiting for task {runner.job.id}.{task.index} to finish{why}."
+    answer(state, event, message, pending=True)
 
 
-def _answer(state: SchedulerState, answer: ControlAnswer) -> None:
-    if answer.request is not None:
-        state.step.out.answers.append(answer)
-
-
-_VERBS = {
+_VERBS: dict[str, Callable[[SchedulerState, ControlRequest], Iterator[bool] | None]] = {
     "drain": _drain,
     "resume": _resume,
     "cancel": _cancel,

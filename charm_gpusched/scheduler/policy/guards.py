@@ -25,7 +25,8 @@ _LONGEST_READING_GAP = 5.0
 
 
 def on_gpu_observed(state: SchedulerState, event: GpuObserved) -> None:
-    gpu, runners = state.health.gpus[event.device], state.runners.on_device(event.device)
+    gpu = state.health.gpus[event.device]
+    runners = state.runners.on_gpu(gpu)
     _warn_if_untouched(state, gpu, event.reading, any(runner.tasks for runner in runners))
     history.note_gpu_memory(state, runners, event)
     left_meanwhile = gpu.last_exit > state.now - event.seconds
@@ -37,21 +38,21 @@ def on_gpu_observed(state: SchedulerState, event: GpuObserved) -> None:
 
 def on_memory_observed(state: SchedulerState, event: MemoryObserved) -> None:
     """Start nothing on a host that is short of memory, and stop its youngest task if critical."""
-    state.health.observe_memory(event.host, event.reading)
+    host = state.health.hosts[event.host]
+    state.health.observe_memory(host, event.reading)
     if not event.reading.short:
         return
-    runners = state.runners.on_host(event.host)
+    runners = state.runners.on_host(host)
     if len(runners) > 1:
         _stop_feeding(state, runners)
-    last_eviction = state.health.hosts[event.host].last_eviction
-    if not event.reading.critical or state.now - last_eviction < _EVICTION_PAUSE:
+    if not event.reading.critical or state.now - host.last_eviction < _EVICTION_PAUSE:
         return
     working = [runner for runner in runners if runner.tasks and runner.spec.isolate]
     is_one_task = len({runner.group or runner for runner in working}) <= 1
     if not is_one_task and not any(runner.state is RunnerState.STOPPING for runner in runners):
         youngest = max(working, key=lambda runner: (runner.since, runner.id))
-        state.health.limit_runners(event.host, len(working) - 1)
-        state.step.out.notices.append(_eviction_notice(youngest, event.reading, len(working) - 1))
+        state.health.limit_runners(host, len(working) - 1)
+        state.step.say(_eviction_notice(youngest, event.reading, len(working) - 1))
         state.runners.interrupt(youngest, f"{event.host} was short of memory")
 
 
@@ -64,7 +65,7 @@ def on_no_room(state: SchedulerState, event: NoRoomForRunner) -> None:
         state.health.limit_runners(host, max(1, sum(bool(other.queue) for other in others)))
         _stop_feeding(state, [other for other in others if not other.queue])
         why = printable(event.failure.message)
-        notice = f"{host} has no room for more runners, so further tasks wait: {why}"
+        notice = f"{host.name} has no room for more runners, so further tasks wait: {why}"
         state.jobs.say_once(runner.job, "no room", notice)
     outcomes.on_exited(state, RunnerExited(runner.id, None, None if others else event.failure))
 
@@ -90,7 +91,7 @@ def explain_long_waits(state: SchedulerState) -> None:
         waited = state.now - queue.unserved_since
         if "wait" in job.said or queue.runners or waited < _EXPLAIN_BLOCKED_AFTER:
             continue
-        if not any(account.workers for account in state.ledger.hosts.values()):
+        if not any(host.workers and host.term.is_open for host in state.health.hosts.values()):
             return  # The notices about SLURM jobs say why.
         request, hints = queue.demand.request, attainable_hints(state, queue)
         is_overdue = waited >= _EXPLAIN_QUEUED_AFTER and _is_unusual(state, request)
@@ -129,7 +130,7 @@ def _warn_if_untouched(
             gpu.untouched_seconds += min(state.now - before, _LONGEST_READING_GAP)
         if gpu.untouched_seconds >= _WARN_OF_UNTOUCHED_AFTER:
             state.watches_for_untouched_gpus = False
-            state.step.out.notices.append(
+            state.step.say(
                 "Tasks have run for a minute, and none has touched its GPU. A global such as "
                 'DEVICE = "cpu" reaches them as the caller has worked it out, so choose the '
                 "device inside the task. If they need no GPU, say resources=Resources(gpus=0)."
@@ -142,6 +143,6 @@ def _eviction_notice(runner: Runner, memory: MemoryReading, limit: int) -> str:
     enough = 1.25 * (memory.largest_runner or memory.limit / limit)
     return (
         f"{runner.place.host} has only {format_size(max(0, memory.available))} of memory left, so "
-        f"task {runner.loaded_job}.{task.index} was stopped and will run again, with at most "
+        f"task {runner.job.id}.{task.index} was stopped and will run again, with at most "
         f"{limit} at once there. To avoid that, declare Resources(memory='{format_size(enough)}')."
     )

@@ -17,12 +17,12 @@ def log_successes(
     state: SchedulerState, runner: Runner, tasks: Sequence[Task], event: TasksFinished
 ) -> None:
     """Record tasks that have succeeded. Slow ones get labels, however late in their call."""
-    times = {"indices": event.indices, "starts": event.starts, "ends": event.ends}
-    entry = {"event": "ran", **_close_attempt(runner), **times, "results": event.summaries}
+    fields = _close_attempt(runner)
     if group := runner.group:
         left = len(group.runners) - len(group.results) - 1
-        entry |= {"attempt": group.task.attempt, "ranks_left": left}
-    state.step.out.log.append(entry)
+        fields |= {"attempt": group.task.attempt, "ranks_left": left}
+    times = {"indices": event.indices, "starts": event.starts, "ends": event.ends}
+    state.step.log("ran", **fields, **times, results=event.summaries)
     if event.ends[-1] - event.starts[0] >= _SLOW_SECONDS:
         spans = zip(tasks, event.starts, event.ends, strict=True)
         if slow := [task for task, start, end in spans if end - start >= _SLOW_SECONDS]:
@@ -42,19 +42,17 @@ def log_attempt(
     if isinstance(failure, str):
         failure = Failure(Cause.CANCELLED, runner.stop_reason or "the task was cancelled", failure)
     _log_labels(state, runner.job, [task])
-    state.step.out.log.append(
-        {
-            "event": "attempt",
-            **_close_attempt(runner),
-            "index": task.index,
-            "attempt": task.attempt,
-            "outcome": "cancelled" if task.has_ended else outcome,
-            "start": start,
-            "end": end,
-            "message": failure.message,
-            "traceback": failure.traceback,
-            "exit_status": failure.exit_status,
-        }
+    state.step.log(
+        "attempt",
+        **_close_attempt(runner),
+        index=task.index,
+        attempt=task.attempt,
+        outcome="cancelled" if task.has_ended else outcome,
+        start=start,
+        end=end,
+        message=failure.message,
+        traceback=failure.traceback,
+        exit_status=failure.exit_status,
     )
 
 
@@ -69,15 +67,12 @@ def on_metrics_reported(state: SchedulerState, event: MetricsReported) -> None:
         task.step = event.latest.step
     task.metrics = merged(task.metrics or {}, as_json(event.latest.metrics))
     where = {"job": event.job, "index": task.index, "attempt": task.attempt, "rank": event.rank}
-    state.step.out.log += (
-        {"event": "report", "time": time, **where, "step": step, "metrics": as_json(metrics)}
-        for time, step, metrics in event.to_record
-    )
+    for time, step, metrics in event.to_record:
+        state.step.log("report", time=time, **where, step=step, metrics=as_json(metrics))
 
 
 def on_told_to_stop(state: SchedulerState, event: ToldToStop) -> None:
-    where = {"job": event.job, "index": event.task, "attempt": event.attempt}
-    state.step.out.log.append({"event": "stop", **where, "step": event.step})
+    state.step.log("stop", job=event.job, index=event.task, attempt=event.attempt, step=event.step)
 
 
 def note_gpu_memory(state: SchedulerState, runners: Iterable[Runner], event: GpuObserved) -> None:
@@ -100,5 +95,4 @@ def _close_attempt(runner: Runner) -> dict[str, Any]:
 
 def _log_labels(state: SchedulerState, job: Job, tasks: Sequence[Task]) -> None:
     indices, labels = [task.index for task in tasks], [task.label for task in tasks]
-    entry = {"event": "labels", "job": job.id, "indices": indices, "labels": labels}
-    state.step.out.log.append(entry)
+    state.step.log("labels", job=job.id, indices=indices, labels=labels)

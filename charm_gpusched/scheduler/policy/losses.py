@@ -1,76 +1,55 @@
 """Handles lost PEs: their GPUs leave the pool, and their tasks run again."""
 
-from collections.abc import Callable
-from typing import NamedTuple
-
-from ...base.model.attempts import Cause, Failure, Place
+from ...base.model.attempts import Cause, Failure
 from ...base.model.cluster import Host
 from ...base.text import counted
 from ..messages import PesGone, ResultsLost
-from ..state.runner_records import Runner
+from ..state.health import HostHealth
+from ..state.runner_records import LostAttempt, Runner
 from ..state.scheduler_state import SchedulerState
 from ..state.states import RunnerState
-from ..state.tasks import Job, Task
+from ..state.tasks import Job
 from . import bad_gpus, giving_up, history, outcomes
 
 MOST_LOSSES = 3
 """A task that has been on so many lost workers may well be what kills them."""
 
 
-class LostAttempt(NamedTuple):
-    """A task that has gone with a worker."""
-
-    job: Job
-    task: Task
-    message: str
-    place: Place | None
-    began: float
-    """The time at which it began, or that of the loss if it was not running."""
-    time: float
-
-
-Blamer = Callable[[SchedulerState, LostAttempt], None]
-
-
 def on_pes_gone(state: SchedulerState, event: PesGone) -> None:
-    host = state.cluster.host_of(event.pes[0])
-    message = describe_loss(host, event)
+    host = state.health.host_of(event.pes[0])
+    message = describe_loss(host.bound, event)
     state.health.record_loss(host, event.pes, message)
-    runners = [runner for runner in state.runners.on_host(host.name) if runner.worker in event.pes]
-    tasks = {task for runner in runners for task in runner.tasks.values()}
-    again = f", and runs {counted(len(tasks), 'task')} again" if tasks else ""
-    gpus = state.health.gpus.values()
-    left = sum(not gpu.is_lost and gpu.device.pe not in event.pes for gpu in gpus)
+    attempts = remove_pes(state, host, event._replace(reason=message), "lost")
+    again = f", and runs {counted(len(attempts), 'task')} again" if attempts else ""
+    left = sum(not gpu.is_lost for gpu in state.health.gpus.values())
     rest = f"The run goes on with {counted(left, 'worker')}{again}"
-    state.step.out.notices.append(f"{message}. {rest if left else 'No worker is left'}.")
-    remove_pes(state, host, event._replace(reason=message), "lost", count_loss)
+    state.step.say(f"{message}. {rest if left else 'No worker is left'}.")
+    for lost in attempts:
+        count_loss(state, lost)
 
 
 def remove_pes(
-    state: SchedulerState, host: Host, event: PesGone, outcome: str, blame: Blamer
-) -> None:
-    """Take PEs out of the pool, and restart their tasks once `blame` has been told of each."""
-    gpus = state.health.lose(host, event.pes, event.reason)
-    for ledger in state.ledgers:
-        account = ledger.hosts[host.name]
-        account.workers = [pe for pe in account.workers if pe not in event.pes]
-    runners = [runner for runner in state.runners.on_host(host.name) if runner.worker in event.pes]
+    state: SchedulerState, host: HostHealth, event: PesGone, outcome: str
+) -> list[LostAttempt]:
+    """Take PEs out of the pool, and restart their tasks. Return those that may be to blame."""
     # Another worker's runner may use a lost GPU beside its own. If it is still pending, it must be
     # stopped before the runners in its way are removed, which would launch it.
-    for gpu in gpus:
+    for gpu in state.health.lose(host, event.pes, event.reason):
         bad_gpus.vacate(state, gpu, graceful=True)
-    for runner in runners:
-        _remove_runner(state, runner, event, outcome, blame)
+    runners = [runner for runner in state.runners.on_host(host) if runner.worker in event.pes]
+    return [lost for runner in runners for lost in _remove_runner(state, runner, event, outcome)]
 
 
 def on_results_lost(state: SchedulerState, job: Job, event: ResultsLost) -> None:
-    restart_undelivered(state, job, event, count_loss)
+    for lost in restart_undelivered(state, job, event):
+        count_loss(state, lost)
 
 
-def restart_undelivered(state: SchedulerState, job: Job, event: ResultsLost, blame: Blamer) -> None:
-    for task in state.jobs.undo_delivery(job, event.indices):
-        blame(state, LostAttempt(job, task, "Its result was lost too", None, state.now, state.now))
+def restart_undelivered(state: SchedulerState, job: Job, event: ResultsLost) -> list[LostAttempt]:
+    tasks, now = state.jobs.undo_delivery(job, event.indices), state.now
+    for task in tasks:
         state.jobs.restart(job, task)
+    return [LostAttempt(job, task, "Its result was lost too", None, now, now) for task in tasks]
 
 
 def describe_loss(host: Host, event: PesGone) -> str:
@@ -83,36 +62,35 @@ def describe_loss(host: Host, event: PesGone) -> str:
 
 
 def _remove_runner(
-    state: SchedulerState, runner: Runner, event: PesGone, outcome: str, blame: Blamer
-) -> None:
-    message, time = event.reason, event.time
+    state: SchedulerState, runner: Runner, event: PesGone, outcome: str
+) -> list[LostAttempt]:
+    message, time, now = event.reason, event.time, state.now
     if runner.queue is None or not runner.has_process:
         state.runners.interrupt(runner, message)
         if runner.has_process:  # The engine removes those that were never started.
             state.runners.remove(runner)
-        return
+        return []
     job, first = runner.job, runner.first_task
     began = runner.since if runner.tasks_run else runner.started
     if first and runner.has_begun:
-        start, failure = time - (state.now - runner.since), Failure(Cause.CRASH, message)
+        start, failure = time - (now - runner.since), Failure(Cause.CRASH, message)
         history.log_attempt(state, runner, first, outcome, start, time, failure)
-        outcomes.count_busy_time(state, runner, state.now - runner.since)
+        outcomes.count_busy_time(runner, now - runner.since)
     if group := runner.group:
         # Failures of other ranks may well have come from this loss, so they cost no retry.
-        is_first_loss = not group.has_lost_rank and not group.is_complete
+        blamed, first = [] if group.has_lost_rank else [group.task], group.task
         group.has_lost_rank = group.was_interrupted = True
         state.runners.interrupt(runner, message)
         state.runners.remove(runner)
-        if is_first_loss:
-            blame(state, LostAttempt(job, group.task, message, runner.place, began, state.now))
         outcomes.on_rank_exited(state, runner, group)
-        return
-    was_running = runner.state is not RunnerState.STOPPING
-    for task in reversed(state.runners.remove(runner)):  # Any of them may have begun.
-        if was_running:
-            since = began if task is first else state.now
-            blame(state, LostAttempt(job, task, message, runner.place, since, state.now))
-        state.jobs.restart(job, task)
+    else:
+        blamed = [] if runner.state is RunnerState.STOPPING else list(runner.tasks.values())
+        for task in reversed(state.runners.remove(runner)):  # Any of them may have begun.
+            state.jobs.restart(job, task)
+    return [
+        LostAttempt(job, task, message, runner.place, began if task is first else now, now)
+        for task in reversed(blamed)
+    ]
 
 
 def count_loss(state: SchedulerState, lost: LostAttempt) -> None:

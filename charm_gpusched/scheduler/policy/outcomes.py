@@ -17,7 +17,7 @@ def on_finished(state: SchedulerState, event: TasksFinished) -> None:
     runner, seconds = state.runners[event.runner], sum(event.ends) - sum(event.starts)
     job = runner.job
     setups.note_success(state, runner)
-    bad_gpus.clear_evidence(state, runner)
+    bad_gpus.clear_evidence(runner)
     tasks = _take_ended(state, runner, event.indices, seconds)
     job.pace.add_durations(seconds / len(tasks), len(tasks))
     job.model.task_seconds = job.pace.mean_seconds
@@ -34,7 +34,8 @@ def on_finished(state: SchedulerState, event: TasksFinished) -> None:
     job.pace.add_successes(len(tasks), state.now - seconds, were_first, job.counts.run)
     retried = [task for task in tasks if task.attempt and not task.has_ended]
     results = zip(tasks, event.values, strict=True)
-    state.jobs.finish(job, results, runner.ranks[0].place, event.keeps_values)
+    keeper = runner.grant.host.term if event.keeps_values else None
+    state.jobs.finish(job, results, runner.ranks[0].place, keeper)
     for task in retried:
         bad_gpus.blame_earlier_gpus(state, job, task)
     refill(state, runner)
@@ -59,15 +60,11 @@ def on_returned(state: SchedulerState, event: TasksReturned) -> None:
 
 def on_exited(state: SchedulerState, event: RunnerExited) -> None:
     runner = state.runners[event.runner]
-    for name in runner.place.devices:
-        state.health.gpus[name].last_exit = state.now
-    if (
-        runner.started_ahead_for
-        and not runner.tasks_run
-        and runner.state is not RunnerState.STOPPING
-    ):
+    for gpu in runner.grant.gpus:
+        gpu.last_exit = state.now
+    if runner.was_spare and not runner.tasks_run and runner.state is not RunnerState.STOPPING:
         # Its imports have failed or taken GPU memory, perhaps because they came too early.
-        runner.started_ahead_for.setups.has_failed_in_spare = True
+        runner.job.setups.has_failed_in_spare = True
     if runner.queue is None:
         state.runners.remove(runner)
         return
@@ -101,14 +98,14 @@ def on_rank_exited(state: SchedulerState, runner: Runner, group: GroupAttempt) -
         return
     state.step.out.unwanted += group.results.values()
     if group.was_interrupted:
-        state.jobs.restart(group.job, group.task)
+        state.jobs.restart(runner.job, group.task)
     elif group.failures:
         culprit = min(group.failures, key=lambda rank: group.failures[rank].cause)
         failure = group.failures[culprit]
-        retry = retries.plan(state, group.job, group.task, culprit, failure)
+        retry = retries.plan(state, group.task, culprit, failure)
         message = f"{failure.message} (rank {group.runners.index(culprit)})"
         failure = replace(failure, message=message)
-        retries.retry_or_fail(state, group.job, group.task, culprit, failure, retry)
+        retries.retry_or_fail(state, group.task, culprit, failure, retry)
 
 
 def _complete_group(state: SchedulerState, group: GroupAttempt) -> list[object]:
@@ -121,16 +118,16 @@ def _complete_group(state: SchedulerState, group: GroupAttempt) -> list[object]:
 
 
 def _fail_attempt(state: SchedulerState, runner: Runner, event: TaskFailed) -> None:
-    job, failure = runner.job, replace(event.failure, place=runner.place)
+    failure = replace(event.failure, place=runner.place)
     seconds, is_setup = event.end - event.start, failure.cause is Cause.SETUP
     if not runner.group and not is_setup:
         setups.note_success(state, runner)
         bad_gpus.quarantine_if_on_probation(state, runner, failure)
     (task,) = _take_ended(state, runner, [event.task], seconds)
-    retry = retries.plan(state, job, task, runner, failure)
-    if not runner.group and not is_setup and bad_gpus.count_error(state, runner, task, seconds):
-        retry = retry or retries.plan_cross_check(state, job, task, runner, failure)
-    sets_up_again = is_setup and not runner.group and setups.may_try_again(state, job, runner)
+    retry = retries.plan(state, task, runner, failure)
+    if not runner.group and not is_setup and bad_gpus.count_error(runner, task, seconds):
+        retry = retry or retries.plan_cross_check(state, task, runner, failure)
+    sets_up_again = is_setup and not runner.group and setups.may_try_again(state, runner)
     outcome = "retried" if retry or sets_up_again else "failed"
     history.log_attempt(state, runner, task, outcome, event.start, event.end, failure)
     if runner.group:
@@ -138,19 +135,19 @@ def _fail_attempt(state: SchedulerState, runner: Runner, event: TaskFailed) -> N
         runner.group.failures[runner] = failure
         state.runners.interrupt(runner, "another rank failed")
     else:
-        retries.retry_or_fail(state, job, task, runner, failure, retry)
+        retries.retry_or_fail(state, task, runner, failure, retry)
 
 
-def count_busy_time(state: SchedulerState, runner: Runner, seconds: float) -> None:
-    for name in runner.place.devices:
-        state.health.gpus[name].busy_seconds += seconds * runner.spec.gpu_fraction
+def count_busy_time(runner: Runner, seconds: float) -> None:
+    for gpu in runner.grant.gpus:
+        gpu.busy_seconds += seconds * runner.spec.gpu_fraction
 
 
 def _take_ended(
     state: SchedulerState, runner: Runner, indices: Sequence[int], seconds: float
 ) -> list[Task]:
     """Take tasks from the runner in which their attempts have ended, after `seconds` in all."""
-    count_busy_time(state, runner, seconds)
+    count_busy_time(runner, seconds)
     runner.tasks_run += len(indices)
     runner.since, runner.may_prefetch, runner.is_loading = state.now, True, False
     return state.runners.take(runner, indices)

@@ -20,7 +20,7 @@ from ..state.health import NOTICEABLE, GpuHealth
 from ..state.ledger import RetryHints
 from ..state.runner_records import Runner
 from ..state.scheduler_state import SchedulerState
-from ..state.tasks import Job, Task
+from ..state.tasks import Task
 from . import bad_gpus, callers_gpus, giving_up, setups
 
 _RETRIED = (Cause.CRASH, Cause.OUT_OF_MEMORY, Cause.BROKEN_CONTEXT, Cause.RETRY_ON)
@@ -30,16 +30,14 @@ class Retry(NamedTuple):
     hints: RetryHints
     costs: bool
     """True if it counts against the option `retries`."""
-    suspect_gpu: str | None = None
+    suspect_gpu: GpuHealth | None = None
     """The GPU that the attempt is to clear or convict, if it is a cross-check."""
 
 
-def plan(
-    state: SchedulerState, job: Job, task: Task, runner: Runner, failure: Failure
-) -> Retry | None:
+def plan(state: SchedulerState, task: Task, runner: Runner, failure: Failure) -> Retry | None:
     """Return how to try the task again, or None if this failure is its last."""
-    gpus, hints, cause = state.health.gpus, task.demand.hints, failure.cause
-    cards = _cards_of(state, runner)
+    spec, hints, cause = runner.job.spec, task.demand.hints, failure.cause
+    cards = _cards_of(runner)
     if cause is Cause.STALE or any(card.is_quarantined for card in cards):
         return Retry(hints, costs=False)
     if cause is Cause.OUT_OF_MEMORY and (crowded := callers_gpus.crowded(cards)):
@@ -48,19 +46,17 @@ def plan(
         away = hints._replace(free_bytes=more)
         if more > hints.free_bytes and place(state.idle_ledger, task.demand.request, away):
             return Retry(away, costs=False)
-    tried = [[gpus[name] for name in names if name in gpus] for names in task.failed_on]
-    spent = sum(not any(gpu.is_quarantined for gpu in each) for each in tried)
-    left = job.spec.retries - spent
-    if left <= 0 or not (cause in _RETRIED or (cause is Cause.TIMEOUT and job.spec.retry_timeouts)):
+    spent = sum(not any(gpu.is_quarantined for gpu in gpus) for gpus in task.failed_on)
+    left = spec.retries - spent
+    if left <= 0 or not (cause in _RETRIED or (cause is Cause.TIMEOUT and spec.retry_timeouts)):
         return None
     if cause is Cause.OUT_OF_MEMORY and cards:
         return _plan_more_memory(state, runner, min(cards, key=lambda c: c.room), hints, left)
-    avoid = hints.avoid_gpus | {card.device.id for card in cards}
-    return Retry(hints._replace(avoid_gpus=avoid, free_bytes=0), costs=True)
+    return Retry(hints._replace(avoid_gpus=hints.avoid_gpus.union(cards), free_bytes=0), costs=True)
 
 
-def _cards_of(state: SchedulerState, runner: Runner) -> list[GpuHealth]:
-    return [state.health.gpus[device.id] for device in runner.grant.devices if device.gpu]
+def _cards_of(runner: Runner) -> list[GpuHealth]:
+    return [gpu for gpu in runner.grant.gpus if gpu.device.gpu]
 
 
 def _plan_more_memory(
@@ -83,54 +79,51 @@ def _plan_more_memory(
 
 
 def plan_cross_check(
-    state: SchedulerState, job: Job, task: Task, runner: Runner, failure: Failure
+    state: SchedulerState, task: Task, runner: Runner, failure: Failure
 ) -> Retry | None:
     """Give one free attempt on another GPU to a task that raised where several in a row have.
 
     A broken GPU and a stretch of bad items look alike: whichever GPU is free fails one task after
     another while the rest work. Only the same item on another GPU tells them apart.
     """
-    if task.suspect_gpu or job.active < 2 or failure.cause not in bad_gpus.MAY_BE_THE_GPUS_FAULT:
+    may_be_the_gpu = failure.cause in bad_gpus.MAY_BE_THE_GPUS_FAULT
+    if task.suspect_gpu or runner.job.active < 2 or not may_be_the_gpu:
         return None
-    (gpu,), (request, hints, _) = runner.place.devices, task.demand
+    (gpu,), (request, hints, _) = runner.grant.gpus, task.demand
     elsewhere = hints._replace(avoid_gpus=hints.avoid_gpus | {gpu})
     return Retry(elsewhere, False, gpu) if place(state.idle_ledger, request, elsewhere) else None
 
 
 def retry_or_fail(
-    state: SchedulerState,
-    job: Job,
-    task: Task,
-    runner: Runner,
-    failure: Failure,
-    retry: Retry | None,
+    state: SchedulerState, task: Task, runner: Runner, failure: Failure, retry: Retry | None
 ) -> None:
     """Carry out a plan: queue the task again, or end it with its failure."""
+    job = runner.job
     if task.has_ended:
         return
     if retry is None and failure.cause is Cause.SETUP:
-        setups.on_failure(state, job, task, runner, failure)
+        setups.on_failure(state, task, runner, failure)
         return
     if retry is None:
         tries = f" ({counted(task.attempt + 1, 'attempt')})" if task.attempt else ""
-        message, crowded = failure.message + tries, callers_gpus.crowded(_cards_of(state, runner))
+        message, crowded = failure.message + tries, callers_gpus.crowded(_cards_of(runner))
         if crowded and failure.cause is Cause.OUT_OF_MEMORY:
             message += f". {callers_gpus.describe(crowded)}"
         giving_up.fail_task(state, job, task, replace(failure, message=message))
         return
     if retry.suspect_gpu or (retry.costs and failure.cause is not Cause.OUT_OF_MEMORY):
-        bad_gpus.suspect(state, job, task, runner, failure)
+        bad_gpus.suspect(task, runner, failure)
     if retry.costs:
-        task.failed_on += (runner.place.devices,)
+        task.failed_on += (runner.grant.gpus,)
     if retry.suspect_gpu:
         task.suspect_gpu = retry.suspect_gpu
         job.cross_checks[retry.suspect_gpu] += 1
     task.demand = task.demand._replace(hints=retry.hints)
     state.jobs.count(job, "retries", 1)
     state.jobs.restart(job, task)
-    if retry.suspect_gpu in job.avoided_gpus:
+    if retry.suspect_gpu and retry.suspect_gpu in job.avoided_gpus:
         notice = (
-            f"task after task fails at once on GPU {retry.suspect_gpu}, which gets no more "
+            f"task after task fails at once on GPU {retry.suspect_gpu.id}, which gets no more "
             f"until another GPU has tried them: {printable(failure.message)}"
         )
         state.jobs.say_once(job, "suspect", notice)

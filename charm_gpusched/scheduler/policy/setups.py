@@ -18,26 +18,25 @@ def note_success(state: SchedulerState, runner: Runner) -> None:
     job = runner.job
     job.setups.has_worked = True
     job.model.has_worked = bool(job.spec.setup_key)
-    if not runner.tasks_run and job.setups.failed_tries.pop(runner.grant.host, 0):
+    if not runner.tasks_run and job.setups.failed_tries.pop(runner.place.host, 0):
         state.jobs.mark_changed(job)
 
 
-def may_try_again(state: SchedulerState, job: Job, runner: Runner) -> bool:
+def may_try_again(state: SchedulerState, runner: Runner) -> bool:
     """Return True if the setup has worked, or may yet in another of the job's first runners."""
-    return _has_worked(job) or any(
+    return _has_worked(runner.job) or any(
         other.tasks and other.setup_try == 1 and other is not runner
-        for other in state.runners.of_job(job)
+        for other in state.runners.of_job(runner.job)
         if other.state is not RunnerState.STOPPING
     )
 
 
-def on_failure(
-    state: SchedulerState, job: Job, task: Task, runner: Runner, failure: Failure
-) -> None:
-    if not may_try_again(state, job, runner):
+def on_failure(state: SchedulerState, task: Task, runner: Runner, failure: Failure) -> None:
+    job = runner.job
+    if not may_try_again(state, runner):
         giving_up.abort_job(state, job, failure)
         return
-    host, why, tries = runner.grant.host, printable(failure.message), job.setups.failed_tries
+    host, why, tries = runner.place.host, printable(failure.message), job.setups.failed_tries
     tries[host] = max(runner.setup_try, tries.get(host, 0))
     job.setups.last_failure = failure
     state.jobs.requeue(job, [task])  # The task itself has not begun, so this is no new attempt.

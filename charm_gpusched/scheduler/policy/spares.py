@@ -4,19 +4,19 @@ Only runners that will be replaced get one: the ranks of a group, and those near
 """
 
 from dataclasses import replace
+from math import inf
 
 from ..messages import RunnerReady
 from ..placement import starting
-from ..placement.dispatch import gpus_admit
-from ..state.runner_records import Runner, Spare
+from ..state.runner_records import Runner
 from ..state.scheduler_state import SchedulerState
 from ..state.states import RunnerState
 
 
 def on_runner_ready(state: SchedulerState, event: RunnerReady) -> None:
-    state.runners[event.runner].start_up = event
-    state.runners[event.runner].reaper = event.reaper
-    start_if_due(state, state.runners[event.runner])
+    runner = state.runners[event.runner]
+    runner.start_up, runner.reaper = event, event.reaper
+    start_if_due(state, runner)
 
 
 def start_if_due(state: SchedulerState, runner: Runner) -> None:
@@ -34,14 +34,14 @@ def start_if_due(state: SchedulerState, runner: Runner) -> None:
         and (next_job is None or next_job.active)  # A job without any runner gets these GPUs next.
         and _has_room(state, runner.ranks, are_new=True)
     ):
-        starting.start_spare(state, runner)
+        starting.start_spare(state, runner.ranks)
 
 
 def stop_unwanted(state: SchedulerState) -> None:
     spares = state.runners.spares
     for spare in [spare for job in spares for spare in spares[job]]:
-        if not _may_be_used(state, spare) or not _has_room(state, spare.runners):
-            state.runners.interrupt(spare.runners[0], "it was not needed")
+        if not _may_be_used(state, spare) or not _has_room(state, spare.ranks):
+            state.runners.interrupt(spare, "it was not needed")
 
 
 def _ends_soon(runner: Runner) -> bool:
@@ -55,28 +55,27 @@ def _ends_soon(runner: Runner) -> bool:
     return before_last * task_seconds <= runner.start_up.seconds
 
 
-def _may_be_used(state: SchedulerState, spare: Spare) -> bool:
+def _may_be_used(state: SchedulerState, spare: Runner) -> bool:
     job, follows = spare.job, spare.follows
     has_work = state.jobs.get(job.id) and (job.waiting or not job.closed)
-    is_late = not follows.queue and state.now - follows.since >= state.settings.idle_timeout
-    return bool(has_work) and not is_late
+    unused = state.now - follows.since if follows and not follows.queue else -inf
+    return bool(has_work) and unused < state.settings.idle_timeout
 
 
 def _has_room(state: SchedulerState, runners: list[Runner], are_new: bool = False) -> bool:
     """Return True if spares like these runners have usable GPUs, and memory beside all else."""
     for runner in runners:
-        host, account = runner.grant.host, state.ledger.hosts[runner.grant.host]
+        host, memory = runner.grant.host, runner.grant.host.memory
         spares = [r for r in state.runners.on_host(host) if r.state is RunnerState.SPARE]
-        spares += [r for r in runners if are_new and r.grant.host == host]
+        spares += [r for r in runners if are_new and r.grant.host is host]
         needed = sum(spare.start_up.memory for spare in spares if spare.start_up)
-        memory = account.health.memory
         if memory and are_new:  # The reading may be older than the imports of all the spares.
             memory = replace(memory, available=memory.available - needed)
         if (
-            needed > account.free_bytes
+            needed + state.ledger.booked[host].host_bytes > host.bound.memory
             or (memory and memory.short)
-            or account.health.runner_limit is not None
-            or not gpus_admit(state, runner)
+            or host.runner_limit is not None
+            or not runner.gpus_admit
         ):
             return False
     return True

@@ -49,7 +49,8 @@ def read_ahead(job: Job, workers: int) -> int:
     """Return how many unfinished tasks keep a job's runners busy. It grows like TCP's window."""
     width = max(job.active, workers) + 1
     usual = min(2 * width * (depth(job) + 1), 4 * width + job.counts.succeeded)
-    if job.takes_turns and job.model.load_seconds and job.pace.mean_seconds:
+    takes_turns = job.model.displaced_at >= job.opened
+    if takes_turns and job.model.load_seconds and job.pace.mean_seconds:
         per_turn = LOADS_PER_TURN * job.model.load_seconds / job.pace.mean_seconds
         return max(usual, int(min(per_turn, _MOST_TASKS_PER_TURN)))
     return usual

@@ -1,9 +1,10 @@
-"""Owns what keeps work off a GPU or a host: other users, drains, faults and lack of memory."""
+"""Owns the hosts and GPUs, and what keeps work off them: other users, drains, faults and time."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from math import inf
 
-from ...base.model.cluster import Cluster, Device, Host
+from ...base.model.cluster import Device, Host
 from ...base.model.readings import ForeignProcess, GpuReading, MemoryReading
 from ...base.text import format_size, printable
 from .states import GpuState, transition
@@ -12,6 +13,8 @@ from .step import EngineStep
 LOCKING_POLICIES = ("no_own_process", "exclusive")
 NOTICEABLE = 0.05
 """The part of a card that somebody must hold to be blamed for a lack of memory."""
+FRESH_PART = 0.1
+"""The first part of a SLURM job's usable time, in which a task gets as good as the whole job."""
 
 
 @dataclass(slots=True)
@@ -25,7 +28,7 @@ class FaultEvidence:
     """The number of those tasks that went on to succeed on another GPU."""
     blames_cuda: bool = False
     """True if the last of them failed with an error that only a GPU gives."""
-    on_probation_since: float = float("inf")
+    on_probation_since: float = inf
 
 
 @dataclass(eq=False, slots=True)
@@ -47,7 +50,7 @@ class GpuHealth:
     too_full: str | None = None
     """The reason why the card takes only tasks that say how much memory they need."""
     evidence: FaultEvidence = field(default_factory=FaultEvidence)
-    last_exit: float = float("-inf")
+    last_exit: float = -inf
     """The time at which a runner last left it."""
     joined: float = 0
     """The time at which it became the pool's."""
@@ -58,6 +61,10 @@ class GpuHealth:
 
     def __post_init__(self) -> None:
         self.room = self.size
+
+    @property
+    def id(self) -> str:
+        return self.device.id
 
     @property
     def size(self) -> int:
@@ -96,12 +103,33 @@ class GpuHealth:
         )
 
 
+@dataclass(eq=False, kw_only=True)
+class Term:
+    """The time for which hosts are the pool's. That is for ever, unless they are an allocation."""
+
+    started: float = inf
+    ends_at: float = inf
+    is_open: bool = True
+    """True while its hosts take tasks."""
+
+    def is_fresh(self, now: float) -> bool:
+        """Return True while it takes tasks of any length, as no other would give much longer."""
+        return now <= self.started + max(1, FRESH_PART * (self.ends_at - self.started))
+
+
 @dataclass(eq=False)
 class HostHealth:
+    name: str
+    bound: Host
+    """Its PEs and budgets, as they were bound at the start."""
+    gpus: list[GpuHealth]
+    workers: list[int]
+    """The worker PEs that are not lost."""
+    term: Term
     memory: MemoryReading | None = None
     runner_limit: int | None = None
     """The most runners that may work here, after the host ran out of memory or descriptors."""
-    last_eviction: float = float("-inf")
+    last_eviction: float = -inf
     is_silent: bool = False
 
     @property
@@ -115,39 +143,43 @@ class HostHealth:
 
 
 class Health:
-    def __init__(self, cluster: Cluster, min_free_percent: float, step: EngineStep) -> None:
+    def __init__(self, hosts: Iterable[Host], min_free_percent: float, step: EngineStep) -> None:
         self.gpus: dict[str, GpuHealth] = {}
         self.hosts: dict[str, HostHealth] = {}
-        self.gpu_changes = 0
-        self.used_by_other_runs: frozenset[str] = frozenset()
+        self.used_by_other_runs: frozenset[GpuHealth] = frozenset()
         """The GPUs on which the same user has another run, as far as the pool can tell."""
         self.losses: list[dict[str, object]] = []
         self.past_seconds = self.past_busy_seconds = 0.0
         """The time for which the GPUs that have left were the pool's, and its part in tasks."""
+        self.step = step
         self._min_free_percent = min_free_percent
-        self._step = step
-        self._limited_hosts: set[str] = set()
-        for host in cluster.hosts:
-            self.add(host)
+        self._limited_hosts: list[HostHealth] = []
+        for_ever = Term()
+        for host in hosts:
+            self.add(host, for_ever)
 
-    def add(self, host: Host) -> None:
-        self.hosts[host.name] = HostHealth()
-        self.gpus |= {each.id: GpuHealth(each, joined=self._step.now) for each in host.devices}
+    def host_of(self, pe: int) -> HostHealth:
+        return next(host for host in self.hosts.values() if pe in host.bound.pes)
 
-    def forget(self, host: Host) -> None:
+    def add(self, host: Host, term: Term) -> HostHealth:
+        gpus = [GpuHealth(device, joined=self.step.now) for device in host.devices]
+        self.gpus |= {gpu.id: gpu for gpu in gpus}
+        self.hosts[host.name] = HostHealth(host.name, host, gpus, list(host.worker_pes), term)
+        return self.hosts[host.name]
+
+    def forget(self, host: HostHealth) -> None:
         del self.hosts[host.name]
-        self._limited_hosts.discard(host.name)
-        for device in host.devices:
-            gpu = self.gpus.pop(device.id)
-            self.past_seconds += self._step.now - gpu.joined
-            self.past_busy_seconds += min(gpu.busy_seconds, self._step.now - gpu.joined)
-            self.used_by_other_runs -= {device.id}
+        self.used_by_other_runs -= set(host.gpus)
+        for gpu in host.gpus:
+            del self.gpus[gpu.id]
+            self.past_seconds += self.step.now - gpu.joined
+            self.past_busy_seconds += min(gpu.busy_seconds, self.step.now - gpu.joined)
 
     def observe_gpu(self, gpu: GpuHealth, reading: GpuReading, pool_is_on_it: bool) -> None:
         """Decide by `gpu_policy` whether other processes now keep tasks off this GPU."""
         gpu.latest = reading
-        if not pool_is_on_it and reading.other_run != (gpu.device.id in self.used_by_other_runs):
-            self.used_by_other_runs ^= {gpu.device.id}  # Our own runners hold the lock too.
+        if not pool_is_on_it and reading.other_run != (gpu in self.used_by_other_runs):
+            self.used_by_other_runs ^= {gpu}  # Our own runners hold the lock too.
         if reading.fault or (pool_is_on_it and not reading.attributed):
             return  # The other processes may be our own runners, so the last verdict stands.
         room = gpu.size if reading.free is None else min(gpu.size, reading.free + reading.own)
@@ -160,7 +192,7 @@ class Health:
             gpu.caller, taken = gpu.size, "used by the caller, in exclusive-process mode"
         # More than a quarter of the card is somebody's rendering job.
         gpu.desktop = min(reading.graphics, gpu.size // 4, gpu.size - gpu.caller)
-        self._step.needs_pass |= room > gpu.room or bool(gpu.taken and not taken)
+        self.step.needs_pass |= room > gpu.room or bool(gpu.taken and not taken)
         gpu.room, gpu.taken = room, taken
         gpu.too_full = _why_too_full(gpu, self._min_free_percent)
         if not gpu.is_out_of_service:
@@ -170,51 +202,46 @@ class Health:
         gpu.evidence = FaultEvidence()
         self.move(gpu, _state_by_policy(gpu))
 
-    def lose(self, host: Host, pes: Sequence[int], message: str) -> list[GpuHealth]:
-        """Take the GPUs of these PEs out of service for good, and return them."""
-        gpus = [self.gpus[device.id] for device in host.devices if device.pe in pes]
+    def lose(self, host: HostHealth, pes: Sequence[int], message: str) -> list[GpuHealth]:
+        """Take these PEs out of service for good, and return their GPUs."""
+        host.workers = [pe for pe in host.workers if pe not in pes]
+        gpus = [gpu for gpu in host.gpus if gpu.device.pe in pes]
         transition(gpus, GpuState.LOST)
         for gpu in gpus:
             gpu.fault = message
-        self._step.needs_pass = True
-        self.gpu_changes += 1  # A reservation may also rest on a worker that has no GPU.
+        self.step.needs_pass = True
         return gpus
 
-    def record_loss(self, host: Host, pes: Sequence[int], message: str) -> None:
+    def record_loss(self, host: HostHealth, pes: Sequence[int], message: str) -> None:
         """Put lost PEs and their GPUs into the status and the run's record."""
         self.losses.append({"host": host.name, "pes": list(pes), "message": message})
-        self._step.out.log.append({"event": "lost", **self.losses[-1]})
-        self._step.out.log += (
-            {"event": "gpu", "gpu": device.id, "state": GpuState.LOST.value, "reason": message}
-            for device in host.devices
-            if device.pe in pes
-        )
+        self.step.log("lost", **self.losses[-1])
+        for gpu in host.gpus:
+            if gpu.device.pe in pes:
+                self.step.log("gpu", gpu=gpu.id, state=GpuState.LOST.value, reason=message)
 
     def move(self, gpu: GpuHealth, state: GpuState, fault: str | None = None) -> None:
         if state is not gpu.state:
             transition([gpu], state)
             gpu.fault = fault
-            self._step.needs_pass = True
-            self.gpu_changes += 1
-            entry = {"event": "gpu", "gpu": gpu.device.id, "state": state.value}
-            self._step.out.log.append({**entry, "reason": gpu.reason})
+            self.step.needs_pass = True
+            self.step.log("gpu", gpu=gpu.id, state=state.value, reason=gpu.reason)
 
     def set_silent(self, host: str, is_silent: bool) -> None:
         self.hosts[host].is_silent = is_silent
-        self._step.needs_pass = True
+        self.step.needs_pass = True
 
-    def observe_memory(self, host: str, reading: MemoryReading) -> None:
-        self._step.needs_pass |= self.hosts[host].is_short and not reading.short
-        self.hosts[host].memory = reading
+    def observe_memory(self, host: HostHealth, reading: MemoryReading) -> None:
+        self.step.needs_pass |= host.is_short and not reading.short
+        host.memory = reading
 
-    def limit_runners(self, host: str, limit: int) -> None:
-        self.hosts[host].runner_limit, self.hosts[host].last_eviction = limit, self._step.now
-        self._limited_hosts.add(host)
+    def limit_runners(self, host: HostHealth, limit: int) -> None:
+        host.runner_limit, host.last_eviction = limit, self.step.now
+        self._limited_hosts.append(host)
 
     def lift_runner_limits(self) -> None:
         while self._limited_hosts:
-            self.hosts[self._limited_hosts.pop()].runner_limit = None
-            self._step.needs_pass = True
+            self._limited_hosts.pop().runner_limit = None
 
 
 def _state_by_policy(gpu: GpuHealth) -> GpuState:

@@ -9,6 +9,7 @@ from operator import attrgetter
 from ...base.model.attempts import Cause, Failure, Place
 from ..messages import AbortJob, DeliverResults, FailTask, JobSpec, TasksSubmitted
 from . import batching
+from .health import Health, Term
 from .priority import WaitingJobs
 from .states import TaskState, transition
 from .step import EngineStep
@@ -20,13 +21,12 @@ _POSITION = attrgetter("position")
 
 
 class Jobs:
-    def __init__(self, workers: int, step: EngineStep) -> None:
+    def __init__(self, health: Health, step: EngineStep) -> None:
         self.waiting = WaitingJobs()
-        self.workers = workers
-        self.ended = 0
         self.counts = TaskCounts()
         """The counts of the whole run."""
         self._models: defaultdict[str, Model] = defaultdict(Model)
+        self._health = health
         self._step = step
         self._jobs: dict[int, Job] = {}
 
@@ -51,7 +51,7 @@ class Jobs:
     def say_once(self, job: Job, topic: str, notice: str) -> None:
         if topic not in job.said:
             job.said.add(topic)
-            self._step.out.notices.append(f"{job.spec.function_name}: {notice}")
+            self._step.say(f"{job.spec.function_name}: {notice}")
 
     # Tasks come from the caller.
 
@@ -60,7 +60,7 @@ class Jobs:
         job = self._jobs[job_id] = Job(job_id, spec, model, self._step.now, spec.total or 0)
         model.jobs[job] = None
         self.count(job, "expected", job.unsubmitted)
-        self._step.out.log.append({"event": "job", "job": job_id, "function": spec.function_name})
+        self._step.log("job", job=job_id, function=spec.function_name)
 
     def add(self, job: Job, submitted: TasksSubmitted) -> None:
         if not submitted.indices:
@@ -91,7 +91,8 @@ class Jobs:
 
     def ask_for_more(self, job: Job) -> None:
         """Tell the caller of an open job to read further ahead, if the job now has more runners."""
-        if not job.closed and (wanted := batching.read_ahead(job, self.workers)) > job.read_ahead:
+        wanted = 0 if job.closed else batching.read_ahead(job, len(self._health.gpus))
+        if wanted > job.read_ahead:
             job.read_ahead = wanted
             self._step.out.for_callers.append(DeliverResults(job.id, (), (), None, wanted))
 
@@ -135,16 +136,12 @@ class Jobs:
             if not queue.tasks and not queue.runners:
                 del queue.job.queues[queue.demand]
 
-    def count_active(self, job: Job, change: int) -> None:
-        job.active += change
-        self.mark_changed(job)
-
     # Tasks end.
 
     def finish(
-        self, job: Job, results: Iterable[tuple[Task, object]], place: Place, wants_receipt: bool
+        self, job: Job, results: Iterable[tuple[Task, object]], place: Place, keeper: Term | None
     ) -> None:
-        """Deliver each task's result to the caller."""
+        """Deliver each task's result to the caller, which must fetch those that have a `keeper`."""
         tasks, values = [], []
         for task, value in results:
             if task.index in job.tasks:
@@ -154,13 +151,13 @@ class Jobs:
                 self._step.out.unwanted.append(value)
         if not tasks:
             return
-        indices = [task.index for task in tasks]
+        indices, wants_receipt = [task.index for task in tasks], keeper is not None
         self._end(job, tasks, TaskState.DELIVERING if wants_receipt else TaskState.DONE)
-        if wants_receipt:
-            job.delivering.update(zip(indices, tasks, strict=True))
+        for task in tasks if wants_receipt else ():
+            job.delivering[task.index], task.keeper = task, keeper
         self.count(job, "done", len(tasks))
         if not job.closed:
-            job.read_ahead = batching.read_ahead(job, self.workers)
+            job.read_ahead = batching.read_ahead(job, len(self._health.gpus))
         delivery = DeliverResults(job.id, indices, values, place, job.read_ahead, wants_receipt)
         self._step.out.for_callers.append(delivery)
         self._remove_if_over(job)
@@ -216,9 +213,8 @@ class Jobs:
         self._remove_if_over(job)
 
     def _log_ending(self, job: Job, index: int | None, outcome: str, failure: Failure) -> None:
-        what = {"index": index, "outcome": outcome, "message": failure.message}
-        what["exit_status"] = failure.exit_status
-        self._step.out.log.append({"event": "ended", "job": job.id, **what})
+        why = {"message": failure.message, "exit_status": failure.exit_status}
+        self._step.log("ended", job=job.id, index=index, outcome=outcome, **why)
 
     def _count_submitted(self, job: Job, number: int) -> None:
         announced = min(number, job.unsubmitted)
@@ -229,7 +225,7 @@ class Jobs:
         if job.closed and not job.tasks and not job.delivering and job.id in self._jobs:
             del self._jobs[job.id], job.model.jobs[job]
             self.count(job, "expected", -job.unsubmitted)
-            self.ended += 1
+            self._health.lift_runner_limits()  # The next call's tasks may need less memory.
             self._step.needs_pass = True  # Its model's idle runners may have been kept for it.
 
     def _queue_for(self, job: Job, demand: Demand) -> TaskQueue:

@@ -2,18 +2,13 @@
 
 from bisect import bisect_left, insort
 from collections.abc import Hashable, Iterator
-from typing import NamedTuple
 
 from .multimap import MultiMap
 from .tasks import Job, TaskQueue
 
 _Level = tuple[int, ...]
-
-
-class _Position(NamedTuple):
-    level: _Level
-    line: Hashable
-    """All that decides whether the job can start a task."""
+_Position = tuple[_Level, Hashable]
+"""A job's level, and its line: all that decides whether it can start a task."""
 
 
 class WaitingJobs:
@@ -33,6 +28,9 @@ class WaitingJobs:
         for level in self._levels:
             lines = self._lines[level]
             yield from map(lines.first, lines)
+
+    def __contains__(self, job: Job) -> bool:
+        return job in self._positions
 
     def __len__(self) -> int:
         return len(self._positions)
@@ -62,17 +60,18 @@ class WaitingJobs:
         if old == new:
             return
         if old:
-            del self._positions[job]
-            lines = self._lines[old.level]
-            lines.discard(old.line, job)
-            lines.move_to_end(old.line)  # The lines of a level take turns.
+            level, line = self._positions.pop(job)
+            lines = self._lines[level]
+            lines.discard(line, job)
+            lines.move_to_end(line)  # The lines of a level take turns.
             if not lines:
-                del self._lines[old.level], self._levels[bisect_left(self._levels, old.level)]
+                del self._lines[level], self._levels[bisect_left(self._levels, level)]
         if new:
-            self._positions[job] = new
-            if new.level not in self._lines:
-                insort(self._levels, new.level)
-            self._lines.setdefault(new.level, MultiMap()).add(new.line, job)
+            level, line = self._positions[job] = new
+            if level not in self._lines:
+                insort(self._levels, level)
+                self._lines[level] = MultiMap()
+            self._lines[level].add(line, job)
 
 
 def _position_of(job: Job) -> _Position | None:
@@ -80,8 +79,8 @@ def _position_of(job: Job) -> _Position | None:
         return None
     needs = (
         job.spec.setup_key,
-        frozenset(queue.demand for queue in queues),
+        frozenset([queue.demand for queue in queues]),
         job.avoided_gpus if job.cross_checks else None,
         job.setups.left_out if job.setups.failed_tries else None,
     )
-    return _Position(queues[0].level, needs)
+    return queues[0].level, needs

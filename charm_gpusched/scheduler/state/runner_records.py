@@ -1,12 +1,12 @@
-"""The records of a runner, of a group's attempt, and of runners that were started ahead."""
+"""The records of a runner, of a group's attempt, and of an attempt that was lost."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from ...base.model.attempts import Failure, Place, RunnerSpec
 from ..messages import RunnerCommand, RunnerReady
-from ..resources import Request
 from .ledger import Grant
 from .states import RunnerState
 from .tasks import Job, Model, Task, TaskQueue
@@ -21,12 +21,13 @@ class Runner:
     """The PE of the worker that supervises it."""
     grant: Grant
     spec: RunnerSpec
+    last_queue: TaskQueue
+    """The queue that it serves, or served last, or was started for."""
     model: Model
     started: float
     state: RunnerState = RunnerState.PENDING
     queue: TaskQueue | None = None
     """The queue that it serves. Its grant is booked only while it has one."""
-    loaded_job: int | None = None
     tasks: dict[int, Task] = field(default_factory=dict)
     """Its tasks by index, in the order in which they run."""
     group: GroupAttempt | None = None
@@ -38,8 +39,6 @@ class Runner:
     tasks_run_before_job: int = 0
     is_loading: bool = True
     """True until its initializer has returned."""
-    precedence: tuple[int, int] = (0, 0)
-    """That of the queue that it serves, or served last."""
     setup_try: int = 1
     """The number of the try at its job's setup on this host that it belongs to."""
     may_prefetch: bool = False
@@ -59,9 +58,9 @@ class Runner:
     """The most bytes that it has been seen to hold on one GPU during its running task."""
     stack: str | None = None
     """Its answer to the latest `DumpStack`, once that has come."""
-    spare: Spare | None = None
-    """The spare that it is part of, until it is activated."""
-    started_ahead_for: Job | None = None
+    follows: Runner | None = None
+    """While it is a spare, the runner from which it is to take over."""
+    was_spare: bool = False
     has_successor: bool = False
 
     def __repr__(self) -> str:
@@ -73,8 +72,8 @@ class Runner:
 
     @property
     def job(self) -> Job:
-        assert self.queue is not None
-        return self.queue.job
+        """The job that it has loaded."""
+        return self.last_queue.job
 
     @property
     def ranks(self) -> list[Runner]:
@@ -86,21 +85,20 @@ class Runner:
         return next(iter(self.tasks.values()), None)
 
     @property
+    def gpus_admit(self) -> bool:
+        """True if all of its GPUs still take tasks like its own."""
+        return all(gpu.admits(self.grant.gpu_bytes > 0) for gpu in self.grant.gpus)
+
+    @property
     def has_begun(self) -> bool:
         """True once its worker has been sent a task for it."""
         return not self.held_commands and (self.group is None or self.group.has_begun)
-
-    @property
-    def is_only_booked_rank(self) -> bool:
-        """True if no other rank of its group holds resources."""
-        return not self.group or not any(r.queue for r in self.group.runners if r is not self)
 
 
 @dataclass(eq=False)
 class GroupAttempt:
     """One attempt at the task of a placement group, with a runner for each rank."""
 
-    job: Job
     runners: list[Runner]
     task: Task = field(init=False)
     """Its task, which is set when the group gets its resources."""
@@ -117,11 +115,13 @@ class GroupAttempt:
     """True once every rank has given its result."""
 
 
-@dataclass(eq=False)
-class Spare:
-    """A runner, or all ranks of a group, started ahead to take over from the runner `follows`."""
+class LostAttempt(NamedTuple):
+    """A task that has gone with a worker."""
 
     job: Job
-    request: Request
-    follows: Runner
-    runners: list[Runner]
+    task: Task
+    message: str
+    place: Place | None
+    began: float
+    """The time at which it began, or that of the loss if it was not running."""
+    time: float

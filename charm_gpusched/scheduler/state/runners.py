@@ -6,17 +6,18 @@ from itertools import count
 from ...base.model.attempts import RunnerSpec
 from .. import messages as m
 from . import batching
+from .health import GpuHealth, HostHealth
 from .jobs import Jobs
-from .ledger import Grant, Ledger
+from .ledger import Grant, LiveLedger
 from .multimap import MultiMap
-from .runner_records import GroupAttempt, Runner, Spare
+from .runner_records import GroupAttempt, Runner
 from .states import RunnerState, transition
 from .step import EngineStep
 from .tasks import Job, Model, Task, TaskQueue
 
 
 class Runners:
-    def __init__(self, ledger: Ledger, jobs: Jobs, step: EngineStep) -> None:
+    def __init__(self, ledger: LiveLedger, jobs: Jobs, step: EngineStep) -> None:
         self.resuming: list[Runner] = []
         self.with_backlog: MultiMap[TaskQueue, Runner] = MultiMap()
         """The runners that hold prefetched tasks, and have not been asked to return them."""
@@ -26,7 +27,8 @@ class Runners:
         self.most_at_once = self.initializers = 0
         self.initializer_seconds = 0.0
         self._at_work = 0
-        self.spares: MultiMap[Job, Spare] = MultiMap()
+        self.spares: MultiMap[Job, Runner] = MultiMap()
+        """The spares of each job. A group is listed by its first rank."""
         self._never_started: list[Runner] = []
         self._ledger = ledger
         self._jobs = jobs
@@ -45,13 +47,12 @@ class Runners:
     def get(self, runner_id: int) -> Runner | None:
         return self._by_id.get(runner_id)
 
-    def on_host(self, host: str) -> list[Runner]:
-        return list(self._by_host[host])
+    def on_host(self, host: HostHealth) -> list[Runner]:
+        return list(self._by_host[host.name])
 
-    def on_device(self, device: str) -> list[Runner]:
+    def on_gpu(self, gpu: GpuHealth) -> list[Runner]:
         """Return the runners on a GPU, without spares, which hold nothing there."""
-        host = self._ledger.cards[device].device.host
-        return [r for r in self._by_host[host] if device in r.place.devices and not r.spare]
+        return [r for r in self._by_host[gpu.device.host] if gpu in r.grant.gpus and not r.follows]
 
     def of_job(self, job: Job) -> list[Runner]:
         return list(self._by_job[job])
@@ -70,8 +71,8 @@ class Runners:
     def move(self, runner: Runner, state: RunnerState) -> None:
         if runner.state is RunnerState.IDLE:
             self.idle_by_model.discard(runner.model, runner)
-        elif runner.state is RunnerState.SPARE and runner.spare:
-            self.spares.discard(runner.spare.job, runner.spare)
+        elif runner.state is RunnerState.SPARE:
+            self.spares.discard(runner.job, runner.ranks[0])
         transition([runner], state)
         if state is RunnerState.IDLE:
             self.idle_by_model.add(runner.model, runner)
@@ -83,18 +84,19 @@ class Runners:
 
     # A runner starts.
 
-    def create(self, job: Job, grant: Grant, spec: RunnerSpec, is_spare: bool) -> Runner:
+    def create(self, queue: TaskQueue, grant: Grant, spec: RunnerSpec, is_spare: bool) -> Runner:
         """Add a pending runner. Its worker hears of it only from `launch`."""
-        if grant.devices:
-            worker = grant.devices[0].pe
+        if grant.gpus:
+            worker = grant.gpus[0].device.pe
         else:
-            taken = [runner.worker for runner in self._by_host[grant.host]]
-            worker = min(reversed(self._ledger.hosts[grant.host].workers), key=taken.count)
-        runner = Runner(next(self._ids), worker, grant, spec, job.model, self._step.now)
+            taken = [runner.worker for runner in self.on_host(grant.host)]
+            worker = min(reversed(grant.host.workers), key=taken.count)
+        model, now = queue.job.model, self._step.now
+        runner = Runner(next(self._ids), worker, grant, spec, queue, model, now, since=now)
         runner.held_commands.append(m.StartRunner(runner.id, spec, is_spare))
         self._by_id[runner.id] = runner
-        self._by_host.add(grant.host, runner)
-        self.by_model.add(job.model, runner)
+        self._by_host.add(grant.host.name, runner)
+        self.by_model.add(model, runner)
         return runner
 
     def launch(self, runner: Runner) -> None:
@@ -102,22 +104,17 @@ class Runners:
         if runner.blockers:
             return
         state = RunnerState.BUSY if runner.queue else RunnerState.IDLE
-        self.move(runner, RunnerState.SPARE if runner.spare else state)
+        self.move(runner, RunnerState.SPARE if runner.follows else state)
         self._step.out.for_workers += [(runner.worker, held) for held in runner.held_commands]
         runner.held_commands.clear()
         runner.has_process = True
         if runner.group:
             self._advance(runner.group)
 
-    def load(self, runner: Runner, job: Job) -> None:
-        if runner.loaded_job != job.id:
-            if runner.loaded_job is not None:
-                runner.start_up = None  # It says nothing of this job's imports.
-            runner.loaded_job, runner.tasks_run_before_job = job.id, runner.tasks_run
-        at_once = not runner.queue and not runner.spare
-        self.send(
-            runner, m.LoadJob(runner.id, job.id, job.spec.program, runner.grant.cores, at_once)
-        )
+    def load(self, runner: Runner, at_once: bool = False) -> None:
+        job = runner.job
+        command = m.LoadJob(runner.id, job.id, job.spec.program, runner.grant.cores, at_once)
+        self.send(runner, command)
 
     def note_loaded(self, runner: Runner, seconds: float) -> None:
         """Note that a runner's initializer has returned, after this many seconds."""
@@ -143,7 +140,7 @@ class Runners:
         for rank in group.runners:
             if not group.has_met:
                 self.send(rank, m.JoinGroup(rank.id, offers))
-            self.load(rank, group.job)
+            self.load(rank)
             if may_begin:
                 batch = [(group.task.index, group.task.attempt, group.task.payload)]
                 self.send(rank, m.RunTasks(rank.id, batch, 0, 0))
@@ -153,9 +150,12 @@ class Runners:
 
     def attach(self, runner: Runner, queue: TaskQueue, grant: Grant) -> None:
         """Book the grant for a runner, which from now on serves this queue."""
-        runner.queue, runner.grant, runner.precedence = queue, grant, queue.precedence
-        runner.turn_began = runner.since = self._step.now
-        runner.setup_try = queue.job.setups.failed_tries.get(grant.host, 0) + 1
+        if runner.job is not queue.job:
+            runner.tasks_run_before_job = runner.tasks_run
+            runner.start_up = None  # It says nothing of this job's imports.
+        runner.queue = runner.last_queue = queue
+        runner.grant, runner.turn_began, runner.since = grant, self._step.now, self._step.now
+        runner.setup_try = queue.job.setups.failed_tries.get(grant.host.name, 0) + 1
         self._by_job.add(queue.job, runner)
         self._jobs.count_runner(queue, 1)
         self._book(runner, 1)
@@ -185,11 +185,13 @@ class Runners:
 
     def _book(self, runner: Runner, sign: int) -> None:
         """Take (1) or free (-1) a runner's resources. A group counts once against `ncores`."""
-        self._ledger.change(runner.grant, sign)
-        self._ledger.hosts[runner.grant.host].runners += sign
+        self._ledger.book(runner.grant, sign)
         self._at_work += sign
         self.most_at_once = max(self.most_at_once, self._at_work)
-        self._jobs.count_active(runner.job, sign if runner.is_only_booked_rank else 0)
+        job = runner.job
+        if not runner.group or not any(rank.queue for rank in runner.ranks if rank is not runner):
+            job.active += sign
+        self._jobs.mark_changed(job)
 
     # A runner gets tasks, and gives them up.
 
@@ -249,7 +251,7 @@ class Runners:
                 self._never_started.append(runner)
         if runner.has_process:
             runner.held_commands.clear()
-            self.send(runner, m.StopRunner(runner.id, kill or bool(runner.spare)))
+            self.send(runner, m.StopRunner(runner.id, kill or bool(runner.follows)))
 
     def take_never_started(self) -> list[Runner]:
         """Return the runners that were stopped before launch, whose exit no worker will report."""
@@ -263,11 +265,11 @@ class Runners:
             self.resuming.remove(runner)
         self.detach(runner)
         self.move(runner, RunnerState.EXITED)
-        if runner.spare:
+        if runner.follows:
             self.interrupt(runner, "another rank has gone")
         del self._by_id[runner.id]
-        self._by_host.discard(runner.grant.host, runner)
-        for other in self._by_host[runner.grant.host]:
+        self._by_host.discard(runner.place.host, runner)
+        for other in self._by_host[runner.place.host]:
             if other.state is RunnerState.PENDING:
                 other.blockers.discard(runner)
                 self.launch(other)

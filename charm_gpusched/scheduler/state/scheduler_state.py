@@ -4,17 +4,17 @@
 their methods, which keep the indexes right and ask for a scheduling pass when one is needed.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from ...base.model.cluster import Cluster
 from ...base.settings.fields import Settings
 from ..resources import Request
-from .health import GpuHealth, Health
+from .health import Health
 from .jobs import Jobs
-from .ledger import Grant, Ledger
+from .ledger import Grant, Ledger, LiveLedger
 from .multimap import MultiMap
-from .runner_records import Runner
+from .runner_records import LostAttempt, Runner
 from .runners import Runners
 from .step import EngineStep
 from .tasks import Job, TaskQueue
@@ -25,34 +25,16 @@ class Reservation(NamedTuple):
 
     queue: TaskQueue
     grants: list[Grant]
-    gpu_changes: int
-    """`Health.gpu_changes` when it was made. It lapses when any GPU changes state."""
-
-
-class PendingControl(NamedTuple):
-    """A command that is answered once its runners have let go, or have told their stacks."""
-
-    request: object
-    is_done: Callable[[], bool]
-    answer: str | Callable[[], str]
-    """The message, or a function that makes it then."""
-    drained: Sequence[GpuHealth] = ()
 
 
 class SchedulerState:
     def __init__(self, cluster: Cluster, settings: Settings, now: float) -> None:
-        self.cluster = cluster
         self.settings = settings
         self.started = now
         self.step = step = EngineStep(now)
-        self.health = health = Health(cluster, settings.min_free_percent, step)
-        self.ledger = Ledger(cluster, health.gpus, health.hosts)
-        """The real bookings, which say whether a request fits now."""
-        self.idle_ledger = Ledger(cluster, health.gpus)
-        """An empty ledger, which says whether it will fit once the pool's tasks have ended."""
-        self.best_ledger = Ledger(cluster, health.gpus, at_best=True)
-        """An empty ledger that ignores drains and other users: can the request ever fit?"""
-        self.jobs = Jobs(len(cluster.devices), step)
+        self.health = Health(cluster.hosts, settings.min_free_percent, step)
+        self.ledger = LiveLedger(self.health)
+        self.jobs = Jobs(self.health, step)
         self.runners = Runners(self.ledger, self.jobs, step)
         self.reservation: Reservation | None = None
         self.underfilled: MultiMap[TaskQueue, Runner] = MultiMap()
@@ -60,15 +42,22 @@ class SchedulerState:
         self.held_stages: dict[Job, Request | None] = {}
         """The jobs that start no runner until `policy.stages` lets them."""
         self.next_full_pass = 0.0
-        self.pending_controls: list[PendingControl] = []
+        self.pending_controls: list[Iterator[bool]] = []
+        """The commands of users that have not finished. `policy.controls` takes them further."""
         self.watches_for_untouched_gpus = True
         self.has_allocations = False
         """True if hosts come and go with SLURM jobs."""
+        self.directories_being_read: dict[tuple[int, int], LostAttempt] = {}
+        """By job and index, the tasks for which a `ReadDirectory` has yet to be answered."""
         self.is_shut_down = False
 
     @property
-    def ledgers(self) -> tuple[Ledger, ...]:
-        return self.ledger, self.idle_ledger, self.best_ledger
+    def idle_ledger(self) -> Ledger:
+        return Ledger(self.health)
+
+    @property
+    def best_ledger(self) -> Ledger:
+        return Ledger(self.health, at_best=True)
 
     @property
     def now(self) -> float:

@@ -11,3 +11,10 @@ class EngineStep:
     out: Commands = field(default_factory=Commands)
     needs_pass: bool = False
     """True after any change that may let a waiting task start."""
+
+    def say(self, notice: str) -> None:
+        self.out.notices.append(notice)
+
+    def log(self, event: str, /, **fields: object) -> None:
+        """Add an event to the run's record."""
+        self.out.log.append({"event": event, **fields})

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections import Counter, OrderedDict
 from dataclasses import dataclass, field
 from itertools import islice
+from math import inf
 from typing import Any, NamedTuple
 
 from ...base.model.attempts import Failure
 from ..messages import JobSpec
 from ..resources import Request
+from .health import GpuHealth, Term
 from .ledger import NO_HINTS, RetryHints
 from .pace import Pace
 from .states import TaskState
@@ -39,12 +41,17 @@ class Task:
     label: str
     state: TaskState = TaskState.QUEUED
     attempt: int = 0
-    failed_on: tuple[tuple[str, ...], ...] = ()
-    """The devices of each failure that cost a retry."""
-    suspect_gpu: str | None = None
+    failed_on: tuple[tuple[GpuHealth, ...], ...] = ()
+    """The GPUs of each failure that cost a retry."""
+    suspect_gpu: GpuHealth | None = None
     """The GPU on which it raised, if it now runs elsewhere to show whose fault that was."""
     losses: int = 0
     """The number of lost workers that it has been on."""
+    wasted_jobs: int = 0
+    """The number of whole SLURM jobs that it has had since the `digest` of its saves changed."""
+    digest: str = ""
+    keeper: Term | None = None
+    """The hosts that keep its result while it is delivering."""
     step: float | None = None
     metrics: dict[str, Any] | None = None
     """The last value of each metric in this attempt, or None if the attempt has not reported."""
@@ -139,6 +146,8 @@ class Model:
     """The mean duration of a task, in the job that had the latest success."""
     has_worked: bool = False
     """True once an initializer has worked, in any job."""
+    displaced_at: float = -inf
+    """The time at which another model last replaced its only runner."""
 
 
 @dataclass(eq=False, slots=True)
@@ -154,8 +163,6 @@ class Job:
     closed: bool = False
     guessed_total: int = 0
     """The latest `TasksExpected.tasks`."""
-    takes_turns: bool = False
-    """True once another model has replaced its last runner."""
     tasks: dict[int, Task] = field(default_factory=dict)
     """The tasks that have not ended, by index."""
     delivering: dict[int, Task] = field(default_factory=dict)
@@ -174,7 +181,7 @@ class Job:
     setups: SetupRecord = field(default_factory=SetupRecord)
     counts: TaskCounts = field(default_factory=TaskCounts)
     early_failures: int = 0
-    cross_checks: Counter[str] = field(default_factory=Counter)
+    cross_checks: Counter[GpuHealth] = field(default_factory=Counter)
     """For each GPU, the number of tasks that raised there and are being tried on another."""
     said: set[str] = field(default_factory=set)
     """The topics of the notices that were printed about the job."""
@@ -190,13 +197,11 @@ class Job:
         return self.counts.left + max(0, unannounced)
 
     @property
-    def wants_runners(self) -> bool:
-        return self.is_below_ncores and any(queue.startable for queue in self.waiting)
-
-    @property
-    def avoided_gpus(self) -> frozenset[str]:
+    def avoided_gpus(self) -> frozenset[GpuHealth]:
         return frozenset(gpu for gpu, n in self.cross_checks.items() if n >= MAX_CROSS_CHECKS)
 
     def next_queues(self) -> list[TaskQueue]:
         """Return the first few queues whose tasks may start, in order."""
+        if self.starts_below is None:
+            return self.waiting[:MAX_WAITING_QUEUES]
         return list(islice((q for q in self.waiting if q.startable), MAX_WAITING_QUEUES))

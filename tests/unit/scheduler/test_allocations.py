@@ -75,7 +75,7 @@ def test_a_job_is_asked_for_runs_the_tasks_and_is_given_back():
     sim.pass_time(29)
     assert sim.states() == {1: "running"}
     sim.pass_time(3)
-    assert not sim.jobs and not sim.status()["gpus"] and len(sim.engine.cluster.hosts) == 1
+    assert not sim.jobs and not sim.status()["gpus"] and len(sim.engine._state.health.hosts) == 1
     changes = logged(sim, "allocation")
     states = "asked queued starting starting running ending ended"
     assert [entry["state"] for entry in changes] == states.split()

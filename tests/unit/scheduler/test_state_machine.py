@@ -23,7 +23,6 @@ from hypothesis.stateful import (
 )
 
 from charm_gpusched.base.model.attempts import Cause, Failure
-from charm_gpusched.base.model.cluster import Cluster
 from charm_gpusched.base.model.readings import GpuReading, MemoryReading
 from charm_gpusched.base.model.slurm_jobs import SlurmEnd
 from charm_gpusched.scheduler import engine, resources
@@ -32,7 +31,7 @@ from charm_gpusched.scheduler.allocations import brakes, record, scaling, time_l
 from charm_gpusched.scheduler.placement import balance, starting
 from charm_gpusched.scheduler.placement.fitting import why_never
 from charm_gpusched.scheduler.policy import losses, retries
-from charm_gpusched.scheduler.resources import STRATEGIES, WHOLE, PlacementGroup, Resources
+from charm_gpusched.scheduler.resources import STRATEGIES, PlacementGroup, Resources
 from charm_gpusched.scheduler.state import health, jobs, ledger, tasks
 from support.simulation import GIB, Simulation
 from support.slurm_simulation import SlurmSimulation
@@ -323,7 +322,8 @@ class Pool(RuleBasedStateMachine):
             return job in self.failed_setups
         if cause is Cause.UNSCHEDULABLE:
             has_shrunk = sim.quarantines or sim.lost
-            return has_shrunk or why_never(ledger.Ledger(sim.cluster), sim.requests[task])
+            whole_pool = ledger.LiveLedger.of(sim.cluster.hosts)
+            return has_shrunk or why_never(whole_pool, sim.requests[task])
         if cause is Cause.CANCELLED:
             causes = [getattr(o, "cause", cause) for t, o in sim.outcomes.items() if t[0] == job]
             failures, limit = len(causes) - causes.count(cause), sim.specs[job].max_failures
@@ -373,10 +373,9 @@ class Pool(RuleBasedStateMachine):
         assert not sim.processes and not len(state.jobs) and not counted["queued"]
         assert counted["done"] + counted["failed"] + counted["cancelled"] == len(sim.outcomes)
         assert not list(state.underfilled) and not state.pending_controls
-        for account in state.ledger.hosts.values():
-            assert account.free_bytes == account.host.memory and not account.runners
-            assert account.free_cpu_units == account.host.cpus * WHOLE
-            assert all(c.free_share == WHOLE and not c.booked_bytes for c in account.cards)
+        for booked in state.ledger.booked.values():
+            assert not (booked.runners or booked.cpu_units or booked.host_bytes)
+            assert not any([*booked.shares.values(), *booked.gpu_bytes.values()])
 
     def inject(self, process, cause):
         index, attempt, _ = process.tasks[0]
@@ -491,14 +490,16 @@ class PoolOnSlurm(Pool):
     def the_status_lists_the_jobs_that_slurm_has(self):
         assert list(self.sim.states()) == list(self.sim.jobs)
         hosts = [host for job in self.sim.jobs.values() for host in job.hosts]
-        assert {host.name for host in hosts} == {h.name for h in self.sim.cluster.hosts[1:]}
+        state = self.sim.engine._state
+        assert {"login", *(host.name for host in hosts)} == set(state.health.hosts)
+        assert set(state.ledger.booked) == set(state.health.hosts.values())
 
     def explains(self, task, cause):
         message = self.sim.outcomes[task].message
         if "No SLURM job is left" in message:
             return "resume allocations" in message and self.ever_lost
         if cause is Cause.UNSCHEDULABLE:
-            shapes = [ledger.Ledger(Cluster(hosts)) for hosts in self.sim.shapes]
+            shapes = [ledger.LiveLedger.of(hosts) for hosts in self.sim.shapes]
             return shapes and all(why_never(shape, self.sim.requests[task]) for shape in shapes)
         if "whole SLURM jobs" in message:
             return self.ever_lost >= 2
@@ -551,8 +552,8 @@ def start_on_drained_gpus(patch):
 
 
 def retry_for_ever(patch):
-    def plan(state, job, *rest):
-        return stock(state, replace(job, spec=replace(job.spec, retries=99)), *rest)
+    def plan(state, task, *rest):
+        return stock(state, replace(task, failed_on=()), *rest)
 
     stock = retries.plan
     patch(retries, "plan", plan)
@@ -567,9 +568,12 @@ def fail_interrupted_tasks(patch):
 
 
 def forget_gpu_bytes(patch):
+    def change(self, grants, sign):
+        stock(self, [grant._replace(gpu_bytes=0) for grant in grants], sign)
+
     stock = ledger.Ledger.change
     patch(resources.Resources, "share_of", lambda self, _: resources.units(self.gpus or 1))
-    patch(ledger.Ledger, "change", lambda s, grant, n: stock(s, grant._replace(gpu_bytes=0), n))
+    patch(ledger.Ledger, "change", change)
 
 
 def blame_tasks_for_one_loss(patch):
@@ -620,10 +624,10 @@ def ask_without_demand(patch):
 
 
 def blame_tasks_for_time_limits(patch):
-    def on_cut_off(self, allocation, lost):
+    def on_cut_off(allocation, lost):
         losses.count_loss(allocation.state, lost)
 
-    patch(time_limits.TimeLimits, "on_cut_off", on_cut_off)
+    patch(time_limits, "on_cut_off", on_cut_off)
 
 
 def release_busy_jobs(patch):
