@@ -110,6 +110,12 @@ def _on_job_opened(state: SchedulerState, event: m.JobOpened) -> None:
         state.jobs.open(event.job, event.spec)
 
 
+def _forward(state: SchedulerState, command: m.RunnerCommand) -> None:
+    """Send a caller's answer on to its runner, unless that has exited meanwhile."""
+    if runner := state.runners.get(command.runner):
+        state.runners.send(runner, command)
+
+
 def _on_tick(state: SchedulerState, _: m.Tick) -> None:
     guards.stop_idle_runners(state)
     spares.stop_unwanted(state)
@@ -142,8 +148,8 @@ _HANDLERS: dict[type, _Handler] = {
     m.StageAwaited: lambda s, _: stages.start_all(s),
     m.ResultsReceived: _if_job_exists(lambda s, job, e: s.jobs.confirm_delivery(job, e.indices)),
     m.ResultsLost: _if_job_exists(losses.on_results_lost),
-    m.OutputHandled: lambda s, e: s.runners.forward(m.ResumeOutput(e.runner)),
-    m.ReportAnswered: lambda s, e: s.runners.forward(m.AnswerReport(e.runner, e.answer)),
+    m.ResumeOutput: _forward,
+    m.AnswerReport: _forward,
     m.ToldToStop: history.on_told_to_stop,
     m.ControlRequest: controls.on_request,
     m.TasksFinished: outcomes.on_finished,

@@ -129,19 +129,6 @@ class ResultsLost(NamedTuple):
     indices: Sequence[int]
 
 
-class OutputHandled(NamedTuple):
-    """A caller has caught up with the output and log records of a runner that waits for it."""
-
-    runner: int
-
-
-class ReportAnswered(NamedTuple):
-    """A caller's `on_report` has answered the report for which this runner waits."""
-
-    runner: int
-    answer: object
-
-
 class ToldToStop(NamedTuple):
     """A caller's `on_report` has returned True for the first time in this attempt."""
 
@@ -440,13 +427,13 @@ class ResumeTask(NamedTuple):
 
 
 class ResumeOutput(NamedTuple):
-    """Read a runner's output and log records again, after `OutputHandled`."""
+    """Read a runner's output and log records again. The caller sends this, once caught up."""
 
     runner: int
 
 
 class AnswerReport(NamedTuple):
-    """Give a waiting task the answer from `ReportAnswered`."""
+    """Give a waiting task the answer of `on_report`. The caller sends this."""
 
     runner: int
     answer: object

@@ -9,7 +9,7 @@ from ...base.background import Background
 from ...base.text import printable
 from ...caller_state.mirror import FromRunner, TaskNotice
 from ...caller_state.surroundings import log_forwarding
-from ...scheduler.messages import OutputHandled
+from ...scheduler.messages import ResumeOutput
 from ...worker.output import LineMarker, TaskOutput
 
 
@@ -78,4 +78,4 @@ class TaskMessages:
             except BaseException as error:  # The results queue behind this, and must still arrive.
                 self._say_once(printable(f"A logging handler has failed: {error!r}"))
         if content.waiting_runner is not None:
-            self._send(OutputHandled(content.waiting_runner))
+            self._send(ResumeOutput(content.waiting_runner))

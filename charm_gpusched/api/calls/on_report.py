@@ -9,7 +9,7 @@ from ...base.background import Background
 from ...base.errors import ConfigError, SerializationError
 from ...base.model.attempts import Cause, Failure
 from ...runs.trials.reports import CallbackAnswer, Question, Report
-from ...scheduler.messages import ReportAnswered, ToldToStop
+from ...scheduler.messages import AnswerReport, ToldToStop
 from ...values.serialize import pack, parts_of
 from ...worker import failures
 
@@ -55,9 +55,7 @@ class ReportCallbacks:
     def take(self, question: Question) -> None:
         def answer() -> None:
             number = question.progress.question or 0
-            self._send(
-                ReportAnswered(question.runner, CallbackAnswer(number, self._call(question)))
-            )
+            self._send(AnswerReport(question.runner, CallbackAnswer(number, self._call(question))))
 
         self._thread.submit(answer)
 

@@ -63,11 +63,6 @@ class Runners:
         else:
             self._step.out.for_workers.append((runner.worker, command))
 
-    def forward(self, command: m.RunnerCommand) -> None:
-        """Send a caller's answer on to its runner, unless that has exited meanwhile."""
-        if runner := self.get(command.runner):
-            self.send(runner, command)
-
     def move(self, runner: Runner, state: RunnerState) -> None:
         if runner.state is RunnerState.IDLE:
             self.idle_by_model.discard(runner.model, runner)

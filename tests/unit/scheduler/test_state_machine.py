@@ -548,7 +548,7 @@ def ignore_ncores(patch):
 
 
 def start_on_drained_gpus(patch):
-    patch(health.GpuHealth, "admits", lambda self, declares_memory: not self.is_quarantined)
+    patch(health.GpuHealth, "admits", lambda self, declares_memory: not self.is_broken)
 
 
 def retry_for_ever(patch):

@@ -58,7 +58,7 @@ def test_a_retry_starts_afresh_and_its_failure_names_its_own_report(sim):
 
 
 def test_a_report_or_an_answer_for_a_runner_that_has_gone_is_dropped(sim):
-    sim.tell(m.MetricsReported(99, 1, 0, 0, 0, Point(0, 1, {}), []), m.ReportAnswered(99, "stop"))
+    sim.tell(m.MetricsReported(99, 1, 0, 0, 0, Point(0, 1, {}), []), m.AnswerReport(99, "stop"))
     assert shown(sim) == ("item 0", None, {}) and not any(sim.commands.values())
 
 
