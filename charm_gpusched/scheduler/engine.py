@@ -71,10 +71,10 @@ class Engine:
 
     def _run_passes(self) -> None:
         state = self._state
-        while state.step.needs_pass:
+        while state.step.needs_pass or state.runners.never_started:
             state.step.needs_pass = False
-            for runner in state.runners.take_never_started():
-                outcomes.on_exited(state, m.RunnerExited(runner.id))
+            while state.runners.never_started:
+                outcomes.on_exited(state, m.RunnerExited(state.runners.never_started.pop(0).id))
             for queue in dispatch.run_pass(state):
                 if self._provisioner:
                     self._provisioner.fail_if_impossible(queue)

@@ -44,12 +44,12 @@ def run_pass(state: SchedulerState) -> list[TaskQueue]:
     blocked: dict[TaskQueue, bool] = {}
     is_full_pass = state.now >= state.next_full_pass
     while state.jobs.waiting and _start_next(state, blocked, None if is_full_pass else LOOK_AHEAD):
-        pass
+        state.step.needs_pass = bool(blocked)  # Only these have not been tried since the change.
+    state.step.needs_pass |= len(blocked) > 1 and _holder(state.reservation) is not _holder(held)
     if is_full_pass and len(blocked) > LOOK_AHEAD:
         state.next_full_pass = state.now + len(blocked) / _FULL_PASS_JOBS_PER_SECOND
     _top_up(state)
     _recall_prefetched(state)
-    state.step.needs_pass |= _holder(state.reservation) is not _holder(held)
     return [queue for queue, is_unservable in blocked.items() if is_unservable]
 
 
@@ -58,12 +58,25 @@ def refill(state: SchedulerState, runner: Runner) -> None:
     queue = runner.queue
     if queue is None or runner.group or runner.state is RunnerState.STOPPING:
         return
-    job, held = queue.job, len(runner.tasks)
+    if runner.tasks or queue.tasks:
+        _fill(state, runner, queue)
+    if not runner.tasks:
+        state.runners.detach(runner)
+        state.runners.move(runner, RunnerState.IDLE)
+        if runner.tasks_allowed <= 0 or not runner.gpus_admit or runner.grant.host.is_short:
+            state.runners.stop(runner, kill=False)
+        elif queue.tasks and (taker := _other_model_due(state, runner)):
+            # A pass would give the runner back to its queue, if that has the fewer runners.
+            _try_to_start(state, taker)
+
+
+def _fill(state: SchedulerState, runner: Runner, queue: TaskQueue) -> None:
+    """Bring the number of tasks that a runner holds towards what `batching` wants."""
+    job, held, allowed = queue.job, len(runner.tasks), runner.tasks_allowed
     item_bytes = queue.tasks[queue.first_index].size if queue.tasks else 1
     is_batched = not queue.demand.hints.unbatched and not _needs_exact_order(state, queue)
     depth = batching.depth(job, item_bytes) if is_batched else 1
     low_mark = 2 * depth // 3
-    allowed = (job.spec.maxtasksperchild or 1 << 62) - runner.tasks_run - held
     if held > 4 * depth:
         state.runners.recall(runner)  # The tasks have become slower since it got them.
     elif held <= low_mark and allowed > 0 and (runner.may_prefetch or not held):
@@ -75,14 +88,6 @@ def refill(state: SchedulerState, runner: Runner) -> None:
                 state.runners.feed(runner, number)
         if 0 < len(runner.tasks) <= low_mark and not queue.tasks and not job.closed:
             state.underfilled.add(queue, runner)
-    if not runner.tasks:
-        state.runners.detach(runner)
-        state.runners.move(runner, RunnerState.IDLE)
-        if allowed <= 0 or not runner.gpus_admit or runner.grant.host.is_short:
-            state.runners.stop(runner, kill=False)
-        elif queue.tasks and (taker := _other_model_due(state, runner)):
-            # A pass would give the runner back to its queue, if that has the fewer runners.
-            _try_to_start(state, taker)
 
 
 def attainable_hints(state: SchedulerState, queue: TaskQueue) -> RetryHints:
@@ -195,7 +200,8 @@ def _place_at_ready_runners_first(state: SchedulerState, queue: TaskQueue) -> li
             return same
     if isinstance(request, Resources):
         # A warm runner has done its setup, so it may be on a host where new ones fail.
-        if_warm = hints._replace(hosts_failing_setup=frozenset())
+        left_out = hints.hosts_failing_setup
+        if_warm = hints._replace(hosts_failing_setup=frozenset()) if left_out else hints
         newest_first = reversed(state.runners.idle_by_model[queue.job.model])
         for runner in islice(newest_first, _WARM_CANDIDATES):
             grant = ledger.fit(runner.grant.host, request, if_warm, runner.grant.gpus)

@@ -85,6 +85,11 @@ class Runner:
         return next(iter(self.tasks.values()), None)
 
     @property
+    def tasks_allowed(self) -> int:
+        """The number of further tasks that `maxtasksperchild` lets it take."""
+        return (self.job.spec.maxtasksperchild or 1 << 62) - self.tasks_run - len(self.tasks)
+
+    @property
     def gpus_admit(self) -> bool:
         """True if all of its GPUs still take tasks like its own."""
         return all(gpu.admits(self.grant.gpu_bytes > 0) for gpu in self.grant.gpus)

@@ -29,7 +29,8 @@ class Runners:
         self._at_work = 0
         self.spares: MultiMap[Job, Runner] = MultiMap()
         """The spares of each job. A group is listed by its first rank."""
-        self._never_started: list[Runner] = []
+        self.never_started: list[Runner] = []
+        """The runners that were stopped before launch, whose exit no worker will report."""
         self._ledger = ledger
         self._jobs = jobs
         self._step = step
@@ -243,15 +244,10 @@ class Runners:
         if state is not RunnerState.STOPPING:
             self.move(runner, RunnerState.STOPPING)
             if not runner.has_process:
-                self._never_started.append(runner)
+                self.never_started.append(runner)
         if runner.has_process:
             runner.held_commands.clear()
             self.send(runner, m.StopRunner(runner.id, kill or bool(runner.follows)))
-
-    def take_never_started(self) -> list[Runner]:
-        """Return the runners that were stopped before launch, whose exit no worker will report."""
-        taken, self._never_started = self._never_started, []
-        return taken
 
     def remove(self, runner: Runner) -> list[Task]:
         """Forget a runner that has exited, launch those it blocked, and return its tasks."""

@@ -7,7 +7,6 @@ Here each outcome is compared with what was done to its task. STATE_MACHINE_RUNS
 import os
 import sys
 from collections import defaultdict
-from dataclasses import replace
 from math import inf
 
 import pytest
@@ -28,7 +27,7 @@ from charm_gpusched.base.model.slurm_jobs import SlurmEnd
 from charm_gpusched.scheduler import engine, resources
 from charm_gpusched.scheduler import messages as m
 from charm_gpusched.scheduler.allocations import brakes, record, scaling, time_limits
-from charm_gpusched.scheduler.placement import balance, starting
+from charm_gpusched.scheduler.placement import balance, dispatch, starting
 from charm_gpusched.scheduler.placement.fitting import why_never
 from charm_gpusched.scheduler.policy import losses, retries
 from charm_gpusched.scheduler.resources import STRATEGIES, PlacementGroup, Resources
@@ -552,8 +551,9 @@ def start_on_drained_gpus(patch):
 
 
 def retry_for_ever(patch):
-    def plan(state, task, *rest):
-        return stock(state, replace(task, failed_on=()), *rest)
+    def plan(state, task, runner, failure):
+        again = retries.Retry(task.demand.hints, costs=True) if failure.cause in RETRIED else None
+        return stock(state, task, runner, failure) or again
 
     stock = retries.plan
     patch(retries, "plan", plan)
@@ -588,6 +588,10 @@ def keep_every_idle_runner(patch):
     patch(starting, "_in_the_way", lambda *_: [])
 
 
+def keep_every_reservation(patch):
+    patch(dispatch, "_is_still_good", lambda _, reservation: reservation.queue.startable)
+
+
 def never_replace_a_model(patch):
     patch(balance, "may_replace", lambda state, runner, queue: runner.model is queue.job.model)
 
@@ -603,6 +607,7 @@ def never_replace_a_model(patch):
         (blame_tasks_for_one_loss, "had no cause"),
         (forget_lost_results, "left waiting"),
         (keep_every_idle_runner, "two owners"),
+        (keep_every_reservation, "left waiting"),
         (never_replace_a_model, "left waiting"),
     ],
 )
