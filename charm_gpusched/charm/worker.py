@@ -71,7 +71,7 @@ class Worker:
         """What has been sent to callers since a runner last had to wait, over all runners."""
         self._shared_in_runners: set[BlobId] = set()
         self._monitor: GpuMonitor | None = None
-        storage.observe_frees(self._on_freed)
+        storage.on_freed = self._on_freed
         router.on(dict.fromkeys(get_args(m.RunnerCommand), self._on_command))
         if device and (gpu := device.gpu):
             os.environ.update(environment.binding((device.cuda_names[gpu.uuid],)))

@@ -115,9 +115,7 @@ class TaskExecutor:
         if program.watched:
             self._watcher.begin_job(program.watched)
         try:
-            self.mirror.seeder.seed(
-                program.seeds, ()
-            )  # For the top levels that this imports.
+            self.mirror.seeder.seed(program.seeds, ())  # For the top levels that this imports.
             if program.setup_seeds and program.setup_key != self.mirror.globals.setup_key:
                 self.mirror.globals.drop_setup()
             self.follow_caller()

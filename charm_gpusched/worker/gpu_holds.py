@@ -1,7 +1,7 @@
 """Holds the locks that keep other runs off a worker's GPUs while its runners use them."""
 
 import os
-from collections import Counter
+from collections.abc import Sequence
 
 from ..base.model.attempts import RunnerSpec
 from ..hosts import gpu_locks
@@ -12,20 +12,17 @@ class GpuHolds:
 
     def __init__(self) -> None:
         self._descriptors: dict[str, int | None] = {}
-        self._users: Counter[str] = Counter()
-        self._held_by: dict[int, list[str]] = {}
+        self._gpus_of_runners: dict[int, Sequence[str]] = {}
 
     def acquire(self, runner: int, spec: RunnerSpec) -> None:
         """Lock a runner's GPUs, or raise GpuTakenError. Call `release` in either case."""
-        held = self._held_by[runner] = []
+        self._gpus_of_runners[runner] = spec.gpu_uuids
         for uuid in spec.gpu_uuids:
-            if not self._users[uuid]:
+            if uuid not in self._descriptors:
                 self._descriptors[uuid] = gpu_locks.lock(uuid, spec.lock_alone)
-            self._users[uuid] += 1
-            held.append(uuid)
 
     def release(self, runner: int) -> None:
-        for uuid in self._held_by.pop(runner, ()):
-            self._users[uuid] -= 1
-            if not self._users[uuid] and (descriptor := self._descriptors.pop(uuid)) is not None:
+        self._gpus_of_runners.pop(runner, None)
+        for uuid in set(self._descriptors).difference(*self._gpus_of_runners.values()):
+            if (descriptor := self._descriptors.pop(uuid)) is not None:
                 os.close(descriptor)

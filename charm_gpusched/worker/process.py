@@ -12,7 +12,6 @@ import signal
 import socket
 import subprocess
 import sys
-from collections import deque
 
 from ..base.framing import FrameReader, frame
 from ..base.loop import Callback, Loop
@@ -38,7 +37,7 @@ class RunnerProcess:
     def __init__(self, loop: Loop, boot: protocol.Boot) -> None:
         descriptors.require_room_for_runner()
         self._loop = loop
-        self._unsent: deque[memoryview] = deque()
+        self._unsent = bytearray()
         self._last_stack = ""
         self._reply_frames = FrameReader()
         self._batch_numbers = itertools.count()
@@ -104,7 +103,7 @@ class RunnerProcess:
                 self._loop.unwatch(pipe)
 
     def send(self, order: object) -> None:
-        self._unsent.append(memoryview(frame(pickle.dumps(order, 5))))
+        self._unsent += frame(pickle.dumps(order, 5))
         self._send_more()
 
     def issue_tickets(self, count: int) -> bytes:
@@ -183,9 +182,7 @@ class RunnerProcess:
     def _send_more(self) -> None:
         try:
             while self._unsent:
-                sent = self._orders.send(self._unsent[0], socket.MSG_NOSIGNAL)
-                if rest := self._unsent.popleft()[sent:]:
-                    self._unsent.appendleft(rest)
+                del self._unsent[: self._orders.send(self._unsent, socket.MSG_NOSIGNAL)]
         except BlockingIOError:
             self._loop.watch(self._orders.fileno(), self._send_more, select.POLLOUT)
             return

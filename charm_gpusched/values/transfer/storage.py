@@ -76,9 +76,8 @@ class Storage:
         self._copies: dict[BlobId, BlobCopy] = {}
         self._in_files: set[BlobId] = set()
         self._downloads: dict[BlobId, Download] = {}
-        self._waiting_for_download: dict[BlobId, list[OnLocal]] = {}
         self._waiting_for_agent: dict[Blob, list[OnLocal]] = {}
-        self._observers: list[Callable[[BlobId], None]] = []
+        self.on_freed: Callable[[BlobId], None] = lambda _: None
         self._tcp = TcpTransport(loop, messenger, self._copies, self._downloads, address, say)
         self._transports: list[BlobTransport] = [
             self._tcp,
@@ -95,9 +94,6 @@ class Storage:
     def serve_at(self, address: str) -> None:
         """Learn this PE's address from others, as one that is alone in its job knows none."""
         self._tcp.address = address
-
-    def observe_frees(self, observer: Callable[[BlobId], None]) -> None:
-        self._observers.append(observer)
 
     def keep(self, content: int | Sequence[Buffer], name: BlobId | None = None) -> Blob:
         """Own these bytes, or this memory file, until a `Free` message comes."""
@@ -132,7 +128,7 @@ class Storage:
         is_here = blob.host == node_of(self._host.name)
         may_ask_agent = self._messenger.pe != self.agent and not (is_here and blob.path)
         if blob.id in self._downloads:
-            self._waiting_for_download[blob.id].append(then)
+            self._downloads[blob.id].waiting.append(then)
         elif blob.id in self._copies:
             then(self.kept(blob))
         elif is_here and blob.is_readable_here():
@@ -198,10 +194,9 @@ class Storage:
             return
         file = blobs.file_holding([]) if self._has_file_for(blob.size) else None
         copy = self._add_copy(blob.id, b"" if file is None else file, blob.size)
-        download = self._downloads[blob.id] = Download(blob, copy, may_pass_on, self._advance)
-        self._waiting_for_download[blob.id] = [then]
+        self._downloads[blob.id] = Download(blob, copy, may_pass_on, self._advance, [then])
         self._messenger.send(blob.id.owner, Subscribe(blob.id))
-        self._advance(download)
+        self._advance(self._downloads[blob.id])
 
     def _advance(self, download: Download) -> None:
         if self._downloads.get(download.original.id) is not download:
@@ -214,8 +209,7 @@ class Storage:
                 return
 
     def _end_download(self, name: BlobId, local: Local) -> None:
-        del self._downloads[name]
-        for then in self._waiting_for_download.pop(name):
+        for then in self._downloads.pop(name).waiting:
             then(local)
 
     def _on_subscribe(self, request: Subscribe) -> None:
@@ -251,8 +245,7 @@ class Storage:
 
     def _on_free(self, request: Free) -> None:
         self._drop(request.blob)
-        for observer in self._observers:
-            observer(request.blob)
+        self.on_freed(request.blob)
 
     def _drop(self, name: BlobId) -> None:
         if copy := self._copies.pop(name, None):

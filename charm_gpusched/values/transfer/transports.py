@@ -36,6 +36,8 @@ class Download:
     """True if other hosts will want the blob too, and may get it from this PE."""
     advance: Callable[["Download"], None]
     """Ends the download if its copy is complete, and else offers it to the transports again."""
+    waiting: list[Callable[[Blob | bytes], None]]
+    """What the storage calls with the blob when the download ends."""
 
 
 class BlobTransport(Protocol):
