@@ -3,11 +3,14 @@
 import mmap
 import os
 import sys
+import weakref
 from typing import Any
 
 from ..base.errors import SerializationError
+from .overlaps import Overlaps, View
 from .tensors import refuse_if_shared
 
+_PICKLING = "__reduce__", "__reduce_ex__", "__setstate__"
 _REFUSAL = (
     "it holds an array in shared memory that tasks cannot open by a file's name, and what they "
     "write to it would be lost. If they only read it, pass its copy(). Otherwise use a numpy.memmap"
@@ -75,47 +78,44 @@ def rebuild_mapped(region: Any, kind: Any, shape: Any, dtype: Any, start: int, s
     return array
 
 
-class ViewJoiner:
-    """Keeps the views of an array in one pickle joined, if one of them spans all of the array."""
-
-    def __init__(self) -> None:
-        self.owners: dict[int, list[Any]] = {}
-        """The arrays that were met, by the id of the one that they are views of."""
-        self.layout: list[tuple[int, int, tuple[int, ...]]] = []
-        """Where each array lies, with its owner's number in the order of meeting."""
-        self._numbers: dict[int, int] = {}
-        self._joined: set[int] = set()
-
-    def reduce(self, array: Any) -> Any:
-        """Return what `__reduce__` would for a joined view, and None for any other array."""
-        if (
-            type(array) is not sys.modules["numpy"].ndarray
-            or array.dtype.hasobject
-            or not array.size
-        ):
-            return None
-        owner = _owner_of(array)
-        self.owners.setdefault(id(owner), []).append(array)
-        start = 0 if array is owner else array.ctypes.data - owner.ctypes.data
-        number = self._numbers.setdefault(id(owner), len(self._numbers))
-        self.layout.append((number, start, array.strides))
-        if id(owner) not in self._joined or array is owner:
-            return None
-        return rebuild_view, (owner, array.shape, array.dtype, start, array.strides)
-
-    def join(self) -> bool:
-        """Choose the views to join. Return True if there are any, and a second pass is needed."""
-        for key, arrays in self.owners.items():
-            owner = _owner_of(arrays[0])
-            spans_it = (each.nbytes == owner.nbytes and each.flags.forc for each in arrays)
-            if len(arrays) > 1 and owner.flags.forc and any(spans_it):
-                self._joined.add(key)
-        return bool(self._joined)
+def reduce_view(array: Any, overlaps: Overlaps) -> Any:
+    """Note an array. Return what `__reduce__` would if it overlaps another, and otherwise None."""
+    kind, plain = type(array), sys.modules["numpy"].ndarray
+    is_usual = kind is plain or all(getattr(kind, n) is getattr(plain, n) for n in _PICKLING)
+    if not is_usual or array.dtype.hasobject or not array.nbytes:
+        return None
+    view = View.at(array.__array_interface__["data"][0], array.itemsize, array.shape, array.strides)
+    if not (region := overlaps.note(view, array)):
+        return None
+    layout = array.shape, array.dtype, view.first - region.start, array.strides
+    return rebuild_view, (region, kind, array.flags.writeable, *layout)
 
 
-def _owner_of(array: Any) -> Any:
-    return array.base if type(array.base) is type(array) else array
+def rebuild_view(
+    memory: Any, kind: Any, is_writable: bool, shape: Any, dtype: Any, *at: Any
+) -> Any:
+    import numpy
+
+    if type(memory) is not memoryview:  # It is a storage, as a tensor lies in it too.
+        torch = sys.modules["torch"]
+        memory = torch.empty(0, dtype=torch.uint8, device="cpu").set_(memory).numpy()
+    array = numpy.ndarray.__new__(kind, shape, dtype, memory, *at)
+    array.flags.writeable &= is_writable
+    return array
 
 
-def rebuild_view(owner: Any, shape: Any, dtype: Any, start: int, strides: Any) -> Any:
-    return type(owner)(shape, dtype, owner.ravel("K").view("u1"), start, strides)
+def reduce_frame(value: Any) -> Any:
+    """Have a frame of pandas' copy its data before a write, as it may share that with another.
+
+    pandas knows which frames do, but a pickle forgets it. Return None for any other value.
+    """
+    pandas: Any = sys.modules.get("pandas")
+    if hasattr(pandas, "Series") and issubclass(type(value), pandas.DataFrame | pandas.Series):
+        make, arguments, *state = value.__reduce_ex__(5)[:3]
+        return (make, arguments, *state, None, None, _rebuild_frame_state) if state else None
+    return None
+
+
+def _rebuild_frame_state(frame: Any, state: object) -> None:
+    frame.__setstate__(state)
+    weakref.finalize(frame, id, frame.copy(deep=False))  # This keeps a twin alive.

@@ -1,9 +1,125 @@
-"""Finds the values that must be pickled together."""
+"""Finds the arrays and tensors that overlap in memory, so that their copies overlap too."""
 
-from collections.abc import Iterable
-from typing import TypeVar
+import pickle
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import combinations
+from types import SimpleNamespace
+from typing import Any, NamedTuple, TypeVar
+
+from .reducers import check_size
 
 T = TypeVar("T")
+
+_FEWEST_UNCOMPARED = 64
+_BYTES_FOR_EACH_PAIR = 1000
+"""Comparing two views takes about as long as sending so many bytes."""
+
+
+class View(NamedTuple):
+    """Where the elements of an array or a tensor lie. All figures but the shape are in bytes."""
+
+    start: int
+    end: int
+    first: int
+    """The address of the first element, which is `start` unless a stride is negative."""
+    itemsize: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    @staticmethod
+    def at(first: int, itemsize: int, shape: tuple[int, ...], strides: tuple[int, ...]) -> "View":
+        start, end = first, first + itemsize
+        for length, stride in zip(shape, strides, strict=True):
+            if stride < 0:
+                start += (length - 1) * stride
+            else:
+                end += (length - 1) * stride
+        return View(start, end if all(shape) else start, first, itemsize, shape, strides)
+
+
+class Region:
+    """A stretch of memory. It is pickled once, for all the views that lie in it."""
+
+    def __init__(self, start: int, end: int, holder: object) -> None:
+        """`holder` keeps the memory alive."""
+        check_size(end - start)
+        self.start = start
+        array = _array_at(start, (end - start,), (1,), 1, holder) if end > start else None
+        self.bytes = bytearray() if array is None else array.view("u1")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return memoryview, (pickle.PickleBuffer(self.bytes),)
+
+
+class Met(NamedTuple):
+    """An array or a tensor in a pickle."""
+
+    view: View
+    value: Any
+    region: Region | None
+    """The region that it was pickled as a part of, if any."""
+
+
+class Overlaps:
+    """Notes the views in one pickle, and gives a common region to those that overlap."""
+
+    def __init__(self) -> None:
+        self.met: list[Met] = []
+        self.regions: dict[View, Region] = {}
+        self._earlier: list[Met] = []
+        """The views of earlier passes, which are kept so that no address is used twice."""
+
+    def note(self, view: View, value: object) -> Region | None:
+        """Note an array or a tensor. Return the region to pickle it as a part of, if it has one."""
+        self.met.append(Met(view, value, region := self.regions.get(view)))
+        return region
+
+    def join(self, region_for: Callable[[list[Met]], Region]) -> bool:
+        """Return True if overlapping views were pickled apart. Another pass will then join them."""
+        if len(self.met) < 2:
+            return False
+        found = False
+        for places in overlapping([each.view for each in self.met]):
+            group = [self.met[at] for at in places]
+            if not group[0].region or any(each.region is not group[0].region for each in group):
+                self.regions |= dict.fromkeys((each.view for each in group), region_for(group))
+                found = True
+        if found:
+            self._earlier += self.met
+            self.met = []
+        return found
+
+
+def span_of(group: Sequence[Met]) -> tuple[int, int]:
+    """Return where a region for these views starts and ends, such that they stay aligned."""
+    start = min(each.view.start for each in group)
+    sizes = [size for size in (16, 8, 4, 2, 1) for each in group if _is_aligned(each.view, size)]
+    return start - start % sizes[0], max(each.view.end for each in group)
+
+
+def _is_aligned(view: View, size: int) -> bool:
+    return view.first % size == view.itemsize % size == 0
+
+
+def overlapping(views: Sequence[View]) -> Iterator[list[int]]:
+    """Yield the places of the views in each set that must be sent together."""
+    runs: list[list[int]] = []
+    end = 0
+    for at in sorted(range(len(views)), key=views.__getitem__):
+        if (view := views[at]).start < view.end:
+            if view.start >= end:
+                runs.append([])
+            runs[-1].append(at)
+            end = max(end, view.end)
+    for run in (each for each in runs if len(each) > 1):
+        span = max(views[at].end for at in run) - views[run[0]].start
+        if len(run) >= _FEWEST_UNCOMPARED and len(run) ** 2 // 2 * _BYTES_FOR_EACH_PAIR > span:
+            yield run
+            continue
+        # Two columns of a matrix lie among each other, and yet have no element in common.
+        arrays = {at: _stand_in(views[at]) for at in run}
+        pairs = (pair for pair in combinations(run, 2) if _share(arrays[pair[0]], arrays[pair[1]]))
+        yield from (each for each in connected(run, pairs) if len(each) > 1)
 
 
 def connected(members: Iterable[T], pairs: Iterable[tuple[T, T]]) -> list[list[T]]:
@@ -18,3 +134,24 @@ def connected(members: Iterable[T], pairs: Iterable[tuple[T, T]]) -> list[list[T
     for each, joined in sets.items():
         lists.setdefault(id(joined), []).append(each)
     return list(lists.values())
+
+
+def _stand_in(view: View) -> Any:
+    """Return an array that lies where the view does. It is never read, as that may be on a GPU."""
+    return _array_at(view.first, view.shape, view.strides, view.itemsize, None)
+
+
+def _array_at(first: int, shape: Any, strides: Any, itemsize: int, holder: object) -> Any:
+    import numpy
+
+    layout = {"data": (first, False), "shape": shape, "strides": strides, "typestr": f"V{itemsize}"}
+    return numpy.asarray(SimpleNamespace(__array_interface__=layout, holder=holder))
+
+
+def _share(one: Any, other: Any) -> bool:
+    import numpy
+
+    try:
+        return numpy.shares_memory(one, other, max_work=10_000)  # type: ignore[arg-type]
+    except numpy.exceptions.TooHardError:
+        return True

@@ -20,6 +20,7 @@ import cloudpickle
 from ..base.errors import SerializationError
 from . import origins, reducers, tensors
 from .blobs import Blob, BlobId, Buffer
+from .overlaps import Overlaps
 
 INLINE_BYTES = 64 << 10
 """The largest value that travels inside a message. Larger ones travel as blobs."""
@@ -203,7 +204,8 @@ class _Parts:
 class ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Chooses among the reducers. What it makes needs nothing but the user's modules to load."""
 
-    tensor_reducer: tensors.TensorReducer | None = None
+    _overlaps: Overlaps | None = None
+    _tensors: tensors.TensorReducer | None = None
 
     def __init__(self, to_cpu: bool = False) -> None:
         self.shared: list[Shared] = []
@@ -239,7 +241,14 @@ class ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def join_views(self) -> bool:
         """Return True if the last value has views of one memory, which a second pass will join."""
-        return bool(self.tensor_reducer and self.tensor_reducer.join_overlaps())
+        if not self._overlaps:
+            return False
+        return self._overlaps.join(functools.partial(tensors.region_for, to_cpu=self._to_cpu))
+
+    @property
+    def overlaps(self) -> Overlaps:
+        self._overlaps = self._overlaps or Overlaps()  # Most values have no use for one.
+        return self._overlaps
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
@@ -258,8 +267,8 @@ class ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
             if value.size and value.itemsize and not value.dtype.hasobject:
                 return reducers.reduce_array(value)
         elif tensors.is_from_torch(kind):
-            self.tensor_reducer = self.tensor_reducer or tensors.TensorReducer(self._to_cpu)
-            if reduced := self.tensor_reducer.reduce(value):
+            self._tensors = self._tensors or tensors.TensorReducer(self.overlaps, self._to_cpu)
+            if reduced := self._tensors.reduce(value):
                 return reduced
             return reducers.reduce_to_cpu(value) if self._to_cpu else NotImplemented
         elif issubclass(kind, BaseException):

@@ -9,22 +9,20 @@ import os
 import pickle
 import re
 import sys
-from collections import defaultdict
-from collections.abc import Iterator
-from itertools import combinations
 from operator import methodcaller
-from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 from ..base.errors import SerializationError
 from ..base.processes.mappings import mapped_ranges
+from .overlaps import Met, Overlaps, Region, View, span_of
 
 _ALIGNMENT = 64
 """That of PyTorch's own memory. With another, some libraries round differently."""
 _LARGEST_COPIED = 4096
 """Small tensors get memory of their own, which can be resized and keeps no mapping alive."""
-_MOST_COMPARED = 64
-"""More interleaved views than this are sent together, as comparing each pair takes too long."""
+_CANNOT_JOIN = (
+    "it holds a tensor that overlaps another value in a way that a copy cannot. Pass its clone()"
+)
 
 
 def is_from_torch(kind: type) -> bool:
@@ -35,54 +33,42 @@ def is_from_torch(kind: type) -> bool:
     )
 
 
-class _View(NamedTuple):
-    """Where a tensor's elements lie in its storage. All figures are in bytes."""
+class _Storage(Region):
+    """A region that arrives as a storage of PyTorch's."""
 
-    start: int
-    end: int
-    size: int
-    itemsize: int
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-
-
-class _Region:
-    """A stretch of a storage. It is pickled once, for all the tensors that lie in it."""
-
-    def __init__(self, storage: Any, start: int, end: int, to_cpu: bool) -> None:
-        import numpy
-
-        self.start = start
-        self._gpu = None if to_cpu else _gpu_of(storage)
-        part = storage[start:end].cpu()
+    def __init__(self, storage: Any, start: int, end: int, holder: object, to_cpu: bool) -> None:
+        self._gpu, address = None if to_cpu else _gpu_of(storage), start
+        if storage.is_cuda:
+            storage = storage[start - storage.data_ptr() : end - storage.data_ptr()].cpu()
+            address = storage.data_ptr()
+            if storage.nbytes() != end - start:
+                raise SerializationError(_CANNOT_JOIN)
         # Not Tensor.numpy, which would forbid resizing the user's tensor from then on.
-        interface = {"data": (part.data_ptr(), False), "shape": (part.nbytes(),), "typestr": "u1"}
-        holder = SimpleNamespace(__array_interface__=interface, storage=part)
-        self._bytes = numpy.asarray(holder) if part.nbytes() else bytearray()
+        super().__init__(address, address + end - start, (storage, holder))
+        self.start = start
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return rebuild_storage, (pickle.PickleBuffer(self._bytes), self._gpu)  # type: ignore[arg-type]
+        return rebuild_storage, (pickle.PickleBuffer(self.bytes), self._gpu)
 
 
-class _Placed(NamedTuple):
-    """What a view becomes in the pickle. The offset and the strides count elements."""
-
-    region: _Region
-    offset: int
-    strides: tuple[int, ...]
+def region_for(group: list[Met], to_cpu: bool) -> Region:
+    """Return one region for some arrays and tensors. With any tensor among them, a storage."""
+    start, end = span_of(group)
+    if not (found := [each for each in group if is_from_torch(type(each.value))]):
+        return Region(start, end, group)
+    if any((view.first - start) % view.itemsize for view, _, _ in found):
+        raise SerializationError(_CANNOT_JOIN)
+    storage = max((each.value.untyped_storage() for each in found), key=len)
+    return _Storage(storage, start, end, group, to_cpu)
 
 
 class TensorReducer:
     """Reduces the tensors of one value. With `to_cpu`, the value is a task's result."""
 
-    def __init__(self, to_cpu: bool) -> None:
-        self._to_cpu = to_cpu
-        # The storages are kept, so that no address is used twice.
-        self.storages: dict[tuple[int, int], Any] = {}
-        self._views: defaultdict[tuple[int, int], dict[_View, _Placed]] = defaultdict(dict)
-        self.layout: list[tuple[int, _View]] = []
-        """Where each tensor lies, with its storage's number in the order of meeting."""
-        self._numbers: dict[tuple[int, int], int] = {}
+    def __init__(self, overlaps: Overlaps, to_cpu: bool) -> None:
+        self._overlaps, self._to_cpu = overlaps, to_cpu
+        self._checked: set[int] = set()
+        """The addresses of the storages that are known not to be shared memory."""
 
     def reduce(self, value: Any) -> Any:
         """Return what `__reduce__` would, or None to leave the value to PyTorch."""
@@ -99,18 +85,6 @@ class TensorReducer:
                 return self._reduce_tensor(value)
             whole = torch.empty(0, dtype=torch.uint8, device=value.device).set_(value)
             return methodcaller("untyped_storage"), (whole,)
-
-    def join_overlaps(self) -> bool:
-        """Give overlapping tensors one region. After True, the value must be pickled again."""
-        found = False
-        for key, views in self._views.items():
-            for group in _overlapping(list(views)):
-                found = True
-                start = group[0].start - group[0].start % max(view.itemsize for view in group)
-                end = max(view.end for view in group)
-                region = _Region(self.storages[key], start, end, self._to_cpu)
-                views.update((view, _within(region, view)) for view in group)
-        return found
 
     def _reduce_tensor(self, tensor: Any) -> Any:
         torch, kind = sys.modules["torch"], type(tensor)
@@ -129,67 +103,31 @@ class TensorReducer:
             return None  # PyTorch makes these from tensors or storages, which come back here.
         if tensor.is_conj() or tensor.is_neg():
             return None
-        region, offset, strides = self._place(tensor)
-        return rebuild_tensor, (region, tensor.dtype, offset, tuple(tensor.shape), strides)
+        region, view = self._place(tensor)
+        offset = (view.first - region.start) // view.itemsize
+        strides = tuple(stride // view.itemsize for stride in view.strides)
+        return rebuild_tensor, (region, tensor.dtype, offset, view.shape, strides)
 
-    def _place(self, tensor: Any) -> _Placed:
+    def _place(self, tensor: Any) -> tuple[Region, View]:
+        """Return the region that a tensor is pickled as a part of, and its place in that."""
         storage, view = tensor.untyped_storage(), _view_of(tensor)
-        key = storage.data_ptr(), storage.nbytes()
-        if key not in self.storages:
-            if not self._to_cpu:
-                refuse_if_shared(storage)
-            self.storages[key] = storage
-        self.layout.append((self._numbers.setdefault(key, len(self._numbers)), view))
-        if view not in (views := self._views[key]):
-            if view.end - view.start > view.size:  # Other elements lie between its own.
-                tensor = tensor.clone()
-            own = _view_of(tensor)
-            region = _Region(tensor.untyped_storage(), own.start, own.end, self._to_cpu)
-            views[view] = _within(region, own)
-        return views[view]
+        if not self._to_cpu and storage.data_ptr() not in self._checked:
+            refuse_if_shared(storage)
+            self._checked.add(storage.data_ptr())
+        regions, size = self._overlaps.regions, tensor.numel() * view.itemsize
+        # Equal views, as of a model and its state_dict(), then need no second pass.
+        if view not in regions and 0 < view.end - view.start <= size:
+            regions[view] = _Storage(storage, view.start, view.end, None, self._to_cpu)
+        if region := self._overlaps.note(view, tensor):
+            return region, view
+        view = _view_of(own := tensor.clone() if size else tensor)  # It leaves out the gaps.
+        return _Storage(own.untyped_storage(), view.start, view.end, None, self._to_cpu), view
 
 
-def _view_of(tensor: Any) -> _View:
-    itemsize, shape = tensor.element_size(), tuple(tensor.shape)
-    start, size = tensor.storage_offset() * itemsize, tensor.numel() * itemsize
+def _view_of(tensor: Any) -> View:
+    itemsize = tensor.element_size()
     strides = tuple(stride * itemsize for stride in tensor.stride())
-    last = sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True))
-    return _View(start, start + last + itemsize if size else start, size, itemsize, shape, strides)
-
-
-def _within(region: _Region, view: _View) -> _Placed:
-    strides = tuple(stride // view.itemsize for stride in view.strides)
-    return _Placed(region, (view.start - region.start) // view.itemsize, strides)
-
-
-def _overlapping(views: list[_View]) -> Iterator[list[_View]]:
-    """Yield the groups of views that must be sent together, each in the order of their starts."""
-    groups: list[list[_View]] = []
-    end = 0
-    for view in sorted(view for view in views if view.size):
-        if view.start >= end:
-            groups.append([])
-        groups[-1].append(view)
-        end = max(end, view.end)
-    for group in groups:
-        # Two columns of a matrix lie among each other, and yet have no element in common.
-        if len(group) > _MOST_COMPARED or any(_share(*pair) for pair in combinations(group, 2)):
-            yield group
-
-
-def _share(one: _View, other: _View) -> bool:
-    """Ask NumPy whether two views have a byte in common, through arrays that are never read."""
-    import numpy
-
-    def stand_in(view: _View) -> Any:
-        layout = {"shape": view.shape, "strides": view.strides, "typestr": f"V{view.itemsize}"}
-        layout["data"] = _ALIGNMENT + view.start, True
-        return numpy.asarray(SimpleNamespace(__array_interface__=layout))
-
-    try:
-        return numpy.shares_memory(stand_in(one), stand_in(other), max_work=10_000)  # type: ignore[arg-type]
-    except numpy.exceptions.TooHardError:
-        return True
+    return View.at(tensor.data_ptr(), itemsize, tuple(tensor.shape), strides)
 
 
 def _autograd_state(tensor: Any) -> tuple[Any, list[Any], list[Any]]:

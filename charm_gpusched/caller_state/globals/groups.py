@@ -5,7 +5,7 @@ import os
 import pickle
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import chain
+from itertools import pairwise
 from types import FunctionType
 from typing import Any, NamedTuple, TypeVar
 
@@ -15,7 +15,7 @@ from ...values import origins, reducers
 from ...values.blobs import BlobId, Buffer
 from ...values.checksum import checksum
 from ...values.origins import Origin
-from ...values.overlaps import connected
+from ...values.overlaps import connected, overlapping
 from ...values.serialize import SHARED_BYTES, parts_of
 from .likeness import likeness
 from .memos import all_met, met_among
@@ -59,8 +59,11 @@ class PickledValues:
             self.stream, self.buffers = [], []
             self.pickler.errors.append(error.with_traceback(None))
         self.error = next(iter(self.pickler.errors), None)
-        self.checksums = checksum(self.stream), checksum(each.raw() for each in self.buffers)
         self.size = sum(map(len, self.stream)) + sum(each.raw().nbytes for each in self.buffers)
+
+    @functools.cached_property
+    def checksums(self) -> tuple[bytes, bytes]:
+        return checksum(self.stream), checksum(each.raw() for each in self.buffers)
 
     @functools.cached_property
     def objects(self) -> dict[int, tuple[int, Any]]:
@@ -120,35 +123,47 @@ class Reading:
         """A reading `is_apart` if its slots made one large group when they were last sent."""
         self.is_apart = is_apart
         self.references: list[Reference] = []
-        self.checksum = b""
         self.sent: Any = None
         """What the sender has made of these slots."""
+        self._parts: list[Buffer] = []
+        """What the checksum covers besides the pickler's output."""
         self._first = PickledGroup(references[:1]) if is_apart else None
+        """The first slot in the form for sending, so that a change needs no second pickle."""
         self.pickler = self._first.pickled.pickler if self._first else GlobalsPickler()
         self.add(references)
 
     def add(self, references: Sequence[Reference]) -> None:
-        parts: list[Buffer] = [self.checksum]
-        pickler = self.pickler
+        self.sent, errors = None, self.pickler.errors
         for reference in references:
             slot, _, value = reference
-            errors = len(pickler.errors) if self.references else 0
             holder = tuple(slot.holder) if type(slot.holder) is Origin else slot.holder
-            if self._first and not self.references:
-                parts += self._first.pickled.checksums
-                content = None
-            else:
-                content = Imported.of(value)
+            is_pickled = self._first and not self.references
+            errors_before = len(errors) if self.references else 0
             self.references.append(reference)
             try:
-                pickler.dump((holder, slot.name, content))
+                self.pickler.dump((holder, slot.name, None if is_pickled else Imported.of(value)))
             except Exception:  # Its group will say why.
-                parts.append(os.urandom(16))
-            if len(pickler.errors) > errors:  # One lock is pickled like another.
-                parts.append(b"%d" % slot.identity_of(value))
+                self._parts.append(os.urandom(16))
+            if len(errors) > errors_before:  # One lock is pickled like another.
+                self._parts.append(b"%d" % slot.identity_of(value))
+
+    def checksum(self) -> bytes:
+        """Return a checksum of all the slots. The next one sums only those that were added."""
+        pickler = self.pickler
+        try:
+            has_views = pickler.join_views()
+        except SerializationError:  # Their group will say why.
+            return os.urandom(16)
+        if has_views:  # Only a second pass tells a view from an equal copy.
+            pickler.take_output()
+            pickler.clear_memo()
+            references, self.references, self._first = self.references, [], None
+            self.add(references)
         stream, buffers = pickler.take_output()
-        parts += pickler.layout(), *stream, *map(pickle.PickleBuffer.raw, buffers)
-        self.checksum, self.sent = checksum(parts), None
+        first = self._first.pickled.checksums if self._first else ()
+        found = checksum([*self._parts, *first, *stream, *map(pickle.PickleBuffer.raw, buffers)])
+        self._parts = [found]
+        return found
 
     def groups(self) -> list[PickledGroup]:
         """Return the groups of the slots. A single large value is not pickled again."""
@@ -176,13 +191,16 @@ def sharing(picklers: Mapping[T, CallPickler]) -> list[list[T]]:
     # The largest memo is only searched for the objects of the others, which are listed.
     *others, largest = sorted(picklers, key=lambda each: sys.getsizeof(picklers[each]))
     objects: dict[int, object] = {}
-    holders: dict[object, T] = {}
+    holders: dict[int, T] = {}
     pairs: set[tuple[T, T]] = set()
     for each in *others, largest:
         pickler = picklers[each]
         objects |= (own := {} if each is largest else pickler.changeable())
         keys = met_among(pickler, objects) if each is largest else own
-        pairs |= {(holders.setdefault(key, each), each) for key in chain(keys, pickler.memory())}
+        pairs |= {(holders.setdefault(key, each), each) for key in keys}
+    views = [(met.view, each) for each, pickler in picklers.items() for met in pickler.overlaps.met]
+    for places in overlapping([view for view, _ in views]):
+        pairs.update(pairwise(views[at][1] for at in places))
     return connected(picklers, pairs)
 
 

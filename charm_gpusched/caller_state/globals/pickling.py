@@ -106,7 +106,6 @@ class CallPickler(ValuePickler):
         self.noted = Noted([], [])
         self.memmaps: list[Any] = []
         self._by_name: set[int] = set()
-        self._views = array_views.ViewJoiner()
 
     def changeable(self) -> dict[int, Any]:
         """Return the copied objects that can change by their ids, maybe with its own attributes."""
@@ -127,18 +126,6 @@ class CallPickler(ValuePickler):
             for key, entry in memo.items()
             if type(entry[1]) in kinds and key not in self._by_name
         }
-
-    def memory(self) -> list[object]:
-        """Return a key for each block of memory that the arrays and tensors are views of."""
-        return [*self._views.owners, *(self.tensor_reducer.storages if self.tensor_reducer else ())]
-
-    def layout(self) -> bytes:
-        """Return what tells a view from an equal copy, as a pickle before `join_views` does not."""
-        tensors = self.tensor_reducer.layout if self.tensor_reducer else []
-        return b"%a" % [self._views.layout, tensors]
-
-    def join_views(self) -> bool:
-        return super().join_views() | self._views.join()
 
     def reducer_override(self, value: Any) -> Any:
         kind: type = type(value)
@@ -207,9 +194,11 @@ class CallPickler(ValuePickler):
         """Handle the objects for which a copy would not do. Return None for any other."""
         if issubclass(kind, getattr(sys.modules.get("numpy"), "ndarray", ())):
             if (root := array_views.mapping_of(value)) is None:
-                return self._views.reduce(value)
+                return array_views.reduce_view(value, self.overlaps)
             self.memmaps.append(root)
             return array_views.reduce_mapped(value, root)
+        if self._overlaps and self._overlaps.regions and (frame := array_views.reduce_frame(value)):
+            return frame
         if random_streams.is_generator(kind) and not (
             self.keeps_stream and self.keeps_stream(value)
         ):

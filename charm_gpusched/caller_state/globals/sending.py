@@ -62,7 +62,7 @@ class GlobalsSender:
         self.large: dict[str, bytes] = {}
         """A label for each slot that was last sent in a large group, the same for all in one."""
         self._share = share
-        self._sent: OrderedDict[tuple[bytes, int], Sent] = OrderedDict()
+        self._sent: OrderedDict[tuple[bytes, bytes], Sent] = OrderedDict()
         self._blobs: weakref.WeakValueDictionary[bytes, Shared] = weakref.WeakValueDictionary()
         self._lists: deque[Shared] = deque(maxlen=_MOST_REMEMBERED)
         """The handles that keep the latest large lists of groups for further calls."""
@@ -85,18 +85,16 @@ class GlobalsSender:
             large += handles + reading.pickler.shared
         while len(self._sent) > _MOST_REMEMBERED + len(search.readings):
             self._sent.popitem(last=False)
-        constants = []
-        for slot, _, value in *search.constants, *((s, False, ...) for s in search.left_to_setup):
-            is_setup, sign = slot in search.of_setup, repr(value) if type(value) is float else ""
-            constants.append(_constant(slot, is_setup, value, sign))
-            of_setup += constants[-1:] if is_setup else ()
+        constants = _constants(search)
+        if search.of_setup:
+            of_setup += (each for slot, each in constants.items() if slot in search.of_setup)
         groups: bytes | BlobId = (listed := _in_order(search))
         own: dict[bytes, Shared] = {}
         if len(listed) >= SHARED_BYTES:
             groups = self._place(checksum([listed]), [listed], own)
             self._lists += own.values()
         setup_key = checksum(sorted(of_setup)).hex() if of_setup else ""
-        found = Globals(groups, tuple(constants), tuple(sorted(search.imports)), setup_key)
+        found = Globals(groups, tuple(constants.values()), tuple(sorted(search.imports)), setup_key)
         return SentGlobals(found, [*large, *own.values()], not large)
 
     def largest(self) -> Slot | None:
@@ -107,12 +105,12 @@ class GlobalsSender:
 
     def _send(self, reading: Reading, of_setup: Set[Slot]) -> tuple[Sent, list[Any]]:
         """Return a reading's groups, with the handles of their data. Pickle them only if new."""
-        in_setup = sum(each.name in of_setup for each in reading.references) if of_setup else 0
-        sent = self._sent.pop((reading.checksum, in_setup), None)
-        handles = [self._blobs.get(key) for key in sent.blobs] if sent else []
+        in_setup = bytes(each.name in of_setup for each in reading.references) if of_setup else b""
+        sent = self._sent.pop(key := (reading.checksum(), in_setup), None)
+        handles = [self._blobs.get(each) for each in sent.blobs] if sent else []
         if sent is None or None in handles:
             sent, handles = self._pack(reading, of_setup)
-        self._sent[reading.checksum, in_setup] = sent
+        self._sent[key] = sent
         # Slots keep their label in a call that reaches only some of their group.
         keeps_label = reading.is_apart and sent.large and len(sent.groups) == 1
         if (self.large or sent.large) and not keeps_label:
@@ -177,6 +175,15 @@ def _in_order(search: Search) -> bytes:
         for rank, first, group in reading.sent[0].groups
     ]
     return pickle.dumps([group for _, _, group in sorted(groups)], 5)
+
+
+def _constants(search: Search) -> dict[Slot, bytes]:
+    """Return a group for each constant, and for each global that is left to the initializer."""
+    groups = {slot: _constant(slot, True, ..., "") for slot in search.left_to_setup}
+    for slot, _, value in search.constants:
+        text = repr(value) if type(value) is float else ""
+        groups[slot] = _constant(slot, slot in search.of_setup, value, text)
+    return groups
 
 
 @functools.lru_cache(4096, typed=True)

@@ -198,6 +198,18 @@ def check_a_patched_method_that_only_torch_calls():
         assert pool.map(run, [model := nn.Linear(2, 2)] * 4) == [run(model)] * 4
 
 
+def check_a_global_tensor_and_its_array_stay_joined():
+    global shared, as_array
+
+    def write():
+        shared[0] = 1
+        return as_array[0]
+
+    shared = torch.zeros(100_000)
+    for as_array, expected in (shared.numpy(), 1), (shared.numpy().copy(), 0):  # noqa: B007
+        assert pool.apply(write) == expected
+
+
 def check_a_patched_function_of_torch():
     stock, F.gelu = F.gelu, lambda x: x + 7
     try:

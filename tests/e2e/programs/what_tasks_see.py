@@ -564,6 +564,17 @@ def check_views_of_one_array_stay_joined():
 
     whole = np.zeros((2, 2), int)
     assert pool.apply(write, [whole, whole[:, 1]]) == [[0, 1], [0, 0]]
+    assert pool.apply(write, [whole[0], whole[:, 1]]) == [0, 1]
+    assert pool.apply(lambda pair: write(*pair), [pool.put((whole[0], whole[:, 1]))]) == [0, 1]
+
+    def write_globals():
+        return write(weights, optimizer)[-1]
+
+    global weights, optimizer
+    data = np.zeros(100_000)
+    weights = data[:60_000]
+    for optimizer in data[59_999:], data[59_999:].copy(), data[59_999:]:
+        assert pool.apply(write_globals) == (optimizer.base is data)
 
 
 def check_each_task_has_its_own_copy_of_a_shared_value():

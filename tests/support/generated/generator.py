@@ -137,7 +137,12 @@ class _Writer:
     def add_array(self):
         name, view, size = self.name("DATA"), self.name("view"), self.random.choice([4, 5000])
         text = f"{name} = np.zeros({size})\n{view} = {name}[1:]\n{name}.setflags(write=False)"
-        self.define(text, f"(float(@{name}.sum()), float(@{view}[0]))", f"@{view}[0] = NEW")
+        # These two overlap, or else are equal copies, and their whole array does not travel.
+        one, other = f"{view}_a", f"{view}_b"
+        text += f"\n{one} = np.arange({size})[1:]\n{other} = {one}[1::-1]\n{one} = {one}[1:]"
+        read = f"float(@{name}.sum()), float(@{view}[0]), int(@{other}[0])"
+        change = f"@{view}[0] = @{one}[0] = NEW; @{other} = @{one}[:2] if NEW % 2 else +@{other}"
+        self.define(text, f"({read}, np.shares_memory(@{one}, @{other}))", change)
 
     def add_helper(self):
         name, other = self.name("helper"), self.name("other")

@@ -1,0 +1,107 @@
+"""Arrays and tensors that overlap in the caller still do in a task."""
+
+from importlib.util import find_spec
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from charm_gpusched import SerializationError
+from charm_gpusched.caller_state.globals.pickling import CallPickler
+from charm_gpusched.values.serialize import parts_of, unpack
+from support.conditions import require
+
+
+def library(name):
+    require(find_spec(name), f"this test needs {name}")
+    return __import__(name)
+
+
+def pickled(value):
+    return b"".join(parts_of(CallPickler().pack(value)))
+
+
+def round_trip(value):
+    return unpack(pickled(value))
+
+
+SLICES = st.tuples(st.slices(6), st.slices(8), st.booleans(), st.sampled_from(["i4", "u1", ">i8"]))
+
+
+@settings(derandomize=True, deadline=None, max_examples=300)
+@given(st.lists(SLICES, min_size=2, max_size=5))
+def test_a_write_to_one_view_shows_in_the_others_as_in_a_plain_call(slices):
+    matrix, views = np.arange(48, dtype="i4").reshape(6, 8), []
+    for rows, columns, is_turned, dtype in slices:
+        view = matrix.view(dtype)[rows, columns]
+        views.append(view.T if is_turned else view)
+    copies = round_trip(views)
+    for view, copy in zip(views, copies, strict=True):
+        view += 1
+        copy += 1
+        assert copy.flags.aligned and all(map(np.array_equal, views, copies))
+
+
+def test_only_the_span_of_overlapping_views_is_sent():
+    matrix = np.zeros((1000, 1000))
+    for views in (
+        [matrix[0], matrix[-1]],
+        [matrix[:, 0], matrix[:, 1]],
+        [matrix[500, :600], matrix[500, 400:], matrix[-1]],
+        [matrix[500, :400], matrix[500, :400], matrix[:, -1]],
+        [matrix[0, at : at + 500] for at in range(100)],
+    ):
+        assert len(pickled(views)) < 17_000
+    assert len(pickled(list(matrix.T[:100]))) < 900_000
+
+
+@pytest.mark.filterwarnings("ignore::PendingDeprecationWarning")
+def test_each_view_keeps_its_class_and_whether_it_can_be_written():
+    whole = np.zeros((2, 2))
+    writable, matrix = whole[0], np.asmatrix(whole)
+    whole.flags.writeable = False
+    whole, writable, matrix = round_trip((whole, writable, matrix))
+    writable[1] = 1
+    assert whole[0, 1] == matrix[0, 1] == 1 and type(matrix) is np.matrix
+    assert not whole.flags.writeable
+
+
+@pytest.mark.parametrize("size", [4, 100_000])
+def test_a_tensor_and_its_array_stay_joined(size):
+    torch = library("torch")
+    tensor, array = torch.zeros(size), np.zeros(size)
+    for pair in (
+        (tensor, tensor.numpy()),
+        (tensor.numpy()[2::-1], torch.nn.Parameter(tensor[1:2])),
+        (array[:2], torch.from_numpy(array[1:])),
+        (torch.from_numpy(array[:2]), torch.from_numpy(array[1:])),
+    ):
+        one, other = round_trip(pair)
+        assert [type(one), type(other)] == list(map(type, pair))
+        one[:] = 1
+        assert 1 in other.tolist()
+
+
+def test_tensors_that_overlap_by_a_part_of_an_element_are_refused():
+    torch, data = library("torch"), bytearray(16)
+    pair = [torch.frombuffer(data, dtype=torch.int32, count=2, offset=at) for at in (0, 1)]
+    with pytest.raises(SerializationError, match=r"overlaps.*clone"):
+        pickled(pair)
+
+
+def test_empty_tensors_share_no_storage():
+    torch = library("torch")
+    one, other = round_trip([torch.empty(0), torch.empty(0)])
+    one.resize_(2).fill_(1)
+    other.resize_(2).fill_(2)
+    assert one.tolist() == [1, 1]
+
+
+def test_frames_that_share_their_data_until_a_write_still_part_then():
+    frame = library("pandas").DataFrame(np.zeros((4, 2)))
+    frames = [frame, frame.iloc[:3], frame.iloc[1:], frame[0]]
+    copies = round_trip(frames)
+    for number in range(3):
+        frames[number].iloc[1, 0] = copies[number].iloc[1, 0] = number + 1
+        assert all(copy.equals(each) for copy, each in zip(copies, frames, strict=True))
