@@ -115,6 +115,8 @@ class TensorReducer:
             refuse_if_shared(storage)
             self._checked.add(storage.data_ptr())
         regions, size = self._overlaps.regions, tensor.numel() * view.itemsize
+        if size and view.end > storage.data_ptr() + storage.nbytes():
+            raise SerializationError("it holds a tensor whose storage has been freed or cut short")
         # Equal views, as of a model and its state_dict(), then need no second pass.
         if view not in regions and 0 < view.end - view.start <= size:
             regions[view] = _Storage(storage, view.start, view.end, None, self._to_cpu)

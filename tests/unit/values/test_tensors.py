@@ -188,6 +188,14 @@ def test_a_tensor_whose_writes_would_be_lost_is_refused(torch, tmp_path):
         assert torch.equal(round_trip(shared.clone()), round_trip(shared, to_cpu=True))
 
 
+@pytest.mark.parametrize("size", [0, 8])
+def test_a_tensor_whose_storage_has_been_cut_short_is_refused(torch, size):
+    tensor = torch.zeros(100)[50:]
+    tensor.untyped_storage().resize_(size)
+    with pytest.raises(SerializationError, match="cut short"):
+        pack(tensor)
+
+
 def test_a_data_loaders_batches_and_mapped_weights_are_just_copied(torch, tmp_path):
     (batch,) = torch.utils.data.DataLoader(torch.arange(4), batch_size=4, num_workers=1)
     assert batch.is_shared()
