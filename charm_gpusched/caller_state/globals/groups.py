@@ -129,6 +129,8 @@ class Reading:
         """What the checksum covers besides the pickler's output."""
         self._first = PickledGroup(references[:1]) if is_apart else None
         """The first slot in the form for sending, so that a change needs no second pickle."""
+        if self._first and not self._first.pickled.stream:
+            self._first = None  # Its pickling has broken off, so its checksum misses changes.
         self.pickler = self._first.pickled.pickler if self._first else GlobalsPickler()
         self.add(references)
 

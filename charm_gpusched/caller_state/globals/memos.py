@@ -15,7 +15,7 @@ _BYTES_FOR_EACH = 4096
 _sample = pickle.Pickler(io.BytesIO())
 _sample.dump(__name__)
 _IS_VISIBLE = __name__ in gc.get_referents(_sample)
-"""True if the garbage collector can list a memo, as it cannot in Python 3.10."""
+"""True if the garbage collector can list a memo, as it cannot in Python 3.10 or 3.11.2."""
 
 
 def all_met(pickler: pickle.Pickler) -> list[Any]:
