@@ -85,7 +85,7 @@ def _fill(state: SchedulerState, runner: Runner, queue: TaskQueue) -> None:
             if state.has_allocations:
                 wanted = min(wanted, _most_in_time(state, runner, queue) - held)
             if (number := min(wanted, allowed, startable, batching.fair_part(queue))) > 0:
-                state.runners.feed(runner, number)
+                state.runners.feed(runner, state.jobs.take(queue, number))
         if 0 < len(runner.tasks) <= low_mark and not queue.tasks and not job.closed:
             state.underfilled.add(queue, runner)
 

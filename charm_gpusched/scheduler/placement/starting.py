@@ -58,7 +58,7 @@ def _places(state: SchedulerState, request: Request, hints: RetryHints) -> Itera
 
 def start_task(state: SchedulerState, queue: TaskQueue, grant: Grant) -> Runner:
     """Give a queue's first task to a runner, and return that runner."""
-    runners = state.runners
+    runners, tasks = state.runners, state.jobs.take(queue, 1)
     warm = next((r for r in runners.on_host(grant.host) if can_reuse(r, queue, grant)), None)
     (runner,) = [warm] if warm else _fresh_runners(state, queue, [grant])
     is_loaded = runner.has_process and (runner.job, runner.grant.cores) == (queue.job, grant.cores)
@@ -69,18 +69,17 @@ def start_task(state: SchedulerState, queue: TaskQueue, grant: Grant) -> Runner:
         _clear_way_and_launch(state, runner)
     if not is_loaded:
         runners.load(runner)
-    runners.feed(runner, 1)
+    runners.feed(runner, tasks)
     return runner
 
 
 def start_group(state: SchedulerState, queue: TaskQueue, grants: Sequence[Grant]) -> None:
     """Give a queue's first task to fresh runners, which are sent it once all have met."""
-    ranks, task = _fresh_runners(state, queue, grants), queue.tasks[queue.first_index]
+    ranks, (task,) = _fresh_runners(state, queue, grants), state.jobs.take(queue, 1)
     for runner, grant in zip(ranks, grants, strict=True):
         assert runner.group is not None
         runner.group.task = runner.tasks[task.index] = task
         state.runners.attach(runner, queue, grant)
-    state.jobs.take(queue, 1)
     for runner in ranks:
         _clear_way_and_launch(state, runner)
 

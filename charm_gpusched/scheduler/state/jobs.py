@@ -131,6 +131,7 @@ class Jobs:
     def count_runner(self, queue: TaskQueue, change: int) -> None:
         """Note that a runner has joined a queue (1) or left it (-1)."""
         queue.runners += change
+        queue.job.queues[queue.demand] = queue  # The runner may have taken its last task.
         if change < 0:
             queue.unserved_since = self._step.now
             if not queue.tasks and not queue.runners:

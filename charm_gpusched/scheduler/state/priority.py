@@ -63,8 +63,9 @@ class WaitingJobs:
             level, line = self._positions.pop(job)
             lines = self._lines[level]
             lines.discard(line, job)
-            lines.move_to_end(line)  # The lines of a level take turns.
-            if not lines:
+            if line in lines:
+                lines.move_to_end(line)  # The lines of a level take turns.
+            elif not lines:
                 del self._lines[level], self._levels[bisect_left(self._levels, level)]
         if new:
             level, line = self._positions[job] = new

@@ -1,6 +1,6 @@
 """Owns the runners and their bookings, and sends every command that goes to a worker."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import count
 
 from ...base.model.attempts import RunnerSpec
@@ -191,14 +191,12 @@ class Runners:
 
     # A runner gets tasks, and gives them up.
 
-    def feed(self, runner: Runner, number: int) -> None:
-        """Send a runner the next tasks of its queue."""
-        queue = runner.queue
-        assert queue is not None
+    def feed(self, runner: Runner, tasks: Iterable[Task]) -> None:
+        """Send a runner these tasks, which have been taken from its queue."""
+        queue, batch = runner.last_queue, []
         if not runner.tasks:
             runner.since = self._step.now
-        batch = []
-        for task in self._jobs.take(queue, number):
+        for task in tasks:
             runner.tasks[task.index] = task
             batch.append((task.index, task.attempt, task.payload))
         if len(runner.tasks) > 1:
