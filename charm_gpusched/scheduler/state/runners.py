@@ -20,7 +20,7 @@ class Runners:
     def __init__(self, ledger: LiveLedger, jobs: Jobs, step: EngineStep) -> None:
         self.resuming: list[Runner] = []
         self.with_backlog: MultiMap[TaskQueue, Runner] = MultiMap()
-        """The runners that hold prefetched tasks, and have not been asked to return them."""
+        """The runners that hold prefetched tasks, and have not been told to give them up."""
         self.by_model: MultiMap[Model, Runner] = MultiMap()
         """The runners that have each model or are about to, without spares and stopped ones."""
         self.idle_by_model: MultiMap[Model, Runner] = MultiMap()
@@ -207,14 +207,14 @@ class Runners:
     def take(self, runner: Runner, indices: Sequence[int]) -> list[Task]:
         """Remove these tasks from a runner, and return them."""
         tasks = list(map(runner.tasks.pop, indices))
-        if len(runner.tasks) <= 1 and runner.queue:
-            self.with_backlog.discard(runner.queue, runner)
+        if len(runner.tasks) <= 1:
+            self.with_backlog.discard(runner.last_queue, runner)
         return tasks
 
     def recall(self, runner: Runner) -> None:
         """Ask a runner to return its prefetched tasks, if it has any."""
-        if runner.queue and runner in self.with_backlog[runner.queue]:
-            self.with_backlog.discard(runner.queue, runner)
+        if runner in self.with_backlog[runner.last_queue]:
+            self.with_backlog.discard(runner.last_queue, runner)
             runner.may_prefetch = False
             self.send(runner, m.RecallTasks(runner.id))
 
@@ -223,6 +223,7 @@ class Runners:
         if runner.group or not runner.has_begun:
             self.interrupt(runner, "the task was cancelled")
         else:
+            self.with_backlog.discard(runner.last_queue, runner)  # It returns all that wait.
             self.send(runner, m.EvictTasks(runner.id, frozenset(indices)))
 
     # A runner ends.
@@ -241,6 +242,7 @@ class Runners:
             return
         if state is not RunnerState.STOPPING:
             self.move(runner, RunnerState.STOPPING)
+            self.with_backlog.discard(runner.last_queue, runner)
             if not runner.has_process:
                 self.never_started.append(runner)
         if runner.has_process:

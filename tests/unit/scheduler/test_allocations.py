@@ -179,6 +179,20 @@ def test_a_long_task_that_waits_inside_a_runner_keeps_its_job_in_the_queue():
     assert sim.devices_of(1, 2) == ("a@2:0",)
 
 
+@pytest.mark.parametrize(
+    "event", [m.Shutdown(), m.JobCancelled(2), m.ControlRequest(None, "cancel", "2.2")]
+)
+def test_a_cancelled_task_that_is_still_inside_a_runner_asks_for_nothing(event):
+    sim = started(1)
+    sim.run()
+    sim.submit(3, prefetch=True)
+    finish_one(sim)
+    sim.tell(event)
+    for _ in range(10):
+        sim.wait(1)  # The worker does not answer.
+    assert len(sim.asked) == 1
+
+
 def test_queued_jobs_are_withdrawn_when_the_tasks_have_gone():
     sim = started(3)
     sim.pass_time(5)
