@@ -1,4 +1,4 @@
-"""Digests the globals and the user's modules that a call uses, for its checkpoint to check."""
+"""Digests the globals, settings and modules that a call uses, for its checkpoint to check."""
 
 import ast
 import contextlib
@@ -16,6 +16,7 @@ from ...base.program.callables import innermost
 from ...base.program.pinning import source_of
 from ...caller_state.carrying import Carried
 from ...caller_state.globals.finding import why_all_globals_count
+from ...caller_state.surroundings import table
 from ...checkpoint.changes.refusal import Dependency
 from ...checkpoint.changes.watching import may_keep
 from ...checkpoint.versions import class_dependencies
@@ -28,6 +29,7 @@ from ...values.reducers import has_own_name
 from ...values.serialize import Shared
 
 _HAVE_DOCSTRINGS = ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef
+_READ_ARGUMENTS = frozenset({"argv", "parse_args", "parse_known_args"})
 
 
 def dependencies_of(
@@ -41,7 +43,8 @@ def dependencies_of(
     inputs = [each for each in carried.inputs if each.is_named or id(each.value) not in covered]
     carried = carried._replace(inputs=inputs)
     state, why = checksum([carried.snapshot]), why_all_globals_count(carried.definitions)
-    for dependency in chain(*(find(function, carried) for find in (_globals, _bound, _modules))):
+    found = (find(function, carried) for find in (_globals, _bound, _modules))
+    for dependency in chain(*found, _surroundings(carried)):
         yield dependency._replace(state=state, why=why)
     # The digest of a value from `pool.put` has only the names of its classes.
     shared = (each for handle in (*handles, *carried.handles) for each in handle.definitions)
@@ -60,7 +63,7 @@ def _globals(function: object, carried: Carried) -> Iterator[Dependency]:
     for reference in carried.inputs:
         name, module, value = reference.name, reference.name.origin.module, reference.value
         whole = Dependency(f"global {name}", value)
-        if name.path.startswith("__") or _is_pool(value):
+        if (name.path.startswith("__") and name.path.endswith("__")) or _is_pool(value):
             continue
         # Python and libraries cache things under a class's private names, when they like.
         is_private = type(name.holder) is not origins.Origin and name.name.startswith("_")
@@ -94,6 +97,14 @@ def _bound(function: object, carried: Carried) -> Iterator[Dependency]:
         # The others count with the function that names them.
         if each.__module__ not in in_part and (each.__defaults__ or each.__kwdefaults__):
             yield Dependency(f"defaults of {name}", (each.__defaults__, each.__kwdefaults__))
+
+
+def _surroundings(carried: Carried) -> Iterator[Dependency]:
+    """Yield the libraries' settings of precision, and the program's arguments if code reads them."""
+    for name, value in table.precisions().items():
+        yield Dependency(f"setting {name}", digest=repr(value))
+    if not _READ_ARGUMENTS.isdisjoint(_only_read(_functions(carried))):
+        yield Dependency("command line", sys.argv[1:])
 
 
 def _only_read(functions: set[FunctionType]) -> set[str]:

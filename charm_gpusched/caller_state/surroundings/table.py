@@ -6,6 +6,7 @@ and must import nothing and leave the GPU alone.
 
 import functools
 import os
+import re
 import resource
 import signal
 import sys
@@ -19,6 +20,7 @@ Values = dict[str, dict[str, Any]]
 """Settings by library and name. A dict or list among them changes entry by entry."""
 _UNREADABLE = AttributeError, TypeError, RuntimeError
 """What a setting raises if this version lacks it, or PyTorch has replaced it by a later one."""
+_OF_PRECISION = re.compile("dtype|prec|tf32|fp16|autocast|x64")
 
 
 class Setting(NamedTuple):
@@ -242,6 +244,12 @@ def read(table: Mapping[str, Iterable[Setting]] = TABLE) -> Values:
                 except _UNREADABLE:
                     pass
     return values
+
+
+def precisions() -> dict[str, Any]:
+    """Return the settings that decide how exactly the imported libraries compute."""
+    values = _flattened(read({library: TABLE[library] for library in ("torch", "jax", "mpmath")}))
+    return {name: value for name, value in values.items() if _OF_PRECISION.search(name)}
 
 
 class Reading:

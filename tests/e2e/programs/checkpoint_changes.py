@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import re
 import subprocess
+import sys
 import time
 from argparse import Namespace
 from pathlib import Path
@@ -79,6 +80,25 @@ def check_the_way_out_accepts_one_change_of_a_global():
     sweep.resumes()
     ACTIVATION = np.sin
     sweep.refuses("global ACTIVATION")
+
+
+__HIDDEN = 1
+
+
+def check_a_global_with_two_leading_underscores():
+    global __HIDDEN
+    sweep = Sweep(lambda _: now(__HIDDEN))
+    __HIDDEN += 1
+    sweep.refuses("global __HIDDEN")
+
+
+def check_the_command_line_counts_only_if_tasks_read_it():
+    reading, other = Sweep(lambda _: now(sys.argv[1:])), Sweep(now)
+    sys.argv.append("--more")
+    reading.refuses("The command line,")
+    other.resumes()
+    sys.argv.pop()
+    reading.resumes()
 
 
 def epochs_of(args):

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
-from charm_gpusched import Resources, SerializationError, pool
+from charm_gpusched import CheckpointError, Resources, SerializationError, pool
 from support.cases import raises
 from support.forms import run_checks
 
@@ -208,6 +208,21 @@ def check_a_global_tensor_and_its_array_stay_joined():
     shared = torch.zeros(100_000)
     for as_array, expected in (shared.numpy(), 1), (shared.numpy().copy(), 0):  # noqa: B007
         assert pool.apply(write) == expected
+
+
+def check_a_checkpoint_refuses_another_precision():
+    def third():
+        return pool.apply(lambda: (torch.ones(()) / 3).item(), checkpoint="thirds")
+
+    saved = third()
+    torch.set_default_dtype(torch.float64)
+    try:
+        with raises(CheckpointError, "The setting torch.get_default_dtype(),"):
+            third()
+    finally:
+        torch.set_default_dtype(torch.float32)
+    with torch.no_grad(), np.printoptions(precision=2):
+        assert third() == saved
 
 
 def check_a_patched_function_of_torch():
