@@ -6,6 +6,7 @@ undoes it. Checkpoints store those names and their arguments: see checkpoint/sto
 cloudpickle has no public way to send a class by value, so pyproject.toml pins its version.
 """
 
+import copyreg
 import enum
 import functools
 import marshal
@@ -35,6 +36,7 @@ _FUNCTION_ATTRIBUTES = (
     *("__defaults__", "__kwdefaults__"),
 )
 _FUNCTION_DICTS = "__dict__", "__annotations__"
+_PICKLING_METHODS = "__reduce__", "__reduce_ex__", "__getstate__", "__setstate__"
 _sent: weakref.WeakSet[type] = weakref.WeakSet()
 """The classes that have left this process by value."""
 _received: weakref.WeakSet[type] = weakref.WeakSet()
@@ -91,6 +93,39 @@ def rebuild_exception(kind: Any, arguments: tuple[Any, ...]) -> Any:
 
 def _is_in_python(kind: type, name: str) -> bool:
     return isinstance(getattr(kind, name), FunctionType)
+
+
+def reduce_attributes(value: Any) -> Any:
+    """Add the attributes of the user's subclass if its base omits them, as an array does."""
+    kind: Any = type(value)
+    if kind.__reduce__ is object.__reduce__ and kind.__reduce_ex__ is object.__reduce_ex__:
+        return NotImplemented
+    if not _inherits_pickling(kind) or not vars(value):
+        return NotImplemented
+    reduced: Any = value.__reduce_ex__(5)
+    if isinstance(reduced, str) or len(reduced) > 5:
+        return reduced
+    make, arguments, state, elements, pairs = (*reduced, None, None, None)[:5]
+    is_copy = any(each is kind for each in (make, *arguments))  # A logger, for one, is looked up.
+    is_opaque = state is None or (type(state) is not dict and hasattr(kind, "__setstate__"))
+    if is_copy and is_opaque:
+        return make, arguments, (state, vars(value)), elements, pairs, rebuild_attributes
+    return reduced
+
+
+def _inherits_pickling(kind: type) -> bool:
+    """Return True for a class of the user's that has attributes, and no pickling of its own."""
+    if not (kind.__dictoffset__ and origins.is_users_class(kind)) or issubclass(kind, enum.Enum):
+        return False
+    own = {name for base in filter(origins.is_users_class, kind.__mro__) for name in vars(base)}
+    return own.isdisjoint(_PICKLING_METHODS) and kind not in copyreg.dispatch_table
+
+
+def rebuild_attributes(value: Any, state: tuple[Any, dict[str, Any]]) -> None:
+    inherited, attributes = state
+    if inherited is not None:
+        value.__setstate__(inherited)
+    vars(value).update(attributes)
 
 
 def is_in_script(definition: Any) -> bool:
@@ -255,6 +290,10 @@ def reduce_cached_function(cached: Any) -> Any:
 
 def rebuild_cached_function(function: Any, parameters: dict[str, Any]) -> Any:
     return functools.lru_cache(**parameters)(function)
+
+
+def is_single_dispatch(function: Any) -> bool:
+    return "registry" in vars(function) and "dispatch" in vars(function)
 
 
 def reduce_single_dispatch(function: Any) -> Any:

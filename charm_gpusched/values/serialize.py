@@ -283,9 +283,9 @@ class ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
             return kind, (value.func,), {"attrname": value.attrname}  # Without its lock.
         elif kind is reducers.CACHED_FUNCTION and not reducers.is_found_by_name(value):
             return reducers.reduce_cached_function(value)
-        elif self._to_cpu:
-            return reducers.reduce_to_cpu(value)
-        return NotImplemented
+        elif self._to_cpu and (reduced := reducers.reduce_to_cpu(value)) is not NotImplemented:
+            return reduced
+        return reducers.reduce_attributes(value)
 
     def _reduce_by_value(self, function: FunctionType) -> Any:
         """Reduce a function. Return NotImplemented for one that any process finds by its name."""
@@ -294,7 +294,7 @@ class ValuePickler(cloudpickle.Pickler):  # type: ignore[misc]
             return super().reducer_override(function)
         if reducers.is_found_by_name(function):
             return NotImplemented
-        if {"registry", "dispatch"} <= vars(function).keys():
+        if reducers.is_single_dispatch(function):
             return reducers.reduce_single_dispatch(function)
         if is_users:
             return reducers.reduce_users_function(function)

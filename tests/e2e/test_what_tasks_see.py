@@ -46,6 +46,39 @@ def test_check(checks, form, name):
     checks[form].verify(name)
 
 
+INDIRECT_MODULE = """
+    import functools, inspect, math, sys
+    import numpy as np
+    RATE = __private = 1
+    class Model: pass
+    class Linear(Model):
+        def score(self): return RATE
+    class Block:
+        activation = staticmethod(math.floor)
+    @functools.singledispatch
+    def describe(value): return "anything"
+    scaled = np.frompyfunc(lambda x: RATE * x, 1, 1)
+    def private(): return __private
+    def by_frame(): return sys._getframe().f_globals["RATE"]
+    def by_function(): return private.__globals__["RATE"]
+    def by_module(): return inspect.getmodule(Model).RATE
+    def __getattr__(name):
+        if name == "FORMER_RATE": return RATE
+        raise AttributeError(name)
+"""
+
+
+@pytest.fixture(scope="module")
+def indirect_checks(local_checks):
+    return local_checks("indirect_use.py", {"library.py": INDIRECT_MODULE})
+
+
+@pytest.mark.parametrize(("form", "name"), in_both_forms("indirect_use.py"))
+def test_indirect_check(indirect_checks, form, name):
+    require("query" not in name or find_spec("pandas"), "this check needs pandas")
+    indirect_checks[form].verify(name)
+
+
 @pytest.fixture(scope="module")
 def torch_checks(local_checks):
     require(find_spec("torch"), "this test needs torch")

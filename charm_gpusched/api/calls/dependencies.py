@@ -11,7 +11,7 @@ from itertools import chain
 from types import FunctionType, ModuleType
 from typing import Any
 
-from ...base.program.bytecode import IMPORTERS, absolute_import, imports_of, names_in
+from ...base.program.bytecode import IMPORTERS, absolute_import, imports_of, is_special, names_in
 from ...base.program.callables import innermost
 from ...base.program.pinning import source_of
 from ...caller_state.carrying import Carried
@@ -63,7 +63,7 @@ def _globals(function: object, carried: Carried) -> Iterator[Dependency]:
     for reference in carried.inputs:
         name, module, value = reference.name, reference.name.origin.module, reference.value
         whole = Dependency(f"global {name}", value)
-        if (name.path.startswith("__") and name.path.endswith("__")) or _is_pool(value):
+        if is_special(name.path) or _is_pool(value):
             continue
         # Python and libraries cache things under a class's private names, when they like.
         is_private = type(name.holder) is not origins.Origin and name.name.startswith("_")
@@ -100,7 +100,7 @@ def _bound(function: object, carried: Carried) -> Iterator[Dependency]:
 
 
 def _surroundings(carried: Carried) -> Iterator[Dependency]:
-    """Yield the libraries' settings of precision, and the program's arguments if code reads them."""
+    """Yield the libraries' settings of precision, and the command line if the code reads it."""
     for name, value in table.precisions().items():
         yield Dependency(f"setting {name}", digest=repr(value))
     if not _READ_ARGUMENTS.isdisjoint(_only_read(_functions(carried))):

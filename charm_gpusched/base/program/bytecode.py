@@ -3,8 +3,9 @@
 import dis
 import functools
 import inspect
+import re
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import chain, pairwise
 from types import CodeType, FunctionType
 from typing import NamedTuple
 
@@ -55,6 +56,8 @@ def names_in(code: CodeType) -> UsedNames:
         elif "LOAD_" in step.opname and step.opname not in ("LOAD_CONST", "LOAD_CLOSURE"):
             *others, last = _operands(step)
             bare.update(others, () if following.opname in _OF_ATTRIBUTES else [last])
+    quoted = _quoted_globals(code)
+    first_use |= {name: "LOAD_GLOBAL" for name, *_ in quoted if name not in first_use}
     imports = [
         (step.argval, steps[at - 2].argval)  # The number of dots is loaded two steps earlier.
         for at, step in enumerate(steps)
@@ -71,7 +74,7 @@ def names_in(code: CodeType) -> UsedNames:
         return frozenset(step.argval for step in steps if step.opname in operations)
 
     bare.update(*(each.bare for each in inner))
-    words = *code.co_names, *modules, *(word for each in inner for word in each.words)
+    words = chain(code.co_names, modules, *quoted, *(each.words for each in inner))
     return UsedNames(
         tuple(dict.fromkeys([*first_use, *(name for each in inner for name in each.globals)])),
         operands_of(*_READS).union(*(each.read for each in inner)),
@@ -84,6 +87,21 @@ def names_in(code: CodeType) -> UsedNames:
         frozenset(bare.union(word for word, name in imported if name in bare)),
         len(modules) < len(by_call) or any(each.imports_any for each in inner),
     )
+
+
+def _quoted_globals(code: CodeType) -> list[list[str]]:
+    """Return each global that pandas would look up, as in "x > @cfg.limit", with its attributes."""
+    if "query" not in code.co_names and "eval" not in code.co_names:
+        return []
+    text = " ".join(constant for constant in code.co_consts if isinstance(constant, str))
+    own = *code.co_varnames, *code.co_cellvars, *code.co_freevars
+    paths = (path.split(".") for path in re.findall(r"(?<!\w)@([\w.]+)", text))
+    return [path for path in paths if path[0] not in own]
+
+
+def is_special(name: str) -> bool:
+    """Return True for a name such as `__file__`, whose meaning is up to Python or a library."""
+    return name.startswith("__") and name.endswith("__")
 
 
 def _imports_by_call(steps: list[dis.Instruction]) -> Iterator[tuple[str, bool]]:

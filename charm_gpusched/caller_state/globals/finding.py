@@ -10,16 +10,17 @@ from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from ...base.program import pinning, sources
-from ...base.program.bytecode import UsedNames, absolute_import, names_in
+from ...base.program.bytecode import UsedNames, absolute_import, is_special, names_in
 from ...base.program.callables import cell_contents, methods_in, wrapped_by
 from ...base.program.user_code import is_installed
 from ...values import origins, reducers
 from ...values.origins import Namespace, Origin
 from .pickling import Whole, goes_by_reference, is_cache, passed_around
-from .slots import ABSENT, NAMES, STATE, Reference, Slot
+from .slots import ABSENT, NAMES, STATE, SUBCLASSES, Reference, Slot
 
 _EVERY_MODULE_HAS = frozenset({"__name__", "__builtins__", "__spec__", "__loader__", "__path__"})
-_REACH_ANY_GLOBAL = frozenset({"globals", "eval", "exec"})
+_FUNCTIONS_ON_GLOBALS = frozenset({"globals", "eval", "exec"})
+_ATTRIBUTES_WITH_GLOBALS = frozenset({"f_globals", "__globals__", "getmodule"})
 _CONSTANTS = type(None), bool, int, float, str
 
 Found = Iterator[Any]
@@ -81,12 +82,18 @@ def _of_code(names: UsedNames, namespace: Namespace, importers: set[str] | None 
     yield names
     if modules:
         yield from _in_modules(modules, names)
-    if origin and not names.read.isdisjoint(_REACH_ANY_GLOBAL):
+    if origin and _ways_to_any_global(names):
         yield Whole(namespace)
     if _reaches_any_module(names):
         for name, other in sources.users_modules():
             if name != "__main__" or other is namespace:
                 yield Whole(other)
+
+
+def _ways_to_any_global(names: UsedNames) -> list[str]:
+    """Say by what means some code may reach any global of its own module."""
+    ways = [f"calls {word}()" for word in names.read & _FUNCTIONS_ON_GLOBALS]
+    return ways + [f"uses {word}" for word in _ATTRIBUTES_WITH_GLOBALS.intersection(names.words)]
 
 
 def _reaches_any_module(names: UsedNames) -> bool:
@@ -98,9 +105,8 @@ def why_all_globals_count(definitions: Iterable[Any]) -> str:
     for each in definitions:
         if type(each) is FunctionType and origins.is_users(each.__globals__):
             names = names_in(each.__code__)
-            ways = [f"calls {word}()" for word in sorted(names.read & _REACH_ANY_GLOBAL)]
-            if ways or _reaches_any_module(names):
-                way = ways[0] if ways else "finds a module by a computed name"
+            if (ways := _ways_to_any_global(names)) or _reaches_any_module(names):
+                way = min(ways, default="finds a module by a computed name")
                 place = f"{each.__code__.co_filename}:{each.__code__.co_firstlineno}"
                 return (
                     f" Every global within reach of {each.__qualname__} ({place}) counts as used, "
@@ -138,6 +144,10 @@ def _in_modules(waiting: list[tuple[str, Any]], names: UsedNames) -> Found:
         if isinstance(holder, type) or not origins.is_users(members):
             libraries.append(holder)
             continue
+        # One that imports by a computed name only loads the package's modules on demand.
+        fallback = members.get("__getattr__")
+        if _is_users_function(fallback) and not names_in(fallback.__code__).imports_any:
+            yield fallback
         for word in names.words if id(holder) not in seen else ():
             value = members.get(word, ABSENT)
             if issubclass(type(value), ModuleType) or _is_librarys_class(value):
@@ -189,6 +199,15 @@ def patched_in(holder: Any) -> Iterator[str]:
                 yield name
 
 
+def subclasses_in(definitions: Iterable[Any]) -> Found:
+    """Yield the subclasses of each class, for code that asks a class for those."""
+    for cls in definitions:
+        if isinstance(cls, type):
+            yield Reference(
+                Slot(cls, SUBCLASSES, _is_lasting(cls)), False, type.__subclasses__(cls)
+            )
+
+
 def _is_users_function(value: object) -> bool:
     return type(value) is FunctionType and origins.is_users(value.__globals__)
 
@@ -211,20 +230,18 @@ def _may_be_replaced(members: Namespace, name: str, value: Any) -> bool:
         return True
     if kind is FunctionType or kind is BuiltinFunctionType:
         return value.__name__ not in (name, "<lambda>") and "<locals>" not in value.__qualname__
-    return kind is functools.partial or origins.is_users_class(
-        value if issubclass(kind, type) else kind
-    )
+    if kind is functools.partial or kind.__module__ == "unittest.mock":
+        return True
+    return origins.is_users_class(value if issubclass(kind, type) else kind)
 
 
 def _is_carried(name: str, namespace: Namespace) -> bool:
-    return not name.startswith("__") or (
-        name not in _EVERY_MODULE_HAS and origins.travels(namespace)
-    )
+    return not is_special(name) or (name not in _EVERY_MODULE_HAS and origins.travels(namespace))
 
 
 def _whole(namespace: Namespace) -> Found:
     origin = origins.origin_of(namespace)
-    members = {name: value for name, value in list(namespace.items()) if name[:2] != "__"}
+    members = {name: value for name, value in list(namespace.items()) if not is_special(name)}
     yield Reference(Slot(origin, NAMES), False, tuple(members))
     for name, value in members.items():
         yield Reference(Slot(origin, name), False, value)
@@ -237,17 +254,21 @@ def _of_class(cls: type) -> Found:
     for other in *cls.__bases__, type(cls):
         yield from [other] if origins.is_users_class(other) else passed_around(other)
     yield from _own_name(cls)
-    is_lasting = "<locals>" not in cls.__qualname__
     if reducers.is_found_by_name(cls):
         members = {name: each for name, each in vars(cls).items() if _is_settable(cls, name, each)}
         yield from _code_in([each for name, each in vars(cls).items() if name not in members])
     else:
         members = reducers.class_attributes(cls)
-    names = tuple(name for name in vars(cls) if not name.startswith("__"))
+    names = tuple(name for name in vars(cls) if not is_special(name))
     for name, value in (members | {NAMES: names}).items():
-        yield Reference(Slot(cls, name, is_lasting), False, value)
+        yield Reference(Slot(cls, name, _is_lasting(cls)), False, value)
         if issubclass(type(value), ModuleType):
             yield from passed_around(value)
+
+
+def _is_lasting(cls: type) -> bool:
+    """Return False for a class that a function has made, as a program may make very many."""
+    return "<locals>" not in cls.__qualname__
 
 
 def _is_settable(cls: type, name: str, value: object) -> bool:
@@ -257,8 +278,11 @@ def _is_settable(cls: type, name: str, value: object) -> bool:
     if all(map(_is_users_function, codes)):
         return True
     is_reserved = name.startswith(("__", "_abc_")) or issubclass(cls, enum.Enum)
-    is_descriptor = hasattr(type(value), "__get__") and not origins.is_users_class(type(value))
-    return not is_reserved and not is_descriptor
+    kind = type(value)
+    is_descriptor = hasattr(kind, "__get__") and not origins.is_users_class(kind)
+    # A library's function that the user has chosen, as in `activation = staticmethod(F.gelu)`.
+    is_chosen = kind is staticmethod or (kind is FunctionType and reducers.has_own_name(value))
+    return not is_reserved and (is_chosen or not is_descriptor)
 
 
 def _code_in(held: list[Any]) -> Found:

@@ -7,6 +7,7 @@ once, as slots of the call's snapshot, so every pickle of a call means the same 
 import contextlib
 import enum
 import functools
+import gc
 import io
 import logging
 import mmap
@@ -188,7 +189,10 @@ class CallPickler(ValuePickler):
         elif (reduced := super().reducer_override(wrapper)) is NotImplemented:
             reduced = wrapper.__reduce_ex__(5)
         self.noted.caches.append(wrapper)
-        return _rebuild_noted, ("caches", *reduced[:3])
+        noted = _rebuild_noted, ("caches", *reduced[:3])
+        if reducers.is_single_dispatch(wrapper):  # Any module may have registered a type.
+            return *noted, dict(wrapper.registry), None, None, reducers.rebuild_registry
+        return noted
 
     def _reduce_special(self, value: Any, kind: type) -> Any:
         """Handle the objects for which a copy would not do. Return None for any other."""
@@ -237,10 +241,17 @@ class GlobalsPickler(CallPickler):
             self.errors.append(
                 SerializationError(str(error)) if is_unique else error.with_traceback(None)
             )
+            self._note_code_in(value)
             return tuple, ([kind.__qualname__, visible_state(value)],)
         if type(reduced) is str:  # Such as a compiled function, of which a process has only one.
             self._by_name.add(id(value))
+            self._note_code_in(value)
         return reduced
+
+    def _note_code_in(self, value: object) -> None:
+        """Note the user's functions that a native object holds, as a ufunc does."""
+        functions = (each for each in gc.get_referents(value) if type(each) is FunctionType)
+        self.definitions += [each for each in functions if origins.is_users(each.__globals__)]
 
 
 class LinkingPickler(CallPickler):

@@ -14,6 +14,7 @@ from typing import Any
 
 from ...base.errors import SerializationError
 from ...base.program import script
+from ...base.program.bytecode import is_special
 from ...base.program.callables import wrapped_by
 from ...values.checksum import checksum
 from ...values.origins import Origin
@@ -284,7 +285,7 @@ class RunnerGlobals:
         elif slot.name == NAMES:
             for name in list(slot.attributes()):
                 other = slot._replace(name=name)
-                if not (name in value or name[:2] == "__" or other in self._taken):
+                if not (name in value or is_special(name) or other in self._taken):
                     self._write(other, ABSENT)
         # A module that only this process has imported stays, as a rank's `MPI` does.
         elif value is not ABSENT or type(slot.read()) is not ModuleType:

@@ -8,7 +8,7 @@ from ...base.program.bytecode import UsedNames, names_in
 from ...base.program.callables import innermost
 from ...values import origins
 from ...values.origins import Origin
-from .finding import Found, in_libraries, patched_in, reached_by
+from .finding import Found, in_libraries, patched_in, reached_by, subclasses_in
 from .groups import Reading, sharing
 from .pickling import Library, Whole, goes_by_reference
 from .slots import ABSENT, SETUP, Reference, Slot
@@ -78,6 +78,8 @@ class Search:
                     self._words.update(patched_in(holder))
             if self._libraries and crossed != (len(self._libraries), len(self._words)):
                 waiting += self._note(in_libraries(self._libraries.values(), self._words))
+            if "__subclasses__" in self._words:
+                self._note(subclasses_in(self.definitions))
             if len(self.references) > first_new:
                 waiting += self._read(self.references[first_new:])
             if not (waiting or wholes) and len(self.references) > checked:

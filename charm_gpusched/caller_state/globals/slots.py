@@ -13,6 +13,8 @@ STATE = "<state>"
 """The slot of a function that holds its defaults, its attributes and its closure."""
 NAMES = "<names>"
 """The slot of a class or a module that lists its attributes, so that a runner drops any others."""
+SUBCLASSES = "<subclasses>"
+"""The slot of a class that holds its subclasses, so that a runner has them too."""
 VIRTUAL_SUBCLASSES = "_abc_impl"
 """The slot in which cloudpickle lists what an abstract class has registered."""
 
@@ -59,7 +61,8 @@ class Slot(NamedTuple):
 
     def identity_of(self, value: object) -> int:
         """Return a number that changes when the slot is given another object."""
-        return id(self.holder if self.name in (STATE, NAMES) else value)  # Those are made anew.
+        is_made_anew = self.name in (STATE, NAMES, SUBCLASSES)
+        return id(self.holder if is_made_anew else value)
 
     def read(self) -> Any:
         if type(self.holder) is FunctionType:
@@ -75,6 +78,10 @@ class Slot(NamedTuple):
         elif self.name == VIRTUAL_SUBCLASSES:
             for subclass in value if type(value) is list else ():
                 self.holder.register(subclass)
+        elif self.name == SUBCLASSES:
+            if type(value) is list and value != type.__subclasses__(self.holder):
+                for subclass in value:  # Setting its bases moves a class to the end of the list.
+                    type.__setattr__(subclass, "__bases__", subclass.__bases__)
         elif value is self.read():
             return
         elif type(self.holder) is Origin:

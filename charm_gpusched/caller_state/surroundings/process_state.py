@@ -27,15 +27,13 @@ class ProcessState:
 
     def __init__(self) -> None:
         self._settings = table.Reading(table.read())
-        self._umask, self._outputs = _read_umask(), _copy_outputs()
+        self._outputs = _copy_outputs()
         _states.add(self)
         watch_imports()
 
     def restore(self) -> str | None:
         """Undo all changes. Return the name of something that cannot be put back, if any."""
         # Setting these is much quicker than finding out whether they have changed.
-        if self._umask is not None:
-            os.umask(self._umask)
         for descriptor, copy in self._outputs:
             os.dup2(copy, descriptor)
         return None if self._settings.is_current() else table.write(self._settings.values)
@@ -49,7 +47,7 @@ def _import_and_keep_changes(name: str, *arguments: Any) -> Any:
     """Import a module, and make what that changes a part of every remembered state."""
     if name in sys.modules:
         return _find_and_load(name, *arguments)
-    before, umask_before, outputs_before = table.read(), _read_umask(), _output_inodes()
+    before, outputs_before = table.read(), _output_inodes()
     _IMPORT_SYSTEM._find_and_load = _find_and_load  # The imports inside this one are part of it.
     # The caller may have imported the module before it made warnings errors.
     filters = before["warnings"]["filters"]
@@ -60,23 +58,12 @@ def _import_and_keep_changes(name: str, *arguments: Any) -> Any:
         watch_imports()
         added = [each for each in warnings.filters if each not in filters]
         table.write({"warnings": {"filters": added + filters}})
-        after, umask_after = table.read(), _read_umask()
+        after = table.read()
         for state in list(_states):
             kept = table.with_change(state._settings.values, before, after)
             state._settings = table.Reading(kept)
-            if None not in (umask_before, umask_after):
-                state._umask = table.with_change(state._umask, umask_before, umask_after)
             if _output_inodes() != outputs_before:
                 state._outputs = _copy_outputs()
-
-
-def _read_umask() -> int | None:
-    """Return the umask, if the kernel shows it. `os.umask` would change it under other threads."""
-    with contextlib.suppress(OSError), open("/proc/self/status", "rb") as status:
-        for line in status:
-            if line.startswith(b"Umask:"):
-                return int(line.removeprefix(b"Umask:"), 8)
-    return None
 
 
 def _output_inodes() -> dict[int, int]:

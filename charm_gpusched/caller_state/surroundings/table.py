@@ -22,6 +22,8 @@ _UNREADABLE = AttributeError, TypeError, RuntimeError
 """What a setting raises if this version lacks it, or PyTorch has replaced it by a later one."""
 _OF_PRECISION = re.compile("dtype|prec|tf32|fp16|autocast|x64")
 
+_last_umask = 0o077
+
 
 class Setting(NamedTuple):
     """Reads and writes one setting, given its library's module."""
@@ -74,6 +76,20 @@ def _set_directory(_: object, directory: str | None) -> None:
     except OSError:
         if environment.directory():  # Otherwise it was deleted under the task, which need not mind.
             raise
+
+
+def _read_umask(os: Any) -> int:
+    """Python reads it only by setting it. Setting the last value keeps that from other threads."""
+    global _last_umask
+    umask: int = os.umask(_last_umask)
+    if umask != _last_umask:
+        os.umask(_last_umask := umask)
+    return umask
+
+
+def _set_umask(os: Any, umask: int) -> None:
+    global _last_umask
+    os.umask(_last_umask := umask)
 
 
 def _set_variables(os: Any, wanted: dict[bytes, bytes]) -> None:
@@ -135,6 +151,7 @@ TABLE: dict[str, list[Setting]] = {
         Setting("getcwd()", lambda _: environment.directory(), _set_directory),
         # `_data` is private, but `os.environ` would decode every variable for longer than a task.
         Setting("environ", lambda os: os.environ._data, _set_variables),
+        Setting("umask", _read_umask, _set_umask),
         _functions("sched_getaffinity", "sched_setaffinity", 0, travels=False),
         _functions("getpriority", "setpriority", os.PRIO_PROCESS, 0, travels=False),
     ],

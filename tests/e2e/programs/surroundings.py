@@ -77,6 +77,18 @@ def check_the_time_zone_and_the_size_of_csv_fields():
     assert pool.apply(lambda: (time.localtime(0).tm_hour, csv.field_size_limit())) == (9, 10**7)
 
 
+def check_a_tasks_file_is_as_private_as_the_callers():
+    def create():
+        (path := Path(f"file-{time.time_ns()}")).touch()
+        return path.stat().st_mode & 0o777
+
+    usual = os.umask(0)
+    for options in EVERYWHERE:
+        for umask in 0o077, 0o002, usual:
+            os.umask(umask)
+            assert pool.apply(create, **options) == create()
+
+
 def check_the_initializers_settings_outlast_the_callers():
     options = {"initializer": lambda: np.seterr(over="raise"), **ONE_RUNNER}
     for mode in "ignore", "print":

@@ -1,4 +1,8 @@
+import collections
+import datetime
 import errno
+import fractions
+import logging
 import os
 
 import numpy as np
@@ -31,6 +35,44 @@ def test_exceptions_with_constructors_of_their_own():
     assert (type(trouble), trouble.errno, trouble.filename) == (FileTrouble, errno.ENOENT, "/x")
     assert round_trip(KeywordOnly(code=4)).code == 4
     assert round_trip(SystemExit(3)).code == 3
+
+
+@pytest.mark.parametrize(
+    ("base", "arguments"),
+    [
+        (np.ndarray, [2, "u1", bytearray(b"ab")]),
+        (collections.Counter, ["aab"]),
+        (collections.defaultdict, [int, {"a": 1}]),
+        (collections.deque, ["ab"]),
+        (datetime.date, [2020, 1, 2]),
+        (fractions.Fraction, [1, 2]),
+    ],
+)
+def test_a_subclass_keeps_the_attributes_that_its_base_would_not_pickle(base, arguments):
+    class Measured(base):
+        unit = "m"
+
+    value = Measured(*arguments)
+    value.unit, value.whole = "km", value
+    copy = round_trip(value, to_cpu=True)
+    assert np.all(copy == value) and copy is not value
+    assert type(copy) is Measured and copy.unit == "km" and copy.whole is copy
+
+
+def test_a_subclass_that_chooses_its_pickle_or_is_looked_up_gets_no_attributes(monkeypatch):
+    class Choosy(collections.Counter):
+        def __reduce__(self):
+            return type(self), ()
+
+    class OwnLogger(logging.Logger):
+        pass
+
+    choosy = Choosy()
+    choosy.cache = 1
+    assert not vars(round_trip(choosy))
+    monkeypatch.setitem(logging.root.manager.loggerDict, "own", logger := OwnLogger("own"))
+    logger.addHandler(logging.StreamHandler())  # Its lock cannot be pickled.
+    assert round_trip(logger) is logger
 
 
 def test_a_large_array_is_neither_copied_when_packed_nor_when_unpacked():

@@ -15,17 +15,18 @@ def run(code, directory):
     subprocess.run([sys.executable, "-c", START + textwrap.dedent(code)], cwd=directory, check=True)
 
 
-def test_threads_that_import_never_touch_the_umask(tmp_path):
+def test_threads_that_import_never_set_another_umask(tmp_path):
     code = """
+        os.umask(0o002)
+        state = ProcessState()
         set_umask, masks_set = os.umask, []
         os.umask = lambda mask: masks_set.append(mask) or set_umask(mask)
-        state = ProcessState()
         threads = [threading.Thread(target=__import__, args=[name]) for name in ("csv", "wave")]
         for thread in threads:
             thread.start()
         for thread in threads:
             thread.join()
-        assert masks_set == [] and set_umask(0) == 0o077, masks_set
+        assert set(masks_set) == {0o002} and set_umask(0) == 0o002, masks_set
     """
     run(code, tmp_path)
 
