@@ -7,7 +7,9 @@ import weakref
 from typing import Any
 
 from ..base.errors import SerializationError
+from . import origins
 from .overlaps import Overlaps, View
+from .reducers import rebuild_attributes
 from .tensors import refuse_if_shared
 
 _PICKLING = "__reduce__", "__reduce_ex__", "__setstate__"
@@ -88,7 +90,10 @@ def reduce_view(array: Any, overlaps: Overlaps) -> Any:
     if not (region := overlaps.note(view, array)):
         return None
     layout = array.shape, array.dtype, view.first - region.start, array.strides
-    return rebuild_view, (region, kind, array.flags.writeable, *layout)
+    reduced = rebuild_view, (region, kind, array.flags.writeable, *layout)
+    if origins.is_users_class(kind) and (attributes := getattr(array, "__dict__", None)):
+        return *reduced, (None, attributes), None, None, rebuild_attributes
+    return reduced
 
 
 def rebuild_view(

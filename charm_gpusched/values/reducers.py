@@ -105,7 +105,8 @@ def reduce_attributes(value: Any) -> Any:
     reduced: Any = value.__reduce_ex__(5)
     if isinstance(reduced, str) or len(reduced) > 5:
         return reduced
-    make, arguments, state, elements, pairs = (*reduced, None, None, None)[:5]
+    padded: list[Any] = [*reduced, None, None, None]
+    make, arguments, state, elements, pairs = padded[:5]
     is_copy = any(each is kind for each in (make, *arguments))  # A logger, for one, is looked up.
     is_opaque = state is None or (type(state) is not dict and hasattr(kind, "__setstate__"))
     if is_copy and is_opaque:

@@ -33,7 +33,7 @@ def is_from_torch(kind: type) -> bool:
     )
 
 
-class _Storage(Region):
+class _StorageRegion(Region):
     """A region that arrives as a storage of PyTorch's."""
 
     def __init__(self, storage: Any, start: int, end: int, holder: object, to_cpu: bool) -> None:
@@ -59,7 +59,7 @@ def region_for(group: list[Met], to_cpu: bool) -> Region:
     if any((view.first - start) % view.itemsize for view, _, _ in found):
         raise SerializationError(_CANNOT_JOIN)
     storage = max((each.value.untyped_storage() for each in found), key=len)
-    return _Storage(storage, start, end, group, to_cpu)
+    return _StorageRegion(storage, start, end, group, to_cpu)
 
 
 class TensorReducer:
@@ -119,11 +119,11 @@ class TensorReducer:
             raise SerializationError("it holds a tensor whose storage has been freed or cut short")
         # Equal views, as of a model and its state_dict(), then need no second pass.
         if view not in regions and 0 < view.end - view.start <= size:
-            regions[view] = _Storage(storage, view.start, view.end, None, self._to_cpu)
+            regions[view] = _StorageRegion(storage, view.start, view.end, None, self._to_cpu)
         if region := self._overlaps.note(view, tensor):
             return region, view
         view = _view_of(own := tensor.clone() if size else tensor)  # It leaves out the gaps.
-        return _Storage(own.untyped_storage(), view.start, view.end, None, self._to_cpu), view
+        return _StorageRegion(own.untyped_storage(), view.start, view.end, None, self._to_cpu), view
 
 
 def _view_of(tensor: Any) -> View:

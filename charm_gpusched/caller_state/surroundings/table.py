@@ -269,7 +269,7 @@ def precisions() -> dict[str, Any]:
     return {name: value for name, value in values.items() if _OF_PRECISION.search(name)}
 
 
-class Reading:
+class Remembered:
     """Holds some settings' values, and tells whether they have changed faster than `read` would."""
 
     def __init__(self, values: Values) -> None:

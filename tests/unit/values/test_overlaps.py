@@ -105,3 +105,14 @@ def test_frames_that_share_their_data_until_a_write_still_part_then():
     for number in range(3):
         frames[number].iloc[1, 0] = copies[number].iloc[1, 0] = number + 1
         assert all(copy.equals(each) for copy, each in zip(copies, frames, strict=True))
+
+
+def test_a_joined_view_of_a_subclass_keeps_its_attributes():
+    class Measured(np.ndarray):
+        unit = "m"
+
+    whole = np.zeros(4)
+    (part := whole[1:].view(Measured)).unit = "km"
+    whole, part = round_trip([whole, part])
+    whole[1] = 1
+    assert (part[0], part.unit) == (1, "km")
