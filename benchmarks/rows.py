@@ -61,7 +61,9 @@ LINEAR = at_most(13)
 WARM = [
     Row("no_op_rate", "no-op tasks a second", POOLS, times_the_best_peer(5)),
     Row("no_op_rate_at_best_chunksize", "the same, at the best `chunksize`", (STOCK,)),
-    Row("submit_rate", "the same, by `executor.submit`", (*OURS, LOKY, MPI)),
+    Row(
+        "submit_rate", "the same, by `executor.submit`", (*OURS, LOKY, MPI), times_the_best_peer(1)
+    ),
     Row("busy_1ms", "busy share, 1 ms tasks (%)", POOLS),
     Row("busy_10ms", "busy share, 10 ms tasks (%)", POOLS, times_the_best_peer(1)),
     Row("long_pauses", "busy share, 1 s tasks beside a computing caller (%)", OURS, at_least(95)),
