@@ -13,6 +13,8 @@ from .reducers import rebuild_attributes
 from .tensors import refuse_if_shared
 
 _PICKLING = "__reduce__", "__reduce_ex__", "__setstate__"
+_WRITABLE = 0x400
+"""The bit among an array's flags. `flags.writeable` warns of one from `broadcast_arrays`."""
 _REFUSAL = (
     "it holds an array in shared memory that tasks cannot open by a file's name, and what they "
     "write to it would be lost. If they only read it, pass its copy(). Otherwise use a numpy.memmap"
@@ -90,7 +92,7 @@ def reduce_view(array: Any, overlaps: Overlaps) -> Any:
     if not (region := overlaps.note(view, array)):
         return None
     layout = array.shape, array.dtype, view.first - region.start, array.strides
-    reduced = rebuild_view, (region, kind, array.flags.writeable, *layout)
+    reduced = rebuild_view, (region, kind, bool(array.flags.num & _WRITABLE), *layout)
     if origins.is_users_class(kind) and (attributes := getattr(array, "__dict__", None)):
         return *reduced, (None, attributes), None, None, rebuild_attributes
     return reduced

@@ -1,5 +1,7 @@
 """Finds the arrays and tensors that overlap in memory, so that their copies overlap too."""
 
+import math
+import mmap
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import combinations
@@ -13,6 +15,8 @@ T = TypeVar("T")
 _FEWEST_UNCOMPARED = 64
 _BYTES_FOR_EACH_PAIR = 1000
 """Comparing two views takes about as long as sending so many bytes."""
+_SPARSE = 4
+"""Arrays go without the gaps between their elements if their span is so many times their size."""
 
 
 class View(NamedTuple):
@@ -36,6 +40,10 @@ class View(NamedTuple):
                 end += (length - 1) * stride
         return View(start, end if all(shape) else start, first, itemsize, shape, strides)
 
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * self.itemsize
+
 
 class Region:
     """A stretch of memory. It is pickled once, for all the views that lie in it."""
@@ -49,6 +57,28 @@ class Region:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return memoryview, (pickle.PickleBuffer(self.bytes),)
+
+
+class SparseRegion(Region):
+    """A region that is mostly gaps, as around a matrix's column. Only its views are pickled."""
+
+    def __init__(self, start: int, end: int, views: Iterable[View], holder: object) -> None:
+        self.start, self._end, self._views, self._holder = start, end, views, holder
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        parts = [
+            (each.first - self.start, each.strides, _stand_in(each).copy()) for each in self._views
+        ]
+        return rebuild_sparse, (self._end - self.start, parts)
+
+
+def rebuild_sparse(size: int, parts: list[tuple[int, Any, Any]]) -> memoryview:
+    import numpy
+
+    memory = memoryview(mmap.mmap(-1, size, access=mmap.ACCESS_COPY))  # Unused pages cost nothing.
+    for offset, strides, array in parts:
+        numpy.ndarray(array.shape, array.dtype, memory, offset, strides)[...] = array
+    return memory
 
 
 class Met(NamedTuple):
@@ -88,6 +118,14 @@ class Overlaps:
             self._earlier += self.met
             self.met = []
         return found
+
+
+def region_of_arrays(group: Sequence[Met]) -> Region:
+    start, end = span_of(group)
+    views = dict.fromkeys(each.view for each in group)
+    if end - start > max(_SPARSE * sum(each.size for each in views), mmap.PAGESIZE):
+        return SparseRegion(start, end, views, group)
+    return Region(start, end, group)
 
 
 def span_of(group: Sequence[Met]) -> tuple[int, int]:
@@ -137,7 +175,7 @@ def connected(members: Iterable[T], pairs: Iterable[tuple[T, T]]) -> list[list[T
 
 
 def _stand_in(view: View) -> Any:
-    """Return an array that lies where the view does. It is never read, as that may be on a GPU."""
+    """Return an array that lies where the view does. One on a GPU must not be read."""
     return _array_at(view.first, view.shape, view.strides, view.itemsize, None)
 
 

@@ -14,7 +14,7 @@ from typing import Any
 
 from ..base.errors import SerializationError
 from ..base.processes.mappings import mapped_ranges
-from .overlaps import Met, Overlaps, Region, View, span_of
+from .overlaps import Met, Overlaps, Region, View, region_of_arrays, span_of
 
 _ALIGNMENT = 64
 """That of PyTorch's own memory. With another, some libraries round differently."""
@@ -53,9 +53,9 @@ class _StorageRegion(Region):
 
 def region_for(group: list[Met], to_cpu: bool) -> Region:
     """Return one region for some arrays and tensors. With any tensor among them, a storage."""
-    start, end = span_of(group)
     if not (found := [each for each in group if is_from_torch(type(each.value))]):
-        return Region(start, end, group)
+        return region_of_arrays(group)
+    start, end = span_of(group)
     if any((view.first - start) % view.itemsize for view, _, _ in found):
         raise SerializationError(_CANNOT_JOIN)
     storage = max((each.value.untyped_storage() for each in found), key=len)
@@ -114,7 +114,7 @@ class TensorReducer:
         if not self._to_cpu and storage.data_ptr() not in self._checked:
             refuse_if_shared(storage)
             self._checked.add(storage.data_ptr())
-        regions, size = self._overlaps.regions, tensor.numel() * view.itemsize
+        regions, size = self._overlaps.regions, view.size
         if size and view.end > storage.data_ptr() + storage.nbytes():
             raise SerializationError("it holds a tensor whose storage has been freed or cut short")
         # Equal views, as of a model and its state_dict(), then need no second pass.

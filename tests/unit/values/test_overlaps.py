@@ -56,6 +56,24 @@ def test_only_the_span_of_overlapping_views_is_sent():
     assert len(pickled(list(matrix.T[:100]))) < 900_000
 
 
+@pytest.mark.parametrize("dtype", ["f8", "M8[s]", "U3", "i1,f4"])
+def test_overlapping_columns_are_sent_without_the_rest_of_their_matrix(dtype):
+    matrix = np.arange(250_000).reshape(500, 500).astype(dtype)
+    views = [matrix[:-1, 7], matrix[:0:-1, 7], matrix[3]]
+    assert len(pickled(views)) < 2000 * matrix.itemsize
+    copies = round_trip(round_trip(views))
+    views[0][3] = copies[0][3] = matrix[0, 0]
+    assert all(map(np.array_equal, views, copies))
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_broadcast_view_is_joined_without_a_warning():
+    row = np.zeros(3)
+    row, (wide, _) = round_trip([row, np.broadcast_arrays(row, np.zeros((2, 1)))])
+    row[0] = 1
+    assert wide[1, 0] == 1
+
+
 @pytest.mark.filterwarnings("ignore::PendingDeprecationWarning")
 def test_each_view_keeps_its_class_and_whether_it_can_be_written():
     whole = np.zeros((2, 2))
