@@ -62,6 +62,7 @@ INDIRECT_MODULE = """
     def by_frame(): return sys._getframe().f_globals["RATE"]
     def by_function(): return private.__globals__["RATE"]
     def by_module(): return inspect.getmodule(Model).RATE
+    def by_helper(peek): return peek("RATE")
     def __getattr__(name):
         if name == "FORMER_RATE": return RATE
         raise AttributeError(name)

@@ -15,6 +15,8 @@ _READS = "LOAD_GLOBAL", "LOAD_NAME"
 _OF_ATTRIBUTES = "LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR", "DELETE_ATTR"
 _CALLS = "CALL", "CALL_FUNCTION", "CALL_METHOD"
 _NO_EFFECT = "EXTENDED_ARG", "PRECALL", "PUSH_NULL"
+_WAYS_TO_NAMESPACES = "f_globals", "__globals__", "getmodule"
+_MODULE_LABELS = "__name__", "__file__", "__package__"
 _CALL_FLAGS = (
     inspect.CO_VARARGS | inspect.CO_VARKEYWORDS | inspect.CO_GENERATOR | inspect.CO_COROUTINE
 )
@@ -41,11 +43,14 @@ class UsedNames(NamedTuple):
     """The variables and attributes that it uses as they are, instead of only their attributes."""
     imports_any: bool
     """True if it may import a module by a computed name."""
+    reflection: frozenset[str]
+    """The words by which it may reach the globals of any frame, function or class."""
 
 
 @functools.lru_cache(4096)
 def names_in(code: CodeType) -> UsedNames:
-    steps = [step for step in dis.get_instructions(code) if step.opname not in _NO_EFFECT]
+    all_steps = list(dis.get_instructions(code))
+    steps = [step for step in all_steps if step.opname not in _NO_EFFECT]
     first_use: dict[str, str] = {}
     imported, bare = [], set[str]()
     for step, following in pairwise(steps):
@@ -86,7 +91,51 @@ def names_in(code: CodeType) -> UsedNames:
         operands_of("STORE_ATTR").union(*(each.stored for each in inner)),
         frozenset(bare.union(word for word, name in imported if name in bare)),
         len(modules) < len(by_call) or any(each.imports_any for each in inner),
+        frozenset(_reflection(all_steps)).union(*(each.reflection for each in inner)),
     )
+
+
+def _reflection(steps: list[dis.Instruction]) -> Iterator[str]:
+    """Yield each way to a namespace, unless the code wants only its name, as a logger does."""
+    for at, step in enumerate(steps):
+        if step.opcode not in dis.hasname or step.argval not in _WAYS_TO_NAMESPACES:
+            continue
+        rest = _after_call(steps[at + 1 :]) if step.argval == "getmodule" else steps[at + 1 :]
+        uses = [rest]
+        if rest and rest[0].opname == "STORE_FAST":
+            uses = [
+                steps[place + 1 :] if _operands(each)[-1] == rest[0].argval else []
+                for place, each in enumerate(steps)
+                if "LOAD_FAST" in each.opname and rest[0].argval in _operands(each)
+            ]
+        if not (uses and all(map(_takes_only_label, uses))):
+            yield step.argval
+
+
+def _after_call(steps: list[dis.Instruction]) -> list[dis.Instruction]:
+    """Return the steps after the call of the function that was just loaded, if that is plain."""
+    depth = 0
+    for at, step in enumerate(steps):
+        if step.opcode in dis.hasjrel or step.opcode in dis.hasjabs:
+            break
+        depth += dis.stack_effect(step.opcode, step.arg)
+        if step.opname in _CALLS and depth <= 0:
+            return steps[at + 1 :]
+    return []
+
+
+def _takes_only_label(steps: list[dis.Instruction]) -> bool:
+    """Return True if these steps only test the last namespace, or take the likes of its name."""
+    match [(each.opname, each.argval) for each in steps[:3]]:
+        case [("LOAD_ATTR" | "LOAD_METHOD", "get"), ("LOAD_CONST", name), *_]:
+            return name in _MODULE_LABELS
+        case [("LOAD_CONST", name), ("BINARY_SUBSCR", _), *_] | [("LOAD_ATTR", name), *_]:
+            return name in _MODULE_LABELS
+        case [("LOAD_CONST", None), ("IS_OP", _), *_]:
+            return True
+        case [(operation, _), *_]:
+            return operation.startswith(("POP_JUMP", "TO_BOOL"))
+    return False
 
 
 def _quoted_globals(code: CodeType) -> list[list[str]]:

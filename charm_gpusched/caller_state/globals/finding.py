@@ -20,7 +20,6 @@ from .slots import ABSENT, NAMES, STATE, SUBCLASSES, Reference, Slot
 
 _EVERY_MODULE_HAS = frozenset({"__name__", "__builtins__", "__spec__", "__loader__", "__path__"})
 _FUNCTIONS_ON_GLOBALS = frozenset({"globals", "eval", "exec"})
-_ATTRIBUTES_WITH_GLOBALS = frozenset({"f_globals", "__globals__", "getmodule"})
 _CONSTANTS = type(None), bool, int, float, str
 
 Found = Iterator[Any]
@@ -93,7 +92,7 @@ def _of_code(names: UsedNames, namespace: Namespace, importers: set[str] | None 
 def _ways_to_any_global(names: UsedNames) -> list[str]:
     """Say by what means some code may reach any global of its own module."""
     ways = [f"calls {word}()" for word in names.read & _FUNCTIONS_ON_GLOBALS]
-    return ways + [f"uses {word}" for word in _ATTRIBUTES_WITH_GLOBALS.intersection(names.words)]
+    return ways + [f"uses {word}" for word in names.reflection]
 
 
 def _reaches_any_module(names: UsedNames) -> bool:
@@ -206,6 +205,16 @@ def subclasses_in(definitions: Iterable[Any]) -> Found:
             yield Reference(
                 Slot(cls, SUBCLASSES, _is_lasting(cls)), False, type.__subclasses__(cls)
             )
+
+
+def namespaces_of(definitions: Iterable[Any]) -> Iterator[Whole]:
+    """Yield the module of each function and class, for code that asks such for their globals."""
+    namespaces = (
+        each.__globals__ if type(each) is FunctionType else origins.namespace_of_class(each)
+        for each in definitions
+    )
+    distinct = {id(each): each for each in namespaces}
+    yield from map(Whole, filter(origins.is_users, distinct.values()))
 
 
 def _is_users_function(value: object) -> bool:

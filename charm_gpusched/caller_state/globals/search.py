@@ -8,7 +8,7 @@ from ...base.program.bytecode import UsedNames, names_in
 from ...base.program.callables import innermost
 from ...values import origins
 from ...values.origins import Origin
-from .finding import Found, in_libraries, patched_in, reached_by, subclasses_in
+from .finding import Found, in_libraries, namespaces_of, patched_in, reached_by, subclasses_in
 from .groups import Reading, sharing
 from .pickling import Library, Whole, goes_by_reference
 from .slots import ABSENT, SETUP, Reference, Slot
@@ -41,7 +41,9 @@ class Search:
         self._libraries: dict[int, Any] = {}
         self._words: set[str] = set()
         """The names in all the code, by any of which it may reach a member of those libraries."""
-        self._is_past_names = False
+        self._is_past_names = self._has_reflection = False
+        self._reflected = 0
+        """The number of definitions whose modules are searched whole, because of reflection."""
         self.left_to_setup = _assigned_first(setup[0]) if setup and follows_code else []
         self._known = set(self.left_to_setup)
         if setup:
@@ -80,6 +82,9 @@ class Search:
                 waiting += self._note(in_libraries(self._libraries.values(), self._words))
             if "__subclasses__" in self._words:
                 self._note(subclasses_in(self.definitions))
+            if self._has_reflection:
+                wholes += namespaces_of(self.definitions[self._reflected :])
+                self._reflected = len(self.definitions)
             if len(self.references) > first_new:
                 waiting += self._read(self.references[first_new:])
             if not (waiting or wholes) and len(self.references) > checked:
@@ -126,6 +131,7 @@ class Search:
                 self.imports.add(found)
             elif kind is UsedNames:
                 self._words.update(found.words)
+                self._has_reflection |= bool(found.reflection)
             elif kind is not Reference:
                 further.append(found)
             elif found.name not in self._known:

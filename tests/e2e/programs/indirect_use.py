@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 from unittest import mock
 
 import library
@@ -58,6 +59,13 @@ def check_code_inside_a_native_object():
 def check_globals_that_are_reached_by_reflection():
     for task in library.by_frame, library.by_function, library.by_module:
         agrees(task)
+
+
+def check_a_helper_that_reads_the_globals_of_its_callers_frame():
+    def peek(name):
+        return sys._getframe(1).f_globals[name]
+
+    agrees(lambda: library.by_helper(peek))
 
 
 def check_a_modules_getattr():

@@ -1,4 +1,4 @@
-"""Which modules a piece of code imports by a call."""
+"""Which modules a piece of code imports by a call, and whether it reaches their globals."""
 
 import pytest
 
@@ -39,3 +39,26 @@ def test_a_constant_name_is_an_import(body, is_bare):
 )
 def test_any_other_use_may_import_any_module(body):
     assert names_of(body).imports_any
+
+
+@pytest.mark.parametrize(
+    ("body", "reaches_globals"),
+    [
+        ("return sys._getframe(1).f_globals['__name__']", False),
+        ("return name.__globals__.get('__file__', '?')", False),
+        ("return inspect.getmodule(inspect.stack()[1][0]).__name__", False),
+        ("found = getmodule(name)\n    return found.__name__ if found else ''", False),
+        ("found = name.f_globals\n    return '' if found is None else found['__name__']", False),
+        ("return sys._getframe(1).f_globals[name]", True),
+        ("return name.f_globals.get('RATE')", True),
+        ("return inspect.getmodule(type(name).__name__).RATE", True),
+        ("return inspect.getmodule(name).__dict__", True),
+        ("found = inspect.getmodule(name)\n    return found.__name__, found.RATE", True),
+        ("found = name.f_globals\n    return found['__name__'], lambda: found['RATE']", True),
+        ("found = name.f_globals\n    return found or {}", True),
+        ("return [each.__globals__ for each in name]", True),
+        ("return map(inspect.getmodule, name)", True),
+    ],
+)
+def test_asking_only_for_a_modules_name_reaches_no_globals(body, reaches_globals):
+    assert bool(names_of(body).reflection) is reaches_globals
