@@ -91,7 +91,7 @@ def reduce_view(array: Any, overlaps: Overlaps) -> Any:
     view = View.at(array.__array_interface__["data"][0], array.itemsize, array.shape, array.strides)
     if not (region := overlaps.note(view, array)):
         return None
-    layout = array.shape, array.dtype, view.first - region.start, array.strides
+    layout = array.shape, array.dtype, *region.place(view)
     reduced = rebuild_view, (region, kind, bool(array.flags.num & _WRITABLE), *layout)
     if origins.is_users_class(kind) and (attributes := getattr(array, "__dict__", None)):
         return *reduced, (None, attributes), None, None, rebuild_attributes

@@ -3,7 +3,7 @@
 import math
 import mmap
 import pickle
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from itertools import combinations
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeVar
@@ -55,12 +55,57 @@ class Region:
         array = _array_at(start, (end - start,), (1,), 1, holder) if end > start else None
         self.bytes = bytearray() if array is None else array.view("u1")
 
+    def place(self, view: View) -> tuple[int, tuple[int, ...]]:
+        """Return the offset and the strides, in bytes, that a view has in the region's copy."""
+        return view.first - self.start, view.strides
+
     def __reduce__(self) -> tuple[Any, ...]:
         return memoryview, (pickle.PickleBuffer(self.bytes),)
 
 
+class Band(Region):
+    """Holds a copy of some adjacent columns of a matrix, without the others between their rows."""
+
+    def __init__(self, views: Collection[View], row_bytes: int) -> None:
+        self._row_bytes, self._origin = row_bytes, min(each.first for each in views)
+        rows, columns = zip(*map(self._split, views), strict=True)
+        self._top = min(each.start for each in rows)
+        self._height = max(each.end for each in rows) - self._top
+        unit = max(math.gcd(each.itemsize, 16) for each in views)  # This keeps the views aligned.
+        left = min(each.start for each in columns)
+        self._left = left - (self._origin + left) % unit
+        self.width = math.ceil((max(each.end for each in columns) - self._left) / unit) * unit
+        self._views = views
+
+    def place(self, view: View) -> tuple[int, tuple[int, ...]]:
+        rows, columns = self._split(view)
+        strides = zip(rows.strides, columns.strides, strict=True)
+        offset = (rows.first - self._top) * self.width + columns.first - self._left
+        return offset, tuple(down * self.width + across for down, across in strides)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        import numpy
+
+        memory = numpy.zeros(self._height * self.width, "u1")
+        for view in self._views:
+            source = _stand_in(view)
+            numpy.ndarray(view.shape, source.dtype, memory, *self.place(view))[...] = source
+        return memoryview, (pickle.PickleBuffer(memory.data),)
+
+    def _split(self, view: View) -> tuple[View, View]:
+        """Return a view's rows, counted in rows, and its place within a row, counted in bytes."""
+        size, half = self._row_bytes, self._row_bytes // 2
+        row, column = divmod(view.first - self._origin + half, size)
+        down = tuple(0 if stride % size else stride // size for stride in view.strides)
+        across = tuple(stride if stride % size else 0 for stride in view.strides)
+        return (
+            View.at(row, 1, view.shape, down),
+            View.at(column - half, view.itemsize, view.shape, across),
+        )
+
+
 class SparseRegion(Region):
-    """A region that is mostly gaps, as around a matrix's column. Only its views are pickled."""
+    """A region that is mostly gaps, as around a row and a column. Only its views are pickled."""
 
     def __init__(self, start: int, end: int, views: Iterable[View], holder: object) -> None:
         self.start, self._end, self._views, self._holder = start, end, views, holder
@@ -121,8 +166,12 @@ class Overlaps:
 
 
 def region_of_arrays(group: Sequence[Met]) -> Region:
-    start, end = span_of(group)
+    """Return the kind of region that costs these arrays the least memory and traffic."""
     views = dict.fromkeys(each.view for each in group)
+    row_bytes = math.gcd(*(max(map(abs, each.strides), default=0) for each in views))
+    if row_bytes and 2 * (band := Band(views, row_bytes)).width <= row_bytes:
+        return band
+    start, end = span_of(group)
     if end - start > max(_SPARSE * sum(each.size for each in views), mmap.PAGESIZE):
         return SparseRegion(start, end, views, group)
     return Region(start, end, group)

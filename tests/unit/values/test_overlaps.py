@@ -134,3 +134,27 @@ def test_a_joined_view_of_a_subclass_keeps_its_attributes():
     whole, part = round_trip([whole, part])
     whole[1] = 1
     assert (part[0], part.unit) == (1, "km")
+
+
+NARROW = st.tuples(st.slices(6), st.slices(5), st.booleans(), st.sampled_from(["i4", "u1", "i8"]))
+
+
+@settings(derandomize=True, deadline=None, max_examples=300)
+@given(st.lists(NARROW, min_size=2, max_size=5), st.sampled_from([0, 2, 30, 50]))
+def test_views_of_a_few_columns_stay_joined_and_aligned(slices, left):
+    matrix, views = np.arange(6 * 62, dtype="i4").reshape(6, 62), []
+    for rows, columns, is_turned, dtype in slices:
+        view = matrix[:, left : left + 10].view(dtype)[rows, columns]
+        views.append(view.T if is_turned else view)
+    copies = round_trip(views)
+    for view, copy in zip(views, copies, strict=True):
+        view += 1
+        copy += 1
+        assert copy.flags.aligned and all(map(np.array_equal, views, copies))
+
+
+def test_lagged_columns_take_no_more_memory_in_a_task_than_they_need():
+    matrix = np.zeros((1000, 1000))
+    for columns, width in (7, 8), (slice(3, 6), 24):
+        later, earlier = round_trip((matrix[1:, columns], matrix[:-1, columns]))
+        assert later.strides[0] == width and np.shares_memory(later, earlier)
