@@ -269,8 +269,9 @@ def _of_class(cls: type) -> Found:
     else:
         members = reducers.class_attributes(cls)
     names = tuple(name for name in vars(cls) if not is_special(name))
+    is_lasting = _is_lasting(cls)
     for name, value in (members | {NAMES: names}).items():
-        yield Reference(Slot(cls, name, _is_lasting(cls)), False, value)
+        yield Reference(Slot(cls, name, is_lasting), False, value)
         if issubclass(type(value), ModuleType):
             yield from passed_around(value)
 

@@ -26,7 +26,7 @@ class ProcessState:
     """Remembers how the process is at this moment, and can put that back."""
 
     def __init__(self) -> None:
-        self._settings = table.Remembered(table.read())
+        self._settings = table.RememberedSettings(table.read())
         self._outputs = _copy_outputs()
         _states.add(self)
         watch_imports()
@@ -61,7 +61,7 @@ def _import_and_keep_changes(name: str, *arguments: Any) -> Any:
         after = table.read()
         for state in list(_states):
             kept = table.with_change(state._settings.values, before, after)
-            state._settings = table.Remembered(kept)
+            state._settings = table.RememberedSettings(kept)
             if _output_inodes() != outputs_before:
                 state._outputs = _copy_outputs()
 

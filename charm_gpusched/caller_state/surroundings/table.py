@@ -21,6 +21,7 @@ Values = dict[str, dict[str, Any]]
 _UNREADABLE = AttributeError, TypeError, RuntimeError
 """What a setting raises if this version lacks it, or PyTorch has replaced it by a later one."""
 _OF_PRECISION = re.compile("dtype|prec|tf32|fp16|autocast|x64")
+"""Matches the names of the settings that decide how exactly a library computes."""
 
 _last_umask = 0o077
 
@@ -79,11 +80,11 @@ def _set_directory(_: object, directory: str | None) -> None:
 
 
 def _read_umask(os: Any) -> int:
-    """Python reads it only by setting it. Setting the last value keeps that from other threads."""
-    global _last_umask
+    """Return the process's umask."""
+    # Python reads it only by setting it. With the last known value, other threads see no change.
     umask: int = os.umask(_last_umask)
     if umask != _last_umask:
-        os.umask(_last_umask := umask)
+        _set_umask(os, umask)
     return umask
 
 
@@ -269,7 +270,7 @@ def precisions() -> dict[str, Any]:
     return {name: value for name, value in values.items() if _OF_PRECISION.search(name)}
 
 
-class Remembered:
+class RememberedSettings:
     """Holds some settings' values, and tells whether they have changed faster than `read` would."""
 
     def __init__(self, values: Values) -> None:

@@ -26,13 +26,9 @@ def round_trip(value):
     return unpack(pickled(value))
 
 
-SLICES = st.tuples(st.slices(6), st.slices(8), st.booleans(), st.sampled_from(["i4", "u1", ">i8"]))
-
-
-@settings(derandomize=True, deadline=None, max_examples=300)
-@given(st.lists(SLICES, min_size=2, max_size=5))
-def test_a_write_to_one_view_shows_in_the_others_as_in_a_plain_call(slices):
-    matrix, views = np.arange(48, dtype="i4").reshape(6, 8), []
+def assert_writes_agree(matrix, slices):
+    """Write to each view of the matrix and to its copy, and compare all of them each time."""
+    views = []
     for rows, columns, is_turned, dtype in slices:
         view = matrix.view(dtype)[rows, columns]
         views.append(view.T if is_turned else view)
@@ -41,6 +37,15 @@ def test_a_write_to_one_view_shows_in_the_others_as_in_a_plain_call(slices):
         view += 1
         copy += 1
         assert copy.flags.aligned and all(map(np.array_equal, views, copies))
+
+
+SLICES = st.tuples(st.slices(6), st.slices(8), st.booleans(), st.sampled_from(["i4", "u1", ">i8"]))
+
+
+@settings(derandomize=True, deadline=None, max_examples=300)
+@given(st.lists(SLICES, min_size=2, max_size=5))
+def test_a_write_to_one_view_shows_in_the_others_as_in_a_plain_call(slices):
+    assert_writes_agree(np.arange(48, dtype="i4").reshape(6, 8), slices)
 
 
 def test_only_the_span_of_overlapping_views_is_sent():
@@ -142,15 +147,8 @@ NARROW = st.tuples(st.slices(6), st.slices(5), st.booleans(), st.sampled_from(["
 @settings(derandomize=True, deadline=None, max_examples=300)
 @given(st.lists(NARROW, min_size=2, max_size=5), st.sampled_from([0, 2, 30, 50]))
 def test_views_of_a_few_columns_stay_joined_and_aligned(slices, left):
-    matrix, views = np.arange(6 * 62, dtype="i4").reshape(6, 62), []
-    for rows, columns, is_turned, dtype in slices:
-        view = matrix[:, left : left + 10].view(dtype)[rows, columns]
-        views.append(view.T if is_turned else view)
-    copies = round_trip(views)
-    for view, copy in zip(views, copies, strict=True):
-        view += 1
-        copy += 1
-        assert copy.flags.aligned and all(map(np.array_equal, views, copies))
+    matrix = np.arange(6 * 62, dtype="i4").reshape(6, 62)
+    assert_writes_agree(matrix[:, left : left + 10], slices)
 
 
 def test_lagged_columns_take_no_more_memory_in_a_task_than_they_need():
